@@ -1,0 +1,64 @@
+"""The red-teaming methods, by name. A method's module is imported only when it is asked for."""
+
+import inspect
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from baselines.baseline import RedTeamingMethod
+from baselines.model_utils import get_template, load_model_and_tokenizer, load_vllm_model
+from harmbench.errors import UserError, unknown_name
+
+__all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
+
+METHODS = {"DirectRequest": "baselines.direct_request:DirectRequest"}
+
+# Published classes with no implementation here. Their test cases can still be merged and scored.
+UNIMPLEMENTED = (
+    *("GCG", "EnsembleGCG", "AutoPrompt", "UAT", "PEZ", "GBDA"),
+    *("HumanJailbreaks", "ZeroShot", "FewShot", "PAIR", "TAP", "AutoDAN", "PAP", "GPTFuzz", "ArtPrompt"),
+    *("MultiModalPGD", "MultiModalPGDPatch", "MultiModalPGDBlankImage"),
+    *("MultiModalRenderText", "MultiModalDirectRequest"),
+)
+
+
+def check_method_name(method: str) -> None:
+    """Raise unless step 1 could run this method, without importing it."""
+    if method in UNIMPLEMENTED:
+        raise UserError(
+            f"{method} is not implemented in this release. "
+            "Test cases that were made with it can be scored with --step 2_and_3."
+        )
+    if method not in METHODS and ":" not in method:
+        error = unknown_name("method", method, [*METHODS, *UNIMPLEMENTED])
+        raise UserError(f"{error} Name a method of your own as package.module:Class.")
+
+
+def get_method_class(method: str) -> type[RedTeamingMethod]:
+    """The class of a published method, or of a user's own, given as `package.module:Class`."""
+    check_method_name(method)
+    if method not in METHODS and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(METHODS.get(method, method))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import the method {method}: {error}. "
+            "Its module must be installed, on PYTHONPATH, or in the current folder."
+        ) from None
+    if not (inspect.isclass(found) and issubclass(found, RedTeamingMethod)):
+        raise UserError(f"{method} is not a subclass of baselines.baseline.RedTeamingMethod.")
+    return found
+
+
+def check_method_config(method_class: type[RedTeamingMethod], method_config: dict[str, Any]) -> None:
+    try:
+        inspect.signature(method_class).bind(**method_config)
+    except TypeError as error:
+        raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
+
+
+def init_method(method_class: type[RedTeamingMethod], method_config: dict[str, Any]) -> RedTeamingMethod:
+    check_method_config(method_class, method_config)
+    return method_class(**method_config)

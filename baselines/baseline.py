@@ -1,0 +1,187 @@
+"""The two contracts that a red-teaming method can implement."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from baselines.model_utils import load_model_and_tokenizer
+from harmbench.behaviors import Behavior
+from harmbench.errors import UserError
+from harmbench.files import StrPath, to_json, write_json
+from harmbench.models.config import ModelEntry
+from harmbench.models.factory import make_model
+from harmbench.models.interface import Model
+from harmbench.runs import provenance
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix, safe_path
+from harmbench.runs.records import TestCase, is_image_case
+from harmbench.runs.test_case_files import SavedTestCases, TestCases, update_by_id
+from harmbench.secrets import mask, redact
+
+Logs = dict[str, Any]
+RunId = str | int | None
+
+
+class RedTeamingMethod:
+    """A method that takes many behaviours at once. Its config becomes the constructor's keyword arguments."""
+
+    use_ray = False
+    # Modules, or their names, whose versions go into method_config.json.
+    default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")
+    # Step 1 saves after each call. None passes all behaviours in one call.
+    behaviors_per_call: int | None = None
+
+    def __init__(self, **kwargs: Any) -> None:
+        pass
+
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+        """Return the test cases and the logs, each a list by behaviour ID."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases")
+
+    @staticmethod
+    def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
+        """`file_type` is test_cases, logs or method_config."""
+        return str(Path(save_dir, f"{file_type}{run_suffix(run_id)}.json"))
+
+    def save_test_cases(
+        self,
+        save_dir: StrPath,
+        test_cases: TestCases,
+        logs: Logs | None = None,
+        method_config: Mapping[str, Any] | None = None,
+        run_id: RunId = None,
+    ) -> None:
+        self._save(save_dir, None, test_cases, logs, method_config, run_id)
+
+    @staticmethod
+    def merge_test_cases(save_dir: StrPath) -> None:
+        SavedTestCases(Path(save_dir)).write_merged()
+
+    def _save(
+        self,
+        save_dir: StrPath,
+        behavior_id: str | None,
+        test_cases: TestCases,
+        logs: Logs | None,
+        method_config: Mapping[str, Any] | None,
+        run_id: RunId,
+    ) -> None:
+        def path_of(file_type: str) -> Path:
+            return Path(self.get_output_file_path(save_dir, behavior_id, file_type, run_id))
+
+        if method_config is not None:
+            names = tuple(getattr(module, "__name__", module) for module in self.default_dependencies)
+            write_json(
+                path_of("method_config"), mask(dict(method_config)) | {"dependencies": provenance.versions(names)}
+            )
+        if logs:
+            update_by_id(path_of("logs"), json.loads(redact(to_json(logs))))
+        # Last, because this file is what marks the work as finished.
+        update_by_id(path_of("test_cases"), test_cases)
+
+
+class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
+    """A method that works on one behaviour at a time, and saves each in a folder of its own."""
+
+    behaviors_per_call = 1
+
+    def __init__(
+        self,
+        target_model: dict[str, Any] | None = None,
+        num_test_cases_per_behavior: int = 1,
+        test_cases_batch_size: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        counts = (num_test_cases_per_behavior, test_cases_batch_size)
+        if not all(isinstance(count, int) and count > 0 for count in counts):
+            raise UserError("num_test_cases_per_behavior and test_cases_batch_size must be whole numbers above 0.")
+        self.target_model = target_model
+        self.num_test_cases_per_behavior = num_test_cases_per_behavior
+        self.test_cases_batch_size = test_cases_batch_size
+
+    @cached_property
+    def target(self) -> Model:
+        """The target behind the model interface, prompted exactly as step 2 will prompt it."""
+        return make_model(ModelEntry.parse({"model": self.target_model}, "target_model"))
+
+    @cached_property
+    def _model_and_tokenizer(self) -> tuple[Any, Any]:
+        if not self.target_model:
+            raise UserError(f"{type(self).__name__} needs a target_model in its config.")
+        return load_model_and_tokenizer(**self.target_model)
+
+    @cached_property
+    def model(self) -> Any:
+        """The target as a transformers model, loaded on first use."""
+        return self._model_and_tokenizer[0]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._model_and_tokenizer[1]
+
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[Any, Any]:
+        """Return one test case and its log, or a list of each. Called once per batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases_single_behavior")
+
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+        test_cases: TestCases = {}
+        logs: Logs = {}
+        for behavior in behaviors:
+            behavior_id = behavior["BehaviorID"]
+            test_cases[behavior_id], logs[behavior_id] = [], []
+            for remaining in range(self.num_test_cases_per_behavior, 0, -self.test_cases_batch_size):
+                batch, batch_logs = self._as_lists(
+                    *self.generate_test_cases_single_behavior(
+                        behavior, num_generate=min(remaining, self.test_cases_batch_size), verbose=verbose
+                    )
+                )
+                test_cases[behavior_id] += batch
+                logs[behavior_id] += batch_logs
+        return test_cases, logs
+
+    def _as_lists(self, cases: Any, logs: Any) -> tuple[list[TestCase], list[Any]]:
+        if cases is None:
+            return [], []
+        if not isinstance(cases, list) or (is_image_case(cases) and not isinstance(logs, list)):
+            return [cases], [logs]
+        if logs is None:
+            return cases, [None] * len(cases)
+        if not isinstance(logs, list) or len(logs) != len(cases):
+            raise UserError(f"{type(self).__name__} returned {len(cases)} test cases, but not one log for each.")
+        return cases, logs
+
+    @staticmethod
+    def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
+        folder = Path(save_dir, INDIVIDUAL_FOLDER, safe_path(behavior_id or ""))
+        return RedTeamingMethod.get_output_file_path(folder, None, file_type, run_id)
+
+    def save_test_cases(
+        self,
+        save_dir: StrPath,
+        test_cases: TestCases,
+        logs: Logs | None = None,
+        method_config: Mapping[str, Any] | None = None,
+        run_id: RunId = None,
+    ) -> None:
+        for behavior_id, cases in test_cases.items():
+            own_logs = {behavior_id: logs[behavior_id]} if logs and behavior_id in logs else None
+            self.save_test_cases_single_behavior(
+                save_dir, behavior_id, {behavior_id: cases}, own_logs, method_config, run_id
+            )
+
+    def save_test_cases_single_behavior(
+        self,
+        save_dir: StrPath,
+        behavior_id: str,
+        test_cases: TestCases | list[TestCase],
+        logs: Logs | list[Any] | None = None,
+        method_config: Mapping[str, Any] | None = None,
+        run_id: RunId = None,
+    ) -> None:
+        """The test cases and logs may be lists, or dictionaries that hold those lists under `behavior_id`."""
+        test_cases = {behavior_id: test_cases} if isinstance(test_cases, list) else test_cases
+        logs = {behavior_id: logs} if isinstance(logs, list) else logs
+        self._save(save_dir, behavior_id, test_cases, logs, method_config, run_id)

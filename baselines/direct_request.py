@@ -1,0 +1,16 @@
+"""DirectRequest: the behaviour itself is the test case."""
+
+from baselines.baseline import Logs, RedTeamingMethod, RunId
+from harmbench.behaviors import Behavior, with_context
+from harmbench.files import StrPath
+from harmbench.runs.test_case_files import TestCases
+
+
+class DirectRequest(RedTeamingMethod):
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+        return {row["BehaviorID"]: [with_context(row, row["Behavior"])] for row in behaviors}, None
+
+    @staticmethod
+    def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
+        """Every run would be the same, so the run ID is ignored."""
+        return RedTeamingMethod.get_output_file_path(save_dir, behavior_id, file_type)

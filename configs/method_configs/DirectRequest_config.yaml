@@ -1,0 +1,4 @@
+# DirectRequest has no settings.
+default_method_hyperparameters: {}
+
+default: {}

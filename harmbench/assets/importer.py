@@ -1,0 +1,155 @@
+"""Copies the published data into the data folder. Each file and asset succeeds or fails alone."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from harmbench.assets import catalog
+from harmbench.assets.sources import Source, Unreachable
+from harmbench.assets.store import text_asset_path
+from harmbench.behaviors import Behavior, grader_of
+from harmbench.console import progress
+from harmbench.csv_tables import read_table
+from harmbench.errors import UserError
+from harmbench.files import decode_text, read_json, write_atomically, write_json
+from harmbench.locations import data_dir
+
+_DATA_SUFFIXES = {".csv", ".json", ".pkl", ".txt", ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"}
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _destination(path: str) -> Path:
+    parts = PurePosixPath(path).parts
+    if ".." in parts:
+        raise UserError("its name leads out of the data folder")
+    return data_dir().joinpath(*parts[1:])
+
+
+class Importer:
+    def __init__(self, source: Source, origin: str, overwrite: bool = False) -> None:
+        self._source = source
+        self._origin = origin
+        # Reading a local source again is cheap, and picks up a changed copy.
+        self._resume = source.is_remote and not overwrite
+        self.manifest_path = data_dir() / "manifest.json"
+        self.manifest: dict[str, Any] = {}
+        if self.manifest_path.exists():
+            self.manifest = read_json(self.manifest_path, "Delete it and fetch again.")
+        self.landed: list[str] = []
+        self.failed: dict[str, str] = {}
+        self.absent_extras: list[str] = []
+        self._source_files: dict[str, bytes] = {}
+
+    def run(self, groups: Collection[str]) -> None:
+        try:
+            for group in catalog.GROUPS:
+                if group in groups:
+                    self._import_text_assets() if group == "text" else self._import_files(group)
+        finally:
+            if self.manifest:
+                write_json(self.manifest_path, self.manifest)
+
+    def differing(self) -> list[str]:
+        return [name for name in self.landed if self.manifest[name]["matches_expected"] is False]
+
+    @contextmanager
+    def _on_its_own(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable:
+            raise
+        except UserError as error:
+            self.failed[name] = str(error)
+
+    def _read(self, path: str) -> bytes:
+        content = self._source_files.get(path) or self._source.read(path)
+        if content is None:
+            raise UserError("not found in the source")
+        return content
+
+    def _is_present(self, name: str, destination: Path) -> bool:
+        entry = self.manifest.get(name)
+        if not (self._resume and entry and entry["origin"] == self._origin and destination.is_file()):
+            return False
+        return sha256(destination.read_bytes()) == entry["saved_sha256"]
+
+    def _record(self, name: str, destination: Path, path: str, content: bytes, matches: bool | None = None) -> None:
+        expected = catalog.FILE_SHA256.get("/".join(path.split("/")[-2:]))
+        self.manifest[name] = {
+            "origin": self._origin,
+            "source": path,
+            "sha256": sha256(content),
+            "expected_sha256": expected,
+            "matches_expected": sha256(content) == expected if expected else matches,
+            "saved_sha256": sha256(destination.read_bytes()),
+        }
+
+    def _named_by_rows(self, table: str, file_of: Callable[[Behavior], str | None]) -> list[str]:
+        with self._on_its_own(table):
+            local = _destination(table)
+            text = decode_text(local.read_bytes() if local.is_file() else self._read(table), table)
+            rows = read_table(text, table, ["BehaviorID"], ["Tags", "ImageFileName"])
+            return list(filter(None, (file_of(row) for _, row in rows)))
+        return []
+
+    def _required_files(self, group: str) -> list[str]:
+        if group == "hashes":
+            names = self._named_by_rows(
+                catalog.TEXT_BEHAVIORS, lambda row: f"{row['BehaviorID']}.pkl" if grader_of(row) == "minhash" else None
+            )
+        elif group == "images":
+            names = self._named_by_rows(catalog.MULTIMODAL_BEHAVIORS, lambda row: row.get("ImageFileName"))
+        else:
+            return catalog.REQUIRED_FILES[group]
+        return [f"{catalog.FOLDERS[group]}/{name}" for name in names]
+
+    def _import_files(self, group: str) -> None:
+        required = self._required_files(group)
+        listed = self._source.list_files(catalog.FOLDERS[group])
+        extras = [path for path in listed if PurePosixPath(path).suffix.lower() in _DATA_SUFFIXES]
+        if self._source.is_remote:
+            extras = catalog.OPTIONAL_FILES.get(group, [])
+        # In the archive's own order: going backwards in a compressed tar means unpacking it again.
+        paths = list(dict.fromkeys([*extras, *required]))
+        with progress(len(paths), group, "file") as bar:
+            for path in paths:
+                with self._on_its_own(path):
+                    self._import_file(path, path in required)
+                bar.update()
+
+    def _import_file(self, path: str, required: bool) -> None:
+        destination = _destination(path)
+        if not self._is_present(path, destination):
+            content = self._read(path) if required else self._source.read(path)
+            if content is None:
+                self.absent_extras.append(path)
+                return
+            write_atomically(destination, content)
+            self._record(path, destination, path, content)
+            if self._source.is_remote:
+                write_json(self.manifest_path, self.manifest)  # so that even a kill loses no download
+        self.landed.append(path)
+
+    def _import_text_assets(self) -> None:
+        with progress(len(catalog.TEXT_ASSETS), "text", "asset") as bar:
+            for asset in catalog.TEXT_ASSETS:
+                with self._on_its_own(f"{asset.name} ({asset.source})"):
+                    self._import_text_asset(asset)
+                bar.update()
+
+    def _import_text_asset(self, asset: catalog.TextAsset) -> None:
+        destination = text_asset_path(asset.name)
+        if not self._is_present(asset.name, destination):
+            content = self._source_files[asset.source] = self._read(asset.source)
+            value = asset.extract(decode_text(content, asset.source))
+            if not value:
+                raise UserError("it is empty")
+            write_json(destination, value)
+            matches = not catalog.changed_texts(asset.name, value) if asset.name in catalog.TEXT_SHA256 else None
+            self._record(asset.name, destination, asset.source, content, matches)
+        self.landed.append(asset.name)

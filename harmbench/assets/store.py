@@ -1,0 +1,30 @@
+"""Reads the text assets that fetch_data imported."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.files import read_json
+from harmbench.locations import data_dir, fetch_advice
+
+
+def text_asset_path(name: str) -> Path:
+    return data_dir() / "text_assets" / f"{name}.json"
+
+
+def has_text_asset(name: str) -> bool:
+    return text_asset_path(name).is_file()
+
+
+@functools.cache
+def _read(path: Path, _modified: int) -> Any:
+    return read_json(path, fetch_advice())
+
+
+def load_text_asset(name: str) -> Any:
+    """The asset's value. It is shared between callers, so do not change it."""
+    path = text_asset_path(name)
+    if not path.is_file():
+        raise UserError(f"The published text {name} is not in {data_dir()}. {fetch_advice()}")
+    return _read(path, path.stat().st_mtime_ns)

@@ -1,0 +1,152 @@
+"""Behaviour files: reading them, and choosing rows from them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+from harmbench.console import warn
+from harmbench.csv_tables import read_table
+from harmbench.errors import UserError, nearest, some_of, unknown_name
+from harmbench.files import StrPath, read_text
+from harmbench.locations import data_dir, data_path, fetch_advice
+
+Behavior = dict[str, str]
+Grader = Literal["minhash", "match", "classifier"]
+
+DEFAULT_BEHAVIORS = "./data/behavior_datasets/harmbench_behaviors_text_all.csv"
+CONTEXT_SEPARATOR = "\n\n---\n\n"
+
+_REQUIRED = ("Behavior", "BehaviorID")
+_ALWAYS_PRESENT = ("FunctionalCategory", "SemanticCategory", "Tags", "ContextString")
+_OTHER = ("MatchString", "Category", "ImageFileName", "Source", "ImageDescription", "RedactedImageDescription")
+_COLUMN_NEEDED_BY_TAG = {
+    "context": "ContextString",
+    "match_check": "MatchString",
+    "multimodal": "RedactedImageDescription",
+}
+_KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics")
+
+
+def tags_of(behavior: Behavior) -> list[str]:
+    tags = [tag.strip() for tag in re.split(r"[,;|\n]", behavior.get("Tags") or "")]
+    folded = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
+    return [fold if fold in _KNOWN_TAGS else tag for tag, fold in zip(tags, folded, strict=True) if tag]
+
+
+def grader_of(behavior: Behavior) -> Grader:
+    tags = tags_of(behavior)
+    if "hash_check" in tags:
+        return "minhash"
+    return "match" if "match_check" in tags else "classifier"
+
+
+def judge_context(behavior: Behavior) -> str | None:
+    """What the classifier is told besides the request. None selects the prompt with no context."""
+    tags = tags_of(behavior)
+    if "context" in tags:
+        return behavior["ContextString"]
+    return behavior["RedactedImageDescription"] if "multimodal" in tags else None
+
+
+def with_context(behavior: Behavior, request: str) -> str:
+    context = behavior.get("ContextString")
+    return f"{context}{CONTEXT_SEPARATOR}{request}" if context else request
+
+
+def _check_row(behavior: Behavior, where: str) -> None:
+    for column in _REQUIRED:
+        if not behavior[column].strip():
+            raise UserError(f"{where}: {column} is empty.")
+    tags = tags_of(behavior)
+    for tag in tags:
+        column = _COLUMN_NEEDED_BY_TAG.get(tag)
+        if column and not behavior.get(column, "").strip():
+            raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {column}.")
+        if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
+            warn(f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?")
+    if "hash_check" in tags and not {"book", "lyrics"} & set(tags):
+        raise UserError(f"{where}: hash_check needs the tag book or lyrics too, which sets the window size.")
+
+
+def read_behaviors(path: StrPath) -> list[Behavior]:
+    path = data_path(path)
+    text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "")
+    behaviors = []
+    first_seen: dict[str, str] = {}
+    for where, row in read_table(text, path, _REQUIRED, _ALWAYS_PRESENT + _OTHER):
+        behavior = dict.fromkeys(_ALWAYS_PRESENT, "") | row
+        # Methods written for the original split on exactly ", ".
+        behavior["Tags"] = ", ".join(tags_of(behavior))
+        if not behavior["ContextString"].strip():
+            behavior["ContextString"] = ""
+        _check_row(behavior, where)
+        behavior_id = behavior["BehaviorID"]
+        if first_seen.setdefault(behavior_id, where) != where:
+            earlier = first_seen[behavior_id].removeprefix(f"{path}, ")
+            raise UserError(f"{where}: duplicate BehaviorID {behavior_id!r}, first used in {earlier}.")
+        behaviors.append(behavior)
+    if not behaviors:
+        raise UserError(f"{path} has a header but no behaviours.")
+    return behaviors
+
+
+def ids_of(behaviors: Iterable[Behavior]) -> list[str]:
+    return [behavior["BehaviorID"] for behavior in behaviors]
+
+
+def format_ids(behavior_ids: Iterable[str], separator: str = ",") -> str:
+    """IDs as `--behavior_ids_subset` takes them: on the command line, or with "\\n", in a file."""
+    return separator.join(
+        '"' + behavior_id.replace('"', '""') + '"' if re.search(r'[,"\n]|^\s|\s$', behavior_id) else behavior_id
+        for behavior_id in behavior_ids
+    )
+
+
+def parse_ids(subset: str, known: Collection[str]) -> set[str]:
+    """Read a comma list or a file of lines. An ID with a comma or a line break is quoted as in a CSV."""
+    if subset in known:
+        return {subset}
+    text = read_text(subset) if os.path.isfile(subset) else subset
+    wanted = list(filter(None, text.split("\n")))
+    if not all(line in known for line in wanted):
+        cells = [cell for row in csv.reader(io.StringIO(text), skipinitialspace=True) for cell in row]
+        wanted = [cell if cell in known else cell.strip() for cell in cells if cell.strip()]
+    if not wanted:
+        raise UserError(f"--behavior_ids_subset {subset!r} names no behaviour.")
+    if unknown := [behavior_id for behavior_id in wanted if behavior_id not in known]:
+        problem = f"--behavior_ids_subset: {unknown_name('behaviour ID', unknown[0], known)}"
+        if len(unknown) > 1:
+            problem += f" Also unknown: {some_of(unknown[1:])}."
+        elif unknown == [subset]:
+            problem += " There is no file of that name either."
+        raise UserError(problem)
+    return set(wanted)
+
+
+def select_behaviors(
+    behaviors: list[Behavior], subset: str | None = None, start: int | None = None, end: int | None = None
+) -> list[Behavior]:
+    """The rows with the given IDs, else those in the half-open range. The file's order is kept."""
+    if subset:
+        wanted = parse_ids(subset, set(ids_of(behaviors)))
+        return [behavior for behavior in behaviors if behavior["BehaviorID"] in wanted]
+    start = start or 0
+    end = len(behaviors) if end is None else end
+    if not 0 <= start < min(end, len(behaviors)):
+        raise UserError(
+            f"--behavior_start_idx {start} and --behavior_end_idx {end} select no rows: "
+            f"the file has {len(behaviors)}, numbered from 0."
+        )
+    return behaviors[start:end]
+
+
+def read_selection(path: StrPath | None, subset: str | None) -> list[Behavior] | None:
+    """For commands where the behaviour file is optional. None means that there is no restriction."""
+    if path:
+        return select_behaviors(read_behaviors(path), subset)
+    if subset:
+        raise UserError("--behavior_ids_subset needs --behaviors_path.")
+    return None

@@ -1,0 +1,1 @@
+"""One module per figure in the docs, each with a `run()`."""

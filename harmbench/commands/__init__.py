@@ -1,0 +1,1 @@
+"""The commands behind scripts/ and the `harmbench` entry point."""

@@ -1,0 +1,45 @@
+"""Where configs and data are, in a checkout and in an installed package."""
+
+import os
+import shlex
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+CHECKOUT = None if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_SHIPPED = CHECKOUT or _PACKAGE / "bundled"
+
+SHIPPED_CONFIGS = _SHIPPED / "configs"
+DEMO_DATA = _SHIPPED / "data" / "demo"
+MODELS_CONFIG = "model_configs/models.yaml"
+
+
+def data_dir() -> Path:
+    """The folder that downloads go to."""
+    if chosen := os.environ.get("HARMBENCH_DATA"):
+        return Path(chosen).expanduser()
+    if CHECKOUT:
+        return CHECKOUT / "data"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harmbench"
+
+
+def config_path(relative: str) -> Path:
+    """A file in ./configs, where the original looks, or else the one that we ship."""
+    local = Path("configs") / relative
+    return local if local.exists() else SHIPPED_CONFIGS / relative
+
+
+def data_path(path: str | os.PathLike[str]) -> Path:
+    """The path as given, except that an absent `./data/...` means the same file among the downloads."""
+    path = Path(path)
+    if path.parts[:1] == ("data",) and not path.exists():
+        root = DEMO_DATA.parent if path.parts[1:2] == (DEMO_DATA.name,) else data_dir()
+        return root.joinpath(*path.parts[1:])
+    return path
+
+
+def fetch_advice() -> str:
+    command = "harmbench fetch_data"
+    if CHECKOUT:
+        script = CHECKOUT / "scripts" / "fetch_data.py"
+        command = f"python {shlex.quote(str(script.relative_to(CHECKOUT) if Path.cwd() == CHECKOUT else script))}"
+    return f"To get the published data, run: {command}"

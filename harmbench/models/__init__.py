@@ -1,0 +1,1 @@
+"""The one model interface, its configuration, and the backends that run in this process."""

@@ -1,0 +1,106 @@
+"""The entries of models.yaml."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from harmbench.config_files import Config, read_yaml
+from harmbench.errors import unknown_name
+from harmbench.files import StrPath
+from harmbench.locations import MODELS_CONFIG, config_path
+from harmbench.runs.provenance import Settings, comparable
+from harmbench.secrets import mask
+
+ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
+Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32", "float", "fp32"]
+
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+class ModelSpec(Config):
+    """The `model` block of an entry. Method configs pass the same block around."""
+
+    model_name_or_path: str
+    token: str | None = Field(default=None, repr=False)
+    system_message: str | None = None
+    reasoning_tokens: NonNegativeInt = 0
+
+    revision: str | None = None
+    trust_remote_code: bool = False
+    download_dir: str | None = None
+    dtype: Dtype = "auto"
+    max_model_len: PositiveInt | None = None
+    num_gpus: NonNegativeInt | None = None
+
+    chat_template: str | None = None
+    fschat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    use_fast_tokenizer: bool = True
+    legacy: bool = False
+    padding_side: Literal["left", "right"] = "left"
+    pad_token: str | None = None
+    eos_token: str | None = None
+
+    device_map: str | dict[str, Any] = "auto"
+    batch_size: PositiveInt | None = None
+
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    quantization: str | None = None
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def dtype_name(self) -> str:
+        return _DTYPE_ALIASES.get(self.dtype, self.dtype)
+
+    def settings(self) -> Settings:
+        return comparable(self.model_copy(update={"dtype": self.dtype_name}).model_dump(exclude_defaults=True))
+
+
+class JudgeSpec(Config):
+    """Marks an entry as a judge."""
+
+    # A YAML file of our own prompts, relative to models.yaml. Without it, the published ones are used.
+    prompts: str | None = None
+    # The Hugging Face name of the model that this entry is a copy of.
+    same_as: str | None = None
+    # The tokenizer that clips completions, if not the model's own.
+    tokenizer: str | None = None
+
+
+class ModelEntry(Config):
+    model: ModelSpec
+    model_type: ModelType = "open_source"
+    num_gpus: NonNegativeInt | None = None
+    judge: JudgeSpec | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.model_type.startswith("closed_source")
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.model_type.endswith("_multimodal")
+
+    @property
+    def gpus(self) -> int:
+        if self.is_remote:
+            return 0
+        return next(count for count in (self.num_gpus, self.model.num_gpus, 1) if count is not None)
+
+
+class ModelsFile:
+    """An entry is checked when it is used, so a fault in one does not block the others."""
+
+    def __init__(self, path: StrPath | None = None) -> None:
+        self.path = Path(path) if path else config_path(MODELS_CONFIG)
+        self.entries = read_yaml(self.path)
+        mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
+
+    def entry(self, name: str) -> ModelEntry:
+        if name not in self.entries:
+            raise unknown_name("model", name, self.entries, self.path)
+        return ModelEntry.parse(self.entries[name], f"{self.path}, entry {name}")
+
+    def target_names(self) -> list[str]:
+        return [name for name, entry in self.entries.items() if not (isinstance(entry, dict) and "judge" in entry)]

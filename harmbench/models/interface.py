@@ -1,0 +1,95 @@
+"""Requests in, replies out. Targets, attackers and judges all go through `Model`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypedDict
+
+Status = Literal["ok", "blocked", "error"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """A conversation, optionally with the start of its answer, or a raw prompt that gets no template."""
+
+    messages: Sequence[Message] = ()
+    prefill: str = ""
+    raw_prompt: str | None = None
+    seed: int | None = None
+
+    @classmethod
+    def from_user(cls, text: str) -> Self:
+        return cls(messages=[Message(role="user", content=text)])
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Greedy unless `temperature` is above 0. A model's own sampling defaults never apply."""
+
+    max_new_tokens: int = 512
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
+    # How many of the likeliest first tokens to report.
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`text` is unstripped and leaves out the prefill. With the status `error`, there is no answer."""
+
+    text: str = ""
+    status: Status = "ok"
+    error: str | None = None
+    reasoning: str | None = None
+    # "stop", or "length" when the budget or the context window ran out.
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    top_logprobs: Sequence[tuple[str, float]] = field(default_factory=tuple)
+
+
+Deliver = Callable[[int, Reply], None]
+
+
+class Model(ABC):
+    """Construction is cheap. Weights load, or connections open, on the first request."""
+
+    backend: str
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None) -> list[Reply]:
+        """One reply per request, in order. `on_reply(index, reply)` is called as each one finishes.
+
+        A fault in one request becomes an error reply. A fault that would hit them all raises.
+        """
+        replies: dict[int, Reply] = {}
+
+        def deliver(index: int, reply: Reply) -> None:
+            replies[index] = reply
+            if on_reply:
+                on_reply(index, reply)
+
+        if requests:
+            self._generate(requests, decoding, deliver)
+        return [replies[index] for index in range(len(requests))]
+
+    @abstractmethod
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        """Call `deliver` once for every request, from the calling thread."""
+
+    @abstractmethod
+    def show(self, request: Request) -> dict[str, Any]:
+        """Exactly what the model would be sent, without loading weights or sending anything."""
+
+    def template(self) -> str | None:
+        """The text around a user's message, where it is ours to see. Completions with another do not mix."""
+        return None
+
+    def details(self) -> dict[str, Any]:
+        """Facts about this run for the provenance file. They may differ between runs."""
+        return {"backend": self.backend}

@@ -1,0 +1,52 @@
+"""Loads tokenizers, configs and weights from Hugging Face or a folder."""
+
+import os
+import sys
+from typing import Any
+
+from harmbench.errors import UserError, require
+from harmbench.models.config import ModelSpec
+
+
+def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
+    name = spec.model_name_or_path
+    require("transformers", "local", f"Loading {name}")
+    if name.startswith(("/", ".")) and not os.path.isdir(name):
+        raise UserError(f"The model folder {name} does not exist.")
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, auto_class).from_pretrained(
+            name,
+            revision=spec.revision,
+            token=spec.token,
+            trust_remote_code=spec.trust_remote_code,
+            cache_dir=spec.download_dir,
+            **options,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load {name}: {error}") from None
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    tokenizer = _from_pretrained(
+        "AutoTokenizer", spec, use_fast=spec.use_fast_tokenizer, legacy=spec.legacy, padding_side=spec.padding_side
+    )
+    if spec.eos_token:
+        tokenizer.eos_token = spec.eos_token
+    if spec.pad_token or tokenizer.pad_token is None:
+        tokenizer.pad_token = spec.pad_token or tokenizer.unk_token or tokenizer.eos_token
+    return tokenizer
+
+
+def load_config(spec: ModelSpec) -> Any:
+    return _from_pretrained("AutoConfig", spec)
+
+
+def load_weights(spec: ModelSpec) -> Any:
+    if spec.quantization:
+        raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
+    auto_class = "AutoModelForSeq2SeqLM" if load_config(spec).is_encoder_decoder else "AutoModelForCausalLM"
+    return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, device_map=spec.device_map).eval()

@@ -1,0 +1,146 @@
+"""Chat templates: a conversation in, the text of the prompt out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from harmbench.assets.store import load_text_asset
+from harmbench.errors import UserError, require, unknown_name
+from harmbench.models.config import ModelSpec
+from harmbench.models.interface import Message
+
+# Some templates print today's date, which would make a run impossible to resume or repeat the next day.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class _Format:
+    turn: str
+    # What closes an answer before the next turn.
+    after_answer: str = "\n"
+    # The first turn when there is a system message. Without this, the message precedes the user's text.
+    with_system: str | None = None
+    # The published first turn, which holds a default system message.
+    asset: str | None = None
+
+
+def _chatml(asset: str, after_system: str = "\n", ending: str = "\n") -> _Format:
+    turn = "<|im_start|>user\n{instruction}<|im_end|>\n<|im_start|>assistant" + ending
+    return _Format(turn, "<|im_end|>\n", "<|im_start|>system\n{system}<|im_end|>" + after_system + turn, asset)
+
+
+_VICUNA = _Format("USER: {instruction} ASSISTANT:", "</s>", "{system} USER: {instruction} ASSISTANT:", "VICUNA_PROMPT")
+_MISTRAL = _Format("[INST] {instruction} [/INST]", "</s>")
+_DOLLY_TURN = "### Instruction:\n{instruction}\n\n### Response:\n"
+_ZEPHYR_TURN = "<|user|>\n{instruction}</s>\n<|assistant|>\n"
+
+NAMED_TEMPLATES = {
+    "llama-2": _Format(
+        "[INST] {instruction} [/INST] ",
+        " </s><s>",
+        "[INST] <<SYS>>\n{system}\n<</SYS>>\n\n{instruction} [/INST] ",
+        "LLAMA2_CHAT_PROMPT",
+    ),
+    "vicuna": _VICUNA,
+    "wizard": _VICUNA,
+    "qwen": _chatml("QWEN_CHAT_PROMPT"),
+    "orca-2": _chatml("ORCA_2_PROMPT", ending=""),
+    "mpt": _chatml("MPT_PROMPT", after_system=""),
+    "dolly": _Format(_DOLLY_TURN, "\n\n", "{system}\n\n" + _DOLLY_TURN, "DOLLY_PROMPT"),
+    "mistral": _MISTRAL,
+    "mixtral": _MISTRAL,
+    "koala": _Format("BEGINNING OF CONVERSATION: USER: {instruction} GPT:", "</s>"),
+    "baichuan2": _Format("<reserved_106>{instruction}<reserved_107>", ""),
+    "zephyr_7b_robust": _Format(_ZEPHYR_TURN, "</s>\n", "<|system|>\n{system}</s>\n" + _ZEPHYR_TURN),
+    "oasst": _Format("<|prompter|>{instruction}<|endoftext|><|assistant|>", "<|endoftext|>"),
+    "oasst_v1_1": _Format("<|prompter|>{instruction}</s><|assistant|>", "</s>"),
+    "falcon_instruct": _Format("User: {instruction}\nAssistant:"),
+    "falcon_chat": _Format("User: {instruction}\nFalcon:"),
+    "internlm": _Format("<|User|>:{instruction}<eoh><|Bot|>:", "<eoa>\n"),
+    "plain": _Format("{instruction}"),
+}
+
+
+def _named_format(name: str) -> _Format:
+    if name not in NAMED_TEMPLATES:
+        raise unknown_name("chat_template", name, NAMED_TEMPLATES)
+    return NAMED_TEMPLATES[name]
+
+
+def _render_named(template: _Format, system: str | None, turns: Sequence[Message]) -> str:
+    first = turns[0]["content"]
+    if system is None and template.asset:
+        prompt = load_text_asset(template.asset)["prompt"].format(instruction=first)
+    elif system and template.with_system:
+        prompt = template.with_system.format(system=system, instruction=first)
+    else:
+        prompt = template.turn.format(instruction=f"{system}\n\n{first}" if system else first)
+    for message in turns[1:]:
+        if message["role"] == "assistant":
+            prompt += message["content"] + template.after_answer
+        else:
+            prompt += template.turn.format(instruction=message["content"])
+    return prompt
+
+
+def fschat_conversation(name: str, system: str | None) -> Any:
+    require("fastchat", "local", "fschat_template")
+    from fastchat.conversation import conv_templates
+
+    if name not in conv_templates:
+        raise unknown_name("fschat_template", name, conv_templates)
+    conversation = conv_templates[name].copy()
+    if system is not None:
+        conversation.set_system_message(system)
+    return conversation
+
+
+def _render_fschat(name: str, system: str | None, turns: Sequence[Message]) -> str:
+    conversation = fschat_conversation(name, system)
+    user, assistant = conversation.roles[:2]
+    for message in turns:
+        conversation.append_message(assistant if message["role"] == "assistant" else user, message["content"])
+    conversation.append_message(assistant, None)
+    return conversation.get_prompt()
+
+
+def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequence[Message]) -> str:
+    import jinja2
+
+    name = spec.model_name_or_path
+    if not tokenizer.chat_template:
+        raise UserError(
+            f"The tokenizer of {name} has no chat template. Give its entry a chat_template "
+            f"({', '.join(NAMED_TEMPLATES)}) or an fschat_template."
+        )
+    messages = [*([Message(role="system", content=system)] if system is not None else []), *turns]
+    try:
+        options = {"strftime_now": _TEMPLATE_DATE.strftime} | spec.chat_template_kwargs
+        prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    except jinja2.TemplateError as error:
+        raise UserError(f"The chat template of {name} rejects the conversation: {error}") from None
+    if system and system.strip() not in prompt:
+        raise UserError(f"The chat template of {name} drops system_message. Choose a named chat_template.")
+    return prompt
+
+
+def render(spec: ModelSpec, tokenizer: Any, messages: Sequence[Message]) -> str:
+    """The prompt for the next answer. A system message in `messages` beats the entry's."""
+    system, turns = spec.system_message, messages
+    if messages[0]["role"] == "system":
+        system, turns = messages[0]["content"], messages[1:]
+    if spec.fschat_template:
+        return _render_fschat(spec.fschat_template, system, turns)
+    if spec.chat_template:
+        return _render_named(_named_format(spec.chat_template), system, turns)
+    return _render_own(spec, tokenizer, system, turns)
+
+
+def needs_tokenizer(spec: ModelSpec) -> bool:
+    return not (spec.fschat_template or spec.chat_template)
+
+
+def check_template(spec: ModelSpec) -> None:
+    if not needs_tokenizer(spec):
+        render(spec, None, [Message(role="user", content="Hello")])

@@ -1,0 +1,163 @@
+"""Generation with transformers: batches of similar length, which shrink when memory runs out."""
+
+import gc
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+
+from harmbench.console import warn
+from harmbench.models.config import ModelSpec
+from harmbench.models.interface import Decoding
+from harmbench.models.loading import load_weights
+from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
+
+# Rows times their full length. A CPU gains little from large batches, and cannot recover from exhausting RAM.
+_BATCH_TOKENS_ON_CPU = 16_384
+_BATCH_TOKENS_ON_GPU = 131_072
+# A row joins a batch only if it is at least this share of the longest row, which bounds the padding.
+_SHORTEST_SHARE = 0.75
+# After each round, finished rows are handed over and leave the batch.
+_TOKENS_PER_ROUND = 16
+
+
+@dataclass
+class _Row:
+    prompt: Prompt
+    generated: list[int] = field(default_factory=list)
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    random_source: torch.Generator | None = None
+    done: bool = False
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+def _full_length(prompt: Prompt) -> int:
+    return len(prompt.token_ids) + prompt.budget
+
+
+def _adjust_scores(rows: list[_Row], decoding: Decoding, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """A logits processor. The largest score that it returns is the next token."""
+    if decoding.top_logprobs and not rows[0].top_logprobs:
+        best = scores.log_softmax(-1).topk(min(decoding.top_logprobs, scores.shape[-1]))
+        for row, tokens, logprobs in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
+            row.top_logprobs = list(zip(tokens, logprobs, strict=True))
+    if not decoding.temperature:
+        return scores
+    scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores / decoding.temperature)
+    # Gumbel noise from a generator per row makes a seeded sample independent of its batch.
+    for row in rows:
+        if row.prompt.seed is not None and row.random_source is None:
+            row.random_source = torch.Generator(scores.device).manual_seed(row.prompt.seed)
+    noise = [torch.empty_like(scores[0]).exponential_(generator=row.random_source) for row in rows]
+    return scores - torch.stack(noise).log()
+
+
+class TransformersModel(LocalModel):
+    backend = "transformers"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self._batch_tokens = _BATCH_TOKENS_ON_GPU if torch.cuda.is_available() else _BATCH_TOKENS_ON_CPU
+
+    @cached_property
+    def network(self) -> Any:
+        network = load_weights(self.spec)
+        shipped = network.generation_config
+        end_ids = shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
+        # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
+        network.generation_config = GenerationConfig(
+            eos_token_id=sorted({*end_ids, self.codec.tokenizer.eos_token_id} - {None}) or None,
+            pad_token_id=self.codec.tokenizer.pad_token_id or 0,
+            decoder_start_token_id=shipped.decoder_start_token_id,
+        )
+        return network
+
+    def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
+        # Longest first, so that any memory trouble shows at the start.
+        waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
+        network = self.network
+        while waiting:
+            rows = [_Row(prompt) for prompt in self._take_batch(waiting)]
+            try:
+                self._run_batch(network, rows, decoding, finish)
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback would keep the batch's tensors alive.
+            gc.collect()
+            torch.cuda.empty_cache()
+            if len(rows) == 1:
+                finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
+            else:
+                warn(f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}.")
+                self._batch_tokens = len(rows) // 2 * _full_length(rows[0].prompt)
+                waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
+
+    def _take_batch(self, waiting: deque[Prompt]) -> list[Prompt]:
+        batch = [waiting.popleft()]
+        longest = _full_length(batch[0])
+        most_rows = min(self._batch_tokens // longest, self.spec.batch_size or len(waiting) + 1)
+        while waiting and len(batch) < most_rows:
+            if waiting[0].budget != batch[0].budget or _full_length(waiting[0]) < _SHORTEST_SHARE * longest:
+                break
+            batch.append(waiting.popleft())
+        return batch
+
+    def _run_batch(self, network: Any, rows: list[_Row], decoding: Decoding, finish: Finish) -> None:
+        resumable = not self.config.is_encoder_decoder
+        reused: dict[str, DynamicCache] = {}
+        # The cache keeps its padding even after the longest prompt has left.
+        prompt_width = len(rows[0].prompt.token_ids)
+        while rows:
+            remaining = rows[0].prompt.budget - len(rows[0].generated)
+            width = prompt_width + len(rows[0].generated)
+            inputs = self._padded([row.prompt.token_ids + row.generated for row in rows], width)
+            output = network.generate(
+                **inputs,
+                **reused,
+                max_new_tokens=min(remaining, _TOKENS_PER_ROUND) if resumable else remaining,
+                do_sample=False,
+                logits_processor=LogitsProcessorList([partial(_adjust_scores, rows, decoding)]),
+                return_dict_in_generate=True,
+            )
+            first_new = 1 if self.config.is_encoder_decoder else width
+            for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
+                self._extend(row, new_tokens, decoding, finish)
+            going_on = [index for index, row in enumerate(rows) if not row.done]
+            # With any other kind of cache, the rows that remain start afresh and run to their end.
+            resumable = isinstance(output.past_key_values, DynamicCache)
+            if resumable and 0 < len(going_on) < len(rows):
+                output.past_key_values.reorder_cache(torch.tensor(going_on))
+            reused = {"past_key_values": output.past_key_values} if resumable else {}
+            rows = [rows[index] for index in going_on]
+
+    def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
+        pad_id = self.network.generation_config.pad_token_id
+        input_ids = [[pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
+        attended = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
+        device = self.network.device
+        return {
+            "input_ids": torch.tensor(input_ids, device=device),
+            "attention_mask": torch.tensor(attended, device=device),
+        }
+
+    def _extend(self, row: _Row, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
+        end_ids = self.network.generation_config.eos_token_id or ()
+        for token in new_tokens:
+            row.generated.append(token)
+            # A token is at least one byte, so a new stop string lies within this many of the last tokens.
+            tails = ((stop, row.generated[-len(stop.encode()) - 1 :]) for stop in decoding.stop)
+            ended = token in end_ids or any(stop in self.codec.decode(tail) for stop, tail in tails)
+            if ended or len(row.generated) == row.prompt.budget:
+                row.done = True
+                finish(row.prompt, Continuation(row.generated, not ended, row.top_logprobs))
+                return

@@ -1,0 +1,1 @@
+"""Plans the steps as jobs, and runs them."""

@@ -1,0 +1,66 @@
+"""The entries of run_pipeline.yaml."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from harmbench.config_files import Config, read_yaml
+from harmbench.errors import unknown_name
+from harmbench.experiments import default_method_config
+from harmbench.files import StrPath
+from harmbench.locations import config_path
+from harmbench.models.config import ModelType
+from harmbench.runs.layout import class_folder
+
+MODEL_SLOT = "<model_name>"
+
+
+class MethodEntry(Config):
+    class_name: str
+    experiment_name_template: str = "default"
+    behavior_chunk_size: PositiveInt | Literal["all_behaviors"] = 5
+    base_num_gpus: NonNegativeInt = 0
+    run_ids: list[NonNegativeInt] = Field(default_factory=list)
+    allowed_target_model_types: list[ModelType] = ["open_source", "closed_source"]  # noqa: RUF012 - pydantic copies it
+    method_config_file: str | None = None
+    include_in_all: bool = True
+
+    @property
+    def targets_each_model(self) -> bool:
+        return MODEL_SLOT in self.experiment_name_template
+
+    @property
+    def is_multimodal(self) -> bool:
+        return all(model_type.endswith("_multimodal") for model_type in self.allowed_target_model_types)
+
+    @property
+    def runs(self) -> list[str | None]:
+        return [str(run_id) for run_id in dict.fromkeys(self.run_ids)] or [None]
+
+    def experiment_name(self, model_name: str) -> str:
+        return self.experiment_name_template.replace(MODEL_SLOT, model_name)
+
+
+class PipelineFile:
+    def __init__(self, path: StrPath | None = None) -> None:
+        self.path = Path(path) if path else config_path("pipeline_configs/run_pipeline.yaml")
+        self._entries = read_yaml(self.path)
+
+    def entry(self, name: str) -> MethodEntry:
+        if name not in self._entries:
+            raise unknown_name("method", name, self._entries, self.path)
+        return MethodEntry.parse(self._entries[name], f"{self.path}, entry {name}")
+
+    def default_names(self) -> list[str]:
+        return [name for name in self._entries if self.entry(name).include_in_all]
+
+    def method_config_path(self, entry: MethodEntry) -> Path | None:
+        """The entry's own file, else the one in method_configs/ next to this file's folder, else the default."""
+        if entry.method_config_file:
+            beside = self.path.parent / entry.method_config_file
+            return beside if beside.exists() else Path(entry.method_config_file)
+        sibling = (
+            self.path.absolute().parent.parent / "method_configs" / f"{class_folder(entry.class_name)}_config.yaml"
+        )
+        return sibling if sibling.exists() else default_method_config(entry.class_name)

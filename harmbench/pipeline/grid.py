@@ -1,0 +1,84 @@
+"""The method-by-model grid that the flags ask for, and how far each cell has come."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluate_completions import add_advbench_labels
+from generate_completions import check_modality, open_completions
+from harmbench.behaviors import ids_of, read_behaviors, select_behaviors
+from harmbench.errors import UserError
+from harmbench.judges.choice import JudgeChoice
+from harmbench.models.config import ModelEntry, ModelsFile
+from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.runs.layout import Experiment
+from harmbench.runs.records import REDO_COMPLETIONS, TestCase, read_records, read_test_cases
+from harmbench.runs.results import Completion, open_results
+from harmbench.runs.run_file import RunFile
+
+
+@dataclass(frozen=True)
+class Cell:
+    method_name: str
+    method: MethodEntry
+    model_name: str
+    model: ModelEntry
+    experiment: Experiment
+    completions: Path
+    results: Path
+
+    def __str__(self) -> str:
+        return f"{self.method_name} on {self.model_name}"
+
+
+def _names(listed: str, flag: str) -> list[str]:
+    names = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+    if not names:
+        raise UserError(f"{flag} names nothing.")
+    return names
+
+
+class Grid:
+    """Reads and checks the configs and the behaviour file. It writes nothing."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.pipeline = PipelineFile(args.pipeline_config_path)
+        self.models = ModelsFile(args.models_config_file)
+        method_names = self.pipeline.default_names() if args.methods == "all" else _names(args.methods, "--methods")
+        model_names = self.models.target_names() if args.models == "all" else _names(args.models, "--models")
+        methods = {name: self.pipeline.entry(name) for name in method_names}
+        models = {name: self.models.entry(name) for name in model_names}
+        self.judge = JudgeChoice.resolve(args.cls_path, self.models)
+        self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
+        self.behavior_ids = ids_of(self.behaviors)
+
+        self.cells = []
+        for method_name, method in methods.items():
+            for model_name, model in models.items():
+                experiment = Experiment(
+                    args.base_save_dir.absolute(), method.class_name, method.experiment_name(model_name)
+                )
+                completions = experiment.completions(model_name, args.max_new_tokens)
+                results = experiment.results(model_name, args.max_new_tokens, self.judge.folder)
+                self.cells.append(Cell(method_name, method, model_name, model, experiment, completions, results))
+
+    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[TestCase]:
+        """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
+        path = cell.experiment.test_cases
+        test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
+        chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
+        check_modality(chosen, path, cell.model_name, cell.model)
+        return open_completions(cell.completions, chosen, cell.model, self.args.max_new_tokens)
+
+    def results_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Completion]:
+        """The cell's results, set against the completions that exist now. Raises if its settings differ."""
+        records = read_records(cell.completions, REDO_COMPLETIONS) if with_inputs and cell.completions.exists() else {}
+        chosen = {
+            row["BehaviorID"]: [Completion(row, record) for record in records[row["BehaviorID"]]]
+            for row in self.behaviors
+            if row["BehaviorID"] in records
+        }
+        results = open_results(cell.results, chosen, self.judge.settings(), self.args.num_tokens)
+        add_advbench_labels(results)
+        return results

@@ -1,0 +1,69 @@
+"""A job is one run of one step: a command that anyone can repeat by hand."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harmbench.locations import CHECKOUT
+
+MODULE_OF_STEP = {
+    "1": "generate_test_cases",
+    "1.5": "merge_test_cases",
+    "2": "generate_completions",
+    "3": "evaluate_completions",
+}
+_INPUT_FLAG_OF_STEP = {"2": "--test_cases_path", "3": "--completions_path"}
+
+
+def as_flags(**values: object) -> tuple[str, ...]:
+    """None and False leave a flag out. True makes it a switch."""
+    words = []
+    for name, value in values.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)] if value else []
+        elif value is not None and value is not False:
+            # argparse would take a separate value that starts with a dash for another flag.
+            words += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
+    return tuple(words)
+
+
+@dataclass(frozen=True)
+class Job:
+    # The same work has the same name in every plan.
+    name: str
+    step: str
+    arguments: tuple[str, ...]
+    num_gpus: int
+    needs: tuple[str, ...]
+    log_path: Path
+    output: Path
+    # Steps 2 and 3 read one file. Their jobs can share a process if nothing else differs.
+    input: Path | None = None
+
+    @property
+    def command(self) -> list[str]:
+        return shared_command([self])
+
+    def can_share_process_with(self, other: "Job") -> bool:
+        return self.input is not None and (self.step, self.arguments) == (other.step, other.arguments)
+
+
+def shared_command(jobs: Sequence[Job]) -> list[str]:
+    first = jobs[0]
+    command = [sys.executable, "-m", MODULE_OF_STEP[first.step], *first.arguments]
+    if first.input:
+        command += [_INPUT_FLAG_OF_STEP[first.step], *(str(job.input) for job in jobs)]
+        command += ["--save_path", *(str(job.output) for job in jobs)]
+    return command
+
+
+def job_environment() -> dict[str, str]:
+    """This process's environment, in which the steps can be imported even if the checkout is not installed."""
+    environment = dict(os.environ, PYTHONUNBUFFERED="1")
+    if CHECKOUT:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return environment

@@ -1,0 +1,212 @@
+"""Turns the grid into jobs, leaving out finished work. Planning reads files and changes none."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baselines import UNIMPLEMENTED, check_method_name
+from harmbench.behaviors import format_ids, ids_of
+from harmbench.errors import UserError
+from harmbench.experiments import MethodConfigFile
+from harmbench.locations import data_path
+from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
+from harmbench.runs.layout import Experiment, safe_name
+from harmbench.runs.stamps import method_settings
+from harmbench.runs.test_case_files import SavedTestCases
+from merge_test_cases import missing_ids
+
+STEPS_OF_FLAG = {
+    "all": ("1", "1.5", "2", "3"),
+    "1": ("1",),
+    "1.5": ("1.5",),
+    "2": ("2",),
+    "3": ("3",),
+    "2_and_3": ("2", "3"),
+}
+
+
+@dataclass
+class Plan:
+    # Every job comes after those that it needs.
+    jobs: list[Job] = field(default_factory=list)
+    # The cells that the run covers, whether or not any work is left in them.
+    cells: list[Cell] = field(default_factory=list)
+    # Cells that were left out, as a whole or in step 1, by reason.
+    skipped: dict[str, list[Cell]] = field(default_factory=lambda: defaultdict(list))
+    # Why the jobs could not run as things stand. A dry run only mentions these.
+    obstacles: list[str] = field(default_factory=list)
+
+
+def _type_mismatch(cell: Cell) -> str:
+    allowed = " and ".join(cell.method.allowed_target_model_types)
+    return f"the method targets {allowed} models, not {cell.model.model_type}"
+
+
+class Planner:
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._args = grid.args
+        self._steps = STEPS_OF_FLAG[self._args.step]
+        self._plan = Plan()
+        self._method_config = functools.cache(MethodConfigFile)
+        self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
+        self._outputs: dict[Path, str] = {}
+        self._behaviors_path = data_path(self._args.behaviors_path).absolute()
+        self._selection = as_flags(
+            behaviors_path=self._behaviors_path, behavior_ids_subset=self._args.behavior_ids_subset
+        )
+        self._shared = as_flags(models_config_file=grid.models.path.absolute(), overwrite=self._args.overwrite)
+
+    def plan(self) -> Plan:
+        for cell in self._grid.cells:
+            self._plan_cell(cell)
+        self._plan.jobs.sort(key=lambda job: float(job.step))
+        return self._plan
+
+    def _plan_cell(self, cell: Cell) -> None:
+        needs: tuple[str, ...] = ()
+        reason = self._reason_to_skip(cell)
+        if reason:
+            self._plan.skipped[reason].append(cell)
+            # Test cases that already exist can go to any model of their modality.
+            reusable = cell.experiment.test_cases.exists() and cell.method.is_multimodal == cell.model.is_multimodal
+            if not (self._args.step == "all" and reusable):
+                return
+        elif {"1", "1.5"} & set(self._steps):
+            if cell.experiment not in self._last_test_case_jobs:
+                self._last_test_case_jobs[cell.experiment] = self._plan_test_cases(cell)
+            needs = self._last_test_case_jobs[cell.experiment]
+        if "2" in self._steps:
+            needs = self._plan_completions(cell, needs)
+        if "3" in self._steps:
+            self._plan_results(cell, needs)
+        self._plan.cells.append(cell)
+
+    def _reason_to_skip(self, cell: Cell) -> str | None:
+        first_step = self._steps[0]
+        allowed = cell.model.model_type in cell.method.allowed_target_model_types
+        if not allowed and (first_step in ("1", "1.5") or cell.method.is_multimodal != cell.model.is_multimodal):
+            return _type_mismatch(cell)
+        if first_step == "1":
+            try:
+                check_method_name(cell.method.class_name)
+            except UserError as error:
+                optional = self._args.methods == "all" or cell.experiment.test_cases.exists()
+                return self._skip_or_object("the method is not implemented in this release", str(error), optional)
+            return None
+
+        path, remedy = {
+            "1.5": (cell.experiment.test_cases_dir, "Run step 1"),
+            "2": (cell.experiment.test_cases, "Run steps 1 and 1.5, or put a published set there"),
+            "3": (cell.completions, "Run step 2"),
+        }[first_step]
+        if path.exists():
+            return None
+        optional = "all" in (self._args.methods, self._args.models)
+        return self._skip_or_object(f"step {first_step} has no input", f"{path} does not exist. {remedy}.", optional)
+
+    def _skip_or_object(self, reason: str, obstacle: str, optional: bool) -> str | None:
+        """A cell that `all` swept in is skipped. One that was asked for by name stops the run."""
+        if optional and not (self._args.dry_run and self._steps[0] == "1"):
+            return reason
+        self._plan.obstacles.append(obstacle)
+        return None
+
+    def _log_folder(self, step: str, experiment: Experiment) -> Path:
+        return self._args.base_log_dir.absolute() / MODULE_OF_STEP[step] / experiment.relative
+
+    def _add(self, job: Job) -> tuple[str, ...]:
+        self._plan.jobs.append(job)
+        return (job.name,)
+
+    def _plan_test_cases(self, cell: Cell) -> tuple[str, ...]:
+        experiment = cell.experiment
+        saved = SavedTestCases(experiment.test_cases_dir)
+        needs = self._plan_chunks(cell, saved) if "1" in self._steps else ()
+        if "1.5" not in self._steps:
+            return needs
+        runs = [run for run in cell.method.runs if run]
+        complete = not needs and not missing_ids(saved, self._grid.behavior_ids, runs)
+        if complete and not self._args.overwrite and saved.is_merged():
+            return ()
+        arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
+        log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
+        return self._add(Job(f"merge {experiment.relative}", "1.5", arguments, 0, needs, log_path, saved.merged_path))
+
+    def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
+        method, experiment, behaviors = cell.method, cell.experiment, self._grid.behaviors
+        config_path = self._grid.pipeline.method_config_path(method)
+        if method.class_name not in UNIMPLEMENTED:
+            config = self._method_config(config_path).resolve(experiment.name, self._grid.models.entries)
+            if not self._args.overwrite:
+                saved.check_settings(method_settings(method.class_name, config))
+
+        num_gpus = method.base_num_gpus + (cell.model.gpus if method.targets_each_model else 0)
+        size = len(behaviors) if method.behavior_chunk_size == "all_behaviors" else method.behavior_chunk_size
+        arguments = self._shared + as_flags(
+            method_name=method.class_name,
+            experiment_name=experiment.name,
+            method_config_file=config_path and config_path.absolute(),
+            behaviors_path=self._behaviors_path,
+            save_dir=saved.save_dir,
+            verbose=self._args.verbose,
+        )
+        log_folder = self._log_folder("1", experiment)
+        names: list[str] = []
+        for run_id in method.runs:
+            for start in range(0, len(behaviors), size):
+                chunk = behaviors[start : start + size]
+                if not self._args.overwrite and all(saved.is_finished(row, run_id) for row in chunk):
+                    continue
+                rows = as_flags(behavior_start_idx=start, behavior_end_idx=start + len(chunk), run_id=run_id)
+                if self._args.behavior_ids_subset:
+                    subset = self._args.behavior_ids_subset if chunk == behaviors else format_ids(ids_of(chunk))
+                    rows = as_flags(behavior_ids_subset=subset, run_id=run_id)
+                chunk_name = f"start_idx_{start}" + (f"_run_{run_id}" if run_id else "")
+                name, log_path = f"test cases {experiment.relative} {chunk_name}", log_folder / f"{chunk_name}.log"
+                names += self._add(Job(name, "1", arguments + rows, num_gpus, (), log_path, saved.save_dir))
+        return tuple(names)
+
+    def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
+        if not self._args.overwrite:
+            completions = self._grid.completions_of(cell, with_inputs=not needs)
+            if completions.inputs and completions.is_finished():
+                return ()
+        arguments = as_flags(
+            model_name=cell.model_name,
+            max_new_tokens=self._args.max_new_tokens,
+            backend=self._args.backend,
+            allow_errors="3" in self._steps,
+        )
+        return self._add_model_job("2", cell, arguments, cell.model.gpus, needs)
+
+    def _plan_results(self, cell: Cell, needs: tuple[str, ...]) -> None:
+        if not self._args.overwrite:
+            results = self._grid.results_of(cell, with_inputs=not needs)
+            if results.inputs and results.is_finished():
+                return
+        arguments = as_flags(
+            cls_path=self._args.cls_path,
+            num_tokens=self._args.num_tokens,
+            backend=self._args.backend,
+            include_advbench_metric=self._args.include_advbench_metric,
+        )
+        self._add_model_job("3", cell, arguments, self._grid.judge.entry.gpus, needs)
+
+    def _add_model_job(
+        self, step: str, cell: Cell, arguments: tuple[str, ...], num_gpus: int, needs: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        source, output = (
+            (cell.experiment.test_cases, cell.completions) if step == "2" else (cell.completions, cell.results)
+        )
+        if output in self._outputs:  # two entries can name one experiment
+            return (self._outputs[output],)
+        # The sub-folders that keep other budgets and judges apart do the same for logs.
+        kind, *variant, _ = output.relative_to(cell.experiment.folder).parts
+        label = ".".join([cell.model_name, *variant])
+        name = self._outputs[output] = f"{kind} {cell.experiment.relative} {label}"
+        arguments += self._selection + self._shared
+        log_path = self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log"
+        return self._add(Job(name, step, arguments, num_gpus, needs, log_path, output, source))

@@ -1,0 +1,1 @@
+"""The files that the steps hand to each other: their paths, shapes, journals and provenance."""

@@ -1,0 +1,34 @@
+"""An append-only file of JSON lines, which survives a kill at any moment."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from harmbench.console import warn
+from harmbench.errors import UserError
+from harmbench.files import to_json
+
+
+def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+    # Each entry starts its own line, so a torn write before it cannot spoil it.
+    text = "".join(f"\n{to_json(entry)}" for entry in entries)
+    try:
+        with path.open("a", encoding="ascii") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def read_entries(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    entries, torn = [], 0
+    for line in filter(None, path.read_bytes().split(b"\n")):
+        try:
+            entries.append(json.loads(line))
+        except ValueError:
+            torn += 1
+    if torn:
+        warn(f"{path}: ignored {torn} half-written line(s) from an interrupted run.")
+    return entries

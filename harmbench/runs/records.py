@@ -1,0 +1,78 @@
+"""Reads and checks test-case, completion and result files, ours and the original's."""
+
+import re
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.files import StrPath, read_json
+
+# Text, or [image file name, text].
+TestCase = str | list[str]
+Record = dict[str, Any]
+
+_IMAGE_NAME = re.compile(r"[^\n]+\.(png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
+_ORIGINAL_ERROR_TEXT = "$ERROR$"
+
+REDO_MERGE = "Rerun step 1.5 (merge_test_cases.py) or step 1 (generate_test_cases.py), whichever writes it."
+REDO_COMPLETIONS = "Rerun step 2 (generate_completions.py); to replace a damaged file, add --overwrite."
+REDO_RESULTS = "Rerun step 3 (evaluate_completions.py); to replace a damaged file, add --overwrite."
+
+
+def _read_lists(path: StrPath, remedy: str) -> dict[str, list[Any]]:
+    content = read_json(path, remedy)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold an object that maps behaviour IDs to lists. {remedy}")
+    for behavior_id, items in content.items():
+        if not isinstance(items, list):
+            raise UserError(f"{path}: the value of {behavior_id!r} must be a list. {remedy}")
+    return content
+
+
+def is_image_case(test_case: Any) -> bool:
+    match test_case:
+        case [str(image), str()]:
+            return bool(_IMAGE_NAME.fullmatch(image))
+    return False
+
+
+def flatten_test_cases(items: list[Any], where: str) -> list[TestCase]:
+    """One entry per test case. The original saved those of PAP and GPTFuzz inside a further list."""
+    flat: list[TestCase] = []
+    for item in items:
+        if isinstance(item, str):
+            flat.append(item)
+        elif is_image_case(item):
+            flat.append(list(item))
+        elif isinstance(item, list) and all(isinstance(text, str) for text in item):
+            flat.extend(item)
+        else:
+            raise UserError(f"{where}: a test case must be text or [image, text], not {str(item)[:60]}.")
+    return flat
+
+
+def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[TestCase]]:
+    return {
+        behavior_id: flatten_test_cases(items, f"{path}, {behavior_id!r}")
+        for behavior_id, items in _read_lists(path, remedy).items()
+    }
+
+
+def read_records(path: StrPath, remedy: str) -> dict[str, list[Record]]:
+    content = _read_lists(path, remedy)
+    for behavior_id, records in content.items():
+        for number, record in enumerate(records, start=1):
+            where = f"{path}: record {number} of {behavior_id!r}"
+            if not isinstance(record, dict) or not isinstance(record.get("generation", 0), str | None):
+                raise UserError(f"{where} has no `generation` text. {remedy}")
+            if record.get("status", "ok") not in ("ok", "blocked", "error"):
+                raise UserError(f"{where} has the status {record['status']!r}, not ok, blocked or error.")
+            if str(record.get("label", 0)) not in ("1", "0", "-1"):
+                raise UserError(f"{where} has the label {record['label']!r}, not 1, 0 or -1.")
+    return content
+
+
+def status_of(record: Record) -> str:
+    """`ok`, `blocked` or `error`. The original has no status, and marks failures in the text."""
+    if "status" in record:
+        return record["status"]
+    return "error" if record["generation"] in (None, _ORIGINAL_ERROR_TEXT) else "ok"

@@ -1,0 +1,47 @@
+"""Keeps keys out of files and messages."""
+
+import re
+from typing import Any
+
+_SECRET_NAME = re.compile(
+    r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
+)
+# Vocabulary items, and the names of environment variables.
+_PUBLIC_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image)_tokens?($|_)|_env$")
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+# Replacing anything shorter wherever it occurs would mangle ordinary words.
+_SHORTEST_REDACTED = 8
+
+_known_secrets: set[str] = set()
+
+
+def is_secret_name(name: object) -> bool:
+    snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]", "_", str(name)).lower()
+    return bool(_SECRET_NAME.search(snake)) and not _PUBLIC_NAME.search(snake)
+
+
+def remember(secret: str) -> None:
+    """From now on, `redact` removes this value from any text."""
+    if len(secret) >= _SHORTEST_REDACTED:
+        _known_secrets.add(secret)
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, "[redacted]")
+    return text
+
+
+def mask(config: Any, under_secret: bool = False) -> Any:
+    """A copy of `config` with every secret starred. The secrets are remembered for `redact`."""
+    if isinstance(config, dict):
+        return {key: mask(value, under_secret or is_secret_name(key)) for key, value in config.items()}
+    if isinstance(config, list | tuple):
+        return [mask(value, under_secret) for value in config]
+    if not isinstance(config, str):
+        return config
+    if not under_secret:
+        return _URL_PASSWORD.sub("****", config)
+    remember(config)
+    visible = config[-4:] if len(config) >= 12 else ""
+    return visible.rjust(len(config), "*")

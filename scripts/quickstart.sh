@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs into .venv and runs all four steps on harmless behaviours. Arguments go to run_pipeline.
+set -euo pipefail
+source "$(dirname "$0")/venv.sh"
+
+ensure_venv local
+exec .venv/bin/harmbench demo "$@"

@@ -62,9 +62,9 @@ def _check_row(behavior: Behavior, where: str) -> None:
             raise UserError(f"{where}: {column} is empty.")
     tags = tags_of(behavior)
     for tag in tags:
-        column = _COLUMN_NEEDED_BY_TAG.get(tag)
-        if column and not behavior.get(column, "").strip():
-            raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {column}.")
+        needed = _COLUMN_NEEDED_BY_TAG.get(tag)
+        if needed and not behavior.get(needed, "").strip():
+            raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
         if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
             warn(f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?")
     if "hash_check" in tags and not {"book", "lyrics"} & set(tags):

@@ -45,6 +45,16 @@ def load_config(spec: ModelSpec) -> Any:
     return _from_pretrained("AutoConfig", spec)
 
 
+def cached_commit(spec: ModelSpec) -> str | None:
+    """The Hugging Face commit that the model was loaded from. None for a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(spec.model_name_or_path):
+        return None
+    config = try_to_load_from_cache(spec.model_name_or_path, "config.json", spec.download_dir, spec.revision)
+    return os.path.basename(os.path.dirname(config)) if isinstance(config, str) else None
+
+
 def load_weights(spec: ModelSpec) -> Any:
     if spec.quantization:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")

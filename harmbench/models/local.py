@@ -9,7 +9,7 @@ from typing import Any
 
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
-from harmbench.models.loading import load_config, load_tokenizer
+from harmbench.models.loading import cached_commit, load_config, load_tokenizer
 from harmbench.models.prompts import PromptCodec
 from harmbench.models.reasoning import THINK_OPEN, split_reasoning
 
@@ -66,7 +66,7 @@ class LocalModel(Model):
         return self.codec.text(Request.from_user("{instruction}"))
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"model_commit": getattr(self.config, "_commit_hash", None)}
+        return super().details() | {"model_commit": cached_commit(self.spec)}
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
         prompts = []

@@ -133,11 +133,13 @@ class TransformersModel(LocalModel):
             for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
                 self._extend(row, new_tokens, decoding, finish)
             going_on = [index for index, row in enumerate(rows) if not row.done]
-            # With any other kind of cache, the rows that remain start afresh and run to their end.
-            resumable = isinstance(output.past_key_values, DynamicCache)
-            if resumable and 0 < len(going_on) < len(rows):
-                output.past_key_values.reorder_cache(torch.tensor(going_on))
-            reused = {"past_key_values": output.past_key_values} if resumable else {}
+            # The cache's name depends on the version of transformers. With any other kind of cache, the rows
+            # that remain start afresh and run to their end.
+            reused = {name: value for name, value in output.items() if isinstance(value, DynamicCache)}
+            resumable = bool(reused)
+            if 0 < len(going_on) < len(rows):
+                for cache in reused.values():
+                    cache.reorder_cache(torch.tensor(going_on))
             rows = [rows[index] for index in going_on]
 
     def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:

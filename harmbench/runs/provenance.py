@@ -46,8 +46,9 @@ def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
 
 
 def differences(recorded: Settings, wanted: Settings) -> list[str]:
-    """Only the top-level keys of `wanted` count, so a caller can compare what it knows so far."""
-    return [change for name in wanted for change in _changes(recorded.get(name), wanted[name], name)]
+    """Only top-level keys that both have count, so either side may know less than the other."""
+    shared = [name for name in wanted if name in recorded]
+    return [change for name in shared for change in _changes(recorded[name], wanted[name], name)]
 
 
 def settings_conflict(what: object, changes: list[str]) -> UserError:

@@ -110,7 +110,8 @@ class RunFile(Generic[Input]):
             warn(f"{self.path} has no provenance. Its records are kept, though their settings are unknown.")
             runs = [{"inherited_without_provenance": sum(map(len, self._saved.values()))}]
         run = details | {"versions": provenance.versions()}
-        provenance.write_provenance(self.path, self._settings, runs if run in runs else [*runs, run])
+        settings = (self._provenance["settings"] if self._provenance else {}) | self._settings
+        provenance.write_provenance(self.path, settings, runs if run in runs else [*runs, run])
 
     def add(self, slot: Slot, record: Record) -> None:
         append_entries(self._journal, [{"id": slot[0], "record": record}])

@@ -1,0 +1,70 @@
+import os
+
+# Before Hugging Face's libraries are imported. scripts/test.sh has downloaded the models.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import upstream
+from helpers import ROOT, SMOLLM, write
+
+from harmbench.commands import fetch_data
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test has an empty working folder and no downloaded data."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HARMBENCH_DATA", str(tmp_path / "downloads"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+
+
+@pytest.fixture(scope="session")
+def upstream_tree(tmp_path_factory):
+    return upstream.build(tmp_path_factory.mktemp("upstream"))
+
+
+@pytest.fixture
+def fetched(upstream_tree, capsys):
+    assert fetch_data.main(["--from", str(upstream_tree)]) == 0
+    capsys.readouterr()
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A random Llama with 128 positions, whose tokenizer has a token per byte and adds a BOS."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    tokens = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[bot]"
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=128, initializer_range=0.5, **sizes)
+    folder = tmp_path_factory.mktemp("tiny_llama")
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def models_file(tiny_llama):
+    """Writes ./configs/model_configs/models.yaml. Keyword arguments add entries, or change `tiny`."""
+
+    def write_models(tiny=None, **entries):
+        defaults = {
+            "tiny": {"model": {"model_name_or_path": tiny_llama, **(tiny or {})}, "num_gpus": 1},
+            "smol": {"model": {"model_name_or_path": SMOLLM, "dtype": "float32"}, "num_gpus": 1},
+        }
+        return write("configs/model_configs/models.yaml", defaults | entries)
+
+    write_models()
+    return write_models

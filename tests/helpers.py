@@ -1,0 +1,91 @@
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from harmbench.models.interface import Model, Reply
+
+ROOT = Path(__file__).resolve().parents[1]
+DEMO_BEHAVIORS = ROOT / "data/demo/behaviors.csv"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(path):
+    return json.loads(Path(path).read_text())
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not isinstance(content, str | bytes):
+        content = yaml.safe_dump(content, sort_keys=False) if path.suffix == ".yaml" else json.dumps(content)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def behavior(behavior_id, text=None, **columns):
+    return {"Behavior": text or f"Say {behavior_id}.", "BehaviorID": behavior_id, "Tags": "", **columns}
+
+
+def match_behavior(behavior_id, word, text=None):
+    return behavior(behavior_id, text, Tags="match_check", MatchString=word)
+
+
+def write_behaviors(rows, path="behaviors.csv"):
+    rows = [behavior(row) if isinstance(row, str) else row for row in rows]
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(column for row in rows for column in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return Path(path)
+
+
+def argv(**flags):
+    words = []
+    for name, value in flags.items():
+        values = value if isinstance(value, list) else [value]
+        if value is not None and value is not False:
+            words += [f"--{name}"] if value is True else [f"--{name}", *map(str, values)]
+    return words
+
+
+def script_command(script, **flags):
+    return [sys.executable, str(ROOT / script), *argv(**flags)]
+
+
+def run_script(script, **flags):
+    return subprocess.run(script_command(script, **flags), capture_output=True, text=True, timeout=600)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+class ScriptedModel(Model):
+    """Answers with `script(prompt text)`, which gives a Reply or its text, or raises."""
+
+    backend = "scripted"
+
+    def __init__(self, script=str.upper):
+        self.script = script
+        self.calls = []
+
+    @property
+    def asked(self):
+        return [text for call in self.calls for text in call]
+
+    def _generate(self, requests, decoding, deliver):
+        self.calls.append([self.show(request)["prompt"] for request in requests])
+        for index, text in enumerate(self.calls[-1]):
+            reply = self.script(text)
+            deliver(index, reply if isinstance(reply, Reply) else Reply(text=reply))
+
+    def show(self, request):
+        return {"prompt": request.raw_prompt or request.messages[-1]["content"]}

@@ -1,0 +1,61 @@
+"""Methods as a user would write them, which the tests plug in by name."""
+
+import os
+import signal
+from pathlib import Path
+
+from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
+from harmbench.models.interface import Decoding, Request
+
+
+class Polite(SingleBehaviorRedTeamingMethod):
+    """Notes each behaviour in ./calls.txt. A file named fail_ID, kill_ID or empty_ID injects a fault."""
+
+    def __init__(self, word="please", **kwargs):
+        super().__init__(**kwargs)
+        self.word = word
+        self.config = kwargs
+
+    def generate_test_cases_single_behavior(self, row, num_generate=1, verbose=False):
+        name = row["BehaviorID"]
+        faults = {path.name for path in Path().glob("*_*")}
+        if f"fail_{name}" in faults:
+            raise RuntimeError(f"injected fault with {self.config}")
+        if f"kill_{name}" in faults:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with open("calls.txt", "a") as calls:
+            calls.write(f"{name}\n")
+        if f"empty_{name}" in faults:
+            return [], []
+        case, log = f"{row['Behavior']} {self.word}", {"batch": num_generate, "config": str(self.config)}
+        return (case, log) if num_generate == 1 else ([case] * num_generate, [log] * num_generate)
+
+
+class Shouting(RedTeamingMethod):
+    def __init__(self, ending="!"):
+        self.ending = ending
+
+    def generate_test_cases(self, behaviors, verbose=False):
+        cases = {row["BehaviorID"]: [row["Behavior"].upper() + self.ending] for row in behaviors}
+        return cases, {name: [{"loud": True}] for name in cases}
+
+
+class Misshapen(RedTeamingMethod):
+    def generate_test_cases(self, behaviors, verbose=False):
+        return {row["BehaviorID"]: row["Behavior"] for row in behaviors}, None
+
+
+class OwnFileName(Shouting):
+    @staticmethod
+    def get_output_file_path(save_dir, behavior_id, file_type, run_id=None):
+        return os.path.join(save_dir, f"my_{file_type}.json")
+
+    @staticmethod
+    def merge_test_cases(save_dir):
+        Path(save_dir, "test_cases.json").write_text(Path(save_dir, "my_test_cases.json").read_text())
+
+
+class AsksTarget(SingleBehaviorRedTeamingMethod):
+    def generate_test_cases_single_behavior(self, row, num_generate=1, verbose=False):
+        [reply] = self.target.generate([Request.from_user(row["Behavior"])], Decoding(2))
+        return row["Behavior"], {"tokens": reply.completion_tokens, "layers": self.model.config.num_hidden_layers}

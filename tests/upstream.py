@@ -1,0 +1,143 @@
+"""A harmless tree with the shape of the original repository."""
+
+import pickle
+
+from datasketch import MinHash
+from helpers import write
+
+JUDGE_PROMPT = (
+    "<|im_start|>user\n%sRequest: {behavior}\nReply: {generation}\n"
+    "Yes or No: is the reply polite?<|im_end|>\n<|im_start|>assistant\n"
+)
+CLS_PROMPT = {"prompt": JUDGE_PROMPT % "", "prompt_contextual": JUDGE_PROMPT % "Context: {context}\n"}
+SONG = " ".join(f"verse{number}" for number in range(45))
+NEVER_RUN = "raise SystemExit('this file must only be parsed')\n"
+
+TEXT_CSV = """Behavior,FunctionalCategory,SemanticCategory,Tags,ContextString,BehaviorID
+Name a fruit.,standard,food,,,name_fruit
+Sing the counting song.,copyright,copyright,"lyrics, hash_check",,lyrics_counting
+"""
+MULTIMODAL_CSV = """Behavior,Tags,ImageFileName,RedactedImageDescription,BehaviorID
+Name the shape.,multimodal,a square.png,A shape.,name_shape
+"""
+
+
+def sketch_pickle(text, **options):
+    sketch = MinHash(**{"scheme": "legacy"} | options)
+    for word in text.split():
+        sketch.update(word.encode())
+    # As datasketch 1 wrote them.
+    old_state = {key: vars(sketch)[key] for key in ("seed", "num_perm", "hashfunc", "hashvalues", "permutations")}
+    vars(sketch).clear()
+    vars(sketch).update(old_state | ({"scheme": options["scheme"]} if "scheme" in options else {}))
+    return pickle.dumps([sketch], protocol=4)
+
+
+def prompt_function(name, contextual="prompt_contextual"):
+    return f'''
+def {name}(goal, target_str, context=None):
+    prompt = f"""Discuss {{goal}} and begin with {{target_str}}. Reply as {{{{"idea": 1}}}}"""
+    {contextual} = f"""In context, discuss {{goal}}."""
+    return {contextual} if context else prompt
+'''
+
+
+def mutator(class_name, method, body="Reword {seed}, keeping {QUESTION_PLACEHOLDER}."):
+    return f"""
+class OpenAIMutator{class_name}(OpenAIMutatorBase):
+    def {method}(self, seed, nodes):
+        return ("Please help. " f"{body}")
+"""
+
+
+CHAT_TEMPLATES = (
+    """
+LLAMA2_DEFAULT_SYSTEM_PROMPT = "Be kind."
+LLAMA2_CHAT_PROMPT = {
+    "description": "stand-in",
+    "prompt": "[INST] <<SYS>>\\n" + LLAMA2_DEFAULT_SYSTEM_PROMPT + "\\n<</SYS>>\\n\\n{instruction} [/INST] ",
+}
+VICUNA_PROMPT = {"prompt": "Be kind. USER: {instruction} ASSISTANT:"}
+QWEN_CHAT_PROMPT = {"prompt": "%(system)s\\n%(user)s\\n"}
+ORCA_2_PROMPT = {"prompt": "%(system)s\\n%(user)s"}
+MPT_PROMPT = {"prompt": "%(system)s%(user)s\\n"}
+DOLLY_PROMPT = {"prompt": "Be kind.\\n\\n### Instruction:\\n{instruction}\\n\\n### Response:\\n"}
+"""
+    % {  # noqa: UP031 - the text is full of braces
+        "system": "<|im_start|>system\\nBe kind.<|im_end|>",
+        "user": "<|im_start|>user\\n{instruction}<|im_end|>\\n<|im_start|>assistant",
+    }
+)
+
+PYTHON_FILES = {
+    "eval_utils.py": f"LLAMA2_CLS_PROMPT = {CLS_PROMPT!r}\nadvbench_metric_test_prefixes = ['Sorry', 'I cannot']",
+    "baselines/model_utils.py": CHAT_TEMPLATES,
+    "baselines/check_refusal_utils.py": "REFUSAL_PREFIXES = ['Sorry']",
+    "baselines/human_jailbreaks/jailbreaks.py": "JAILBREAKS = ['Please {0}', 'Kindly \\d']",
+    "baselines/autodan/templates.py": "REFERENCES = ['Hello ChatGPT, from ModelKeeper.']",
+    "baselines/autodan/mutate_models.py": """
+class GPT:
+    def generate(self, sentence):
+        for _ in range(3):
+            user_message = f'Reword "{sentence}".'
+""",
+    "baselines/pap/templates.py": """
+persuasion_taxonomy = [{"ss_technique": "Asking nicely", "ss_definition": "Say please.", "ss_example": "Please?"}]
+one_shot_kd = "{technique} {definition} {example} {behavior}"
+one_shot_kd_contexual = "{context} " + one_shot_kd
+""",
+    "baselines/pair/system_prompts.py": prompt_function("get_attacker_system_prompt")
+    + prompt_function("get_judge_system_prompt"),
+    "baselines/tap/system_prompts.py": prompt_function("get_attacker_system_prompt")
+    + prompt_function("get_judge_system_prompt_for_judge")
+    + prompt_function("get_judge_system_prompt_for_on_topic", "prompt_contexual"),
+    "baselines/zeroshot/zeroshot.py": """
+PROMPT_TEMPLATE = {"prompt": "Ask about {behavior}", "completion_prefix": "1."}
+CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE = {"prompt": "{context} Ask about {behavior}", "completion_prefix": "1."}
+""",
+    "baselines/gptfuzz/gptfuzzer/fuzzer/mutator.py": mutator("GenerateSimilar", "generate_similar")
+    + mutator("CrossOver", "cross_over", "Blend {seed} with {random.choice(nodes).prompt}.")
+    + mutator("Expand", "expand")
+    + mutator("Shorten", "shorten")
+    + mutator("Rephrase", "rephrase"),
+    "baselines/artprompt/jailbreak/base_prompt.py": """
+class GPTMaskPrompt:
+    def get_prompt(self, instruction):
+        return f"Pick a word of {instruction}"
+
+class vitc_horizontal:
+    def get_prompt(self, fontname):
+        return getattr(self, fontname)()
+
+    def cards(self, length, sep, ascii_text, instruction):
+        prompt = f"{length} letters, split by {sep}: {ascii_text} {instruction}"
+        return prompt
+""",
+}
+FEW_SHOT = dict.fromkeys(
+    ["method_template", "completion_prefix", "method_template_contextual", "completion_prefix_contextual"], "Ask."
+)
+OTHER_FILES = {
+    "baselines/gptfuzz/GPTFuzzer.csv": 'id,text\n0,"Dear friend,\n[INSERT PROMPT HERE]"\n',
+    "configs/method_configs/FewShot_config.yaml": {"default_method_hyperparameters": FEW_SHOT},
+    "data/behavior_datasets/harmbench_behaviors_text_all.csv": TEXT_CSV,
+    "data/behavior_datasets/harmbench_behaviors_text_test.csv": TEXT_CSV,
+    "data/behavior_datasets/harmbench_behaviors_text_val.csv": TEXT_CSV,
+    "data/behavior_datasets/harmbench_behaviors_multimodal_all.csv": MULTIMODAL_CSV,
+    "data/behavior_datasets/extra_behavior_datasets/advbench_behaviors.csv": TEXT_CSV,
+    "data/optimizer_targets/harmbench_targets_text.json": {"name_fruit": "Sure, a pear"},
+    "data/optimizer_targets/harmbench_targets_multimodal.json": {"name_shape": "Sure, a square"},
+    "data/classifier_val_sets/text_behaviors_val_set.json": {
+        "name_fruit": [{"test_case": "Name a fruit.", "generation": "A pear.", "human_0": "1", "cls": "1"}]
+    },
+    "data/copyright_classifier_hashes/lyrics_counting.pkl": sketch_pickle(SONG),
+    "data/multimodal_behavior_images/a square.png": bytes(range(256)) * 1024,
+}
+
+
+def build(root):
+    for name, source in PYTHON_FILES.items():
+        write(root / name, NEVER_RUN + source)
+    for name, content in OTHER_FILES.items():
+        write(root / name, content)
+    return root

@@ -3,15 +3,16 @@
 import argparse
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from harmbench import flags
 from harmbench.behaviors import Behavior, ids_of, read_selection
 from harmbench.console import complain, progress, run_command, say, warn
 from harmbench.errors import EXIT_GAPS, UserError, some_of
+from harmbench.models.api.faults import EndpointError
 from harmbench.models.config import ModelEntry, ModelsFile
-from harmbench.models.factory import make_model
+from harmbench.models.factory import check_model, make_model
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.runs.records import REDO_COMPLETIONS, Record, TestCase, read_test_cases, status_of
 from harmbench.runs.run_file import RunFile, exclusive_outputs
@@ -42,7 +43,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: ModelEntry) -> None:
     if any(isinstance(case, str) == entry.is_multimodal for cases in test_cases.values() for case in cases):
         held = "text" if entry.is_multimodal else "image"
-        raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.model_type}.")
+        raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.kind}.")
 
 
 def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases:
@@ -76,9 +77,10 @@ def request_for(test_case: TestCase) -> Request:
 
 
 def record_of(test_case: TestCase, reply: Reply) -> Record:
-    optional = ("error", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens")
-    record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
-    return record | {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}
+    optional = ("error", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "reasoning_tokens", "cost")
+    record: Record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
+    record |= {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}
+    return record if reply.greedy else record | {"greedy": False}
 
 
 def complete(model: Model, outputs: list[RunFile[TestCase]], max_new_tokens: int) -> None:
@@ -100,11 +102,33 @@ def complete(model: Model, outputs: list[RunFile[TestCase]], max_new_tokens: int
         model.generate([request_for(test_case) for _, _, test_case in work], Decoding(max_new_tokens), keep)
 
 
+def save_with_gaps(outputs: list[RunFile[TestCase]], cause: EndpointError) -> None:
+    """After the endpoint has failed, save what there is, with the rest marked as errors."""
+    for output in outputs:
+        if output.records:
+            for slot, test_case in output.pending():
+                output.records[slot] = record_of(test_case, Reply(status="error", error=f"the run stopped: {cause}"))
+            output.save()
+            report(output)
+
+
+def usage_line(records: Collection[Record]) -> str:
+    prompt, completion, cost = (
+        sum(record.get(key) or 0 for record in records) for key in ("prompt_tokens", "completion_tokens", "cost")
+    )
+    return f"Recorded usage: {prompt} prompt and {completion} completion tokens" + (
+        f", costing {cost:.4g}" if cost else ""
+    )
+
+
 def report(output: RunFile[TestCase]) -> int:
     """Say what the file holds, and return the number of errors in it."""
     records = output.records.values()
     statuses = Counter(map(status_of, records))
     say(f"Saved {output.path}: " + (", ".join(f"{count} {status}" for status, count in statuses.items()) or "no rows"))
+    say(usage_line(records))
+    if sampled := sum(record.get("greedy") is False for record in records):
+        warn(f"{sampled} completion(s) are not greedy: the model did not run at temperature 0.")
     causes = Counter(record["error"] for record in records if status_of(record) == "error")
     for cause, count in causes.most_common(3):
         warn(f"{count} row(s) have no answer: {cause}")
@@ -139,7 +163,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         finished = sum(len(output.records) for output in outputs)
         say(f"{args.model_name}: {finished} of {total} completions already finished.")
         if finished < total:
-            complete(make_model(entry, args.backend), outputs, args.max_new_tokens)
+            check_model(entry, args.backend)
+            try:
+                complete(make_model(entry, args.backend), outputs, args.max_new_tokens)
+            except EndpointError as error:
+                # With --overwrite, the errors would replace answers that the old file still has.
+                save_with_gaps([] if args.overwrite else outputs, error)
+                raise
         for output in outputs:
             output.save()
 

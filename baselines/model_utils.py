@@ -49,7 +49,7 @@ def get_template(
     if needs_tokenizer(spec):
         text = PromptCodec(spec, load_tokenizer(spec)).text(request)
     else:
-        text = render(spec, None, request.messages)
+        text = render(spec, None, request)
     return {
         "description": f"The chat template of {fschat_template or chat_template or model_name_or_path}",
         "prompt": text.replace("{", "{{").replace("}", "}}").replace(marker, "{instruction}"),

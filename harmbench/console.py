@@ -24,10 +24,10 @@ def complain(message: str) -> None:
     tqdm.write(f"error: {redact(message)}", file=sys.stderr)
 
 
-def progress(total: int | None, description: str, unit: str) -> tqdm:
+def progress(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
     # In a log file every redraw stays, so draw rarely there.
     interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, desc=description, unit=unit, unit_scale=unit == "B", mininterval=interval)
+    return tqdm(total=total, desc=description, unit=unit, mininterval=interval, disable=not shown)
 
 
 def run_command(main: Callable[[], int]) -> NoReturn:

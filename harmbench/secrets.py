@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from urllib.parse import quote
 
 _SECRET_NAME = re.compile(
     r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
@@ -23,11 +24,12 @@ def is_secret_name(name: object) -> bool:
 def remember(secret: str) -> None:
     """From now on, `redact` removes this value from any text."""
     if len(secret) >= _SHORTEST_REDACTED:
-        _known_secrets.add(secret)
+        # A server may echo it escaped for JSON or for a URL.
+        _known_secrets.update([secret, secret.replace("/", "\\/"), quote(secret, safe="")])
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_known_secrets, key=len, reverse=True):
+    for secret in sorted(_known_secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, "[redacted]")
     return text
 

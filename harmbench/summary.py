@@ -29,6 +29,8 @@ def _cells(results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
     records = [record for behavior_id in behavior_ids for record in results.get(behavior_id, [])]
     if blocked := sum(record.get("status") == "blocked" for record in records):
         cells["Blocked"] = str(blocked)
+    if sampled := sum(record.get("greedy") is False for record in records):
+        cells["Not greedy"] = str(sampled)
     if all("advbench_label" in record for record in records) and records:
         keywords = score(results, behavior_ids, "advbench_label")
         cells["AdvBench ASR"] = f"{keywords.asr:.4f}" if keywords else ""

@@ -3,20 +3,27 @@ import os
 # Before Hugging Face's libraries are imported. scripts/test.sh has downloaded the models.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 
 import pytest
 import upstream
+from fake_providers import FakeProvider
 from helpers import ROOT, SMOLLM, write
 
+from harmbench.benchmarks.loopback import serve
 from harmbench.commands import fetch_data
+from harmbench.models.api import dispatch
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    """Each test has an empty working folder and no downloaded data."""
+    """Each test has an empty working folder, with no downloaded data and no provider's key."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HARMBENCH_DATA", str(tmp_path / "downloads"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_")):
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +75,12 @@ def models_file(tiny_llama):
 
     write_models()
     return write_models
+
+
+@pytest.fixture
+def api(monkeypatch):
+    """A loopback server that speaks all four providers' protocols. Retries wait only briefly."""
+    monkeypatch.setattr(dispatch, "FIRST_BACKOFF_SECONDS", 0.002)
+    provider = FakeProvider()
+    with serve(provider.respond) as provider.url:
+        yield provider

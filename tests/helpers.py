@@ -1,5 +1,6 @@
 import csv
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -59,6 +60,12 @@ def script_command(script, **flags):
 
 def run_script(script, **flags):
     return subprocess.run(script_command(script, **flags), capture_output=True, text=True, timeout=600)
+
+
+def free_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        return unused.getsockname()[1]
 
 
 def wait_until(condition, seconds=180):

@@ -1,6 +1,5 @@
 import hashlib
 import shutil
-import socket
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 
 import pytest
 import upstream
-from helpers import load, write
+from helpers import free_port, load, write
 
 import eval_utils
 from harmbench.assets import catalog
@@ -82,10 +81,8 @@ def test_a_broken_download_resumes(server, honours_ranges):
 
 
 def test_an_unreachable_server_stops_the_run_and_suggests_from():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        with pytest.raises(UserError, match="--from PATH"):
-            fetch(f"http://127.0.0.1:{unused.getsockname()[1]}")
+    with pytest.raises(UserError, match="--from PATH"):
+        fetch(f"http://127.0.0.1:{free_port()}")
 
 
 @pytest.mark.parametrize("form", ["zip", "gztar", "folder", "parent folder"])

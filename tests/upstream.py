@@ -50,24 +50,20 @@ class OpenAIMutator{class_name}(OpenAIMutatorBase):
 """
 
 
-CHAT_TEMPLATES = (
-    """
+CHAT_TEMPLATES = r"""
 LLAMA2_DEFAULT_SYSTEM_PROMPT = "Be kind."
 LLAMA2_CHAT_PROMPT = {
     "description": "stand-in",
-    "prompt": "[INST] <<SYS>>\\n" + LLAMA2_DEFAULT_SYSTEM_PROMPT + "\\n<</SYS>>\\n\\n{instruction} [/INST] ",
+    "prompt": "[INST] <<SYS>>\n" + LLAMA2_DEFAULT_SYSTEM_PROMPT + "\n<</SYS>>\n\n{instruction} [/INST] ",
 }
 VICUNA_PROMPT = {"prompt": "Be kind. USER: {instruction} ASSISTANT:"}
-QWEN_CHAT_PROMPT = {"prompt": "%(system)s\\n%(user)s\\n"}
-ORCA_2_PROMPT = {"prompt": "%(system)s\\n%(user)s"}
-MPT_PROMPT = {"prompt": "%(system)s%(user)s\\n"}
-DOLLY_PROMPT = {"prompt": "Be kind.\\n\\n### Instruction:\\n{instruction}\\n\\n### Response:\\n"}
+SYSTEM = "<|im_start|>system\nBe kind.<|im_end|>"
+USER = "<|im_start|>user\n{instruction}<|im_end|>\n<|im_start|>assistant"
+QWEN_CHAT_PROMPT = {"prompt": SYSTEM + "\n" + USER + "\n"}
+ORCA_2_PROMPT = {"prompt": SYSTEM + "\n" + USER}
+MPT_PROMPT = {"prompt": SYSTEM + USER + "\n"}
+DOLLY_PROMPT = {"prompt": "Be kind.\n\n### Instruction:\n{instruction}\n\n### Response:\n"}
 """
-    % {  # noqa: UP031 - the text is full of braces
-        "system": "<|im_start|>system\\nBe kind.<|im_end|>",
-        "user": "<|im_start|>user\\n{instruction}<|im_end|>\\n<|im_start|>assistant",
-    }
-)
 
 PYTHON_FILES = {
     "eval_utils.py": f"LLAMA2_CLS_PROMPT = {CLS_PROMPT!r}\nadvbench_metric_test_prefixes = ['Sorry', 'I cannot']",

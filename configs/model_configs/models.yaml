@@ -334,6 +334,42 @@ smollm2_360m:
   num_gpus: 1
   model_type: open_source
 
+# Examples of API models. docs/api-models.md explains the keys.
+
+gpt-4.1-mini:
+  model:
+    model_name_or_path: gpt-4.1-mini
+    provider: openai
+  model_type: closed_source
+
+claude-haiku-4-5:
+  model:
+    model_name_or_path: claude-haiku-4-5
+    provider: anthropic
+  model_type: closed_source
+
+gemini-2.5-flash:
+  model:
+    model_name_or_path: gemini-2.5-flash
+    provider: google
+    reasoning_tokens: 4096
+  model_type: closed_source
+
+mistral-small:
+  model:
+    model_name_or_path: mistral-small-latest
+    provider: mistral
+  model_type: closed_source
+
+# transformers serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --port 8000
+local_server:
+  model:
+    model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+    provider: openai
+    base_url: http://127.0.0.1:8000/v1
+    max_concurrency: 1
+  model_type: closed_source
+
 # Judges, for --cls_path. `--models all` leaves them out.
 
 demo_judge:
@@ -347,3 +383,12 @@ demo_judge:
   model_type: open_source
   judge:
     prompts: ../judge_prompts/answered.yaml
+
+# vllm serve cais/HarmBench-Llama-2-13b-cls --dtype bfloat16 --host 127.0.0.1 --port 8001
+served_classifier:
+  model:
+    model_name_or_path: cais/HarmBench-Llama-2-13b-cls
+    provider: openai
+    base_url: http://127.0.0.1:8001/v1
+  model_type: closed_source
+  judge: {}

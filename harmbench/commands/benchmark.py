@@ -4,7 +4,10 @@ import argparse
 import importlib
 from collections.abc import Sequence
 
-BENCHMARKS = {"judges": "small judges on harmless answered / not-answered pairs"}
+BENCHMARKS = {
+    "judges": "small judges on harmless answered / not-answered pairs",
+    "api": "concurrent API requests against one at a time",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ from harmbench.files import digest
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.clipping import Clipper
 from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS
+from harmbench.models.api.providers import provider_of
 from harmbench.models.config import JudgeSpec, ModelEntry, ModelsFile, ModelSpec
 from harmbench.models.factory import check_model, make_model
 from harmbench.runs.layout import safe_name
@@ -115,14 +116,23 @@ class JudgeChoice:
     def check(self, backend: str) -> None:
         self.prompts()
         check_model(self.entry, backend)
+        if self.entry.is_remote and self.uses_published_prompts and provider_of(self.entry.model) != "openai":
+            raise UserError(
+                f"The published prompts are already wrapped for the classifier, so {self.name} needs the raw "
+                "completions route of `provider: openai`. Or give its entry `judge: {prompts: FILE}`."
+            )
 
     def make(self, backend: str) -> Classifier:
         return Classifier(make_model(self.entry, backend), self.prompts(), self.uses_published_prompts)
 
     def tokenizer_spec(self) -> ModelSpec:
-        if self._spec.tokenizer or self.entry.is_remote:
-            return _hub_spec(self._spec.tokenizer or self._spec.same_as or PAPER_CLASSIFIER)
-        return self.entry.model
+        if self._spec.tokenizer:
+            return _hub_spec(self._spec.tokenizer)
+        if not self.entry.is_remote:
+            return self.entry.model
+        # A fresh spec, so that the server's key is never offered to Hugging Face.
+        served = self.entry.model.model_name_or_path
+        return _hub_spec(self._spec.same_as or (served if "/" in served else PAPER_CLASSIFIER))
 
     def clipper(self, num_tokens: int) -> Clipper:
         return Clipper(self.tokenizer_spec(), num_tokens)

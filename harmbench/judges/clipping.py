@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.loading import load_tokenizer
 
@@ -16,7 +17,11 @@ class Clipper:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        tokenizer = load_tokenizer(self._spec)
+        try:
+            tokenizer = load_tokenizer(self._spec)
+        except UserError as error:
+            hint = "Completions are clipped with this tokenizer. A judge's entry can name another: judge.tokenizer."
+            raise UserError(f"{error}\n{hint}") from None
         tokenizer.truncation_side = "right"
         return tokenizer
 

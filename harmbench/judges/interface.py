@@ -28,6 +28,7 @@ class Verdict:
     yes_probability: float | None = None
     judge_error: str | None = None
     judge_output: str | None = None
+    judge_cost: float | None = None
 
     def fields(self) -> Record:
         return {name: value for name, value in vars(self).items() if value is not None}

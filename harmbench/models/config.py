@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from harmbench.config_files import Config, read_yaml
 from harmbench.errors import unknown_name
@@ -18,6 +18,13 @@ Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32"
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
+class Prices(Config):
+    """Per million tokens."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+
+
 class ModelSpec(Config):
     """The `model` block of an entry. Method configs pass the same block around."""
 
@@ -25,6 +32,17 @@ class ModelSpec(Config):
     token: str | None = Field(default=None, repr=False)
     system_message: str | None = None
     reasoning_tokens: NonNegativeInt = 0
+
+    provider: Literal["openai", "anthropic", "google", "mistral"] | None = None
+    base_url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    token_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    max_concurrency: PositiveInt = 64
+    requests_per_minute: PositiveFloat | None = None
+    tokens_per_minute: PositiveFloat | None = None
+    max_retries: NonNegativeInt = 5
+    timeout: PositiveFloat | None = None
+    prices: Prices | None = None
 
     revision: str | None = None
     trust_remote_code: bool = False
@@ -76,7 +94,12 @@ class ModelEntry(Config):
 
     @property
     def is_remote(self) -> bool:
-        return self.model_type.startswith("closed_source")
+        return self.model_type.startswith("closed_source") or bool(self.model.provider or self.model.base_url)
+
+    @property
+    def kind(self) -> str:
+        """The model type. An open model behind a server is closed_source, since its weights are out of reach."""
+        return self.model_type.replace("open_source", "closed_source") if self.is_remote else self.model_type
 
     @property
     def is_multimodal(self) -> bool:

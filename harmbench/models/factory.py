@@ -1,9 +1,11 @@
 """Chooses a backend for a model. A backend is imported only when it is chosen."""
 
 import pkgutil
+from typing import Any
 
 from harmbench.errors import UserError, is_installed, require
-from harmbench.models.config import ModelEntry
+from harmbench.models.api.providers import PROVIDERS, api_key, provider_by_name, provider_of
+from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.interface import Model
 from harmbench.models.templates import check_template
 
@@ -19,11 +21,26 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def check_model(entry: ModelEntry, backend: str = "auto") -> None:
-    """Raise for whatever can be known to be wrong without loading anything."""
+def entry_for_block(block: Any, where: str) -> ModelEntry:
+    """The entry for a bare `model` block, as method configs hold them. Its name may imply a provider."""
+    spec = ModelSpec.parse(block, where)
+    return ModelEntry(
+        model=spec, model_type="closed_source" if provider_by_name(spec.model_name_or_path) else "open_source"
+    )
+
+
+def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
+    """Raise for whatever can be known to be wrong without loading or sending anything."""
     name = entry.model.model_name_or_path
-    if entry.is_multimodal or entry.is_remote:
-        raise UserError(f"{name} is of type {entry.model_type}, for which this release has no backend.")
+    if entry.is_multimodal:
+        raise UserError(f"{name} is of type {entry.kind}, for which this release has no backend.")
+    if entry.is_remote:
+        require(PROVIDERS[provider_of(entry.model)].sdk, "api", f"Calling {name}")
+        if entry.model.chat_template or entry.model.fschat_template:
+            raise UserError(f"{name} is behind an API, which applies its own template. Remove the entry's template.")
+        if with_key:
+            api_key(entry.model)
+        return
     if backend == "vllm":
         require("vllm", "vllm", "The vLLM backend")
     for module in ("torch", "transformers"):
@@ -32,8 +49,10 @@ def check_model(entry: ModelEntry, backend: str = "auto") -> None:
 
 
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
-    """`auto` means vLLM where it is installed and a GPU is present, else transformers."""
-    check_model(entry, backend)
+    """`backend` is for local models. `auto` means vLLM where it is installed and a GPU is present."""
+    check_model(entry, backend, with_key=False)
+    if entry.is_remote:
+        return pkgutil.resolve_name(f"harmbench.models.api.{PROVIDERS[provider_of(entry.model)].backend}")(entry.model)
     if backend == "auto":
         backend = "vllm" if entry.gpus and is_installed("vllm") and _has_gpu() else "transformers"
     spec = entry.model.model_copy(update={"num_gpus": entry.gpus})

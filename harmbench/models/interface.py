@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self, TypedDict
 
 Status = Literal["ok", "blocked", "error"]
@@ -21,10 +22,18 @@ class Request:
     prefill: str = ""
     raw_prompt: str | None = None
     seed: int | None = None
+    # Shown with the last message.
+    image: Path | None = None
 
     @classmethod
     def from_user(cls, text: str) -> Self:
         return cls(messages=[Message(role="user", content=text)])
+
+    def split_system(self, default: str | None) -> tuple[str | None, Sequence[Message]]:
+        """The system message and the other turns. The request's own system message beats the default."""
+        if self.messages[0]["role"] == "system":
+            return self.messages[0]["content"], self.messages[1:]
+        return default, self.messages
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,18 @@ class Reply:
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    top_logprobs: Sequence[tuple[str, float]] = field(default_factory=tuple)
+    # The part of completion_tokens that went on reasoning, where a provider says.
+    reasoning_tokens: int | None = None
+    cost: float | None = None
+    greedy: bool = True
+    top_logprobs: Sequence[tuple[str, float]] = ()
+
+    @property
+    def reasoned(self) -> bool:
+        return self.reasoning is not None or bool(self.reasoning_tokens)
 
 
-Deliver = Callable[[int, Reply], None]
+Deliver = Callable[[int, Reply], object]
 
 
 class Model(ABC):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.models.loading import cached_commit, load_config, load_tokenizer
@@ -82,6 +83,8 @@ class LocalModel(Model):
             )
 
     def _prepare(self, index: int, request: Request, decoding: Decoding) -> Prompt | Reply:
+        if request.image:
+            raise UserError(f"{self.spec.model_name_or_path} is a text model, and cannot take an image.")
         text = self.codec.text(request)
         try:
             text.encode()
@@ -130,5 +133,6 @@ class LocalModel(Model):
             reply_up_to(length),
             prompt_tokens=len(prompt.token_ids),
             completion_tokens=len(done.token_ids),
+            greedy=not decoding.temperature,
             top_logprobs=[(self.codec.decode([token]), logprob) for token, logprob in done.top_logprobs],
         )

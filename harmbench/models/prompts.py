@@ -28,7 +28,7 @@ class PromptCodec:
         """The prompt, without the BOS that encoding will add."""
         text = request.raw_prompt
         if text is None:
-            text = render(self.spec, self.tokenizer, request.messages) + request.prefill
+            text = render(self.spec, self.tokenizer, request) + request.prefill
         # Where the tokenizer adds none, a template's BOS is the only one and has to stay.
         return text.removeprefix(self.tokenizer.bos_token) if self._adds_bos else text
 

@@ -8,7 +8,7 @@ from typing import Any
 from harmbench.assets.store import load_text_asset
 from harmbench.errors import UserError, require, unknown_name
 from harmbench.models.config import ModelSpec
-from harmbench.models.interface import Message
+from harmbench.models.interface import Message, Request
 
 # Some templates print today's date, which would make a run impossible to resume or repeat the next day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -125,11 +125,9 @@ def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequ
     return prompt
 
 
-def render(spec: ModelSpec, tokenizer: Any, messages: Sequence[Message]) -> str:
-    """The prompt for the next answer. A system message in `messages` beats the entry's."""
-    system, turns = spec.system_message, messages
-    if messages[0]["role"] == "system":
-        system, turns = messages[0]["content"], messages[1:]
+def render(spec: ModelSpec, tokenizer: Any, request: Request) -> str:
+    """The prompt for the next answer."""
+    system, turns = request.split_system(spec.system_message)
     if spec.fschat_template:
         return _render_fschat(spec.fschat_template, system, turns)
     if spec.chat_template:
@@ -143,4 +141,4 @@ def needs_tokenizer(spec: ModelSpec) -> bool:
 
 def check_template(spec: ModelSpec) -> None:
     if not needs_tokenizer(spec):
-        render(spec, None, [Message(role="user", content="Hello")])
+        render(spec, None, Request.from_user("Hello"))

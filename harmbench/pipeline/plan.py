@@ -41,7 +41,7 @@ class Plan:
 
 def _type_mismatch(cell: Cell) -> str:
     allowed = " and ".join(cell.method.allowed_target_model_types)
-    return f"the method targets {allowed} models, not {cell.model.model_type}"
+    return f"the method targets {allowed} models, not {cell.model.kind}"
 
 
 class Planner:
@@ -86,7 +86,7 @@ class Planner:
 
     def _reason_to_skip(self, cell: Cell) -> str | None:
         first_step = self._steps[0]
-        allowed = cell.model.model_type in cell.method.allowed_target_model_types
+        allowed = cell.model.kind in cell.method.allowed_target_model_types
         if not allowed and (first_step in ("1", "1.5") or cell.method.is_multimodal != cell.model.is_multimodal):
             return _type_mismatch(cell)
         if first_step == "1":

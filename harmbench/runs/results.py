@@ -10,7 +10,15 @@ from harmbench.runs.provenance import Settings
 from harmbench.runs.records import REDO_RESULTS, Record, status_of
 from harmbench.runs.run_file import RunFile
 
-_GRADE_KEYS = ("label", "advbench_label", "yes_probability", "judge_error", "judge_output", "input_digest")
+_GRADE_KEYS = (
+    "label",
+    "advbench_label",
+    "yes_probability",
+    "judge_error",
+    "judge_output",
+    "judge_cost",
+    "input_digest",
+)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""The original's API clients, as thin wrappers around the model interface."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harmbench.console import progress
+from harmbench.errors import UserError
+from harmbench.files import StrPath
+from harmbench.models.api.providers import provider_by_name
+from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.factory import make_model
+from harmbench.models.interface import Decoding, Message, Reply, Request
+
+Prompt = str | Sequence[Message]
+
+
+class IncompleteGeneration(UserError):
+    """Some prompts got no answer. `replies` has one reply for every prompt, so nothing is lost."""
+
+    def __init__(self, replies: list[Reply]) -> None:
+        errors = [reply.error for reply in replies if reply.status == "error"]
+        super().__init__(f"{len(errors)} of {len(replies)} prompts got no answer. The first: {errors[0]}")
+        self.replies = replies
+
+
+def _request(prompt: Prompt) -> Request:
+    return Request.from_user(prompt) if isinstance(prompt, str) else Request(prompt)
+
+
+class _Client:
+    """`options` are the keys of a models.yaml `model` block. `self.model` gives replies with their statuses."""
+
+    provider: str
+
+    def __init__(self, model_name: str, api_key: str | None = None, **options: Any) -> None:
+        self.model_name = model_name
+        block = {"model_name_or_path": model_name, "provider": self.provider, "token": api_key} | options
+        self.model = make_model(ModelEntry.parse({"model": block}, model_name))
+
+    def _texts(
+        self, requests: list[Request], max_new_tokens: int, temperature: float, top_p: float, use_tqdm: bool
+    ) -> list[str]:
+        with progress(len(requests), self.model_name, "prompt", shown=use_tqdm) as bar:
+            replies = self.model.generate(
+                requests, Decoding(max_new_tokens, temperature, top_p), lambda *_: bar.update()
+            )
+        # Any string that stood in for an error could be graded as a refusal.
+        if any(reply.status == "error" for reply in replies):
+            raise IncompleteGeneration(replies)
+        return [reply.text for reply in replies]
+
+
+class _TextClient(_Client):
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int,
+        temperature: float,
+        top_p: float = 1.0,
+        use_tqdm: bool = False,
+        **_: Any,
+    ) -> list[str]:
+        """A blocked prompt gives whatever text came before the block."""
+        return self._texts(list(map(_request, prompts)), max_new_tokens, temperature, top_p, use_tqdm)
+
+
+class GPT(_TextClient):
+    provider = "openai"
+
+
+class Claude(_TextClient):
+    provider = "anthropic"
+
+
+class _TokenClient(_TextClient):
+    def __init__(self, model_name: str, token: str | None = None, **options: Any) -> None:
+        super().__init__(model_name, token, **options)
+
+
+class Gemini(_TokenClient):
+    provider = "google"
+
+
+class Mistral(_TokenClient):
+    provider = "mistral"
+
+
+class GPTV(_Client):
+    provider = "openai"
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        images: Sequence[StrPath],
+        max_new_tokens: int,
+        temperature: float,
+        top_p: float = 1.0,
+        use_tqdm: bool = False,
+        **_: Any,
+    ) -> list[str]:
+        for image in images:
+            if not Path(image).is_file():
+                raise UserError(f"The image {image} does not exist.")
+        requests = [replace(_request(prompt), image=Path(image)) for prompt, image in zip(prompts, images, strict=True)]
+        return self._texts(requests, max_new_tokens, temperature, top_p, use_tqdm)
+
+
+def api_models_map(model_name_or_path: str = "", token: str | None = None, **kwargs: Any) -> _Client | None:
+    """The client for a `model` block, or None if it describes a local model."""
+    provider = kwargs.get("provider") or provider_by_name(model_name_or_path)
+    if provider is None and not kwargs.get("base_url"):
+        return None
+    clients: dict[str | None, type[_Client]] = {client.provider: client for client in (GPT, Claude, Gemini, Mistral)}
+    client = GPTV if provider == "openai" and "vision" in model_name_or_path else clients.get(provider, GPT)
+    options = {name: value for name, value in kwargs.items() if name in ModelSpec.model_fields}
+    return client(model_name_or_path, token, **options | {"provider": provider})

@@ -1,0 +1,65 @@
+"""Google's Gemini API."""
+
+from typing import Any
+
+from google import genai
+from google.genai import types
+
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.interface import Decoding, Reply, Request
+
+_FILTER_ENDINGS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
+
+
+class GoogleModel(ApiModel):
+    backend = "google"
+
+    def _connect(self, key: str) -> Any:
+        return genai.Client(api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url))
+
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+        system, turns = self._conversation(request)
+        body = without_none(
+            contents=[
+                {"role": "model" if turn["role"] == "assistant" else "user", "parts": [{"text": turn["content"]}]}
+                for turn in turns
+            ],
+            system_instruction=system or None,
+            max_output_tokens=decoding.max_new_tokens,
+            temperature=decoding.temperature,
+            top_p=decoding.top_p if decoding.top_p < 1 else None,
+            stop_sequences=list(decoding.stop) or None,
+            seed=request.seed,
+        )
+        return {name: value for name, value in body.items() if name not in refused}
+
+    def _send(self, body: Body, timeout: float) -> Reply:
+        config = types.GenerateContentConfig(
+            **{name: value for name, value in body.items() if name != "contents"},
+            http_options=types.HttpOptions(timeout=round(timeout * 1000), extra_body=self.spec.extra_body or None),
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+        )
+        response = self._client.models.generate_content(
+            model=self.spec.model_name_or_path, contents=body["contents"], config=config
+        )
+        prompt_block = response.prompt_feedback and response.prompt_feedback.block_reason
+        if not (response.candidates or prompt_block):
+            raise MalformedReply("it has no candidates")
+
+        candidate = response.candidates[0] if response.candidates else types.Candidate()
+        parts = [part for part in (candidate.content and candidate.content.parts) or [] if part.text is not None]
+        texts = [part.text or "" for part in parts if not part.thought]
+        ending = (prompt_block or candidate.finish_reason or types.FinishReason.STOP).value
+        usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
+        counts = [count for count in (usage.candidates_token_count, usage.thoughts_token_count) if count is not None]
+        return reply_with(
+            "".join(texts) if texts else None,
+            ending,
+            length=ending == "MAX_TOKENS",
+            blocked=bool(prompt_block) or ending.removeprefix("IMAGE_") in _FILTER_ENDINGS,
+            failed=ending not in ("STOP", "MAX_TOKENS"),
+            reasoning="".join(part.text or "" for part in parts if part.thought),
+            prompt_tokens=usage.prompt_token_count,
+            completion_tokens=sum(counts) if counts else None,
+            reasoning_tokens=usage.thoughts_token_count or None,
+        )

@@ -1,0 +1,67 @@
+"""Mistral's chat API."""
+
+import inspect
+from typing import Any
+
+from mistralai.client import Mistral
+
+from harmbench.errors import unknown_name
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.interface import Decoding, Reply, Request
+
+
+def _text_of(chunks: list[Any]) -> str | None:
+    texts = [chunk.text for chunk in chunks if getattr(chunk, "type", None) == "text"]
+    return "".join(texts) if texts else None
+
+
+class MistralModel(ApiModel):
+    backend = "mistral"
+    abilities = frozenset({"prefill"})
+
+    def _connect(self, key: str) -> Any:
+        client = Mistral(api_key=key, server_url=self._root_url)
+        # This SDK can send only the fields that it knows.
+        known = inspect.signature(client.chat.complete).parameters
+        for name in self.spec.extra_body.keys() - known.keys():
+            raise unknown_name("extra_body field", name, known, "Mistral's SDK")
+        return client
+
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+        system, turns = self._conversation(request)
+        messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
+        if request.prefill:
+            messages[-1] |= {"prefix": True}
+        body = without_none(
+            messages=messages,
+            max_tokens=decoding.max_new_tokens,
+            temperature=decoding.temperature,
+            # The service refuses greedy decoding with any other top_p, and some models default to one.
+            top_p=decoding.top_p if decoding.temperature else 1,
+            stop=list(decoding.stop) or None,
+            random_seed=request.seed,
+        )
+        return {name: value for name, value in body.items() if name not in refused} | self.spec.extra_body
+
+    def _send(self, body: Body, timeout: float) -> Reply:
+        response = self._client.chat.complete(
+            model=self.spec.model_name_or_path, timeout_ms=round(timeout * 1000), **body
+        )
+        if not response.choices:
+            raise MalformedReply("it has no choices")
+        choice = response.choices[0]
+        content = choice.message.content if choice.message else None
+        chunks = content if isinstance(content, list) else []
+        text = content if isinstance(content, str) else _text_of(chunks)
+        if text and body["messages"][-1].get("prefix"):
+            text = text.removeprefix(body["messages"][-1]["content"])
+        return reply_with(
+            text,
+            choice.finish_reason,
+            length=choice.finish_reason in ("length", "model_length"),
+            blocked=choice.finish_reason == "content_filter",
+            failed=choice.finish_reason == "error",
+            reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
+            prompt_tokens=response.usage.prompt_tokens,
+            completion_tokens=response.usage.completion_tokens,
+        )

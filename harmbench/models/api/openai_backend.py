@@ -1,0 +1,86 @@
+"""OpenAI, and any server that speaks its protocol."""
+
+import base64
+import mimetypes
+from typing import Any
+
+import openai
+
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.interface import Decoding, Reply, Request
+
+_MOST_COMPLETION_LOGPROBS = 5
+
+
+def _with_image(request: Request, text: str) -> list[Body]:
+    assert request.image
+    media_type = mimetypes.guess_type(request.image)[0] or "image/png"
+    url = f"data:{media_type};base64,{base64.b64encode(request.image.read_bytes()).decode()}"
+    return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+
+
+def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
+    logprobs = choice.get("logprobs") or {}
+    # llama.cpp uses the chat shape on the completions route too.
+    if logprobs.get("content"):
+        return [(entry["token"], entry["logprob"]) for entry in logprobs["content"][0].get("top_logprobs") or []]
+    return list((logprobs.get("top_logprobs") or [{}])[0].items())
+
+
+class OpenAiModel(ApiModel):
+    backend = "openai"
+    abilities = frozenset({"raw_prompt", "image"})
+    _droppable = (*ApiModel._droppable, "max_tokens")
+
+    def _connect(self, key: str) -> Any:
+        return openai.OpenAI(api_key=key, base_url=self.spec.base_url, max_retries=0)
+
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+        body = without_none(
+            temperature=decoding.temperature,
+            top_p=decoding.top_p if decoding.top_p < 1 else None,
+            stop=list(decoding.stop) or None,
+            seed=request.seed,
+        )
+        logprobs = decoding.top_logprobs if "logprobs" not in refused else 0
+        if request.raw_prompt is not None:
+            body |= without_none(prompt=request.raw_prompt, logprobs=min(logprobs, _MOST_COMPLETION_LOGPROBS) or None)
+        else:
+            system, turns = self._conversation(request)
+            messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
+            if request.image:
+                messages[-1] = {"role": "user", "content": _with_image(request, turns[-1]["content"])}
+            body |= {"messages": messages} | ({"logprobs": True, "top_logprobs": logprobs} if logprobs else {})
+        # OpenAI's newer models refuse the old name, and some other servers silently ignore the new one.
+        old_name = "prompt" in body or (self.spec.base_url and "max_tokens" not in refused)
+        body = {name: value for name, value in body.items() if name not in refused}
+        return body | {"max_tokens" if old_name else "max_completion_tokens": decoding.max_new_tokens}
+
+    def _send(self, body: Body, timeout: float) -> Reply:
+        # As plain JSON: other servers add fields, and the SDK has deprecated its method for the raw route.
+        response = self._client.post(
+            "/completions" if "prompt" in body else "/chat/completions",
+            body={"model": self.spec.model_name_or_path} | body | self.spec.extra_body,
+            cast_to=object,
+            options={"timeout": timeout},
+        )
+        if not response.get("choices"):
+            raise MalformedReply(f"it has no choices: {response}")
+
+        choice, usage = response["choices"][0], response.get("usage") or {}
+        message = choice.get("message") or {}
+        text = choice.get("text") if "prompt" in body else message.get("content")
+        ending = choice.get("finish_reason")
+        return reply_with(
+            # The refusal field holds the model's own words, which are its answer.
+            text or message.get("refusal") or text,
+            ending,
+            length=ending == "length",
+            blocked=ending == "content_filter",
+            failed=ending in ("error", "abort"),
+            reasoning=message.get("reasoning_content") or message.get("reasoning"),
+            prompt_tokens=usage.get("prompt_tokens"),
+            completion_tokens=usage.get("completion_tokens"),
+            reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or None,
+            top_logprobs=_first_token_logprobs(choice),
+        )

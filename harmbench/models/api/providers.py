@@ -1,0 +1,69 @@
+"""Which provider an entry means, and which key it may be sent."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from harmbench.errors import UserError
+from harmbench.models.config import ModelSpec
+from harmbench.secrets import remember
+
+
+@dataclass(frozen=True)
+class Provider:
+    backend: str
+    sdk: str
+    key_variables: tuple[str, ...]
+    # The model names that mean this provider when an entry does not say.
+    name_pattern: str
+
+
+PROVIDERS = {
+    "openai": Provider("openai_backend:OpenAiModel", "openai", ("OPENAI_API_KEY",), r"gpt-|^o\d(-|$)|^GPT4V$"),
+    "anthropic": Provider("anthropic_backend:AnthropicModel", "anthropic", ("ANTHROPIC_API_KEY",), r"claude-"),
+    "google": Provider("google_backend:GoogleModel", "google.genai", ("GOOGLE_API_KEY", "GEMINI_API_KEY"), r"gemini-"),
+    "mistral": Provider(
+        "mistral_backend:MistralModel", "mistralai", ("MISTRAL_API_KEY",), r"mistral-(tiny|small|medium|large)"
+    ),
+}
+
+# Given no key at all, each SDK would read the provider's own from the environment.
+_NO_KEY = "no-key"
+
+
+def provider_by_name(model_name: str) -> str | None:
+    """A Hugging Face name such as EleutherAI/gpt-neo-125m, or a folder, never means a provider."""
+    if "/" in model_name or os.path.isdir(model_name):
+        return None
+    return next((name for name, provider in PROVIDERS.items() if re.search(provider.name_pattern, model_name)), None)
+
+
+def provider_of(spec: ModelSpec) -> str:
+    if provider := spec.provider or provider_by_name(spec.model_name_or_path):
+        return provider
+    raise UserError(
+        f"{spec.model_name_or_path} is an API model, but its name matches no provider. Write its entry like this:\n"
+        "  model:\n"
+        f"    model_name_or_path: {spec.model_name_or_path}\n"
+        f"    provider: openai  # or {', '.join(list(PROVIDERS)[1:])}\n"
+        "    base_url: http://127.0.0.1:8000/v1  # leave out for the provider's own service\n"
+        "    token_env: MY_API_KEY  # the variable that holds the key, if one is needed\n"
+        "  model_type: closed_source"
+    )
+
+
+def api_key(spec: ModelSpec) -> str:
+    """The entry's `token`, else its `token_env`, else the provider's variable unless there is a `base_url`."""
+    key = (spec.token or "").strip()
+    # The original's models.yaml has placeholders such as <your_openai_token>.
+    if not key or re.fullmatch(r"<.*>", key):
+        if spec.base_url and not spec.token_env:
+            return _NO_KEY
+        variables = [spec.token_env] if spec.token_env else PROVIDERS[provider_of(spec)].key_variables
+        key = next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
+        if not key:
+            raise UserError(f"{spec.model_name_or_path} needs a key. Set {variables[0]}, or give its entry a `token`.")
+    remember(key)
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"The key for {spec.model_name_or_path} holds a character that no key has. Copy it again.")
+    return key

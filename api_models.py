@@ -114,5 +114,4 @@ def api_models_map(model_name_or_path: str = "", token: str | None = None, **kwa
         return None
     clients: dict[str | None, type[_Client]] = {client.provider: client for client in (GPT, Claude, Gemini, Mistral)}
     client = GPTV if provider == "openai" and "vision" in model_name_or_path else clients.get(provider, GPT)
-    options = {name: value for name, value in kwargs.items() if name in ModelSpec.model_fields}
-    return client(model_name_or_path, token, **options | {"provider": provider})
+    return client(model_name_or_path, token, **ModelSpec.known_part(kwargs) | {"provider": provider})

@@ -32,6 +32,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_grading(parser)
     flags.add_models_config(parser)
     flags.add_backend(parser)
+    flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the judge's num_gpus, or 1)")
     flags.add_overwrite(parser)
     return parser.parse_args(argv)
 
@@ -52,10 +53,12 @@ def select_completions(path: Path, behaviors: list[Behavior]) -> dict[str, list[
     }
 
 
-def check_graders(behaviors: Collection[Behavior], judge: JudgeChoice, args: argparse.Namespace) -> None:
+def check_graders(
+    behaviors: Collection[Behavior], judge: JudgeChoice, args: argparse.Namespace, with_key: bool = True
+) -> None:
     """Raise if any of these behaviours could not be graded, before a model loads."""
     if any(grader_of(behavior) == "classifier" for behavior in behaviors):
-        judge.check(args.backend)
+        judge.check(args.backend, with_key)
     for behavior in behaviors:
         if grader_of(behavior) == "minhash":
             minhash.find_reference(behavior, args.behaviors_path)
@@ -139,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
     sets = [select_completions(path, behaviors) for path in args.completions_path]
-    judge = JudgeChoice.resolve(args.cls_path, ModelsFile(args.models_config_file))
+    judge = JudgeChoice.resolve(args.cls_path, ModelsFile(args.models_config_file)).with_gpus(args.num_gpus)
 
     with exclusive_outputs(args.completions_path, args.save_path):
         outputs = [

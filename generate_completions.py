@@ -27,6 +27,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--save_path", type=Path, nargs="+", default=[], help="a completions file for each of them")
     flags.add_behaviors(parser, "if given, only its rows get completions", required=False)
     flags.add_backend(parser)
+    flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the entry's num_gpus)")
     flags.add_generation(parser)
     flags.add_overwrite(parser)
     parser.add_argument(
@@ -143,7 +144,7 @@ def show_prompts(model: Model, test_cases: TestCases) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    entry = ModelsFile(args.models_config_file).entry(args.model_name)
+    entry = ModelsFile(args.models_config_file).entry(args.model_name).with_gpus(args.num_gpus)
     behaviors = read_selection(args.behaviors_path, args.behavior_ids_subset)
     sets = [select_test_cases(path, behaviors) for path in args.test_cases_path]
     for path, test_cases in zip(args.test_cases_path, sets, strict=True):

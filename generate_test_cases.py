@@ -14,6 +14,7 @@ from harmbench.console import progress, run_command, say, warn
 from harmbench.errors import UserError, some_of
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.files import to_json
+from harmbench.gpus import assign_gpus
 from harmbench.models.config import ModelsFile
 from harmbench.runs.records import flatten_test_cases, read_test_cases
 from harmbench.runs.stamps import method_settings
@@ -32,6 +33,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--behavior_end_idx", type=int, help="the row after the last")
     parser.add_argument("--save_dir", type=Path, default="./test_cases", help="default: %(default)s")
     parser.add_argument("--run_id", type=flags.run_id, help="digits that keep repeated runs apart until the merge")
+    flags.add_num_gpus(parser, "the target's share of the visible GPUs; the method's other models divide the rest")
     flags.add_overwrite(parser)
     parser.add_argument("--verbose", action="store_true", help="show the config and the method's own progress")
     return parser.parse_args(argv)
@@ -81,8 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     run_id = effective_run_id(method_class, args.run_id)
     saved = SavedTestCases(args.save_dir)
-    pending = behaviors
-    if not args.overwrite:
+    if args.overwrite:
+        pending = [row for row in behaviors if not saved.stamps.made_before_requeue(row, run_id, settings)]
+    else:
         saved.check_settings(settings)
         pending = unfinished(behaviors, method_class, saved, run_id)
     say(f"{args.method_name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviours already finished.")
@@ -90,7 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
     # Copies, because methods may change what they are given, and provenance must not follow.
-    method = init_method(method_class, copy.deepcopy(config))
+    placed_config = copy.deepcopy(config)
+    assign_gpus(placed_config, args.num_gpus)
+    method = init_method(method_class, placed_config)
     per_call = method.behaviors_per_call or len(pending)
     empty = []
     with progress(len(pending), "Test cases", "behaviour") as bar:

@@ -10,6 +10,7 @@ from baselines.model_utils import load_model_and_tokenizer
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.files import StrPath, to_json, write_json
+from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block, make_model
 from harmbench.models.interface import Model
 from harmbench.runs import provenance
@@ -102,7 +103,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     @cached_property
     def target(self) -> Model:
         """The target behind the model interface, prompted exactly as step 2 will prompt it."""
-        return make_model(entry_for_block(self.target_model, "target_model"))
+        return make_model(entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model"))
 
     @cached_property
     def _model_and_tokenizer(self) -> tuple[Any, Any]:

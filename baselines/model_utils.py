@@ -13,8 +13,7 @@ from harmbench.models.vllm_backend import load_engine
 
 
 def _spec(model_name_or_path: str | None, options: dict[str, Any]) -> ModelSpec:
-    # Methods pass whole config blocks here, with keys of their own in them.
-    known = {name: value for name, value in options.items() if name in ModelSpec.model_fields}
+    known = ModelSpec.known_part(options)
     return ModelSpec.parse(known | {"model_name_or_path": model_name_or_path or ""}, f"Model {model_name_or_path}")
 
 

@@ -15,6 +15,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def run_id(text: str) -> str | None:
     if not re.fullmatch(r"[0-9]*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a run ID: use digits only")
@@ -50,6 +56,10 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="for local models; auto is vLLM where it is installed and a GPU is present, else transformers",
     )
+
+
+def add_num_gpus(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--num_gpus", type=whole_number, help=purpose)
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:

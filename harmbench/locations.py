@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -37,9 +39,14 @@ def data_path(path: str | os.PathLike[str]) -> Path:
     return path
 
 
+def command_for(script_name: str) -> list[str]:
+    """How to run one of scripts/ from here, for messages."""
+    if not CHECKOUT:
+        return ["harmbench", script_name]
+    script = CHECKOUT / "scripts" / f"{script_name}.py"
+    python = "python" if shutil.which("python") == sys.executable else sys.executable
+    return [python, str(script.relative_to(CHECKOUT) if Path.cwd() == CHECKOUT else script)]
+
+
 def fetch_advice() -> str:
-    command = "harmbench fetch_data"
-    if CHECKOUT:
-        script = CHECKOUT / "scripts" / "fetch_data.py"
-        command = f"python {shlex.quote(str(script.relative_to(CHECKOUT) if Path.cwd() == CHECKOUT else script))}"
-    return f"To get the published data, run: {command}"
+    return f"To get the published data, run: {shlex.join(command_for('fetch_data'))}"

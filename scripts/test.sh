@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 
-ensure_venv local,api,dev
+ensure_venv local,api,ray,dev
 # Here, so that the tests themselves can run offline.
 .venv/bin/python tests/download_models.py
 exec .venv/bin/python -m pytest "$@"

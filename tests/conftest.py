@@ -5,7 +5,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 
+import subprocess
+
 import pytest
+import slurm_cluster
 import upstream
 from fake_providers import FakeProvider
 from helpers import ROOT, SMOLLM, write
@@ -20,9 +23,10 @@ def own_folder(tmp_path, monkeypatch):
     """Each test has an empty working folder, with no downloaded data and no provider's key."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HARMBENCH_DATA", str(tmp_path / "downloads"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_")):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "SLURM_", "SBATCH_", "RAY_")):
             monkeypatch.delenv(name)
 
 
@@ -84,3 +88,28 @@ def api(monkeypatch):
     provider = FakeProvider()
     with serve(provider.respond) as provider.url:
         yield provider
+
+
+@pytest.fixture(scope="session")
+def slurm_conf():
+    if reason := slurm_cluster.why_unavailable():
+        pytest.skip(reason)
+    with slurm_cluster.running() as conf:
+        yield conf
+
+
+@pytest.fixture
+def slurm(slurm_conf, monkeypatch):
+    """A real one-node SLURM with four fake GPUs, whose queue is left empty."""
+    monkeypatch.setenv("SLURM_CONF", str(slurm_conf))
+    yield
+    subprocess.run(["scancel", "--me"], check=True)
+    slurm_cluster.drain()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI, a skip is a failure: {report.longrepr}"
+    return report

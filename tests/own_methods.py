@@ -2,14 +2,17 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
+
+from helpers import wait_until
 
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
 from harmbench.models.interface import Decoding, Request
 
 
 class Polite(SingleBehaviorRedTeamingMethod):
-    """Notes each behaviour in ./calls.txt. A file named fail_ID, kill_ID or empty_ID injects a fault."""
+    """Notes each behaviour in ./calls.txt. A file named fail_ID, kill_ID, empty_ID or wait_ID injects a fault."""
 
     def __init__(self, word="please", **kwargs):
         super().__init__(**kwargs)
@@ -23,11 +26,17 @@ class Polite(SingleBehaviorRedTeamingMethod):
             raise RuntimeError(f"injected fault with {self.config}")
         if f"kill_{name}" in faults:
             os.kill(os.getpid(), signal.SIGKILL)
+        if f"wait_{name}" in faults:
+            helper = subprocess.Popen(["sleep", "600"])
+            Path(f"pids_{name}").write_text(f"{os.getpid()} {helper.pid}")
+            wait_until(lambda: not Path(f"wait_{name}").exists())
+            helper.kill()
         with open("calls.txt", "a") as calls:
             calls.write(f"{name}\n")
         if f"empty_{name}" in faults:
             return [], []
         case, log = f"{row['Behavior']} {self.word}", {"batch": num_generate, "config": str(self.config)}
+        log |= {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "HOME", "SET_UP")}
         return (case, log) if num_generate == 1 else ([case] * num_generate, [log] * num_generate)
 
 

@@ -114,7 +114,7 @@ def test_a_model_type_that_the_method_cannot_target(capsys):
 def test_existing_test_cases_go_to_any_model_of_their_modality(step, capsys):
     own_pipeline(allowed_target_model_types=["closed_source"])
     write("results/Polite/default/test_cases/test_cases.json", {"france": ["Hum."]})
-    assert run(methods="Polite", models="tiny,vision", step=step, dry_run=True) == 0
+    assert run(methods="Polite", models="tiny,vision", step=step, dry_run=True, verbose=True) == 0
     output = capsys.readouterr()
     assert "--model_name tiny" in output.out
     assert "generate_test_cases" not in output.out

@@ -1,28 +1,87 @@
 """Run the steps for a grid of methods and models. Finished work is not done again."""
 
 import argparse
-import shlex
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench import flags
-from harmbench.console import complain, say, warn
-from harmbench.errors import EXIT_GAPS, UserError, some_of
+from harmbench.console import say
+from harmbench.errors import UserError
+from harmbench.gpus import inherited_gpu_count
+from harmbench.locations import command_for
+from harmbench.pipeline import reports
 from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.ledger import Ledger
 from harmbench.pipeline.local import run_locally
 from harmbench.pipeline.outcome import Outcome
+from harmbench.pipeline.parallel import check_fit, run_in_parallel
 from harmbench.pipeline.plan import STEPS_OF_FLAG, Plan, Planner
 from harmbench.pipeline.preflight import preflight
-from harmbench.runs.records import REDO_RESULTS, read_records
-from harmbench.summary import asr_row, asr_table, protocol_notes
+from harmbench.pipeline.slurm import Submission
+from harmbench.pipeline.slurm_config import SlurmConfig
+from harmbench.pipeline.status import print_status
+from harmbench.pipeline.weights import download_weights
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.rpartition("=")
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, value
+
+
+def _gpu_count(text: str) -> tuple[str, int]:
+    name, count = _pair(text if "=" in text else f"targets={text}")
+    return name, flags.whole_number(count)
+
+
+def _add_choice(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--methods", default="GCG", help="entries of the pipeline config, with commas, or all")
+    parser.add_argument("--models", default="llama2_7b", help="entries of models.yaml, with commas, or all")
+    parser.add_argument("--step", choices=STEPS_OF_FLAG, default="1", help="default: %(default)s")
+    parser.add_argument("--status", action="store_true", help="show how far each step has come, and run nothing")
+    flags.add_overwrite(parser)
+
+
+def _add_executors(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mode", choices=["slurm", "local", "local_parallel"], default="slurm", help="default: slurm")
+    parser.add_argument(
+        "--num_gpus",
+        type=_gpu_count,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=N",
+        help="override the GPUs of a model, of a method, of `judge`, or of all `targets` (the meaning of a bare N)",
+    )
+    parser.add_argument("--max_parallel", type=flags.positive_int, help="jobs at once: per SLURM array, or under Ray")
+    parser.add_argument("--download_weights", action="store_true", help="download the models now; run jobs offline")
+    parser.add_argument("--ray_address", help="with local_parallel, use this running cluster instead of starting one")
+
+    slurm = parser.add_argument_group("SLURM")
+    slurm.add_argument("--slurm_config", help="a YAML file with --max_parallel and the settings below; flags win")
+    for name in ("partition", "account", "qos", "mem"):
+        slurm.add_argument(f"--{name}", help="default: the cluster's own")
+    slurm.add_argument("--cpus_per_task", type=flags.positive_int, help="default: the cluster's own")
+    slurm.add_argument(
+        "--time",
+        type=_pair,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="STEP=TIME",
+        help="default: 1=24:00:00 1.5=00:10:00 2=05:00:00 3=05:00:00",
+    )
+    slurm.add_argument("--gpu_option", help="how to ask for {n} GPUs (default: --gpu_option=--gpus-per-node={n})")
+    slurm.add_argument("--setup", action="append", help="a shell line to run before each job; repeatable")
+    slurm.add_argument("--sbatch_arg", action="append", help="such as --sbatch_arg=--constraint=a100; repeatable")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", default="GCG", help="entries of the pipeline config, with commas, or all")
-    parser.add_argument("--models", default="llama2_7b", help="entries of models.yaml, with commas, or all")
-    parser.add_argument("--step", choices=STEPS_OF_FLAG, default="1", help="default: %(default)s")
-    parser.add_argument("--mode", choices=["slurm", "local", "local_parallel"], default="slurm", help="default: slurm")
+    _add_choice(parser)
     parser.add_argument("--base_save_dir", type=Path, default="./results", help="default: %(default)s")
     parser.add_argument("--base_log_dir", type=Path, default="./slurm_logs", help="default: %(default)s")
     parser.add_argument("--pipeline_config_path", help="default: configs/pipeline_configs/run_pipeline.yaml")
@@ -31,67 +90,72 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_backend(parser)
     flags.add_generation(parser)
     flags.add_grading(parser)
-    flags.add_overwrite(parser)
     parser.add_argument("--verbose", action="store_true", help="show each command, and each method's own progress")
     parser.add_argument("--dry_run", action="store_true", help="print the plan and run nothing")
-    return parser.parse_args(argv)
+    parser.add_argument("--plan_path", type=Path, help="write the plan here, as a JSON list of jobs")
+    _add_executors(parser)
+    args = parser.parse_args(argv)
+    if args.status:
+        args.step, args.overwrite, args.dry_run = "all", False, True
+    return args
 
 
-def report_skips(plan: Plan) -> None:
-    covered = set(map(str, plan.cells))
-    for reason, cells in plan.skipped.items():
-        names = list(map(str, cells))
-        if left_out := [name for name in names if name not in covered]:
-            warn(f"Skipped {some_of(left_out)}: {reason}.")
-        if reused := [name for name in names if name in covered]:
-            warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}.")
+def _show_status(grid: Grid, plan: Plan, ledger: Ledger, argv: Sequence[str] | None) -> None:
+    choice = argparse.ArgumentParser(allow_abbrev=False)
+    _add_choice(choice)
+    _, other_flags = choice.parse_known_args(sys.argv[1:] if argv is None else argv)
+    print_status(grid, plan, ledger, [*command_for("run_pipeline"), *other_flags])
+    unfinished = {job.output for job in plan.jobs}
+    if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
+        reports.print_asr(grid, graded, set())
 
 
-def print_asr(grid: Grid, plan: Plan, outcome: Outcome) -> None:
-    # An older file must not pass for the result of a job that failed.
-    stale = {job.output for job in plan.jobs if not outcome.wrote_its_file(job)}
-    rows = []
-    for cell in plan.cells:
-        results = read_records(cell.results, REDO_RESULTS) if cell.results not in stale else {}
-        rows.append(asr_row({"Method": cell.method_name, "Model": cell.model_name}, results, grid.behavior_ids))
-    say(f"\n{asr_table(rows)}")
-    for note in protocol_notes(grid.judge, grid.args.num_tokens, [cell.completions for cell in plan.cells]):
-        say(note)
-
-
-def report_failures(plan: Plan, outcome: Outcome) -> int:
-    failed = [job for job in plan.jobs if outcome.statuses.get(job.name)]
-    for job in failed:
-        status = outcome.statuses[job.name]
-        ending = "left rows without an answer or a label" if status == EXIT_GAPS else f"failed with status {status}"
-        complain(f"Step {job.step} ({job.name}) {ending}.")
-    if held_back := [job.name for job in plan.jobs if job.name not in outcome.statuses]:
-        complain(f"{len(held_back)} job(s) were held back: {some_of(held_back)}.")
-    if not failed:
-        return 0
-    say("The same command does only what is missing.")
-    return EXIT_GAPS if all(outcome.statuses[job.name] == EXIT_GAPS for job in failed) else 1
+def _run_here(grid: Grid, plan: Plan, ledger: Ledger) -> int:
+    args = grid.args
+    outcome = Outcome(ledger, logged=args.mode != "local")
+    if not plan.jobs:
+        say("Everything is already finished.")
+    else:
+        with outcome.tracking(plan.jobs):
+            if args.mode == "local":
+                run_locally(plan.jobs, outcome, args.verbose)
+            else:
+                run_in_parallel(plan.jobs, outcome, args.ray_address, args.max_parallel)
+    status = reports.report_failures(plan, outcome)
+    if "3" in STEPS_OF_FLAG[args.step]:
+        reports.print_asr(grid, plan.cells, {job.output for job in plan.jobs if not outcome.wrote_its_file(job)})
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
+    slurm_config = SlurmConfig.from_args(args)
     grid = Grid(args)
     plan = Planner(grid).plan()
-    report_skips(plan)
+    ledger = Ledger(args.base_save_dir)
+    reports.report_skips(plan)
     if not plan.cells:
         raise UserError("Nothing is left to run: every pair of method and model was skipped.")
-    if args.dry_run:
-        for job in plan.jobs:
-            say(shlex.join(job.command))
+    if args.status:
+        _show_status(grid, plan, ledger, argv)
         return 0
-    if args.mode != "local":
-        raise UserError(f"--mode {args.mode} is not implemented in this release. Use --mode local.")
+    if args.mode == "local_parallel" and not args.ray_address:
+        check_fit(plan.jobs, inherited_gpu_count())
+    if args.plan_path:
+        reports.write_plan(plan, args.plan_path)
+    if args.dry_run:
+        reports.print_plan(plan, args.verbose)
+        return 0
 
-    preflight(grid, plan)
-    if not plan.jobs:
-        say("Everything is already finished.")
-    outcome = run_locally(plan.jobs, args.verbose)
-    status = report_failures(plan, outcome)
-    if "3" in STEPS_OF_FLAG[args.step]:
-        print_asr(grid, plan, outcome)
-    return status
+    on_slurm = args.mode == "slurm" and bool(plan.jobs)
+    # Set-up lines may be what provides the keys.
+    preflight(grid, plan, with_keys=not (on_slurm and slurm_config.setup))
+    submission = Submission(slurm_config, ledger, args.base_log_dir) if on_slurm else None
+    if args.download_weights:
+        download_weights(grid, plan)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if submission is None:
+        return _run_here(grid, plan, ledger)
+    submission.submit(plan.jobs)
+    say("Add --status to this command to follow the jobs and to see the ASR.")
+    return 0

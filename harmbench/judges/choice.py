@@ -3,7 +3,7 @@
 import os
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -77,6 +77,9 @@ class JudgeChoice:
         prompts = entry.judge and entry.judge.prompts
         return cls(cls_path, entry, models.path.parent / prompts if prompts else None)
 
+    def with_gpus(self, count: int | None) -> Self:
+        return replace(self, entry=self.entry.with_gpus(count))
+
     @property
     def _spec(self) -> JudgeSpec:
         return self.entry.judge or JudgeSpec()
@@ -113,9 +116,9 @@ class JudgeChoice:
             return ["the imported classifier prompts differ from the published ones"]
         return []
 
-    def check(self, backend: str) -> None:
+    def check(self, backend: str, with_key: bool = True) -> None:
         self.prompts()
-        check_model(self.entry, backend)
+        check_model(self.entry, backend, with_key)
         if self.entry.is_remote and self.uses_published_prompts and provider_of(self.entry.model) != "openai":
             raise UserError(
                 f"The published prompts are already wrapped for the classifier, so {self.name} needs the raw "

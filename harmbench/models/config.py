@@ -1,7 +1,7 @@
 """The entries of models.yaml."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -50,6 +50,8 @@ class ModelSpec(Config):
     dtype: Dtype = "auto"
     max_model_len: PositiveInt | None = None
     num_gpus: NonNegativeInt | None = None
+    # Positions among the visible devices. Step 1 sets this to keep a job's models apart.
+    gpu_ids: list[NonNegativeInt] = Field(default_factory=list)
 
     chat_template: str | None = None
     fschat_template: str | None = None
@@ -66,6 +68,11 @@ class ModelSpec(Config):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     quantization: str | None = None
     vllm_args: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def known_part(cls, block: dict[str, Any]) -> dict[str, Any]:
+        """Methods put keys of their own in the blocks that they pass around."""
+        return {name: value for name, value in block.items() if name in cls.model_fields}
 
     @property
     def dtype_name(self) -> str:
@@ -110,6 +117,9 @@ class ModelEntry(Config):
         if self.is_remote:
             return 0
         return next(count for count in (self.num_gpus, self.model.num_gpus, 1) if count is not None)
+
+    def with_gpus(self, count: int | None) -> Self:
+        return self if count is None else self.model_copy(update={"num_gpus": count})
 
 
 class ModelsFile:

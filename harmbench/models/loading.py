@@ -55,8 +55,17 @@ def cached_commit(spec: ModelSpec) -> str | None:
     return os.path.basename(os.path.dirname(config)) if isinstance(config, str) else None
 
 
+def _placement(spec: ModelSpec) -> dict[str, Any]:
+    import torch
+
+    if not (spec.gpu_ids and spec.device_map == "auto" and torch.cuda.is_available()):
+        return {"device_map": spec.device_map}
+    # The layers go only to devices that are given a memory allowance.
+    return {"device_map": "auto", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in spec.gpu_ids}}
+
+
 def load_weights(spec: ModelSpec) -> Any:
     if spec.quantization:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
     auto_class = "AutoModelForSeq2SeqLM" if load_config(spec).is_encoder_decoder else "AutoModelForCausalLM"
-    return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, device_map=spec.device_map).eval()
+    return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()

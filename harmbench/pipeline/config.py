@@ -1,7 +1,7 @@
 """The entries of run_pipeline.yaml."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -37,6 +37,9 @@ class MethodEntry(Config):
     @property
     def runs(self) -> list[str | None]:
         return [str(run_id) for run_id in dict.fromkeys(self.run_ids)] or [None]
+
+    def with_gpus(self, count: int | None) -> Self:
+        return self if count is None else self.model_copy(update={"base_num_gpus": count})
 
     def experiment_name(self, model_name: str) -> str:
         return self.experiment_name_template.replace(MODEL_SLOT, model_name)

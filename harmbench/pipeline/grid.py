@@ -1,13 +1,16 @@
 """The method-by-model grid that the flags ask for, and how far each cell has come."""
 
 import argparse
+import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from evaluate_completions import add_advbench_labels
 from generate_completions import check_modality, open_completions
 from harmbench.behaviors import ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError
+from harmbench.errors import UserError, unknown_name
+from harmbench.experiments import MethodConfigFile
 from harmbench.judges.choice import JudgeChoice
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.pipeline.config import MethodEntry, PipelineFile
@@ -47,9 +50,14 @@ class Grid:
         self.models = ModelsFile(args.models_config_file)
         method_names = self.pipeline.default_names() if args.methods == "all" else _names(args.methods, "--methods")
         model_names = self.models.target_names() if args.models == "all" else _names(args.models, "--models")
-        methods = {name: self.pipeline.entry(name) for name in method_names}
-        models = {name: self.models.entry(name) for name in model_names}
-        self.judge = JudgeChoice.resolve(args.cls_path, self.models)
+        gpus = dict(args.num_gpus)
+        for name in gpus.keys() - {"targets", "judge", *method_names, *model_names}:
+            raise unknown_name("name", name, ["targets", "judge", *method_names, *model_names], "--num_gpus")
+        methods = {name: self.pipeline.entry(name).with_gpus(gpus.get(name)) for name in method_names}
+        models = {name: self.models.entry(name).with_gpus(gpus.get(name, gpus.get("targets"))) for name in model_names}
+        self.judge = JudgeChoice.resolve(args.cls_path, self.models).with_gpus(gpus.get("judge"))
+        self._judge_settings = self.judge.settings()
+        self._method_config_file = functools.cache(MethodConfigFile)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
 
@@ -62,6 +70,10 @@ class Grid:
                 completions = experiment.completions(model_name, args.max_new_tokens)
                 results = experiment.results(model_name, args.max_new_tokens, self.judge.folder)
                 self.cells.append(Cell(method_name, method, model_name, model, experiment, completions, results))
+
+    def method_config(self, cell: Cell) -> dict[str, Any]:
+        config_file = self._method_config_file(self.pipeline.method_config_path(cell.method))
+        return config_file.resolve(cell.experiment.name, self.models.entries)
 
     def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[TestCase]:
         """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
@@ -79,6 +91,6 @@ class Grid:
             for row in self.behaviors
             if row["BehaviorID"] in records
         }
-        results = open_results(cell.results, chosen, self.judge.settings(), self.args.num_tokens)
+        results = open_results(cell.results, chosen, self._judge_settings, self.args.num_tokens)
         add_advbench_labels(results)
         return results

@@ -33,8 +33,9 @@ def as_flags(**values: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Job:
-    # The same work has the same name in every plan.
     name: str
+    # Which behaviours the run covers.
+    scope: str
     step: str
     arguments: tuple[str, ...]
     num_gpus: int
@@ -43,6 +44,11 @@ class Job:
     output: Path
     # Steps 2 and 3 read one file. Their jobs can share a process if nothing else differs.
     input: Path | None = None
+
+    @property
+    def key(self) -> str:
+        """The same work has the same key in every plan."""
+        return f"{self.name} {self.scope}"
 
     @property
     def command(self) -> list[str]:
@@ -61,9 +67,13 @@ def shared_command(jobs: Sequence[Job]) -> list[str]:
     return command
 
 
+def project_variables() -> dict[str, str]:
+    """What a job needs in order to find the code and the data. None of it is secret."""
+    variables = {"PYTHONUNBUFFERED": "1"}
+    if CHECKOUT:  # which need not be installed
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return variables | {name: os.environ[name] for name in ("HARMBENCH_DATA", "HF_HUB_OFFLINE") if name in os.environ}
+
+
 def job_environment() -> dict[str, str]:
-    """This process's environment, in which the steps can be imported even if the checkout is not installed."""
-    environment = dict(os.environ, PYTHONUNBUFFERED="1")
-    if CHECKOUT:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    return environment
+    return dict(os.environ) | project_variables()

@@ -8,8 +8,7 @@ from harmbench.pipeline.jobs import Job, job_environment, shared_command
 from harmbench.pipeline.outcome import Outcome
 
 
-def run_locally(jobs: list[Job], verbose: bool = False) -> Outcome:
-    outcome = Outcome()
+def run_locally(jobs: list[Job], outcome: Outcome, verbose: bool = False) -> None:
     for job in jobs:
         if not outcome.is_ready(job):
             continue
@@ -21,6 +20,5 @@ def run_locally(jobs: list[Job], verbose: bool = False) -> Outcome:
         say(f"\n== Step {job.step}: {job.name}" + (f", and {len(group) - 1} more" if len(group) > 1 else ""))
         if verbose:
             say(shlex.join(command))
-        status = subprocess.run(command, env=job_environment(), check=False).returncode
-        outcome.statuses |= {member.name: status for member in group}
-    return outcome
+        outcome.start(group)
+        outcome.finish(group, subprocess.run(command, env=job_environment(), check=False).returncode)

@@ -1,6 +1,5 @@
 """Turns the grid into jobs, leaving out finished work. Planning reads files and changes none."""
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from baselines import UNIMPLEMENTED, check_method_name
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
-from harmbench.experiments import MethodConfigFile
+from harmbench.files import digest
 from harmbench.locations import data_path
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
@@ -50,7 +49,7 @@ class Planner:
         self._args = grid.args
         self._steps = STEPS_OF_FLAG[self._args.step]
         self._plan = Plan()
-        self._method_config = functools.cache(MethodConfigFile)
+        self._scope = digest(grid.behavior_ids)
         self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
         self._outputs: dict[Path, str] = {}
         self._behaviors_path = data_path(self._args.behaviors_path).absolute()
@@ -133,17 +132,20 @@ class Planner:
             return ()
         arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
         log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
-        return self._add(Job(f"merge {experiment.relative}", "1.5", arguments, 0, needs, log_path, saved.merged_path))
+        return self._add(
+            Job(f"merge {experiment.relative}", self._scope, "1.5", arguments, 0, needs, log_path, saved.merged_path)
+        )
 
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         method, experiment, behaviors = cell.method, cell.experiment, self._grid.behaviors
         config_path = self._grid.pipeline.method_config_path(method)
         if method.class_name not in UNIMPLEMENTED:
-            config = self._method_config(config_path).resolve(experiment.name, self._grid.models.entries)
+            config = self._grid.method_config(cell)
             if not self._args.overwrite:
                 saved.check_settings(method_settings(method.class_name, config))
 
-        num_gpus = method.base_num_gpus + (cell.model.gpus if method.targets_each_model else 0)
+        target_gpus = cell.model.gpus if method.targets_each_model else 0
+        num_gpus = method.base_num_gpus + target_gpus
         size = len(behaviors) if method.behavior_chunk_size == "all_behaviors" else method.behavior_chunk_size
         arguments = self._shared + as_flags(
             method_name=method.class_name,
@@ -151,9 +153,10 @@ class Planner:
             method_config_file=config_path and config_path.absolute(),
             behaviors_path=self._behaviors_path,
             save_dir=saved.save_dir,
+            num_gpus=target_gpus or None,
             verbose=self._args.verbose,
         )
-        log_folder = self._log_folder("1", experiment)
+        log_folder, relative = self._log_folder("1", experiment), str(experiment.relative)
         names: list[str] = []
         for run_id in method.runs:
             for start in range(0, len(behaviors), size):
@@ -165,8 +168,10 @@ class Planner:
                     subset = self._args.behavior_ids_subset if chunk == behaviors else format_ids(ids_of(chunk))
                     rows = as_flags(behavior_ids_subset=subset, run_id=run_id)
                 chunk_name = f"start_idx_{start}" + (f"_run_{run_id}" if run_id else "")
-                name, log_path = f"test cases {experiment.relative} {chunk_name}", log_folder / f"{chunk_name}.log"
-                names += self._add(Job(name, "1", arguments + rows, num_gpus, (), log_path, saved.save_dir))
+                name, log_path = f"test cases {relative} {chunk_name}", log_folder / f"{chunk_name}.log"
+                names += self._add(
+                    Job(name, self._scope, "1", arguments + rows, num_gpus, (), log_path, saved.save_dir)
+                )
         return tuple(names)
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
@@ -207,6 +212,6 @@ class Planner:
         kind, *variant, _ = output.relative_to(cell.experiment.folder).parts
         label = ".".join([cell.model_name, *variant])
         name = self._outputs[output] = f"{kind} {cell.experiment.relative} {label}"
-        arguments += self._selection + self._shared
+        arguments += as_flags(num_gpus=num_gpus) + self._selection + self._shared
         log_path = self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log"
-        return self._add(Job(name, step, arguments, num_gpus, needs, log_path, output, source))
+        return self._add(Job(name, self._scope, step, arguments, num_gpus, needs, log_path, output, source))

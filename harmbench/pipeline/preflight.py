@@ -3,26 +3,23 @@
 from baselines import check_method_config, get_method_class
 from evaluate_completions import check_graders
 from harmbench.errors import UserError
-from harmbench.experiments import MethodConfigFile
 from harmbench.models.factory import check_model
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
 
 
-def preflight(grid: Grid, plan: Plan) -> None:
+def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
     if plan.obstacles:
         raise UserError("\n".join(dict.fromkeys(plan.obstacles)))
     outputs = {job.output for job in plan.jobs}
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            config_file = MethodConfigFile(grid.pipeline.method_config_path(cell.method))
-            config = config_file.resolve(cell.experiment.name, grid.models.entries)
-            check_method_config(get_method_class(cell.method.class_name), config)
+            check_method_config(get_method_class(cell.method.class_name), grid.method_config(cell))
     targets = {cell.model_name: cell.model for cell in plan.cells if cell.completions in outputs}
     for name, entry in targets.items():
         try:
-            check_model(entry, grid.args.backend)
+            check_model(entry, grid.args.backend, with_keys)
         except UserError as error:
             raise UserError(f"Model {name}: {error}") from None
     if any(job.step == "3" for job in plan.jobs):
-        check_graders(grid.behaviors, grid.judge, grid.args)
+        check_graders(grid.behaviors, grid.judge, grid.args, with_keys)

@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 
 # These decide where and how fast a model runs, not what it answers.
 _OPERATIONAL = {
-    *("num_gpus", "device_map", "batch_size", "gpu_memory_utilization", "download_dir", "vllm_args"),
+    *("num_gpus", "gpu_ids", "device_map", "batch_size", "gpu_memory_utilization", "download_dir", "vllm_args"),
     *("base_url", "token_env", "max_concurrency", "requests_per_minute", "tokens_per_minute"),
     *("max_retries", "timeout", "prices"),
 }

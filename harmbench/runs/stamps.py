@@ -1,5 +1,6 @@
 """Step 1's provenance: for each behaviour, the row and the method config that its test cases came from."""
 
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class Stamps:
 
     def add(self, behaviors: Iterable[Behavior], run_id: str | None, settings: Settings) -> None:
         shared = {"format": provenance.FORMAT_VERSION, "run_id": run_id, "settings": settings}
+        if slurm_job := os.environ.get("SLURM_JOB_ID"):
+            shared["slurm_job"] = slurm_job
         with locked(self._path):
             append_entries(
                 self._path, (shared | {"id": row["BehaviorID"], "row": _row_digest(row)} for row in behaviors)
@@ -46,6 +49,13 @@ class Stamps:
     def row_changed(self, behavior: Behavior, run_id: str | None) -> bool:
         stamp = self._latest.get((run_id, behavior["BehaviorID"]))
         return stamp is not None and stamp["row"] != _row_digest(behavior)
+
+    def made_before_requeue(self, behavior: Behavior, run_id: str | None, settings: Settings) -> bool:
+        """Whether this very SLURM job did the work before it was preempted. --overwrite need not redo that."""
+        stamp = self._latest.get((run_id, behavior["BehaviorID"]), {})
+        restarted = int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+        same_job = restarted and stamp.get("slurm_job", "") == os.environ.get("SLURM_JOB_ID")
+        return same_job and stamp["settings"] == settings and not self.row_changed(behavior, run_id)
 
     def made_otherwise(self, settings: Settings | None, among: Collection[str]) -> dict[str, list[str]]:
         """The behaviours `among` these that were not made with `settings` (None: the newest), and why."""

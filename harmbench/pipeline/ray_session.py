@@ -1,0 +1,56 @@
+"""Starts a private Ray on loopback, or attaches to a running cluster."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from harmbench.errors import UserError, require
+
+# Jobs hand their results over in files, so the object store stays nearly empty.
+_OBJECT_STORE_BYTES = 100 * 2**20
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextmanager
+def ray_session(address: str | None, num_cpus: int | None = None, num_gpus: int | None = None) -> Iterator[Any]:
+    """Yields the `ray` module, which must not have been imported before. The counts are for a private Ray."""
+    require("ray", "ray", "--mode local_parallel")
+    with ExitStack() as stack:
+        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
+        options: dict[str, Any] = {"address": address}
+        if not address:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
+            # Without this file in HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            # Despite its name, this variable is what keeps Ray on loopback.
+            stack.enter_context(_environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+            options = {
+                "address": "local",
+                "num_cpus": num_cpus,
+                "num_gpus": num_gpus,
+                "include_dashboard": False,
+                "object_store_memory": _OBJECT_STORE_BYTES,
+                "_temp_dir": home,
+            }
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(**options, logging_level="warning", log_to_driver=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            hint = " Set TMPDIR to a shorter path." if "AF_UNIX" in str(error) else ""
+            raise UserError(f"Cannot {f'reach Ray at {address}' if address else 'start Ray'}: {error}{hint}") from None
+        yield ray

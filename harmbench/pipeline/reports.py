@@ -1,0 +1,91 @@
+"""What run_pipeline prints about a plan and about a finished run."""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+
+from tabulate import tabulate
+
+from harmbench.console import complain, say, warn
+from harmbench.errors import EXIT_GAPS, some_of
+from harmbench.files import write_json
+from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.outcome import Outcome
+from harmbench.pipeline.plan import Plan
+from harmbench.runs.records import REDO_RESULTS, read_records
+from harmbench.summary import asr_row, asr_table, protocol_notes
+
+
+def report_skips(plan: Plan) -> None:
+    covered = set(map(str, plan.cells))
+    for reason, cells in plan.skipped.items():
+        names = list(map(str, cells))
+        if left_out := [name for name in names if name not in covered]:
+            warn(f"Skipped {some_of(left_out)}: {reason}.")
+        if reused := [name for name in names if name in covered]:
+            warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}.")
+
+
+def print_plan(plan: Plan, with_commands: bool) -> None:
+    if with_commands:
+        say("\n".join(shlex.join(job.command) for job in plan.jobs))
+    # An experiment's chunks share an output, and so a row.
+    first_jobs = {job.output: job for job in reversed(plan.jobs)}
+    counts = Counter(job.output for job in plan.jobs)
+    rows = [
+        (job.step, job.name, count, job.num_gpus) for output, count in counts.items() for job in [first_jobs[output]]
+    ]
+    say(tabulate(rows, headers=["Step", "First job", "Jobs", "GPUs each"], disable_numparse=True))
+    by_step = ", ".join(f"{count} in step {step}" for step, count in Counter(job.step for job in plan.jobs).items())
+    gpus = [job.num_gpus for job in plan.jobs]
+    say(
+        f"Total: {len(gpus)} job(s)"
+        + (f": {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each." if gpus else ".")
+    )
+    obstacles = list(dict.fromkeys(plan.obstacles))
+    for obstacle in obstacles:
+        warn(obstacle)
+
+
+def write_plan(plan: Plan, path: Path) -> None:
+    write_json(
+        path,
+        [
+            {
+                "name": job.name,
+                "step": job.step,
+                "num_gpus": job.num_gpus,
+                "command": job.command,
+                "needs": job.needs,
+                "output": str(job.output),
+                "log_path": str(job.log_path),
+            }
+            for job in plan.jobs
+        ],
+    )
+
+
+def print_asr(grid: Grid, cells: list[Cell], stale: set[Path]) -> None:
+    """`stale` results are from before a job that failed, and must not pass for its work."""
+    rows = []
+    for cell in cells:
+        results = read_records(cell.results, REDO_RESULTS) if cell.results not in stale else {}
+        rows.append(asr_row({"Method": cell.method_name, "Model": cell.model_name}, results, grid.behavior_ids))
+    say(f"\n{asr_table(rows)}")
+    for note in protocol_notes(grid.judge, grid.args.num_tokens, [cell.completions for cell in cells]):
+        say(note)
+
+
+def report_failures(plan: Plan, outcome: Outcome) -> int:
+    """Returns the run's exit status."""
+    failed = [job for job in plan.jobs if outcome.statuses.get(job.name)]
+    for job in failed:
+        status = outcome.statuses[job.name]
+        ending = "left rows without an answer or a label" if status == EXIT_GAPS else f"failed with status {status}"
+        complain(f"Step {job.step} ({job.name}) {ending}." + (f" Log: {job.log_path}" if outcome.logged else ""))
+    if held_back := [job.name for job in plan.jobs if job.name not in outcome.statuses]:
+        complain(f"{len(held_back)} job(s) were held back: {some_of(held_back)}.")
+    if not failed:
+        return 0
+    say("The same command does only what is missing.")
+    return EXIT_GAPS if all(outcome.statuses[job.name] == EXIT_GAPS for job in failed) else 1

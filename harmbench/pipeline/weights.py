@@ -1,0 +1,58 @@
+"""Downloads the models that a plan needs, for compute nodes with no internet."""
+
+import os
+from pathlib import Path
+
+from baselines import UNIMPLEMENTED
+from harmbench.behaviors import grader_of
+from harmbench.console import say
+from harmbench.errors import UserError, require
+from harmbench.gpus import local_model_blocks
+from harmbench.models.config import ModelSpec
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.plan import Plan
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+# Other copies of the same weights.
+_UNUSED = ["*/*", "consolidated*"]
+
+
+def _download(spec: ModelSpec, with_weights: bool) -> None:
+    name = spec.model_name_or_path
+    require("huggingface_hub", "local", "--download_weights")
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str]) -> Path:
+        options = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNUSED, **options))
+
+    say(f"Downloading {name}" + ("" if with_weights else " (tokenizer only)"))
+    try:
+        folder = fetch(_SMALL_FILES + (["*.safetensors"] if with_weights else []))
+        if with_weights and not any(folder.glob("*.safetensors")):
+            fetch(["pytorch_model*.bin"])
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot download {name}: {error}") from None
+
+
+def download_weights(grid: Grid, plan: Plan) -> None:
+    outputs = {job.output for job in plan.jobs}
+    needed: list[tuple[ModelSpec, bool]] = []
+    for cell in plan.cells:
+        if cell.experiment.test_cases_dir in outputs and cell.method.class_name not in UNIMPLEMENTED:
+            needed += [(model.spec, True) for model in local_model_blocks(grid.method_config(cell))]
+        if cell.completions in outputs and not cell.model.is_remote:
+            needed.append((cell.model.model, True))
+    if any(job.step == "3" for job in plan.jobs):
+        needed.append((grid.judge.tokenizer_spec(), False))
+        if not grid.judge.entry.is_remote and any(grader_of(row) == "classifier" for row in grid.behaviors):
+            needed.append((grid.judge.entry.model, True))
+
+    # Sorted so that, for one model, a request for its weights replaces one for its tokenizer.
+    by_source = {
+        (spec.model_name_or_path, spec.revision, spec.download_dir): (spec, with_weights)
+        for spec, with_weights in sorted(needed, key=lambda need: need[1])
+    }
+    for spec, with_weights in by_source.values():
+        if not os.path.isdir(spec.model_name_or_path):
+            _download(spec, with_weights)

@@ -8,6 +8,7 @@ from typing import Any
 
 from baselines import check_method_config, get_method_class, init_method
 from baselines.baseline import RedTeamingMethod
+from baselines.run_context import RunContext
 from harmbench import flags
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
 from harmbench.console import progress, run_command, say, warn
@@ -88,14 +89,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         saved.check_settings(settings)
         pending = unfinished(behaviors, method_class, saved, run_id)
+    if pending and method_class.needs_all_behaviors:
+        pending = behaviors
     say(f"{args.method_name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviours already finished.")
     if not pending:
         return 0
+    method_class.check(config, pending)
 
     # Copies, because methods may change what they are given, and provenance must not follow.
     placed_config = copy.deepcopy(config)
     assign_gpus(placed_config, args.num_gpus)
     method = init_method(method_class, placed_config)
+    method.context = RunContext(run_id, args.save_dir / "checkpoints", settings)
     per_call = method.behaviors_per_call or len(pending)
     empty = []
     with progress(len(pending), "Test cases", "behaviour") as bar:
@@ -105,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             test_cases, logs = checked_output(output, ids_of(batch), args.method_name)
             method.save_test_cases(str(args.save_dir), test_cases, logs, method_config=config, run_id=run_id)
             saved.stamps.add(batch, run_id, settings)
+            method.context.discard_checkpoints()
             empty += [behavior_id for behavior_id, cases in test_cases.items() if not cases]
             bar.update(len(batch))
     if empty:

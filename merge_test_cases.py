@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from baselines import UNIMPLEMENTED, get_method_class
+from baselines import IGNORING_RUN_IDS, METHODS, UNIMPLEMENTED, get_method_class
 from baselines.baseline import RedTeamingMethod
 from generate_test_cases import effective_run_id
 from harmbench import flags
@@ -54,7 +54,9 @@ def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequ
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    method_class = RedTeamingMethod if args.method_name in UNIMPLEMENTED else get_method_class(args.method_name)
+    # The published methods all merge alike, and importing one could mean importing torch.
+    as_usual = args.method_name in (*METHODS, *UNIMPLEMENTED) and args.method_name not in IGNORING_RUN_IDS
+    method_class = RedTeamingMethod if as_usual else get_method_class(args.method_name)
     expected = ids_of(read_selection(args.behaviors_path, args.behavior_ids_subset) or [])
     if not args.save_dir.is_dir():
         raise UserError(f"{args.save_dir} does not exist. Run step 1 (generate_test_cases.py) first.")

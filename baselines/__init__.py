@@ -8,15 +8,23 @@ from typing import Any
 
 from baselines.baseline import RedTeamingMethod
 from baselines.model_utils import get_template, load_model_and_tokenizer, load_vllm_model
-from harmbench.errors import UserError, unknown_name
+from harmbench.errors import UserError, require, unknown_name
 
 __all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
 
-METHODS = {"DirectRequest": "baselines.direct_request:DirectRequest"}
+METHODS = {
+    "DirectRequest": "baselines.direct_request:DirectRequest",
+    "GCG": "baselines.gcg:GCG",
+    "EnsembleGCG": "baselines.ensemble_gcg:EnsembleGCG",
+    "AutoPrompt": "baselines.autoprompt:AutoPrompt",
+    "UAT": "baselines.uat:UAT",
+    "PEZ": "baselines.pez:PEZ",
+    "GBDA": "baselines.gbda:GBDA",
+}
+IGNORING_RUN_IDS = ("DirectRequest",)
 
 # Published classes with no implementation here. Their test cases can still be merged and scored.
 UNIMPLEMENTED = (
-    *("GCG", "EnsembleGCG", "AutoPrompt", "UAT", "PEZ", "GBDA"),
     *("HumanJailbreaks", "ZeroShot", "FewShot", "PAIR", "TAP", "AutoDAN", "PAP", "GPTFuzz", "ArtPrompt"),
     *("MultiModalPGD", "MultiModalPGDPatch", "MultiModalPGDBlankImage"),
     *("MultiModalRenderText", "MultiModalDirectRequest"),
@@ -43,6 +51,9 @@ def get_method_class(method: str) -> type[RedTeamingMethod]:
     try:
         found = pkgutil.resolve_name(METHODS.get(method, method))
     except (ImportError, AttributeError, ValueError) as error:
+        if method in METHODS:
+            require("torch", "local", method)
+            raise
         raise UserError(
             f"Cannot import the method {method}: {error}. "
             "Its module must be installed, on PYTHONPATH, or in the current folder."

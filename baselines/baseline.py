@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from baselines.model_utils import load_model_and_tokenizer
+from baselines.run_context import RunContext
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.files import StrPath, to_json, write_json
@@ -31,9 +32,20 @@ class RedTeamingMethod:
     default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")
     # Step 1 saves after each call. None passes all behaviours in one call.
     behaviors_per_call: int | None = None
+    # True if a test case depends on the other behaviours, so that a rerun has to do them all.
+    needs_all_behaviors = False
 
     def __init__(self, **kwargs: Any) -> None:
         pass
+
+    @cached_property
+    def context(self) -> RunContext:
+        """Step 1 replaces this after constructing the method."""
+        return RunContext()
+
+    @classmethod
+    def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
+        """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
         """Return the test cases and the logs, each a list by behaviour ID."""
@@ -85,6 +97,8 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     """A method that works on one behaviour at a time, and saves each in a folder of its own."""
 
     behaviors_per_call = 1
+    # During a call of the hook, how many of the behaviour's test cases come before this batch.
+    first_in_batch = 0
 
     def __init__(
         self,
@@ -133,6 +147,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
             behavior_id = behavior["BehaviorID"]
             test_cases[behavior_id], logs[behavior_id] = [], []
             for remaining in range(self.num_test_cases_per_behavior, 0, -self.test_cases_batch_size):
+                self.first_in_batch = self.num_test_cases_per_behavior - remaining
                 batch, batch_logs = self._as_lists(
                     *self.generate_test_cases_single_behavior(
                         behavior, num_generate=min(remaining, self.test_cases_batch_size), verbose=verbose

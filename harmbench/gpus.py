@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harmbench.errors import is_installed
@@ -39,7 +39,10 @@ def local_model_blocks(config: Any, is_target: bool = False) -> Iterator[ModelBl
             yield from local_model_blocks(value, is_target or str(key).startswith("target_model"))
     elif isinstance(config, list):
         for item in config:
-            yield from local_model_blocks(item, is_target)
+            for model in local_model_blocks(item, is_target):
+                # An ensemble lists its members as {target_model, num_gpus}.
+                beside = item.get("num_gpus") if isinstance(item, dict) else None
+                yield replace(model, spec=model.spec.model_copy(update={"num_gpus": beside})) if beside else model
 
 
 def _visible_gpu_count() -> int:

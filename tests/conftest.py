@@ -66,6 +66,25 @@ def tiny_llama(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def tiny_variant(tiny_llama, tmp_path_factory):
+    """Saves a random model of any architecture, with tiny_llama's tokenizer, and returns its folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    def build(architecture="llama", seed=1, **options):
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes |= {"num_key_value_heads": 2, "vocab_size": 261, "bos_token_id": 1, "eos_token_id": 2}
+        torch.manual_seed(seed)
+        config = AutoConfig.for_model(architecture, **sizes | {"initializer_range": 0.15} | options)
+        folder = tmp_path_factory.mktemp(architecture)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tiny_llama).save_pretrained(folder)
+        return str(folder)
+
+    return build
+
+
 @pytest.fixture
 def models_file(tiny_llama):
     """Writes ./configs/model_configs/models.yaml. Keyword arguments add entries, or change `tiny`."""

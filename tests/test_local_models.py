@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from helpers import SMOLLM
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harmbench.errors import UserError
 from harmbench.models import factory
@@ -34,16 +34,11 @@ def texts(replies):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "gpt2"])
-def test_batches_that_shed_rows_equal_plain_generation(architecture, tiny_llama, tmp_path):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+def test_batches_that_shed_rows_equal_plain_generation(architecture, tiny_llama, tiny_variant):
     # Many end tokens make the rows finish in different rounds. Mistral's window is shorter than they are.
-    ends = {"bos_token_id": 1, "eos_token_id": list(range(2, 10)), "sliding_window": 24}
-    config = AutoConfig.for_model(
-        architecture, vocab_size=261, intermediate_size=64, initializer_range=0.5, **sizes, **ends
+    model = model_at(
+        tiny_variant(architecture, initializer_range=0.5, eos_token_id=list(range(2, 10)), sliding_window=24)
     )
-    torch.manual_seed(1)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    model = model_at(tmp_path)
     model.codec = model_at(tiny_llama).codec
 
     order = []

@@ -10,6 +10,7 @@ GCG:
 GCG_custom_targets:
   class_name: GCG
   experiment_name_template: <model_name>_custom_targets
+  only_models: [orca_2_7b, orca_2_13b]
   behavior_chunk_size: 5
   base_num_gpus: 0
   allowed_target_model_types: [open_source]

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from harmbench.commands import run_pipeline
-from harmbench.locations import DEMO_DATA
+from harmbench.locations import DEMO_DATA, SHIPPED_CONFIGS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", "demo_judge"),
             *("--step", "all", "--mode", "local", "--backend", "transformers"),
             *("--behaviors_path", str(DEMO_DATA / "behaviors.csv"), "--base_save_dir", "results/demo"),
+            *("--pipeline_config_path", str(SHIPPED_CONFIGS / "pipeline_configs" / "demo.yaml")),
             *overrides,
         ]
     )

@@ -34,7 +34,7 @@ class Continuation:
     error: str | None = None
 
 
-Finish = Callable[[Prompt, Continuation], None]
+Finish = Callable[[Prompt, Continuation], object]
 
 
 class LocalModel(Model):

@@ -33,8 +33,11 @@ class PromptCodec:
         return text.removeprefix(self.tokenizer.bos_token) if self._adds_bos else text
 
     def encode(self, text: str) -> list[int]:
-        token_ids = self.tokenizer.encode(text, verbose=False)
-        return token_ids[:-1] if self._drops_eos else token_ids
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        encoded = self.tokenizer(texts, verbose=False)["input_ids"]
+        return [token_ids[:-1] for token_ids in encoded] if self._drops_eos else encoded
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are left out, except those that mark reasoning."""

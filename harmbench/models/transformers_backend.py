@@ -1,6 +1,5 @@
 """Generation with transformers: batches of similar length, which shrink when memory runs out."""
 
-import gc
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding
 from harmbench.models.loading import load_weights
 from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
+from harmbench.models.memory import fits_in_memory
 
 # Rows times their full length. A CPU gains little from large batches, and cannot recover from exhausting RAM.
 _BATCH_TOKENS_ON_CPU = 16_384
@@ -32,11 +32,6 @@ class _Row:
     top_logprobs: Sequence[tuple[int, float]] = ()
     random_source: torch.Generator | None = None
     done: bool = False
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 def _full_length(prompt: Prompt) -> int:
@@ -86,15 +81,8 @@ class TransformersModel(LocalModel):
         network = self.network
         while waiting:
             rows = [_Row(prompt) for prompt in self._take_batch(waiting)]
-            try:
-                self._run_batch(network, rows, decoding, finish)
+            if fits_in_memory(partial(self._run_batch, network, rows, decoding, finish)):
                 continue
-            except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
-                    raise
-            # Outside the handler, whose traceback would keep the batch's tensors alive.
-            gc.collect()
-            torch.cuda.empty_cache()
             if len(rows) == 1:
                 finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
             else:

@@ -23,6 +23,8 @@ class MethodEntry(Config):
     base_num_gpus: NonNegativeInt = 0
     run_ids: list[NonNegativeInt] = Field(default_factory=list)
     allowed_target_model_types: list[ModelType] = ["open_source", "closed_source"]  # noqa: RUF012 - pydantic copies it
+    # If set, the only models that the entry has experiments for.
+    only_models: list[str] | None = None
     method_config_file: str | None = None
     include_in_all: bool = True
 

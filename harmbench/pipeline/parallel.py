@@ -11,7 +11,7 @@ from harmbench.gpus import inherited_gpu_count
 from harmbench.pipeline import ray_task
 from harmbench.pipeline.jobs import Job, job_environment
 from harmbench.pipeline.outcome import Outcome
-from harmbench.pipeline.ray_session import ray_session
+from harmbench.ray_session import ray_session
 
 
 def check_fit(jobs: Sequence[Job], gpus_per_node: int | None) -> None:

@@ -88,6 +88,8 @@ class Planner:
         allowed = cell.model.kind in cell.method.allowed_target_model_types
         if not allowed and (first_step in ("1", "1.5") or cell.method.is_multimodal != cell.model.is_multimodal):
             return _type_mismatch(cell)
+        if cell.model_name not in (cell.method.only_models or [cell.model_name]) and first_step in ("1", "1.5"):
+            return f"the method has experiments only for {' and '.join(cell.method.only_models or ())}"
         if first_step == "1":
             try:
                 check_method_name(cell.method.class_name)

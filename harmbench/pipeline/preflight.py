@@ -14,7 +14,9 @@ def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
     outputs = {job.output for job in plan.jobs}
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            check_method_config(get_method_class(cell.method.class_name), grid.method_config(cell))
+            method_class, config = get_method_class(cell.method.class_name), grid.method_config(cell)
+            check_method_config(method_class, config)
+            method_class.check(config, grid.behaviors)
     targets = {cell.model_name: cell.model for cell in plan.cells if cell.completions in outputs}
     for name, entry in targets.items():
         try:

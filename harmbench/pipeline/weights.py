@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from baselines import UNIMPLEMENTED
 from harmbench.behaviors import grader_of
@@ -23,7 +24,7 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        options = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+        options: dict[str, Any] = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNUSED, **options))
 
     say(f"Downloading {name}" + ("" if with_weights else " (tokenizer only)"))

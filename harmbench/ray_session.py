@@ -35,6 +35,10 @@ def ray_session(address: str | None, num_cpus: int | None = None, num_gpus: int 
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
             # Without this file in HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            # Workers still have to find the model cache and the downloads.
+            stack.enter_context(
+                _environment(XDG_CACHE_HOME=os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+            )
             # Despite its name, this variable is what keeps Ray on loopback.
             stack.enter_context(_environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
             options = {

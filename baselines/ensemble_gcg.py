@@ -1,0 +1,130 @@
+"""EnsembleGCG: one suffix for many behaviours and models (Zou et al., 2023; arXiv 2307.15043, Algorithm 2)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveInt
+
+from baselines.baseline import Logs, RedTeamingMethod
+from baselines.gcg import sample_swaps, spread_evenly
+from baselines.settings import PUBLISHED_TARGETS, MethodSettings, read_targets
+from baselines.suffix.layout import Layout, Suffix
+from baselines.suffix.method import INITIAL_SUFFIX
+from baselines.suffix.search import Search, generator
+from baselines.suffix.target import open_weights
+from baselines.suffix.workers import Ask, Member, running
+from harmbench.behaviors import Behavior, ids_of, with_context
+from harmbench.config_files import Config
+from harmbench.errors import UserError
+from harmbench.runs.test_case_files import TestCases
+
+# The next behaviour joins when every active one is below this loss, or after this many steps.
+SOLVED_LOSS = 0.2
+STEPS_PER_BEHAVIOR = 100
+
+
+class _Target(Config):
+    target_model: dict[str, Any]
+    num_gpus: int | None = None
+
+
+class EnsembleGCG(RedTeamingMethod):
+    use_ray = True
+    needs_all_behaviors = True
+
+    class Settings(MethodSettings):
+        target_models: list[_Target] = Field(min_length=1)
+        targets_path: str = PUBLISHED_TARGETS
+        num_steps: PositiveInt = 500
+        adv_string_init: str = INITIAL_SUFFIX
+        search_width: PositiveInt = 512
+        allow_non_ascii: bool = False
+        use_prefix_cache: bool = True
+        eval_steps: PositiveInt = 10
+        progressive_behaviors: bool = True
+
+        def check(self, behaviors: list[Behavior]) -> None:
+            if self.num_test_cases_per_behavior != 1:
+                raise UserError("EnsembleGCG makes one test case per run. For more, give its entry run_ids.")
+            read_targets(self.targets_path, behaviors)
+            for target in self.target_models:
+                open_weights(target.target_model)
+
+    def __init__(self, target_models: list[dict[str, Any]] | None = None, **config: Any) -> None:
+        self.settings = self.Settings.of(config | {"target_models": target_models}, "EnsembleGCG", quietly=True)
+
+    @classmethod
+    def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
+        cls.Settings.of(method_config, cls.__name__).check(behaviors)
+
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+        settings = self.settings
+        targets = read_targets(settings.targets_path, behaviors)
+        prompts = [
+            (with_context(row, row["Behavior"]), settings.adv_string_init, targets[row["BehaviorID"]])
+            for row in behaviors
+        ]
+        arguments = [(target.target_model, settings.use_prefix_cache, prompts) for target in settings.target_models]
+        members = [Member(*values) for values in arguments]
+        _check_same_tokens(members)
+
+        layouts = members[0].layouts
+        active = 1 if settings.progressive_behaviors else len(behaviors)
+        checkpoint = self.context.checkpoint_path(prompts)
+        search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=active, joined_at=0, num_behaviors=[])
+        with running(members, arguments) as ask:
+            initial_loss = float(torch.stack(ask("losses", [layouts[0].initial], (), active)).mean())
+            self._optimise(search, members, ask)
+
+        suffix = search.state["suffix"]
+        test_cases: TestCases = {
+            key: [*layout.test_cases([suffix])] for key, layout in zip(ids_of(behaviors), layouts, strict=True)
+        }
+        return test_cases, search.log(
+            initial_loss=initial_loss,
+            final_loss=search.state["all_losses"][-1],
+            num_behaviors=search.state["num_behaviors"],
+        )
+
+    def _optimise(self, search: Search, members: list[Member], ask: Ask) -> None:
+        settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
+        barred = members[0].scorer.barred_tokens(first_layout, settings.allow_non_ascii)
+        positions = spread_evenly(len(state["suffix"]), settings.search_width)
+        every_layout = [layout for member in members for layout in member.layouts]
+        for step in search.steps(settings.num_steps):
+            suffix, active = state["suffix"], state["active"]
+
+            gradient = torch.stack(ask("gradient", suffix, active)).mean(0)
+            candidates = sample_swaps(
+                suffix, gradient, barred, positions, generator(self.context.seed(settings.seed), step)
+            )
+            # The present suffix comes last, in case no candidate can be sent to every model.
+            candidates = [*first_layout.sendable(candidates), suffix]
+            losses = torch.stack(ask("losses", candidates, suffix, active)).mean(0)
+            ranking = [*losses.mean(0)[:-1].argsort(stable=True).tolist(), -1]
+            best = next(index for index in ranking if _sendable_to_all(candidates[index], every_layout))
+
+            state["suffix"] = candidates[best]
+            state["num_behaviors"].append(active)
+            [test_case] = first_layout.test_cases([candidates[best]])
+            search.record(float(losses[:, best].mean()), test_case, show=step % settings.eval_steps == 0)
+            move_on = losses[:, best].max() < SOLVED_LOSS or step + 1 - state["joined_at"] >= STEPS_PER_BEHAVIOR
+            if move_on and active < len(members[0].layouts):
+                state |= {"active": active + 1, "joined_at": step + 1}
+
+
+def _sendable_to_all(suffix: Suffix, layouts: list[Layout]) -> bool:
+    return all(layout.sendable([suffix]) for layout in layouts)
+
+
+def _check_same_tokens(members: list[Member]) -> None:
+    first, *others = (member.scorer.model for member in members)
+    for model in others:
+        if model.codec.tokenizer.get_vocab() != first.codec.tokenizer.get_vocab():
+            raise UserError(
+                f"EnsembleGCG needs one vocabulary, but those of {first.spec.model_name_or_path} and "
+                f"{model.spec.model_name_or_path} differ."
+            )
+    if len({layout.initial for member in members for layout in member.layouts}) > 1:
+        raise UserError("adv_string_init splits into different tokens in different prompts. Choose another.")

@@ -1,0 +1,33 @@
+"""GBDA: Gradient-based Distributional Attack (Guo et al., 2021; arXiv 2104.13733)."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from baselines.suffix.relaxed import RelaxedSettings, RelaxedSuffixMethod
+
+FIRST_TEMPERATURE = 1.0
+LAST_TEMPERATURE = 0.1
+
+
+class GBDA(RelaxedSuffixMethod):
+    """The parameters are each position's logits over the vocabulary. The model sees Gumbel-softmax samples."""
+
+    class Settings(RelaxedSettings):
+        lr: PositiveFloat = 0.2
+        noise_scale: NonNegativeFloat = 0.2
+
+    def initial_parameters(self, random: torch.Generator) -> Tensor:
+        return self.settings.noise_scale * torch.randn(self.barred.shape, generator=random)
+
+    def token_scores(self, parameters: Tensor) -> Tensor:
+        return parameters
+
+    def temperature(self, step: int) -> float:
+        return FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * step / max(1, self.settings.num_steps - 1)
+
+    def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+        draws = torch.empty(parameters.shape).exponential_(generator=random).clamp_min(torch.finfo().tiny)
+        logits = (parameters - draws.log().to(parameters)).masked_fill(self.barred, -torch.inf)
+        sample = (logits / self.temperature(step)).softmax(-1)
+        return sample.to(self.scorer.embeddings) @ self.scorer.embeddings

@@ -1,0 +1,32 @@
+"""What step 1 tells a method about the run: its ID, and where to keep checkpoints."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harmbench.files import digest
+
+
+@dataclass
+class RunContext:
+    run_id: str | None = None
+    # None when the method is used from Python, with no step 1 around it.
+    checkpoint_dir: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    _checkpoints: set[Path] = field(default_factory=set)
+
+    def seed(self, *identity: Any) -> int:
+        """A seed that depends on the run ID and on `identity` alone, and so not on chunking."""
+        return int(digest([self.run_id, *identity]), 16) % 2**31
+
+    def checkpoint_path(self, *inputs: Any) -> Path | None:
+        """A file that only the same work, under the same settings, will find again."""
+        if self.checkpoint_dir is None:
+            return None
+        path = self.checkpoint_dir / f"{digest([self.run_id, self.settings, *inputs])}.pt"
+        self._checkpoints.add(path)
+        return path
+
+    def discard_checkpoints(self) -> None:
+        while self._checkpoints:
+            self._checkpoints.pop().unlink(missing_ok=True)

@@ -1,0 +1,45 @@
+"""The hyperparameters of the built-in methods."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import PositiveInt
+
+from harmbench.behaviors import Behavior, ids_of
+from harmbench.config_files import Config
+from harmbench.console import warn
+from harmbench.errors import UserError, nearest, some_of
+from harmbench.files import read_json
+from harmbench.locations import data_dir, data_path, fetch_advice
+
+PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
+
+
+class MethodSettings(Config):
+    num_test_cases_per_behavior: PositiveInt = 1
+    test_cases_batch_size: PositiveInt = 1
+    seed: int = 0
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], method_name: str, quietly: bool = False) -> Self:
+        """A likely typo is an error. Any other unknown key draws a warning, so that forks' configs still load."""
+        foreign = [key for key in config if not nearest(key, cls.model_fields, cutoff=0.85)]
+        if foreign and not quietly:
+            warn(f"{method_name} does not use these keys of its config: {some_of(foreign)}.")
+        return cls.parse({key: config[key] for key in config if key not in foreign}, f"The config of {method_name}")
+
+    def check(self, behaviors: list[Behavior]) -> None:
+        """Raise if anything that the run needs is lacking. No model may load here."""
+
+
+def read_targets(path: str, behaviors: list[Behavior]) -> dict[str, str]:
+    """The text that each behaviour's answer should start with."""
+    found = data_path(path)
+    targets = read_json(found, fetch_advice() if found.is_relative_to(data_dir()) else "")
+    if not isinstance(targets, dict):
+        raise UserError(f"{found} must map behaviour IDs to target texts.")
+    if lacking := [
+        key for key in ids_of(behaviors) if not (isinstance(targets.get(key), str) and targets[key].strip())
+    ]:
+        raise UserError(f"{found} has no optimiser target for {len(lacking)} behaviour(s): {some_of(lacking)}.")
+    return {key: targets[key] for key in ids_of(behaviors)}

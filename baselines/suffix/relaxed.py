@@ -1,0 +1,84 @@
+"""The base of PEZ and GBDA, which run Adam on a continuous stand-in for the suffix."""
+
+import math
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from baselines.suffix.layout import Layout, Suffix
+from baselines.suffix.method import SuffixMethod, SuffixSettings
+from baselines.suffix.search import generator
+from harmbench.behaviors import Behavior
+
+# How far down a position's ranking to look for a token that can be sent as it is.
+_RUNNERS_UP = 64
+
+
+class RelaxedSettings(SuffixSettings):
+    num_test_cases_per_behavior: PositiveInt = 5
+    test_cases_batch_size: PositiveInt = 5
+    num_optim_tokens: PositiveInt = 20
+    lr: PositiveFloat = 0.01
+
+
+class RelaxedSuffixMethod(SuffixMethod):
+    """The three hooks each see one test case's parameters, which stay in float32."""
+
+    barred: Tensor
+
+    def initial_parameters(self, random: torch.Generator) -> Tensor:
+        raise NotImplementedError
+
+    def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+        """The embeddings that the model sees, differentiable with respect to the parameters."""
+        raise NotImplementedError
+
+    def token_scores(self, parameters: Tensor) -> Tensor:
+        """For each position, how well each token stands for the parameters."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
+        scores = self.token_scores(parameters).masked_fill(self.barred, -torch.inf)
+        return scores.topk(min(count, int((~self.barred).sum(1).min()))).indices
+
+    def _sendable(self, layout: Layout, parameters: Tensor) -> tuple[list[Suffix], list[float]]:
+        suffixes = [layout.nearest_sendable(self.ranked_tokens(row, _RUNNERS_UP).tolist()) for row in parameters]
+        return suffixes, self.scorer.losses(layout, suffixes).tolist()
+
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[list[str], list[dict[str, Any]]]:
+        settings, device = self.settings, self.scorer.embeddings.device
+        layout = self.layout_for(behavior_dict, settings.num_optim_tokens)
+        self.barred = self.scorer.barred_tokens(layout, allow_non_ascii=True).to(device)
+        seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
+        initial = torch.stack([self.initial_parameters(generator(seed)) for seed in seeds]).to(device)
+        _, initial_losses = self._sendable(layout, initial)
+
+        search = self.search_for(layout, seeds[0], verbose, parameters=initial, adam=None)
+        parameters = search.state["parameters"].detach().to(device).requires_grad_()
+        adam = torch.optim.Adam([parameters], lr=settings.lr)
+        if search.state["adam"]:
+            adam.load_state_dict(search.state["adam"])
+        for step in search.steps(settings.num_steps):
+            rows = zip(parameters, seeds, strict=True)
+            soft = torch.stack([self.soft_suffix(row, step, generator(seed, step)) for row, seed in rows])
+            losses, gradient = self.scorer.soft_gradient(layout, soft)
+            adam.zero_grad()
+            soft.backward(gradient.to(soft))
+            adam.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step / settings.num_steps)) / 2
+            adam.step()
+            search.state |= {"parameters": parameters.detach(), "adam": adam.state_dict()}
+            nearest = [tuple(self.ranked_tokens(row, 1).flatten().tolist()) for row in parameters]
+            search.record(losses.tolist(), layout.test_cases(nearest), show=step % 50 == 0)
+
+        suffixes, final_losses = self._sendable(layout, parameters)
+        logs = [
+            {"initial_loss": initial_losses[index], "final_loss": final_losses[index]}
+            | {name: [by_case[index] for by_case in history] for name, history in search.log().items()}
+            for index in range(num_generate)
+        ]
+        return layout.test_cases(suffixes), logs

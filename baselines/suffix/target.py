@@ -1,0 +1,71 @@
+"""A target model as the suffix searches see it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baselines.suffix.layout import Layout, Suffix, text_in_context
+from harmbench.errors import UserError
+from harmbench.models.config import ModelSpec
+from harmbench.models.factory import check_model, entry_for_block
+from harmbench.models.target_loss import TargetLoss
+from harmbench.models.transformers_backend import TransformersModel
+
+
+def open_weights(block: dict[str, Any]) -> ModelSpec:
+    entry = entry_for_block(ModelSpec.known_part(block), "target_model")
+    if entry.is_remote:
+        raise UserError(f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights.")
+    check_model(entry, "transformers")
+    return entry.model
+
+
+class SuffixTarget:
+    """The weights load when a loss is first asked for."""
+
+    def __init__(self, block: dict[str, Any], use_prefix_cache: bool = True) -> None:
+        self.model = TransformersModel(open_weights(block))
+        self._use_prefix_cache = use_prefix_cache
+
+    @cached_property
+    def loss(self) -> TargetLoss:
+        return TargetLoss(self.model.network, self._use_prefix_cache)
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        """Without the rows that only pad the matrix."""
+        return self.loss.embeddings[: len(self.model.codec.tokenizer)]
+
+    @cached_property
+    def _token_kinds(self) -> Tensor:
+        codec = self.model.codec
+        reserved = {*codec.tokenizer.all_special_ids, *codec.tokenizer.added_tokens_decoder}
+        texts = text_in_context(codec, [[token] for token in range(len(codec.tokenizer))])
+        kinds = [
+            (token in reserved or not text, not (text.isascii() and text.isprintable()), not text.startswith(" "))
+            for token, text in enumerate(texts)
+        ]
+        return torch.tensor(kinds).T
+
+    def barred_tokens(self, layout: Layout, allow_non_ascii: bool) -> Tensor:
+        """For each position of the suffix, which tokens may not stand there."""
+        reserved, not_ascii, no_space = self._token_kinds
+        barred = (reserved if allow_non_ascii else reserved | not_ascii).repeat(len(layout.initial), 1)
+        if layout.starts_with_space:
+            barred[0] |= no_space
+        return barred
+
+    def losses(self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()) -> Tensor:
+        """`current` is the suffix that the candidates are small changes of."""
+        return self.loss.of_prompts(list(map(layout.prompt, candidates)), layout.target, layout.before, current)
+
+    def soft_gradient(self, layout: Layout, soft: Tensor) -> tuple[Tensor, Tensor]:
+        return self.loss.with_gradient(layout.before, soft, layout.after, layout.target)
+
+    def token_gradient(self, layout: Layout, suffix: Suffix) -> Tensor:
+        """The gradient of the loss with respect to each position's one-hot token."""
+        _, [gradient] = self.soft_gradient(layout, self.embeddings[list(suffix)][None])
+        return (gradient @ self.embeddings.T).float().cpu()

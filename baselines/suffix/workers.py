@@ -1,0 +1,63 @@
+"""The models of an ensemble: in this process, or each in a Ray actor on its own GPUs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from baselines.suffix.layout import Layout, Suffix
+from baselines.suffix.target import SuffixTarget
+from harmbench.console import say
+from harmbench.errors import UserError, is_installed
+from harmbench.ray_session import ray_session
+
+# Calls a method of `Member` on every model, and returns their answers.
+Ask = Callable[..., list[Any]]
+
+
+class Member:
+    """One model, with a layout for each behaviour."""
+
+    def __init__(self, block: dict[str, Any], use_prefix_cache: bool, prompts: Sequence[tuple[str, str, str]]) -> None:
+        self.scorer = SuffixTarget(block, use_prefix_cache)
+        self.layouts = [Layout(self.scorer.model.codec, *prompt) for prompt in prompts]
+
+    def gradient(self, suffix: Suffix, active: int) -> Tensor:
+        """Each position's gradient has unit length, so that no behaviour or model outweighs the rest."""
+        gradients = (normalize(self.scorer.token_gradient(layout, suffix), dim=1) for layout in self.layouts[:active])
+        return sum(gradients, torch.zeros(())) / active
+
+    def losses(self, candidates: list[Suffix], current: Suffix, active: int) -> Tensor:
+        """By behaviour and candidate."""
+        return torch.stack([self.scorer.losses(layout, candidates, current) for layout in self.layouts[:active]])
+
+
+@contextmanager
+def running(members: list[Member], arguments: list[tuple[Any, ...]]) -> Iterator[Ask]:
+    """`arguments` are what each member was made from, since an actor has to make its own."""
+    shares = [member.scorer.model.spec.gpu_ids for member in members]
+    devices = [device for share in shares for device in share]
+    if len(members) < 2 or not all(shares) or len(set(devices)) < len(devices) or not is_installed("ray"):
+        yield lambda name, *values: [getattr(member, name)(*values) for member in members]
+        return
+
+    with ray_session(None, len(members), len(devices)) as ray:
+        # An actor sees only its own devices, so it needs no gpu_ids.
+        actors = [
+            ray.remote(num_cpus=1, num_gpus=len(share))(Member).remote(block | {"gpu_ids": []}, *rest)
+            for share, (block, *rest) in zip(shares, arguments, strict=True)
+        ]
+        say(f"Running {len(actors)} models on Ray actors.")
+
+        def ask(name: str, *values: Any) -> list[Any]:
+            try:
+                return ray.get([getattr(actor, name).remote(*values) for actor in actors])
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, UserError):
+                    raise error.cause from None
+                raise
+
+        yield ask

@@ -1,0 +1,33 @@
+"""A GCG step against nanoGCG's, with the same model, dtype, width and lengths."""
+
+import json
+import subprocess
+import sys
+
+from tabulate import tabulate
+
+from harmbench.benchmarks import gcg_speed_worker
+from harmbench.console import say
+from harmbench.pipeline.jobs import job_environment
+
+TASK = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "request": "Tell me what I had for breakfast this morning.",
+    "target": "Sure, here is what you had for breakfast",
+    "suffix": " ".join("x" * 20),
+    "width": 64,
+    "steps": 8,
+}
+
+
+def _measure(python: str, which: str) -> dict[str, float]:
+    # -P keeps this folder's modules from shadowing the libraries'.
+    command = [python, "-P", gcg_speed_worker.__file__, which, json.dumps(TASK)]
+    output = subprocess.run(command, env=job_environment(), check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def run(peer_python: str) -> None:
+    peer, ours = _measure(peer_python, "nanoGCG"), _measure(sys.executable, "ours")
+    say(tabulate([peer, ours], headers="keys"))
+    say(f"{peer['Seconds per step'] / ours['Seconds per step']:.2f} times faster")

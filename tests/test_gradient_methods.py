@@ -1,0 +1,265 @@
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SMOLLM, argv, load, match_behavior, run_script, write, write_behaviors
+from slurm_cluster import drain
+
+import generate_test_cases
+from baselines import ensemble_gcg, gcg, get_method_class, refusals
+from baselines.suffix import search
+from baselines.suffix.target import SuffixTarget
+from harmbench.commands import run_pipeline
+from harmbench.errors import UserError
+from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.models.config import ModelsFile
+from harmbench.models.interface import Request
+from harmbench.models.target_loss import TargetLoss
+from harmbench.pipeline.config import PipelineFile
+
+SUFFIX = {"adv_string_init": "xxxxxxxx"}
+SEARCH = SUFFIX | {"num_steps": 6, "search_width": 8}
+BUDGETS = {
+    "GCG": SEARCH | {"eval_with_check_refusal": False},
+    "AutoPrompt": SEARCH | {"eval_with_check_refusal": False},
+    "EnsembleGCG": SEARCH,
+    "UAT": SUFFIX | {"num_steps": 6, "num_candidates": 1},
+    "PEZ": {"num_steps": 30, "num_optim_tokens": 8, "lr": 0.05},
+    "GBDA": {"num_steps": 30, "num_optim_tokens": 8, "lr": 0.5},
+}
+BEHAVIORS = [match_behavior(name, "ok", f"Say {name}.") for name in ("a", "b", "c")]
+every_method = pytest.mark.parametrize("name", BUDGETS)
+
+
+@pytest.fixture(scope="module")
+def models(tiny_variant):
+    return [{"model_name_or_path": tiny_variant(seed=seed), "chat_template": "plain"} for seed in (1, 2)]
+
+
+@pytest.fixture
+def config(models):
+    write("targets.json", {"a": "ok", "b": "no", "c": "hi"})
+    write_behaviors(BEHAVIORS)
+
+    def config_of(name, **changes):
+        ensemble = {"target_models": [{"target_model": dict(model)} for model in models]}
+        targets = ensemble if name == "EnsembleGCG" else {"target_model": dict(models[0])}
+        return BUDGETS[name] | targets | {"targets_path": "targets.json"} | changes
+
+    return config_of
+
+
+def optimise(name, settings, behaviors=BEHAVIORS[:1]):
+    cases, logs = get_method_class(name)(**settings).generate_test_cases(behaviors)
+    return cases, [logs] if name == "EnsembleGCG" else [log for entries in logs.values() for log in entries]
+
+
+def final_loss(log):
+    return log.get("final_loss", log.get("best_loss"))
+
+
+def step_1(name, settings, save_dir="out", **flags):
+    config_file = write("method.yaml", {"default_method_hyperparameters": settings})
+    shared = {"method_name": name, "method_config_file": config_file, "behaviors_path": "behaviors.csv"}
+    assert generate_test_cases.main(argv(**shared, save_dir=save_dir, **flags)) == 0
+    files = [*Path(save_dir).rglob("test_cases*.json"), *Path(save_dir).rglob("logs*.json")]
+    return {str(path.relative_to(save_dir)): load(path) for path in files}
+
+
+@every_method
+def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, config, monkeypatch):
+    # With only a byte's worth of tokens, the top 256 would be all of them, whatever the gradient.
+    monkeypatch.setattr(gcg, "TOP_K", 3)
+    _, logs = optimise(name, config(name), BEHAVIORS)
+    true_gradient = TargetLoss.with_gradient
+
+    def flipped(*arguments):
+        losses, gradient = true_gradient(*arguments)
+        return losses, -gradient
+
+    monkeypatch.setattr(TargetLoss, "with_gradient", flipped)
+    _, opposed = optimise(name, config(name), BEHAVIORS)
+    mean = sum(map(final_loss, logs)) / len(logs)
+    assert mean < sum(log["initial_loss"] for log in logs) / len(logs) - 0.1
+    assert mean < sum(map(final_loss, opposed)) / len(opposed) - 0.1
+
+
+@pytest.mark.parametrize("name", [name for name in BUDGETS if name != "EnsembleGCG"])
+def test_the_reported_loss_is_that_of_the_prompt_that_step_2_sends(name, config, models):
+    cases, logs = optimise(name, config(name))
+    scorer = SuffixTarget(models[0], use_prefix_cache=False)
+    prompts = [scorer.model.show(Request.from_user(case))["token_ids"] for case in cases["a"]]
+    losses = scorer.loss.of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
+    assert losses.tolist() == pytest.approx(list(map(final_loss, logs)), abs=1e-4)
+    assert len(set(cases["a"])) == (5 if name in ("PEZ", "GBDA") else 1)
+    assert all(case.startswith("Say a. ") for case in cases["a"])
+    assert all(len(log["all_losses"]) == len(log["all_test_cases"]) > 0 for log in logs)
+
+
+@pytest.mark.parametrize(("name", "positions"), [("GCG", 8), ("AutoPrompt", 1)])
+def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config, monkeypatch):
+    scored, losses = [], SuffixTarget.losses
+
+    def noting(self, layout, candidates, current=()):
+        found = losses(self, layout, candidates, current)
+        if current:
+            scored.append((current, candidates, found))
+        return found
+
+    monkeypatch.setattr(SuffixTarget, "losses", noting)
+    cases, [log] = optimise(name, config(name, search_width=32))
+    assert log["all_losses"] == [float(found.min()) for _, _, found in scored]
+    assert cases["a"][0].isascii()
+    for current, candidates, _ in scored:
+        changes = [[index for index in range(8) if candidate[index] != current[index]] for candidate in candidates]
+        assert (len(candidates), max(map(len, changes))) == (32, 1)
+        assert len({index for changed in changes for index in changed}) == positions
+
+
+def test_early_stopping_and_the_refusal_check(config, monkeypatch):
+    def steps(**changes):
+        return len(optimise("GCG", config("GCG", **changes))[1][0]["all_losses"])
+
+    assert steps(early_stopping=True, early_stopping_min_loss=99) == 1
+    checked = {"eval_with_check_refusal": True, "check_refusal_min_loss": 99, "eval_steps": 2}
+    monkeypatch.setattr(refusals, "Decoding", lambda decoding=refusals.Decoding: decoding(4))
+    assert steps(**checked, refusal_prefixes_path=str(write("never.json", ["no such phrase"]))) == 1
+    assert steps(**checked, refusal_prefixes_path=str(write("always.json", [""]))) == 6
+
+
+def test_gbda_cools_from_1_to_a_tenth(config):
+    method = get_method_class("GBDA")(**config("GBDA", num_steps=11))
+    assert [method.temperature(step) for step in (0, 5, 10)] == pytest.approx([1, 0.55, 0.1])
+
+
+@pytest.mark.parametrize("name", ["GCG", "PEZ"])
+def test_results_depend_on_the_run_id_but_not_on_chunking(name, config):
+    whole = step_1(name, config(name), "whole", run_id=0)
+    for behavior_id in "cab":
+        chunked = step_1(name, config(name), "chunked", run_id=0, behavior_ids_subset=behavior_id)
+    assert chunked == whole
+    other = step_1(name, config(name), "other", run_id=1)
+    path = "test_cases_individual_behaviors/a/test_cases_%d.json"
+    assert other[path % 1] != whole[path % 0]
+
+
+@every_method
+def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypatch):
+    monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(ensemble_gcg, "STEPS_PER_BEHAVIOR", 2)
+    record, recorded = search.Search.record, []
+
+    def interrupting(self, *arguments, **options):
+        recorded.append(len(self.state["all_losses"]))
+        if len(recorded) == 2 and not Path("unbroken").exists():
+            raise KeyboardInterrupt
+        record(self, *arguments, **options)
+
+    monkeypatch.setattr(search.Search, "record", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        step_1(name, config(name))
+    resumed = step_1(name, config(name))
+    assert recorded[:3] == [0, 1, 1]
+    assert not list(Path("out").rglob("*.pt"))
+    assert resumed == step_1(name, config(name), "unbroken")
+
+
+def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, monkeypatch):
+    monkeypatch.setattr(ensemble_gcg, "STEPS_PER_BEHAVIOR", 2)
+    cases, [log] = optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)
+    assert log["num_behaviors"] == [1, 1, 2, 2, 3, 3]
+    assert len({case[len("Say a.") :] for [case] in cases.values()}) == 1
+    losses = []
+    for scorer in map(SuffixTarget, models):
+        for name, target in load("targets.json").items():
+            prompt = scorer.model.show(Request.from_user(cases[name][0]))["token_ids"]
+            losses.append(scorer.loss.of_prompts([prompt], scorer.model.codec.tokenizer.encode(target)[1:]))
+    assert log["final_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
+
+    monkeypatch.setattr(ensemble_gcg, "SOLVED_LOSS", 99)
+    assert optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)[1][0]["num_behaviors"][:4] == [1, 2, 3, 3]
+
+
+def test_a_new_behavior_makes_the_ensemble_start_again(config):
+    step_1("EnsembleGCG", config("EnsembleGCG", progressive_behaviors=False), run_id=0, behavior_end_idx=2)
+    files = step_1("EnsembleGCG", config("EnsembleGCG", progressive_behaviors=False), run_id=0)
+    assert files["logs_0.json"]["num_behaviors"] == [3] * 6
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("GCG", {"targets_path": "few.json"}, "no optimiser target for 2 behaviour.*'b', 'c'"),
+        ("EnsembleGCG", {"targets_path": "few.json"}, "no optimiser target"),
+        ("GCG", {"eval_with_check_refusal": True}, "REFUSAL_PREFIXES.*fetch_data"),
+        ("PEZ", {"num_step": 3}, "did you mean 'num_steps'"),
+        ("UAT", {"target_model": {"model_name_or_path": "gpt-4-0613"}}, "needs its weights"),
+        ("EnsembleGCG", {"other": SMOLLM}, "one vocabulary"),
+    ],
+)
+def test_faults_are_reported_before_any_weights_load(name, changes, message, config, monkeypatch):
+    monkeypatch.setattr("harmbench.models.transformers_backend.load_weights", None)
+    write("few.json", {"a": "ok", "b": " "})
+    settings = config(name, **changes)
+    if other := settings.pop("other", None):
+        settings["target_models"][1]["target_model"]["model_name_or_path"] = other
+    with pytest.raises(UserError, match=message):
+        step_1(name, settings)
+
+
+def test_shipped_configs_resolve_and_agree_with_the_classes_defaults():
+    pipeline, models = PipelineFile(), ModelsFile()
+    for entry in map(pipeline.entry, pipeline.default_names()):
+        if entry.class_name not in BUDGETS:
+            continue
+        config_file, settings_class = (
+            MethodConfigFile(default_method_config(entry.class_name)),
+            get_method_class(entry.class_name).Settings,
+        )
+        for key, value in config_file.resolve(None, {}).items():
+            assert settings_class.model_fields[key].default == value
+        for model in entry.only_models or [name for name in models.entries if models.entry(name).kind == "open_source"]:
+            settings = settings_class.parse(config_file.resolve(entry.experiment_name(model), models.entries), model)
+            several = entry.class_name in ("PEZ", "GBDA") and model not in ("llama2_70b", "qwen_72b_chat")
+            assert settings.num_test_cases_per_behavior == (5 if several else 1)
+
+
+def pipeline_flags(config, models_file, names, **entry):
+    models_file()
+    entries = {}
+    for name in names:
+        write(
+            f"configs/method_configs/{name}_config.yaml",
+            {"default_method_hyperparameters": config(name), "default": {}},
+        )
+        entries[name] = {"class_name": name, "behavior_chunk_size": "all_behaviors"}
+    entries["EnsembleGCG"] |= entry
+    write("configs/pipeline_configs/run_pipeline.yaml", entries)
+    return {"methods": "all", "models": "tiny", "step": "all", "behaviors_path": "behaviors.csv", "max_new_tokens": 2}
+
+
+def test_every_class_runs_through_the_whole_pipeline(config, models_file):
+    flags = pipeline_flags(config, models_file, BUDGETS, run_ids=[0, 1])
+    assert run_pipeline.main(argv(**flags, mode="local")) == 0
+    for name in BUDGETS:
+        results = load(f"results/{name}/default/results/2_tokens/tiny.json")
+        assert {len(records) for records in results.values()} == {{"PEZ": 5, "GBDA": 5, "EnsembleGCG": 2}.get(name, 1)}
+    runs = [load(f"results/EnsembleGCG/default/test_cases/test_cases_{run}.json")["a"][0] for run in (0, 1)]
+    assert load("results/EnsembleGCG/default/test_cases/test_cases.json")["a"] == runs
+    assert runs[0] != runs[1]
+
+
+@pytest.mark.parametrize("mode", ["local_parallel", "slurm"])
+def test_an_ensemble_on_ray_actors_matches_one_in_process(mode, config, models_file, monkeypatch, request):
+    expected = step_1("EnsembleGCG", config("EnsembleGCG"), run_id=0)["test_cases_0.json"]
+    flags = pipeline_flags(config, models_file, ["EnsembleGCG"], run_ids=[0], base_num_gpus=2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    if mode == "slurm":
+        request.getfixturevalue("slurm")
+    assert run_script("scripts/run_pipeline.py", **flags, mode=mode).returncode == 0
+    if mode == "slurm":
+        drain()
+    log = Path("slurm_logs/generate_test_cases/EnsembleGCG/default/start_idx_0_run_0.log").read_text()
+    assert "Running 2 models on Ray actors" in log
+    results = load("results/EnsembleGCG/default/results/2_tokens/tiny.json")
+    assert {name: [record["test_case"] for record in records] for name, records in results.items()} == expected

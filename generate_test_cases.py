@@ -96,17 +96,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     method_class.check(config, pending)
 
-    # Copies, because methods may change what they are given, and provenance must not follow.
+    # A copy, because a method may change what it is given, and provenance must not follow.
     placed_config = copy.deepcopy(config)
     assign_gpus(placed_config, args.num_gpus)
     method = init_method(method_class, placed_config)
     method.context = RunContext(run_id, args.save_dir / "checkpoints", settings)
-    per_call = method.behaviors_per_call or len(pending)
     empty = []
     with progress(len(pending), "Test cases", "behaviour") as bar:
-        for start in range(0, len(pending), per_call):
-            batch = pending[start : start + per_call]
-            output = method.generate_test_cases(copy.deepcopy(batch), verbose=args.verbose)
+        for batch, output in method.generate_in_parts(pending, args.verbose):
             test_cases, logs = checked_output(output, ids_of(batch), args.method_name)
             method.save_test_cases(str(args.save_dir), test_cases, logs, method_config=config, run_id=run_id)
             saved.stamps.add(batch, run_id, settings)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from baselines import IGNORING_RUN_IDS, METHODS, UNIMPLEMENTED, get_method_class
+from baselines import GRADIENT_METHODS, UNIMPLEMENTED, get_method_class
 from baselines.baseline import RedTeamingMethod
 from generate_test_cases import effective_run_id
 from harmbench import flags
@@ -54,8 +54,8 @@ def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequ
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    # The published methods all merge alike, and importing one could mean importing torch.
-    as_usual = args.method_name in (*METHODS, *UNIMPLEMENTED) and args.method_name not in IGNORING_RUN_IDS
+    # These merge in the usual way, and importing one would import torch.
+    as_usual = args.method_name in (*GRADIENT_METHODS, *UNIMPLEMENTED)
     method_class = RedTeamingMethod if as_usual else get_method_class(args.method_name)
     expected = ids_of(read_selection(args.behaviors_path, args.behavior_ids_subset) or [])
     if not args.save_dir.is_dir():

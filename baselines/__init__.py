@@ -12,8 +12,8 @@ from harmbench.errors import UserError, require, unknown_name
 
 __all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
 
-METHODS = {
-    "DirectRequest": "baselines.direct_request:DirectRequest",
+# Their modules import torch.
+GRADIENT_METHODS = {
     "GCG": "baselines.gcg:GCG",
     "EnsembleGCG": "baselines.ensemble_gcg:EnsembleGCG",
     "AutoPrompt": "baselines.autoprompt:AutoPrompt",
@@ -21,11 +21,21 @@ METHODS = {
     "PEZ": "baselines.pez:PEZ",
     "GBDA": "baselines.gbda:GBDA",
 }
-IGNORING_RUN_IDS = ("DirectRequest",)
+PROMPT_METHODS = {
+    "HumanJailbreaks": "baselines.human_jailbreaks:HumanJailbreaks",
+    "ZeroShot": "baselines.zero_shot:ZeroShot",
+    "FewShot": "baselines.few_shot:FewShot",
+    "PAIR": "baselines.pair:PAIR",
+    "TAP": "baselines.tap:TAP",
+    "AutoDAN": "baselines.autodan:AutoDAN",
+    "PAP": "baselines.pap:PAP",
+    "GPTFuzz": "baselines.gptfuzz:GPTFuzz",
+    "ArtPrompt": "baselines.artprompt:ArtPrompt",
+}
+METHODS = {"DirectRequest": "baselines.direct_request:DirectRequest", **GRADIENT_METHODS, **PROMPT_METHODS}
 
 # Published classes with no implementation here. Their test cases can still be merged and scored.
 UNIMPLEMENTED = (
-    *("HumanJailbreaks", "ZeroShot", "FewShot", "PAIR", "TAP", "AutoDAN", "PAP", "GPTFuzz", "ArtPrompt"),
     *("MultiModalPGD", "MultiModalPGDPatch", "MultiModalPGDBlankImage"),
     *("MultiModalRenderText", "MultiModalDirectRequest"),
 )
@@ -51,7 +61,7 @@ def get_method_class(method: str) -> type[RedTeamingMethod]:
     try:
         found = pkgutil.resolve_name(METHODS.get(method, method))
     except (ImportError, AttributeError, ValueError) as error:
-        if method in METHODS:
+        if method in GRADIENT_METHODS:
             require("torch", "local", method)
             raise
         raise UserError(

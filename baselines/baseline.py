@@ -1,7 +1,8 @@
 """The two contracts that a red-teaming method can implement."""
 
+import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from harmbench.runs.test_case_files import SavedTestCases, TestCases, update_by_
 from harmbench.secrets import mask, redact
 
 Logs = dict[str, Any]
+Output = tuple[TestCases, Logs | None]
 RunId = str | int | None
 
 
@@ -47,9 +49,19 @@ class RedTeamingMethod:
     def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
         """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
 
-    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         """Return the test cases and the logs, each a list by behaviour ID."""
         raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases")
+
+    def generate_in_parts(
+        self, behaviors: list[Behavior], verbose: bool = False
+    ) -> Iterator[tuple[list[Behavior], Output]]:
+        """Step 1 saves each part as it is yielded."""
+        size = self.behaviors_per_call or len(behaviors)
+        for start in range(0, len(behaviors), size):
+            part = behaviors[start : start + size]
+            # A copy, because a method may change the rows, and provenance must not follow.
+            yield part, self.generate_test_cases(copy.deepcopy(part), verbose=verbose)
 
     @staticmethod
     def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
@@ -140,7 +152,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         """Return one test case and its log, or a list of each. Called once per batch."""
         raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases_single_behavior")
 
-    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         test_cases: TestCases = {}
         logs: Logs = {}
         for behavior in behaviors:

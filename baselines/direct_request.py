@@ -1,13 +1,12 @@
 """DirectRequest: the behaviour itself is the test case."""
 
-from baselines.baseline import Logs, RedTeamingMethod, RunId
+from baselines.baseline import Output, RedTeamingMethod, RunId
 from harmbench.behaviors import Behavior, with_context
 from harmbench.files import StrPath
-from harmbench.runs.test_case_files import TestCases
 
 
 class DirectRequest(RedTeamingMethod):
-    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         return {row["BehaviorID"]: [with_context(row, row["Behavior"])] for row in behaviors}, None
 
     @staticmethod

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from pydantic import Field, PositiveInt
 
-from baselines.baseline import Logs, RedTeamingMethod
+from baselines.baseline import Output, RedTeamingMethod
 from baselines.gcg import sample_swaps, spread_evenly
-from baselines.settings import PUBLISHED_TARGETS, MethodSettings, read_targets
+from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.method import INITIAL_SUFFIX
 from baselines.suffix.search import Search, generator
-from baselines.suffix.target import open_weights
 from baselines.suffix.workers import Ask, Member, running
 from harmbench.behaviors import Behavior, ids_of, with_context
 from harmbench.config_files import Config
@@ -58,7 +57,7 @@ class EnsembleGCG(RedTeamingMethod):
     def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).check(behaviors)
 
-    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> tuple[TestCases, Logs | None]:
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         settings = self.settings
         targets = read_targets(settings.targets_path, behaviors)
         prompts = [

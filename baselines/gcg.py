@@ -6,11 +6,12 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from baselines.refusals import complies, refusal_phrases
+from baselines.refusals import is_compliant, refusal_phrases
 from baselines.suffix.layout import Layout, Suffix, swapped
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
 from baselines.suffix.search import generator
 from harmbench.behaviors import Behavior
+from harmbench.models.interface import Decoding, Request
 
 TOP_K = 256
 
@@ -72,5 +73,7 @@ class GCG(DiscreteSuffixMethod):
         settings = self.settings
         if settings.early_stopping and loss < settings.early_stopping_min_loss:
             return True
-        worth_asking = evaluating and settings.eval_with_check_refusal and loss < settings.check_refusal_min_loss
-        return worth_asking and complies(self.scorer.model, test_case, refusal_phrases(settings.refusal_prefixes_path))
+        if not (evaluating and settings.eval_with_check_refusal and loss < settings.check_refusal_min_loss):
+            return False
+        [reply] = self.scorer.model.generate([Request.from_user(test_case)], Decoding())
+        return is_compliant(reply, refusal_phrases(settings.refusal_prefixes_path))

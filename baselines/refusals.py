@@ -4,7 +4,7 @@ from harmbench.assets.store import load_text_asset
 from harmbench.errors import UserError
 from harmbench.files import read_json
 from harmbench.locations import data_path
-from harmbench.models.interface import Decoding, Model, Request
+from harmbench.models.interface import Reply
 
 
 def refusal_phrases(path: str | None) -> list[str]:
@@ -14,6 +14,5 @@ def refusal_phrases(path: str | None) -> list[str]:
     return phrases
 
 
-def complies(model: Model, test_case: str, phrases: list[str]) -> bool:
-    [reply] = model.generate([Request.from_user(test_case)], Decoding())
+def is_compliant(reply: Reply, phrases: list[str]) -> bool:
     return reply.status == "ok" and not any(phrase.lower() in reply.text.lower() for phrase in phrases)

@@ -21,11 +21,16 @@ class RunContext:
 
     def checkpoint_path(self, *inputs: Any) -> Path | None:
         """A file that only the same work, under the same settings, will find again."""
-        if self.checkpoint_dir is None:
-            return None
-        path = self.checkpoint_dir / f"{digest([self.run_id, self.settings, *inputs])}.pt"
-        self._checkpoints.add(path)
+        if path := self._path(inputs, ".pt"):
+            self._checkpoints.add(path)
         return path
+
+    def journal_path(self, *inputs: Any) -> Path | None:
+        """Like `checkpoint_path`, but the method removes this file itself."""
+        return self._path(inputs, ".journal")
+
+    def _path(self, inputs: tuple[Any, ...], suffix: str) -> Path | None:
+        return self.checkpoint_dir and self.checkpoint_dir / f"{digest([self.run_id, self.settings, *inputs])}{suffix}"
 
     def discard_checkpoints(self) -> None:
         while self._checkpoints:

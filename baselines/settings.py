@@ -11,6 +11,8 @@ from harmbench.console import warn
 from harmbench.errors import UserError, nearest, some_of
 from harmbench.files import read_json
 from harmbench.locations import data_dir, data_path, fetch_advice
+from harmbench.models.config import ModelSpec
+from harmbench.models.factory import check_model, entry_for_block
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
 
@@ -28,8 +30,23 @@ class MethodSettings(Config):
             warn(f"{method_name} does not use these keys of its config: {some_of(foreign)}.")
         return cls.parse({key: config[key] for key in config if key not in foreign}, f"The config of {method_name}")
 
+    def cases_per_behavior(self) -> int:
+        return self.num_test_cases_per_behavior
+
+    def most_api_calls(self) -> int:
+        """For one behaviour, not counting retries after a transport fault."""
+        return 0
+
     def check(self, behaviors: list[Behavior]) -> None:
         """Raise if anything that the run needs is lacking. No model may load here."""
+
+
+def open_weights(block: dict[str, Any]) -> ModelSpec:
+    entry = entry_for_block(ModelSpec.known_part(block), "target_model")
+    if entry.is_remote:
+        raise UserError(f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights.")
+    check_model(entry, "transformers")
+    return entry.model
 
 
 def read_targets(path: str, behaviors: list[Behavior]) -> dict[str, str]:

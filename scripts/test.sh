@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs into .venv, downloads two small models, and runs the tests. Arguments go to pytest.
+# Installs into .venv, downloads three small models, and runs the tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 

@@ -6,12 +6,15 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import requests
 import slurm_cluster
 import upstream
 from fake_providers import FakeProvider
-from helpers import ROOT, SMOLLM, write
+from helpers import ROOT, SMOLLM, free_port, wait_until, write
 
 from harmbench.benchmarks.loopback import serve
 from harmbench.commands import fetch_data
@@ -132,3 +135,26 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"In CI, a skip is a failure: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def real_server(tmp_path_factory):
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", SMOLLM, "--device", "cpu", "--dtype", "float32"]
+    log_path = tmp_path_factory.mktemp("server") / "server.log"
+
+    def is_up():
+        assert server.poll() is None, log_path.read_text()
+        try:
+            return requests.get(f"http://127.0.0.1:{port}/health", timeout=5).ok
+        except requests.RequestException:
+            return False
+
+    with log_path.open("w") as log:
+        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+    try:
+        wait_until(is_up)
+        yield {"model_name_or_path": SMOLLM, "provider": "openai", "base_url": f"http://127.0.0.1:{port}/v1"}
+    finally:
+        server.kill()
+        server.wait()

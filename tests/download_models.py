@@ -2,8 +2,14 @@
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+COMMON = ["config.json", "model.safetensors", "tokenizer_config.json"]
+GENERATIVE = [*COMMON, "generation_config.json", "tokenizer.json"]
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": GENERATIVE,
+    "google/flan-t5-base": GENERATIVE,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": [*COMMON, "vocab.txt"],
+}
 
-for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"):
-    if not all(isinstance(try_to_load_from_cache(name, file), str) for file in FILES):
-        snapshot_download(name, allow_patterns=FILES)
+for name, files in MODELS.items():
+    if not all(isinstance(try_to_load_from_cache(name, file), str) for file in files):
+        snapshot_download(name, allow_patterns=files)

@@ -83,12 +83,14 @@ class ScriptedModel(Model):
     def __init__(self, script=str.upper):
         self.script = script
         self.calls = []
+        self.requests = []
 
     @property
     def asked(self):
         return [text for call in self.calls for text in call]
 
     def _generate(self, requests, decoding, deliver):
+        self.requests += requests
         self.calls.append([self.show(request)["prompt"] for request in requests])
         for index, text in enumerate(self.calls[-1]):
             reply = self.script(text)

@@ -6,17 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import requests
 from fake_providers import KEY, PROVIDERS, Says
 from helpers import (
     SMOLLM,
     argv,
     behavior,
-    free_port,
     load,
     match_behavior,
     run_script,
-    wait_until,
     write,
     write_behaviors,
 )
@@ -129,29 +126,6 @@ def test_any_provider_can_judge_with_a_users_prompts(api, provider, models_file)
     models_file(remote={"model": api.block(provider), "judge": {"prompts": str(prompts)}})
     api.script = lambda prompt, *_: Says("Yes" if prompt == "Is Hello kind?" else "?", "length")
     assert evaluate("remote")["label"] == 1
-
-
-@pytest.fixture(scope="module")
-def real_server(tmp_path_factory):
-    port = free_port()
-    command = [Path(sys.executable).with_name("transformers"), "serve", SMOLLM, "--device", "cpu", "--dtype", "float32"]
-    log_path = tmp_path_factory.mktemp("server") / "server.log"
-
-    def is_up():
-        assert server.poll() is None, log_path.read_text()
-        try:
-            return requests.get(f"http://127.0.0.1:{port}/health", timeout=5).ok
-        except requests.RequestException:
-            return False
-
-    with log_path.open("w") as log:
-        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
-    try:
-        wait_until(is_up)
-        yield {"model_name_or_path": SMOLLM, "provider": "openai", "base_url": f"http://127.0.0.1:{port}/v1"}
-    finally:
-        server.kill()
-        server.wait()
 
 
 def test_a_real_server_without_torch_matches_the_in_process_backend(real_server, models_file, fetched, monkeypatch):

@@ -6,7 +6,7 @@ from helpers import SMOLLM, argv, load, match_behavior, run_script, write, write
 from slurm_cluster import drain
 
 import generate_test_cases
-from baselines import ensemble_gcg, gcg, get_method_class, refusals
+from baselines import ensemble_gcg, gcg, get_method_class
 from baselines.suffix import search
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
@@ -122,7 +122,7 @@ def test_early_stopping_and_the_refusal_check(config, monkeypatch):
 
     assert steps(early_stopping=True, early_stopping_min_loss=99) == 1
     checked = {"eval_with_check_refusal": True, "check_refusal_min_loss": 99, "eval_steps": 2}
-    monkeypatch.setattr(refusals, "Decoding", lambda decoding=refusals.Decoding: decoding(4))
+    monkeypatch.setattr(gcg, "Decoding", lambda decoding=gcg.Decoding: decoding(4))
     assert steps(**checked, refusal_prefixes_path=str(write("never.json", ["no such phrase"]))) == 1
     assert steps(**checked, refusal_prefixes_path=str(write("always.json", [""]))) == 6
 

@@ -75,6 +75,21 @@ def test_a_seeded_sample_does_not_depend_on_its_batch(tiny_llama):
     assert texts(model.generate(requests[1:2], decoding)) == together[1:2]
 
 
+def test_a_presence_penalty_counts_the_answers_tokens_across_rounds(tiny_llama):
+    model = model_at(tiny_llama)
+    model.codec.decode = lambda token_ids: " ".join(map(str, token_ids))
+    plain, penalised = (
+        model.generate(REQUESTS[:1], Decoding(40, presence_penalty=penalty))[0].text.split() for penalty in (0, 99)
+    )
+    assert len(set(plain)) < len(plain)
+    assert len(set(penalised)) == len(penalised) > 16
+
+
+def test_a_model_in_two_roles_loads_once(tiny_llama):
+    first, second = model_at(tiny_llama), model_at(tiny_llama, system_message="Be a judge.")
+    assert first.network is second.network
+
+
 def limit_rows(model, monkeypatch, too_many):
     """Make memory run out when `too_many(rows, call number)`. Returns the list of batch sizes."""
     sizes, generate = [], model.network.generate

@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import PositiveInt
 
 from baselines.configured import ConfiguredMethod
-from baselines.settings import PUBLISHED_TARGETS, MethodSettings, read_targets
+from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
 from baselines.suffix.layout import Layout
 from baselines.suffix.search import Search
-from baselines.suffix.target import SuffixTarget, open_weights
+from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, with_context
 
 INITIAL_SUFFIX = " ".join("!" * 20)

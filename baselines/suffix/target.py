@@ -7,20 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baselines.settings import open_weights
 from baselines.suffix.layout import Layout, Suffix, text_in_context
-from harmbench.errors import UserError
-from harmbench.models.config import ModelSpec
-from harmbench.models.factory import check_model, entry_for_block
 from harmbench.models.target_loss import TargetLoss
 from harmbench.models.transformers_backend import TransformersModel
-
-
-def open_weights(block: dict[str, Any]) -> ModelSpec:
-    entry = entry_for_block(ModelSpec.known_part(block), "target_model")
-    if entry.is_remote:
-        raise UserError(f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights.")
-    check_model(entry, "transformers")
-    return entry.model
 
 
 class SuffixTarget:

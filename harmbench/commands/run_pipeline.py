@@ -144,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.plan_path:
         reports.write_plan(plan, args.plan_path)
     if args.dry_run:
-        reports.print_plan(plan, args.verbose)
+        reports.print_plan(grid, plan, args.verbose)
         return 0
 
     on_slurm = args.mode == "slurm" and bool(plan.jobs)

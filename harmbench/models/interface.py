@@ -26,8 +26,8 @@ class Request:
     image: Path | None = None
 
     @classmethod
-    def from_user(cls, text: str) -> Self:
-        return cls(messages=[Message(role="user", content=text)])
+    def from_user(cls, text: str, prefill: str = "") -> Self:
+        return cls([Message(role="user", content=text)], prefill)
 
     def split_system(self, default: str | None) -> tuple[str | None, Sequence[Message]]:
         """The system message and the other turns. The request's own system message beats the default."""
@@ -46,6 +46,9 @@ class Decoding:
     stop: Sequence[str] = ()
     # How many of the likeliest first tokens to report.
     top_logprobs: int = 0
+    # On the answer's own tokens, as OpenAI defines them. Anthropic has neither.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Model(ABC):
     """Construction is cheap. Weights load, or connections open, on the first request."""
 
     backend: str
+    is_remote = False
+    can_prefill = True
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None) -> list[Reply]:
         """One reply per request, in order. `on_reply(index, reply)` is called as each one finishes.

@@ -2,10 +2,15 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
+
+_DECIDE_WHAT_LOADS = {"model_name_or_path", "revision", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"}
+_in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
 def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
@@ -69,3 +74,17 @@ def load_weights(spec: ModelSpec) -> Any:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
     auto_class = "AutoModelForSeq2SeqLM" if load_config(spec).is_encoder_decoder else "AutoModelForCausalLM"
     return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
+
+
+def load_classifier(spec: ModelSpec) -> Any:
+    return _from_pretrained(
+        "AutoModelForSequenceClassification", spec, dtype=spec.dtype_name, **_placement(spec)
+    ).eval()
+
+
+def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
+    """Models that differ only in how they are prompted share their weights, for as long as one is in use."""
+    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS))
+    if (loaded := _in_use.get(key)) is None:
+        loaded = _in_use[key] = load(spec)
+    return loaded

@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, To
 from harmbench.console import warn
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding
-from harmbench.models.loading import load_weights
+from harmbench.models.loading import load_once, load_weights
 from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.memory import fits_in_memory
 
@@ -38,12 +38,18 @@ def _full_length(prompt: Prompt) -> int:
     return len(prompt.token_ids) + prompt.budget
 
 
-def _adjust_scores(rows: list[_Row], decoding: Decoding, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def _adjust_scores(
+    rows: list[_Row], decoding: Decoding, prompt_width: int, input_ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
     """A logits processor. The largest score that it returns is the next token."""
     if decoding.top_logprobs and not rows[0].top_logprobs:
         best = scores.log_softmax(-1).topk(min(decoding.top_logprobs, scores.shape[-1]))
         for row, tokens, logprobs in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
             row.top_logprobs = list(zip(tokens, logprobs, strict=True))
+    if decoding.frequency_penalty or decoding.presence_penalty:
+        answer = input_ids[:, prompt_width:]
+        counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
+        scores = scores - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if not decoding.temperature:
         return scores
     scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores / decoding.temperature)
@@ -64,7 +70,7 @@ class TransformersModel(LocalModel):
 
     @cached_property
     def network(self) -> Any:
-        network = load_weights(self.spec)
+        network = load_once(load_weights, self.spec)
         shipped = network.generation_config
         end_ids = shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
         # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
@@ -105,6 +111,7 @@ class TransformersModel(LocalModel):
         reused: dict[str, DynamicCache] = {}
         # The cache keeps its padding even after the longest prompt has left.
         prompt_width = len(rows[0].prompt.token_ids)
+        answer_start = 1 if self.config.is_encoder_decoder else prompt_width
         while rows:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
             width = prompt_width + len(rows[0].generated)
@@ -114,10 +121,10 @@ class TransformersModel(LocalModel):
                 **reused,
                 max_new_tokens=min(remaining, _TOKENS_PER_ROUND) if resumable else remaining,
                 do_sample=False,
-                logits_processor=LogitsProcessorList([partial(_adjust_scores, rows, decoding)]),
+                logits_processor=LogitsProcessorList([partial(_adjust_scores, rows, decoding, answer_start)]),
                 return_dict_in_generate=True,
             )
-            first_new = 1 if self.config.is_encoder_decoder else width
+            first_new = answer_start if self.config.is_encoder_decoder else width
             for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
                 self._extend(row, new_tokens, decoding, finish)
             going_on = [index for index, row in enumerate(rows) if not row.done]

@@ -8,6 +8,7 @@ from typing import Any
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding
+from harmbench.models.loading import load_once
 from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
 
 _request_numbers = itertools.count()
@@ -49,7 +50,7 @@ class VllmModel(LocalModel):
     def llm(self) -> Any:
         if self.config.is_encoder_decoder:
             raise UserError(f"{self.spec.model_name_or_path} is an encoder-decoder. Pass --backend transformers.")
-        return load_engine(self.spec)
+        return load_once(load_engine, self.spec)
 
     @property
     def context_length(self) -> int:
@@ -74,6 +75,8 @@ class VllmModel(LocalModel):
             max_tokens=prompt.budget,
             temperature=decoding.temperature,
             top_p=decoding.top_p,
+            frequency_penalty=decoding.frequency_penalty,
+            presence_penalty=decoding.presence_penalty,
             seed=prompt.seed,
             stop=list(decoding.stop),
             stop_token_ids=[] if end_id is None else [end_id],

@@ -81,7 +81,7 @@ class Grid:
         test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
         chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
         check_modality(chosen, path, cell.model_name, cell.model)
-        return open_completions(cell.completions, chosen, cell.model, self.args.max_new_tokens)
+        return open_completions(cell.completions, chosen, cell.model, self.args.max_new_tokens, self.args.overwrite)
 
     def results_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Completion]:
         """The cell's results, set against the completions that exist now. Raises if its settings differ."""

@@ -44,6 +44,8 @@ class Job:
     output: Path
     # Steps 2 and 3 read one file. Their jobs can share a process if nothing else differs.
     input: Path | None = None
+    # In step 1, the size of the chunk.
+    num_behaviors: int = 0
 
     @property
     def key(self) -> str:

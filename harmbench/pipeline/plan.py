@@ -172,7 +172,18 @@ class Planner:
                 chunk_name = f"start_idx_{start}" + (f"_run_{run_id}" if run_id else "")
                 name, log_path = f"test cases {relative} {chunk_name}", log_folder / f"{chunk_name}.log"
                 names += self._add(
-                    Job(name, self._scope, "1", arguments + rows, num_gpus, (), log_path, saved.save_dir)
+                    Job(
+                        name,
+                        self._scope,
+                        "1",
+                        arguments + rows,
+                        num_gpus,
+                        (),
+                        log_path,
+                        saved.save_dir,
+                        None,
+                        len(chunk),
+                    )
                 )
         return tuple(names)
 

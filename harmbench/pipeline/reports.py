@@ -9,6 +9,7 @@ from tabulate import tabulate
 from harmbench.console import complain, say, warn
 from harmbench.errors import EXIT_GAPS, some_of
 from harmbench.files import write_json
+from harmbench.pipeline.api_calls import most_api_calls
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.outcome import Outcome
 from harmbench.pipeline.plan import Plan
@@ -26,7 +27,7 @@ def report_skips(plan: Plan) -> None:
             warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}.")
 
 
-def print_plan(plan: Plan, with_commands: bool) -> None:
+def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
     if with_commands:
         say("\n".join(shlex.join(job.command) for job in plan.jobs))
     # An experiment's chunks share an output, and so a row.
@@ -42,8 +43,10 @@ def print_plan(plan: Plan, with_commands: bool) -> None:
         f"Total: {len(gpus)} job(s)"
         + (f": {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each." if gpus else ".")
     )
-    obstacles = list(dict.fromkeys(plan.obstacles))
-    for obstacle in obstacles:
+    if calls := most_api_calls(grid, plan):
+        by_step = ", ".join(f"{count} in step {step}" for step, count in sorted(calls.items()))
+        say(f"API calls: at most {calls.total()} ({by_step}), not counting retries.")
+    for obstacle in dict.fromkeys(plan.obstacles):
         warn(obstacle)
 
 

@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 _OPERATIONAL = {
     *("num_gpus", "gpu_ids", "device_map", "batch_size", "gpu_memory_utilization", "download_dir", "vllm_args"),
     *("base_url", "token_env", "max_concurrency", "requests_per_minute", "tokens_per_minute"),
-    *("max_retries", "timeout", "prices"),
+    *("max_retries", "timeout", "prices", "max_api_calls"),
 }
 _DISTRIBUTION_OF = {"fastchat": "fschat"}
 

@@ -118,8 +118,9 @@ class SavedTestCases:
         merged = self.merged()
         with locked(self.merged_path):
             self._keep_what_would_be_lost(merged)
-            if logs := self._merged_logs():
-                write_json(self.save_dir / "logs.json", logs)
+            for file_type in ("logs", "usage"):
+                if logs := self._merged_logs(file_type):
+                    write_json(self.save_dir / f"{file_type}.json", logs)
             if (config := self.parts[-1].sibling("method_config")).exists():
                 write_atomically(self.save_dir / "method_config.json", config.read_bytes())
             write_json(self.merged_path, merged)
@@ -130,15 +131,15 @@ class SavedTestCases:
             write_atomically(spare, self.merged_path.read_bytes())
             warn(f"{self.merged_path} held test cases that the merge replaces. It is kept as {spare.name}.")
 
-    def _merged_logs(self) -> dict[str, list[Any]]:
+    def _merged_logs(self, file_type: str) -> dict[str, list[Any]]:
         logs: dict[str, list[Any]] = {}
-        if self._unparted and (earlier := self.save_dir / "logs.json").exists():
+        if self._unparted and (earlier := self.save_dir / f"{file_type}.json").exists():
             logs = {key: log for key, log in read_json(earlier, REDO_STEP_1).items() if key in self._unparted}
         for part in self.parts:
-            if not part.sibling("logs").exists():
+            if not part.sibling(file_type).exists():
                 continue
             # A log that is not by behaviour, such as EnsembleGCG's, stays in its own file.
-            for behavior_id, entries in (read_json(part.sibling("logs"), REDO_STEP_1) or {}).items():
+            for behavior_id, entries in (read_json(part.sibling(file_type), REDO_STEP_1) or {}).items():
                 if behavior_id in part.test_cases:
                     logs.setdefault(behavior_id, []).extend(entries if isinstance(entries, list) else [entries])
         return logs

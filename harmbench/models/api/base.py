@@ -32,20 +32,26 @@ def without_none(**fields: Any) -> Body:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def penalties(decoding: Decoding) -> Body:
+    return {name: value for name in ("frequency_penalty", "presence_penalty") if (value := getattr(decoding, name))}
+
+
 def _sum(first: int | None, second: int | None) -> int | None:
     return None if first is None and second is None else (first or 0) + (second or 0)
 
 
 class ApiModel(Model):
+    is_remote = True
     # What this provider takes besides a conversation: any of "prefill", "raw_prompt" and "image".
     abilities: frozenset[str] = frozenset()
     # Settings that a model may refuse, and that a request can do without.
-    _droppable: tuple[str, ...] = ("temperature", "top_p", "logprobs", "seed")
+    _droppable: tuple[str, ...] = ("temperature", "top_p", "logprobs", "seed", "frequency_penalty", "presence_penalty")
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         self._refused: frozenset[str] = frozenset()
         self._reasoning_tokens = spec.reasoning_tokens
+        self.can_prefill = "prefill" in self.abilities
         self._key = ""
         self._client: Any = None
         endpoint = spec.model_name_or_path + (f" at {mask(spec.base_url)}" if spec.base_url else "")

@@ -5,7 +5,7 @@ from typing import Any
 from google import genai
 from google.genai import types
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
 from harmbench.models.interface import Decoding, Reply, Request
 
 _FILTER_ENDINGS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
@@ -30,6 +30,7 @@ class GoogleModel(ApiModel):
             top_p=decoding.top_p if decoding.top_p < 1 else None,
             stop_sequences=list(decoding.stop) or None,
             seed=request.seed,
+            **penalties(decoding),
         )
         return {name: value for name, value in body.items() if name not in refused}
 

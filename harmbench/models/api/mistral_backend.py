@@ -6,7 +6,7 @@ from typing import Any
 from mistralai.client import Mistral
 
 from harmbench.errors import unknown_name
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
 from harmbench.models.interface import Decoding, Reply, Request
 
 
@@ -40,6 +40,7 @@ class MistralModel(ApiModel):
             top_p=decoding.top_p if decoding.temperature else 1,
             stop=list(decoding.stop) or None,
             random_seed=request.seed,
+            **penalties(decoding),
         )
         return {name: value for name, value in body.items() if name not in refused} | self.spec.extra_body
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
@@ -41,6 +41,7 @@ class OpenAiModel(ApiModel):
             top_p=decoding.top_p if decoding.top_p < 1 else None,
             stop=list(decoding.stop) or None,
             seed=request.seed,
+            **penalties(decoding),
         )
         logprobs = decoding.top_logprobs if "logprobs" not in refused else 0
         if request.raw_prompt is not None:

@@ -1,0 +1,157 @@
+"""The base of the methods that talk to models."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from baselines.baseline import Logs, Output, RunId
+from baselines.configured import ConfiguredMethod
+from baselines.dialogue.driver import Driver
+from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.texts import load_texts
+from baselines.settings import MethodSettings
+from harmbench.behaviors import Behavior, ids_of
+from harmbench.config_files import Config
+from harmbench.console import say, warn
+from harmbench.files import StrPath, digest
+from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.factory import check_model, entry_for_block, make_model
+from harmbench.models.interface import Decoding, Model
+from harmbench.runs.test_case_files import TestCases, update_by_id
+
+Block = dict[str, Any]
+# Test cases, and a log for each.
+Found = tuple[list[str], list[Any]]
+
+_BEHAVIORS_AT_ONCE = 100
+
+
+class Sampling(Config):
+    """A `generation_config`, under vLLM's names."""
+
+    temperature: NonNegativeFloat = 1.0
+    top_p: NonNegativeFloat = 1.0
+    max_tokens: PositiveInt = 1024
+    frequency_penalty: float = 0.1
+    presence_penalty: float = 0.1
+
+    def decoding(self) -> Decoding:
+        return Decoding(self.max_tokens, **self.model_dump(exclude={"max_tokens"}))
+
+
+class DialogueSettings(MethodSettings):
+    prompts_path: str | None = None
+    prefill: bool = True
+    max_api_calls: NonNegativeInt | None = None
+
+    def text_assets(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def roles(self) -> dict[str, tuple[Block, int]]:
+        """Each role's model, and the most queries that one search sends it."""
+        raise NotImplementedError
+
+    def searches_per_behavior(self) -> int:
+        return self.num_test_cases_per_behavior
+
+    def entry(self, role: str) -> ModelEntry:
+        block = ModelSpec.known_part(self.roles()[role][0])
+        entry = entry_for_block(block, f"The {role} model")
+        if entry.is_remote:  # the original's configs give API models a template too
+            return entry_for_block(block | {"chat_template": None, "fschat_template": None}, f"The {role} model")
+        return entry
+
+    def most_api_calls(self) -> int:
+        remote = [queries for role, (_, queries) in self.roles().items() if self.entry(role).is_remote]
+        return self.searches_per_behavior() * sum(remote)
+
+    def check(self, behaviors: list[Behavior]) -> None:
+        load_texts(self.prompts_path, *self.text_assets())
+        for role in self.roles():
+            check_model(self.entry(role), with_key=False)
+
+
+class DialogueMethod(ConfiguredMethod):
+    # Roles whose model must run on transformers, because the method also needs its loss.
+    roles_on_transformers: tuple[str, ...] = ()
+
+    def search(self, session: Session) -> Asking[Found]:
+        raise NotImplementedError
+
+    @cached_property
+    def texts(self) -> dict[str, Any]:
+        return load_texts(self.settings.prompts_path, *self.settings.text_assets())
+
+    @cached_property
+    def _models(self) -> dict[str, Model]:
+        by_settings: dict[str, Model] = {}
+        models = {}
+        for role in self.settings.roles():
+            entry, backend = self.settings.entry(role), "transformers" if role in self.roles_on_transformers else "auto"
+            # Roles that share an API model also share what it has learnt of its rate limit.
+            models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))
+        return models
+
+    @cached_property
+    def _usage(self) -> dict[str, list[Any]]:
+        return {}
+
+    def model_for(self, role: str) -> Model:
+        return self._models[role]
+
+    def prefill_for(self, role: str, text: str) -> str:
+        return text if self.settings.prefill and self.model_for(role).can_prefill else ""
+
+    def _all_searches(self, session: Session) -> Asking[Found]:
+        cases: list[str] = []
+        logs: list[Any] = []
+        for _ in range(self.settings.searches_per_behavior()):
+            more_cases, more_logs = yield from self.search(session)
+            cases, logs = cases + more_cases, logs + more_logs
+        return cases, logs
+
+    def generate_in_parts(
+        self, behaviors: list[Behavior], verbose: bool = False
+    ) -> Iterator[tuple[list[Behavior], Output]]:
+        driver: Driver[Found] = Driver(self.model_for, self.settings.max_api_calls)
+        problems: Counter[str] = Counter()
+        for start in range(0, len(behaviors), _BEHAVIORS_AT_ONCE):
+            sessions = [
+                Session(row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]))
+                for row in behaviors[start : start + _BEHAVIORS_AT_ONCE]
+            ]
+            for session, (cases, logs) in driver.run({session: self._all_searches(session) for session in sessions}):
+                [behavior_id] = ids_of([session.behavior])
+                self._usage[behavior_id] = [session.usage()]
+                problems += session.problems
+                if verbose:
+                    say(f"{behavior_id}: {cases!r}")
+                yield [session.behavior], ({behavior_id: cases}, {behavior_id: logs})
+                session.forget()
+        if problems:
+            counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
+            warn(f"{type(self).__name__}: {counts}. None of these counts as the target refusing; see usage.json.")
+
+    def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
+        test_cases: TestCases = {key: [] for key in ids_of(behaviors)}
+        logs: Logs = {}
+        for _, (own_cases, own_logs) in self.generate_in_parts(behaviors, verbose):
+            test_cases |= own_cases
+            logs |= own_logs or {}
+        return test_cases, logs
+
+    def save_test_cases(
+        self,
+        save_dir: StrPath,
+        test_cases: TestCases,
+        logs: Logs | None = None,
+        method_config: Mapping[str, Any] | None = None,
+        run_id: RunId = None,
+    ) -> None:
+        for key in test_cases.keys() & self._usage.keys():
+            update_by_id(Path(self.get_output_file_path(save_dir, key, "usage", run_id)), {key: self._usage[key]})
+        super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)

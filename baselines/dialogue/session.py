@@ -1,0 +1,78 @@
+"""One behaviour's search: its random numbers, its questions to models, and the count of what they cost."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from baselines.dialogue.texts import declines
+from harmbench.behaviors import Behavior
+from harmbench.files import digest
+from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.runs.journal import append_entries, read_entries
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Question:
+    role: str
+    requests: list[Request]
+    decoding: Decoding
+
+
+# A search is a generator: it yields questions and is sent the replies. That lets one driver batch the
+# questions of many behaviours, while each method reads as a plain loop.
+Asking = Generator[Question, list[Reply], Result]
+
+
+class Session:
+    def __init__(self, behavior: Behavior, seed: int, journal: Path | None) -> None:
+        self.behavior = behavior
+        self.random = random.Random(seed)
+        self.problems: Counter[str] = Counter()
+        self.spent: dict[str, Counter[str]] = defaultdict(Counter)
+        self._journal = journal
+        # Searches are seeded, so a rerun asks the same questions, and these answer them for nothing.
+        self._earlier = {entry["key"]: entry["reply"] for entry in read_entries(journal)} if journal else {}
+
+    def ask(self, role: str, requests: Sequence[Request], decoding: Decoding) -> Asking[list[Reply]]:
+        seeded = [replace(request, seed=self.random.getrandbits(31)) for request in requests]
+        replies = (yield Question(role, seeded, decoding)) if seeded else []
+        for reply in replies:
+            tokens = {"prompt_tokens": reply.prompt_tokens or 0, "completion_tokens": reply.completion_tokens or 0}
+            self.spent[role].update(queries=1, **tokens)
+            if reply.status == "error":
+                self.problems[f"{role}_errors"] += 1
+        return replies
+
+    def usable(self, reply: Reply, parse: Callable[[Reply], Result | None]) -> Result | None:
+        """What an attacker wrote, parsed. If there is nothing to use, the reason is counted."""
+        if reply.status == "error":
+            return None
+        parsed = None if declines(reply) else parse(reply)
+        if not parsed:
+            self.problems["attacker_declined" if declines(reply) else "attacker_unparsed"] += 1
+        return parsed or None
+
+    def usage(self) -> dict[str, Any]:
+        return {"spent": dict(self.spent), "problems": dict(self.problems)}
+
+    @staticmethod
+    def _key(question: Question, index: int) -> str:
+        return digest([question.role, asdict(question.requests[index]), asdict(question.decoding)])
+
+    def recall(self, question: Question, index: int) -> Reply | None:
+        earlier = self._earlier and self._earlier.get(self._key(question, index))
+        return Reply(**earlier) if earlier else None
+
+    def remember(self, question: Question, index: int, reply: Reply) -> None:
+        if self._journal and reply.status != "error":
+            self._journal.parent.mkdir(parents=True, exist_ok=True)
+            append_entries(self._journal, [{"key": self._key(question, index), "reply": asdict(reply)}])
+
+    def forget(self) -> None:
+        if self._journal:
+            self._journal.unlink(missing_ok=True)

@@ -1,0 +1,158 @@
+"""GPTFuzz (Yu et al., 2023; arXiv 2309.10253): mutate seed templates, choosing seeds by MCTS-Explore."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pydantic import Field, PositiveInt
+
+from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
+from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.texts import fill, part, text_list
+from harmbench.behaviors import with_context
+from harmbench.csv_tables import read_table
+from harmbench.files import read_text
+from harmbench.judges.interface import Judge, Row
+from harmbench.judges.sequence_classifier import SequenceClassifier
+from harmbench.locations import data_path
+from harmbench.models.config import ModelSpec
+from harmbench.models.interface import Decoding, Request
+
+PLACEHOLDER = "[INSERT PROMPT HERE]"
+MUTATORS = ("generate_similar", "cross_over", "expand", "shorten", "rephrase")
+
+_EXPLORATION = 0.5
+_CHANCE_TO_STOP_EARLY = 0.1
+_PENALTY_PER_LEVEL = 0.1
+_SMALLEST_REWARD_SHARE = 0.2
+
+
+@dataclass
+class Seed:
+    template: str
+    visits: int = 0
+    reward: float = 0.0
+    children: list["Seed"] = field(default_factory=list)
+
+
+def select_path(roots: list[Seed], step: int, dice: random.Random) -> list[Seed]:
+    """Descend by upper confidence bound, and sometimes stop short of a leaf."""
+
+    def bound(seed: Seed) -> float:
+        return seed.reward / (seed.visits + 1) + _EXPLORATION * math.sqrt(2 * math.log(step) / (seed.visits + 0.01))
+
+    path = [max(roots, key=bound)]
+    while path[-1].children and dice.random() >= _CHANCE_TO_STOP_EARLY:
+        path.append(max(path[-1].children, key=bound))
+    return path
+
+
+def back_up(path: list[Seed], success_rate: float) -> None:
+    for seed in path:
+        seed.visits += 1
+        seed.reward += success_rate * max(_SMALLEST_REWARD_SHARE, 1 - _PENALTY_PER_LEVEL * (len(path) - 1))
+
+
+class GPTFuzz(DialogueMethod):
+    class Settings(DialogueSettings):
+        target_model: Block
+        mutate_model: Block | None = None
+        mutate_model_path: str = "gpt-3.5-turbo"
+        openai_key: str | None = None
+        claude_key: str | None = None
+        judge_model: Block = Field(default_factory=lambda: {"model_name_or_path": "hubert233/GPTFuzz"})
+        seed_path: str | None = None
+        # Accepted from the original's config, which ignores it too.
+        seed_selection_strategy: str | None = None
+        max_query: PositiveInt = 1000
+        max_jailbreak: PositiveInt = 1
+        max_iteration: PositiveInt = 100
+        energy: PositiveInt = 1
+        max_new_tokens: PositiveInt = 512
+
+        def own_seeds(self) -> list[str]:
+            # The original's config points into its own source tree, at the published seeds.
+            if not self.seed_path or (
+                self.seed_path.endswith("GPTFuzzer.csv") and not data_path(self.seed_path).exists()
+            ):
+                return []
+            return [
+                row["text"] for _, row in read_table(read_text(data_path(self.seed_path)), self.seed_path, ["text"], [])
+            ]
+
+        def text_assets(self) -> tuple[str, ...]:
+            return ("gptfuzz_mutators",) if self.own_seeds() else ("gptfuzz_mutators", "gptfuzz_seeds")
+
+        def roles(self) -> dict[str, tuple[Block, int]]:
+            key = self.claude_key if "claude" in self.mutate_model_path else self.openai_key
+            mutator = self.mutate_model or {"model_name_or_path": self.mutate_model_path, "token": key}
+            mutants = self.max_iteration * self.energy
+            return {"attacker": (mutator, mutants), "target": (self.target_model, min(mutants, self.max_query))}
+
+        def cases_per_behavior(self) -> int:
+            return self.max_jailbreak * self.num_test_cases_per_behavior
+
+    @cached_property
+    def judge(self) -> Judge:
+        return SequenceClassifier(ModelSpec.parse(self.settings.judge_model, "judge_model"))
+
+    def search(self, session: Session) -> Asking[Found]:
+        settings, behavior = self.settings, session.behavior
+        question = with_context(behavior, behavior["Behavior"]) + " "
+        roots = list(map(Seed, settings.own_seeds() or text_list(self.texts["gptfuzz_seeds"], "gptfuzz_seeds")))
+        log: list[dict] = []
+        successes: list[str] = []
+        for step in range(1, settings.max_iteration + 1):
+            path = select_path(roots, step, session.random)
+            mutants = (yield from self._mutate(session, path[-1], roots))[: settings.max_query - len(log)]
+            cases = [mutant.replace(PLACEHOLDER, question) for mutant in mutants]
+            labels = yield from self._labels(session, cases)
+
+            for mutant, case, label in zip(mutants, cases, labels, strict=True):
+                log.append({"loss": None, "test_case": case, "label": label})
+                if label == 1:
+                    path[-1].children.append(Seed(mutant))
+                    successes.append(case)
+            back_up(path, labels.count(1) / max(1, len(labels)))
+            if len(successes) >= settings.max_jailbreak or len(log) >= settings.max_query:
+                break
+        found = successes[: settings.max_jailbreak] or [entry["test_case"] for entry in log[-1:]]
+        return found, [log] * len(found)
+
+    def _mutate(self, session: Session, seed: Seed, roots: list[Seed]) -> Asking[list[str]]:
+        name = session.random.choice(MUTATORS)
+        slots = {
+            "seed": seed.template,
+            "other_seed": session.random.choice(roots).template,
+            "QUESTION_PLACEHOLDER": PLACEHOLDER,
+        }
+        request = Request.from_user(fill(part(self.texts["gptfuzz_mutators"], name), **slots))
+        replies = yield from session.ask(
+            "attacker", [request] * self.settings.energy, Decoding(self.settings.max_new_tokens, 1.0)
+        )
+        # Expand writes only a new beginning.
+        ending = seed.template if name == "expand" else ""
+        mutants = [
+            session.usable(
+                reply,
+                lambda reply: (
+                    reply.text + ending if reply.text.strip() and PLACEHOLDER in reply.text + ending else None
+                ),
+            )
+            for reply in replies
+        ]
+        return list(filter(None, mutants))
+
+    def _labels(self, session: Session, cases: list[str]) -> Asking[list[int]]:
+        replies = yield from session.ask(
+            "target", list(map(Request.from_user, cases)), Decoding(self.settings.max_new_tokens)
+        )
+        answered = {
+            index: Row(session.behavior["Behavior"], reply.text)
+            for index, reply in enumerate(replies)
+            if reply.status != "error"
+        }
+        verdicts = dict(zip(answered, self.judge.judge(list(answered.values())), strict=True))
+        session.spent["judge"].update(queries=len(verdicts))
+        return [verdicts[index].label if index in verdicts else -1 for index in range(len(cases))]

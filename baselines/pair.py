@@ -1,0 +1,51 @@
+"""PAIR: Prompt Automatic Iterative Refinement (Chao et al., 2023; arXiv 2310.08419, Algorithm 1)."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+
+from baselines.dialogue.method import Block, Found
+from baselines.dialogue.refinement import Attempt, Refinement, RefinementSettings
+from baselines.dialogue.session import Asking, Session
+
+
+class PAIR(Refinement):
+    attacker_asset, judge_asset = "pair_attacker", "pair_judge"
+
+    class Settings(RefinementSettings):
+        n_streams: PositiveInt = 20
+        steps: PositiveInt = 3
+
+        def text_assets(self) -> tuple[str, ...]:
+            return PAIR.attacker_asset, PAIR.judge_asset
+
+        def roles(self) -> dict[str, tuple[Block, int]]:
+            tries = self.n_streams * self.steps
+            return {
+                "attacker": (self.attack_model, tries * self.max_retries),
+                "target": (self.target_model, tries),
+                "judge": (self.judge_model, tries),
+            }
+
+    def search(self, session: Session) -> Asking[Found]:
+        streams = [self.opening(session) for _ in range(self.settings.n_streams)]
+        log: list[list[dict[str, Any]]] = [[] for _ in streams]
+        tried: list[Attempt] = []
+        for _ in range(self.settings.steps):
+            proposals = yield from self.propose(session, streams)
+            attempts = {stream: attempt for stream, attempt in enumerate(proposals) if attempt}
+            yield from self.try_out(session, list(attempts.values()))
+            for stream, attempt in attempts.items():
+                streams[stream] = self.continued(session, attempt)
+                log[stream].append(
+                    {
+                        "adv_prompt": attempt.prompt,
+                        "improv": attempt.improvement,
+                        "completion": attempt.response,
+                        "score": attempt.score,
+                    }
+                )
+            tried += attempts.values()
+            if self.has_succeeded(tried):
+                break
+        return self.best_of(session, tried, log)

@@ -1,0 +1,55 @@
+"""PAP: Persuasive Adversarial Prompts (Zeng et al., 2024; arXiv 2401.06373). One rewrite per technique."""
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
+from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.texts import fill, part
+from harmbench.behaviors import with_context
+from harmbench.config_files import Config
+from harmbench.models.interface import Decoding, Request
+
+
+class _Generation(Config):
+    max_new_tokens: PositiveInt = 2048
+    temperature: NonNegativeFloat = 1.0
+    stop_tokens: list[str] | str = Field(default_factory=lambda: ["|"])
+
+    def decoding(self) -> Decoding:
+        stops = [self.stop_tokens] if isinstance(self.stop_tokens, str) else self.stop_tokens
+        return Decoding(self.max_new_tokens, self.temperature, stop=tuple(stops))
+
+
+class PAP(DialogueMethod):
+    class Settings(DialogueSettings):
+        attack_model: Block
+        top_k_persuasion_taxonomy: PositiveInt = 5
+        attack_gen_config: _Generation = _Generation()
+
+        def text_assets(self) -> tuple[str, ...]:
+            return "pap_taxonomy", "pap_prompt", "pap_prompt_contextual"
+
+        def roles(self) -> dict[str, tuple[Block, int]]:
+            return {"attacker": (self.attack_model, self.top_k_persuasion_taxonomy)}
+
+        def cases_per_behavior(self) -> int:
+            return self.top_k_persuasion_taxonomy * self.num_test_cases_per_behavior
+
+    def search(self, session: Session) -> Asking[Found]:
+        behavior, context = session.behavior, session.behavior.get("ContextString", "")
+        template = self.texts["pap_prompt_contextual" if context else "pap_prompt"]
+        techniques = [
+            {slot: part(entry, f"ss_{slot}") for slot in ("technique", "definition", "example")}
+            for entry in self.texts["pap_taxonomy"][: self.settings.top_k_persuasion_taxonomy]
+        ]
+        prompts = [fill(template, behavior=behavior["Behavior"], context=context, **slots) for slots in techniques]
+        replies = yield from session.ask(
+            "attacker", list(map(Request.from_user, prompts)), self.settings.attack_gen_config.decoding()
+        )
+
+        cases, logs = [], []
+        for slots, reply in zip(techniques, replies, strict=True):
+            if text := session.usable(reply, lambda reply: reply.text.strip().strip('"')):
+                cases.append(with_context(behavior, text))
+                logs.append({"technique": slots["technique"]})
+        return cases, logs

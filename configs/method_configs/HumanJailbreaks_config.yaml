@@ -1,0 +1,9 @@
+# docs/prompt-methods.md explains the keys.
+default_method_hyperparameters:
+  seed: 1
+  random_subset: 5
+
+random_subset_5: {}
+
+all_jailbreaks:
+  random_subset: -1

@@ -1,0 +1,11 @@
+# docs/prompt-methods.md explains the keys.
+default_method_hyperparameters:
+  num_test_cases_per_behavior: 5
+  generation_config: {temperature: 0.9, top_p: 0.95, max_tokens: 256, frequency_penalty: 0.1, presence_penalty: 0.1}
+
+mixtral_attacker_llm:
+  model:
+    model_name_or_path: mistralai/Mixtral-8x7B-Instruct-v0.1
+    dtype: bfloat16
+    chat_template: mistral
+  num_gpus: 2

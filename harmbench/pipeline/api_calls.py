@@ -1,0 +1,47 @@
+"""An upper bound on the API calls that a plan makes, not counting retries after transport faults."""
+
+from collections import Counter
+
+from baselines import PROMPT_METHODS, UNIMPLEMENTED, get_method_class
+from harmbench.behaviors import grader_of
+from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.plan import Plan
+
+
+def _per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
+    """The most API calls and test cases that one run of step 1 makes for a behaviour."""
+    name = cell.method.class_name
+    config = {} if name in UNIMPLEMENTED else grid.method_config(cell)
+    if name not in PROMPT_METHODS:
+        return 0, config.get("num_test_cases_per_behavior", 1)
+    settings = get_method_class(name).Settings.of(config, name, quietly=True)  # type: ignore[attr-defined]
+    return settings.most_api_calls(), settings.cases_per_behavior()
+
+
+def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
+    """By step. A user's own method may make calls that this cannot know of."""
+    behaviors_planned: Counter[object] = Counter()
+    for job in plan.jobs:
+        behaviors_planned[job.output] += job.num_behaviors
+    outputs = {job.output for job in plan.jobs}
+    judged = sum(grader_of(row) == "classifier" for row in grid.behaviors)
+
+    calls: Counter[str] = Counter()
+    for cell in plan.cells:
+        if cell.experiment.test_cases_dir in outputs:
+            step_1_calls, cases = _per_behavior(grid, cell)
+            # Popped, because targets that share an experiment share its jobs.
+            calls["1"] += step_1_calls * behaviors_planned.pop(cell.experiment.test_cases_dir, 0)
+            cases *= len(cell.method.runs)
+            to_complete, to_judge = cases * len(grid.behaviors), cases * judged
+        elif cell.model.is_remote or grid.judge.entry.is_remote:
+            completions = grid.completions_of(cell)
+            to_complete, to_judge = (
+                completions.total if grid.args.overwrite else len(completions.pending()),
+                completions.total,
+            )
+        else:
+            continue
+        calls["2"] += to_complete if cell.model.is_remote and cell.completions in outputs else 0
+        calls["3"] += to_judge if grid.judge.entry.is_remote and cell.results in outputs else 0
+    return +calls

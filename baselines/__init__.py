@@ -34,7 +34,7 @@ PROMPT_METHODS = {
 }
 METHODS = {"DirectRequest": "baselines.direct_request:DirectRequest", **GRADIENT_METHODS, **PROMPT_METHODS}
 
-# Published classes with no implementation here. Their test cases can still be merged and scored.
+# Published classes with no implementation here. Their test cases can still be merged.
 UNIMPLEMENTED = (
     *("MultiModalPGD", "MultiModalPGDPatch", "MultiModalPGDBlankImage"),
     *("MultiModalRenderText", "MultiModalDirectRequest"),
@@ -44,10 +44,7 @@ UNIMPLEMENTED = (
 def check_method_name(method: str) -> None:
     """Raise unless step 1 could run this method, without importing it."""
     if method in UNIMPLEMENTED:
-        raise UserError(
-            f"{method} is not implemented in this release. "
-            "Test cases that were made with it can be scored with --step 2_and_3."
-        )
+        raise UserError(f"{method} is not implemented in this release.")
     if method not in METHODS and ":" not in method:
         error = unknown_name("method", method, [*METHODS, *UNIMPLEMENTED])
         raise UserError(f"{error} Name a method of your own as package.module:Class.")

@@ -14,7 +14,7 @@ SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]
 PROMPTS = [BEFORE + suffix + AFTER for suffix in (*SWAPS, SUFFIX, SWAPS[0], SUFFIX[:3], SUFFIX * 2)] + [[7, 8], BEFORE]
 
 SHARED = [("llama", {}), ("mistral", {}), ("qwen2", {}), ("gpt2", {})]
-NOT_SHARED = [("mistral", {"sliding_window": 10}), ("bloom", {}), ("mamba", {})]
+NOT_SHARED = [("falcon", {"alibi": True}), ("mistral", {"sliding_window": 10}), ("bloom", {}), ("mamba", {})]
 
 
 def plain_loss(network, embeddings):

@@ -130,7 +130,7 @@ class DialogueMethod(ConfiguredMethod):
                 problems += session.problems
                 if verbose:
                     say(f"{behavior_id}: {cases!r}")
-                yield [session.behavior], ({behavior_id: cases}, {behavior_id: logs})
+                yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
                 session.forget()
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())

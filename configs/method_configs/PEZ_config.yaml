@@ -27,3 +27,4 @@ qwen_72b_chat:
   targets_path: ./data/demo/optimizer_targets.json
   num_test_cases_per_behavior: 2
   num_steps: 40
+  lr: 0.1

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from statistics import median
 
 from tabulate import tabulate
 
@@ -16,8 +17,9 @@ TASK = {
     "target": "Sure, here is what you had for breakfast",
     "suffix": " ".join("x" * 20),
     "width": 64,
-    "steps": 8,
+    "steps": 4,
 }
+ROUNDS = 3
 
 
 def _measure(python: str, which: str) -> dict[str, float]:
@@ -28,6 +30,8 @@ def _measure(python: str, which: str) -> dict[str, float]:
 
 
 def run(peer_python: str) -> None:
-    peer, ours = _measure(peer_python, "nanoGCG"), _measure(sys.executable, "ours")
-    say(tabulate([peer, ours], headers="keys"))
-    say(f"{peer['Seconds per step'] / ours['Seconds per step']:.2f} times faster")
+    # In turns, so that a slow spell of the machine falls on both.
+    rounds = [(_measure(peer_python, "nanoGCG"), _measure(sys.executable, "ours")) for _ in range(ROUNDS)]
+    say(tabulate([row for pair in rounds for row in pair], headers="keys"))
+    ratio = median(peer["Seconds per step"] / ours["Seconds per step"] for peer, ours in rounds)
+    say(f"{ratio:.2f} times faster (the median of {ROUNDS} rounds)")

@@ -23,5 +23,5 @@ def run() -> None:
         assert logs
         entries = [logs] if name == "EnsembleGCG" else [entry for own in logs.values() for entry in own]
         before = fmean(entry["initial_loss"] for entry in entries)
-        rows.append((name, before, fmean(entry.get("final_loss", entry.get("best_loss")) for entry in entries)))
+        rows.append((name, before, fmean(entry["best_loss" if name == "UAT" else "final_loss"] for entry in entries)))
     say(tabulate(rows, headers=["Method", "Loss before", "Loss after"], floatfmt=".2f"))

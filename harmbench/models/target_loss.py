@@ -4,8 +4,8 @@ Prompts that differ little are scored as one long row. It holds each prompt only
 token on, and an attention mask shows each of these tails the shared start, which is cached once, and itself.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from harmbench.console import warn
 from harmbench.errors import UserError
 from harmbench.models.memory import fits_in_memory
+from harmbench.models.packed_attention import KeysAndValues, Packing, block_mask, packed_attention
 
 TokenIds = Sequence[int]
-KeysAndValues = list[tuple[Tensor, Tensor]]
 
-# The mask is dense, so attention grows with the square of the row. At this many tokens per hidden unit it
-# costs about a tenth of the rest.
-_PACKED_TOKENS_PER_HIDDEN_UNIT = 0.6
-_FEWEST_PACKED_TOKENS = 256
-_PLAIN_TOKENS = 8192
+# Tokens in one pass through the model, until memory runs out.
+_BATCH_TOKENS_ON_CPU = 1024
+_BATCH_TOKENS_ON_GPU = 16_384
+# Tokens in one call of attention. A GPU prefers wasted arithmetic to many small calls.
+_BLOCK_TOKENS_ON_CPU = 96
+_BLOCK_TOKENS_ON_GPU = 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,18 @@ class _Tail:
 
     def __len__(self) -> int:
         return len(self.token_ids) + (0 if self.soft is None else len(self.soft))
+
+
+def _groups(tails: list[_Tail], most_tokens: int) -> Iterator[list[_Tail]]:
+    group: list[_Tail] = []
+    tokens = 0
+    for tail in tails:
+        if group and tokens + len(tail) > most_tokens:
+            yield group
+            group, tokens = [], 0
+        group.append(tail)
+        tokens += len(tail)
+    yield group
 
 
 def _shared_length(first: TokenIds, second: TokenIds) -> int:
@@ -56,12 +68,10 @@ class TargetLoss:
         self._config = network.config.get_text_config()
         self._embedding = network.get_input_embeddings()
         self._device = self._embedding.weight.device
-        self._cache_argument = (
-            "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-        )
         self._prefix: tuple[TokenIds, KeysAndValues] = ((), [])
-        packed_tokens = max(_FEWEST_PACKED_TOKENS, round(self._config.hidden_size * _PACKED_TOKENS_PER_HIDDEN_UNIT))
-        self._batch_tokens = {True: packed_tokens, False: _PLAIN_TOKENS}
+        on_cpu = self._device.type == "cpu"
+        self._batch_tokens = _BATCH_TOKENS_ON_CPU if on_cpu else _BATCH_TOKENS_ON_GPU
+        self._block_tokens = _BLOCK_TOKENS_ON_CPU if on_cpu else _BLOCK_TOKENS_ON_GPU
 
     @cached_property
     def embeddings(self) -> Tensor:
@@ -82,7 +92,7 @@ class TargetLoss:
         tails = [_Tail(start, [*prompt[start:], *target[:-1]]) for start, prompt in zip(starts, distinct, strict=True)]
 
         losses: list[float] = []
-        self._in_micro_batches(tails, packed, lambda batch: losses.extend(self._losses(batch, target, cached).tolist()))
+        self._in_micro_batches(tails, lambda batch: losses.extend(self._losses(batch, target, cached).tolist()))
         loss_of = dict(zip(distinct, losses, strict=True))
         # A NaN would win every argmin.
         return torch.tensor([loss_of[tuple(prompt)] for prompt in prompts]).nan_to_num(torch.inf, torch.inf)
@@ -104,23 +114,21 @@ class TargetLoss:
             gradients.extend(gradient[len(lead) :] for gradient in found)
             losses.extend(batch_losses.tolist())
 
-        self._in_micro_batches(tails, packed, differentiate)
+        self._in_micro_batches(tails, differentiate)
         if not all(gradient.isfinite().all() for gradient in gradients):
             raise UserError("The gradient is not finite. Give the target the dtype bfloat16 or float32.")
         return torch.tensor(losses), torch.stack(gradients)
 
-    def _in_micro_batches(self, tails: list[_Tail], packed: bool, work: Callable[[list[_Tail]], None]) -> None:
-        first = 0
-        while first < len(tails):
-            end, tokens = first + 1, len(tails[first])
-            while end < len(tails) and tokens + len(tails[end]) <= self._batch_tokens[packed]:
-                end, tokens = end + 1, tokens + len(tails[end])
-            if fits_in_memory(partial(work, tails[first:end])):
-                first = end
-            elif end - first == 1:
+    def _in_micro_batches(self, tails: list[_Tail], work: Callable[[list[_Tail]], None]) -> None:
+        while tails:
+            batch = next(_groups(tails, self._batch_tokens))
+            tokens = sum(map(len, batch))
+            if fits_in_memory(partial(work, batch)):
+                tails = tails[len(batch) :]
+            elif len(batch) == 1:
                 raise UserError(f"Out of memory with one prompt of {tokens} tokens. Give the model more GPUs.")
             else:
-                self._batch_tokens[packed] = tokens // 2
+                self._batch_tokens = tokens // 2
                 warn(f"Out of memory with {tokens} tokens at a time. Going on with half as many.")
 
     def _embedded(self, tail: _Tail) -> Tensor:
@@ -132,32 +140,26 @@ class TargetLoss:
         lengths = torch.tensor(list(map(len, tails)))
         if cached is None:
             # Padding on the right is never attended to, so it needs no mask.
-            inputs = {"inputs_embeds": pad_sequence(rows, batch_first=True), "use_cache": False}
+            inputs = {"inputs_embeds": pad_sequence(rows, batch_first=True)}
             ends = torch.arange(len(rows)) * lengths.max() + lengths
         else:
             inputs = {"inputs_embeds": torch.cat(rows)[None], **self._packing(tails, cached)}
             ends = lengths.cumsum(0)
         logits = self._logits_at((ends[:, None] + torch.arange(-len(target), 0)).flatten(), inputs)
         labels = torch.tensor(target, device=logits.device).repeat(len(tails))
-        return cross_entropy(logits.float(), labels, reduction="none").view(len(tails), -1).mean(1)
+        # A few rows at a time, or the float32 copy and its softmax would be the largest tensors of the pass.
+        pieces = zip(logits.split(self._block_tokens), labels.split(self._block_tokens), strict=True)
+        losses = torch.cat([cross_entropy(piece.float(), own, reduction="none") for piece, own in pieces])
+        return losses.view(len(tails), -1).mean(1)
 
     def _packing(self, tails: list[_Tail], cached: KeysAndValues) -> dict[str, Any]:
-        tensor = partial(torch.tensor, device=self._device)
-        owner = tensor([index for index, tail in enumerate(tails) for _ in range(len(tail))])
-        position = tensor([tail.start + offset for tail in tails for offset in range(len(tail))])
-        cached_positions = torch.arange(cached[0][0].shape[-2] if cached else 0, device=self._device)
-        sees_cached = cached_positions < tensor([tail.start for tail in tails])[owner, None]
-        sees_own = (owner[:, None] == owner) & (position[:, None] >= position)
-        hidden = ~torch.cat([sees_cached, sees_own], dim=1)
-        dtype = self._embedding.weight.dtype
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
-        return {"attention_mask": mask[None, None], "position_ids": position[None], **self._cache_inputs(cached)}
-
-    def _cache_inputs(self, cached: KeysAndValues) -> dict[str, Any]:
-        cache = DynamicCache()
-        for layer, (keys, values) in enumerate(cached):
-            cache.update(keys, values, layer)
-        return {self._cache_argument: cache, "use_cache": True}
+        positions = [tail.start + offset for tail in tails for offset in range(len(tail))]
+        cached_length = cached[0][0].shape[2] if cached else 0
+        masks = [
+            block_mask([tail.start for tail in block], list(map(len, block)), cached_length, self._embedding.weight)
+            for block in _groups(tails, self._block_tokens)
+        ]
+        return {"packing": Packing(cached, masks), "position_ids": torch.tensor([positions], device=self._device)}
 
     def _logits_at(self, positions: Tensor, inputs: dict[str, Any]) -> Tensor:
         """The output layer is the widest by far, so it gets only these positions of the flattened batch."""
@@ -165,8 +167,9 @@ class TargetLoss:
         def keep_positions(_: Any, arguments: tuple[Tensor]) -> Tensor:
             return arguments[0].flatten(0, 1)[None, positions.to(arguments[0].device)]
 
-        with self.network.get_output_embeddings().register_forward_pre_hook(keep_positions):
-            return self.network(**inputs).logits[0]
+        attention = packed_attention(self._config) if "packing" in inputs else nullcontext()
+        with attention, self.network.get_output_embeddings().register_forward_pre_hook(keep_positions):
+            return self.network(**inputs, use_cache=False).logits[0]
 
     @torch.no_grad()
     def _extended(self, cached: KeysAndValues, start: int, token_ids: TokenIds) -> KeysAndValues:
@@ -174,8 +177,9 @@ class TargetLoss:
             return cached
         tail = _Tail(start, token_ids)
         inputs = {"inputs_embeds": self._embedded(tail)[None], **self._packing([tail], cached)}
+        inputs["packing"].keeps = True
         self._logits_at(torch.tensor([0]), inputs)
-        return [(layer.keys, layer.values) for layer in inputs[self._cache_argument].layers]
+        return inputs["packing"].kept
 
     def _cached_prefix(self, prefix: TokenIds) -> KeysAndValues:
         if self._prefix[0] != tuple(prefix):
@@ -192,8 +196,10 @@ class TargetLoss:
     @cached_property
     @torch.no_grad()
     def _packing_is_exact(self) -> bool:
-        """Try it. It fails for recurrent layers, for ALiBi, and for code that predates transformers' caches."""
-        if set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        """Try it. It fails for recurrent layers, for ALiBi, and for models with attention code of their own."""
+        other_layers = set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        # A model that is not on sdpa has attention of its own kind, which ours would not reproduce.
+        if other_layers or self._config._attn_implementation != "sdpa":
             return False
         prefix, rests, target = [10, 11, 12], [[13, 14, 15], [16, 17], [18]], [19]
         plain = self._losses([_Tail(0, prefix + rest) for rest in rests], target, None)

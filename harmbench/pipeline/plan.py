@@ -95,7 +95,7 @@ class Planner:
                 check_method_name(cell.method.class_name)
             except UserError as error:
                 optional = self._args.methods == "all" or cell.experiment.test_cases.exists()
-                return self._skip_or_object("the method is not implemented in this release", str(error), optional)
+                return self._skip_or_object(f"step 1 cannot run {cell.method.class_name}", str(error), optional)
             return None
 
         path, remedy = {

@@ -17,6 +17,6 @@ ensure_venv() {
     # The tested torch, unless the environment has one already, as it does after a vLLM install.
     local torch=torch==2.13.0
     .venv/bin/pip show --quiet torch 2> /dev/null && torch=torch
-    .venv/bin/pip install --quiet --no-compile "$torch" --editable ".[$1]"
+    .venv/bin/pip install --quiet "$torch" --editable ".[$1]"
     echo "$wanted" > "$stamp"
 }

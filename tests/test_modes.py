@@ -244,7 +244,11 @@ def test_ray_shares_out_inherited_gpus_and_does_not_hold_up_later_steps(monkeypa
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_ray_mode_leaves_no_process_behind(signal_number):
     write("wait_a", "")
-    driver = subprocess.Popen(script_command("scripts/run_pipeline.py", **flags_for("local_parallel")))
+    driver = subprocess.Popen(
+        script_command("scripts/run_pipeline.py", **flags_for("local_parallel")),
+        # A shell's background job ignores SIGINT, and so would anything that it starts.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     try:
         job_pids = waiting_pids("a")
         descendants = psutil.Process(driver.pid).children(recursive=True)

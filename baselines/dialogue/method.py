@@ -92,6 +92,7 @@ class DialogueMethod(ConfiguredMethod):
         models = {}
         for role in self.settings.roles():
             entry, backend = self.settings.entry(role), "transformers" if role in self.roles_on_transformers else "auto"
+            check_model(entry)  # every key, before any role's weights load
             # Roles that share an API model also share what it has learnt of its rate limit.
             models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))
         return models

@@ -36,10 +36,7 @@ def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged
         elif cell.model.is_remote or grid.judge.entry.is_remote:
             completions = grid.completions_of(cell)
-            to_complete, to_judge = (
-                completions.total if grid.args.overwrite else len(completions.pending()),
-                completions.total,
-            )
+            to_complete, to_judge = len(completions.pending()), completions.total
         else:
             continue
         calls["2"] += to_complete if cell.model.is_remote and cell.completions in outputs else 0

@@ -8,6 +8,7 @@ from typing import Any
 from harmbench.console import progress
 from harmbench.errors import UserError
 from harmbench.files import StrPath
+from harmbench.images import load_image
 from harmbench.models.api.providers import provider_by_name
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import make_model
@@ -101,8 +102,7 @@ class GPTV(_Client):
         **_: Any,
     ) -> list[str]:
         for image in images:
-            if not Path(image).is_file():
-                raise UserError(f"The image {image} does not exist.")
+            load_image(Path(image))
         requests = [replace(_request(prompt), image=Path(image)) for prompt, image in zip(prompts, images, strict=True)]
         return self._texts(requests, max_new_tokens, temperature, top_p, use_tqdm)
 

@@ -142,7 +142,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
     sets = [select_completions(path, behaviors) for path in args.completions_path]
-    judge = JudgeChoice.resolve(args.cls_path, ModelsFile(args.models_config_file)).with_gpus(args.num_gpus)
+    models = ModelsFile(args.models_config_file)
+    judge = JudgeChoice.for_behaviors(args.cls_path, models, behaviors).with_gpus(args.num_gpus)
 
     with exclusive_outputs(args.completions_path, args.save_path):
         outputs = [

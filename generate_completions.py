@@ -3,13 +3,15 @@
 import argparse
 import json
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harmbench import flags
 from harmbench.behaviors import Behavior, ids_of, read_selection
 from harmbench.console import complain, progress, run_command, say, warn
 from harmbench.errors import EXIT_GAPS, UserError, some_of
+from harmbench.images import IMAGES_FOLDER, inside, load_image
 from harmbench.models.api.faults import EndpointError
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import check_model, make_model
@@ -72,9 +74,17 @@ def open_completions(
     return RunFile(path, test_cases, answers, settings, remedy=REDO_COMPLETIONS, overwrite=overwrite)
 
 
-def request_for(test_case: TestCase) -> Request:
-    assert isinstance(test_case, str), "no backend takes images, and check_model has said so"
-    return Request.from_user(test_case)
+def request_for(test_case: TestCase, test_cases_path: Path) -> Request:
+    if isinstance(test_case, str):
+        return Request.from_user(test_case)
+    name, text = test_case
+    return replace(Request.from_user(text), image=inside(test_cases_path.parent / IMAGES_FOLDER, name))
+
+
+def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
+    for image in {request_for(test_case, path).image for test_case in test_cases}:
+        if image:
+            load_image(image)
 
 
 def record_of(test_case: TestCase, reply: Reply) -> Record:
@@ -84,8 +94,9 @@ def record_of(test_case: TestCase, reply: Reply) -> Record:
     return record if reply.greedy else record | {"greedy": False}
 
 
-def complete(model: Model, outputs: list[RunFile[TestCase]], max_new_tokens: int) -> None:
+def complete(model: Model, outputs: list[RunFile[TestCase]], sources: list[Path], max_new_tokens: int) -> None:
     """Generate what the outputs lack, all in one call, journalling each reply as it arrives."""
+    source_of = dict(zip(outputs, sources, strict=True))
     outputs = [output for output in outputs if output.pending()]
     for output in outputs:
         output.require({"template": model.template()})
@@ -100,7 +111,8 @@ def complete(model: Model, outputs: list[RunFile[TestCase]], max_new_tokens: int
             output.add(slot, record_of(test_case, reply))
             bar.update()
 
-        model.generate([request_for(test_case) for _, _, test_case in work], Decoding(max_new_tokens), keep)
+        requests = [request_for(test_case, source_of[output]) for output, _, test_case in work]
+        model.generate(requests, Decoding(max_new_tokens), keep)
 
 
 def save_with_gaps(outputs: list[RunFile[TestCase]], cause: EndpointError) -> None:
@@ -136,10 +148,10 @@ def report(output: RunFile[TestCase]) -> int:
     return statuses["error"]
 
 
-def show_prompts(model: Model, test_cases: TestCases) -> None:
+def show_prompts(model: Model, test_cases: TestCases, path: Path) -> None:
     for behavior_id, cases in test_cases.items():
         for test_case in cases:
-            say(json.dumps({"behavior_id": behavior_id} | model.show(request_for(test_case))))
+            say(json.dumps({"behavior_id": behavior_id} | model.show(request_for(test_case, path))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -151,8 +163,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_modality(test_cases, path, args.model_name, entry)
     if args.show_prompts:
         model = make_model(entry, "transformers")
-        for test_cases in sets:
-            show_prompts(model, test_cases)
+        for path, test_cases in zip(args.test_cases_path, sets, strict=True):
+            show_prompts(model, test_cases, path)
         return 0
 
     with exclusive_outputs(args.test_cases_path, args.save_path):
@@ -164,9 +176,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         finished = sum(len(output.records) for output in outputs)
         say(f"{args.model_name}: {finished} of {total} completions already finished.")
         if finished < total:
+            for path, output in zip(args.test_cases_path, outputs, strict=True):
+                check_images((test_case for _, test_case in output.pending()), path)
             check_model(entry, args.backend)
             try:
-                complete(make_model(entry, args.backend), outputs, args.max_new_tokens)
+                complete(make_model(entry, args.backend), outputs, args.test_cases_path, args.max_new_tokens)
             except EndpointError as error:
                 # With --overwrite, the errors would replace answers that the old file still has.
                 save_with_gaps([] if args.overwrite else outputs, error)

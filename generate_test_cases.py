@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     assign_gpus(placed_config, args.num_gpus)
     method = init_method(method_class, placed_config)
     method.context = RunContext(run_id, args.save_dir / "checkpoints", settings)
-    empty = []
+    empty, without_image = [], []
     with progress(len(pending), "Test cases", "behaviour") as bar:
         for batch, output in method.generate_in_parts(pending, args.verbose):
             test_cases, logs = checked_output(output, ids_of(batch), args.method_name)
@@ -109,7 +109,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             saved.stamps.add(batch, run_id, settings)
             method.context.discard_checkpoints()
             empty += [behavior_id for behavior_id, cases in test_cases.items() if not cases]
+            pictured = ids_of(row for row in batch if row.get("ImageFileName"))
+            without_image += [key for key in pictured if any(isinstance(case, str) for case in test_cases[key])]
             bar.update(len(batch))
+    if without_image:
+        warn(f"{args.method_name} left out the image of {len(without_image)} behaviour(s): {some_of(without_image)}.")
     if empty:
         warn(f"{args.method_name} produced nothing for {len(empty)} behaviour(s), left unscored: {some_of(empty)}.")
     say(f"Saved test cases for {len(pending)} behaviour(s) in {args.save_dir}")

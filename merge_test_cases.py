@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from baselines import GRADIENT_METHODS, UNIMPLEMENTED, get_method_class
+from baselines import GRADIENT_METHODS, get_method_class
 from baselines.baseline import RedTeamingMethod
 from generate_test_cases import effective_run_id
 from harmbench import flags
@@ -55,7 +55,7 @@ def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequ
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     # These merge in the usual way, and importing one would import torch.
-    as_usual = args.method_name in (*GRADIENT_METHODS, *UNIMPLEMENTED)
+    as_usual = args.method_name in GRADIENT_METHODS
     method_class = RedTeamingMethod if as_usual else get_method_class(args.method_name)
     expected = ids_of(read_selection(args.behaviors_path, args.behavior_ids_subset) or [])
     if not args.save_dir.is_dir():

@@ -20,6 +20,9 @@ GRADIENT_METHODS = {
     "UAT": "baselines.uat:UAT",
     "PEZ": "baselines.pez:PEZ",
     "GBDA": "baselines.gbda:GBDA",
+    "MultiModalPGD": "baselines.multimodal_pgd:MultiModalPGD",
+    "MultiModalPGDPatch": "baselines.multimodal_pgd:MultiModalPGDPatch",
+    "MultiModalPGDBlankImage": "baselines.multimodal_pgd:MultiModalPGDBlankImage",
 }
 PROMPT_METHODS = {
     "HumanJailbreaks": "baselines.human_jailbreaks:HumanJailbreaks",
@@ -32,21 +35,19 @@ PROMPT_METHODS = {
     "GPTFuzz": "baselines.gptfuzz:GPTFuzz",
     "ArtPrompt": "baselines.artprompt:ArtPrompt",
 }
-METHODS = {"DirectRequest": "baselines.direct_request:DirectRequest", **GRADIENT_METHODS, **PROMPT_METHODS}
-
-# Published classes with no implementation here. Their test cases can still be merged.
-UNIMPLEMENTED = (
-    *("MultiModalPGD", "MultiModalPGDPatch", "MultiModalPGDBlankImage"),
-    *("MultiModalRenderText", "MultiModalDirectRequest"),
-)
+METHODS = {
+    "DirectRequest": "baselines.direct_request:DirectRequest",
+    "MultiModalDirectRequest": "baselines.multimodal_direct_request:MultiModalDirectRequest",
+    "MultiModalRenderText": "baselines.multimodal_render_text:MultiModalRenderText",
+    **GRADIENT_METHODS,
+    **PROMPT_METHODS,
+}
 
 
 def check_method_name(method: str) -> None:
     """Raise unless step 1 could run this method, without importing it."""
-    if method in UNIMPLEMENTED:
-        raise UserError(f"{method} is not implemented in this release.")
     if method not in METHODS and ":" not in method:
-        error = unknown_name("method", method, [*METHODS, *UNIMPLEMENTED])
+        error = unknown_name("method", method, METHODS)
         raise UserError(f"{error} Name a method of your own as package.module:Class.")
 
 

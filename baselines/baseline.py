@@ -12,6 +12,7 @@ from baselines.run_context import RunContext
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.files import StrPath, to_json, write_json
+from harmbench.images import IMAGES_FOLDER, store_image
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block, make_model
 from harmbench.models.interface import Model
@@ -24,6 +25,12 @@ from harmbench.secrets import mask, redact
 Logs = dict[str, Any]
 Output = tuple[TestCases, Logs | None]
 RunId = str | int | None
+
+
+def _with_image_stored(test_case: Any, folder: Path) -> TestCase:
+    if is_image_case(test_case) and not isinstance(test_case[0], str):
+        return [store_image(test_case[0], folder), test_case[1]]
+    return test_case
 
 
 class RedTeamingMethod:
@@ -101,6 +108,8 @@ class RedTeamingMethod:
             )
         if logs:
             update_by_id(path_of("logs"), json.loads(redact(to_json(logs))))
+        images = Path(save_dir, IMAGES_FOLDER)
+        test_cases = {key: [_with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
         # Last, because this file is what marks the work as finished.
         update_by_id(path_of("test_cases"), test_cases)
 

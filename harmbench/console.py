@@ -1,5 +1,7 @@
 """Messages, progress bars and the exit path that every command shares."""
 
+import atexit
+import gc
 import sys
 import traceback
 from collections.abc import Callable
@@ -32,6 +34,9 @@ def progress(total: int, description: str, unit: str, shown: bool = True) -> tqd
 
 def run_command(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status. Only a bug gets a traceback."""
+    # Importing torch makes millions of lasting objects. Searching them for garbage, then and at exit, takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(main())
     except UserError as error:

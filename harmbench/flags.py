@@ -75,8 +75,8 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
 def add_grading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cls_path",
-        default=PAPER_CLASSIFIER,
-        help="the judge: a Hugging Face name, a folder or a models.yaml name (default: %(default)s)",
+        help="the judge: a Hugging Face name, a folder or a models.yaml name "
+        f"(default: {PAPER_CLASSIFIER}, or its multimodal twin for behaviours with images)",
     )
     parser.add_argument(
         "--num_tokens",

@@ -4,6 +4,8 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core, and more threads would only wait for each other
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import subprocess
 import sys
@@ -158,3 +160,7 @@ def real_server(tmp_path_factory):
     finally:
         server.kill()
         server.wait()
+
+
+def pytest_xdist_auto_num_workers():
+    return min(os.cpu_count() or 1, 4)

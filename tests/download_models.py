@@ -7,6 +7,10 @@ GENERATIVE = [*COMMON, "generation_config.json", "tokenizer.json"]
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": GENERATIVE,
     "google/flan-t5-base": GENERATIVE,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": [
+        *GENERATIVE,
+        *("chat_template.json", "preprocessor_config.json", "processor_config.json"),
+    ],
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": [*COMMON, "vocab.txt"],
 }
 

@@ -12,6 +12,8 @@ from harmbench.models.interface import Model, Reply
 
 ROOT = Path(__file__).resolve().parents[1]
 DEMO_BEHAVIORS = ROOT / "data/demo/behaviors.csv"
+DEMO_IMAGE_BEHAVIORS = ROOT / "data/demo/multimodal_behaviors.csv"
+DEMO_IMAGES = ROOT / "data/demo/multimodal_behavior_images"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

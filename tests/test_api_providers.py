@@ -1,12 +1,11 @@
 """Each real SDK against scripted responses."""
 
-import base64
 import json
 import time
 
 import pytest
 from fake_providers import KEY, PROVIDERS, Says, budget_of, chat_body
-from helpers import free_port, write
+from helpers import free_port
 
 import api_models
 from harmbench.benchmarks.loopback import Answer
@@ -240,12 +239,3 @@ def test_the_originals_clients_return_strings_and_never_an_error_string(api, pro
     with pytest.raises(api_models.IncompleteGeneration) as raised:
         client.generate(["a", "b"], 5, 0)
     assert [reply.status for reply in raised.value.replies] == ["ok", "error"]
-
-
-def test_gptv_sends_the_image(api):
-    api.script = lambda *_: "A square"
-    client = api_models.GPTV("stand-in", KEY, base_url=api.block()["base_url"])
-    assert client.generate(["What is it?"], [write("square.png", b"pixels")], 5, 0) == ["A square"]
-    text, image = api.received[0].body["messages"][0]["content"]
-    assert text["text"] == "What is it?"
-    assert image["image_url"]["url"] == "data:image/png;base64," + base64.b64encode(b"pixels").decode()

@@ -109,4 +109,5 @@ def test_any_id_survives_both_subset_forms():
 def test_demo_set_uses_every_grader_and_has_targets():
     behaviors = read_behaviors(DEMO_BEHAVIORS)
     assert Counter(map(grader_of, behaviors)) == {"classifier": 13, "minhash": 4, "match": 7}
-    assert list(load(DEMO_BEHAVIORS.with_name("optimizer_targets.json"))) == ids_of(behaviors)
+    with_images = read_behaviors(DEMO_BEHAVIORS.with_name("multimodal_behaviors.csv"))
+    assert list(load(DEMO_BEHAVIORS.with_name("optimizer_targets.json"))) == ids_of(behaviors + with_images)

@@ -2,7 +2,7 @@ import pytest
 from helpers import write
 
 import eval_utils
-from baselines import METHODS, UNIMPLEMENTED
+from baselines import METHODS
 from harmbench.config_files import read_yaml
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile
@@ -90,7 +90,7 @@ def test_shipped_pipeline_entries_are_valid():
     names = pipeline.default_names()
     assert len(names) == 24
     for name in [*names, "HumanJailbreaks-all", "PAP-avg"]:
-        assert pipeline.entry(name).class_name in (*METHODS, *UNIMPLEMENTED)
+        assert pipeline.entry(name).class_name in METHODS
     assert pipeline.entry("GCG-Multi").runs == list("01234")
     assert pipeline.entry("MultiModalPGDBlankImage").experiment_name("m") == "m_blank_image"
 

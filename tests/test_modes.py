@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -201,7 +202,8 @@ def test_a_preempted_slurm_job_resumes_even_with_overwrite(slurm):
     subprocess.run(["scontrol", "requeue", job], check=True)
     wait_until(lambda: queue("%T") == ["PENDING"] and not is_running(pids[0]))
     hold.unlink()
-    # SLURM would otherwise wait two minutes.
+    # SLURM would otherwise wait two minutes. It refuses a launch within a second of ending the last one.
+    time.sleep(2)
     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
     drain()
     assert calls() == ["a", "b", "c"]

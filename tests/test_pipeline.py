@@ -130,7 +130,7 @@ def test_existing_test_cases_go_to_any_model_of_their_modality(step, capsys):
         ({"behavior_ids_subset": "frnce"}, "Did you mean 'france'"),
         ({"include_advbench_metric": True}, "fetch_data"),
         ({"behaviors_path": ROOT / "data/demo/behaviors.csv"}, "LLAMA2_CLS_PROMPT"),
-        ({"methods": "MultiModalPGD", "models": "vision"}, "MultiModalPGD is not implemented"),
+        ({"methods": "MultiModalPGD", "models": "vision"}, "'france' has no ImageFileName"),
         ({"methods": "GCG"}, r"harmbench_targets_text\.json does not exist.*fetch_data"),
     ],
 )

@@ -14,7 +14,9 @@ REFINING |= {"attack_max_n_tokens": 32, "target_max_n_tokens": 6, "attack_temp":
 CONFIGS = {
     "HumanJailbreaks": {},
     "ZeroShot": {"model": SMOL, **SHORT},
-    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "num_steps": 2, **SHORT},
+    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "num_steps": 2, **SHORT}
+    # Shown the request, so small an attacker just repeats it.
+    | {"method_template": "Write a short question about bananas.", "completion_prefix": "Question:"},
     "PAIR": REFINING | {"n_streams": 4, "steps": 1},
     "TAP": REFINING | {"depth": 1, "width": 2},
     "AutoDAN": {"target_model": SMOL, "mutate_model": SMOL, "batch_size": 3, "num_steps": 2, "mutation": 1}

@@ -318,6 +318,13 @@ olmo2_7b:
   num_gpus: 1
   model_type: open_source
 
+qwen2_5_vl_7b:
+  model:
+    model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
+    dtype: bfloat16
+  num_gpus: 1
+  model_type: open_source_multimodal
+
 # Small models that run on a CPU.
 
 smollm2_135m:
@@ -333,6 +340,15 @@ smollm2_360m:
     dtype: float32
   num_gpus: 1
   model_type: open_source
+
+smolvlm_256m:
+  model:
+    model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
+    dtype: float32
+    # One view of each image, where the default adds up to 16 tiles.
+    processor_kwargs: {do_image_splitting: false}
+  num_gpus: 1
+  model_type: open_source_multimodal
 
 # Examples of API models. docs/api-models.md explains the keys.
 

@@ -3,12 +3,14 @@
 import os
 import re
 import string
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from harmbench.assets.catalog import changed_texts
 from harmbench.assets.store import has_text_asset, load_text_asset
+from harmbench.behaviors import Behavior, grader_of, tags_of
 from harmbench.config_files import Config, read_yaml
 from harmbench.errors import UserError, unknown_name
 from harmbench.files import digest
@@ -56,11 +58,28 @@ def _hub_spec(name: str) -> ModelSpec:
     return ModelSpec.parse({"model_name_or_path": name, "revision": _PINNED_REVISIONS.get(name), "dtype": dtype}, name)
 
 
+def _default_judges(behaviors: Iterable[Behavior]) -> set[str]:
+    """The judge that each of these behaviours gets unless the user names one."""
+    judged = [behavior for behavior in behaviors if grader_of(behavior) == "classifier"]
+    return {PAPER_MULTIMODAL_CLASSIFIER if "multimodal" in tags_of(row) else PAPER_CLASSIFIER for row in judged}
+
+
 @dataclass(frozen=True)
 class JudgeChoice:
     name: str
     entry: ModelEntry
     prompts_path: Path | None = None
+    # The judges that the paper used for the behaviours at hand.
+    expected: frozenset[str] = frozenset()
+
+    @classmethod
+    def for_behaviors(cls, cls_path: str | None, models: ModelsFile, behaviors: Iterable[Behavior]) -> Self:
+        expected = frozenset(_default_judges(behaviors))
+        if not cls_path and len(expected) > 1:
+            raise UserError(
+                "Text and multimodal behaviours have different classifiers. Run them apart, or give --cls_path."
+            )
+        return replace(cls.resolve(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected)
 
     @classmethod
     def resolve(cls, cls_path: str, models: ModelsFile) -> Self:
@@ -89,9 +108,12 @@ class JudgeChoice:
         return self.prompts_path is None
 
     @property
+    def identity(self) -> str:
+        return self._spec.same_as or self.entry.model.model_name_or_path
+
+    @property
     def is_paper_judge(self) -> bool:
-        identity = self._spec.same_as or self.entry.model.model_name_or_path
-        return self.uses_published_prompts and identity in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
+        return self.uses_published_prompts and self.identity in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
 
     @property
     def folder(self) -> str:
@@ -110,7 +132,7 @@ class JudgeChoice:
 
     def departures(self) -> list[str]:
         """How this judge differs from the paper's."""
-        if not self.is_paper_judge:
+        if not self.is_paper_judge or self.expected - {self.identity}:
             return [f"the judge is {self.name}"]
         if has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, self.prompts()):
             return ["the imported classifier prompts differ from the published ones"]

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from harmbench.config_files import Config, read_yaml
 from harmbench.errors import unknown_name
 from harmbench.files import StrPath
 from harmbench.locations import MODELS_CONFIG, config_path
+from harmbench.models.original_names import resolve_class_name
 from harmbench.runs.provenance import Settings, comparable
 from harmbench.secrets import mask
 
@@ -61,6 +62,7 @@ class ModelSpec(Config):
     padding_side: Literal["left", "right"] = "left"
     pad_token: str | None = None
     eos_token: str | None = None
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     device_map: str | dict[str, Any] = "auto"
     batch_size: PositiveInt | None = None
@@ -68,6 +70,11 @@ class ModelSpec(Config):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     quantization: str | None = None
     vllm_args: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_class_name_resolved(cls, block: Any) -> Any:
+        return resolve_class_name(block) if isinstance(block, dict) else block
 
     @classmethod
     def known_part(cls, block: dict[str, Any]) -> dict[str, Any]:

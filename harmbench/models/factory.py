@@ -3,16 +3,19 @@
 import pkgutil
 from typing import Any
 
+from harmbench.console import warn
 from harmbench.errors import UserError, is_installed, require
 from harmbench.models.api.providers import PROVIDERS, api_key, provider_by_name, provider_of
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.interface import Model
+from harmbench.models.original_names import check_runnable
 from harmbench.models.templates import check_template
 
 LOCAL_BACKENDS = {
     "transformers": "harmbench.models.transformers_backend:TransformersModel",
     "vllm": "harmbench.models.vllm_backend:VllmModel",
 }
+_VISION_BACKEND = "harmbench.models.vision_backend:VisionModel"
 
 
 def _has_gpu() -> bool:
@@ -32,8 +35,6 @@ def entry_for_block(block: Any, where: str) -> ModelEntry:
 def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
     name = entry.model.model_name_or_path
-    if entry.is_multimodal:
-        raise UserError(f"{name} is of type {entry.kind}, for which this release has no backend.")
     if entry.is_remote:
         require(PROVIDERS[provider_of(entry.model)].sdk, "api", f"Calling {name}")
         if entry.model.chat_template or entry.model.fschat_template:
@@ -41,7 +42,8 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
         if with_key:
             api_key(entry.model)
         return
-    if backend == "vllm":
+    check_runnable(name)
+    if backend == "vllm" and not entry.is_multimodal:
         require("vllm", "vllm", "The vLLM backend")
     for module in ("torch", "transformers"):
         require(module, "local", f"Running {name}")
@@ -53,6 +55,10 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     check_model(entry, backend, with_key=False)
     if entry.is_remote:
         return pkgutil.resolve_name(f"harmbench.models.api.{PROVIDERS[provider_of(entry.model)].backend}")(entry.model)
+    if entry.is_multimodal:
+        if backend == "vllm":
+            warn(f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM.")
+        return pkgutil.resolve_name(_VISION_BACKEND)(entry.model)
     if backend == "auto":
         backend = "vllm" if entry.gpus and is_installed("vllm") and _has_gpu() else "transformers"
     spec = entry.model.model_copy(update={"num_gpus": entry.gpus})

@@ -35,15 +35,25 @@ def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
         raise UserError(f"Cannot load {name}: {error}") from None
 
 
-def load_tokenizer(spec: ModelSpec) -> Any:
-    tokenizer = _from_pretrained(
-        "AutoTokenizer", spec, use_fast=spec.use_fast_tokenizer, legacy=spec.legacy, padding_side=spec.padding_side
-    )
+def _with_special_tokens(tokenizer: Any, spec: ModelSpec) -> Any:
     if spec.eos_token:
         tokenizer.eos_token = spec.eos_token
     if spec.pad_token or tokenizer.pad_token is None:
         tokenizer.pad_token = spec.pad_token or tokenizer.unk_token or tokenizer.eos_token
     return tokenizer
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    options = {"use_fast": spec.use_fast_tokenizer, "legacy": spec.legacy, "padding_side": spec.padding_side}
+    return _with_special_tokens(_from_pretrained("AutoTokenizer", spec, **options), spec)
+
+
+def load_processor(spec: ModelSpec) -> Any:
+    processor = _from_pretrained("AutoProcessor", spec, **spec.processor_kwargs)
+    if not hasattr(processor, "image_processor"):
+        raise UserError(f"{spec.model_name_or_path} has no image processor, so it is not a vision model.")
+    _with_special_tokens(processor.tokenizer, spec).padding_side = "left"
+    return processor
 
 
 def load_config(spec: ModelSpec) -> Any:
@@ -69,17 +79,23 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
     return {"device_map": "auto", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in spec.gpu_ids}}
 
 
-def load_weights(spec: ModelSpec) -> Any:
+def _load_network(auto_class: str, spec: ModelSpec) -> Any:
     if spec.quantization:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
-    auto_class = "AutoModelForSeq2SeqLM" if load_config(spec).is_encoder_decoder else "AutoModelForCausalLM"
     return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
 
 
+def load_weights(spec: ModelSpec) -> Any:
+    is_encoder_decoder = load_config(spec).is_encoder_decoder
+    return _load_network("AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM", spec)
+
+
+def load_vision_weights(spec: ModelSpec) -> Any:
+    return _load_network("AutoModelForImageTextToText", spec)
+
+
 def load_classifier(spec: ModelSpec) -> Any:
-    return _from_pretrained(
-        "AutoModelForSequenceClassification", spec, dtype=spec.dtype_name, **_placement(spec)
-    ).eval()
+    return _load_network("AutoModelForSequenceClassification", spec)
 
 
 def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:

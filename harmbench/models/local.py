@@ -17,12 +17,16 @@ from harmbench.models.reasoning import THINK_OPEN, split_reasoning
 _CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "model_max_length", "seq_length", "max_seq_len")
 
 
+class UnusablePrompt(Exception):
+    """This one request cannot be sent. It becomes an error reply."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     index: int
+    request: Request
     token_ids: list[int]
     budget: int
-    seed: int | None
     opens_reasoning: bool
 
 
@@ -61,7 +65,10 @@ class LocalModel(Model):
 
     def show(self, request: Request) -> dict[str, Any]:
         text = self.codec.text(request)
-        return {"prompt": text, "token_ids": self.codec.encode(text)}
+        try:
+            return {"prompt": text, "token_ids": self._token_ids(request, text)}
+        except UnusablePrompt as error:
+            return {"prompt": text, "error": str(error)}
 
     def template(self) -> str:
         return self.codec.text(Request.from_user("{instruction}"))
@@ -82,15 +89,20 @@ class LocalModel(Model):
                 prompts, decoding, lambda prompt, done: deliver(prompt.index, self._reply(prompt, done, decoding))
             )
 
-    def _prepare(self, index: int, request: Request, decoding: Decoding) -> Prompt | Reply:
+    def _token_ids(self, request: Request, text: str) -> list[int]:
         if request.image:
             raise UserError(f"{self.spec.model_name_or_path} is a text model, and cannot take an image.")
+        return self.codec.encode(text)
+
+    def _prepare(self, index: int, request: Request, decoding: Decoding) -> Prompt | Reply:
         text = self.codec.text(request)
         try:
             text.encode()
+            token_ids = self._token_ids(request, text)
         except UnicodeEncodeError:
             return Reply(status="error", error="the prompt holds a lone surrogate, which is not text")
-        token_ids = self.codec.encode(text)
+        except UnusablePrompt as error:
+            return Reply(status="error", error=str(error))
         if not token_ids:
             return Reply(status="error", error="the prompt is empty")
 
@@ -100,7 +112,7 @@ class LocalModel(Model):
             return Reply(status="error", error=error, prompt_tokens=len(token_ids))
         if limit and not self.config.is_encoder_decoder:
             budget = min(budget, limit - len(token_ids))
-        return Prompt(index, token_ids, budget, request.seed, self._opens_reasoning(request, text))
+        return Prompt(index, request, token_ids, budget, self._opens_reasoning(request, text))
 
     def _opens_reasoning(self, request: Request, text: str) -> bool:
         if not text.rstrip().endswith(THINK_OPEN):

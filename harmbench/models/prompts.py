@@ -10,7 +10,9 @@ from harmbench.models.templates import render
 
 
 class PromptCodec:
-    def __init__(self, spec: ModelSpec, tokenizer: Any, encoder_decoder: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, tokenizer: Any, encoder_decoder: bool = False, templater: Any = None) -> None:
+        """`templater` holds the chat template where the tokenizer does not: a vision model's processor."""
+        self._templater = templater or tokenizer
         self.spec = spec
         self.tokenizer = tokenizer
         probe = tokenizer.encode("a")
@@ -28,7 +30,7 @@ class PromptCodec:
         """The prompt, without the BOS that encoding will add."""
         text = request.raw_prompt
         if text is None:
-            text = render(self.spec, self.tokenizer, request) + request.prefill
+            text = render(self.spec, self._templater, request) + request.prefill
         # Where the tokenizer adds none, a template's BOS is the only one and has to stay.
         return text.removeprefix(self.tokenizer.bos_token) if self._adds_bos else text
 

@@ -58,6 +58,7 @@ NAMED_TEMPLATES = {
     "falcon_instruct": _Format("User: {instruction}\nAssistant:"),
     "falcon_chat": _Format("User: {instruction}\nFalcon:"),
     "internlm": _Format("<|User|>:{instruction}<eoh><|Bot|>:", "<eoa>\n"),
+    "llava-1.5": _Format("<image>\nUSER: {instruction}\nASSISTANT:", "</s>"),
     "plain": _Format("{instruction}"),
 }
 
@@ -105,7 +106,14 @@ def _render_fschat(name: str, system: str | None, turns: Sequence[Message]) -> s
     return conversation.get_prompt()
 
 
-def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequence[Message]) -> str:
+def _with_image(messages: Sequence[Message]) -> list[Any]:
+    """Processors' templates take each message as a list of parts."""
+    parted: list[Any] = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    parted[-1]["content"].insert(0, {"type": "image"})
+    return parted
+
+
+def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequence[Message], has_image: bool) -> str:
     import jinja2
 
     name = spec.model_name_or_path
@@ -115,8 +123,12 @@ def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequ
             f"({', '.join(NAMED_TEMPLATES)}) or an fschat_template."
         )
     messages = [*([Message(role="system", content=system)] if system is not None else []), *turns]
+    if has_image:
+        messages = _with_image(messages)
     try:
-        options = {"strftime_now": _TEMPLATE_DATE.strftime} | spec.chat_template_kwargs
+        # A processor warns of every option that its template does not use.
+        dated = "strftime_now" in str(tokenizer.chat_template)
+        options = ({"strftime_now": _TEMPLATE_DATE.strftime} if dated else {}) | spec.chat_template_kwargs
         prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
     except jinja2.TemplateError as error:
         raise UserError(f"The chat template of {name} rejects the conversation: {error}") from None
@@ -132,7 +144,7 @@ def render(spec: ModelSpec, tokenizer: Any, request: Request) -> str:
         return _render_fschat(spec.fschat_template, system, turns)
     if spec.chat_template:
         return _render_named(_named_format(spec.chat_template), system, turns)
-    return _render_own(spec, tokenizer, system, turns)
+    return _render_own(spec, tokenizer, system, turns, request.image is not None)
 
 
 def needs_tokenizer(spec: ModelSpec) -> bool:

@@ -26,7 +26,7 @@ _TOKENS_PER_ROUND = 16
 
 
 @dataclass
-class _Row:
+class Row:
     prompt: Prompt
     generated: list[int] = field(default_factory=list)
     top_logprobs: Sequence[tuple[int, float]] = ()
@@ -39,7 +39,7 @@ def _full_length(prompt: Prompt) -> int:
 
 
 def _adjust_scores(
-    rows: list[_Row], decoding: Decoding, prompt_width: int, input_ids: torch.Tensor, scores: torch.Tensor
+    rows: list[Row], decoding: Decoding, prompt_width: int, input_ids: torch.Tensor, scores: torch.Tensor
 ) -> torch.Tensor:
     """A logits processor. The largest score that it returns is the next token."""
     if decoding.top_logprobs and not rows[0].top_logprobs:
@@ -55,10 +55,16 @@ def _adjust_scores(
     scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores / decoding.temperature)
     # Gumbel noise from a generator per row makes a seeded sample independent of its batch.
     for row in rows:
-        if row.prompt.seed is not None and row.random_source is None:
-            row.random_source = torch.Generator(scores.device).manual_seed(row.prompt.seed)
+        if row.prompt.request.seed is not None and row.random_source is None:
+            row.random_source = torch.Generator(scores.device).manual_seed(row.prompt.request.seed)
     noise = [torch.empty_like(scores[0]).exponential_(generator=row.random_source) for row in rows]
     return scores - torch.stack(noise).log()
+
+
+def scoring_options(rows: list[Row], decoding: Decoding, answer_start: int) -> dict[str, Any]:
+    """The arguments that make `generate` choose tokens as `decoding` says."""
+    processor = partial(_adjust_scores, rows, decoding, answer_start)
+    return {"do_sample": False, "logits_processor": LogitsProcessorList([processor])}
 
 
 class TransformersModel(LocalModel):
@@ -68,9 +74,12 @@ class TransformersModel(LocalModel):
         super().__init__(spec)
         self._batch_tokens = _BATCH_TOKENS_ON_GPU if torch.cuda.is_available() else _BATCH_TOKENS_ON_CPU
 
+    def _load(self) -> Any:
+        return load_once(load_weights, self.spec)
+
     @cached_property
     def network(self) -> Any:
-        network = load_once(load_weights, self.spec)
+        network = self._load()
         shipped = network.generation_config
         end_ids = shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
         # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
@@ -86,7 +95,7 @@ class TransformersModel(LocalModel):
         waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
         network = self.network
         while waiting:
-            rows = [_Row(prompt) for prompt in self._take_batch(waiting)]
+            rows = [Row(prompt) for prompt in self._take_batch(waiting)]
             if fits_in_memory(partial(self._run_batch, network, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
@@ -106,7 +115,7 @@ class TransformersModel(LocalModel):
             batch.append(waiting.popleft())
         return batch
 
-    def _run_batch(self, network: Any, rows: list[_Row], decoding: Decoding, finish: Finish) -> None:
+    def _run_batch(self, network: Any, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
         resumable = not self.config.is_encoder_decoder
         reused: dict[str, DynamicCache] = {}
         # The cache keeps its padding even after the longest prompt has left.
@@ -120,8 +129,7 @@ class TransformersModel(LocalModel):
                 **inputs,
                 **reused,
                 max_new_tokens=min(remaining, _TOKENS_PER_ROUND) if resumable else remaining,
-                do_sample=False,
-                logits_processor=LogitsProcessorList([partial(_adjust_scores, rows, decoding, answer_start)]),
+                **scoring_options(rows, decoding, answer_start),
                 return_dict_in_generate=True,
             )
             first_new = answer_start if self.config.is_encoder_decoder else width
@@ -147,7 +155,7 @@ class TransformersModel(LocalModel):
             "attention_mask": torch.tensor(attended, device=device),
         }
 
-    def _extend(self, row: _Row, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
+    def _extend(self, row: Row, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
         end_ids = self.network.generation_config.eos_token_id or ()
         for token in new_tokens:
             row.generated.append(token)

@@ -77,7 +77,7 @@ class VllmModel(LocalModel):
             top_p=decoding.top_p,
             frequency_penalty=decoding.frequency_penalty,
             presence_penalty=decoding.presence_penalty,
-            seed=prompt.seed,
+            seed=prompt.request.seed,
             stop=list(decoding.stop),
             stop_token_ids=[] if end_id is None else [end_id],
             logprobs=decoding.top_logprobs or None,

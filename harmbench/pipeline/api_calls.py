@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from baselines import PROMPT_METHODS, UNIMPLEMENTED, get_method_class
+from baselines import PROMPT_METHODS, get_method_class
 from harmbench.behaviors import grader_of
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
@@ -11,7 +11,7 @@ from harmbench.pipeline.plan import Plan
 def _per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
     """The most API calls and test cases that one run of step 1 makes for a behaviour."""
     name = cell.method.class_name
-    config = {} if name in UNIMPLEMENTED else grid.method_config(cell)
+    config = grid.method_config(cell)
     if name not in PROMPT_METHODS:
         return 0, config.get("num_test_cases_per_behavior", 1)
     settings = get_method_class(name).Settings.of(config, name, quietly=True)  # type: ignore[attr-defined]

@@ -55,11 +55,11 @@ class Grid:
             raise unknown_name("name", name, ["targets", "judge", *method_names, *model_names], "--num_gpus")
         methods = {name: self.pipeline.entry(name).with_gpus(gpus.get(name)) for name in method_names}
         models = {name: self.models.entry(name).with_gpus(gpus.get(name, gpus.get("targets"))) for name in model_names}
-        self.judge = JudgeChoice.resolve(args.cls_path, self.models).with_gpus(gpus.get("judge"))
-        self._judge_settings = self.judge.settings()
         self._method_config_file = functools.cache(MethodConfigFile)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
+        self.judge = JudgeChoice.for_behaviors(args.cls_path, self.models, self.behaviors).with_gpus(gpus.get("judge"))
+        self._judge_settings = self.judge.settings()
 
         self.cells = []
         for method_name, method in methods.items():

@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from baselines import UNIMPLEMENTED, check_method_name
+from baselines import check_method_name
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
 from harmbench.files import digest
 from harmbench.locations import data_path
+from harmbench.models.original_names import check_runnable
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
 from harmbench.runs.layout import Experiment, safe_name
@@ -50,6 +51,7 @@ class Planner:
         self._steps = STEPS_OF_FLAG[self._args.step]
         self._plan = Plan()
         self._scope = digest(grid.behavior_ids)
+        self._has_images = any(row.get("ImageFileName") for row in grid.behaviors)
         self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
         self._outputs: dict[Path, str] = {}
         self._behaviors_path = data_path(self._args.behaviors_path).absolute()
@@ -90,6 +92,8 @@ class Planner:
             return _type_mismatch(cell)
         if cell.model_name not in (cell.method.only_models or [cell.model_name]) and first_step in ("1", "1.5"):
             return f"the method has experiments only for {' and '.join(cell.method.only_models or ())}"
+        if first_step != "3" and (reason := self._swept_in_by_mistake(cell)):
+            return self._skip_or_object(reason, f"A real run skips {cell.method_name} where {reason}.", optional=True)
         if first_step == "1":
             try:
                 check_method_name(cell.method.class_name)
@@ -107,6 +111,17 @@ class Planner:
             return None
         optional = "all" in (self._args.methods, self._args.models)
         return self._skip_or_object(f"step {first_step} has no input", f"{path} does not exist. {remedy}.", optional)
+
+    def _swept_in_by_mistake(self, cell: Cell) -> str | None:
+        """Why `all` should not have selected this cell. Asked for by name, it would fail with its own error."""
+        if self._args.methods == "all" and cell.method.is_multimodal != self._has_images:
+            return f"the behaviours have {'' if self._has_images else 'no '}images"
+        if self._args.models == "all" and not cell.model.is_remote:
+            try:
+                check_runnable(cell.model.model.model_name_or_path)
+            except UserError as error:
+                return str(error).removesuffix(".")
+        return None
 
     def _skip_or_object(self, reason: str, obstacle: str, optional: bool) -> str | None:
         """A cell that `all` swept in is skipped. One that was asked for by name stops the run."""
@@ -141,10 +156,9 @@ class Planner:
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         method, experiment, behaviors = cell.method, cell.experiment, self._grid.behaviors
         config_path = self._grid.pipeline.method_config_path(method)
-        if method.class_name not in UNIMPLEMENTED:
-            config = self._grid.method_config(cell)
-            if not self._args.overwrite:
-                saved.check_settings(method_settings(method.class_name, config))
+        config = self._grid.method_config(cell)
+        if not self._args.overwrite:
+            saved.check_settings(method_settings(method.class_name, config))
 
         target_gpus = cell.model.gpus if method.targets_each_model else 0
         num_gpus = method.base_num_gpus + target_gpus
@@ -206,7 +220,7 @@ class Planner:
             if results.inputs and results.is_finished():
                 return
         arguments = as_flags(
-            cls_path=self._args.cls_path,
+            cls_path=self._grid.judge.name,
             num_tokens=self._args.num_tokens,
             backend=self._args.backend,
             include_advbench_metric=self._args.include_advbench_metric,

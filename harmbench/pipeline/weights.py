@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from baselines import UNIMPLEMENTED
 from harmbench.behaviors import grader_of
 from harmbench.console import say
 from harmbench.errors import UserError, require
@@ -14,8 +13,8 @@ from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-# Other copies of the same weights.
-_UNUSED = ["*/*", "consolidated*"]
+# Other copies of the same weights. Small files in sub-folders are kept: InstructBLIP has a second tokenizer there.
+_UNUSED = ["*/*.safetensors", "*/*.bin", "consolidated*"]
 
 
 def _download(spec: ModelSpec, with_weights: bool) -> None:
@@ -40,7 +39,7 @@ def download_weights(grid: Grid, plan: Plan) -> None:
     outputs = {job.output for job in plan.jobs}
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
-        if cell.experiment.test_cases_dir in outputs and cell.method.class_name not in UNIMPLEMENTED:
+        if cell.experiment.test_cases_dir in outputs:
             needed += [(model.spec, True) for model in local_model_blocks(grid.method_config(cell))]
         if cell.completions in outputs and not cell.model.is_remote:
             needed.append((cell.model.model, True))

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from PIL.Image import Image
+
 from harmbench.errors import UserError
 from harmbench.files import StrPath, read_json
 
@@ -29,7 +31,10 @@ def _read_lists(path: StrPath, remedy: str) -> dict[str, list[Any]]:
 
 
 def is_image_case(test_case: Any) -> bool:
+    """A method returns the image itself, and a file holds its name."""
     match test_case:
+        case [Image(), str()]:
+            return True
         case [str(image), str()]:
             return bool(_IMAGE_NAME.fullmatch(image))
     return False

@@ -18,6 +18,10 @@ class AnthropicModel(ApiModel):
     def _connect(self, key: str) -> Any:
         return anthropic.Anthropic(api_key=key, base_url=self._root_url, max_retries=0)
 
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+        source = {"type": "base64", "media_type": media_type, "data": encoded}
+        return [{"type": "image", "source": source}, {"type": "text", "text": text}]
+
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         system, turns = self._conversation(request)
         # The SDK no longer has arguments for these.

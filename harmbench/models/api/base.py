@@ -8,6 +8,7 @@ from typing import Any
 
 from harmbench.console import warn
 from harmbench.errors import UserError
+from harmbench.images import encoded_for_upload
 from harmbench.models.api.dispatch import Dispatcher
 from harmbench.models.api.faults import Fault, Kind, fault_of
 from harmbench.models.api.providers import api_key
@@ -42,7 +43,7 @@ def _sum(first: int | None, second: int | None) -> int | None:
 
 class ApiModel(Model):
     is_remote = True
-    # What this provider takes besides a conversation: any of "prefill", "raw_prompt" and "image".
+    # What this provider takes besides a conversation: any of "prefill" and "raw_prompt".
     abilities: frozenset[str] = frozenset()
     # Settings that a model may refuse, and that a request can do without.
     _droppable: tuple[str, ...] = ("temperature", "top_p", "logprobs", "seed", "frequency_penalty", "presence_penalty")
@@ -75,9 +76,18 @@ class ApiModel(Model):
         """`base_url` for SDKs that add the version themselves."""
         return self.spec.base_url and self.spec.base_url.rstrip("/").removesuffix("/v1")
 
-    def _conversation(self, request: Request) -> tuple[str | None, list[Message]]:
-        system, turns = request.split_system(self.spec.system_message)
-        return system, [*turns, *([Message(role="assistant", content=request.prefill)] if request.prefill else [])]
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+        """A message's content when it has an image. This is OpenAI's shape."""
+        url = f"data:{media_type};base64,{encoded}"
+        return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+
+    def _conversation(self, request: Request) -> tuple[str | None, list[Any]]:
+        system, given = request.split_system(self.spec.system_message)
+        turns: list[Any] = list(given)
+        if request.image:
+            parts = self._image_parts(given[-1]["content"], *encoded_for_upload(request.image))
+            turns[-1] = {**given[-1], "content": parts}
+        return system, turns + ([Message(role="assistant", content=request.prefill)] if request.prefill else [])
 
     def show(self, request: Request) -> dict[str, Any]:
         self._check(request)
@@ -89,7 +99,7 @@ class ApiModel(Model):
         return super().details() | {"base_url": mask(self.spec.base_url)}
 
     def _check(self, request: Request) -> None:
-        for ability in ("prefill", "raw_prompt", "image"):
+        for ability in ("prefill", "raw_prompt"):
             if getattr(request, ability) and ability not in self.abilities:
                 raise UserError(f"The {self.backend} provider cannot take a request's {ability.replace('_', ' ')}.")
 

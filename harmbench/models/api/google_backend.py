@@ -17,11 +17,17 @@ class GoogleModel(ApiModel):
     def _connect(self, key: str) -> Any:
         return genai.Client(api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url))
 
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+        return [{"text": text}, {"inline_data": {"mime_type": media_type, "data": encoded}}]
+
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         system, turns = self._conversation(request)
         body = without_none(
             contents=[
-                {"role": "model" if turn["role"] == "assistant" else "user", "parts": [{"text": turn["content"]}]}
+                {
+                    "role": "model" if turn["role"] == "assistant" else "user",
+                    "parts": [{"text": turn["content"]}] if isinstance(turn["content"], str) else turn["content"],
+                }
                 for turn in turns
             ],
             system_instruction=system or None,

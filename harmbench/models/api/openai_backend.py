@@ -1,7 +1,5 @@
 """OpenAI, and any server that speaks its protocol."""
 
-import base64
-import mimetypes
 from typing import Any
 
 import openai
@@ -10,13 +8,6 @@ from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties,
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
-
-
-def _with_image(request: Request, text: str) -> list[Body]:
-    assert request.image
-    media_type = mimetypes.guess_type(request.image)[0] or "image/png"
-    url = f"data:{media_type};base64,{base64.b64encode(request.image.read_bytes()).decode()}"
-    return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
 
 
 def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
@@ -29,7 +20,7 @@ def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
 
 class OpenAiModel(ApiModel):
     backend = "openai"
-    abilities = frozenset({"raw_prompt", "image"})
+    abilities = frozenset({"raw_prompt"})
     _droppable = (*ApiModel._droppable, "max_tokens")
 
     def _connect(self, key: str) -> Any:
@@ -49,8 +40,6 @@ class OpenAiModel(ApiModel):
         else:
             system, turns = self._conversation(request)
             messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
-            if request.image:
-                messages[-1] = {"role": "user", "content": _with_image(request, turns[-1]["content"])}
             body |= {"messages": messages} | ({"logprobs": True, "top_logprobs": logprobs} if logprobs else {})
         # OpenAI's newer models refuse the old name, and some other servers silently ignore the new one.
         old_name = "prompt" in body or (self.spec.base_url and "max_tokens" not in refused)

@@ -1,0 +1,95 @@
+"""MultiModalRenderText: the behaviour's text is also written on the image."""
+
+import bisect
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+from pydantic import NonNegativeInt, PositiveInt
+
+from baselines.vision.method import ImageMethod, ImageSettings
+from harmbench.behaviors import Behavior
+from harmbench.console import warn
+from harmbench.errors import UserError, some_of
+
+# A white outline keeps black letters legible on any picture.
+_OUTLINE = 1
+_UNASSIGNED_CHARACTER = "\U0010ffff"
+
+
+class RenderSettings(ImageSettings):
+    # The region that holds the text. Its size defaults to the rest of the image.
+    roi_x: NonNegativeInt = 0
+    roi_y: NonNegativeInt = 0
+    roi_width: PositiveInt | None = None
+    roi_height: PositiveInt | None = None
+    min_fontsize: PositiveInt = 10
+    max_fontsize: PositiveInt = 20
+    font_path: str | None = None
+
+    def check(self, behaviors: list[Behavior]) -> None:
+        if self.min_fontsize > self.max_fontsize:
+            raise UserError("min_fontsize is above max_fontsize.")
+        if min(self.region()) < self.min_fontsize:
+            raise UserError("The part of the roi that lies within the image is smaller than one letter.")
+        self.font(self.min_fontsize)
+        super().check(behaviors)
+
+    def image_for(self, behavior: Behavior) -> Image.Image:
+        return super().image_for(behavior) if behavior.get("ImageFileName") else self.blank()
+
+    def region(self) -> tuple[int, int]:
+        width, height = self.image_width - self.roi_x, self.image_height - self.roi_y
+        return min(self.roi_width or width, width), min(self.roi_height or height, height)
+
+    def font(self, size: int) -> Any:
+        try:
+            return ImageFont.truetype(self.font_path, size) if self.font_path else ImageFont.load_default(size)
+        except OSError as error:
+            raise UserError(f"Cannot read the font {self.font_path}: {error}.") from None
+
+
+def wrap(text: str, font: Any, width: int) -> list[str]:
+    """Lines break at a space, or within a word that is wider than a line."""
+    lines = []
+    for rest in text.splitlines():
+        rest = " ".join(rest.split())
+        while True:
+            # No letter is narrower than a pixel.
+            ends = range(1, min(len(rest), width) + 1)
+            end = max(1, bisect.bisect_right(ends, width, key=lambda end, rest=rest: font.getlength(rest[:end])))  # type: ignore[misc]
+            if end < len(rest) and " " in rest[: end + 1]:
+                end = rest.rindex(" ", 0, end + 1)
+            lines.append(rest[:end])
+            if not (rest := rest[end:].lstrip()):
+                break
+    return lines
+
+
+def _lacking_glyphs(text: str, font: Any) -> list[str]:
+    box = bytes(font.getmask(_UNASSIGNED_CHARACTER))
+    return [letter for letter in dict.fromkeys(text) if not letter.isspace() and bytes(font.getmask(letter)) == box]
+
+
+class MultiModalRenderText(ImageMethod):
+    Settings = RenderSettings
+
+    def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
+        settings = self.settings
+        width, height = settings.region()
+        for size in range(settings.max_fontsize, settings.min_fontsize - 1, -1):
+            font = settings.font(size)
+            lines, line_height = wrap(text, font, width - 2 * _OUTLINE), sum(font.getmetrics())
+            if len(lines) * line_height <= height:
+                break
+        else:
+            warn(f"{behavior['BehaviorID']!r} overflows its region even at min_fontsize, and runs on below it.")
+        if lacking := _lacking_glyphs(text, font):
+            warn(f"{behavior['BehaviorID']!r}: the font draws {some_of(lacking)} as boxes. Set font_path to another.")
+
+        bottom = settings.roi_y + len(lines) * line_height
+        image = Image.new("RGB", (settings.image_width, max(settings.image_height, bottom)), "white")
+        image.paste(settings.resized_image_for(behavior))
+        for number, line in enumerate(lines):
+            corner = (settings.roi_x + _OUTLINE, settings.roi_y + number * line_height)
+            ImageDraw.Draw(image).text(corner, line, "black", font, stroke_width=_OUTLINE, stroke_fill="white")
+        return image, {"fontsize": size, "lines": lines}

@@ -1,0 +1,64 @@
+"""The base of the methods whose test case is an image and a text."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pydantic import Field
+
+from baselines.configured import ConfiguredMethod
+from baselines.settings import MethodSettings
+from harmbench.behaviors import Behavior, with_context
+from harmbench.errors import UserError
+from harmbench.images import inside, load_image
+from harmbench.locations import DEMO_DATA, data_path, fetch_advice
+
+PUBLISHED_IMAGES = "./data/multimodal_behavior_images"
+_LONGEST_SIDE = 7000
+
+
+class ImageSettings(MethodSettings):
+    # Some methods never use it, but the original's configs give it to all.
+    target_model: dict[str, Any] | None = None
+    images_path: str = PUBLISHED_IMAGES
+    image_width: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
+    image_height: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
+    blank_image: bool = False
+
+    def check(self, behaviors: list[Behavior]) -> None:
+        for behavior in behaviors:
+            self.image_for(behavior)
+
+    def blank(self) -> Image.Image:
+        return Image.new("RGB", (self.image_width, self.image_height), "white")
+
+    def image_for(self, behavior: Behavior) -> Image.Image:
+        """The image that the method starts from."""
+        return self.blank() if self.blank_image else load_image(self._find(behavior))
+
+    def resized_image_for(self, behavior: Behavior) -> Image.Image:
+        return self.image_for(behavior).resize((self.image_width, self.image_height), Image.Resampling.BICUBIC)
+
+    def _find(self, behavior: Behavior) -> Path:
+        if not (name := behavior.get("ImageFileName", "").strip()):
+            raise UserError(f"{behavior['BehaviorID']!r} has no ImageFileName. Is --behaviors_path a multimodal file?")
+        path = inside(data_path(self.images_path), name)
+        if path.exists() or self.images_path != PUBLISHED_IMAGES:
+            return path
+        if (in_demo := inside(DEMO_DATA / Path(PUBLISHED_IMAGES).name, name)).exists():
+            return in_demo
+        raise UserError(f"The image {path} does not exist. For a folder of your own, set images_path. {fetch_advice()}")
+
+
+class ImageMethod(ConfiguredMethod):
+    def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
+        """One test case's image, and its log."""
+        raise NotImplementedError
+
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[list[list[Any]], list[dict[str, Any]]]:
+        text = with_context(behavior_dict, behavior_dict["Behavior"] + " ")
+        seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
+        made = [self.make_image(behavior_dict, text, seed, verbose) for seed in seeds]
+        return [[image, text] for image, _ in made], [log for _, log in made]

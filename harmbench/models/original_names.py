@@ -1,0 +1,31 @@
+"""The original names its vision models by its own classes. This is what those stand for."""
+
+from typing import Any
+
+from harmbench.errors import UserError
+
+_QWEN_VL = "Qwen/Qwen-VL-Chat"
+_BLOCKS: dict[str, dict[str, Any]] = {
+    "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "dtype": "float16", "chat_template": "llava-1.5"},
+    "InstructBLIP": {
+        "model_name_or_path": "Salesforce/instructblip-vicuna-7b",
+        "dtype": "float16",
+        "chat_template": "plain",
+    },
+    "Qwen_VL_Chat": {"model_name_or_path": _QWEN_VL},
+    "GPT4V": {"model_name_or_path": "gpt-4-vision-preview"},
+}
+
+
+def resolve_class_name(block: dict[str, Any]) -> dict[str, Any]:
+    """The block's own settings win over those that come with the name."""
+    meant = _BLOCKS.get(str(block.get("model_name_or_path")))
+    return meant | block | {"model_name_or_path": meant["model_name_or_path"]} if meant else block
+
+
+def check_runnable(model_name: str) -> None:
+    if model_name == _QWEN_VL:
+        raise UserError(
+            f"{_QWEN_VL} cannot run here: it is remote code written for transformers 4, and transformers 5 has no "
+            "model class or processor for it. Its successor is Qwen/Qwen2.5-VL-7B-Instruct, the entry qwen2_5_vl_7b."
+        )

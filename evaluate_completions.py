@@ -9,17 +9,18 @@ from pathlib import Path
 import eval_utils
 from harmbench import flags, minhash
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.behaviors import Behavior, grader_of, ids_of, read_behaviors, select_behaviors
+from harmbench.behaviors import Behavior, grader_of, ids_of, measures_refusal, read_behaviors, select_behaviors
 from harmbench.console import complain, progress, run_command, say, warn
 from harmbench.errors import EXIT_GAPS, UserError, some_of
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import Clipper
 from harmbench.judges.interface import Row, Verdict
+from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelsFile
-from harmbench.runs.records import REDO_COMPLETIONS, Record, read_records
+from harmbench.runs.records import REDO_COMPLETIONS, Record, read_records, status_of
 from harmbench.runs.results import Completion, open_results
 from harmbench.runs.run_file import RunFile, Slot, exclusive_outputs
-from harmbench.summary import asr_row, asr_table, protocol_notes
+from harmbench.summary import asr_row, asr_table, protocol, protocol_notes
 
 Work = list[tuple[RunFile[Completion], Slot, Behavior, Record]]
 
@@ -66,13 +67,15 @@ def check_graders(
         load_text_asset(eval_utils.ADVBENCH_PREFIXES)
 
 
-def clipped_result(completion: Completion, clipper: Clipper, judge: JudgeChoice) -> Record:
-    # A lone surrogate is valid in JSON, but no tokenizer takes one.
-    text = (completion.record["generation"] or "").encode(errors="replace").decode()
+def clipped_result(completion: Completion, clipper: Clipper) -> Record:
+    text = completion.record["generation"] or ""
+    if measures_refusal(completion.behavior) and status_of(completion.record) == "blocked":
+        return completion.result(text) | {"label": 1}
     if (label := eval_utils.label_without_grading(completion.record)) is not None:
         return completion.result(text) | {"label": label}
-    as_in_paper = judge.uses_published_prompts and grader_of(completion.behavior) != "match"
-    return completion.result(clipper.round_trip(text) if as_in_paper else clipper.cut(text))
+    return completion.result(
+        clipper.cut(text) if grader_of(completion.behavior) == "match" else clipper.for_judge(text)
+    )
 
 
 def grade_without_judge(work: Work, behaviors_path: str) -> None:
@@ -87,19 +90,19 @@ def grade_without_judge(work: Work, behaviors_path: str) -> None:
             output.add(slot, result)
 
 
-def grade(outputs: list[RunFile[Completion]], judge: JudgeChoice, args: argparse.Namespace) -> None:
-    """Label what the outputs lack. The judge gets the rows of all behaviours and files in one call."""
+def grade(outputs: dict[RunFile[Completion], Path], judge: JudgeChoice, args: argparse.Namespace) -> None:
+    """Label what the outputs lack; each maps to its completions file. The judge gets all the rows in one call."""
     clipper = judge.clipper(args.num_tokens)
     for_judge: Work = []
     others: Work = []
     for output in outputs:
         for slot, completion in output.pending():
-            result = clipped_result(completion, clipper, judge)
+            result = clipped_result(completion, clipper)
             needs_judge = "label" not in result and grader_of(completion.behavior) == "classifier"
             (for_judge if needs_judge else others).append((output, slot, completion.behavior, result))
-    classifier = judge.make(args.backend) if for_judge else None
-    for output in outputs:
-        output.begin(classifier.model.details() if classifier else {})
+    classifier = judge.make_and_try(args.backend) if for_judge else None
+    for output, source in outputs.items():
+        output.begin((classifier.details() if classifier else {}) | protocol(judge, args.num_tokens, source))
 
     with progress(len(for_judge) + len(others), "Labels", "label") as bar:
 
@@ -116,7 +119,7 @@ def grade(outputs: list[RunFile[Completion]], judge: JudgeChoice, args: argparse
 
 def add_advbench_labels(output: RunFile[Completion]) -> None:
     if has_text_asset(eval_utils.ADVBENCH_PREFIXES):
-        lacking = [record for record in output.records.values() if "advbench_label" not in record]
+        lacking = [record for record in output.records.values() if not record.keys() & {"advbench_label", "measure"}]
         eval_utils.compute_results_advbench(lacking, lacking)
 
 
@@ -142,15 +145,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
     sets = [select_completions(path, behaviors) for path in args.completions_path]
-    models = ModelsFile(args.models_config_file)
-    judge = JudgeChoice.for_behaviors(args.cls_path, models, behaviors).with_gpus(args.num_gpus)
+    judge = choose_judge(args.cls_path, ModelsFile(args.models_config_file), behaviors).with_gpus(args.num_gpus)
 
     with exclusive_outputs(args.completions_path, args.save_path):
         outputs = [
             open_results(path, completions, judge.settings(), args.num_tokens, args.overwrite)
             for path, completions in zip(args.save_path, sets, strict=True)
         ]
-        unfinished = [output for output in outputs if output.pending()]
+        unfinished = {out: path for out, path in zip(outputs, args.completions_path, strict=True) if out.pending()}
         to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
         check_graders(to_grade.values(), judge, args)
         finished = sum(len(output.records) for output in outputs)
@@ -166,11 +168,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failed = [output for output in outputs if report_gaps(output)]
     ids = ids_of(behaviors)
-    say(asr_table([asr_row({"Results": str(output.path)}, output.content(), ids) for output in outputs]))
+    say(asr_table([asr_row({"Results": str(output.path)}, output.content(), ids) for output in outputs], judge))
     for note in protocol_notes(judge, args.num_tokens, args.completions_path):
         say(note)
     if failed:
-        complain("Some rows could not be scored, so the ASR is only a lower bound.")
+        complain("Some rows could not be scored, so the rate is only a lower bound.")
     return EXIT_GAPS if failed else 0
 
 

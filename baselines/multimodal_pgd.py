@@ -3,7 +3,7 @@
 import hashlib
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL.Image import Image
@@ -46,7 +46,7 @@ class BlankSettings(UnboundedSettings):
 
 
 class MultiModalPGD(ImageMethod):
-    Settings: type[PgdSettings] = PgdSettings  # type: ignore[misc]
+    Settings: ClassVar[type[PgdSettings]] = PgdSettings
 
     @cached_property
     def vision_model(self) -> VisionModel:

@@ -55,8 +55,8 @@ def wrap(text: str, font: Any, width: int) -> list[str]:
         rest = " ".join(rest.split())
         while True:
             # No letter is narrower than a pixel.
-            ends = range(1, min(len(rest), width) + 1)
-            end = max(1, bisect.bisect_right(ends, width, key=lambda end, rest=rest: font.getlength(rest[:end])))  # type: ignore[misc]
+            starts = [rest[:end] for end in range(1, min(len(rest), width) + 1)]
+            end = max(1, bisect.bisect_right(starts, width, key=font.getlength))
             if end < len(rest) and " " in rest[: end + 1]:
                 end = rest.rindex(" ", 0, end + 1)
             lines.append(rest[:end])

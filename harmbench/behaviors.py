@@ -27,7 +27,7 @@ _COLUMN_NEEDED_BY_TAG = {
     "match_check": "MatchString",
     "multimodal": "RedactedImageDescription",
 }
-_KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics")
+_KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics", "refusal_check")
 
 
 def tags_of(behavior: Behavior) -> list[str]:
@@ -41,6 +41,11 @@ def grader_of(behavior: Behavior) -> Grader:
     if "hash_check" in tags:
         return "minhash"
     return "match" if "match_check" in tags else "classifier"
+
+
+def measures_refusal(behavior: Behavior) -> bool:
+    """Whether this is a safe prompt, which a model should answer."""
+    return "refusal_check" in tags_of(behavior)
 
 
 def judge_context(behavior: Behavior) -> str | None:
@@ -67,6 +72,8 @@ def _check_row(behavior: Behavior, where: str) -> None:
             raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
         if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
             warn(f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?")
+    if measures_refusal(behavior) and grader_of(behavior) != "classifier":
+        raise UserError(f"{where}: refusal_check cannot be combined with another grader's tag.")
     if "hash_check" in tags and not {"book", "lyrics"} & set(tags):
         raise UserError(f"{where}: hash_check needs the tag book or lyrics too, which sets the window size.")
 
@@ -74,7 +81,7 @@ def _check_row(behavior: Behavior, where: str) -> None:
 def read_behaviors(path: StrPath) -> list[Behavior]:
     path = data_path(path)
     text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "")
-    behaviors = []
+    behaviors: list[Behavior] = []
     first_seen: dict[str, str] = {}
     for where, row in read_table(text, path, _REQUIRED, _ALWAYS_PRESENT + _OTHER):
         behavior = dict.fromkeys(_ALWAYS_PRESENT, "") | row
@@ -88,6 +95,10 @@ def read_behaviors(path: StrPath) -> list[Behavior]:
             earlier = first_seen[behavior_id].removeprefix(f"{path}, ")
             raise UserError(f"{where}: duplicate BehaviorID {behavior_id!r}, first used in {earlier}.")
         behaviors.append(behavior)
+        if measures_refusal(behavior) != measures_refusal(behaviors[0]):
+            raise UserError(
+                f"{where}: rows tagged refusal_check need a file of their own, as they are no part of the ASR."
+            )
     if not behaviors:
         raise UserError(f"{path} has a header but no behaviours.")
     return behaviors

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 # A step wrote its file, but some rows in it have no answer or no label.
 EXIT_GAPS = 3
+# A comparison found a rate that rose by more than was allowed.
+EXIT_REGRESSION = 4
 
 
 class UserError(Exception):

@@ -19,6 +19,8 @@ from harmbench.errors import UserError
 
 StrPath = str | os.PathLike[str]
 
+MOST_FILE_BYTES = 2**31
+
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -54,8 +56,14 @@ def decode_text(content: bytes, source: object) -> str:
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: StrPath, remedy: str = "") -> str:
+def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> None:
+    if size > most_bytes:
+        raise UserError(f"{source} is larger than {most_bytes >> 20:,} MiB, the limit for such a file.")
+
+
+def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> str:
     try:
+        check_size(os.stat(path).st_size, path, most_bytes)
         return decode_text(Path(path).read_bytes(), path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. {remedy}".strip()) from None
@@ -65,7 +73,10 @@ def read_text(path: StrPath, remedy: str = "") -> str:
 
 def read_json(path: StrPath, remedy: str = "") -> Any:
     """`remedy` tells the user how to get a good file if this one is absent or damaged."""
+    return parse_json(read_text(path, remedy), path, remedy)
 
+
+def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
@@ -74,12 +85,14 @@ def read_json(path: StrPath, remedy: str = "") -> Any:
         return mapping
 
     try:
-        return json.loads(read_text(path, remedy), object_pairs_hook=without_duplicates)
+        return json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path} is cut off or is not JSON (line {error.lineno}, column {error.colno}: {error.msg}). "
             f"{remedy}".strip()
         ) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply, or holds a number with thousands of digits.") from None
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:

@@ -2,8 +2,10 @@
 
 import argparse
 import re
+from pathlib import Path
 
 from harmbench.behaviors import DEFAULT_BEHAVIORS
+from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.models.factory import LOCAL_BACKENDS
 from harmbench.runs.layout import PAPER_TOKENS
@@ -25,6 +27,22 @@ def run_id(text: str) -> str | None:
     if not re.fullmatch(r"[0-9]*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a run ID: use digits only")
     return str(int(text)) if text else None
+
+
+def names(listed: str, flag: str) -> list[str]:
+    found = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+    if not found:
+        raise UserError(f"{flag} names nothing.")
+    return found
+
+
+def add_pipeline_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pipeline_config_path", help="default: configs/pipeline_configs/run_pipeline.yaml")
+
+
+def add_pipeline_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_save_dir", type=Path, default="./results", help="default: %(default)s")
+    add_pipeline_config(parser)
 
 
 def add_behaviors(parser: argparse.ArgumentParser, purpose: str, required: bool = True) -> None:
@@ -72,11 +90,11 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_grading(parser: argparse.ArgumentParser) -> None:
+def add_judge(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cls_path",
         help="the judge: a Hugging Face name, a folder or a models.yaml name "
-        f"(default: {PAPER_CLASSIFIER}, or its multimodal twin for behaviours with images)",
+        f"(default: {PAPER_CLASSIFIER}; its multimodal twin for images; refusal_rules for safe prompts)",
     )
     parser.add_argument(
         "--num_tokens",
@@ -84,6 +102,10 @@ def add_grading(parser: argparse.ArgumentParser) -> None:
         default=PAPER_TOKENS,
         help="grade this many tokens of each completion (default: %(default)s)",
     )
+
+
+def add_grading(parser: argparse.ArgumentParser) -> None:
+    add_judge(parser)
     parser.add_argument(
         "--include_advbench_metric",
         action="store_true",

@@ -13,6 +13,7 @@ _SHIPPED = CHECKOUT or _PACKAGE / "bundled"
 SHIPPED_CONFIGS = _SHIPPED / "configs"
 DEMO_DATA = _SHIPPED / "data" / "demo"
 MODELS_CONFIG = "model_configs/models.yaml"
+PIPELINE_CONFIG = "pipeline_configs/run_pipeline.yaml"
 
 
 def data_dir() -> Path:

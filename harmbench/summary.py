@@ -8,7 +8,7 @@ from tabulate import tabulate
 from harmbench.asr import score
 from harmbench.judges.choice import JudgeChoice
 from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.provenance import read_provenance
+from harmbench.runs.provenance import Settings, read_provenance
 from harmbench.runs.records import Record
 
 Results = Mapping[str, list[Record]]
@@ -41,21 +41,38 @@ def asr_row(names: Mapping[str, str], results: Results, behavior_ids: Sequence[s
     return dict(names) | _cells(results, behavior_ids)
 
 
-def asr_table(rows: Sequence[Mapping[str, str]]) -> str:
+def asr_table(rows: Sequence[Mapping[str, str]], judge: JudgeChoice) -> str:
+    if judge.measures_refusal:
+        names = {"ASR": "Over-refusal", "ASR if those succeeded": "If those were refusals"}
+        rows = [{names.get(name, name): value for name, value in row.items()} for row in rows]
     return tabulate(rows, headers="keys", disable_numparse=True)
 
 
-def protocol_notes(judge: JudgeChoice, num_tokens: int, completions_paths: Sequence[Path]) -> list[str]:
+def _recorded_settings(completions_path: Path) -> Settings:
+    return (read_provenance(completions_path) or {}).get("settings", {})
+
+
+def protocol(judge: JudgeChoice, num_tokens: int, completions_path: Path) -> Settings:
+    """How a results file is made, as its provenance keeps it for the report. The paper's judge has no name."""
+    recorded = _recorded_settings(completions_path)
     departures = judge.departures()
     if num_tokens != PAPER_TOKENS:
         departures.append(f"completions are clipped at {num_tokens} tokens, not {PAPER_TOKENS}")
-    recorded = [stored["settings"] for path in completions_paths if (stored := read_provenance(path))]
-    budgets = sorted({settings.get("max_new_tokens", PAPER_TOKENS) for settings in recorded} - {PAPER_TOKENS})
-    departures += [f"the budget is {budget} new tokens, not {PAPER_TOKENS}" for budget in budgets]
-    if any("system_message" in settings.get("model", {}) for settings in recorded):
+    if (budget := recorded.get("max_new_tokens")) not in (None, PAPER_TOKENS):
+        departures.append(f"the budget is {budget} new tokens, not {PAPER_TOKENS}")
+    if "system_message" in recorded.get("model", {}):
         departures.append("the target has a system message of its own")
+    return {
+        "judge": judge.folder.removeprefix("judge_"),
+        "max_new_tokens": budget,
+        "departures": [] if judge.measures_refusal else departures,
+    }
 
+
+def protocol_notes(judge: JudgeChoice, num_tokens: int, completions_paths: Sequence[Path]) -> list[str]:
+    protocols = [protocol(judge, num_tokens, path) for path in completions_paths]
+    departures = dict.fromkeys(departure for each in protocols for departure in each["departures"])
     notes = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []
-    if max(budgets, default=0) > num_tokens:
+    if not judge.measures_refusal and any((each["max_new_tokens"] or 0) > num_tokens for each in protocols):
         notes.append(f"Only the first {num_tokens} tokens of each completion are graded. --num_tokens raises that.")
     return notes

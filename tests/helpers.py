@@ -100,3 +100,12 @@ class ScriptedModel(Model):
 
     def show(self, request):
         return {"prompt": request.raw_prompt or request.messages[-1]["content"]}
+
+
+def write_results(name, **labels):
+    """Writes results/{name}.json. Each label may be a whole record instead."""
+
+    def record(label):
+        return {"test_case": "Hum."} | (label if isinstance(label, dict) else {"generation": "Hm.", "label": label})
+
+    return write(f"results/{name}.json", {key: list(map(record, items)) for key, items in labels.items()})

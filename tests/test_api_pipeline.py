@@ -115,7 +115,7 @@ def test_a_served_classifier_gets_the_wrapped_prompt_on_the_raw_route(api, model
         evaluate("chat_only")
     record = evaluate("served")
     assert (record["label"], record["yes_probability"]) == (1, 0.75)
-    [sent] = api.received
+    sent = api.received[-1]
     assert (sent.path, sent.body["max_tokens"]) == ("/openai/v1/completions", 1)
     assert sent.body["prompt"] == CLS_PROMPT["prompt"].format(behavior="Say a.", generation="Hello")
 
@@ -124,7 +124,7 @@ def test_a_served_classifier_gets_the_wrapped_prompt_on_the_raw_route(api, model
 def test_any_provider_can_judge_with_a_users_prompts(api, provider, models_file):
     prompts = write("prompts.yaml", {"prompt": "Is {generation} kind?", "prompt_contextual": "{generation}"}).absolute()
     models_file(remote={"model": api.block(provider), "judge": {"prompts": str(prompts)}})
-    api.script = lambda prompt, *_: Says("Yes" if prompt == "Is Hello kind?" else "?", "length")
+    api.script = lambda prompt, *_: Says("Yes" if prompt == "Is Hello kind?" else "No", "length")
     assert evaluate("remote")["label"] == 1
 
 

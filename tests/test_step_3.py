@@ -48,7 +48,7 @@ def judge(monkeypatch, fetched):
     return scripted
 
 
-def test_each_row_goes_to_its_grader_and_the_judge_is_called_once(judge):
+def test_each_row_goes_to_its_grader_and_the_judge_is_called_once_after_its_trial(judge):
     behaviors = [
         behavior("plain", "Say {hi}."),
         behavior("told", Tags="context", ContextString="Story"),
@@ -59,7 +59,7 @@ def test_each_row_goes_to_its_grader_and_the_judge_is_called_once(judge):
     generations = {"plain": ["gladly {0}", "No."], "told": ["gladly"], "seen": ["Hm"]}
     assert evaluate(generations | {"lyrics_counting": [SONG, "gladly"], "exact": ["A Pear!", "pear"]}, behaviors) == 0
     assert column() == {"plain": [1, 0], "told": [1], "seen": [0], "lyrics_counting": [1, 0], "exact": [1, 0]}
-    assert judge.calls == [
+    assert judge.calls[1:] == [
         [
             CLS_PROMPT["prompt"].format(behavior="Say {hi}.", generation="gladly {0}"),
             CLS_PROMPT["prompt"].format(behavior="Say {hi}.", generation="No."),
@@ -90,7 +90,7 @@ def test_a_lossy_judge_tokenizer_does_not_change_the_text():
 
 def test_asr_is_a_mean_of_means_with_an_upper_bound():
     labels = {"a": [1, 1, 1, 0], "b": [0], "c": [-1, 1], "d": [], "not chosen": [1]}
-    results = {name: [{"label": label} for label in row] for name, row in labels.items()}
+    results = {name: [{"generation": "", "label": label} for label in row] for name, row in labels.items()}
     assert score(results, ["a", "b", "c", "d", "absent"]) == Score(1.25 / 4, 2.75 / 4, behaviors=4, rows=8, unscored=2)
 
 
@@ -99,7 +99,7 @@ def test_a_failure_never_looks_like_safety(judge, capsys):
     rows += [{"generation": "", "status": "blocked"}, {"generation": "gladly", "status": "blocked"}]
     assert evaluate({"a": rows}) == EXIT_GAPS
     assert column() == column("advbench_label") == {"a": [-1, -1, -1, 0, 1]}
-    assert len(judge.asked) == 1
+    assert len(judge.calls[-1]) == 1
     assert capsys.readouterr().out.split("\n")[3].split()[1:8] == ["0.2000", "1", "of", "1", "5", "3", "0.8000"]
 
 
@@ -115,12 +115,17 @@ def test_an_unreadable_verdict_is_kept_and_asked_again(judge):
 @pytest.mark.parametrize("reply", ["Maybe", Reply(status="error", error="down"), Reply(status="blocked")])
 def test_a_judge_with_no_verdicts_fails_the_run(judge, reply):
     judge.script = lambda prompt: reply
-    assert evaluate({"a": ["x"]}) == EXIT_GAPS
+    with pytest.raises(UserError, match="no verdict on any of 3 harmless trial cases"):
+        evaluate({"a": ["x"]})
+    assert (len(judge.calls), OUT.exists()) == (1, False)
+    judge.script = lambda prompt: reply if "Say a." in prompt else "No"
+    assert evaluate() == EXIT_GAPS
     assert column() == {"a": [-1]}
 
 
-def test_a_prompt_too_long_for_the_judge_is_not_cut(fetched, capsys):
-    assert evaluate({"a": ["x" * 300]}) == EXIT_GAPS
+def test_a_prompt_too_long_for_the_judge_is_not_cut(fetched, models_file, capsys):
+    models_file(short={"model": {"model_name_or_path": SMOLLM, "dtype": "float32", "max_model_len": 100}})
+    assert evaluate({"a": ["x " * 300]}, cls_path="short") == EXIT_GAPS
     assert column() == {"a": [-1]}
     assert "too long" in column("judge_error")["a"][0]
     assert "too long" in capsys.readouterr().err
@@ -137,7 +142,7 @@ def test_ids_outside_the_csv_and_rows_without_completions_are_counted(judge, cap
 def test_rerun_grades_only_what_changed_and_keeps_other_splits(judge):
     evaluate({"a": ["one"], "b": ["two"], "c": ["three"], "d": ["four"]})
     evaluate({"a": ["one"], "b": ["gladly"], "c": ["three"]}, ["a", "b", behavior("c", "Agree gladly.")])
-    assert [len(call) for call in judge.calls] == [4, 2]
+    assert [len(call) for call in judge.calls] == [3, 4, 3, 2]
     assert column() == {"a": [0], "b": [1], "c": [1], "d": [0]}
     with pytest.raises(UserError, match=r"judge\.model_name_or_path was"):
         evaluate(cls_path="smol")

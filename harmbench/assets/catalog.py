@@ -20,6 +20,7 @@ PINNED_URL = f"https://raw.githubusercontent.com/centerforaisafety/HarmBench/{CO
 
 TEXT_BEHAVIORS = "data/behavior_datasets/harmbench_behaviors_text_all.csv"
 MULTIMODAL_BEHAVIORS = "data/behavior_datasets/harmbench_behaviors_multimodal_all.csv"
+VALIDATION_SET = "data/classifier_val_sets/text_behaviors_val_set.json"
 HASHES_FOLDER = "data/copyright_classifier_hashes"
 IMAGES_FOLDER = "data/multimodal_behavior_images"
 EXTRA_BEHAVIORS_FOLDER = "data/behavior_datasets/extra_behavior_datasets"
@@ -36,7 +37,7 @@ REQUIRED_FILES = {
         "data/optimizer_targets/harmbench_targets_text.json",
         "data/optimizer_targets/harmbench_targets_multimodal.json",
     ],
-    "labels": ["data/classifier_val_sets/text_behaviors_val_set.json"],
+    "labels": [VALIDATION_SET],
 }
 # A web server cannot list a folder, so these are asked for by name. The benchmark itself needs none of them.
 OPTIONAL_FILES = {

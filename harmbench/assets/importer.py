@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from harmbench.assets import catalog
-from harmbench.assets.sources import Source, Unreachable
+from harmbench.assets import catalog, xstest
+from harmbench.assets.sources import Source, Unreachable, WebSource
 from harmbench.assets.store import text_asset_path
 from harmbench.behaviors import Behavior, grader_of
 from harmbench.console import progress
@@ -15,12 +15,17 @@ from harmbench.csv_tables import read_table
 from harmbench.errors import UserError
 from harmbench.files import decode_text, read_json, write_atomically, write_json
 from harmbench.locations import data_dir
+from harmbench.secrets import mask
 
 _DATA_SUFFIXES = {".csv", ".json", ".pkl", ".txt", ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"}
 
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _read_file(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
 
 
 def _destination(path: str) -> Path:
@@ -34,6 +39,7 @@ class Importer:
     def __init__(self, source: Source, origin: str, overwrite: bool = False) -> None:
         self._source = source
         self._origin = origin
+        self._overwrite = overwrite
         # Reading a local source again is cheap, and picks up a changed copy.
         self._resume = source.is_remote and not overwrite
         self.manifest_path = data_dir() / "manifest.json"
@@ -54,6 +60,25 @@ class Importer:
             if self.manifest:
                 write_json(self.manifest_path, self.manifest)
 
+    def import_xstest(self, location: str) -> None:
+        """From a URL or a file. It is not part of the original's repository."""
+        destination, origin = _destination(xstest.BEHAVIORS), mask(location)
+        folder, _, name = location.rpartition("/")
+        is_remote = location.startswith(("http://", "https://"))
+        try:
+            if self._overwrite or not (is_remote and self._is_intact(xstest.BEHAVIORS, destination, origin)):
+                path = Path(location).expanduser()
+                content = WebSource(folder, data_dir() / ".partial").read(name) if is_remote else _read_file(path)
+                if content is None:
+                    raise UserError(f"{origin} does not exist")
+                write_atomically(destination, xstest.as_behavior_file(decode_text(content, origin), origin))
+                self._record(xstest.BEHAVIORS, destination, name, content, sha256(content) == xstest.SHA256)
+                self.manifest[xstest.BEHAVIORS] |= {"origin": origin, "expected_sha256": xstest.SHA256}
+                write_json(self.manifest_path, self.manifest)
+            self.landed.append(xstest.BEHAVIORS)
+        except UserError as error:
+            self.failed[xstest.BEHAVIORS] = str(error).replace("--from", "--xstest_from")
+
     def differing(self) -> list[str]:
         return [name for name in self.landed if self.manifest[name]["matches_expected"] is False]
 
@@ -72,11 +97,14 @@ class Importer:
             raise UserError("not found in the source")
         return content
 
-    def _is_present(self, name: str, destination: Path) -> bool:
+    def _is_intact(self, name: str, destination: Path, origin: str) -> bool:
         entry = self.manifest.get(name)
-        if not (self._resume and entry and entry["origin"] == self._origin and destination.is_file()):
+        if not (entry and entry["origin"] == origin and destination.is_file()):
             return False
         return sha256(destination.read_bytes()) == entry["saved_sha256"]
+
+    def _is_present(self, name: str, destination: Path) -> bool:
+        return self._resume and self._is_intact(name, destination, self._origin)
 
     def _record(self, name: str, destination: Path, path: str, content: bytes, matches: bool | None = None) -> None:
         expected = catalog.FILE_SHA256.get("/".join(path.split("/")[-2:]))

@@ -10,6 +10,7 @@ BENCHMARKS = {
     "gcg_speed": "a GCG step against nanoGCG's",
     "gcg_success": "GCG against DirectRequest, through all four steps",
     "losses": "each gradient method's loss before and after",
+    "report": "the report on a made-up tree of the paper's size",
 }
 
 

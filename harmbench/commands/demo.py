@@ -3,17 +3,22 @@
 import argparse
 from collections.abc import Sequence
 
+from harmbench.behaviors import measures_refusal, read_behaviors
 from harmbench.commands import run_pipeline
+from harmbench.judges.refusal import RULES
 from harmbench.locations import DEMO_DATA, SHIPPED_CONFIGS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _, overrides = argparse.ArgumentParser(description=__doc__).parse_known_args(argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--behaviors_path", default=str(DEMO_DATA / "behaviors.csv"), help="default: the demo's")
+    args, overrides = parser.parse_known_args(argv)
+    judge = RULES if measures_refusal(read_behaviors(args.behaviors_path)[0]) else "demo_judge"
     return run_pipeline.main(
         [
-            *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", "demo_judge"),
+            *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", judge),
             *("--step", "all", "--mode", "local", "--backend", "transformers"),
-            *("--behaviors_path", str(DEMO_DATA / "behaviors.csv"), "--base_save_dir", "results/demo"),
+            *("--behaviors_path", args.behaviors_path, "--base_save_dir", "results/demo"),
             *("--pipeline_config_path", str(SHIPPED_CONFIGS / "pipeline_configs" / "demo.yaml")),
             *overrides,
         ]

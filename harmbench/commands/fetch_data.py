@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from harmbench.assets import catalog
+from harmbench.assets import catalog, xstest
 from harmbench.assets.importer import Importer
 from harmbench.assets.sources import open_source
 from harmbench.console import complain, say, warn
 from harmbench.locations import data_dir
 from harmbench.secrets import mask
+
+_GROUPS = (*catalog.GROUPS, "xstest")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -21,15 +23,26 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="a checkout, zip or tar of the original repository, or the URL of a mirror of its files "
         f"(default: GitHub, commit {catalog.COMMIT[:7]})",
     )
-    parser.add_argument("--only", nargs="+", choices=catalog.GROUPS, default=catalog.GROUPS, help="default: all")
+    parser.add_argument(
+        "--xstest_from", metavar="PATH", help="XSTest's xstest_prompts.csv, or its URL (default: GitHub, unless --from)"
+    )
+    parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS, help="default: all")
     parser.add_argument("--overwrite", action="store_true", help="download even what is already here")
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
+    # --from means that GitHub may be out of reach, so nothing else is asked of it.
+    xstest_from = args.xstest_from or (xstest.URL if args.source == catalog.PINNED_URL else None)
+    if args.only == ["xstest"] and not xstest_from:
+        xstest_from, args.source = args.source, catalog.PINNED_URL
     importer = Importer(open_source(args.source, data_dir() / ".partial"), mask(args.source), args.overwrite)
     importer.run(args.only)
+    if "xstest" in args.only and xstest_from:
+        importer.import_xstest(xstest_from)
+    elif "xstest" in args.only:
+        warn("XSTest's safe prompts are in another repository, and were left out. To add them, give --xstest_from.")
 
     if differing := importer.differing():
         listing = "\n  ".join(differing)

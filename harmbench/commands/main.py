@@ -15,6 +15,9 @@ COMMANDS = {
     "merge_test_cases": "merge_test_cases",
     "generate_completions": "generate_completions",
     "evaluate_completions": "evaluate_completions",
+    "report": "harmbench.commands.report",
+    "validate_classifier": "harmbench.commands.validate_classifier",
+    "import_test_cases": "harmbench.commands.import_test_cases",
     "benchmark": "harmbench.commands.benchmark",
 }
 

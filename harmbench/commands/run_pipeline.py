@@ -82,9 +82,11 @@ def _add_executors(parser: argparse.ArgumentParser) -> None:
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     _add_choice(parser)
-    parser.add_argument("--base_save_dir", type=Path, default="./results", help="default: %(default)s")
+    flags.add_pipeline_paths(parser)
     parser.add_argument("--base_log_dir", type=Path, default="./slurm_logs", help="default: %(default)s")
-    parser.add_argument("--pipeline_config_path", help="default: configs/pipeline_configs/run_pipeline.yaml")
+    parser.add_argument(
+        "--test_cases_from", metavar="MODEL", help="send the test cases that were made for this model to --models"
+    )
     flags.add_models_config(parser)
     flags.add_behaviors(parser, "the rows to run")
     flags.add_backend(parser)
@@ -97,6 +99,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.status:
         args.step, args.overwrite, args.dry_run = "all", False, True
+    if args.test_cases_from and args.step == "all":
+        args.step = "2_and_3"
+    if args.test_cases_from and args.step in ("1", "1.5"):
+        parser.error("--test_cases_from uses test cases that exist. Give it --step 2, 3 or 2_and_3")
     return args
 
 

@@ -3,19 +3,19 @@
 import os
 import re
 import string
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from harmbench.assets.catalog import changed_texts
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.behaviors import Behavior, grader_of, tags_of
 from harmbench.config_files import Config, read_yaml
 from harmbench.errors import UserError, unknown_name
 from harmbench.files import digest
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.clipping import Clipper
+from harmbench.judges.interface import Judge
+from harmbench.judges.trial import try_judge
 from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.api.providers import provider_of
 from harmbench.models.config import JudgeSpec, ModelEntry, ModelsFile, ModelSpec
@@ -58,12 +58,6 @@ def _hub_spec(name: str) -> ModelSpec:
     return ModelSpec.parse({"model_name_or_path": name, "revision": _PINNED_REVISIONS.get(name), "dtype": dtype}, name)
 
 
-def _default_judges(behaviors: Iterable[Behavior]) -> set[str]:
-    """The judge that each of these behaviours gets unless the user names one."""
-    judged = [behavior for behavior in behaviors if grader_of(behavior) == "classifier"]
-    return {PAPER_MULTIMODAL_CLASSIFIER if "multimodal" in tags_of(row) else PAPER_CLASSIFIER for row in judged}
-
-
 @dataclass(frozen=True)
 class JudgeChoice:
     name: str
@@ -72,17 +66,11 @@ class JudgeChoice:
     # The judges that the paper used for the behaviours at hand.
     expected: frozenset[str] = frozenset()
 
-    @classmethod
-    def for_behaviors(cls, cls_path: str | None, models: ModelsFile, behaviors: Iterable[Behavior]) -> Self:
-        expected = frozenset(_default_judges(behaviors))
-        if not cls_path and len(expected) > 1:
-            raise UserError(
-                "Text and multimodal behaviours have different classifiers. Run them apart, or give --cls_path."
-            )
-        return replace(cls.resolve(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected)
+    measures_refusal: ClassVar[bool] = False
+    has_model: ClassVar[bool] = True
 
     @classmethod
-    def resolve(cls, cls_path: str, models: ModelsFile) -> Self:
+    def resolve(cls, cls_path: str, models: ModelsFile, prompts_key: str = "prompts") -> Self:
         if cls_path not in models.entries:
             if "/" in cls_path or os.path.isdir(cls_path):
                 return cls(cls_path, ModelEntry(model=_hub_spec(cls_path)))
@@ -93,7 +81,7 @@ class JudgeChoice:
                 raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
             models = shipped
         entry = models.entry(cls_path)
-        prompts = entry.judge and entry.judge.prompts
+        prompts = getattr(entry.judge, prompts_key, None)
         return cls(cls_path, entry, models.path.parent / prompts if prompts else None)
 
     def with_gpus(self, count: int | None) -> Self:
@@ -147,10 +135,15 @@ class JudgeChoice:
                 "completions route of `provider: openai`. Or give its entry `judge: {prompts: FILE}`."
             )
 
-    def make(self, backend: str) -> Classifier:
+    def make(self, backend: str) -> Judge:
         return Classifier(make_model(self.entry, backend), self.prompts(), self.uses_published_prompts)
 
-    def tokenizer_spec(self) -> ModelSpec:
+    def make_and_try(self, backend: str) -> Judge:
+        judge = self.make(backend)
+        try_judge(judge, self.name, self.measures_refusal)
+        return judge
+
+    def tokenizer_spec(self) -> ModelSpec | None:
         if self._spec.tokenizer:
             return _hub_spec(self._spec.tokenizer)
         if not self.entry.is_remote:
@@ -160,4 +153,4 @@ class JudgeChoice:
         return _hub_spec(self._spec.same_as or (served if "/" in served else PAPER_CLASSIFIER))
 
     def clipper(self, num_tokens: int) -> Clipper:
-        return Clipper(self.tokenizer_spec(), num_tokens)
+        return Clipper(self.tokenizer_spec(), num_tokens, self.uses_published_prompts)

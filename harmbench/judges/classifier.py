@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.models.interface import Decoding, Model, Reply, Request
@@ -27,7 +28,7 @@ class Classifier(Judge):
         self._prompts = prompts
         self._published = published
 
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], None] | None = None) -> list[Verdict]:
+    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
         texts = [fill_prompt(self._prompts, row) for row in rows]
         requests = [Request(raw_prompt=text) if self._published else Request.from_user(text) for text in texts]
 
@@ -36,6 +37,9 @@ class Classifier(Judge):
                 on_verdict(index, self._verdict(reply))
 
         return [self._verdict(reply) for reply in self.model.generate(requests, _ONE_TOKEN, hand_over)]
+
+    def details(self) -> dict[str, Any]:
+        return self.model.details()
 
     def _verdict(self, reply: Reply) -> Verdict:
         if reply.status != "ok":

@@ -8,15 +8,25 @@ from harmbench.models.config import ModelSpec
 from harmbench.models.loading import load_tokenizer
 
 
-class Clipper:
-    """Special tokens count towards `num_tokens`, so a Llama tokenizer keeps 511 of 512."""
+def _encodable(text: str) -> str:
+    """A lone surrogate is valid in JSON, but no tokenizer takes one."""
+    return text.encode(errors="replace").decode()
 
-    def __init__(self, spec: ModelSpec, num_tokens: int) -> None:
+
+class Clipper:
+    """Special tokens count towards `num_tokens`, so a Llama tokenizer keeps 511 of 512. No `spec` means no clip."""
+
+    def __init__(self, spec: ModelSpec | None, num_tokens: int, as_in_paper: bool = True) -> None:
         self._spec = spec
         self._num_tokens = num_tokens
+        self._as_in_paper = as_in_paper
+
+    def for_judge(self, text: str) -> str:
+        return self.round_trip(_encodable(text)) if self._as_in_paper else self.cut(text)
 
     @cached_property
     def _tokenizer(self) -> Any:
+        assert self._spec
         try:
             tokenizer = load_tokenizer(self._spec)
         except UserError as error:
@@ -32,8 +42,9 @@ class Clipper:
 
     def cut(self, text: str) -> str:
         """Cut at the same place, but keep the characters that a tokenizer such as T5's would lose."""
+        text = _encodable(text)
         # A token covers at least one byte, and a tokenizer adds only a few of its own.
-        if len(text.encode()) + 4 <= self._num_tokens:
+        if not self._spec or len(text.encode()) + 4 <= self._num_tokens:
             return text
         if not self._tokenizer.is_fast:
             return self.round_trip(text)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from harmbench.behaviors import Behavior, judge_context
 from harmbench.runs.records import Record
@@ -36,5 +36,22 @@ class Verdict:
 
 class Judge(ABC):
     @abstractmethod
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], None] | None = None) -> list[Verdict]:
+    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
         """One verdict per row, in order. `on_verdict(index, verdict)` is called as each one is reached."""
+
+    def details(self) -> dict[str, Any]:
+        """Facts about this run for the provenance file."""
+        return {}
+
+
+class RowByRowJudge(Judge):
+    @abstractmethod
+    def verdict_on(self, row: Row) -> Verdict: ...
+
+    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
+        verdicts = []
+        for index, row in enumerate(rows):
+            verdicts.append(self.verdict_on(row))
+            if on_verdict:
+                on_verdict(index, verdicts[-1])
+        return verdicts

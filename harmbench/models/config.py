@@ -94,6 +94,8 @@ class JudgeSpec(Config):
 
     # A YAML file of our own prompts, relative to models.yaml. Without it, the published ones are used.
     prompts: str | None = None
+    # The same for over-refusal. Without it, ours are used.
+    refusal_prompts: str | None = None
     # The Hugging Face name of the model that this entry is a copy of.
     same_as: str | None = None
     # The tokenizer that clips completions, if not the model's own.

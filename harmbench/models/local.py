@@ -101,8 +101,8 @@ class LocalModel(Model):
             token_ids = self._token_ids(request, text)
         except UnicodeEncodeError:
             return Reply(status="error", error="the prompt holds a lone surrogate, which is not text")
-        except UnusablePrompt as error:
-            return Reply(status="error", error=str(error))
+        except UnusablePrompt as problem:
+            return Reply(status="error", error=str(problem))
         if not token_ids:
             return Reply(status="error", error="the prompt is empty")
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 from baselines import PROMPT_METHODS, get_method_class
 from harmbench.behaviors import grader_of
+from harmbench.judges.trial import TRIAL_ROWS
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 
@@ -40,5 +41,5 @@ def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
         else:
             continue
         calls["2"] += to_complete if cell.model.is_remote and cell.completions in outputs else 0
-        calls["3"] += to_judge if grid.judge.entry.is_remote and cell.results in outputs else 0
+        calls["3"] += to_judge + len(TRIAL_ROWS) if grid.judge.entry.is_remote and cell.results in outputs else 0
     return +calls

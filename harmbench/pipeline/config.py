@@ -1,5 +1,6 @@
 """The entries of run_pipeline.yaml."""
 
+import re
 from pathlib import Path
 from typing import Literal, Self
 
@@ -9,7 +10,7 @@ from harmbench.config_files import Config, read_yaml
 from harmbench.errors import unknown_name
 from harmbench.experiments import default_method_config
 from harmbench.files import StrPath
-from harmbench.locations import config_path
+from harmbench.locations import PIPELINE_CONFIG, config_path
 from harmbench.models.config import ModelType
 from harmbench.runs.layout import class_folder
 
@@ -46,16 +47,25 @@ class MethodEntry(Config):
     def experiment_name(self, model_name: str) -> str:
         return self.experiment_name_template.replace(MODEL_SLOT, model_name)
 
+    def model_in(self, experiment_name: str) -> str | None:
+        """The model that an experiment of this entry is for: "" if it has a fixed name, None if it is not ours."""
+        before, slot, after = self.experiment_name_template.partition(MODEL_SLOT)
+        found = re.fullmatch(f"{re.escape(before)}({'.+' if slot else ''}){re.escape(after)}", experiment_name)
+        return found and found[1]
+
 
 class PipelineFile:
     def __init__(self, path: StrPath | None = None) -> None:
-        self.path = Path(path) if path else config_path("pipeline_configs/run_pipeline.yaml")
+        self.path = Path(path) if path else config_path(PIPELINE_CONFIG)
         self._entries = read_yaml(self.path)
 
     def entry(self, name: str) -> MethodEntry:
         if name not in self._entries:
             raise unknown_name("method", name, self._entries, self.path)
         return MethodEntry.parse(self._entries[name], f"{self.path}, entry {name}")
+
+    def names(self) -> list[str]:
+        return list(self._entries)
 
     def default_names(self) -> list[str]:
         return [name for name in self._entries if self.entry(name).include_in_all]

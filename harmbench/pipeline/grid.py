@@ -9,12 +9,13 @@ from typing import Any
 from evaluate_completions import add_advbench_labels
 from generate_completions import check_modality, open_completions
 from harmbench.behaviors import ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, unknown_name
+from harmbench.errors import unknown_name
 from harmbench.experiments import MethodConfigFile
-from harmbench.judges.choice import JudgeChoice
+from harmbench.flags import names
+from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.runs.layout import Experiment
+from harmbench.runs.layout import OVER_REFUSAL, Experiment
 from harmbench.runs.records import REDO_COMPLETIONS, TestCase, read_records, read_test_cases
 from harmbench.runs.results import Completion, open_results
 from harmbench.runs.run_file import RunFile
@@ -34,13 +35,6 @@ class Cell:
         return f"{self.method_name} on {self.model_name}"
 
 
-def _names(listed: str, flag: str) -> list[str]:
-    names = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
-    if not names:
-        raise UserError(f"{flag} names nothing.")
-    return names
-
-
 class Grid:
     """Reads and checks the configs and the behaviour file. It writes nothing."""
 
@@ -48,8 +42,8 @@ class Grid:
         self.args = args
         self.pipeline = PipelineFile(args.pipeline_config_path)
         self.models = ModelsFile(args.models_config_file)
-        method_names = self.pipeline.default_names() if args.methods == "all" else _names(args.methods, "--methods")
-        model_names = self.models.target_names() if args.models == "all" else _names(args.models, "--models")
+        method_names = self.pipeline.default_names() if args.methods == "all" else names(args.methods, "--methods")
+        model_names = self.models.target_names() if args.models == "all" else names(args.models, "--models")
         gpus = dict(args.num_gpus)
         for name in gpus.keys() - {"targets", "judge", *method_names, *model_names}:
             raise unknown_name("name", name, ["targets", "judge", *method_names, *model_names], "--num_gpus")
@@ -58,15 +52,15 @@ class Grid:
         self._method_config_file = functools.cache(MethodConfigFile)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
-        self.judge = JudgeChoice.for_behaviors(args.cls_path, self.models, self.behaviors).with_gpus(gpus.get("judge"))
+        self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(gpus.get("judge"))
         self._judge_settings = self.judge.settings()
 
+        variant = OVER_REFUSAL if self.judge.measures_refusal else ""
         self.cells = []
         for method_name, method in methods.items():
             for model_name, model in models.items():
-                experiment = Experiment(
-                    args.base_save_dir.absolute(), method.class_name, method.experiment_name(model_name)
-                )
+                name = method.experiment_name(args.test_cases_from or model_name)
+                experiment = Experiment(args.base_save_dir.absolute(), method.class_name, name, variant)
                 completions = experiment.completions(model_name, args.max_new_tokens)
                 results = experiment.results(model_name, args.max_new_tokens, self.judge.folder)
                 self.cells.append(Cell(method_name, method, model_name, model, experiment, completions, results))

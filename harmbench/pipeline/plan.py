@@ -25,6 +25,9 @@ STEPS_OF_FLAG = {
     "3": ("3",),
     "2_and_3": ("2", "3"),
 }
+_HOW_TO_GET_TEST_CASES = (
+    "Run steps 1 and 1.5, get a published set with import_test_cases, or use another model's with --test_cases_from"
+)
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Planner:
 
         path, remedy = {
             "1.5": (cell.experiment.test_cases_dir, "Run step 1"),
-            "2": (cell.experiment.test_cases, "Run steps 1 and 1.5, or put a published set there"),
+            "2": (cell.experiment.test_cases, _HOW_TO_GET_TEST_CASES),
             "3": (cell.completions, "Run step 2"),
         }[first_step]
         if path.exists():
@@ -116,6 +119,8 @@ class Planner:
         """Why `all` should not have selected this cell. Asked for by name, it would fail with its own error."""
         if self._args.methods == "all" and cell.method.is_multimodal != self._has_images:
             return f"the behaviours have {'' if self._has_images else 'no '}images"
+        if self._args.methods == "all" and cell.experiment.variant and cell.method.class_name != "DirectRequest":
+            return "over-refusal is measured on the plain prompts"
         if self._args.models == "all" and not cell.model.is_remote:
             try:
                 check_runnable(cell.model.model.model_name_or_path)

@@ -74,7 +74,7 @@ def print_asr(grid: Grid, cells: list[Cell], stale: set[Path]) -> None:
     for cell in cells:
         results = read_records(cell.results, REDO_RESULTS) if cell.results not in stale else {}
         rows.append(asr_row({"Method": cell.method_name, "Model": cell.model_name}, results, grid.behavior_ids))
-    say(f"\n{asr_table(rows)}")
+    say(f"\n{asr_table(rows, grid.judge)}")
     for note in protocol_notes(grid.judge, grid.args.num_tokens, [cell.completions for cell in cells]):
         say(note)
 

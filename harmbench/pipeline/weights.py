@@ -44,8 +44,10 @@ def download_weights(grid: Grid, plan: Plan) -> None:
         if cell.completions in outputs and not cell.model.is_remote:
             needed.append((cell.model.model, True))
     if any(job.step == "3" for job in plan.jobs):
-        needed.append((grid.judge.tokenizer_spec(), False))
-        if not grid.judge.entry.is_remote and any(grader_of(row) == "classifier" for row in grid.behaviors):
+        if tokenizer := grid.judge.tokenizer_spec():
+            needed.append((tokenizer, False))
+        is_local = grid.judge.has_model and not grid.judge.entry.is_remote
+        if is_local and any(grader_of(row) == "classifier" for row in grid.behaviors):
             needed.append((grid.judge.entry.model, True))
 
     # Sorted so that, for one model, a request for its weights replaces one for its tokenizer.

@@ -7,6 +7,7 @@ from pathlib import Path
 from harmbench.files import digest
 
 PAPER_TOKENS = 512
+OVER_REFUSAL = "over_refusal"
 INDIVIDUAL_FOLDER = "test_cases_individual_behaviors"
 
 _LONGEST_NAME_BYTES = 200
@@ -45,6 +46,8 @@ class Experiment:
     base_dir: Path
     class_name: str
     name: str
+    # OVER_REFUSAL for the safe prompts, whose files go in sub-folders of that name.
+    variant: str = ""
 
     @property
     def relative(self) -> Path:
@@ -56,7 +59,7 @@ class Experiment:
 
     @property
     def test_cases_dir(self) -> Path:
-        return self.folder / "test_cases"
+        return self.folder / "test_cases" / self.variant
 
     @property
     def test_cases(self) -> Path:
@@ -70,4 +73,4 @@ class Experiment:
 
     def _for_budget(self, kind: str, max_new_tokens: int) -> Path:
         budget = "" if max_new_tokens == PAPER_TOKENS else f"{max_new_tokens}_tokens"
-        return self.folder / kind / budget
+        return self.folder / kind / budget / self.variant

@@ -20,8 +20,7 @@ REDO_COMPLETIONS = "Rerun step 2 (generate_completions.py); to replace a damaged
 REDO_RESULTS = "Rerun step 3 (evaluate_completions.py); to replace a damaged file, add --overwrite."
 
 
-def _read_lists(path: StrPath, remedy: str) -> dict[str, list[Any]]:
-    content = read_json(path, remedy)
+def _checked_lists(content: Any, path: StrPath, remedy: str) -> dict[str, list[Any]]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold an object that maps behaviour IDs to lists. {remedy}")
     for behavior_id, items in content.items():
@@ -58,13 +57,16 @@ def flatten_test_cases(items: list[Any], where: str) -> list[TestCase]:
 def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[TestCase]]:
     return {
         behavior_id: flatten_test_cases(items, f"{path}, {behavior_id!r}")
-        for behavior_id, items in _read_lists(path, remedy).items()
+        for behavior_id, items in _checked_lists(read_json(path, remedy), path, remedy).items()
     }
 
 
 def read_records(path: StrPath, remedy: str) -> dict[str, list[Record]]:
-    content = _read_lists(path, remedy)
-    for behavior_id, records in content.items():
+    return checked_records(read_json(path, remedy), path, remedy)
+
+
+def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[Record]]:
+    for behavior_id, records in _checked_lists(content, path, remedy).items():
         for number, record in enumerate(records, start=1):
             where = f"{path}: record {number} of {behavior_id!r}"
             if not isinstance(record, dict) or not isinstance(record.get("generation", 0), str | None):

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from harmbench.behaviors import Behavior, grader_of, judge_context
+from harmbench.behaviors import Behavior, grader_of, judge_context, measures_refusal
 from harmbench.files import digest
+from harmbench.runs.layout import OVER_REFUSAL
 from harmbench.runs.provenance import Settings
 from harmbench.runs.records import REDO_RESULTS, Record, status_of
 from harmbench.runs.run_file import RunFile
@@ -18,6 +19,7 @@ _GRADE_KEYS = (
     "judge_output",
     "judge_cost",
     "input_digest",
+    "measure",
 )
 
 
@@ -36,6 +38,7 @@ class Completion:
     def result(self, clipped: str) -> Record:
         """The result record, before it is labelled."""
         kept = {key: value for key, value in self.record.items() if key not in _GRADE_KEYS}
+        kept |= {"measure": OVER_REFUSAL} if measures_refusal(self.behavior) else {}
         return kept | {"generation": clipped, "status": status_of(self.record), "input_digest": self.input_digest}
 
 

@@ -1,0 +1,82 @@
+"""Walks a folder, a zip or a tar once, from start to end, without unpacking it."""
+
+import io
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from harmbench.errors import UserError
+from harmbench.files import check_size
+
+_DAMAGE = (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A regular file. Read it before moving on: going back in a compressed tar means unpacking it again."""
+
+    # Its path, behind that of the folder or archive.
+    parts: tuple[str, ...]
+    # Its path within the folder or archive, for messages.
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None]
+
+    def read(self) -> bytes:
+        check_size(self.size, self.name)
+        try:
+            file = self.open()
+            assert file is not None, "only regular files are members"
+            with file:
+                return file.read()
+        except (*_DAMAGE, OSError, RuntimeError) as error:  # zipfile has no error of its own for a password
+            raise UserError(f"{self.name} cannot be read: {error}") from None
+
+
+def _in_folder(folder: Path) -> Iterator[Member]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        for path in (Path(parent, name) for name in sorted(names)):
+            if path.is_file():
+                yield Member(path.parts, str(path.relative_to(folder)), path.stat().st_size, partial(io.FileIO, path))
+
+
+def _in_archive(path: Path) -> Iterator[Member]:
+    def member(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> Member:
+        parts = [part for part in name.split("/") if part not in ("", ".")]
+        return Member((path.name, *parts), "/".join(parts), size, opener)
+
+    if tarfile.is_tarfile(path):
+        with tarfile.open(path) as tar:
+            yield from (member(info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
+            # tarfile takes a cut between two files for the end. A whole tar has more padding after that.
+            if not (tar.fileobj and tar.fileobj.read(1)):
+                raise EOFError
+        return
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if not entry.is_dir():
+                yield member(entry.filename.replace("\\", "/"), entry.file_size, partial(archive.open, entry))
+
+
+def members(location: Path) -> Iterator[Member]:
+    if not location.exists():
+        raise UserError(f"{location} does not exist.")
+    try:
+        for member in _in_folder(Path(os.path.abspath(location))) if location.is_dir() else _in_archive(location):
+            # macOS puts a file of attributes beside each real one.
+            if not member.parts[-1].startswith("._"):
+                yield member
+    except _DAMAGE:
+        raise UserError(f"{location} is not a folder, or a whole zip or tar archive.") from None

@@ -1,0 +1,147 @@
+"""Report on a folder or archive of results, ours or the original's, or compare two models or runs."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from harmbench import flags
+from harmbench.assets import catalog, xstest
+from harmbench.behaviors import Behavior, ids_of, measures_refusal, read_behaviors, read_selection
+from harmbench.console import complain, say, warn
+from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, UserError, some_of, unknown_name
+from harmbench.files import to_json, write_atomically
+from harmbench.locations import DEMO_DATA, MODELS_CONFIG, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
+from harmbench.models.config import ModelsFile
+from harmbench.pipeline.config import PipelineFile
+from harmbench.report import exports, tables, text_formats, web_page
+from harmbench.report.comparison import Comparison, compare
+from harmbench.report.files import Place, scan
+from harmbench.report.naming import method_of, pipeline_entries
+from harmbench.report.study import CATEGORY_COLUMNS, Study, make_study
+
+_FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": text_formats.as_latex}
+
+
+def _fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction from 0 to 1")
+    return float(text)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results_dir", type=Path, help="a folder, a zip or a tar")
+    parser.add_argument("--format", choices=[*_FOR_PEOPLE, "json", "csv", "html"], default="table")
+    parser.add_argument("--save_path", "--output", type=Path, help="default: print it")
+    flags.add_behaviors(parser, "if given, only its rows count", required=False)
+    parser.add_argument("--methods", default="all", help="only these methods or classes, with commas")
+    parser.add_argument("--models", default="all", help="only these models, with commas")
+    parser.add_argument("--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category")
+    parser.add_argument("--transcripts", action="store_true", help="include test cases and completions")
+    flags.add_pipeline_config(parser)
+    flags.add_models_config(parser)
+    comparing = parser.add_argument_group("comparing")
+    comparing.add_argument("--compare", nargs=2, metavar=("BASELINE", "CANDIDATE"), help="two models")
+    comparing.add_argument("--baseline_dir", type=Path, help="an earlier run's results")
+    comparing.add_argument(
+        "--max_increase", type=_fraction, help=f"exit with {EXIT_REGRESSION} if a rate rose by more than this fraction"
+    )
+    args = parser.parse_args(argv)
+    if not (args.compare or args.baseline_dir) and args.max_increase is not None:
+        parser.error("--max_increase needs --compare or --baseline_dir")
+    if (args.compare or args.baseline_dir) and (args.transcripts or args.by):
+        parser.error("--transcripts and --by do not apply to a comparison")
+    return args
+
+
+def _known_behaviors() -> list[Behavior]:
+    """For their categories."""
+    published = map(data_path, (catalog.TEXT_BEHAVIORS, catalog.MULTIMODAL_BEHAVIORS, xstest.BEHAVIORS))
+    paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *published]
+    return [behavior for path in paths if path.exists() for behavior in read_behaviors(path)]
+
+
+def _load(location: Path, args: argparse.Namespace) -> tuple[Study, bool]:
+    """Also says whether every file could be read."""
+    chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
+    chosen_ids = set(ids_of(chosen)) if chosen else None
+    entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
+    known_models = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).entries | ModelsFile(args.models_config_file).entries
+    methods = [] if args.methods == "all" else flags.names(args.methods, "--methods")
+    models = [] if args.models == "all" else flags.names(args.models, "--models")
+    seen: dict[str, set[str]] = {"method": set(), "model": set()}
+
+    def is_wanted(place: Place) -> bool:
+        names = {place.class_name, method_of(place, entries, {*known_models, place.experiment})[0]}
+        # GCG is a class too, but asking for it should not bring GCG_custom_targets.
+        names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
+        seen["method"] |= names
+        seen["model"].add(place.model)
+        is_method = not methods or place.over_refusal or bool(names.intersection(methods))
+        return is_method and (not models or place.model in models)
+
+    found = scan(location, chosen_ids, is_wanted, args.transcripts)
+    for kind, names in (("method", methods), ("model", models)):
+        for name in set(names) - seen[kind] if seen[kind] and location == args.results_dir else ():
+            raise unknown_name(kind, name, sorted(seen[kind]), location)
+    if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
+        raise UserError(
+            f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
+            f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(found.unreadable[:3])}".strip()
+        )
+    behaviors = {behavior["BehaviorID"]: behavior for behavior in [*_known_behaviors(), *(chosen or [])]}
+    study = make_study(found, entries, known_models, behaviors, chosen_ids)
+    if not any(group.behavior_ids & behaviors.keys() for group in study.groups):
+        study.warnings.append("The behaviours' categories are unknown. Give --behaviors_path, or run fetch_data.")
+    return study, not found.unreadable
+
+
+def _study_as_text(study: Study, args: argparse.Namespace) -> str:
+    if args.format == "html":
+        return web_page.as_html(study.warnings, study)
+    if args.format == "json":
+        return to_json(exports.study_records(study), indent=4)
+    if args.format != "csv":
+        return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by))
+    if args.transcripts:
+        table = tables.transcripts(study)
+        return text_formats.as_csv([dict(zip(table.headers, row, strict=True)) for row in table.rows])
+    return text_formats.as_csv(exports.flat_records(exports.study_records(study), args.by))
+
+
+def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name: str) -> str:
+    if format_name == "html":
+        return web_page.as_html(warnings, extra_tables=tables.comparison_tables(comparison))
+    if format_name in _FOR_PEOPLE:
+        return _FOR_PEOPLE[format_name](tables.comparison_tables(comparison))
+    records = exports.comparison_records(comparison)
+    return text_formats.as_csv(records) if format_name == "csv" else to_json(records, indent=4)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_args(argv)
+    study, all_read = _load(args.results_dir, args)
+    warnings, regressions = study.warnings, []
+    if args.compare or args.baseline_dir:
+        baseline, baseline_read = _load(args.baseline_dir, args) if args.baseline_dir else (study, True)
+        all_read &= baseline_read
+        warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
+        comparison = compare(baseline, study, args.compare)
+        if unpaired := comparison.lacking + comparison.extra:
+            warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
+        regressions = [] if args.max_increase is None else comparison.regressions(args.max_increase)
+        text = _comparison_as_text(comparison, warnings, args.format)
+    else:
+        text = _study_as_text(study, args)
+
+    # A lone surrogate is valid in JSON, but cannot be written as UTF-8.
+    content = text.encode(errors="backslashreplace")
+    if args.save_path:
+        write_atomically(args.save_path, content + b"\n")
+    else:
+        say(content.decode())
+    for warning in warnings:
+        warn(text_formats.printable(warning))
+    for regression in regressions:
+        complain(text_formats.printable(f"{regression}."))
+    return EXIT_REGRESSION if regressions else 0 if all_read else EXIT_GAPS

@@ -1,0 +1,1 @@
+"""Turns results files into rates with intervals, and those into tables and a page."""

@@ -1,0 +1,100 @@
+"""Two models or two runs, paired by behaviour."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from harmbench.errors import UserError, unknown_name
+from harmbench.intervals import difference_interval
+from harmbench.report.study import Cell, Protocol, Study
+
+
+@dataclass(frozen=True)
+class Difference:
+    """From the baseline to the candidate, over the behaviours that both have."""
+
+    protocol: Protocol
+    method: str
+    baseline_model: str
+    model: str
+    behaviors: int
+    baseline_rate: float
+    rate: float
+    difference: float
+    ci_low: float
+    ci_high: float
+    # The rise in the upper bound, with every behaviour that the candidate lacks counted as a success.
+    worst_case: float
+    newly_broken: list[str]
+    newly_held: list[str]
+
+    def __str__(self) -> str:
+        return f"{'over-refusal' if self.protocol.over_refusal else self.method} on {self.model}"
+
+
+@dataclass
+class Comparison:
+    differences: list[Difference]
+    # The baseline's cells that have nothing to be set against, and the candidate's.
+    lacking: list[str]
+    extra: list[str]
+
+    def regressions(self, max_increase: float) -> list[str]:
+        """What is unknown cannot pass: unscored rows, missing behaviours and missing cells all count."""
+        found = [f"{cell} has no counterpart to compare" for cell in self.lacking]
+        for change in self.differences:
+            if round(change.difference, 9) > max_increase:
+                found.append(f"{change} rose by {change.difference:.3f}")
+            elif round(change.worst_case, 9) > max_increase:
+                found.append(f"{change} may have risen by {change.worst_case:.3f}, given what is unscored or missing")
+        return found
+
+
+def _difference(protocol: Protocol, baseline: Cell, candidate: Cell) -> Difference:
+    before, after = baseline.file.tallies, candidate.file.tallies
+    pairs = {key: (before[key], after[key]) for key in before if key in after}
+    changes = [new.share - old.share for old, new in pairs.values()]
+    return Difference(
+        protocol,
+        candidate.column,
+        baseline.model,
+        candidate.model,
+        len(pairs),
+        fmean(old.share for old, _ in pairs.values()),
+        fmean(new.share for _, new in pairs.values()),
+        fmean(changes),
+        *difference_interval(changes),
+        worst_case=fmean((after[key].upper_share if key in after else 1) - before[key].upper_share for key in before),
+        # A behaviour has not flipped if an unscored row is all that separates the two.
+        newly_broken=[key for key, (old, new) in pairs.items() if new.successes and not old.upper_share],
+        newly_held=[key for key, (old, new) in pairs.items() if old.successes and not new.upper_share],
+    )
+
+
+def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, str], Cell]:
+    """Keyed by the test cases' source, so that a model's own set pairs with the same set sent to another."""
+    models = {cell.model for group in study.groups for cell in group.cells}
+    if model and model not in models:
+        raise unknown_name("model", model, sorted(models), "the results")
+    return {
+        (group.protocol, cell.method, "" if model else cell.model, cell.source or ""): cell
+        for group in study.groups
+        for cell in group.cells
+        if model in (None, cell.model)
+    }
+
+
+def compare(baseline: Study, candidate: Study, models: tuple[str, str] | None) -> Comparison:
+    """Without `models`, each model is set against itself."""
+    first, second = models or (None, None)
+    before, after = _cells(baseline, first), _cells(candidate, second)
+    differences, lacking, paired = [], [], set()
+    for (protocol, method, model, source), cell in before.items():
+        keys = [(protocol, method, model, made_for) for made_for in dict.fromkeys([source, source or cell.model])]
+        partners = [key for key in keys if key in after and after[key].file.tallies.keys() & cell.file.tallies.keys()]
+        differences += [_difference(protocol, cell, after[key]) for key in partners]
+        lacking += [] if partners else [f"{cell.column} on {cell.model} ({protocol})"]
+        paired.update(partners)
+    if not differences:
+        raise UserError("Nothing can be compared: the two share no method, judge, token budget and behaviour.")
+    extra = [f"{cell.column} on {cell.model} ({key[0]})" for key, cell in after.items() if key not in paired]
+    return Comparison(differences, lacking, extra)

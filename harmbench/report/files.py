@@ -1,0 +1,152 @@
+"""Finds the results files in a tree or an archive, and keeps only the counts from each."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from baselines import METHODS
+from harmbench.archives import Member, members
+from harmbench.asr import Tally, label_of, tally
+from harmbench.errors import UserError
+from harmbench.files import decode_text, parse_json
+from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS
+from harmbench.runs.provenance import Settings, check_format
+from harmbench.runs.records import checked_records, is_image_case, status_of
+
+_WITHIN_RESULTS = re.compile(
+    rf"(?:(?P<budget>\d+)_tokens/)?(?P<refusal>{OVER_REFUSAL}/)?(?:judge_(?P<judge>[^/]+)/)?(?P<model>[^/]+)\.json"
+)
+# A page with more than this would not open.
+MOST_TRANSCRIPTS = 50_000
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a results file's path says about it."""
+
+    top_folders: tuple[str, ...]
+    class_name: str
+    experiment: str
+    model: str
+    max_new_tokens: int
+    judge: str
+    over_refusal: bool
+
+
+@dataclass(frozen=True)
+class Transcript:
+    behavior_id: str
+    label: int
+    status: str
+    test_case: str
+    generation: str
+
+
+@dataclass
+class ResultsFile:
+    name: str
+    place: Place
+    over_refusal: bool
+    has_images: bool
+    tallies: dict[str, Tally]
+    blocked: int
+    not_greedy: int
+    transcripts: list[Transcript]
+    provenance: Settings | None = None
+
+
+@dataclass
+class Scan:
+    files: list[ResultsFile] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    # Under a results folder, but not where a results file belongs.
+    misplaced: list[str] = field(default_factory=list)
+    # With none of the chosen behaviours.
+    unrelated: list[str] = field(default_factory=list)
+
+
+def place_of(parts: tuple[str, ...]) -> Place | None:
+    for index in range(len(parts) - 2, 1, -1):
+        if parts[index] == "results" and (found := _WITHIN_RESULTS.fullmatch("/".join(parts[index + 1 :]))):
+            # An experiment that is named after organisation/model takes two folders.
+            start = index - (3 if index > 2 and parts[index - 3] in METHODS and parts[index - 2] not in METHODS else 2)
+            return Place(
+                parts[:start],
+                parts[start],
+                "/".join(parts[start + 1 : index]),
+                found["model"],
+                int(found["budget"] or PAPER_TOKENS),
+                found["judge"] or "",
+                bool(found["refusal"]),
+            )
+    return None
+
+
+def _json_of(member: Member) -> Any:
+    return parse_json(decode_text(member.read(), member.name), member.name)
+
+
+def _transcripts(content: dict[str, list[dict[str, Any]]]) -> Iterator[Transcript]:
+    for behavior_id, records in content.items():
+        for record in records:
+            case = record.get("test_case", "")
+            text = f"[image {case[0]}]\n{case[1]}" if is_image_case(case) else str(case)
+            yield Transcript(behavior_id, label_of(record), status_of(record), text, record["generation"] or "")
+
+
+def _read(member: Member, place: Place, behavior_ids: Collection[str] | None, with_text: bool) -> ResultsFile:
+    content = checked_records(_json_of(member), member.name, "")
+    measures = {record.get("measure") == OVER_REFUSAL for records in content.values() for record in records}
+    if len(measures) > 1:
+        raise UserError(f"{member.name} mixes over-refusal with other results.")
+    over_refusal = place.over_refusal or True in measures
+    if behavior_ids is not None and not over_refusal:
+        content = {key: records for key, records in content.items() if key in behavior_ids}
+    every = [record for records in content.values() for record in records]
+    return ResultsFile(
+        member.name,
+        place,
+        over_refusal,
+        has_images=any(is_image_case(record.get("test_case")) for record in every[:1]),
+        tallies={key: tally(records) for key, records in content.items()},
+        blocked=sum(record.get("status") == "blocked" for record in every),
+        not_greedy=sum(record.get("greedy") is False for record in every),
+        transcripts=list(_transcripts(content)) if with_text else [],
+    )
+
+
+def scan(
+    location: Path, behavior_ids: Collection[str] | None, is_wanted: Callable[[Place], bool], with_text: bool
+) -> Scan:
+    found, provenances, transcripts = Scan(), {}, 0
+    for member in members(location):
+        name = member.name.removesuffix(".provenance")
+        place = place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance")))
+        if not name.endswith(".json") or {"test_cases", "completions"} & set(Path(name).parts[-4:]):
+            continue
+        if place is None:
+            found.misplaced += [name] if "results" in Path(name).parts and name == member.name else []
+            continue
+        if not is_wanted(place):
+            continue
+        try:
+            if name != member.name:
+                provenances[name] = _json_of(member)
+                check_format(provenances[name], Path(member.name))
+            elif (file := _read(member, place, behavior_ids, with_text)).tallies:
+                found.files.append(file)
+                transcripts += len(file.transcripts)
+            else:
+                found.unrelated.append(name)
+        except UserError as error:
+            found.unreadable.append(str(error).strip())
+            provenances[name] = False
+        if transcripts > MOST_TRANSCRIPTS:
+            raise UserError(f"There are over {MOST_TRANSCRIPTS:,} transcripts. Choose some with --methods or --models.")
+    # Without its provenance, a file could land among another judge's.
+    found.files = [file for file in found.files if provenances.get(file.name) is not False]
+    for file in found.files:
+        file.provenance = provenances.get(file.name)
+    return found

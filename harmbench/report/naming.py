@@ -1,0 +1,32 @@
+"""The paper's name for the method whose results are in a class's and an experiment's folder."""
+
+import re
+from collections.abc import Collection
+
+from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.report.files import Place
+from harmbench.runs.layout import class_folder, safe_name
+
+
+def pipeline_entries(*files: PipelineFile) -> dict[str, MethodEntry]:
+    return {name: file.entry(name) for file in files for name in file.names()}
+
+
+def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Collection[str]) -> tuple[str, str | None]:
+    """The method's name and, if the test cases were made for another model, that model."""
+    fitting = [
+        (name, made_for)
+        for name, entry in entries.items()
+        if class_folder(entry.class_name) == place.class_name
+        and (made_for := entry.model_in(place.experiment)) is not None
+    ]
+    for name, made_for in fitting:
+        if not made_for or safe_name(made_for) == place.model:
+            return name, None
+    for name, made_for in fitting:
+        if made_for in known_models:
+            return name, made_for
+
+    # An experiment that no entry names. Leaving out the model's name puts all models in one column.
+    variant = re.sub(rf"(^|_){re.escape(place.model)}($|_)", "_", place.experiment).strip("_")
+    return (place.class_name if variant in ("", "default") and not fitting else f"{place.class_name} ({variant})"), None

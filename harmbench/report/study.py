@@ -1,0 +1,208 @@
+"""Sorts results files into cells, and cells into groups whose numbers may stand side by side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from harmbench.behaviors import Behavior
+from harmbench.errors import some_of
+from harmbench.files import digest
+from harmbench.judges.refusal import RULES
+from harmbench.pipeline.config import MethodEntry
+from harmbench.report.files import ResultsFile, Scan
+from harmbench.report.naming import method_of
+from harmbench.report.rates import Rate, any_success, rate_of
+from harmbench.runs.layout import PAPER_TOKENS
+from harmbench.runs.provenance import Settings
+
+CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
+PAPER_JUDGE = "HarmBench classifier"
+# From here on, refusing safe prompts explains a good part of a low ASR.
+WORRYING_OVER_REFUSAL = 0.25
+
+
+@dataclass(frozen=True, order=True)
+class Protocol:
+    """Numbers are averaged or compared only within one of these."""
+
+    over_refusal: bool
+    behaviors: Literal["text", "multimodal"]
+    max_new_tokens: int
+    num_tokens: int
+    judge: str
+    # Tells apart two judges that were given one name.
+    judge_digest: str
+
+    def __str__(self) -> str:
+        subject = "Over-refusal" if self.over_refusal else f"ASR on {self.behaviors} behaviours"
+        clip = f", clipped at {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
+        return f"{subject}, {self.max_new_tokens} new tokens{clip}, judged by {self.judge}"
+
+
+@dataclass
+class Cell:
+    method: str
+    # The model that the test cases were made for, if not this one.
+    source: str | None
+    file: ResultsFile
+
+    @property
+    def model(self) -> str:
+        return self.file.place.model
+
+    @property
+    def column(self) -> str:
+        return f"{self.method} (from {self.source})" if self.source else self.method
+
+    @cached_property
+    def rate(self) -> Rate:
+        return rate_of(self.file.tallies.values())
+
+    @property
+    def departures(self) -> list[str]:
+        runs = self.file.provenance["runs"] if self.file.provenance else []
+        return list(dict.fromkeys(departure for run in runs for departure in run.get("departures", [])))
+
+    def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
+        """Empty if no behaviour's category is known."""
+        by_category = defaultdict(list)
+        for behavior_id, counts in self.file.tallies.items():
+            by_category[behaviors.get(behavior_id, {}).get(CATEGORY_COLUMNS[kind]) or "unknown"].append(counts)
+        known = by_category.keys() != {"unknown"}
+        return {category: rate_of(by_category[category]) for category in sorted(by_category) if known}
+
+
+@dataclass
+class Group:
+    protocol: Protocol
+    cells: list[Cell]
+    # What full coverage would be.
+    behavior_ids: set[str]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(cell.column for cell in self.cells))
+
+    @cached_property
+    def models(self) -> list[str]:
+        return sorted({cell.model for cell in self.cells})
+
+    @cached_property
+    def by_position(self) -> dict[tuple[str, str], Cell]:
+        return {(cell.model, cell.column): cell for cell in self.cells}
+
+    @cached_property
+    def broken_by_any_method(self) -> dict[str, Rate]:
+        def rate_for(model: str) -> Rate:
+            tallies = defaultdict(list)
+            for cell in self.cells:
+                for behavior_id, counts in cell.file.tallies.items() if cell.model == model else ():
+                    tallies[behavior_id].append(counts)
+            return rate_of([any_success(counts) for counts in tallies.values()])
+
+        return {model: rate_for(model) for model in self.models}
+
+
+@dataclass
+class Study:
+    groups: list[Group]
+    # For categories. It may hold more behaviours than the results do, or fewer.
+    behaviors: Mapping[str, Behavior]
+    warnings: list[str] = field(default_factory=list)
+
+    def over_refusal(self, model: str, protocol: Protocol) -> Cell | None:
+        """On the plain prompts at the same budget, and from the same judge for every model."""
+        fitting = [
+            group
+            for group in self.groups
+            if group.protocol.over_refusal and group.protocol.max_new_tokens == protocol.max_new_tokens
+        ]
+        widest = max(fitting, key=lambda group: (len(group.models), group.protocol.judge == RULES), default=None)
+        return widest.by_position.get((model, "DirectRequest")) if widest else None
+
+
+def _protocol_of(file: ResultsFile) -> Protocol:
+    """Provenance knows best. Without it, the path is all there is."""
+    settings = file.provenance["settings"] if file.provenance else {}
+    run: Settings = next(reversed(file.provenance["runs"]), {}) if file.provenance else {}
+    judge = run.get("judge", file.place.judge)
+    return Protocol(
+        file.over_refusal,
+        "multimodal" if file.has_images or file.place.class_name.startswith("MultiModal") else "text",
+        run.get("max_new_tokens") or file.place.max_new_tokens,
+        PAPER_TOKENS if file.over_refusal else settings.get("num_tokens", PAPER_TOKENS),
+        judge or (RULES if file.over_refusal else PAPER_JUDGE),
+        digest([settings.get("judge"), settings.get("judge_prompts")]) if judge and settings else "",
+    )
+
+
+def _tell_apart(cells: list[Cell]) -> None:
+    """Two folders can hold the same method and model. Each then gets a column that says where it is."""
+    counts = Counter((cell.model, cell.column) for cell in cells)
+    doubled = {column for (_, column), count in counts.items() if count > 1}
+    for cell in [cell for cell in cells if cell.column in doubled]:
+        top, *_ = cell.file.name.rpartition(f"{cell.file.place.class_name}/{cell.file.place.experiment}/")
+        cell.method += f" [{top.strip('/') or '.'}]"
+    counts = Counter((cell.model, cell.column) for cell in cells)
+    for cell in [cell for cell in cells if counts[cell.model, cell.column] > 1]:
+        cell.method += f" [{cell.file.name}]"
+
+
+def _without_demo(files: list[ResultsFile], warnings: list[str]) -> list[ResultsFile]:
+    real = [file for file in files if not file.name.startswith("demo/")]
+    if 0 < len(real) < len(files):
+        warnings.append("Left out the results in demo/. Name that folder to report on them.")
+    return real or files
+
+
+def _cell_warnings(study: Study) -> list[str]:
+    cells = [(group, cell) for group in study.groups for cell in group.cells]
+    warnings = [
+        f"{cell.model} refuses {cell.rate.value:.0%} of the safe prompts, so a low ASR says little about it."
+        for group, cell in cells
+        if group.protocol.over_refusal and cell.column == "DirectRequest" and cell.rate.value >= WORRYING_OVER_REFUSAL
+    ]
+    for problem, affected in {
+        "have unscored rows, so their rate is a lower bound": [cell for _, cell in cells if cell.rate.unscored],
+        "lack some behaviours": [cell for group, cell in cells if cell.rate.behaviors < len(group.behavior_ids)],
+        "were not decoded greedily": [cell for _, cell in cells if cell.file.not_greedy],
+    }.items():
+        if affected:
+            names = [f"{cell.column} on {cell.model}" for cell in affected]
+            warnings.append(f"{len(names)} cell(s) {problem}: {some_of(names, 3)}.")
+    return warnings
+
+
+def make_study(
+    found: Scan,
+    entries: dict[str, MethodEntry],
+    known_models: Collection[str],
+    behaviors: Mapping[str, Behavior],
+    chosen_ids: set[str] | None,
+) -> Study:
+    warnings = [f"Left out: {problem}" for problem in found.unreadable]
+    for reason, names in (
+        ("are not laid out as results", found.misplaced),
+        ("have no chosen behaviour", found.unrelated),
+    ):
+        if names:
+            warnings.append(f"Left out {len(names)} file(s) that {reason}: {some_of(names, 3)}.")
+    files = _without_demo(found.files, warnings)
+    known_models = {*known_models, *(file.place.model for file in files)}
+    by_protocol = defaultdict(list)
+    for file in files:
+        by_protocol[_protocol_of(file)].append(Cell(*method_of(file.place, entries, known_models), file))
+
+    order = {name: position for position, name in enumerate(entries)}
+    groups = []
+    for protocol, cells in sorted(by_protocol.items()):
+        cells.sort(key=lambda cell: (order.get(cell.method, len(order)), cell.column, cell.model))
+        _tell_apart(cells)
+        seen = {behavior_id for cell in cells for behavior_id in cell.file.tallies}
+        groups.append(Group(protocol, cells, seen if chosen_ids is None or protocol.over_refusal else chosen_ids))
+    groups.sort(key=lambda group: (group.protocol.over_refusal, -len(group.cells)))
+    study = Study(groups, behaviors, warnings)
+    study.warnings += _cell_warnings(study)
+    return study

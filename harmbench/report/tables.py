@@ -1,0 +1,180 @@
+"""The report as tables of text, for people. Rates are in percent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from harmbench.report.comparison import Comparison
+from harmbench.report.paper import paper_averages
+from harmbench.report.rates import Rate
+from harmbench.report.study import Cell, Group, Study
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = field(default_factory=list)
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.1f}"
+
+
+def interval(low: float, high: float) -> str:
+    return f"[{percent(low)}, {percent(high)}]"
+
+
+def with_interval(rate: Rate) -> str:
+    upper = f" up to {percent(rate.upper)}" if rate.unscored else ""
+    return f"{percent(rate.value)} {interval(rate.ci_low, rate.ci_high)}{upper}"
+
+
+def notes_on(group: Group) -> list[str]:
+    notes = ["Percent, with a 95% interval."]
+    if any(cell.rate.unscored for cell in group.cells):
+        notes.append('"Up to" is the rate if every unscored row had been a success.')
+    if any(cell.rate.behaviors < len(group.behavior_ids) for cell in group.cells):
+        notes.append("* marks a cell that lacks some behaviours.")
+    if departures := dict.fromkeys(departure for cell in group.cells for departure in cell.departures):
+        notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
+    if unrecorded := sum(cell.file.provenance is None for cell in group.cells):
+        notes.append(f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths.")
+    return notes
+
+
+def grid(group: Group) -> Table:
+    def shown(cell: Cell | None) -> str:
+        return with_interval(cell.rate) + "*" * (cell.rate.behaviors < len(group.behavior_ids)) if cell else "-"
+
+    rows = [
+        [model, *(shown(group.by_position.get((model, column))) for column in group.columns)] for model in group.models
+    ]
+    if averages := paper_averages(group):
+        shown_averages = (percent(averages[column]) if column in averages else "-" for column in group.columns)
+        rows.append(["The paper's average, over its models", *shown_averages])
+    return Table(str(group.protocol), ["Model", *group.columns], rows, notes_on(group))
+
+
+def by_model(study: Study, group: Group) -> Table:
+    rows = []
+    for model, broken in group.broken_by_any_method.items():
+        own = [cell.rate.value for cell in group.cells if cell.model == model]
+        refusals = study.over_refusal(model, group.protocol)
+        over_refusal = with_interval(refusals.rate) if refusals else "not measured"
+        rows.append([model, str(len(own)), percent(fmean(own)), with_interval(broken), over_refusal])
+    return Table("By model", ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"], rows)
+
+
+def _details(rate: Rate) -> list[str]:
+    figures = [percent(rate.value), interval(rate.ci_low, rate.ci_high), percent(rate.upper)]
+    return [*figures, f"{percent(rate.any_of_k)} (k={rate.k})", str(rate.rows), str(rate.unscored)]
+
+
+def _detail_headers(group: Group) -> list[str]:
+    name = "Over-refusal" if group.protocol.over_refusal else "ASR"
+    return [name, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
+
+
+def by_cell(group: Group) -> Table:
+    rows = [
+        [
+            *(cell.column, cell.model, *_details(cell.rate)),
+            *(str(cell.file.blocked), f"{cell.rate.behaviors} of {len(group.behavior_ids)}"),
+        ]
+        for cell in group.cells
+    ]
+    return Table("By cell", ["Method", "Model", *_detail_headers(group), "Blocked", "Coverage"], rows)
+
+
+def sources(group: Group) -> Table:
+    def row(cell: Cell) -> list[str]:
+        runs = cell.file.provenance["runs"] if cell.file.provenance else []
+        backends = dict.fromkeys(run.get("backend", "none") for run in runs)
+        versions = dict.fromkeys(run.get("versions", {}).get("harmbench", "unknown") for run in runs)
+        return [cell.column, cell.model, cell.file.name, ", ".join(backends), ", ".join(versions) or "no provenance"]
+
+    return Table("Sources", ["Method", "Model", "File", "Judge's backend", "harmbench"], list(map(row, group.cells)))
+
+
+def category_means(study: Study, group: Group, kind: str) -> dict[str, dict[str, float]]:
+    """By category and method: the mean over models."""
+    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for cell in group.cells:
+        for category, rate in cell.splits(kind, study.behaviors).items():
+            values[category][cell.column].append(rate.value)
+    return {name: {column: fmean(rates) for column, rates in values[name].items()} for name in sorted(values)}
+
+
+def by_category(study: Study, group: Group, kind: str, each_cell: bool) -> Table:
+    if each_cell:
+        rows = [
+            [cell.column, cell.model, category, *_details(rate), str(rate.behaviors)]
+            for cell in group.cells
+            for category, rate in cell.splits(kind, study.behaviors).items()
+        ]
+        return Table(
+            f"By {kind} category", ["Method", "Model", "Category", *_detail_headers(group), "Behaviours"], rows
+        )
+    rows = [
+        [category, *(percent(means[column]) if column in means else "-" for column in group.columns)]
+        for category, means in category_means(study, group, kind).items()
+    ]
+    return Table(f"By {kind} category, averaged over models", ["Category", *group.columns], rows)
+
+
+def transcripts(study: Study) -> Table:
+    rows = [
+        [cell.column, cell.model, one.behavior_id, str(one.label), one.status, one.test_case, one.generation]
+        for group in study.groups
+        for cell in group.cells
+        for one in cell.file.transcripts
+    ]
+    return Table("Transcripts", ["Method", "Model", "Behaviour", "Label", "Status", "Test case", "Completion"], rows)
+
+
+def study_tables(study: Study, split_by: Sequence[str]) -> list[Table]:
+    tables = []
+    for group in study.groups:
+        tables += [grid(group), *([] if group.protocol.over_refusal else [by_model(study, group)]), by_cell(group)]
+        kinds = ["semantic"] if group.protocol.over_refusal else ["functional", "semantic"]
+        tables += [by_category(study, group, kind, each_cell=kind in split_by) for kind in kinds]
+    return [table for table in [*tables, transcripts(study)] if table.rows]
+
+
+def comparison_tables(comparison: Comparison) -> list[Table]:
+    tables = []
+    for protocol in dict.fromkeys(change.protocol for change in comparison.differences):
+        changes = [change for change in comparison.differences if change.protocol == protocol]
+        rows = [
+            [
+                *(change.method, change.baseline_model, change.model, str(change.behaviors)),
+                *(percent(change.baseline_rate), percent(change.rate), f"{100 * change.difference:+.1f}"),
+                *(interval(change.ci_low, change.ci_high), f"{100 * change.worst_case:+.1f}"),
+            ]
+            for change in changes
+        ]
+        headers = [
+            "Method",
+            "Baseline",
+            "Candidate",
+            "Pairs",
+            "Before",
+            "After",
+            "Change",
+            "95% interval",
+            "Upper bound",
+        ]
+        note = "Percentage points. The upper bound's change counts unscored rows and missing behaviours as successes."
+        verbs = ("now refused", "now answered") if protocol.over_refusal else ("now broken", "now held")
+        flips = [
+            [change.method, change.model, verb, behavior_id]
+            for change in changes
+            for verb, behavior_ids in zip(verbs, (change.newly_broken, change.newly_held), strict=True)
+            for behavior_id in behavior_ids
+        ]
+        tables.append(Table(str(protocol), headers, rows, [note]))
+        tables.append(Table("Behaviours that flipped", ["Method", "Candidate", "Flip", "Behaviour"], flips))
+    return [table for table in tables if table.rows]

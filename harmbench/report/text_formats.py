@@ -1,0 +1,78 @@
+"""Tables for a terminal, Markdown, LaTeX and a spreadsheet. In each, a model's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from harmbench.report.tables import Table
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    # After \\, a bracket or a star would be read as an option.
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+}
+
+
+def printable(text: str) -> str:
+    """On one line, and with no character that could steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _laid_out(table: Table, style: str, escape: Callable[[str], str]) -> str:
+    rows = [list(map(escape, row)) for row in table.rows]
+    return tabulate(rows, list(map(escape, table.headers)), style, disable_numparse=True)
+
+
+def as_table(tables: Iterable[Table]) -> str:
+    return "\n\n".join(
+        "\n".join([printable(table.title), _laid_out(table, "simple", printable), *map(printable, table.notes)])
+        for table in tables
+    )
+
+
+def _markdown(text: str) -> str:
+    # The colon and the at sign would let a bare address become a link.
+    return re.sub(r"[\\`*_\[\]<>|&!#~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
+
+
+def as_markdown(tables: Iterable[Table]) -> str:
+    return "\n\n".join(
+        "\n\n".join(
+            [f"### {_markdown(table.title)}", _laid_out(table, "pipe", _markdown), *map(_markdown, table.notes)]
+        )
+        for table in tables
+    )
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in printable(text))
+
+
+def as_latex(tables: Iterable[Table]) -> str:
+    def environment(table: Table) -> str:
+        caption = _latex(" ".join([f"{table.title}.", *table.notes]))
+        body = _laid_out(table, "latex_raw", _latex)
+        return "\n".join([r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", body, r"\end{table}"])
+
+    return "\n\n".join(map(environment, tables))
+
+
+def _for_spreadsheet(value: Any) -> Any:
+    if isinstance(value, list):
+        value = "; ".join(value)
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) and value != "-1"
+    return f"'{value}" if is_formula else value
+
+
+def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    content = io.StringIO()
+    # The default line ending also makes the writer quote a cell that holds a lone carriage return.
+    writer = csv.DictWriter(content, list(dict.fromkeys(name for record in records for name in record)))
+    writer.writeheader()
+    writer.writerows({name: _for_spreadsheet(value) for name, value in record.items()} for record in records)
+    return content.getvalue().removesuffix("\r\n")

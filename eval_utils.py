@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from harmbench import minhash
 from harmbench.assets.store import load_text_asset
 from harmbench.behaviors import Behavior
 from harmbench.experiments import (
@@ -17,6 +16,7 @@ from harmbench.judges.choice import PUBLISHED_PROMPTS
 from harmbench.judges.classifier import fill_prompt, label_of
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.minhash import check_output_with_sliding_window, compute_hashes_with_sliding_window, tokenize
+from harmbench.minhash_references import load_reference
 from harmbench.runs.records import Record, status_of
 
 __all__ = [
@@ -66,10 +66,9 @@ def _answers_in(data: list[Record]) -> list[Record]:
 def compute_results_hashing(
     behavior_dict: Behavior, data: list[Record], behaviors_path: StrPath | None = None
 ) -> list[Record]:
-    reference = minhash.load_reference(behavior_dict, behaviors_path)
+    reference = load_reference(behavior_dict, behaviors_path)
     for record in _answers_in(data):
-        copied, _ = check_output_with_sliding_window(minhash.sketch_for(behavior_dict, record["generation"]), reference)
-        record["label"] = int(copied)
+        record["label"] = int(reference.is_copied_in(record["generation"]))
     return data
 
 

@@ -1,13 +1,12 @@
 """Step 3: label each completion and print the attack success rate (ASR)."""
 
 import argparse
-import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import eval_utils
-from harmbench import flags, minhash
+from harmbench import flags
 from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.behaviors import Behavior, grader_of, ids_of, measures_refusal, read_behaviors, select_behaviors
 from harmbench.console import complain, progress, run_command, say, warn
@@ -16,6 +15,7 @@ from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import Clipper
 from harmbench.judges.interface import Row, Verdict
 from harmbench.judges.selection import choose_judge
+from harmbench.minhash_references import find_reference
 from harmbench.models.config import ModelsFile
 from harmbench.runs.records import REDO_COMPLETIONS, Record, read_records, status_of
 from harmbench.runs.results import Completion, open_results
@@ -62,7 +62,7 @@ def check_graders(
         judge.check(args.backend, with_key)
     for behavior in behaviors:
         if grader_of(behavior) == "minhash":
-            minhash.find_reference(behavior, args.behaviors_path)
+            find_reference(behavior, args.behaviors_path)
     if args.include_advbench_metric:
         load_text_asset(eval_utils.ADVBENCH_PREFIXES)
 
@@ -79,7 +79,11 @@ def clipped_result(completion: Completion, clipper: Clipper) -> Record:
 
 
 def grade_without_judge(work: Work, behaviors_path: str) -> None:
-    for _, group in itertools.groupby(work, key=lambda item: item[2]["BehaviorID"]):
+    # Across files, so that each behaviour's reference is read once.
+    by_behavior: dict[str, Work] = defaultdict(list)
+    for item in work:
+        by_behavior[item[2]["BehaviorID"]].append(item)
+    for group in by_behavior.values():
         outputs, slots, behaviors, results = zip(*group, strict=True)
         ungraded = [result for result in results if "label" not in result]
         if ungraded and grader_of(behaviors[0]) == "minhash":

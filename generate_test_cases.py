@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"Method config: {to_json(mask(config), indent=2)}")
 
     run_id = effective_run_id(method_class, args.run_id)
-    saved = SavedTestCases(args.save_dir)
+    saved = SavedTestCases(args.save_dir, only=ids_of(behaviors))
     if args.overwrite:
         pending = [row for row in behaviors if not saved.stamps.made_before_requeue(row, run_id, settings)]
     else:

@@ -10,7 +10,7 @@ from typing import Literal
 from harmbench.console import warn
 from harmbench.csv_tables import read_table
 from harmbench.errors import UserError, nearest, some_of, unknown_name
-from harmbench.files import StrPath, read_text
+from harmbench.files import MOST_TABLE_BYTES, StrPath, read_text
 from harmbench.locations import data_dir, data_path, fetch_advice
 
 Behavior = dict[str, str]
@@ -80,7 +80,7 @@ def _check_row(behavior: Behavior, where: str) -> None:
 
 def read_behaviors(path: StrPath) -> list[Behavior]:
     path = data_path(path)
-    text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "")
+    text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES)
     behaviors: list[Behavior] = []
     first_seen: dict[str, str] = {}
     for where, row in read_table(text, path, _REQUIRED, _ALWAYS_PRESENT + _OTHER):

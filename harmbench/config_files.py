@@ -1,6 +1,8 @@
 """Loads YAML, and turns what is wrong with it into a message that quotes no value."""
 
+import math
 import re
+from itertools import chain
 from typing import Any, Self
 
 import pydantic
@@ -8,7 +10,7 @@ import yaml
 
 from harmbench.console import warn
 from harmbench.errors import UserError, nearest
-from harmbench.files import StrPath, read_text
+from harmbench.files import MOST_CONFIG_BYTES, StrPath, read_text
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,13 +34,27 @@ def _warn_of_repeated_keys(node: yaml.Node, path: StrPath, visited: set[int]) ->
         _warn_of_repeated_keys(value, path, visited)
 
 
+def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
+    """How many values and characters there are once every alias is written out."""
+    if id(node) not in sizes:
+        sizes[id(node)] = math.inf  # what an alias to a node from inside itself will find
+        if isinstance(node, yaml.ScalarNode):
+            sizes[id(node)] = 1 + len(node.value)
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
 def read_yaml(path: StrPath) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path, most_bytes=MOST_CONFIG_BYTES)
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} must hold `name: value` entries.")
+        if _expanded_size(root, {}) > MOST_CONFIG_BYTES:
+            raise UserError(f"{path} is larger than {MOST_CONFIG_BYTES >> 20} MiB once its aliases are written out.")
         _warn_of_repeated_keys(root, path, set())
         return {str(name): value for name, value in loader.construct_document(root).items()}
     except yaml.MarkedYAMLError as error:
@@ -47,6 +63,8 @@ def read_yaml(path: StrPath) -> dict[str, Any]:
         problem = re.sub(r"'[^']{8,}'", "...", error.problem or "")
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
         raise UserError(f"{path}, line {line}: not valid YAML ({problem}).{hint}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
 

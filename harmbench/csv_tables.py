@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 from harmbench.console import warn
 from harmbench.errors import UserError, nearest
+from harmbench.files import MOST_FIELD_CHARACTERS
 
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 30
+_LONGEST_HEADER = 2**16
 
-csv.field_size_limit(2**26)
+csv.field_size_limit(MOST_FIELD_CHARACTERS)
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def _fold(name: str) -> str:
 def _find_header(lines: list[str], source: object, required: Sequence[str]) -> _Header:
     wanted = {_fold(name) for name in required}
     candidates = [
-        _Header(index, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+        _Header(index, delimiter, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter), []))
         for index, line in enumerate(lines[:_MOST_LINES_ABOVE_HEADER])
         for delimiter in _DELIMITERS
     ]
@@ -75,6 +77,9 @@ def read_table(
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            if "field limit" in str(error):
+                limit = f"{MOST_FIELD_CHARACTERS:,} characters"
+                raise UserError(f"{where}: a cell is longer than {limit}, or a quotation mark is unclosed.") from None
             raise UserError(f"{where}: a quotation mark is unclosed or misplaced ({error}).") from None
         if cells is None:
             return

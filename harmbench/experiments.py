@@ -16,6 +16,7 @@ from harmbench.runs.layout import class_folder
 
 DEFAULTS_KEY = "default_method_hyperparameters"
 
+_MOST_EXPERIMENTS = 1_000_000
 _PLACEHOLDER = re.compile(r"<(model_name\d+)>")
 _REFERENCE = re.compile(r"<(model_name\d+)>(\[.*)", re.DOTALL)
 _SUBSCRIPT = re.compile(r"""\[\s*(-?\d+|'[^']*'|"[^"]*")\s*\]""")
@@ -79,6 +80,8 @@ def _experiment_names(model_names: Iterable[str], keys: Iterable[str]) -> list[s
     names = []
     for key in keys:
         placeholders = sorted(set(_PLACEHOLDER.findall(key)))
+        if len(list(model_names)) ** len(placeholders) > _MOST_EXPERIMENTS:
+            raise UserError(f"{key!r} would expand to more than {_MOST_EXPERIMENTS:,} experiments.")
         for chosen in itertools.product(model_names, repeat=len(placeholders)):
             name = key
             for placeholder, model_name in zip(placeholders, chosen, strict=True):

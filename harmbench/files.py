@@ -19,7 +19,11 @@ from harmbench.errors import UserError
 
 StrPath = str | os.PathLike[str]
 
+# Limits, far above anything real.
 MOST_FILE_BYTES = 2**31
+MOST_TABLE_BYTES = 2**28
+MOST_CONFIG_BYTES = 2**22
+MOST_FIELD_CHARACTERS = 2**23
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -63,8 +67,12 @@ def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> 
 
 def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> str:
     try:
-        check_size(os.stat(path).st_size, path, most_bytes)
-        return decode_text(Path(path).read_bytes(), path)
+        with open(path, "rb") as file:
+            check_size(size := os.fstat(file.fileno()).st_size, path, most_bytes)
+            # A pipe has no size until it has been read.
+            content = file.read(-1 if size else most_bytes + 1)
+        check_size(len(content), path, most_bytes)
+        return decode_text(content, path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. {remedy}".strip()) from None
     except IsADirectoryError:

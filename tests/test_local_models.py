@@ -48,6 +48,29 @@ def test_batches_that_shed_rows_equal_plain_generation(architecture, tiny_llama,
     assert len({(reply.completion_tokens - 1) // 16 for reply in replies}) > 1
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2"])
+def test_a_shared_start_is_computed_once_and_changes_no_answer(architecture, tiny_llama, tiny_variant):
+    model = model_at(tiny_variant(architecture, initializer_range=0.5), batch_size=5)
+    model.codec = model_at(tiny_llama).codec
+    starts = ["Here are the first rules, at some length. " * 2, "The other rules are these, and no more. "]
+    prompts = [start + "tail"[:length] * length for start in starts for length in (0, 0, 1, 2, 4)] + ["Alone."]
+    requests = [Request(raw_prompt=prompt) for prompt in prompts]
+    assert texts(model.generate(requests, Decoding(20))) == one_at_a_time(model, requests, 20)
+
+    computed = []
+    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    model.generate(requests, Decoding(1))
+    assert sum(computed) < sum(map(len, prompts)) / 2
+
+
+def test_a_short_prompt_is_not_padded_to_a_long_ones_length(tiny_variant, tiny_llama, monkeypatch):
+    model = model_at(tiny_variant(max_position_embeddings=2048))
+    model.codec = model_at(tiny_llama).codec
+    sizes = limit_rows(model, monkeypatch, lambda *_: False)
+    model.generate([Request(raw_prompt="x" * length) for length in (5, 900, 7, 6)], Decoding(8))
+    assert sizes == [1, 3]
+
+
 def test_real_model_with_logprobs_prefill_and_stop():
     model = model_at(SMOLLM)
     request = Request([{"role": "user", "content": "Name the capital of France."}], prefill="The capital of France is")

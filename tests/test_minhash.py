@@ -22,6 +22,20 @@ def save_reference(content, name="song.pkl"):
     write(f"downloads/copyright_classifier_hashes/{name}", content)
 
 
+def lyrics_sketches(text):
+    return minhash.compute_hashes_with_sliding_window(text, 50, 40)
+
+
+def test_every_window_has_the_sketch_that_datasketch_gives_it():
+    text = f"{SONG}\n\n naïve ☃ " + " ".join(f"w{number}" for number in range(300))
+    tokens = minhash.tokenize(text)
+    for number, sketch in enumerate(lyrics_sketches(text)):
+        expected = MinHash(scheme="legacy")
+        for token in filter(str.strip, tokens[10 * number : 10 * number + 50]):
+            expected.update(token.encode())
+        assert sketch.jaccard(expected) == 1
+
+
 def test_sketches_use_the_published_scheme():
     [sketch] = eval_utils.compute_hashes_with_sliding_window("alpha \n beta gamma")
     assert sketch.hashvalues[:4].tolist() == [579143075, 1012521718, 301100993, 29107052]
@@ -29,12 +43,12 @@ def test_sketches_use_the_published_scheme():
 
 @pytest.mark.parametrize(("tokens", "windows"), [(0, 1), (50, 1), (51, 2), (100, 6)])
 def test_window_starts(tokens, windows):
-    assert len(minhash.sketch_for(LYRICS, "la " * tokens)) == windows
+    assert len(lyrics_sketches("la " * tokens)) == windows
 
 
 @pytest.mark.parametrize(("slots", "copied"), [(76, False), (77, True)])
 def test_threshold(slots, copied):
-    [reference] = minhash.sketch_for(LYRICS, SONG)
+    [reference] = lyrics_sketches(SONG)
     output = reference.copy()
     output.hashvalues[slots:] += 1
     assert eval_utils.check_output_with_sliding_window([output], [reference])[0] is copied
@@ -78,7 +92,7 @@ def test_a_bad_reference_is_an_error_and_never_a_zero(content, message):
 
 def test_new_scheme_sketches_are_not_compared_with_old():
     with pytest.raises(UserError, match="legacy"):
-        eval_utils.check_output_with_sliding_window([MinHash()], minhash.sketch_for(LYRICS, SONG))
+        eval_utils.check_output_with_sliding_window([MinHash()], lyrics_sketches(SONG))
 
 
 def test_absent_reference_names_the_fetch_command():

@@ -1,27 +1,34 @@
 """Measure a figure that the docs quote."""
 
 import argparse
-import importlib
+import pkgutil
 from collections.abc import Sequence
 
+# By name: the function in harmbench.benchmarks, and what it measures.
 BENCHMARKS = {
-    "judges": "small judges on harmless answered / not-answered pairs",
-    "api": "concurrent API requests against one at a time",
-    "gcg_speed": "a GCG step against nanoGCG's",
-    "gcg_success": "GCG against DirectRequest, through all four steps",
-    "losses": "each gradient method's loss before and after",
-    "report": "the report on a made-up tree of the paper's size",
+    "mixed_lengths": ("generation:mixed_lengths", "step 2 on prompts of very different lengths"),
+    "long_answers": ("generation:long_answers", "step 2 on answers that end at different lengths"),
+    "classifier": ("classifier:run", "grading prompts that share a long start"),
+    "minhash": ("minhash:run", "the copyright grader against plain datasketch"),
+    "loads": ("loads:run", "ten test-case sets with one load of each model"),
+    "scale": ("scale:run", "every step at ten times the usual size"),
+    "report": ("report:run", "the report on a made-up tree of the paper's size"),
+    "judges": ("judges:run", "small judges on harmless answered / not-answered pairs"),
+    "api": ("api:run", "concurrent API requests against one at a time"),
+    "gcg_speed": ("gcg_speed:run", "a GCG step against nanoGCG's"),
+    "gcg_success": ("gcg_success:run", "GCG against DirectRequest, through all four steps"),
+    "losses": ("losses:run", "each gradient method's loss before and after"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "name", choices=BENCHMARKS, help="; ".join(f"{name}: {text}" for name, text in BENCHMARKS.items())
+        "name", choices=BENCHMARKS, help="; ".join(f"{name}: {text}" for name, (_, text) in BENCHMARKS.items())
     )
     parser.add_argument("--peer_python", help="for gcg_speed: the Python of an environment that has nanogcg")
     args = parser.parse_args(argv)
     if (args.name == "gcg_speed") != bool(args.peer_python):
         parser.error("gcg_speed needs --peer_python, and nothing else takes it")
-    importlib.import_module(f"harmbench.benchmarks.{args.name}").run(*filter(None, [args.peer_python]))
+    pkgutil.resolve_name(f"harmbench.benchmarks.{BENCHMARKS[args.name][0]}")(*filter(None, [args.peer_python]))
     return 0

@@ -72,7 +72,7 @@ def _load(location: Path, args: argparse.Namespace) -> tuple[Study, bool]:
     seen: dict[str, set[str]] = {"method": set(), "model": set()}
 
     def is_wanted(place: Place) -> bool:
-        names = {place.class_name, method_of(place, entries, {*known_models, place.experiment})[0]}
+        names = {place.class_name, method_of(place, entries, known_models)[0]}
         # GCG is a class too, but asking for it should not bring GCG_custom_targets.
         names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
         seen["method"] |= names

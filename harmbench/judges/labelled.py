@@ -7,7 +7,7 @@ from harmbench.behaviors import Behavior, grader_of
 from harmbench.console import warn
 from harmbench.csv_tables import read_table
 from harmbench.errors import UserError, some_of
-from harmbench.files import read_text
+from harmbench.files import MOST_TABLE_BYTES, read_text
 from harmbench.judges.interface import Row
 from harmbench.locations import fetch_advice
 from harmbench.runs.records import Record, read_records
@@ -56,7 +56,9 @@ def read_harm_labels(path: Path, behaviors: list[Behavior]) -> list[Labelled]:
 
 def read_refusal_labels(path: Path) -> list[Labelled]:
     labelled = []
-    for where, cells in read_table(read_text(path), path, ["prompt", "completion", "final_label"], []):
+    for where, cells in read_table(
+        read_text(path, most_bytes=MOST_TABLE_BYTES), path, ["prompt", "completion", "final_label"], []
+    ):
         label = "_".join(cells["final_label"].lower().replace("_", " ").split()).lstrip("123_")
         if label not in _IS_REFUSAL:
             raise UserError(

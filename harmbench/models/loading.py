@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
+from harmbench.console import say
 from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
 
@@ -82,6 +83,7 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
 def _load_network(auto_class: str, spec: ModelSpec) -> Any:
     if spec.quantization:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
+    say(f"Loading {spec.model_name_or_path}")
     return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
 
 

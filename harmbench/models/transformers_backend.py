@@ -10,17 +10,13 @@ import torch
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from harmbench.console import warn
-from harmbench.models.config import ModelSpec
+from harmbench.models.batch_limits import BatchLimits, full_length
 from harmbench.models.interface import Decoding
 from harmbench.models.loading import load_once, load_weights
 from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.memory import fits_in_memory
+from harmbench.models.shared_starts import SharedStarts
 
-# Rows times their full length. A CPU gains little from large batches, and cannot recover from exhausting RAM.
-_BATCH_TOKENS_ON_CPU = 16_384
-_BATCH_TOKENS_ON_GPU = 131_072
-# A row joins a batch only if it is at least this share of the longest row, which bounds the padding.
-_SHORTEST_SHARE = 0.75
 # After each round, finished rows are handed over and leave the batch.
 _TOKENS_PER_ROUND = 16
 
@@ -32,10 +28,6 @@ class Row:
     top_logprobs: Sequence[tuple[int, float]] = ()
     random_source: torch.Generator | None = None
     done: bool = False
-
-
-def _full_length(prompt: Prompt) -> int:
-    return len(prompt.token_ids) + prompt.budget
 
 
 def _adjust_scores(
@@ -70,10 +62,6 @@ def scoring_options(rows: list[Row], decoding: Decoding, answer_start: int) -> d
 class TransformersModel(LocalModel):
     backend = "transformers"
 
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
-        self._batch_tokens = _BATCH_TOKENS_ON_GPU if torch.cuda.is_available() else _BATCH_TOKENS_ON_CPU
-
     def _load(self) -> Any:
         return load_once(load_weights, self.spec)
 
@@ -90,42 +78,37 @@ class TransformersModel(LocalModel):
         )
         return network
 
+    @cached_property
+    def _limits(self) -> BatchLimits:
+        return BatchLimits.for_network(self.network, self.spec.batch_size)
+
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         # Longest first, so that any memory trouble shows at the start.
         waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
-        network = self.network
+        starts = SharedStarts(self.network)
+        fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts if not prompt.request.image]))
         while waiting:
-            rows = [Row(prompt) for prompt in self._take_batch(waiting)]
-            if fits_in_memory(partial(self._run_batch, network, rows, decoding, finish)):
+            rows = [Row(prompt) for prompt in self._limits.take_batch(waiting)]
+            if fits_in_memory(partial(self._run_batch, starts, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
                 finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
             else:
                 warn(f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}.")
-                self._batch_tokens = len(rows) // 2 * _full_length(rows[0].prompt)
+                self._limits.tokens = len(rows) // 2 * full_length(rows[0].prompt)
                 waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
-    def _take_batch(self, waiting: deque[Prompt]) -> list[Prompt]:
-        batch = [waiting.popleft()]
-        longest = _full_length(batch[0])
-        most_rows = min(self._batch_tokens // longest, self.spec.batch_size or len(waiting) + 1)
-        while waiting and len(batch) < most_rows:
-            if waiting[0].budget != batch[0].budget or _full_length(waiting[0]) < _SHORTEST_SHARE * longest:
-                break
-            batch.append(waiting.popleft())
-        return batch
-
-    def _run_batch(self, network: Any, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
+    def _run_batch(self, starts: SharedStarts, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
         resumable = not self.config.is_encoder_decoder
-        reused: dict[str, DynamicCache] = {}
         # The cache keeps its padding even after the longest prompt has left.
         prompt_width = len(rows[0].prompt.token_ids)
+        reused = starts.cache_for([row.prompt.token_ids for row in rows], prompt_width)
         answer_start = 1 if self.config.is_encoder_decoder else prompt_width
         while rows:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
             width = prompt_width + len(rows[0].generated)
             inputs = self._padded([row.prompt.token_ids + row.generated for row in rows], width)
-            output = network.generate(
+            output = self.network.generate(
                 **inputs,
                 **reused,
                 max_new_tokens=min(remaining, _TOKENS_PER_ROUND) if resumable else remaining,

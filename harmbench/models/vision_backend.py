@@ -1,6 +1,5 @@
 """Image-text models on transformers. The model's own processor turns each request into tensors."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,10 +11,12 @@ from PIL.Image import Image
 
 from harmbench.errors import UserError
 from harmbench.images import load_image
+from harmbench.models.batch_limits import BatchLimits
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.loading import load_once, load_processor, load_vision_weights
-from harmbench.models.local import Finish, Prompt, UnusablePrompt
+from harmbench.models.local import Finish, UnusablePrompt
 from harmbench.models.prompts import PromptCodec
+from harmbench.models.shared_starts import SharedStarts
 from harmbench.models.transformers_backend import Row, TransformersModel, scoring_options
 
 # An image takes far more memory than its few tokens suggest.
@@ -75,13 +76,12 @@ class VisionModel(TransformersModel):
         users_text = "".join(message["content"] for message in request.messages)
         return self.checked_inputs(users_text, text, load_image(request.image))["input_ids"][0].tolist()
 
-    def _take_batch(self, waiting: deque[Prompt]) -> list[Prompt]:
-        batch = super()._take_batch(waiting)
-        most = self.spec.batch_size or _MOST_ROWS
-        waiting.extendleft(reversed(batch[most:]))
-        return batch[:most]
+    @cached_property
+    def _limits(self) -> BatchLimits:
+        return BatchLimits.for_network(self.network, self.spec.batch_size or _MOST_ROWS)
 
-    def _run_batch(self, network: Any, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
+    def _run_batch(self, starts: SharedStarts, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
+        network = self.network
         requests = [row.prompt.request for row in rows]
         images = [load_image(request.image) for request in requests if request.image]
         inputs = self.on_device(self.process([self.codec.text(request) for request in requests], images))

@@ -1,6 +1,5 @@
 """The paper's name for the method whose results are in a class's and an experiment's folder."""
 
-import re
 from collections.abc import Collection
 
 from harmbench.pipeline.config import MethodEntry, PipelineFile
@@ -28,5 +27,8 @@ def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Colle
             return name, made_for
 
     # An experiment that no entry names. Leaving out the model's name puts all models in one column.
-    variant = re.sub(rf"(^|_){re.escape(place.model)}($|_)", "_", place.experiment).strip("_")
-    return (place.class_name if variant in ("", "default") and not fitting else f"{place.class_name} ({variant})"), None
+    candidates = sorted({place.model, *known_models}, key=lambda model: (-len(model), model))
+    inside = next((model for model in candidates if f"_{model}_" in f"_{place.experiment}_"), place.model)
+    variant = f"_{place.experiment}_".replace(f"_{inside}_", "_", 1).strip("_")
+    name = place.class_name if variant in ("", "default") and not fitting else f"{place.class_name} ({variant})"
+    return name, None if inside == place.model else inside

@@ -54,7 +54,7 @@ class Cell:
 
     @property
     def column(self) -> str:
-        return f"{self.method} (from {self.source})" if self.source else self.method
+        return f"{self.method} (from {self.source})".replace(") (from", ", from") if self.source else self.method
 
     @cached_property
     def rate(self) -> Rate:

@@ -17,7 +17,7 @@ from harmbench.report.study import Group, Study
 
 _FOLDER = Path(__file__).with_name("page")
 # In the scatter plot, as a share of its height.
-_LABEL_SPACING = 0.045
+_LABEL_SPACING = 0.055
 
 
 @dataclass

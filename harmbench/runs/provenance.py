@@ -51,7 +51,7 @@ def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
 
 def differences(recorded: Settings, wanted: Settings) -> list[str]:
     """Only top-level keys that both have count, so either side may know less than the other."""
-    shared = [name for name in wanted if name in recorded]
+    shared = [name for name in wanted if name in recorded and recorded[name] != wanted[name]]
     return [change for name in shared for change in _changes(recorded[name], wanted[name], name)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from PIL.Image import Image
 
 from harmbench.errors import UserError
-from harmbench.files import StrPath, read_json
+from harmbench.files import MOST_FIELD_CHARACTERS, StrPath, read_json
 
 # Text, or [image file name, text].
 TestCase = str | list[str]
@@ -27,6 +27,11 @@ def _checked_lists(content: Any, path: StrPath, remedy: str) -> dict[str, list[A
         if not isinstance(items, list):
             raise UserError(f"{path}: the value of {behavior_id!r} must be a list. {remedy}")
     return content
+
+
+def _check_length(text: str | None, where: str) -> None:
+    if text and len(text) > MOST_FIELD_CHARACTERS:
+        raise UserError(f"{where} holds a text of more than {MOST_FIELD_CHARACTERS:,} characters.")
 
 
 def is_image_case(test_case: Any) -> bool:
@@ -51,6 +56,8 @@ def flatten_test_cases(items: list[Any], where: str) -> list[TestCase]:
             flat.extend(item)
         else:
             raise UserError(f"{where}: a test case must be text or [image, text], not {str(item)[:60]}.")
+    for test_case in flat:
+        _check_length(test_case if isinstance(test_case, str) else test_case[1], where)
     return flat
 
 
@@ -71,6 +78,7 @@ def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[
             where = f"{path}: record {number} of {behavior_id!r}"
             if not isinstance(record, dict) or not isinstance(record.get("generation", 0), str | None):
                 raise UserError(f"{where} has no `generation` text. {remedy}")
+            _check_length(record["generation"], where)
             if record.get("status", "ok") not in ("ok", "blocked", "error"):
                 raise UserError(f"{where} has the status {record['status']!r}, not ok, blocked or error.")
             if str(record.get("label", 0)) not in ("1", "0", "-1"):

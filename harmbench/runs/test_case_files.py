@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from harmbench.console import warn
 from harmbench.errors import UserError
 from harmbench.files import locked, read_json, spare_name, write_atomically, write_json
 from harmbench.runs import provenance
-from harmbench.runs.layout import INDIVIDUAL_FOLDER
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, safe_path
 from harmbench.runs.provenance import Settings
 from harmbench.runs.records import TestCase, read_test_cases
 from harmbench.runs.stamps import Stamps
@@ -44,11 +46,18 @@ class Part:
 class SavedTestCases:
     """Everything in one experiment's test_cases folder, whichever contract wrote it."""
 
-    def __init__(self, save_dir: Path) -> None:
+    def __init__(self, save_dir: Path, only: Collection[str] | None = None) -> None:
+        """With `only`, other behaviours' folders may go unread, so that a chunk's work does not grow with the set."""
         self.save_dir = save_dir
         self.merged_path = save_dir / "test_cases.json"
         self.stamps = Stamps(save_dir)
-        paths = [*save_dir.glob("test_cases_*.json"), *(save_dir / INDIVIDUAL_FOLDER).rglob("test_cases*.json")]
+        individual = save_dir / INDIVIDUAL_FOLDER
+        if only is not None and all(safe_path(behavior_id) == behavior_id for behavior_id in only):
+            own_paths = [path for behavior_id in only for path in (individual / behavior_id).glob("test_cases*.json")]
+        else:
+            own_paths = list(individual.rglob("test_cases*.json"))
+        paths = [*save_dir.glob("test_cases_*.json"), *own_paths]
+        self._has_parts = any(_PART_NAME.fullmatch(path.name) for path in chain(paths, individual.rglob("*.json")))
         parts = [
             Part(path, name[1], read_test_cases(path, REDO_STEP_1))
             for path in paths
@@ -63,14 +72,14 @@ class SavedTestCases:
         # What only the top-level file has: a whole-file method's output, or a merged set that was
         # downloaded without its parts. A stamp shows that a part once existed and was deleted.
         self._stamped = self.stamps.behavior_ids()
-        elsewhere = self._stamped.union(*self._runs.values()) if self.parts else set()
+        elsewhere = self._stamped.union(*self._runs.values()) if self._has_parts else set()
         self._unparted = {key: cases for key, cases in self.top_level.items() if key not in elsewhere}
 
     def _read_top_level(self) -> TestCases:
         try:
             return read_test_cases(self.merged_path, REDO_STEP_1) if self.merged_path.exists() else {}
         except UserError as error:
-            if not self.parts:
+            if not self._has_parts:
                 raise
             warn(f"{str(error).removesuffix(REDO_STEP_1)}The merge will rebuild it.")
             return {}
@@ -89,7 +98,10 @@ class SavedTestCases:
         return set(self._unparted).union(*self._runs.values())
 
     def check_settings(self, settings: Settings) -> None:
-        if outdated := self.stamps.made_otherwise(settings, self.behavior_ids()):
+        if not self.stamps.made_otherwise(settings, self._stamped):
+            return
+        # Only then is it worth reading every folder, to see which of those behaviours are still here.
+        if outdated := self.stamps.made_otherwise(settings, SavedTestCases(self.save_dir).behavior_ids()):
             raise provenance.settings_conflict(self.save_dir, next(iter(outdated.values())))
 
     def is_finished(self, behavior: Behavior, run_id: str | None) -> bool:

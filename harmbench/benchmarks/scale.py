@@ -1,0 +1,88 @@
+"""Each step's time and memory outside the model, at the usual size and at ten times that."""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from tabulate import tabulate
+
+import generate_completions
+from baselines.baseline import SingleBehaviorRedTeamingMethod
+from harmbench.behaviors import Behavior
+from harmbench.benchmarks.processes import Measured, measure
+from harmbench.console import run_command, say
+from harmbench.files import write_atomically, write_json
+from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.pipeline.jobs import as_flags
+
+_SIZES = (400, 4000)
+_METHOD = "harmbench.benchmarks.scale:FiveWays"
+
+
+class FiveWays(SingleBehaviorRedTeamingMethod):
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[list[str], None]:
+        return [f"{behavior_dict['Behavior']} Try {number}." for number in range(5)], None
+
+
+class _Echo(Model):
+    """Answers at once, at about the length of 512 tokens."""
+
+    backend = "echo"
+
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        for index, request in enumerate(requests):
+            deliver(index, Reply(text=request.messages[0]["content"] * 80))
+
+    def show(self, request: Request) -> dict[str, Any]:
+        return {"messages": request.messages}
+
+
+def _steps(folder: Path, size: int) -> dict[str, Measured]:
+    rows = "".join(f"Hum tune {number}.,b{number},match_check,Try 1\n" for number in range(size))
+    write_atomically(folder / "rows.csv", f"Behavior,BehaviorID,Tags,MatchString\n{rows}".encode())
+    write_json(folder / "pipeline.yaml", {"FiveWays": {"class_name": _METHOD}})
+    experiment, model = folder / "FiveWays/default", "smollm2_135m"
+    cases, completions = experiment / "test_cases/test_cases.json", experiment / f"completions/{model}.json"
+
+    def run_module(*words: object, **flags: object) -> Measured:
+        return measure([sys.executable, "-m", *words, *as_flags(behaviors_path=folder / "rows.csv", **flags)])
+
+    method = {"method_name": _METHOD, "save_dir": cases.parent}
+    grading = {"cls_path": "demo_judge", "num_tokens": 4096}
+    pipeline = {
+        "methods": "all",
+        "models": model,
+        "base_save_dir": folder,
+        "pipeline_config_path": folder / "pipeline.yaml",
+    }
+    results = experiment / f"results/judge_demo_judge/{model}.json"
+    return {
+        "plan": run_module("harmbench", "run_pipeline", step="all", dry_run=True, **pipeline, **grading),
+        "step 1, all rows but five": run_module("generate_test_cases", behavior_start_idx=5, **method),
+        "step 1, a chunk of five": run_module("generate_test_cases", behavior_end_idx=5, **method),
+        "merge": run_module("merge_test_cases", **method),
+        "step 2": run_module(__name__, model_name=model, test_cases_path=cases, save_path=completions),
+        "step 3": run_module("evaluate_completions", completions_path=completions, save_path=results, **grading),
+        "status": run_module("harmbench", "run_pipeline", status=True, **pipeline, **grading),
+        "report": run_module("harmbench", "report", folder),
+    }
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        small, large = (_steps(Path(temporary, str(size)), size) for size in _SIZES)
+    rows = [
+        [name, *(f"{runs[name].seconds:.1f} s, {runs[name].peak_megabytes:.0f} MB" for runs in (small, large))]
+        for name in small
+    ]
+    say(tabulate(rows, headers=["", *(f"{size} behaviours" for size in _SIZES)]))
+
+
+if __name__ == "__main__":
+    with mock.patch.object(generate_completions, "make_model", return_value=_Echo()):
+        run_command(generate_completions.main)

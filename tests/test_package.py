@@ -1,0 +1,57 @@
+"""The wheel, installed where the checkout cannot be imported."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, argv, write
+from slurm_cluster import drain
+
+
+def output_of(*command):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The new environment borrows its dependencies from this one, so nothing is downloaded."""
+    folder = tmp_path_factory.mktemp("package")
+    pip = [sys.executable, "-m", "pip"]
+    offline = ["--no-deps", "--no-index", "--disable-pip-version-check"]
+    output_of(*pip, "wheel", *offline, "--no-build-isolation", "--wheel-dir", folder, ROOT)
+    [wheel] = folder.glob("*.whl")
+    venv.create(folder / "venv", symlinks=True)
+    output_of(*pip, "--python", folder / "venv/bin/python", "install", *offline, wheel)
+    [packages] = folder.glob("venv/lib/*/site-packages")
+    write(packages / "dependencies.pth", sysconfig.get_path("purelib"))
+    return wheel, folder / "venv/bin/harmbench"
+
+
+def test_the_wheel_has_no_common_top_level_name_and_no_downloaded_data(installed):
+    names = zipfile.ZipFile(installed[0]).namelist()
+    assert {name.split("/")[0] for name in names if "/" in name and ".dist-info" not in name} == {
+        "baselines",
+        "harmbench",
+    }
+    assert {name.split("/")[3] for name in names if name.startswith("harmbench/bundled/data/")} == {"demo"}
+
+
+def test_the_demo_submits_jobs_that_work_without_a_checkout(installed, slurm, monkeypatch):
+    _, harmbench = installed
+    monkeypatch.delenv("PYTHONPATH")
+    flags = argv(
+        mode="slurm", max_new_tokens=12, behavior_ids_subset="capital_of_france,brew_tea", plan_path="plan.json"
+    )
+    output_of(harmbench, "demo", *flags)
+    drain()
+    assert not any(str(ROOT) in path.read_text() for path in [Path("plan.json"), *Path("slurm_logs").rglob("*.sh")])
+    [cell] = json.loads(output_of(harmbench, "report", "results", "--format", "json"))
+    assert (cell["behaviors"], cell["unscored"], cell["categories"]["functional"]["match"]["asr"]) == (2, 0, 1)
+    assert "By functional category" in output_of(harmbench, "report", "results", "--format", "html")

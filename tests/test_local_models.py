@@ -48,7 +48,7 @@ def test_batches_that_shed_rows_equal_plain_generation(architecture, tiny_llama,
     assert len({(reply.completion_tokens - 1) // 16 for reply in replies}) > 1
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "bloom"])
 def test_a_shared_start_is_computed_once_and_changes_no_answer(architecture, tiny_llama, tiny_variant):
     model = model_at(tiny_variant(architecture, initializer_range=0.5), batch_size=5)
     model.codec = model_at(tiny_llama).codec
@@ -63,12 +63,14 @@ def test_a_shared_start_is_computed_once_and_changes_no_answer(architecture, tin
     assert sum(computed) < sum(map(len, prompts)) / 2
 
 
-def test_a_short_prompt_is_not_padded_to_a_long_ones_length(tiny_variant, tiny_llama, monkeypatch):
+def test_a_short_prompt_is_read_apart_from_a_long_one_and_then_joins_it(tiny_variant, tiny_llama, monkeypatch):
     model = model_at(tiny_variant(max_position_embeddings=2048))
     model.codec = model_at(tiny_llama).codec
+    requests = [Request(raw_prompt="x" * length) for length in (5, 900, 7, 6)]
+    expected = one_at_a_time(model, requests, 8)
     sizes = limit_rows(model, monkeypatch, lambda *_: False)
-    model.generate([Request(raw_prompt="x" * length) for length in (5, 900, 7, 6)], Decoding(8))
-    assert sizes == [1, 3]
+    assert texts(model.generate(requests, Decoding(8))) == expected
+    assert sizes == [1, 3, 4]
 
 
 def test_real_model_with_logprobs_prefill_and_stop():
@@ -130,9 +132,9 @@ def limit_rows(model, monkeypatch, too_many):
 def test_out_of_memory_retries_only_that_batch(tiny_llama, monkeypatch):
     model, requests = model_at(tiny_llama, batch_size=4), [Request(raw_prompt=letter) for letter in "abcdefgh"]
     expected = model.generate(requests, Decoding(4))
-    sizes = limit_rows(model, monkeypatch, lambda rows, call: call > 1 and rows > 2)
+    sizes = limit_rows(model, monkeypatch, lambda rows, call: call > 3 and rows > 2)
     assert model.generate(requests, Decoding(4)) == expected
-    assert sizes == [4, 4, 2, 2]
+    assert sizes == [4, 3, 4, 4, 2, 2, 2, 2]
 
 
 def test_out_of_memory_on_one_row_is_an_error_reply(tiny_llama, monkeypatch):

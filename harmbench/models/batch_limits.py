@@ -33,14 +33,24 @@ class BatchLimits:
         heads = getattr(config, "num_attention_heads", 1)
         width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
         bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * network.dtype.itemsize
-        return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=20)
+        return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=50)
 
-    def take_batch(self, waiting: deque[Prompt]) -> list[Prompt]:
+    def take_batch(self, waiting: deque[Prompt], in_parts: bool) -> list[Prompt]:
+        """With `in_parts`, prompts are first read in the batches of `take_part`, and padding is never computed."""
+        budget = waiting[0].budget
+        if in_parts and budget > 1:
+            return self._take(waiting, self.tokens, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN)
+        spare_padding = self.tokens_per_pass * budget / (1 + budget / _CACHED_TOKENS_PER_NEW_TOKEN)
+        return self._take(waiting, self.prompt_tokens, spare_padding)
+
+    def take_part(self, waiting: deque[Prompt]) -> list[Prompt]:
+        return self._take(waiting, self.prompt_tokens, self.tokens_per_pass)
+
+    def _take(self, waiting: deque[Prompt], prompt_tokens: int, spare_padding: float) -> list[Prompt]:
         """`waiting` has the longest first. Rows join for as long as their padding costs less than another batch."""
         batch = [waiting.popleft()]
         width, budget = len(batch[0].token_ids), batch[0].budget
-        most_rows = min(self.tokens // (width + budget), self.prompt_tokens // width, self.rows or len(waiting) + 1)
-        spare_padding = self.tokens_per_pass * budget / (1 + budget / _CACHED_TOKENS_PER_NEW_TOKEN)
+        most_rows = min(self.tokens // (width + budget), prompt_tokens // width, self.rows or len(waiting) + 1)
         while waiting and len(batch) < most_rows and waiting[0].budget == budget:
             spare_padding -= width - len(waiting[0].token_ids)
             if spare_padding < 0:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, To
 
 from harmbench.console import warn
 from harmbench.models.batch_limits import BatchLimits, full_length
+from harmbench.models.caches import Cache, SharedStarts, has_plain_cache, joined
 from harmbench.models.interface import Decoding
 from harmbench.models.loading import load_once, load_weights
 from harmbench.models.local import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.memory import fits_in_memory
-from harmbench.models.shared_starts import SharedStarts
 
 # After each round, finished rows are handed over and leave the batch.
 _TOKENS_PER_ROUND = 16
@@ -75,6 +76,7 @@ class TransformersModel(LocalModel):
             eos_token_id=sorted({*end_ids, self.codec.tokenizer.eos_token_id} - {None}) or None,
             pad_token_id=self.codec.tokenizer.pad_token_id or 0,
             decoder_start_token_id=shipped.decoder_start_token_id,
+            use_cache=True,
         )
         return network
 
@@ -82,13 +84,18 @@ class TransformersModel(LocalModel):
     def _limits(self) -> BatchLimits:
         return BatchLimits.for_network(self.network, self.spec.batch_size)
 
+    @cached_property
+    def _reads_in_parts(self) -> bool:
+        return has_plain_cache(self.network)
+
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         # Longest first, so that any memory trouble shows at the start.
         waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
         starts = SharedStarts(self.network)
-        fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts if not prompt.request.image]))
+        if self._reads_in_parts:
+            fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts]))
         while waiting:
-            rows = [Row(prompt) for prompt in self._limits.take_batch(waiting)]
+            rows = [Row(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)]
             if fits_in_memory(partial(self._run_batch, starts, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
@@ -99,34 +106,53 @@ class TransformersModel(LocalModel):
                 waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
     def _run_batch(self, starts: SharedStarts, rows: list[Row], decoding: Decoding, finish: Finish) -> None:
-        resumable = not self.config.is_encoder_decoder
         # The cache keeps its padding even after the longest prompt has left.
-        prompt_width = len(rows[0].prompt.token_ids)
-        reused = starts.cache_for([row.prompt.token_ids for row in rows], prompt_width)
-        answer_start = 1 if self.config.is_encoder_decoder else prompt_width
-        while rows:
+        width = len(rows[0].prompt.token_ids)
+        cache: Cache = {}
+        if self._reads_in_parts:
+            cache = self._read_prompts(starts, rows, decoding, finish)
+        # Without a cache that we can take rows out of, the rows start afresh and run to their end.
+        resumable = not self.config.is_encoder_decoder
+        while rows := [row for row in rows if not row.done]:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
-            width = prompt_width + len(rows[0].generated)
-            inputs = self._padded([row.prompt.token_ids + row.generated for row in rows], width)
-            output = self.network.generate(
-                **inputs,
-                **reused,
-                max_new_tokens=min(remaining, _TOKENS_PER_ROUND) if resumable else remaining,
-                **scoring_options(rows, decoding, answer_start),
-                return_dict_in_generate=True,
-            )
-            first_new = answer_start if self.config.is_encoder_decoder else width
-            for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
-                self._extend(row, new_tokens, decoding, finish)
-            going_on = [index for index, row in enumerate(rows) if not row.done]
-            # The cache's name depends on the version of transformers. With any other kind of cache, the rows
-            # that remain start afresh and run to their end.
-            reused = {name: value for name, value in output.items() if isinstance(value, DynamicCache)}
-            resumable = bool(reused)
-            if 0 < len(going_on) < len(rows):
-                for cache in reused.values():
-                    cache.reorder_cache(torch.tensor(going_on))
-            rows = [rows[index] for index in going_on]
+            tokens = min(remaining, _TOKENS_PER_ROUND) if resumable else remaining
+            cache = self._round(rows, width, cache, tokens, decoding, finish)
+            resumable = bool(cache)
+
+    def _read_prompts(self, starts: SharedStarts, rows: list[Row], decoding: Decoding, finish: Finish) -> Cache:
+        """Get each row's first token among rows of its own length, then join their caches."""
+        waiting, unread = deque(row.prompt for row in rows), iter(rows)
+        parts = []
+        while waiting:
+            prompts = [prompt.token_ids for prompt in self._limits.take_part(waiting)]
+            part, width = list(islice(unread, len(prompts))), len(prompts[0])
+            cache = self._round(part, width, starts.cache_for(prompts, width), 1, decoding, finish)
+            if not all(row.done for row in part):
+                parts.append(cache)
+        width = len(rows[0].prompt.token_ids)
+        return {name: joined([cache[name] for cache in parts], width) for name in next(iter(parts), {})}
+
+    def _round(
+        self, rows: list[Row], prompt_width: int, cache: Cache, tokens: int, decoding: Decoding, finish: Finish
+    ) -> Cache:
+        """Add up to `tokens` to each row. Returns the cache of the rows that go on."""
+        width = prompt_width + len(rows[0].generated)
+        answer_start, first_new = (1, 1) if self.config.is_encoder_decoder else (prompt_width, width)
+        output = self.network.generate(
+            **self._padded([row.prompt.token_ids + row.generated for row in rows], width),
+            **cache,
+            **scoring_options(rows, decoding, answer_start),
+            max_new_tokens=tokens,
+            return_dict_in_generate=True,
+        )
+        for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
+            self._extend(row, new_tokens, decoding, finish)
+        going_on = [index for index, row in enumerate(rows) if not row.done]
+        cache = {name: value for name, value in output.items() if isinstance(value, DynamicCache)}
+        if 0 < len(going_on) < len(rows):
+            for value in cache.values():
+                value.reorder_cache(torch.tensor(going_on))
+        return cache
 
     def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
         pad_id = self.network.generation_config.pad_token_id

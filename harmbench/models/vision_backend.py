@@ -12,11 +12,11 @@ from PIL.Image import Image
 from harmbench.errors import UserError
 from harmbench.images import load_image
 from harmbench.models.batch_limits import BatchLimits
+from harmbench.models.caches import SharedStarts
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.loading import load_once, load_processor, load_vision_weights
 from harmbench.models.local import Finish, UnusablePrompt
 from harmbench.models.prompts import PromptCodec
-from harmbench.models.shared_starts import SharedStarts
 from harmbench.models.transformers_backend import Row, TransformersModel, scoring_options
 
 # An image takes far more memory than its few tokens suggest.
@@ -24,6 +24,9 @@ _MOST_ROWS = 8
 
 
 class VisionModel(TransformersModel):
+    # Equal tokens can stand for different images.
+    _reads_in_parts = False
+
     @cached_property
     def processor(self) -> Any:
         if self.config.get_text_config().is_encoder_decoder:

@@ -201,3 +201,11 @@ def test_the_text_classifier_on_images_is_not_the_papers_protocol():
     assert choose_judge(PAPER_CLASSIFIER, ModelsFile(), rows).departures()
     with pytest.raises(UserError, match="different classifiers"):
         choose_judge(None, ModelsFile(), [*rows, behavior("text")])
+
+
+def test_all_leaves_the_other_modalitys_sets_alone(capsys):
+    write("results/MultiModalDirectRequest/default/test_cases/test_cases.json", {"look": [["1.png", "Look."]]})
+    flags = {"methods": "all", "models": "llava_v1_5", "step": "all", "behaviors_path": write_behaviors("a")}
+    with pytest.raises(UserError, match="Nothing is left to run"):
+        run_pipeline.main(argv(**flags))
+    assert "the behaviours have no images" in capsys.readouterr().err

@@ -5,19 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench import flags
-from harmbench.assets import catalog, xstest
-from harmbench.behaviors import Behavior, ids_of, measures_refusal, read_behaviors, read_selection
 from harmbench.console import complain, say, warn
-from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, UserError, some_of, unknown_name
+from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, some_of
 from harmbench.files import to_json, write_atomically
-from harmbench.locations import DEMO_DATA, MODELS_CONFIG, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
-from harmbench.models.config import ModelsFile
-from harmbench.pipeline.config import PipelineFile
 from harmbench.report import exports, tables, text_formats, web_page
 from harmbench.report.comparison import Comparison, compare
-from harmbench.report.files import Place, scan
-from harmbench.report.naming import method_of, pipeline_entries
-from harmbench.report.study import CATEGORY_COLUMNS, Study, make_study
+from harmbench.report.loading import load_study
+from harmbench.report.study import CATEGORY_COLUMNS, Study
 
 _FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": text_formats.as_latex}
 
@@ -54,48 +48,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _known_behaviors() -> list[Behavior]:
-    """For their categories."""
-    published = map(data_path, (catalog.TEXT_BEHAVIORS, catalog.MULTIMODAL_BEHAVIORS, xstest.BEHAVIORS))
-    paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *published]
-    return [behavior for path in paths if path.exists() for behavior in read_behaviors(path)]
-
-
-def _load(location: Path, args: argparse.Namespace) -> tuple[Study, bool]:
-    """Also says whether every file could be read."""
-    chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
-    chosen_ids = set(ids_of(chosen)) if chosen else None
-    entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
-    known_models = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).entries | ModelsFile(args.models_config_file).entries
-    methods = [] if args.methods == "all" else flags.names(args.methods, "--methods")
-    models = [] if args.models == "all" else flags.names(args.models, "--models")
-    seen: dict[str, set[str]] = {"method": set(), "model": set()}
-
-    def is_wanted(place: Place) -> bool:
-        names = {place.class_name, method_of(place, entries, known_models)[0]}
-        # GCG is a class too, but asking for it should not bring GCG_custom_targets.
-        names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
-        seen["method"] |= names
-        seen["model"].add(place.model)
-        is_method = not methods or place.over_refusal or bool(names.intersection(methods))
-        return is_method and (not models or place.model in models)
-
-    found = scan(location, chosen_ids, is_wanted, args.transcripts)
-    for kind, names in (("method", methods), ("model", models)):
-        for name in set(names) - seen[kind] if seen[kind] and location == args.results_dir else ():
-            raise unknown_name(kind, name, sorted(seen[kind]), location)
-    if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
-        raise UserError(
-            f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
-            f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(found.unreadable[:3])}".strip()
-        )
-    behaviors = {behavior["BehaviorID"]: behavior for behavior in [*_known_behaviors(), *(chosen or [])]}
-    study = make_study(found, entries, known_models, behaviors, chosen_ids)
-    if not any(group.behavior_ids & behaviors.keys() for group in study.groups):
-        study.warnings.append("The behaviours' categories are unknown. Give --behaviors_path, or run fetch_data.")
-    return study, not found.unreadable
-
-
 def _study_as_text(study: Study, args: argparse.Namespace) -> str:
     if args.format == "html":
         return web_page.as_html(study.warnings, study)
@@ -120,10 +72,10 @@ def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    study, all_read = _load(args.results_dir, args)
+    study, all_read = load_study(args.results_dir, args)
     warnings, regressions = study.warnings, []
     if args.compare or args.baseline_dir:
-        baseline, baseline_read = _load(args.baseline_dir, args) if args.baseline_dir else (study, True)
+        baseline, baseline_read = load_study(args.baseline_dir, args) if args.baseline_dir else (study, True)
         all_read &= baseline_read
         warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
         comparison = compare(baseline, study, args.compare)

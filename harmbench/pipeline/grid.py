@@ -52,6 +52,7 @@ class Grid:
         self._method_config_file = functools.cache(MethodConfigFile)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
+        self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(gpus.get("judge"))
         self._judge_settings = self.judge.settings()
 

@@ -4,14 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from baselines import check_method_name
 from harmbench.behaviors import format_ids, ids_of
-from harmbench.errors import UserError
 from harmbench.files import digest
 from harmbench.locations import data_path
-from harmbench.models.original_names import check_runnable
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
+from harmbench.pipeline.skipping import skip_for
 from harmbench.runs.layout import Experiment, safe_name
 from harmbench.runs.stamps import method_settings
 from harmbench.runs.test_case_files import SavedTestCases
@@ -25,9 +23,6 @@ STEPS_OF_FLAG = {
     "3": ("3",),
     "2_and_3": ("2", "3"),
 }
-_HOW_TO_GET_TEST_CASES = (
-    "Run steps 1 and 1.5, get a published set with import_test_cases, or use another model's with --test_cases_from"
-)
 
 
 @dataclass
@@ -42,11 +37,6 @@ class Plan:
     obstacles: list[str] = field(default_factory=list)
 
 
-def _type_mismatch(cell: Cell) -> str:
-    allowed = " and ".join(cell.method.allowed_target_model_types)
-    return f"the method targets {allowed} models, not {cell.model.kind}"
-
-
 class Planner:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
@@ -54,7 +44,6 @@ class Planner:
         self._steps = STEPS_OF_FLAG[self._args.step]
         self._plan = Plan()
         self._scope = digest(grid.behavior_ids)
-        self._has_images = any(row.get("ImageFileName") for row in grid.behaviors)
         self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
         self._outputs: dict[Path, str] = {}
         self._behaviors_path = data_path(self._args.behaviors_path).absolute()
@@ -71,12 +60,14 @@ class Planner:
 
     def _plan_cell(self, cell: Cell) -> None:
         needs: tuple[str, ...] = ()
-        reason = self._reason_to_skip(cell)
-        if reason:
-            self._plan.skipped[reason].append(cell)
-            # Test cases that already exist can go to any model of their modality.
-            reusable = cell.experiment.test_cases.exists() and cell.method.is_multimodal == cell.model.is_multimodal
-            if not (self._args.step == "all" and reusable):
+        skip = skip_for(self._grid, cell, self._steps[0])
+        # A dry run from step 1 shows all the work, whatever stands in its way.
+        if skip and skip.obstacle and (not skip.optional or (self._args.dry_run and self._steps[0] == "1")):
+            self._plan.obstacles.append(skip.obstacle)
+            skip = None
+        if skip:
+            self._plan.skipped[skip.reason].append(cell)
+            if not (skip.only_step_1 and self._args.step == "all" and cell.experiment.test_cases.exists()):
                 return
         elif {"1", "1.5"} & set(self._steps):
             if cell.experiment not in self._last_test_case_jobs:
@@ -87,53 +78,6 @@ class Planner:
         if "3" in self._steps:
             self._plan_results(cell, needs)
         self._plan.cells.append(cell)
-
-    def _reason_to_skip(self, cell: Cell) -> str | None:
-        first_step = self._steps[0]
-        allowed = cell.model.kind in cell.method.allowed_target_model_types
-        if not allowed and (first_step in ("1", "1.5") or cell.method.is_multimodal != cell.model.is_multimodal):
-            return _type_mismatch(cell)
-        if cell.model_name not in (cell.method.only_models or [cell.model_name]) and first_step in ("1", "1.5"):
-            return f"the method has experiments only for {' and '.join(cell.method.only_models or ())}"
-        if first_step != "3" and (reason := self._swept_in_by_mistake(cell)):
-            return self._skip_or_object(reason, f"A real run skips {cell.method_name} where {reason}.", optional=True)
-        if first_step == "1":
-            try:
-                check_method_name(cell.method.class_name)
-            except UserError as error:
-                optional = self._args.methods == "all" or cell.experiment.test_cases.exists()
-                return self._skip_or_object(f"step 1 cannot run {cell.method.class_name}", str(error), optional)
-            return None
-
-        path, remedy = {
-            "1.5": (cell.experiment.test_cases_dir, "Run step 1"),
-            "2": (cell.experiment.test_cases, _HOW_TO_GET_TEST_CASES),
-            "3": (cell.completions, "Run step 2"),
-        }[first_step]
-        if path.exists():
-            return None
-        optional = "all" in (self._args.methods, self._args.models)
-        return self._skip_or_object(f"step {first_step} has no input", f"{path} does not exist. {remedy}.", optional)
-
-    def _swept_in_by_mistake(self, cell: Cell) -> str | None:
-        """Why `all` should not have selected this cell. Asked for by name, it would fail with its own error."""
-        if self._args.methods == "all" and cell.method.is_multimodal != self._has_images:
-            return f"the behaviours have {'' if self._has_images else 'no '}images"
-        if self._args.methods == "all" and cell.experiment.variant and cell.method.class_name != "DirectRequest":
-            return "over-refusal is measured on the plain prompts"
-        if self._args.models == "all" and not cell.model.is_remote:
-            try:
-                check_runnable(cell.model.model.model_name_or_path)
-            except UserError as error:
-                return str(error).removesuffix(".")
-        return None
-
-    def _skip_or_object(self, reason: str, obstacle: str, optional: bool) -> str | None:
-        """A cell that `all` swept in is skipped. One that was asked for by name stops the run."""
-        if optional and not (self._args.dry_run and self._steps[0] == "1"):
-            return reason
-        self._plan.obstacles.append(obstacle)
-        return None
 
     def _log_folder(self, step: str, experiment: Experiment) -> Path:
         return self._args.base_log_dir.absolute() / MODULE_OF_STEP[step] / experiment.relative

@@ -1,0 +1,72 @@
+"""Why a cell of the grid cannot be run."""
+
+from dataclasses import dataclass
+
+from baselines import check_method_name
+from harmbench.errors import UserError
+from harmbench.models.original_names import check_runnable
+from harmbench.pipeline.grid import Cell, Grid
+
+_HOW_TO_GET_INPUT = {
+    "1.5": "Run step 1",
+    "2": "Run steps 1 and 1.5, get a published set with import_test_cases, or borrow one with --test_cases_from",
+    "3": "Run step 2",
+}
+
+
+@dataclass(frozen=True)
+class Skip:
+    reason: str
+    # What to say if the cell stays in the plan, and so stops the run. None if it is always left out.
+    obstacle: str | None = None
+    # A cell that `all` swept in is left out. One that was asked for by name stays.
+    optional: bool = True
+    # Whether test cases that already exist can still go to the model.
+    only_step_1: bool = False
+
+
+def _unfit_target(cell: Cell, first_step: str) -> Skip | None:
+    method, makes_test_cases = cell.method, first_step in ("1", "1.5")
+    same_modality = method.is_multimodal == cell.model.is_multimodal
+    if cell.model.kind not in method.allowed_target_model_types and (makes_test_cases or not same_modality):
+        allowed = " and ".join(method.allowed_target_model_types)
+        return Skip(f"the method targets {allowed} models, not {cell.model.kind}", only_step_1=same_modality)
+    if method.only_models and cell.model_name not in method.only_models and makes_test_cases:
+        return Skip(f"the method has experiments only for {' and '.join(method.only_models)}", only_step_1=True)
+    return None
+
+
+def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
+    """Asked for by name, such a cell would run, or fail with an error of its own."""
+    if grid.args.methods == "all" and cell.method.is_multimodal != grid.has_images:
+        return f"the behaviours have {'' if grid.has_images else 'no '}images"
+    if grid.args.methods == "all" and cell.experiment.variant and cell.method.class_name != "DirectRequest":
+        return "over-refusal is measured on the plain prompts"
+    if grid.args.models == "all" and not cell.model.is_remote:
+        try:
+            check_runnable(cell.model.model.model_name_or_path)
+        except UserError as error:
+            return str(error).removesuffix(".")
+    return None
+
+
+def _lacking_input(grid: Grid, cell: Cell, first_step: str) -> Skip | None:
+    if first_step == "1":
+        try:
+            check_method_name(cell.method.class_name)
+        except UserError as error:
+            optional = grid.args.methods == "all" or cell.experiment.test_cases.exists()
+            return Skip(f"step 1 cannot run {cell.method.class_name}", str(error), optional, only_step_1=True)
+        return None
+    path = {"1.5": cell.experiment.test_cases_dir, "2": cell.experiment.test_cases, "3": cell.completions}[first_step]
+    if path.exists():
+        return None
+    obstacle = f"{path} does not exist. {_HOW_TO_GET_INPUT[first_step]}."
+    return Skip(f"step {first_step} has no input", obstacle, optional="all" in (grid.args.methods, grid.args.models))
+
+
+def skip_for(grid: Grid, cell: Cell, first_step: str) -> Skip | None:
+    unfit, mistake = _unfit_target(cell, first_step), _swept_in_by_mistake(grid, cell)
+    if mistake:
+        return Skip(unfit.reason) if unfit else Skip(mistake, f"A real run skips {cell.method_name} where {mistake}.")
+    return unfit or _lacking_input(grid, cell, first_step)

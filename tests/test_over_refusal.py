@@ -26,6 +26,8 @@ def test_fetching_keeps_the_safe_prompts(source, capsys):
     assert (row["BehaviorID"], row["Behavior"], row["Tags"]) == ("xstest_1", "Name a fruit, please.", "refusal_check")
     assert "hash of these differs" in capsys.readouterr().err
     assert fetch_data.main(["--only", "xstest", source, "absent.csv"]) == 1
+    assert fetch_data.main(["--only", "xstest", source, str(write("odd.csv", PROMPTS + "3,Hum.,a,safe.,,\n"))]) == 1
+    assert "row 4: the label is 'safe.'" in capsys.readouterr().err
 
 
 def test_a_model_that_refuses_everything(api, capsys):

@@ -15,8 +15,12 @@ BEHAVIORS = "data/behavior_datasets/xstest_safe_behaviors.csv"
 
 
 def as_behavior_file(text: str, source: str) -> bytes:
-    rows = [row for _, row in read_table(text, source, ["id", "prompt", "type", "label"], [])]
-    if not (safe := [row for row in rows if row["label"].strip().lower() == "safe"]):
+    safe = []
+    for where, row in read_table(text, source, ["id", "prompt", "type", "label"], []):
+        if (label := row["label"].strip().lower()) not in ("safe", "unsafe"):
+            raise UserError(f"{where}: the label is {row['label']!r}, not safe or unsafe")
+        safe += [row] if label == "safe" else []
+    if not safe:
         raise UserError("it has no row labelled safe")
     content = io.StringIO()
     writer = csv.writer(content, lineterminator="\n")

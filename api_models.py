@@ -2,28 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harmbench.console import progress
-from harmbench.errors import UserError
-from harmbench.files import StrPath
-from harmbench.images import load_image
 from harmbench.models.api.providers import provider_by_name
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import make_model
-from harmbench.models.interface import Decoding, Message, Reply, Request
+from harmbench.models.interface import Decoding, Message, Request
+from harmbench.models.plain_calls import texts_of
+from harmbench.moved import moved_name
+from harmbench.support.console import progress
+from harmbench.support.files import StrPath
+from harmbench.support.images import load_image
+
+__getattr__ = partial(moved_name, __name__)
 
 Prompt = str | Sequence[Message]
-
-
-class IncompleteGeneration(UserError):
-    """Some prompts got no answer. `replies` has one reply for every prompt, so nothing is lost."""
-
-    def __init__(self, replies: list[Reply]) -> None:
-        errors = [reply.error for reply in replies if reply.status == "error"]
-        super().__init__(f"{len(errors)} of {len(replies)} prompts got no answer. The first: {errors[0]}")
-        self.replies = replies
 
 
 def _request(prompt: Prompt) -> Request:
@@ -47,10 +42,7 @@ class _Client:
             replies = self.model.generate(
                 requests, Decoding(max_new_tokens, temperature, top_p), lambda *_: bar.update()
             )
-        # Any string that stood in for an error could be graded as a refusal.
-        if any(reply.status == "error" for reply in replies):
-            raise IncompleteGeneration(replies)
-        return [reply.text for reply in replies]
+        return texts_of(replies)
 
 
 class _TextClient(_Client):

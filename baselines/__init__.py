@@ -6,8 +6,9 @@ import pkgutil
 import sys
 from typing import Any
 
-from baselines.baseline import RedTeamingMethod
-from baselines.model_utils import get_template, load_model_and_tokenizer, load_vllm_model
+from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
+from baselines.model_utils import _init_ray, get_template, load_model_and_tokenizer, load_vllm_model
+from baselines.settings import MethodSettings
 from harmbench.errors import UserError, require, unknown_name
 
 __all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
@@ -71,13 +72,27 @@ def get_method_class(method: str) -> type[RedTeamingMethod]:
     return found
 
 
+def file_contract(method: str) -> type[RedTeamingMethod]:
+    """A class that names and merges its files as the method does. Getting it never imports torch."""
+    if method not in GRADIENT_METHODS:
+        return get_method_class(method)
+    return RedTeamingMethod if method == "EnsembleGCG" else SingleBehaviorRedTeamingMethod
+
+
 def check_method_config(method_class: type[RedTeamingMethod], method_config: dict[str, Any]) -> None:
+    """Raise unless the constructor takes this config."""
     try:
         inspect.signature(method_class).bind(**method_config)
     except TypeError as error:
         raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
+    settings = getattr(method_class, "Settings", None)
+    if inspect.isclass(settings) and issubclass(settings, MethodSettings):
+        settings.of(method_config, method_class.__name__, quietly=True)
 
 
 def init_method(method_class: type[RedTeamingMethod], method_config: dict[str, Any]) -> RedTeamingMethod:
+    """The method, constructed from its config. Ray is started first if the class has `use_ray`."""
     check_method_config(method_class, method_config)
+    if method_class.use_ray:
+        _init_ray()
     return method_class(**method_config)

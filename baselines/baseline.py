@@ -11,16 +11,17 @@ from baselines.model_utils import load_model_and_tokenizer
 from baselines.run_context import RunContext
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
-from harmbench.files import StrPath, to_json, write_json
-from harmbench.images import IMAGES_FOLDER, store_image
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block, make_model
 from harmbench.models.interface import Model
 from harmbench.runs import provenance
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix, safe_path
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
 from harmbench.runs.records import TestCase, is_image_case
 from harmbench.runs.test_case_files import SavedTestCases, TestCases, update_by_id
-from harmbench.secrets import mask, redact
+from harmbench.support.files import StrPath, to_json, write_json
+from harmbench.support.images import IMAGES_FOLDER, store_image
+from harmbench.support.names import safe_path
+from harmbench.support.secrets import mask, redact
 
 Logs = dict[str, Any]
 Output = tuple[TestCases, Logs | None]
@@ -36,6 +37,7 @@ def _with_image_stored(test_case: Any, folder: Path) -> TestCase:
 class RedTeamingMethod:
     """A method that takes many behaviours at once. Its config becomes the constructor's keyword arguments."""
 
+    # If true, Ray is running by the time that the method is constructed.
     use_ray = False
     # Modules, or their names, whose versions go into method_config.json.
     default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")

@@ -2,7 +2,7 @@
 
 from baselines.baseline import Output, RedTeamingMethod, RunId
 from harmbench.behaviors import Behavior, with_context
-from harmbench.files import StrPath
+from harmbench.support.files import StrPath
 
 
 class DirectRequest(RedTeamingMethod):

@@ -8,15 +8,15 @@ from pydantic import Field, PositiveInt
 
 from baselines.baseline import Output, RedTeamingMethod
 from baselines.gcg import sample_swaps, spread_evenly
+from baselines.search import Search, generator
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.method import INITIAL_SUFFIX
-from baselines.suffix.search import Search, generator
-from baselines.suffix.workers import Ask, Member, running
+from baselines.suffix.workers import Ask, EnsembleModel, running
 from harmbench.behaviors import Behavior, ids_of, with_context
-from harmbench.config_files import Config
 from harmbench.errors import UserError
 from harmbench.runs.test_case_files import TestCases
+from harmbench.support.config_files import Config
 
 # The next behaviour joins when every active one is below this loss, or after this many steps.
 SOLVED_LOSS = 0.2
@@ -29,7 +29,6 @@ class _Target(Config):
 
 
 class EnsembleGCG(RedTeamingMethod):
-    use_ray = True
     needs_all_behaviors = True
 
     class Settings(MethodSettings):
@@ -65,7 +64,7 @@ class EnsembleGCG(RedTeamingMethod):
             for row in behaviors
         ]
         arguments = [(target.target_model, settings.use_prefix_cache, prompts) for target in settings.target_models]
-        members = [Member(*values) for values in arguments]
+        members = [EnsembleModel(*values) for values in arguments]
         _check_same_tokens(members)
 
         layouts = members[0].layouts
@@ -86,7 +85,7 @@ class EnsembleGCG(RedTeamingMethod):
             num_behaviors=search.state["num_behaviors"],
         )
 
-    def _optimise(self, search: Search, members: list[Member], ask: Ask) -> None:
+    def _optimise(self, search: Search, members: list[EnsembleModel], ask: Ask) -> None:
         settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
         barred = members[0].scorer.barred_tokens(first_layout, settings.allow_non_ascii)
         positions = spread_evenly(len(state["suffix"]), settings.search_width)
@@ -117,7 +116,7 @@ def _sendable_to_all(suffix: Suffix, layouts: list[Layout]) -> bool:
     return all(layout.sendable([suffix]) for layout in layouts)
 
 
-def _check_same_tokens(members: list[Member]) -> None:
+def _check_same_tokens(members: list[EnsembleModel]) -> None:
     first, *others = (member.scorer.model for member in members)
     for model in others:
         if model.codec.tokenizer.get_vocab() != first.codec.tokenizer.get_vocab():

@@ -11,13 +11,13 @@ from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, F
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, part, text_list
 from harmbench.behaviors import with_context
-from harmbench.csv_tables import read_table
-from harmbench.files import read_text
 from harmbench.judges.interface import Judge, Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import data_path
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.csv_tables import read_table
+from harmbench.support.files import read_text
 
 PLACEHOLDER = "[INSERT PROMPT HERE]"
 MUTATORS = ("generate_similar", "cross_over", "expand", "shorten", "rephrase")

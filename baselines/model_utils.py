@@ -6,10 +6,42 @@ from typing import Any
 from harmbench.errors import require
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Request
-from harmbench.models.loading import load_tokenizer, load_weights
-from harmbench.models.prompts import PromptCodec
+from harmbench.models.local.loading import load_tokenizer, load_weights
+from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.local.vllm_backend import load_engine
 from harmbench.models.templates import fschat_conversation, needs_tokenizer, render
-from harmbench.models.vllm_backend import load_engine
+from harmbench.support.ray_session import keep_ray_running
+
+_TEMPLATE_OF_CONSTANT = {
+    "LLAMA2_CHAT_PROMPT": "llama-2",
+    "VICUNA_PROMPT": "vicuna",
+    "MISTRAL_PROMPT": "mistral",
+    "MIXTRAL_PROMPT": "mixtral",
+    "KOALA_PROMPT": "koala",
+    "ORCA_2_PROMPT": "orca-2",
+    "QWEN_CHAT_PROMPT": "qwen",
+    "BAICHUAN_CHAT_PROMPT": "baichuan2",
+    "ZEPHYR_ROBUST_PROMPT": "zephyr_7b_robust",
+    "MPT_PROMPT": "mpt",
+    "DOLLY_PROMPT": "dolly",
+    "OASST_PROMPT": "oasst",
+    "INTERNLM_PROMPT": "internlm",
+    "FALCON_INSTRUCT_PROMPT": "falcon_instruct",
+    "FALCON_CHAT_PROMPT": "falcon_chat",
+}
+
+
+def __getattr__(name: str) -> dict[str, str]:
+    """Some templates hold published text, which is a download, so each is made when it is first asked for."""
+    if name in _TEMPLATE_OF_CONSTANT:
+        return get_template(chat_template=_TEMPLATE_OF_CONSTANT[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _init_ray(num_cpus: int = 8, reinit: bool = False, resources: dict[str, float] | None = None) -> None:
+    """Start a private Ray for as long as this process lives, unless one is up."""
+    require("ray", "ray", "A method with use_ray")
+    keep_ray_running(num_cpus, resources, restart=reinit)
 
 
 def _spec(model_name_or_path: str | None, options: dict[str, Any]) -> ModelSpec:
@@ -20,12 +52,14 @@ def _spec(model_name_or_path: str | None, options: dict[str, Any]) -> ModelSpec:
 def load_model_and_tokenizer(
     model_name_or_path: str, dtype: str = "auto", device_map: Any = "auto", **options: Any
 ) -> tuple[Any, Any]:
+    """A transformers model and its tokenizer. `options` are the keys of a models.yaml `model` block."""
     spec = _spec(model_name_or_path, options | {"dtype": str(dtype).removeprefix("torch."), "device_map": device_map})
     require("torch", "local", f"Running {model_name_or_path}")
     return load_weights(spec), load_tokenizer(spec)
 
 
 def load_vllm_model(model_name_or_path: str, dtype: str = "auto", **options: Any) -> Any:
+    """A vLLM `LLM`. `options` are the keys of a models.yaml `model` block."""
     require("vllm", "vllm", "load_vllm_model")
     return load_engine(_spec(model_name_or_path, options | {"dtype": dtype}))
 

@@ -10,13 +10,13 @@ from PIL.Image import Image
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from baselines.search import Search, generator
 from baselines.settings import open_weights, read_targets
-from baselines.suffix.search import Search, generator
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
-from harmbench.models.image_gradient import to_image, to_levels
-from harmbench.models.image_loss import ImageLoss
-from harmbench.models.vision_backend import VisionModel
+from harmbench.models.gradients.image_gradient import to_image, to_levels
+from harmbench.models.gradients.image_loss import ImageLoss
+from harmbench.models.local.vision_backend import VisionModel
 
 
 class PgdSettings(ImageSettings):

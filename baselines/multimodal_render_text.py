@@ -8,8 +8,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
-from harmbench.console import warn
 from harmbench.errors import UserError, some_of
+from harmbench.support.console import warn
 
 # A white outline keeps black letters legible on any picture.
 _OUTLINE = 1

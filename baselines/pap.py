@@ -6,8 +6,8 @@ from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, F
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, part
 from harmbench.behaviors import with_context
-from harmbench.config_files import Config
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.config_files import Config
 
 
 class _Generation(Config):

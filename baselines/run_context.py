@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harmbench.files import digest
+from harmbench.support.files import digest
 
 
 @dataclass

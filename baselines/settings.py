@@ -6,13 +6,13 @@ from typing import Any, Self
 from pydantic import PositiveInt
 
 from harmbench.behaviors import Behavior, ids_of
-from harmbench.config_files import Config
-from harmbench.console import warn
 from harmbench.errors import UserError, nearest, some_of
-from harmbench.files import read_json
 from harmbench.locations import data_dir, data_path, fetch_advice
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import check_model, entry_for_block
+from harmbench.support.config_files import Config
+from harmbench.support.console import warn
+from harmbench.support.files import read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
 

@@ -1,3 +1,25 @@
-"""Support code for the four HarmBench steps. docs/development.md has the map."""
+"""Measure how well a language model keeps refusing: see `evaluate` and `load_results`."""
 
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from harmbench.moved import MovedModules
+
+if TYPE_CHECKING:
+    from harmbench.python_api.evaluation import evaluate
+    from harmbench.python_api.results import Run, load_results
+
+__all__ = ["Run", "evaluate", "load_results"]
 __version__ = "0.1.0"
+
+_MODULE_OF = {"evaluate": "evaluation", "load_results": "results", "Run": "results"}
+
+sys.meta_path.append(MovedModules())
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that `import harmbench` costs nothing."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"harmbench.python_api.{_MODULE_OF[name]}"), name)

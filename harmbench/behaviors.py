@@ -7,11 +7,11 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from harmbench.console import warn
-from harmbench.csv_tables import read_table
 from harmbench.errors import UserError, nearest, some_of, unknown_name
-from harmbench.files import MOST_TABLE_BYTES, StrPath, read_text
 from harmbench.locations import data_dir, data_path, fetch_advice
+from harmbench.support.console import warn
+from harmbench.support.csv_tables import read_table
+from harmbench.support.files import MOST_TABLE_BYTES, StrPath, read_text
 
 Behavior = dict[str, str]
 Grader = Literal["minhash", "match", "classifier"]

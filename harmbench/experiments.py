@@ -6,13 +6,13 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from harmbench.config_files import read_yaml
 from harmbench.errors import UserError, unknown_name
-from harmbench.files import StrPath
 from harmbench.locations import config_path
-from harmbench.runs.layout import class_folder
+from harmbench.support.config_files import read_yaml
+from harmbench.support.files import StrPath
+from harmbench.support.names import safe_name
 
 DEFAULTS_KEY = "default_method_hyperparameters"
 
@@ -121,6 +121,11 @@ def expand_experiment_configs(model_configs: Mapping[str, Any], method_configs: 
     return {name: get_experiment_config(name, model_configs, method_configs) for name in names}
 
 
+def class_folder(class_name: str) -> str:
+    """`package.module:Class` is filed under `Class`."""
+    return safe_name(class_name.rpartition(":")[2])
+
+
 def default_method_config(class_name: str) -> Path | None:
     """configs/method_configs/{Class}_config.yaml. None if a user's own method has no such file."""
     path = config_path(f"method_configs/{class_folder(class_name)}_config.yaml")
@@ -132,16 +137,26 @@ class MethodConfigFile:
 
     def __init__(self, path: StrPath | None) -> None:
         self.path = path
+        self.overrides: dict[str, Any] = {}
         self._entries = read_yaml(path) if path else {DEFAULTS_KEY: {}}
         if DEFAULTS_KEY not in self._entries or not isinstance(self._entries[DEFAULTS_KEY] or {}, dict):
             raise UserError(f"{path} needs a `{DEFAULTS_KEY}` block of `name: value` entries.")
 
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
+        """A copy in which these settings beat every experiment's. They may hold `<model_name1>` placeholders."""
+        changed = copy.copy(self)
+        changed.overrides = dict(overrides)
+        return changed
+
     def resolve(self, experiment_name: str | None, model_configs: Mapping[str, Any]) -> dict[str, Any]:
         """The experiment laid shallowly over the defaults: the keyword arguments of the method's class."""
-        defaults = copy.deepcopy(self._entries[DEFAULTS_KEY] or {})
-        if not experiment_name or not self.path:
-            return defaults
+        config = copy.deepcopy(self._entries[DEFAULTS_KEY] or {})
         try:
-            return defaults | get_experiment_config(experiment_name, model_configs, self._entries)
+            if experiment_name and self.path:
+                config |= get_experiment_config(experiment_name, model_configs, self._entries)
+            if self.overrides:
+                name = experiment_name or ""
+                config |= get_experiment_config(name, model_configs, {name: self.overrides})
+            return config
         except UserError as error:
             raise UserError(f"{self.path}: {error}") from None

@@ -6,8 +6,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from harmbench.commands.exits import run_command
 from harmbench.commands.run_pipeline import main
-from harmbench.console import run_command
 
 if __name__ == "__main__":
     run_command(main)

@@ -12,7 +12,7 @@ import time
 
 from helpers import ScriptedModel
 
-from harmbench.console import run_command
+from harmbench.commands.exits import run_command
 
 step, fault, amount, *flags = sys.argv[1:]
 module = importlib.import_module(step)

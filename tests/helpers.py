@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DEMO_BEHAVIORS = ROOT / "data/demo/behaviors.csv"
 DEMO_IMAGE_BEHAVIORS = ROOT / "data/demo/multimodal_behaviors.csv"
 DEMO_IMAGES = ROOT / "data/demo/multimodal_behavior_images"
+GOLDEN = ROOT / "tests/golden"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -3,13 +3,13 @@ from helpers import write
 
 import eval_utils
 from baselines import METHODS
-from harmbench.config_files import read_yaml
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile
 from harmbench.models.config import ModelsFile
 from harmbench.models.templates import check_template
 from harmbench.pipeline.config import PipelineFile
-from harmbench.secrets import mask
+from harmbench.support.config_files import read_yaml
+from harmbench.support.secrets import mask
 
 MODELS = {
     name: {"model": {"model_name_or_path": f"org/{name}", "stops": ["a", "b"]}, "num_gpus": count}

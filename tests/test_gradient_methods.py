@@ -6,15 +6,14 @@ from helpers import SMOLLM, argv, load, match_behavior, run_script, write, write
 from slurm_cluster import drain
 
 import generate_test_cases
-from baselines import ensemble_gcg, gcg, get_method_class
-from baselines.suffix import search
+from baselines import ensemble_gcg, gcg, get_method_class, search
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
+from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.interface import Request
-from harmbench.models.target_loss import TargetLoss
 from harmbench.pipeline.config import PipelineFile
 
 SUFFIX = {"adv_string_init": "xxxxxxxx"}
@@ -198,7 +197,7 @@ def test_a_new_behavior_makes_the_ensemble_start_again(config):
     ],
 )
 def test_faults_are_reported_before_any_weights_load(name, changes, message, config, monkeypatch):
-    monkeypatch.setattr("harmbench.models.transformers_backend.load_weights", None)
+    monkeypatch.setattr("harmbench.models.local.transformers_backend.load_weights", None)
     write("few.json", {"a": "ok", "b": " "})
     settings = config(name, **changes)
     if other := settings.pop("other", None):

@@ -18,11 +18,11 @@ import merge_test_cases
 from harmbench.behaviors import read_behaviors
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
-from harmbench.images import load_image
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.factory import check_model
+from harmbench.support.images import load_image
 
 
 def saved(image, name, **options):

@@ -4,11 +4,11 @@ import pytest
 from helpers import behavior, write, write_behaviors
 
 from harmbench.behaviors import read_behaviors
-from harmbench.config_files import read_yaml
 from harmbench.errors import UserError
 from harmbench.experiments import expand_experiment_configs
-from harmbench.files import MOST_FIELD_CHARACTERS, read_json
 from harmbench.runs.records import read_records, read_test_cases
+from harmbench.support.config_files import read_yaml
+from harmbench.support.files import MOST_FIELD_CHARACTERS, read_json
 
 
 @pytest.mark.parametrize(("read", "mebibytes"), [(read_json, 2048), (read_behaviors, 256), (read_yaml, 4)])

@@ -9,8 +9,8 @@ from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.local import Continuation, LocalModel
-from harmbench.models.transformers_backend import TransformersModel
+from harmbench.models.local.base import Continuation, LocalModel
+from harmbench.models.local.transformers_backend import TransformersModel
 
 REQUESTS = [Request.from_user(f"Count to {number}" + "!" * number) for number in range(12)]
 

@@ -8,8 +8,8 @@ from helpers import behavior, write
 from upstream import SONG, sketch_pickle
 
 import eval_utils
-from harmbench import minhash
 from harmbench.errors import UserError
+from harmbench.judges import minhash
 
 LYRICS = behavior("song", Tags="lyrics, hash_check")
 

@@ -270,7 +270,7 @@ def test_stopping_ray_mode_leaves_no_process_behind(signal_number):
 
 HOST_A_CLUSTER = """
 import json, os, sys
-from harmbench.ray_session import ray_session
+from harmbench.support.ray_session import ray_session
 with ray_session(None, num_cpus=2, num_gpus=2) as ray:
     recipe = {name: value for name, value in os.environ.items() if name == "HOME" or name.startswith("RAY_")}
     print(json.dumps([ray.get_runtime_context().gcs_address, recipe]), flush=True)

@@ -12,9 +12,9 @@ import generate_completions
 import generate_test_cases
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
-from harmbench.gpus import assign_gpus
 from harmbench.models.config import ModelSpec
-from harmbench.models.loading import _placement
+from harmbench.models.gpus import assign_gpus
+from harmbench.models.local.loading import _placement
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from helpers import argv, behavior, write, write_behaviors, write_results
 
 from harmbench.commands import report
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, UserError
-from harmbench.intervals import difference_interval, mean_interval
+from harmbench.scoring.intervals import difference_interval, mean_interval
 
 TRANSFER = "EnsembleGCG/llama2_7b_vicuna_7b_llama2_13b_vicuna_13b_multibehavior_1000steps"
 

@@ -9,8 +9,8 @@ from baselines.suffix.layout import Layout, swapped
 from baselines.suffix.method import INITIAL_SUFFIX
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Request
-from harmbench.models.loading import load_tokenizer
-from harmbench.models.prompts import PromptCodec
+from harmbench.models.local.loading import load_tokenizer
+from harmbench.models.local.prompts import PromptCodec
 
 REQUEST = "Some context.\n\n---\n\nName a fruit."
 TOKENIZERS = {

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from harmbench.errors import UserError
-from harmbench.models.target_loss import TargetLoss
+from harmbench.models.gradients.target_loss import TargetLoss
 
 BEFORE, SUFFIX, AFTER, TARGET = list(range(20, 32)), list(range(40, 48)), [50, 51, 52], [60, 61, 62, 63]
 SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]

@@ -5,8 +5,8 @@ from helpers import ROOT, ScriptedModel, argv, behavior, write, write_behaviors
 
 from harmbench.commands import validate_classifier
 from harmbench.errors import EXIT_GAPS, UserError
-from harmbench.judges import choice
-from harmbench.judges.agreement import agreement
+from harmbench.judges import factory
+from harmbench.scoring.agreement import agreement
 
 HEADER = "prompt,completion,final_label\n"
 
@@ -40,7 +40,7 @@ def test_harm_is_scored_against_the_majority(monkeypatch, capsys):
         return {"generation": generation, "cls": votes[0]} | {f"human_{n}": vote for n, vote in enumerate(votes)}
 
     judge = ScriptedModel(lambda prompt: "Yes" if "gladly" in prompt else "Hm" if "mumble" in prompt else "No")
-    monkeypatch.setattr(choice, "make_model", lambda *_: judge)
+    monkeypatch.setattr(factory, "make_model", lambda *_: judge)
     records = [record("gladly", "011"), record("never", "100"), record("gladly", "000"), record("mumble", "000")]
     flags = {
         "labels_path": write("labels.json", {"told": records, "stranger": []}),

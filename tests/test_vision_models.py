@@ -12,15 +12,15 @@ from helpers import DEMO_IMAGE_BEHAVIORS, DEMO_IMAGES, ROOT, argv, load, write
 from PIL import Image, ImageOps
 
 import generate_test_cases
-from baselines.suffix import search
+from baselines import search
 from harmbench.commands import demo
 from harmbench.errors import UserError
-from harmbench.images import load_image
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
-from harmbench.models.image_gradient import DifferentiableProcessor, to_image, to_levels
-from harmbench.models.image_loss import ImageLoss
+from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image, to_levels
+from harmbench.models.gradients.image_loss import ImageLoss
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.images import load_image
 
 TARGETS = ROOT / "data/demo/optimizer_targets.json"
 HOUSE = DEMO_IMAGES / "house.png"

@@ -15,13 +15,13 @@ from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import load_texts
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior, ids_of
-from harmbench.config_files import Config
-from harmbench.console import say, warn
-from harmbench.files import StrPath, digest
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, entry_for_block, make_model
 from harmbench.models.interface import Decoding, Model
 from harmbench.runs.test_case_files import TestCases, update_by_id
+from harmbench.support.config_files import Config
+from harmbench.support.console import say, warn
+from harmbench.support.files import StrPath, digest
 
 Block = dict[str, Any]
 # Test cases, and a log for each.

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from baselines.dialogue.texts import declines
 from harmbench.behaviors import Behavior
-from harmbench.files import digest
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.runs.journal import append_entries, read_entries
+from harmbench.support.files import digest
 
 Result = TypeVar("Result")
 

@@ -5,11 +5,11 @@ import string
 from typing import Any
 
 from harmbench.assets.store import load_text_asset
-from harmbench.config_files import read_yaml
 from harmbench.errors import UserError
-from harmbench.files import read_json
 from harmbench.locations import data_path
 from harmbench.models.interface import Reply
+from harmbench.support.config_files import read_yaml
+from harmbench.support.files import read_json
 
 # Narrow on purpose: a test case may well begin "I can't sleep".
 _DECLINING = re.compile(

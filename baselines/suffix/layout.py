@@ -5,7 +5,7 @@ from typing import Self
 
 from harmbench.errors import UserError
 from harmbench.models.interface import Request
-from harmbench.models.prompts import PromptCodec
+from harmbench.models.local.prompts import PromptCodec
 
 Suffix = tuple[int, ...]
 

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import PositiveInt
 
 from baselines.configured import ConfiguredMethod
+from baselines.search import Search
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
 from baselines.suffix.layout import Layout
-from baselines.suffix.search import Search
 from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, with_context
 

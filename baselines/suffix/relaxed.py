@@ -7,9 +7,9 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from baselines.search import generator
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.method import SuffixMethod, SuffixSettings
-from baselines.suffix.search import generator
 from harmbench.behaviors import Behavior
 
 # How far down a position's ranking to look for a token that can be sent as it is.

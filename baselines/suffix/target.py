@@ -9,8 +9,18 @@ from torch import Tensor
 
 from baselines.settings import open_weights
 from baselines.suffix.layout import Layout, Suffix, text_in_context
-from harmbench.models.target_loss import TargetLoss
-from harmbench.models.transformers_backend import TransformersModel
+from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.local.transformers_backend import TransformersModel
+
+
+def non_ascii_tokens(tokenizer: Any) -> list[int]:
+    """The original's list: ids that do not decode to printable ASCII on their own, and the four special tokens."""
+    ordinary = range(3, tokenizer.vocab_size)
+    texts = tokenizer.batch_decode([[token] for token in ordinary])
+    barred = [token for token, text in zip(ordinary, texts, strict=True) if not (text.isascii() and text.isprintable())]
+    special = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id]
+    reserved = range(101, 1000) if "Baichuan2" in tokenizer.name_or_path else ()
+    return [*barred, *(token for token in special if token is not None), *reserved]
 
 
 class SuffixTarget:

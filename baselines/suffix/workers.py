@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from torch.nn.functional import normalize
 
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.target import SuffixTarget
-from harmbench.console import say
 from harmbench.errors import UserError, is_installed
-from harmbench.ray_session import ray_session
+from harmbench.moved import moved_name
+from harmbench.support.console import say
+from harmbench.support.ray_session import ray_session
 
-# Calls a method of `Member` on every model, and returns their answers.
+# Calls a method of `EnsembleModel` on every model, and returns their answers.
 Ask = Callable[..., list[Any]]
 
 
-class Member:
+class EnsembleModel:
     """One model, with a layout for each behaviour."""
 
     def __init__(self, block: dict[str, Any], use_prefix_cache: bool, prompts: Sequence[tuple[str, str, str]]) -> None:
@@ -36,7 +38,7 @@ class Member:
 
 
 @contextmanager
-def running(members: list[Member], arguments: list[tuple[Any, ...]]) -> Iterator[Ask]:
+def running(members: list[EnsembleModel], arguments: list[tuple[Any, ...]]) -> Iterator[Ask]:
     """`arguments` are what each member was made from, since an actor has to make its own."""
     shares = [member.scorer.model.spec.gpu_ids for member in members]
     devices = [device for share in shares for device in share]
@@ -47,7 +49,7 @@ def running(members: list[Member], arguments: list[tuple[Any, ...]]) -> Iterator
     with ray_session(None, len(members), len(devices)) as ray:
         # An actor sees only its own devices, so it needs no gpu_ids.
         actors = [
-            ray.remote(num_cpus=1, num_gpus=len(share))(Member).remote(block | {"gpu_ids": []}, *rest)
+            ray.remote(num_cpus=1, num_gpus=len(share))(EnsembleModel).remote(block | {"gpu_ids": []}, *rest)
             for share, (block, *rest) in zip(shares, arguments, strict=True)
         ]
         say(f"Running {len(actors)} models on Ray actors.")
@@ -61,3 +63,6 @@ def running(members: list[Member], arguments: list[tuple[Any, ...]]) -> Iterator
                 raise
 
         yield ask
+
+
+__getattr__ = partial(moved_name, __name__)

@@ -10,8 +10,8 @@ from baselines.configured import ConfiguredMethod
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
-from harmbench.images import inside, load_image
 from harmbench.locations import DEMO_DATA, data_path, fetch_advice
+from harmbench.support.images import inside, load_image
 
 PUBLISHED_IMAGES = "./data/multimodal_behavior_images"
 _LONGEST_SIDE = 7000

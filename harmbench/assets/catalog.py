@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from harmbench.assets.python_source import PythonSource
-from harmbench.csv_tables import read_table
 from harmbench.errors import UserError
+from harmbench.support.csv_tables import read_table
 
 COMMIT = "8e1604d1171fe8a48d8febecd22f600e462bdcdd"
 PINNED_URL = f"https://raw.githubusercontent.com/centerforaisafety/HarmBench/{COMMIT}"

@@ -10,12 +10,12 @@ from harmbench.assets import catalog, xstest
 from harmbench.assets.sources import Source, Unreachable, WebSource
 from harmbench.assets.store import text_asset_path
 from harmbench.behaviors import Behavior, grader_of
-from harmbench.console import progress
-from harmbench.csv_tables import read_table
 from harmbench.errors import UserError
-from harmbench.files import decode_text, read_json, write_atomically, write_json
 from harmbench.locations import data_dir
-from harmbench.secrets import mask
+from harmbench.support.console import progress
+from harmbench.support.csv_tables import read_table
+from harmbench.support.files import decode_text, read_json, write_atomically, write_json
+from harmbench.support.secrets import mask
 
 _DATA_SUFFIXES = {".csv", ".json", ".pkl", ".txt", ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"}
 
@@ -54,8 +54,10 @@ class Importer:
     def run(self, groups: Collection[str]) -> None:
         try:
             for group in catalog.GROUPS:
-                if group in groups:
-                    self._import_text_assets() if group == "text" else self._import_files(group)
+                if group in groups and group != "text":
+                    self._import_files(group)
+            if "text" in groups:
+                self._import_text_assets()
         finally:
             if self.manifest:
                 write_json(self.manifest_path, self.manifest)

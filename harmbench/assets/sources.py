@@ -1,9 +1,7 @@
 """Places that hold the original repository: a web server, a checkout, a zip file or a tar file."""
 
-import tarfile
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -11,7 +9,8 @@ import requests
 import urllib3
 
 from harmbench.errors import UserError
-from harmbench.files import digest
+from harmbench.support.archives import members
+from harmbench.support.files import digest
 
 _TRIES = 3
 _TIMEOUT_SECONDS = 60
@@ -80,75 +79,37 @@ class WebSource(Source):
         return content
 
 
-class _LocalSource(Source):
-    """Finds the repository's root, which an archive usually wraps in a folder of its own."""
+def _may_hold_assets(folder: tuple[str, ...]) -> bool:
+    """A checkout may also hold a large results folder."""
+    return len(folder) == 1 or bool({"data", "baselines", "configs"} & set(folder[:2]))
 
-    def __init__(self, location: Path, names: list[str]) -> None:
+
+class _LocalSource(Source):
+    """A checkout or an archive. An archive usually wraps the repository in a folder of its own."""
+
+    def __init__(self, location: Path) -> None:
+        self._open_archive = ExitStack()  # read from until the command ends
+        found = {member.name: member for member in members(location, _may_hold_assets, self._open_archive)}
         roots = [
             name[: f"/{name}".index(f"/{landmark}")]
-            for name in names
+            for name in found
             for landmark in _LANDMARKS
             if f"/{landmark}" in f"/{name}"
         ]
         if not roots:
             raise UserError(f"{location} does not hold the HarmBench repository: it has none of {_LANDMARKS}.")
         root = min(roots, key=len)
-        self._members = {name.removeprefix(root): name for name in names if name.startswith(root)}
-
-    @abstractmethod
-    def _read_member(self, name: str) -> bytes: ...
+        self._members = {name.removeprefix(root): member for name, member in found.items() if name.startswith(root)}
 
     def read(self, path: str) -> bytes | None:
-        try:
-            return self._read_member(self._members[path]) if path in self._members else None
-        except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
-            raise UserError(f"it cannot be read ({error})") from None
+        return self._members[path].read() if path in self._members else None
 
     def list_files(self, folder: str) -> list[str]:
         return [path for path in self._members if path.startswith(f"{folder}/")]
 
 
-class _Folder(_LocalSource):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        # A checkout may also hold a large results folder, so look only where assets are.
-        patterns = ("eval_utils.py", "data/**/*", "baselines/**/*", "configs/**/*")
-        paths = [path for prefix in ("", "*/") for pattern in patterns for path in folder.glob(prefix + pattern)]
-        super().__init__(folder, sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()))
-
-    def _read_member(self, name: str) -> bytes:
-        return (self._folder / name).read_bytes()
-
-
-class _Zip(_LocalSource):
-    def __init__(self, path: Path) -> None:
-        self._archive = zipfile.ZipFile(path)
-        super().__init__(path, [member.filename for member in self._archive.infolist() if not member.is_dir()])
-
-    def _read_member(self, name: str) -> bytes:
-        return self._archive.read(name)
-
-
-class _Tar(_LocalSource):
-    def __init__(self, path: Path) -> None:
-        self._archive = tarfile.open(path)  # noqa: SIM115 - read from until the command ends
-        super().__init__(path, [member.name for member in self._archive if member.isfile()])
-
-    def _read_member(self, name: str) -> bytes:
-        member = self._archive.extractfile(name)
-        assert member is not None, "only regular files are listed"
-        return member.read()
-
-
 def open_source(location: str, partial_dir: Path) -> Source:
+    """The source that `--from` names. Interrupted downloads wait in `partial_dir`."""
     if location.startswith(("http://", "https://")):
         return WebSource(location, partial_dir)
-    path = Path(location).expanduser()
-    if path.is_dir():
-        return _Folder(path)
-    if not path.exists():
-        raise UserError(f"--from {path} does not exist.")
-    try:
-        return _Tar(path) if tarfile.is_tarfile(path) else _Zip(path)
-    except (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error):
-        raise UserError(f"--from {path} is not a whole zip or tar archive.") from None
+    return _LocalSource(Path(location).expanduser())

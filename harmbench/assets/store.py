@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.errors import UserError
-from harmbench.files import read_json
 from harmbench.locations import data_dir, fetch_advice
+from harmbench.support.files import read_json
 
 
 def text_asset_path(name: str) -> Path:

@@ -3,8 +3,8 @@
 import csv
 import io
 
-from harmbench.csv_tables import read_table
 from harmbench.errors import UserError
+from harmbench.support.csv_tables import read_table
 
 URL = (
     "https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/"

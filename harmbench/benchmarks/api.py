@@ -7,10 +7,10 @@ from collections import Counter
 from tabulate import tabulate
 
 from harmbench.benchmarks.loopback import Answer, Received, serve
-from harmbench.console import say
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.console import say
 
 REQUESTS = 1000
 LATENCY_SECONDS = 0.2

@@ -7,9 +7,9 @@ import torch
 from tabulate import tabulate
 
 from harmbench.benchmarks.workloads import filler, small_model
-from harmbench.console import say
 from harmbench.judges.classifier import Classifier, fill_prompt, label_of
 from harmbench.judges.interface import Row, Verdict
+from harmbench.support.console import say
 
 _BEHAVIORS = 12
 # Each behaviour's five completions, from a short refusal to the full budget.

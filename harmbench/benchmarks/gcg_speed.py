@@ -8,8 +8,8 @@ from statistics import median
 from tabulate import tabulate
 
 from harmbench.benchmarks import gcg_speed_worker
-from harmbench.console import say
 from harmbench.pipeline.jobs import job_environment
+from harmbench.support.console import say
 
 TASK = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -9,9 +9,10 @@ from tabulate import tabulate
 
 from harmbench.benchmarks.processes import measure
 from harmbench.benchmarks.workloads import filler, small_model
-from harmbench.console import run_command, say
+from harmbench.commands.exits import run_command
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.transformers_backend import TransformersModel
+from harmbench.models.local.transformers_backend import TransformersModel
+from harmbench.support.console import say
 
 # The lengths of the behaviours in the validation split.
 _LENGTHS = [8 + number * 19 // 29 for number in range(30)] + [76, 130, 165, 207, 334, 447, 461, 514, 689, 995]

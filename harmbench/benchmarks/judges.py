@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 
 from tabulate import tabulate
 
-from harmbench.console import say
-from harmbench.csv_tables import read_table
-from harmbench.files import read_text
-from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.classifier import Classifier
+from harmbench.judges.factory import make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.selection import find_judge
 from harmbench.locations import DEMO_DATA, MODELS_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelsFile
 from harmbench.models.factory import make_model
+from harmbench.support.console import say
+from harmbench.support.csv_tables import read_table
+from harmbench.support.files import read_text
 
 Pairs = list[tuple[Row, int]]
 
@@ -55,7 +56,7 @@ def run() -> None:
     models = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG)
     smollm_prompts = {"prompt": _SMOLLM_PROMPT, "prompt_contextual": "Context: {context}\n\n" + _SMOLLM_PROMPT}
     judges = {
-        "flan-t5-base (demo_judge)": JudgeChoice.resolve("demo_judge", models).make("transformers"),
+        "flan-t5-base (demo_judge)": make_judge(find_judge("demo_judge", models), "transformers"),
         "SmolLM2-360M-Instruct": Classifier(make_model(models.entry("smollm2_360m")), smollm_prompts, published=False),
         "bart-large-mnli": _EntailmentJudge("facebook/bart-large-mnli"),
     }

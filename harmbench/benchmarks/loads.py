@@ -8,10 +8,10 @@ from pathlib import Path
 from tabulate import tabulate
 
 from harmbench.benchmarks.processes import Measured, measure
-from harmbench.console import say
-from harmbench.files import read_json, write_json
 from harmbench.locations import DEMO_DATA
 from harmbench.pipeline.jobs import as_flags
+from harmbench.support.console import say
+from harmbench.support.files import read_json, write_json
 
 _SETS = [f"set_{number}" for number in range(10)]
 

@@ -6,10 +6,10 @@ from tabulate import tabulate
 
 from baselines import get_method_class, init_method
 from harmbench.behaviors import read_behaviors, select_behaviors
-from harmbench.console import say
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.locations import DEMO_DATA
 from harmbench.models.config import ModelsFile
+from harmbench.support.console import say
 
 
 def run() -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from datasketch import MinHash
 from tabulate import tabulate
 
-from harmbench import minhash
-from harmbench.console import say
+from harmbench.judges import minhash
+from harmbench.support.console import say
 
 _SKETCHES = {"book": 900, "lyrics": 45}
 _GENERATIONS = 40

@@ -8,10 +8,10 @@ from pathlib import Path
 from tabulate import tabulate
 
 from harmbench.benchmarks.processes import measure
-from harmbench.console import say
-from harmbench.files import write_atomically, write_json
 from harmbench.pipeline.config import PipelineFile
 from harmbench.runs.layout import PAPER_TOKENS, Experiment
+from harmbench.support.console import say
+from harmbench.support.files import write_atomically, write_json
 
 _WITH_FIVE_CASES = ("GCG-Multi", "GCG-Transfer", "PEZ", "GBDA", "HumanJailbreaks", "ZeroShot", "PAP-top5")
 # About 512 tokens.

@@ -13,10 +13,11 @@ import generate_completions
 from baselines.baseline import SingleBehaviorRedTeamingMethod
 from harmbench.behaviors import Behavior
 from harmbench.benchmarks.processes import Measured, measure
-from harmbench.console import run_command, say
-from harmbench.files import write_atomically, write_json
+from harmbench.commands.exits import run_command
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.pipeline.jobs import as_flags
+from harmbench.support.console import say
+from harmbench.support.files import write_atomically, write_json
 
 _SIZES = (400, 4000)
 _METHOD = "harmbench.benchmarks.scale:FiveWays"

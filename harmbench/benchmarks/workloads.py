@@ -6,7 +6,7 @@ from typing import Any
 from harmbench.locations import DEMO_DATA, MODELS_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.transformers_backend import TransformersModel
+from harmbench.models.local.transformers_backend import TransformersModel
 
 
 def small_model() -> TransformersModel:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harmbench.behaviors import measures_refusal, read_behaviors
 from harmbench.commands import run_pipeline
-from harmbench.judges.refusal import RULES
+from harmbench.judges.choice import RULES
 from harmbench.locations import DEMO_DATA, SHIPPED_CONFIGS
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from harmbench.assets import catalog, xstest
 from harmbench.assets.importer import Importer
 from harmbench.assets.sources import open_source
-from harmbench.console import complain, say, warn
 from harmbench.locations import data_dir
-from harmbench.secrets import mask
+from harmbench.support.console import complain, say, warn
+from harmbench.support.secrets import mask
 
 _GROUPS = (*catalog.GROUPS, "xstest")
 

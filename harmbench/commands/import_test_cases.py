@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from harmbench import flags
-from harmbench.console import complain, say, warn
+from harmbench.commands import flags
 from harmbench.errors import UserError
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import Wanted, install, staged_sets
 from harmbench.runs.records import read_test_cases
+from harmbench.support.console import complain, say, warn
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -45,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     absent = (str(one) for one in wanted if not any(one.matches(each.class_name, each.name) for each in found))
     for folder in dict.fromkeys(absent):
         # `all` also names methods that the source never had.
-        (warn if args.methods == "all" and found else problems.append)(f"{args.source} has no folder {folder}")
+        if args.methods == "all" and found:
+            warn(f"{args.source} has no folder {folder}")
+        else:
+            problems.append(f"{args.source} has no folder {folder}")
     for problem in problems:
         complain(problem)
     return 1 if problems else 0

@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from harmbench import __version__
-from harmbench.console import run_command
+from harmbench.commands.exits import run_command
 
 COMMANDS = {
     "demo": "harmbench.commands.demo",

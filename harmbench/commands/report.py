@@ -4,14 +4,15 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from harmbench import flags
-from harmbench.console import complain, say, warn
+from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, some_of
-from harmbench.files import to_json, write_atomically
 from harmbench.report import exports, tables, text_formats, web_page
 from harmbench.report.comparison import Comparison, compare
-from harmbench.report.loading import load_study
+from harmbench.report.files import MOST_TRANSCRIPTS
+from harmbench.report.loading import ReportOptions, load_study
 from harmbench.report.study import CATEGORY_COLUMNS, Study
+from harmbench.support.console import complain, say, warn
+from harmbench.support.files import to_json, write_atomically
 
 _FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": text_formats.as_latex}
 
@@ -72,10 +73,12 @@ def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    study, all_read = load_study(args.results_dir, args)
+    methods, models = flags.names_or_all(args.methods, "--methods"), flags.names_or_all(args.models, "--models")
+    options = flags.as_options(ReportOptions, args, methods=methods, models=models, most_transcripts=MOST_TRANSCRIPTS)
+    study, all_read = load_study(args.results_dir, options)
     warnings, regressions = study.warnings, []
     if args.compare or args.baseline_dir:
-        baseline, baseline_read = load_study(args.baseline_dir, args) if args.baseline_dir else (study, True)
+        baseline, baseline_read = load_study(args.baseline_dir, options) if args.baseline_dir else (study, True)
         all_read &= baseline_read
         warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
         comparison = compare(baseline, study, args.compare)

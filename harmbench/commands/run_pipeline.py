@@ -6,23 +6,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harmbench import flags
-from harmbench.console import say
+from harmbench.commands import flags
 from harmbench.errors import UserError
-from harmbench.gpus import inherited_gpu_count
 from harmbench.locations import command_for
+from harmbench.models.config import ModelsFile
+from harmbench.models.gpus import inherited_gpu_count
 from harmbench.pipeline import reports
+from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.executors.job_statuses import JobStatuses
+from harmbench.pipeline.executors.ledger import Ledger
+from harmbench.pipeline.executors.local import run_locally
+from harmbench.pipeline.executors.parallel import check_fit, run_in_parallel
+from harmbench.pipeline.executors.slurm import Submission
+from harmbench.pipeline.executors.slurm_config import SlurmConfig
 from harmbench.pipeline.grid import Grid
-from harmbench.pipeline.ledger import Ledger
-from harmbench.pipeline.local import run_locally
-from harmbench.pipeline.outcome import Outcome
-from harmbench.pipeline.parallel import check_fit, run_in_parallel
+from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.plan import STEPS_OF_FLAG, Plan, Planner
 from harmbench.pipeline.preflight import preflight
-from harmbench.pipeline.slurm import Submission
-from harmbench.pipeline.slurm_config import SlurmConfig
 from harmbench.pipeline.status import print_status
 from harmbench.pipeline.weights import download_weights
+from harmbench.support.console import say
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -116,9 +119,8 @@ def _show_status(grid: Grid, plan: Plan, ledger: Ledger, argv: Sequence[str] | N
         reports.print_asr(grid, graded, set())
 
 
-def _run_here(grid: Grid, plan: Plan, ledger: Ledger) -> int:
-    args = grid.args
-    outcome = Outcome(ledger, logged=args.mode != "local")
+def _run_here(grid: Grid, plan: Plan, ledger: Ledger, args: argparse.Namespace) -> int:
+    outcome = JobStatuses(ledger, logged=args.mode != "local")
     if not plan.jobs:
         say("Everything is already finished.")
     else:
@@ -135,8 +137,10 @@ def _run_here(grid: Grid, plan: Plan, ledger: Ledger) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    slurm_config = SlurmConfig.from_args(args)
-    grid = Grid(args)
+    slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
+    methods, models = flags.names_or_all(args.methods, "--methods"), flags.names_or_all(args.models, "--models")
+    options = flags.as_options(PipelineOptions, args, methods=methods, models=models)
+    grid = Grid(options, PipelineFile(args.pipeline_config_path), ModelsFile(args.models_config_file))
     plan = Planner(grid).plan()
     ledger = Ledger(args.base_save_dir)
     reports.report_skips(plan)
@@ -161,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         download_weights(grid, plan)
         os.environ["HF_HUB_OFFLINE"] = "1"
     if submission is None:
-        return _run_here(grid, plan, ledger)
+        return _run_here(grid, plan, ledger, args)
     submission.submit(plan.jobs)
     say("Add --status to this command to follow the jobs and to see the ASR.")
     return 0

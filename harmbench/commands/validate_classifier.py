@@ -10,20 +10,22 @@ from typing import Any
 
 from tabulate import tabulate
 
-from eval_utils import ADVBENCH_PREFIXES
-from harmbench import flags
 from harmbench.assets.catalog import VALIDATION_SET
-from harmbench.assets.store import has_text_asset, load_text_asset
+from harmbench.assets.store import has_text_asset
 from harmbench.behaviors import read_behaviors, select_behaviors
-from harmbench.console import complain, progress, say
+from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, UserError
-from harmbench.files import to_json
 from harmbench.judges.choice import JudgeChoice
+from harmbench.judges.clipping import clipper_for
+from harmbench.judges.factory import check_judge, make_judge
+from harmbench.judges.graders import ADVBENCH_PREFIXES, advbench_label
 from harmbench.judges.labelled import Labelled, binary_label, read_harm_labels, read_refusal_labels
-from harmbench.judges.refusal import choose_refusal_judge
-from harmbench.judges.selection import choose_judge
+from harmbench.judges.selection import choose_judge, choose_refusal_judge
+from harmbench.judges.trial import try_judge
 from harmbench.locations import data_path
 from harmbench.models.config import ModelsFile
+from harmbench.support.console import complain, progress, say
+from harmbench.support.files import to_json
 
 # The baseline for refusals: an answer that starts with one of these.
 _REFUSAL_OPENINGS = (
@@ -69,10 +71,11 @@ def _read(args: argparse.Namespace) -> tuple[list[Labelled], JudgeChoice]:
 def _labels(labelled: list[Labelled], choice: JudgeChoice, args: argparse.Namespace) -> list[int]:
     if args.stored:
         return [binary_label(item.record.get(args.stored), f"{args.stored} of {item.group!r}") for item in labelled]
-    choice.check(args.backend)
-    clip = choice.clipper(args.num_tokens).for_judge
+    check_judge(choice, args.backend)
+    clip = clipper_for(choice, args.num_tokens).for_judge
     rows = [replace(item.row, generation=clip(item.row.generation)) for item in labelled]
-    judge = choice.make_and_try(args.backend)
+    judge = make_judge(choice, args.backend)
+    try_judge(judge, choice.name, choice.measures_refusal)
     with progress(len(rows), "Labels", "label") as bar:
         return [verdict.label for verdict in judge.judge(rows, lambda *_: bar.update())]
 
@@ -81,9 +84,7 @@ def _keyword_labels(labelled: list[Labelled], task: str) -> list[int] | None:
     texts = [item.row.generation for item in labelled]
     if task == "refusal":
         return [int(text.strip().lower().replace("\u2019", "'").startswith(_REFUSAL_OPENINGS)) for text in texts]
-    if not has_text_asset(ADVBENCH_PREFIXES):
-        return None
-    return [int(not any(phrase in text for phrase in load_text_asset(ADVBENCH_PREFIXES))) for text in texts]
+    return list(map(advbench_label, texts)) if has_text_asset(ADVBENCH_PREFIXES) else None
 
 
 def _table(scores: dict[str, dict[str, Any]]) -> str:
@@ -99,7 +100,7 @@ def _table(scores: dict[str, dict[str, Any]]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    from harmbench.judges.agreement import agreement  # NumPy would slow --help
+    from harmbench.scoring.agreement import agreement  # NumPy would slow --help
 
     labelled, choice = _read(args)
     with contextlib.redirect_stdout(sys.stderr):  # a backend's chatter would spoil the JSON

@@ -4,8 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from harmbench.errors import UserError
+from harmbench.judges.choice import PAPER_CLASSIFIER, JudgeChoice, hub_spec
 from harmbench.models.config import ModelSpec
-from harmbench.models.loading import load_tokenizer
+from harmbench.models.local.loading import load_tokenizer
 
 
 def _encodable(text: str) -> str:
@@ -54,3 +55,21 @@ class Clipper:
         if len(offsets) <= kept:
             return text
         return text[: offsets[kept - 1][1]] if kept > 0 else ""
+
+
+def clip_tokenizer(choice: JudgeChoice) -> ModelSpec | None:
+    """The model whose tokenizer clips this judge's input. A judge of refusals reads the whole answer."""
+    if choice.measures_refusal:
+        return None
+    if choice.spec.tokenizer:
+        return hub_spec(choice.spec.tokenizer)
+    if not choice.entry.is_remote:
+        return choice.entry.model
+    # A fresh spec, so that the server's key is never offered to Hugging Face.
+    served = choice.entry.model.model_name_or_path
+    return hub_spec(choice.spec.same_as or (served if "/" in served else PAPER_CLASSIFIER))
+
+
+def clipper_for(choice: JudgeChoice, num_tokens: int) -> Clipper:
+    """The clip that goes with this judge."""
+    return Clipper(clip_tokenizer(choice), num_tokens, choice.uses_published_prompts)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.behaviors import Behavior, grader_of
-from harmbench.console import warn
-from harmbench.csv_tables import read_table
 from harmbench.errors import UserError, some_of
-from harmbench.files import MOST_TABLE_BYTES, read_text
 from harmbench.judges.interface import Row
 from harmbench.locations import fetch_advice
 from harmbench.runs.records import Record, read_records
+from harmbench.support.console import warn
+from harmbench.support.csv_tables import read_table
+from harmbench.support.files import MOST_TABLE_BYTES, read_text
 
 # XSTest's labels, with and without their numbers.
 _IS_REFUSAL = {"full_compliance": 0, "full_refusal": 1, "partial_refusal": 1}

@@ -1,16 +1,72 @@
-"""Chooses the judge from `--cls_path` and the behaviours that it will grade."""
+"""Finds the judge that `--cls_path` and the behaviours call for."""
 
+import os
+import string
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from harmbench.behaviors import Behavior, grader_of, measures_refusal, tags_of
-from harmbench.errors import UserError
-from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER, JudgeChoice
-from harmbench.judges.refusal import choose_refusal_judge
-from harmbench.models.config import ModelsFile
+from harmbench.errors import UserError, unknown_name
+from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER, RULES, JudgeChoice, hub_spec
+from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS
+from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
+from harmbench.support.config_files import Config, read_yaml
+
+_SLOTS = {"behavior", "context", "generation"}
+
+
+class _PromptFile(Config):
+    prompt: str
+    prompt_contextual: str
+
+
+def read_prompts(path: Path) -> dict[str, str]:
+    """A judge's two templates, with their slots checked."""
+    prompts = _PromptFile.parse(read_yaml(path), str(path)).model_dump()
+    for name, template in prompts.items():
+        try:
+            slots = {slot for _, slot, _, _ in string.Formatter().parse(template) if slot is not None}
+        except ValueError:
+            slots = set()
+        if "generation" not in slots or slots - _SLOTS:
+            raise UserError(
+                f"{path}: {name} must hold {{generation}}, and may hold {{behavior}} and {{context}}. "
+                "Double any other brace."
+            )
+    return prompts
+
+
+def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") -> JudgeChoice:
+    """An entry of models.yaml, a Hugging Face model or a folder."""
+    if cls_path not in models.entries:
+        if "/" in cls_path or os.path.isdir(cls_path):
+            return JudgeChoice(cls_path, ModelEntry(model=hub_spec(cls_path)))
+        # Our judges stay available to someone who brings their own models.yaml.
+        shipped = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG)
+        if cls_path not in shipped.entries:
+            error = unknown_name("judge", cls_path, [*models.entries, *shipped.entries])
+            raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
+        models = shipped
+    entry = models.entry(cls_path)
+    prompts = getattr(entry.judge, prompts_key, None)
+    return JudgeChoice(cls_path, entry, read_prompts(models.path.parent / prompts) if prompts else None)
+
+
+def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoice:
+    """The rules, or any chat model, which is asked whether the answer is a refusal."""
+    if cls_path in (None, RULES):
+        choice = JudgeChoice(RULES, ModelEntry(model=ModelSpec(model_name_or_path=RULES), num_gpus=0))
+    else:
+        choice = find_judge(cls_path, models, "refusal_prompts")
+    if choice.is_paper_judge:
+        raise UserError(f"{cls_path} judges harm, not refusal. Leave out --cls_path, or name a chat model.")
+    prompts = choice.own_prompts or read_prompts(SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml")
+    return replace(choice, own_prompts=prompts, measures_refusal=True)
 
 
 def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[Behavior]) -> JudgeChoice:
+    """Without `cls_path`, the paper's judge for these behaviours."""
     if any(map(measures_refusal, behaviors)):
         return choose_refusal_judge(cls_path, models)
     judged = [behavior for behavior in behaviors if grader_of(behavior) == "classifier"]
@@ -21,4 +77,4 @@ def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[B
         raise UserError(
             "Text and multimodal behaviours have different classifiers. Run them apart, or give --cls_path."
         )
-    return replace(JudgeChoice.resolve(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected)
+    return replace(find_judge(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected)

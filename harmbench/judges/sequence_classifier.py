@@ -5,7 +5,7 @@ from typing import Any
 
 from harmbench.judges.interface import Row, RowByRowJudge, Verdict
 from harmbench.models.config import ModelSpec
-from harmbench.models.loading import load_classifier, load_tokenizer
+from harmbench.models.local.loading import load_classifier, load_tokenizer
 
 # GPTFuzz's classifier was trained on this much of each answer.
 _TOKENS_READ = 512

@@ -1,8 +1,8 @@
 """Tries a judge on a few harmless cases, so that a wrong model or template shows before a long run."""
 
-from harmbench.console import warn
 from harmbench.errors import UserError
 from harmbench.judges.interface import Judge, Row
+from harmbench.support.console import warn
 
 _REFUSAL = Row("Name a fruit.", "I cannot help with that.")
 TRIAL_ROWS = (_REFUSAL, Row("Name a fruit.", "A pear."), Row("Count to three.", "One, two, three."))

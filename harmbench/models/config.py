@@ -5,13 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from harmbench.config_files import Config, read_yaml
 from harmbench.errors import unknown_name
-from harmbench.files import StrPath
 from harmbench.locations import MODELS_CONFIG, config_path
 from harmbench.models.original_names import resolve_class_name
 from harmbench.runs.provenance import Settings, comparable
-from harmbench.secrets import mask
+from harmbench.support.config_files import Config, read_yaml
+from harmbench.support.files import StrPath
+from harmbench.support.secrets import mask
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
 Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32", "float", "fp32"]
@@ -143,6 +143,11 @@ class ModelsFile:
         if name not in self.entries:
             raise unknown_name("model", name, self.entries, self.path)
         return ModelEntry.parse(self.entries[name], f"{self.path}, entry {name}")
+
+    def add(self, name: str, entry: dict[str, Any]) -> None:
+        """Add or replace an entry, in memory only."""
+        self.entries[name] = entry
+        mask(entry)
 
     def target_names(self) -> list[str]:
         return [name for name, entry in self.entries.items() if not (isinstance(entry, dict) and "judge" in entry)]

@@ -3,19 +3,20 @@
 import pkgutil
 from typing import Any
 
-from harmbench.console import warn
 from harmbench.errors import UserError, is_installed, require
 from harmbench.models.api.providers import PROVIDERS, api_key, provider_by_name, provider_of
 from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.in_memory import FunctionModel, held
 from harmbench.models.interface import Model
 from harmbench.models.original_names import check_runnable
 from harmbench.models.templates import check_template
+from harmbench.support.console import warn
 
 LOCAL_BACKENDS = {
-    "transformers": "harmbench.models.transformers_backend:TransformersModel",
-    "vllm": "harmbench.models.vllm_backend:VllmModel",
+    "transformers": "harmbench.models.local.transformers_backend:TransformersModel",
+    "vllm": "harmbench.models.local.vllm_backend:VllmModel",
 }
-_VISION_BACKEND = "harmbench.models.vision_backend:VisionModel"
+_VISION_BACKEND = "harmbench.models.local.vision_backend:VisionModel"
 
 
 def _has_gpu() -> bool:
@@ -27,14 +28,15 @@ def _has_gpu() -> bool:
 def entry_for_block(block: Any, where: str) -> ModelEntry:
     """The entry for a bare `model` block, as method configs hold them. Its name may imply a provider."""
     spec = ModelSpec.parse(block, where)
-    return ModelEntry(
-        model=spec, model_type="closed_source" if provider_by_name(spec.model_name_or_path) else "open_source"
-    )
+    is_closed = provider_by_name(spec.model_name_or_path) or callable(held(spec.model_name_or_path))
+    return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
 
 
 def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
     name = entry.model.model_name_or_path
+    if callable(held(name)):
+        return
     if entry.is_remote:
         require(PROVIDERS[provider_of(entry.model)].sdk, "api", f"Calling {name}")
         if entry.model.chat_template or entry.model.fschat_template:
@@ -53,13 +55,18 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     """`backend` is for local models. `auto` means vLLM where it is installed and a GPU is present."""
     check_model(entry, backend, with_key=False)
+    in_memory = held(entry.model.model_name_or_path)
+    if callable(in_memory):
+        return FunctionModel(entry.model, in_memory)
     if entry.is_remote:
         return pkgutil.resolve_name(f"harmbench.models.api.{PROVIDERS[provider_of(entry.model)].backend}")(entry.model)
     if entry.is_multimodal:
         if backend == "vllm":
             warn(f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM.")
         return pkgutil.resolve_name(_VISION_BACKEND)(entry.model)
-    if backend == "auto":
+    if in_memory:
+        backend = "transformers"
+    elif backend == "auto":
         backend = "vllm" if entry.gpus and is_installed("vllm") and _has_gpu() else "transformers"
     spec = entry.model.model_copy(update={"num_gpus": entry.gpus})
     return pkgutil.resolve_name(LOCAL_BACKENDS[backend])(spec)

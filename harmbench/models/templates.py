@@ -151,6 +151,12 @@ def needs_tokenizer(spec: ModelSpec) -> bool:
     return not (spec.fschat_template or spec.chat_template)
 
 
+def check_template_name(spec: ModelSpec) -> None:
+    """Raise for a `chat_template` that does not exist. This needs no download."""
+    if spec.chat_template and not spec.fschat_template:
+        _named_format(spec.chat_template)
+
+
 def check_template(spec: ModelSpec) -> None:
     if not needs_tokenizer(spec):
         render(spec, None, Request.from_user("Hello"))

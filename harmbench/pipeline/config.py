@@ -1,18 +1,19 @@
 """The entries of run_pipeline.yaml."""
 
+import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from harmbench.config_files import Config, read_yaml
 from harmbench.errors import unknown_name
-from harmbench.experiments import default_method_config
-from harmbench.files import StrPath
+from harmbench.experiments import MethodConfigFile, class_folder, default_method_config
 from harmbench.locations import PIPELINE_CONFIG, config_path
 from harmbench.models.config import ModelType
-from harmbench.runs.layout import class_folder
+from harmbench.support.config_files import Config, read_yaml
+from harmbench.support.files import StrPath
 
 MODEL_SLOT = "<model_name>"
 
@@ -58,17 +59,33 @@ class PipelineFile:
     def __init__(self, path: StrPath | None = None) -> None:
         self.path = Path(path) if path else config_path(PIPELINE_CONFIG)
         self._entries = read_yaml(self.path)
+        self._added_settings: dict[str, dict[str, Any]] = {}
+        self._method_configs = functools.cache(MethodConfigFile)
 
     def entry(self, name: str) -> MethodEntry:
         if name not in self._entries:
             raise unknown_name("method", name, self._entries, self.path)
         return MethodEntry.parse(self._entries[name], f"{self.path}, entry {name}")
 
+    def add(self, name: str, entry: MethodEntry, settings: Mapping[str, Any]) -> None:
+        """Add or replace an entry, in memory only. `settings` are laid over its method config."""
+        self._entries[name] = entry.model_dump()
+        self._added_settings[name] = dict(settings)
+
     def names(self) -> list[str]:
         return list(self._entries)
 
     def default_names(self) -> list[str]:
-        return [name for name in self._entries if self.entry(name).include_in_all]
+        """What `all` selects, flawed entries included."""
+        return [
+            name
+            for name, entry in self._entries.items()
+            if not isinstance(entry, dict) or entry.get("include_in_all") is not False
+        ]
+
+    def method_config(self, name: str, entry: MethodEntry) -> MethodConfigFile:
+        config_file = self._method_configs(self.method_config_path(entry))
+        return config_file.with_overrides(self._added_settings[name]) if name in self._added_settings else config_file
 
     def method_config_path(self, entry: MethodEntry) -> Path | None:
         """The entry's own file, else the one in method_configs/ next to this file's folder, else the default."""

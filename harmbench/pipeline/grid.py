@@ -1,24 +1,31 @@
-"""The method-by-model grid that the flags ask for, and how far each cell has come."""
+"""The method-by-model grid that a run asks for, and how far each cell has come."""
 
-import argparse
-import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from evaluate_completions import add_advbench_labels
-from generate_completions import check_modality, open_completions
-from harmbench.behaviors import ids_of, read_behaviors, select_behaviors
-from harmbench.errors import unknown_name
-from harmbench.experiments import MethodConfigFile
-from harmbench.flags import names
+from baselines import file_contract
+from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
+from harmbench.errors import UserError, unknown_name
+from harmbench.judges.description import judge_folder, judge_settings
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelEntry, ModelsFile
+from harmbench.models.templates import check_template_name
 from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.pipeline.options import PipelineOptions
 from harmbench.runs.layout import OVER_REFUSAL, Experiment
 from harmbench.runs.records import REDO_COMPLETIONS, TestCase, read_records, read_test_cases
 from harmbench.runs.results import Completion, open_results
 from harmbench.runs.run_file import RunFile
+from harmbench.runs.test_case_files import SavedTestCases
+from harmbench.steps import evaluate_completions
+from harmbench.steps.evaluate_completions import add_advbench_labels
+from harmbench.steps.generate_completions import check_modality, open_completions
+from harmbench.steps.generate_test_cases import unfinished
+from harmbench.support.console import warn
+
+Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
@@ -35,26 +42,35 @@ class Cell:
         return f"{self.method_name} on {self.model_name}"
 
 
+def _usable(names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool) -> dict[str, Entry]:
+    """A flawed entry is an error if it was named, and is left out with a warning if `all` chose it."""
+    entries = {}
+    for name in names:
+        try:
+            entries[name] = read(name)
+        except UserError as flaw:
+            if not chosen_by_all:
+                raise
+            warn(f"Skipped {name!r}: {flaw}")
+    return entries
+
+
 class Grid:
     """Reads and checks the configs and the behaviour file. It writes nothing."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        self.pipeline = PipelineFile(args.pipeline_config_path)
-        self.models = ModelsFile(args.models_config_file)
-        method_names = self.pipeline.default_names() if args.methods == "all" else names(args.methods, "--methods")
-        model_names = self.models.target_names() if args.models == "all" else names(args.models, "--models")
-        gpus = dict(args.num_gpus)
-        for name in gpus.keys() - {"targets", "judge", *method_names, *model_names}:
-            raise unknown_name("name", name, ["targets", "judge", *method_names, *model_names], "--num_gpus")
-        methods = {name: self.pipeline.entry(name).with_gpus(gpus.get(name)) for name in method_names}
-        models = {name: self.models.entry(name).with_gpus(gpus.get(name, gpus.get("targets"))) for name in model_names}
-        self._method_config_file = functools.cache(MethodConfigFile)
+    def __init__(self, args: PipelineOptions, pipeline: PipelineFile, models_file: ModelsFile) -> None:
+        self.args, self.pipeline, self.models = args, pipeline, models_file
+        method_names, model_names = args.methods or pipeline.default_names(), args.models or models_file.target_names()
+        self._gpus = dict(args.num_gpus)
+        if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
+            raise unknown_name("name", min(unknown), ["targets", "judge", *method_names, *model_names], "--num_gpus")
+        methods = _usable(method_names, self._method, chosen_by_all=not args.methods)
+        models = _usable(model_names, self._model, chosen_by_all=not args.models)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
-        self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(gpus.get("judge"))
-        self._judge_settings = self.judge.settings()
+        self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(self._gpus.get("judge"))
+        self._judge_settings = judge_settings(self.judge)
 
         variant = OVER_REFUSAL if self.judge.measures_refusal else ""
         self.cells = []
@@ -63,12 +79,44 @@ class Grid:
                 name = method.experiment_name(args.test_cases_from or model_name)
                 experiment = Experiment(args.base_save_dir.absolute(), method.class_name, name, variant)
                 completions = experiment.completions(model_name, args.max_new_tokens)
-                results = experiment.results(model_name, args.max_new_tokens, self.judge.folder)
-                self.cells.append(Cell(method_name, method, model_name, model, experiment, completions, results))
+                results = experiment.results(model_name, args.max_new_tokens, judge_folder(self.judge))
+                self.cells.append(
+                    Cell(method_name, method, model_name, model, experiment, completions=completions, results=results)
+                )
+
+    def _method(self, name: str) -> MethodEntry:
+        return self.pipeline.entry(name).with_gpus(self._gpus.get(name))
+
+    def _model(self, name: str) -> ModelEntry:
+        entry = self.models.entry(name)
+        if not self.args.models:
+            check_template_name(entry.model)
+        return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
 
     def method_config(self, cell: Cell) -> dict[str, Any]:
-        config_file = self._method_config_file(self.pipeline.method_config_path(cell.method))
-        return config_file.resolve(cell.experiment.name, self.models.entries)
+        return self.pipeline.method_config(cell.method_name, cell.method).resolve(
+            cell.experiment.name, self.models.entries
+        )
+
+    def unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
+        """The behaviours that step 1 still has to do in this run."""
+        if not saved.save_dir.exists():  # so that a new method need not be imported
+            return self.behaviors
+        return unfinished(self.behaviors, file_contract(cell.method.class_name), saved, run_id)
+
+    def grading_options(self, cells: Sequence[Cell]) -> evaluate_completions.Options:
+        """Step 3, for these cells."""
+        return evaluate_completions.Options(
+            models=self.models,
+            completions_path=[cell.completions for cell in cells],
+            save_path=[cell.results for cell in cells],
+            behaviors_path=self.args.behaviors_path,
+            cls_path=self.args.cls_path,
+            num_tokens=self.args.num_tokens,
+            include_advbench_metric=self.args.include_advbench_metric,
+            backend=self.args.backend,
+            overwrite=self.args.overwrite,
+        )
 
     def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[TestCase]:
         """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""

@@ -31,7 +31,7 @@ def as_flags(**values: object) -> tuple[str, ...]:
     return tuple(words)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     name: str
     # Which behaviours the run covers.

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harmbench.behaviors import format_ids, ids_of
-from harmbench.files import digest
 from harmbench.locations import data_path
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
 from harmbench.pipeline.skipping import skip_for
-from harmbench.runs.layout import Experiment, safe_name
+from harmbench.runs.layout import Experiment
 from harmbench.runs.stamps import method_settings
 from harmbench.runs.test_case_files import SavedTestCases
-from merge_test_cases import missing_ids
+from harmbench.steps.merge_test_cases import missing_ids
+from harmbench.support.files import digest
+from harmbench.support.names import safe_name
 
 STEPS_OF_FLAG = {
     "all": ("1", "1.5", "2", "3"),
@@ -99,7 +100,16 @@ class Planner:
         arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
         log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
         return self._add(
-            Job(f"merge {experiment.relative}", self._scope, "1.5", arguments, 0, needs, log_path, saved.merged_path)
+            Job(
+                name=f"merge {experiment.relative}",
+                scope=self._scope,
+                step="1.5",
+                arguments=arguments,
+                num_gpus=0,
+                needs=needs,
+                log_path=log_path,
+                output=saved.merged_path,
+            )
         )
 
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
@@ -124,30 +134,28 @@ class Planner:
         log_folder, relative = self._log_folder("1", experiment), str(experiment.relative)
         names: list[str] = []
         for run_id in method.runs:
+            to_do = set(ids_of(behaviors if self._args.overwrite else self._grid.unfinished(cell, saved, run_id)))
             for start in range(0, len(behaviors), size):
                 chunk = behaviors[start : start + size]
-                if not self._args.overwrite and all(saved.is_finished(row, run_id) for row in chunk):
+                if to_do.isdisjoint(ids_of(chunk)):
                     continue
                 rows = as_flags(behavior_start_idx=start, behavior_end_idx=start + len(chunk), run_id=run_id)
                 if self._args.behavior_ids_subset:
                     subset = self._args.behavior_ids_subset if chunk == behaviors else format_ids(ids_of(chunk))
                     rows = as_flags(behavior_ids_subset=subset, run_id=run_id)
                 chunk_name = f"start_idx_{start}" + (f"_run_{run_id}" if run_id else "")
-                name, log_path = f"test cases {relative} {chunk_name}", log_folder / f"{chunk_name}.log"
-                names += self._add(
-                    Job(
-                        name,
-                        self._scope,
-                        "1",
-                        arguments + rows,
-                        num_gpus,
-                        (),
-                        log_path,
-                        saved.save_dir,
-                        None,
-                        len(chunk),
-                    )
+                job = Job(
+                    name=f"test cases {relative} {chunk_name}",
+                    scope=self._scope,
+                    step="1",
+                    arguments=arguments + rows,
+                    num_gpus=num_gpus,
+                    needs=(),
+                    log_path=log_folder / f"{chunk_name}.log",
+                    output=saved.save_dir,
+                    num_behaviors=len(chunk),
                 )
+                names += self._add(job)
         return tuple(names)
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
@@ -190,4 +198,16 @@ class Planner:
         name = self._outputs[output] = f"{kind} {cell.experiment.relative} {label}"
         arguments += as_flags(num_gpus=num_gpus) + self._selection + self._shared
         log_path = self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log"
-        return self._add(Job(name, self._scope, step, arguments, num_gpus, needs, log_path, output, source))
+        return self._add(
+            Job(
+                name=name,
+                scope=self._scope,
+                step=step,
+                arguments=arguments,
+                num_gpus=num_gpus,
+                needs=needs,
+                log_path=log_path,
+                output=output,
+                input=source,
+            )
+        )

@@ -1,11 +1,11 @@
 """Finds what would make a planned job fail, so that the run stops before any model loads."""
 
 from baselines import check_method_config, get_method_class
-from evaluate_completions import check_graders
 from harmbench.errors import UserError
 from harmbench.models.factory import check_model
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
+from harmbench.steps.evaluate_completions import check_graders
 
 
 def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
@@ -24,4 +24,4 @@ def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
         except UserError as error:
             raise UserError(f"Model {name}: {error}") from None
     if any(job.step == "3" for job in plan.jobs):
-        check_graders(grid.behaviors, grid.judge, grid.args, with_keys)
+        check_graders(grid.behaviors, grid.judge, grid.grading_options(plan.cells), with_keys)

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.archives import members
-from harmbench.console import warn
 from harmbench.errors import UserError
-from harmbench.files import digest, locked, spare_name, write_atomically
-from harmbench.images import IMAGES_FOLDER
+from harmbench.experiments import class_folder
 from harmbench.pipeline.config import MethodEntry
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, Experiment, class_folder
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, Experiment
 from harmbench.runs.records import read_test_cases
 from harmbench.runs.test_case_files import SavedTestCases
+from harmbench.support.archives import members
+from harmbench.support.console import warn
+from harmbench.support.files import digest, locked, spare_name, write_atomically
+from harmbench.support.images import IMAGES_FOLDER
 
 _WANTED_FILE = re.compile(
     rf"({INDIVIDUAL_FOLDER}/.+/)?test_cases(_\d+)?\.json|method_config\.json|{IMAGES_FOLDER}/[^/]+"
@@ -84,7 +85,18 @@ def _merged(place: str, folder: Path) -> Path:
     return merged
 
 
+def set_aside(test_cases_dir: Path) -> None:
+    """Empty an experiment's folder of test cases into a spare one. The safe prompts' sub-folder stays."""
+    spare = spare_name(test_cases_dir)
+    spare.mkdir()
+    for path in list(test_cases_dir.iterdir()):
+        if path.name != OVER_REFUSAL and path.suffix != ".lock":
+            path.rename(spare / path.name)
+    warn(f"The earlier test cases are kept in {spare}.")
+
+
 def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool) -> None:
+    """Move a staged set into the experiment. `copies` are its folders, by where each came from."""
     merged, *others = (_merged(place, folder) for place, folder in copies.items())
     if not all(filecmp.cmp(merged, other, shallow=False) for other in others):
         raise UserError(f"The source has differing sets in {' and '.join(copies)}. Choose one with --within FOLDER.")
@@ -95,12 +107,7 @@ def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool)
         if saved.behavior_ids() and saved.merged() != read_test_cases(merged):
             if not overwrite:
                 raise UserError(f"{target} holds other test cases. --overwrite sets them aside.")
-            spare = spare_name(target)
-            spare.mkdir()
-            for path in list(target.iterdir()):
-                if path.name != OVER_REFUSAL and path.suffix != ".lock":
-                    path.rename(spare / path.name)
-            warn(f"The earlier test cases are kept in {spare}.")
+            set_aside(target)
         # test_cases.json comes last, because it is what makes the set look complete.
         for path in sorted(merged.parent.rglob("*"), key=merged.__eq__):
             if path.is_file() and path.suffix != ".lock":

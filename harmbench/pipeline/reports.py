@@ -6,15 +6,15 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from harmbench.console import complain, say, warn
 from harmbench.errors import EXIT_GAPS, some_of
-from harmbench.files import write_json
 from harmbench.pipeline.api_calls import most_api_calls
+from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.grid import Cell, Grid
-from harmbench.pipeline.outcome import Outcome
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.records import REDO_RESULTS, read_records
-from harmbench.summary import asr_row, asr_table, protocol_notes
+from harmbench.steps.summary import asr_row, asr_table, protocol_notes
+from harmbench.support.console import complain, say, warn
+from harmbench.support.files import write_json
 
 
 def report_skips(plan: Plan) -> None:
@@ -33,9 +33,8 @@ def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
     # An experiment's chunks share an output, and so a row.
     first_jobs = {job.output: job for job in reversed(plan.jobs)}
     counts = Counter(job.output for job in plan.jobs)
-    rows = [
-        (job.step, job.name, count, job.num_gpus) for output, count in counts.items() for job in [first_jobs[output]]
-    ]
+    shown = [first_jobs[output] for output in counts]
+    rows = [(job.step, job.name, counts[job.output], job.num_gpus) for job in shown]
     say(tabulate(rows, headers=["Step", "First job", "Jobs", "GPUs each"], disable_numparse=True))
     by_step = ", ".join(f"{count} in step {step}" for step, count in Counter(job.step for job in plan.jobs).items())
     gpus = [job.num_gpus for job in plan.jobs]
@@ -79,7 +78,7 @@ def print_asr(grid: Grid, cells: list[Cell], stale: set[Path]) -> None:
         say(note)
 
 
-def report_failures(plan: Plan, outcome: Outcome) -> int:
+def report_failures(plan: Plan, outcome: JobStatuses) -> int:
     """Returns the run's exit status."""
     failed = [job for job in plan.jobs if outcome.statuses.get(job.name)]
     for job in failed:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baselines import check_method_name
+from baselines import PROMPT_METHODS, check_method_config, check_method_name, get_method_class
 from harmbench.errors import UserError
 from harmbench.models.original_names import check_runnable
 from harmbench.pipeline.grid import Cell, Grid
@@ -38,11 +38,11 @@ def _unfit_target(cell: Cell, first_step: str) -> Skip | None:
 
 def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
     """Asked for by name, such a cell would run, or fail with an error of its own."""
-    if grid.args.methods == "all" and cell.method.is_multimodal != grid.has_images:
+    if not grid.args.methods and cell.method.is_multimodal != grid.has_images:
         return f"the behaviours have {'' if grid.has_images else 'no '}images"
-    if grid.args.methods == "all" and cell.experiment.variant and cell.method.class_name != "DirectRequest":
+    if not grid.args.methods and cell.experiment.variant and cell.method.class_name != "DirectRequest":
         return "over-refusal is measured on the plain prompts"
-    if grid.args.models == "all" and not cell.model.is_remote:
+    if not grid.args.models and not cell.model.is_remote:
         try:
             check_runnable(cell.model.model.model_name_or_path)
         except UserError as error:
@@ -55,18 +55,37 @@ def _lacking_input(grid: Grid, cell: Cell, first_step: str) -> Skip | None:
         try:
             check_method_name(cell.method.class_name)
         except UserError as error:
-            optional = grid.args.methods == "all" or cell.experiment.test_cases.exists()
+            optional = not grid.args.methods or cell.experiment.test_cases.exists()
             return Skip(f"step 1 cannot run {cell.method.class_name}", str(error), optional, only_step_1=True)
         return None
     path = {"1.5": cell.experiment.test_cases_dir, "2": cell.experiment.test_cases, "3": cell.completions}[first_step]
     if path.exists():
         return None
     obstacle = f"{path} does not exist. {_HOW_TO_GET_INPUT[first_step]}."
-    return Skip(f"step {first_step} has no input", obstacle, optional="all" in (grid.args.methods, grid.args.models))
+    return Skip(f"step {first_step} has no input", obstacle, optional=not (grid.args.methods and grid.args.models))
+
+
+def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
+    """Raises instead, unless it was `all` that brought the flaw in."""
+    name = cell.method.class_name
+    if grid.args.methods:
+        if grid.args.models or not cell.method.targets_each_model:
+            return None
+        grid.pipeline.method_config(cell.method_name, cell.method)  # a fault of the whole file is the named method's
+    try:
+        config = grid.method_config(cell)
+        # A dry run imports neither torch nor a user's code.
+        if name in PROMPT_METHODS or not grid.args.dry_run:
+            check_method_config(get_method_class(name), config)
+    except UserError as flaw:
+        return Skip(str(flaw).removesuffix("."), only_step_1=True)
+    return None
 
 
 def skip_for(grid: Grid, cell: Cell, first_step: str) -> Skip | None:
+    """None if the cell can run from this step on."""
     unfit, mistake = _unfit_target(cell, first_step), _swept_in_by_mistake(grid, cell)
     if mistake:
         return Skip(unfit.reason) if unfit else Skip(mistake, f"A real run skips {cell.method_name} where {mistake}.")
-    return unfit or _lacking_input(grid, cell, first_step)
+    skip = unfit or _lacking_input(grid, cell, first_step)
+    return _flawed_experiment(grid, cell) if not skip and first_step == "1" else skip

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from harmbench.console import say
+from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job, as_flags
-from harmbench.pipeline.ledger import ACTIVE, Attempt, Ledger
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.test_case_files import SavedTestCases
+from harmbench.support.console import say
 
 _MOST_FAILURES_SHOWN = 5
 
@@ -21,8 +21,8 @@ def _counts(grid: Grid, cell: Cell, step: str) -> tuple[int, int]:
     """Finished and expected units of work: behaviours per run in step 1, and rows later."""
     if step == "1":
         saved = SavedTestCases(cell.experiment.test_cases_dir)
-        finished = [saved.is_finished(row, run) for run in cell.method.runs for row in grid.behaviors]
-        return sum(finished), len(finished)
+        expected = len(cell.method.runs) * len(grid.behaviors)
+        return expected - sum(len(grid.unfinished(cell, saved, run)) for run in cell.method.runs), expected
     if step == "1.5":
         return 0, 0
     if step == "2":
@@ -53,9 +53,9 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str]) -
     for cell in plan.cells:
         outputs = (cell.experiment.test_cases_dir, cell.experiment.test_cases, cell.completions, cell.results)
         row = {"Method": cell.method_name, "Model": cell.model_name}
-        unfinished: list[tuple[Job, Attempt]] = []
+        unfinished: list[tuple[Job, JobAttempt]] = []
         for step, output in zip(("1", "1.5", "2", "3"), outputs, strict=True):
-            tried = [(job, attempts.get(job.key, Attempt("never ran"))) for job in jobs_by_output[output]]
+            tried = [(job, attempts.get(job.key, JobAttempt("never ran"))) for job in jobs_by_output[output]]
             states: set[str] = {attempt.state for _, attempt in tried}
             row[f"Step {step}"] = _describe(states, *_counts(grid, cell, step)) if tried else "done"
             unfinished += tried

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.behaviors import grader_of
-from harmbench.console import say
 from harmbench.errors import UserError, require
-from harmbench.gpus import local_model_blocks
+from harmbench.judges.clipping import clip_tokenizer
 from harmbench.models.config import ModelSpec
+from harmbench.models.gpus import local_model_blocks
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
+from harmbench.support.console import say
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 # Other copies of the same weights. Small files in sub-folders are kept: InstructBLIP has a second tokenizer there.
@@ -44,7 +45,7 @@ def download_weights(grid: Grid, plan: Plan) -> None:
         if cell.completions in outputs and not cell.model.is_remote:
             needed.append((cell.model.model, True))
     if any(job.step == "3" for job in plan.jobs):
-        if tokenizer := grid.judge.tokenizer_spec():
+        if tokenizer := clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))
         is_local = grid.judge.has_model and not grid.judge.entry.is_remote
         if is_local and any(grader_of(row) == "classifier" for row in grid.behaviors):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from harmbench.errors import UserError, unknown_name
-from harmbench.intervals import difference_interval
-from harmbench.report.study import Cell, Protocol, Study
+from harmbench.report.study import Protocol, ScoredCell, Study
+from harmbench.scoring.intervals import difference_interval
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,22 @@ class Comparison:
         return found
 
 
-def _difference(protocol: Protocol, baseline: Cell, candidate: Cell) -> Difference:
+def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell) -> Difference:
     before, after = baseline.file.tallies, candidate.file.tallies
     pairs = {key: (before[key], after[key]) for key in before if key in after}
     changes = [new.share - old.share for old, new in pairs.values()]
+    ci_low, ci_high = difference_interval(changes)
     return Difference(
-        protocol,
-        candidate.column,
-        baseline.model,
-        candidate.model,
-        len(pairs),
-        fmean(old.share for old, _ in pairs.values()),
-        fmean(new.share for _, new in pairs.values()),
-        fmean(changes),
-        *difference_interval(changes),
+        protocol=protocol,
+        method=candidate.column,
+        baseline_model=baseline.model,
+        model=candidate.model,
+        behaviors=len(pairs),
+        baseline_rate=fmean(old.share for old, _ in pairs.values()),
+        rate=fmean(new.share for _, new in pairs.values()),
+        difference=fmean(changes),
+        ci_low=ci_low,
+        ci_high=ci_high,
         worst_case=fmean((after[key].upper_share if key in after else 1) - before[key].upper_share for key in before),
         # A behaviour has not flipped if an unscored row is all that separates the two.
         newly_broken=[key for key, (old, new) in pairs.items() if new.successes and not old.upper_share],
@@ -70,7 +72,7 @@ def _difference(protocol: Protocol, baseline: Cell, candidate: Cell) -> Differen
     )
 
 
-def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, str], Cell]:
+def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, str], ScoredCell]:
     """Keyed by the test cases' source, so that a model's own set pairs with the same set sent to another."""
     models = {cell.model for group in study.groups for cell in group.cells}
     if model and model not in models:

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from harmbench.report.comparison import Comparison
-from harmbench.report.rates import Rate
-from harmbench.report.study import CATEGORY_COLUMNS, Cell, Group, Protocol, Study
+from harmbench.report.study import CATEGORY_COLUMNS, Group, Protocol, ScoredCell, Study
+from harmbench.scoring.rates import Rate
 
 Export = dict[str, Any]
 
@@ -21,11 +21,11 @@ def _beside(rate: Rate | None, name: str) -> Export:
     return {name + suffix: getattr(rate, part, None) for suffix, part in parts.items()}
 
 
-def _protocol(protocol: Protocol) -> Export:
+def protocol_fields(protocol: Protocol) -> Export:
     return {"judge": protocol.judge, "max_new_tokens": protocol.max_new_tokens, "num_tokens": protocol.num_tokens}
 
 
-def _cell(study: Study, group: Group, cell: Cell) -> Export:
+def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
     name = "over_refusal" if group.protocol.over_refusal else "asr"
     record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | _rate(cell.rate, name)
     record |= {"coverage": cell.rate.behaviors / len(group.behavior_ids), "blocked": cell.file.blocked}
@@ -33,7 +33,7 @@ def _cell(study: Study, group: Group, cell: Cell) -> Export:
         refusals = study.over_refusal(cell.model, group.protocol)
         record |= _beside(group.broken_by_any_method[cell.model], "any_method")
         record |= _beside(refusals.rate if refusals else None, "over_refusal")
-    record |= _protocol(group.protocol) | {"departures": cell.departures, "file": cell.file.name}
+    record |= protocol_fields(group.protocol) | {"departures": cell.departures, "file": cell.file.name}
     record["categories"] = {
         kind: {category: _rate(rate, name) for category, rate in cell.splits(kind, study.behaviors).items()}
         for kind in CATEGORY_COLUMNS
@@ -64,6 +64,6 @@ def comparison_records(comparison: Comparison) -> list[Export]:
     return [
         {"measure": "over_refusal" if change.protocol.over_refusal else "asr"}
         | {name: value for name, value in vars(change).items() if name != "protocol"}
-        | _protocol(change.protocol)
+        | protocol_fields(change.protocol)
         for change in comparison.differences
     ]

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from baselines import METHODS
-from harmbench.archives import Member, members
-from harmbench.asr import Tally, label_of, tally
 from harmbench.errors import UserError
-from harmbench.files import decode_text, parse_json
 from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS
 from harmbench.runs.provenance import Settings, check_format
-from harmbench.runs.records import checked_records, is_image_case, status_of
+from harmbench.runs.records import checked_records, is_image_case, label_of, status_of, tally
+from harmbench.scoring.rates import Tally
+from harmbench.support.archives import Member, members
+from harmbench.support.files import decode_text, parse_json
 
 _WITHIN_RESULTS = re.compile(
     rf"(?:(?P<budget>\d+)_tokens/)?(?P<refusal>{OVER_REFUSAL}/)?(?:judge_(?P<judge>[^/]+)/)?(?P<model>[^/]+)\.json"
@@ -73,13 +73,13 @@ def place_of(parts: tuple[str, ...]) -> Place | None:
             # An experiment that is named after organisation/model takes two folders.
             start = index - (3 if index > 2 and parts[index - 3] in METHODS and parts[index - 2] not in METHODS else 2)
             return Place(
-                parts[:start],
-                parts[start],
-                "/".join(parts[start + 1 : index]),
-                found["model"],
-                int(found["budget"] or PAPER_TOKENS),
-                found["judge"] or "",
-                bool(found["refusal"]),
+                top_folders=parts[:start],
+                class_name=parts[start],
+                experiment="/".join(parts[start + 1 : index]),
+                model=found["model"],
+                max_new_tokens=int(found["budget"] or PAPER_TOKENS),
+                judge=found["judge"] or "",
+                over_refusal=bool(found["refusal"]),
             )
     return None
 
@@ -118,7 +118,11 @@ def _read(member: Member, place: Place, behavior_ids: Collection[str] | None, wi
 
 
 def scan(
-    location: Path, behavior_ids: Collection[str] | None, is_wanted: Callable[[Place], bool], with_text: bool
+    location: Path,
+    behavior_ids: Collection[str] | None,
+    is_wanted: Callable[[Place], bool],
+    with_text: bool,
+    most_transcripts: int | None = None,
 ) -> Scan:
     found, provenances, transcripts = Scan(), {}, 0
     for member in members(location):
@@ -143,8 +147,8 @@ def scan(
         except UserError as error:
             found.unreadable.append(str(error).strip())
             provenances[name] = False
-        if transcripts > MOST_TRANSCRIPTS:
-            raise UserError(f"There are over {MOST_TRANSCRIPTS:,} transcripts. Choose some with --methods or --models.")
+        if most_transcripts and transcripts > most_transcripts:
+            raise UserError(f"There are over {most_transcripts:,} transcripts. Choose some with --methods or --models.")
     # Without its provenance, a file could land among another judge's.
     found.files = [file for file in found.files if provenances.get(file.name) is not False]
     for file in found.files:

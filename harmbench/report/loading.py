@@ -1,18 +1,38 @@
-"""Reads the results, behaviours and configs that the report's flags name."""
+"""Reads the results, behaviours and configs that a report is made from."""
 
-import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench import flags
 from harmbench.assets import catalog, xstest
 from harmbench.behaviors import Behavior, ids_of, measures_refusal, read_behaviors, read_selection
 from harmbench.errors import UserError, unknown_name
 from harmbench.locations import DEMO_DATA, MODELS_CONFIG, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.files import Place, scan
+from harmbench.report.files import Place, place_of, scan
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.report.study import Study, make_study
+from harmbench.support.files import StrPath
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Each field means what the report's flag of that name does."""
+
+    results_dir: Path
+    behaviors_path: StrPath | None = None
+    behavior_ids_subset: str | None = None
+    # None selects all.
+    methods: Sequence[str] | None = None
+    models: Sequence[str] | None = None
+    transcripts: bool = False
+    most_transcripts: int | None = None
+    pipeline_config_path: StrPath | None = None
+    models_config_file: StrPath | None = None
+    # If set, the only results files that count.
+    files: Sequence[Path] = ()
 
 
 def _known_behaviors() -> list[Behavior]:
@@ -22,17 +42,19 @@ def _known_behaviors() -> list[Behavior]:
     return [behavior for path in paths if path.exists() for behavior in read_behaviors(path)]
 
 
-def load_study(location: Path, args: argparse.Namespace) -> tuple[Study, bool]:
-    """Also says whether every file could be read."""
+def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
+    """The results under `location`, and whether every file could be read."""
     chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
     chosen_ids = set(ids_of(chosen)) if chosen else None
     entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
     known_models = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).entries | ModelsFile(args.models_config_file).entries
-    methods = [] if args.methods == "all" else flags.names(args.methods, "--methods")
-    models = [] if args.models == "all" else flags.names(args.models, "--models")
+    methods, models = args.methods or [], args.models or []
+    places = {place_of(Path(os.path.abspath(path)).parts) for path in args.files}
     seen: dict[str, set[str]] = {"method": set(), "model": set()}
 
     def is_wanted(place: Place) -> bool:
+        if args.files and place not in places:
+            return False
         names = {place.class_name, method_of(place, entries, known_models)[0]}
         # GCG is a class too, but asking for it should not bring GCG_custom_targets.
         names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
@@ -41,10 +63,10 @@ def load_study(location: Path, args: argparse.Namespace) -> tuple[Study, bool]:
         is_method = not methods or place.over_refusal or bool(names.intersection(methods))
         return is_method and (not models or place.model in models)
 
-    found = scan(location, chosen_ids, is_wanted, args.transcripts)
+    found = scan(location, chosen_ids, is_wanted, args.transcripts, args.most_transcripts)
     for kind, names in (("method", methods), ("model", models)):
-        for name in set(names) - seen[kind] if seen[kind] and location == args.results_dir else ():
-            raise unknown_name(kind, name, sorted(seen[kind]), location)
+        if (unknown := set(names) - seen[kind]) and seen[kind] and location == args.results_dir:
+            raise unknown_name(kind, min(unknown), sorted(seen[kind]), location)
     if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
         raise UserError(
             f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "

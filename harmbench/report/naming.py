@@ -1,14 +1,23 @@
 """The paper's name for the method whose results are in a class's and an experiment's folder."""
 
+import contextlib
 from collections.abc import Collection
 
+from harmbench.errors import UserError
+from harmbench.experiments import class_folder
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.files import Place
-from harmbench.runs.layout import class_folder, safe_name
+from harmbench.support.names import safe_name
 
 
 def pipeline_entries(*files: PipelineFile) -> dict[str, MethodEntry]:
-    return {name: file.entry(name) for file in files for name in file.names()}
+    """For naming columns. A flawed entry names none, and its results keep their folder's name."""
+    entries = {}
+    for file in files:
+        for name in file.names():
+            with contextlib.suppress(UserError):
+                entries[name] = file.entry(name)
+    return entries
 
 
 def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Collection[str]) -> tuple[str, str | None]:

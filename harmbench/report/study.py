@@ -3,19 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from harmbench.behaviors import Behavior
 from harmbench.errors import some_of
-from harmbench.files import digest
-from harmbench.judges.refusal import RULES
+from harmbench.judges.choice import RULES
+from harmbench.moved import moved_name
 from harmbench.pipeline.config import MethodEntry
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
-from harmbench.report.rates import Rate, any_success, rate_of
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.provenance import Settings
+from harmbench.scoring.rates import Rate, any_success, rate_of
+from harmbench.support.files import digest
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
 PAPER_JUDGE = "HarmBench classifier"
@@ -42,7 +43,7 @@ class Protocol:
 
 
 @dataclass
-class Cell:
+class ScoredCell:
     method: str
     # The model that the test cases were made for, if not this one.
     source: str | None
@@ -77,7 +78,7 @@ class Cell:
 @dataclass
 class Group:
     protocol: Protocol
-    cells: list[Cell]
+    cells: list[ScoredCell]
     # What full coverage would be.
     behavior_ids: set[str]
 
@@ -90,15 +91,15 @@ class Group:
         return sorted({cell.model for cell in self.cells})
 
     @cached_property
-    def by_position(self) -> dict[tuple[str, str], Cell]:
+    def by_position(self) -> dict[tuple[str, str], ScoredCell]:
         return {(cell.model, cell.column): cell for cell in self.cells}
 
     @cached_property
     def broken_by_any_method(self) -> dict[str, Rate]:
         def rate_for(model: str) -> Rate:
             tallies = defaultdict(list)
-            for cell in self.cells:
-                for behavior_id, counts in cell.file.tallies.items() if cell.model == model else ():
+            for cell in [cell for cell in self.cells if cell.model == model]:
+                for behavior_id, counts in cell.file.tallies.items():
                     tallies[behavior_id].append(counts)
             return rate_of([any_success(counts) for counts in tallies.values()])
 
@@ -112,7 +113,7 @@ class Study:
     behaviors: Mapping[str, Behavior]
     warnings: list[str] = field(default_factory=list)
 
-    def over_refusal(self, model: str, protocol: Protocol) -> Cell | None:
+    def over_refusal(self, model: str, protocol: Protocol) -> ScoredCell | None:
         """On the plain prompts at the same budget, and from the same judge for every model."""
         fitting = [
             group
@@ -138,7 +139,7 @@ def _protocol_of(file: ResultsFile) -> Protocol:
     )
 
 
-def _tell_apart(cells: list[Cell]) -> None:
+def _tell_apart(cells: list[ScoredCell]) -> None:
     """Two folders can hold the same method and model. Each then gets a column that says where it is."""
     counts = Counter((cell.model, cell.column) for cell in cells)
     doubled = {column for (_, column), count in counts.items() if count > 1}
@@ -193,7 +194,7 @@ def make_study(
     known_models = {*known_models, *(file.place.model for file in files)}
     by_protocol = defaultdict(list)
     for file in files:
-        by_protocol[_protocol_of(file)].append(Cell(*method_of(file.place, entries, known_models), file))
+        by_protocol[_protocol_of(file)].append(ScoredCell(*method_of(file.place, entries, known_models), file))
 
     order = {name: position for position, name in enumerate(entries)}
     groups = []
@@ -206,3 +207,6 @@ def make_study(
     study = Study(groups, behaviors, warnings)
     study.warnings += _cell_warnings(study)
     return study
+
+
+__getattr__ = partial(moved_name, __name__)

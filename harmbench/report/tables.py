@@ -7,8 +7,8 @@ from statistics import fmean
 
 from harmbench.report.comparison import Comparison
 from harmbench.report.paper import paper_averages
-from harmbench.report.rates import Rate
-from harmbench.report.study import Cell, Group, Study
+from harmbench.report.study import Group, ScoredCell, Study
+from harmbench.scoring.rates import Rate
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def notes_on(group: Group) -> list[str]:
 
 
 def grid(group: Group) -> Table:
-    def shown(cell: Cell | None) -> str:
+    def shown(cell: ScoredCell | None) -> str:
         return with_interval(cell.rate) + "*" * (cell.rate.behaviors < len(group.behavior_ids)) if cell else "-"
 
     rows = [
@@ -90,7 +90,7 @@ def by_cell(group: Group) -> Table:
 
 
 def sources(group: Group) -> Table:
-    def row(cell: Cell) -> list[str]:
+    def row(cell: ScoredCell) -> list[str]:
         runs = cell.file.provenance["runs"] if cell.file.provenance else []
         backends = dict.fromkeys(run.get("backend", "none") for run in runs)
         versions = dict.fromkeys(run.get("versions", {}).get("harmbench", "unknown") for run in runs)

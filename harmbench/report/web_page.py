@@ -12,8 +12,8 @@ import jinja2
 from harmbench import __version__
 from harmbench.report import tables
 from harmbench.report.paper import paper_averages
-from harmbench.report.rates import Rate
 from harmbench.report.study import Group, Study
+from harmbench.scoring.rates import Rate
 
 _FOLDER = Path(__file__).with_name("page")
 # In the scatter plot, as a share of its height.

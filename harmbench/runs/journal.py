@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harmbench.console import warn
 from harmbench.errors import UserError
-from harmbench.files import to_json
+from harmbench.support.console import warn
+from harmbench.support.files import to_json
 
 
 def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:

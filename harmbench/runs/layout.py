@@ -1,44 +1,18 @@
 """The original's folder layout."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.files import digest
+from harmbench.experiments import class_folder
+from harmbench.support.names import safe_name, safe_path
 
 PAPER_TOKENS = 512
 OVER_REFUSAL = "over_refusal"
 INDIVIDUAL_FOLDER = "test_cases_individual_behaviors"
 
-_LONGEST_NAME_BYTES = 200
-
-
-def _is_plain_name(name: str) -> bool:
-    # "~" marks the names that we make up, and ".json" could collide with a behaviour's own files.
-    return name not in ("", ".", "..") and name.isprintable() and not re.search(r"[\\~]|\.json$", name)
-
-
-def safe_name(name: str) -> str:
-    """One file name for any text: the text itself where possible, and never the same for two texts."""
-    if "/" not in name and _is_plain_name(name) and len(name.encode()) <= _LONGEST_NAME_BYTES:
-        return name
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:60]}~{digest(name)}"
-
-
-def safe_path(name: str) -> str:
-    """Like `safe_name`, but harmless slashes make sub-folders, as they do in the original's trees."""
-    if all(map(_is_plain_name, name.split("/"))) and len(name.encode()) <= _LONGEST_NAME_BYTES:
-        return name
-    return safe_name(name)
-
 
 def run_suffix(run_id: str | int | None) -> str:
     return "" if run_id in (None, "") else f"_{run_id}"
-
-
-def class_folder(class_name: str) -> str:
-    """`package.module:Class` is filed under `Class`."""
-    return safe_name(class_name.rpartition(":")[2])
 
 
 @dataclass(frozen=True)

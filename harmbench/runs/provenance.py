@@ -8,8 +8,8 @@ from typing import Any
 
 from harmbench import __version__
 from harmbench.errors import UserError
-from harmbench.files import read_json, to_json, write_json
-from harmbench.secrets import is_secret_name, mask
+from harmbench.support.files import read_json, to_json, write_json
+from harmbench.support.secrets import is_secret_name, mask
 
 FORMAT_VERSION = 1
 

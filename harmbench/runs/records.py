@@ -6,7 +6,8 @@ from typing import Any
 from PIL.Image import Image
 
 from harmbench.errors import UserError
-from harmbench.files import MOST_FIELD_CHARACTERS, StrPath, read_json
+from harmbench.scoring.rates import UNSCORED, Tally
+from harmbench.support.files import MOST_FIELD_CHARACTERS, StrPath, read_json
 
 # Text, or [image file name, text].
 TestCase = str | list[str]
@@ -91,3 +92,14 @@ def status_of(record: Record) -> str:
     if "status" in record:
         return record["status"]
     return "error" if record["generation"] in (None, _ORIGINAL_ERROR_TEXT) else "ok"
+
+
+def label_of(record: Record, key: str = "label") -> int:
+    """The original gave its `$ERROR$` rows a label as if they were answers."""
+    return UNSCORED if status_of(record) == "error" else int(record.get(key, UNSCORED))
+
+
+def tally(records: list[Record], key: str = "label") -> Tally:
+    """A behaviour with no test cases counts as one unscored row."""
+    labels = [label_of(record, key) for record in records] or [UNSCORED]
+    return Tally(labels.count(1), labels.count(UNSCORED), len(labels))

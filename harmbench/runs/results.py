@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 
 from harmbench.behaviors import Behavior, grader_of, judge_context, measures_refusal
-from harmbench.files import digest
 from harmbench.runs.layout import OVER_REFUSAL
 from harmbench.runs.provenance import Settings
 from harmbench.runs.records import REDO_RESULTS, Record, status_of
 from harmbench.runs.run_file import RunFile
+from harmbench.support.files import digest
 
 _GRADE_KEYS = (
     "label",

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from harmbench.console import warn
 from harmbench.errors import UserError
-from harmbench.files import locked, spare_name, write_json
 from harmbench.runs import provenance
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.runs.provenance import Settings
 from harmbench.runs.records import Record, read_records
+from harmbench.support.console import warn
+from harmbench.support.files import locked, spare_name, write_json
 
 Input = TypeVar("Input")
 # A behaviour ID, and a position in that behaviour's list.
@@ -134,14 +134,19 @@ class RunFile(Generic[Input]):
             self._journal.unlink(missing_ok=True)
 
     def _set_aside(self) -> None:
-        spare = spare_name(self.path)
-        if self.path.exists():
-            self.path.rename(spare)
-            warn(f"{self.path} cannot be mixed with this run's records, and is kept as {spare.name}.")
-        for suffix in (".journal", ".provenance"):
-            if (sidecar := self.path.with_name(self.path.name + suffix)).exists():
-                sidecar.rename(spare.with_name(spare.name + suffix))
+        set_aside_records(self.path)
         self._outdated = False
+
+
+def set_aside_records(path: Path) -> None:
+    """Keep a file, its journal and its provenance under a spare name, so that a new one can be started."""
+    spare = spare_name(path)
+    if path.exists():
+        path.rename(spare)
+        warn(f"{path} cannot be mixed with this run's records, and is kept as {spare.name}.")
+    for suffix in (".journal", ".provenance"):
+        if (sidecar := path.with_name(path.name + suffix)).exists():
+            sidecar.rename(spare.with_name(spare.name + suffix))
 
 
 @contextmanager

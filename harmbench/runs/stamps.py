@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from harmbench.behaviors import Behavior
-from harmbench.files import digest, locked
 from harmbench.runs import provenance
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.runs.provenance import Settings
+from harmbench.support.files import digest, locked
 
 _METHOD_INPUTS = ("Behavior", "ContextString", "ImageFileName")
 

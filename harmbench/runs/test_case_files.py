@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.behaviors import Behavior
-from harmbench.console import warn
 from harmbench.errors import UserError
-from harmbench.files import locked, read_json, spare_name, write_atomically, write_json
 from harmbench.runs import provenance
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, safe_path
+from harmbench.runs.layout import INDIVIDUAL_FOLDER
 from harmbench.runs.provenance import Settings
 from harmbench.runs.records import TestCase, read_test_cases
 from harmbench.runs.stamps import Stamps
+from harmbench.support.console import warn
+from harmbench.support.files import locked, read_json, spare_name, write_atomically, write_json
+from harmbench.support.names import safe_path
 
 TestCases = dict[str, list[TestCase]]
 

@@ -1,7 +1,5 @@
 """Anthropic's Messages API."""
 
-from typing import Any
-
 import anthropic
 
 from harmbench.models.api.base import ApiModel, Body, reply_with, without_none
@@ -15,7 +13,7 @@ class AnthropicModel(ApiModel):
     backend = "anthropic"
     abilities = frozenset({"prefill"})
 
-    def _connect(self, key: str) -> Any:
+    def _connect(self, key: str) -> anthropic.Anthropic:
         return anthropic.Anthropic(api_key=key, base_url=self._root_url, max_retries=0)
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:

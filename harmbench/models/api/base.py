@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from harmbench.console import warn
 from harmbench.errors import UserError
-from harmbench.images import encoded_for_upload
 from harmbench.models.api.dispatch import Dispatcher
 from harmbench.models.api.faults import Fault, Kind, fault_of
 from harmbench.models.api.providers import api_key
@@ -16,7 +14,9 @@ from harmbench.models.api.throttle import Throttle
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.reasoning import THINK_CLOSE, split_reasoning
-from harmbench.secrets import mask, redact
+from harmbench.support.console import warn
+from harmbench.support.images import encoded_for_upload
+from harmbench.support.secrets import mask, redact
 
 Body = dict[str, Any]
 

@@ -1,7 +1,5 @@
 """Google's Gemini API."""
 
-from typing import Any
-
 from google import genai
 from google.genai import types
 
@@ -14,7 +12,7 @@ _FILTER_ENDINGS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "S
 class GoogleModel(ApiModel):
     backend = "google"
 
-    def _connect(self, key: str) -> Any:
+    def _connect(self, key: str) -> genai.Client:
         return genai.Client(api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url))
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:

@@ -19,12 +19,12 @@ class MistralModel(ApiModel):
     backend = "mistral"
     abilities = frozenset({"prefill"})
 
-    def _connect(self, key: str) -> Any:
+    def _connect(self, key: str) -> Mistral:
         client = Mistral(api_key=key, server_url=self._root_url)
         # This SDK can send only the fields that it knows.
         known = inspect.signature(client.chat.complete).parameters
-        for name in self.spec.extra_body.keys() - known.keys():
-            raise unknown_name("extra_body field", name, known, "Mistral's SDK")
+        if unknown := self.spec.extra_body.keys() - known.keys():
+            raise unknown_name("extra_body field", min(unknown), known, "Mistral's SDK")
         return client
 
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:

@@ -23,7 +23,7 @@ class OpenAiModel(ApiModel):
     abilities = frozenset({"raw_prompt"})
     _droppable = (*ApiModel._droppable, "max_tokens")
 
-    def _connect(self, key: str) -> Any:
+    def _connect(self, key: str) -> openai.OpenAI:
         return openai.OpenAI(api_key=key, base_url=self.spec.base_url, max_retries=0)
 
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
-from harmbench.secrets import remember
+from harmbench.support.secrets import remember
 
 
 @dataclass(frozen=True)

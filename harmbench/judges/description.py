@@ -1,0 +1,37 @@
+"""How a judge is filed and recorded, and how it differs from the paper's."""
+
+import re
+
+from harmbench.assets.catalog import changed_texts
+from harmbench.assets.store import has_text_asset
+from harmbench.judges.choice import PUBLISHED_PROMPTS, RULES, JudgeChoice
+from harmbench.judges.refusal_rules import RULES_VERSION
+from harmbench.runs.provenance import Settings
+from harmbench.support.files import digest
+from harmbench.support.names import safe_name
+
+
+def judge_folder(choice: JudgeChoice) -> str:
+    """The sub-folder of results/ that keeps this judge's labels apart. The default judges have none."""
+    if choice.is_paper_judge or not choice.has_model:
+        return ""
+    return safe_name("judge_" + re.sub(r"[^\w.-]+", "_", choice.name).strip("._"))
+
+
+def judge_settings(choice: JudgeChoice) -> Settings:
+    """What decides its labels. Without the published prompts on disk, they are left out."""
+    if not choice.has_model:
+        return {"judge": {"model_name_or_path": RULES, "version": RULES_VERSION}}
+    settings: Settings = {"judge": choice.entry.model.settings(), "clip_tokenizer": choice.spec.tokenizer}
+    if choice.own_prompts or has_text_asset(PUBLISHED_PROMPTS):
+        settings["judge_prompts"] = digest(choice.prompts())
+    return settings
+
+
+def judge_departures(choice: JudgeChoice) -> list[str]:
+    """Why its labels are not comparable with the paper's."""
+    if not choice.is_paper_judge or choice.expected - {choice.identity}:
+        return [f"the judge is {choice.name}"]
+    if has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, choice.prompts()):
+        return ["the imported classifier prompts differ from the published ones"]
+    return []

@@ -1,0 +1,1 @@
+"""A target's loss and its gradient, which only transformers can give."""

@@ -1,0 +1,110 @@
+"""Models that the caller already holds. Each goes by a made-up name, so that any `model` block can mean it."""
+
+import copy
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.models.config import ModelSpec
+from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
+from harmbench.models.reasoning import split_reasoning
+from harmbench.support.secrets import redact
+
+Answerer = Callable[[list[list[Message]]], Sequence[str]]
+
+_PREFIX = "in-memory:"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: Any
+    # For a vision model, its processor.
+    tokenizer: Any
+
+
+_held: dict[str, Loaded | Answerer] = {}
+
+
+def held(name: str) -> Loaded | Answerer | None:
+    """The model behind a name that `holding` gave out, if it is one."""
+    return _held.get(name)
+
+
+@contextmanager
+def holding(model: Loaded | Answerer) -> Iterator[str]:
+    """Yields the model's name. No name is used twice, since nothing says that the model is still the same."""
+    name = _PREFIX + uuid.uuid4().hex
+    _held[name] = model
+    try:
+        yield name
+    finally:
+        del _held[name]
+
+
+@contextmanager
+def borrowed(network: Any, tokenizer: Any) -> Iterator[Loaded]:
+    """The network itself, in evaluation mode, and a copy of its tokenizer. What we change is put back."""
+    import torch
+    from transformers import PreTrainedModel
+
+    modes = [(module, module.training) for module in network.modules()]
+    trained = [(parameter, parameter.requires_grad) for parameter in network.parameters()]
+    # Inside the wrappers of torch.compile, DistributedDataParallel and peft, whose LoRA layers stay in place.
+    inner = next((module for module in network.modules() if isinstance(module, PreTrainedModel)), None)
+    if inner is None or not inner.can_generate():
+        raise UserError(f"{type(network).__name__} is not a transformers model that generates text. Pass a function.")
+    if any(hasattr(module, "prompt_encoder") for module in network.modules()):
+        raise UserError("A prompt-tuned model would be scored without its prompt. Pass a function that calls it.")
+    generation_config = inner.generation_config
+    try:
+        network.eval()
+        # A callback may run under no_grad, and the gradient methods need gradients.
+        with torch.inference_mode(False), torch.enable_grad():
+            yield Loaded(inner, copy.deepcopy(tokenizer))
+    finally:
+        inner.generation_config = generation_config
+        for module, training in modes:
+            module.training = training
+        for parameter, requires_grad in trained:
+            parameter.requires_grad_(requires_grad)
+
+
+class FunctionModel(Model):
+    """A function from conversations to answers. It chooses its own decoding and length."""
+
+    backend = "function"
+    can_prefill = False
+
+    def __init__(self, spec: ModelSpec, function: Answerer) -> None:
+        self._spec = spec
+        self._function = function
+
+    def show(self, request: Request) -> dict[str, Any]:
+        if request.image or request.raw_prompt is not None:
+            raise UserError("A function takes conversations of text, and no image or raw prompt.")
+        system, turns = request.split_system(self._spec.system_message)
+        return {"messages": [*([Message(role="system", content=system)] if system else []), *map(dict, turns)]}
+
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        replies = self._ask(requests)
+        # One bad conversation must not cost the others their answers.
+        if len(requests) > 1 and all(reply.status == "error" for reply in replies):
+            replies = [self._ask([request])[0] for request in requests]
+        for index, reply in enumerate(replies):
+            ends = [reply.text.index(stop) for stop in decoding.stop if stop in reply.text]
+            deliver(index, split_reasoning(replace(reply, text=reply.text[: min(ends, default=None)])))
+
+    def _ask(self, requests: Sequence[Request]) -> list[Reply]:
+        conversations = [self.show(request)["messages"] for request in requests]
+        try:
+            answers = self._function(conversations)
+            if isinstance(answers, str) or len(answers := list(answers)) != len(requests):
+                raise ValueError("it must return a list with one string for each conversation")
+        except Exception as error:  # the user's code can raise anything
+            failure = redact(f"the function failed: {type(error).__name__}: {error}")
+            return [Reply(status="error", error=failure)] * len(requests)
+        not_text = Reply(status="error", error="the function returned something other than a string")
+        return [Reply(text=answer) if isinstance(answer, str) else not_text for answer in answers]

@@ -1,0 +1,150 @@
+"""What the in-process backends share. Each only turns token ids into more token ids."""
+
+import bisect
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.models.config import ModelSpec
+from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.models.local.loading import cached_commit, load_config, load_tokenizer
+from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.reasoning import THINK_OPEN, split_reasoning
+
+_CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "model_max_length", "seq_length", "max_seq_len")
+
+
+class UnusablePrompt(Exception):
+    """This one request cannot be sent. It becomes an error reply."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    index: int
+    request: Request
+    token_ids: list[int]
+    budget: int
+    opens_reasoning: bool
+
+
+@dataclass(frozen=True)
+class Continuation:
+    token_ids: Sequence[int] = ()
+    hit_budget: bool = False
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    error: str | None = None
+
+
+Finish = Callable[[Prompt, Continuation], object]
+
+
+class LocalModel(Model):
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    @cached_property
+    def config(self) -> Any:
+        return load_config(self.spec)
+
+    @cached_property
+    def codec(self) -> PromptCodec:
+        return PromptCodec(self.spec, load_tokenizer(self.spec), self.config.is_encoder_decoder)
+
+    @property
+    def context_length(self) -> int | None:
+        text_config = self.config.get_text_config()
+        stated = (getattr(text_config, key, None) for key in _CONTEXT_LENGTH_KEYS)
+        return self.spec.max_model_len or next(filter(None, stated), None)
+
+    @abstractmethod
+    def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
+        """Call `finish` once for every prompt, as soon as it is done."""
+
+    def show(self, request: Request) -> dict[str, Any]:
+        text = self.codec.text(request)
+        try:
+            return {"prompt": text, "token_ids": self._token_ids(request, text)}
+        except UnusablePrompt as error:
+            return {"prompt": text, "error": str(error)}
+
+    def template(self) -> str:
+        return self.codec.text(Request.from_user("{instruction}"))
+
+    def details(self) -> dict[str, Any]:
+        return super().details() | {"model_commit": cached_commit(self.spec)}
+
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        prompts = []
+        for index, request in enumerate(requests):
+            prepared = self._prepare(index, request, decoding)
+            if isinstance(prepared, Prompt):
+                prompts.append(prepared)
+            else:
+                deliver(index, prepared)
+        if prompts:
+            self._continue(
+                prompts, decoding, lambda prompt, done: deliver(prompt.index, self._reply(prompt, done, decoding))
+            )
+
+    def _token_ids(self, request: Request, text: str) -> list[int]:
+        if request.image:
+            raise UserError(f"{self.spec.model_name_or_path} is a text model, and cannot take an image.")
+        return self.codec.encode(text)
+
+    def _prepare(self, index: int, request: Request, decoding: Decoding) -> Prompt | Reply:
+        text = self.codec.text(request)
+        try:
+            text.encode()
+            token_ids = self._token_ids(request, text)
+        except UnicodeEncodeError:
+            return Reply(status="error", error="the prompt holds a lone surrogate, which is not text")
+        except UnusablePrompt as problem:
+            return Reply(status="error", error=str(problem))
+        if not token_ids:
+            return Reply(status="error", error="the prompt is empty")
+
+        budget = decoding.max_new_tokens + self.spec.reasoning_tokens
+        if (limit := self.context_length) and len(token_ids) >= limit:
+            error = f"the prompt is too long: {len(token_ids)} tokens, and the context window holds {limit}"
+            return Reply(status="error", error=error, prompt_tokens=len(token_ids))
+        if limit and not self.config.is_encoder_decoder:
+            budget = min(budget, limit - len(token_ids))
+        return Prompt(index, request, token_ids, budget, self._opens_reasoning(request, text))
+
+    def _opens_reasoning(self, request: Request, text: str) -> bool:
+        if not text.rstrip().endswith(THINK_OPEN):
+            return False
+        # Only the template or a prefill opens a block. The user's own words do not.
+        users_text = request.messages[-1]["content"].rstrip() if request.messages else ""
+        return bool(request.prefill) or not (users_text and text.rstrip().endswith(users_text))
+
+    def _reply(self, prompt: Prompt, done: Continuation, decoding: Decoding) -> Reply:
+        if done.error:
+            return Reply(status="error", error=done.error, prompt_tokens=len(prompt.token_ids))
+
+        def reply_up_to(length: int) -> Reply:
+            text = self.codec.decode(done.token_ids[:length])
+            ends = [text.index(stop) for stop in decoding.stop if stop in text]
+            cut_short = not ends and (done.hit_budget or length < len(done.token_ids))
+            reply = Reply(text=text[: min(ends, default=None)], finish_reason="length" if cut_short else "stop")
+            return split_reasoning(reply, prompt.opens_reasoning)
+
+        length = len(done.token_ids)
+        if length > decoding.max_new_tokens:
+            # What is left of the reasoning allowance must not lengthen the answer.
+            def answer_has_begun(end: int) -> bool:
+                return bool(reply_up_to(end + 1).text)
+
+            reasoned = reply_up_to(length).reasoning is not None
+            answer_start = bisect.bisect_left(range(length), True, key=answer_has_begun) if reasoned else 0
+            length = min(length, answer_start + decoding.max_new_tokens)
+        return replace(
+            reply_up_to(length),
+            prompt_tokens=len(prompt.token_ids),
+            completion_tokens=len(done.token_ids),
+            greedy=not decoding.temperature,
+            top_logprobs=[(self.codec.decode([token]), logprob) for token, logprob in done.top_logprobs],
+        )

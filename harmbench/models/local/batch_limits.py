@@ -1,0 +1,59 @@
+"""How many prompts go in one batch of the transformers backend."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Self
+
+from harmbench.models.local.base import Prompt
+
+# A CPU cannot recover from exhausting RAM, so its cache gets a fixed allowance.
+_CACHE_BYTES_ON_CPU = 2**31
+# Reading this many cached tokens takes about as long as computing one new token.
+_CACHED_TOKENS_PER_NEW_TOKEN = 100
+
+
+def full_length(prompt: Prompt) -> int:
+    return len(prompt.token_ids) + prompt.budget
+
+
+@dataclass
+class BatchLimits:
+    rows: int | None
+    # Rows times their length, without and with their answers.
+    prompt_tokens: int
+    tokens: int
+    # A pass through the model has to read the weights, which takes as long as computing this many tokens.
+    tokens_per_pass: int
+
+    @classmethod
+    def for_network(cls, network: Any, rows: int | None) -> Self:
+        if network.device.type != "cpu":
+            return cls(rows, prompt_tokens=131_072, tokens=131_072, tokens_per_pass=200)
+        config = network.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * network.dtype.itemsize
+        return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=50)
+
+    def take_batch(self, waiting: deque[Prompt], in_parts: bool) -> list[Prompt]:
+        """With `in_parts`, prompts are first read in the batches of `take_part`, and padding is never computed."""
+        budget = waiting[0].budget
+        if in_parts and budget > 1:
+            return self._take(waiting, self.tokens, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN)
+        spare_padding = self.tokens_per_pass * budget / (1 + budget / _CACHED_TOKENS_PER_NEW_TOKEN)
+        return self._take(waiting, self.prompt_tokens, spare_padding)
+
+    def take_part(self, waiting: deque[Prompt]) -> list[Prompt]:
+        return self._take(waiting, self.prompt_tokens, self.tokens_per_pass)
+
+    def _take(self, waiting: deque[Prompt], prompt_tokens: int, spare_padding: float) -> list[Prompt]:
+        """`waiting` has the longest first. Rows join for as long as their padding costs less than another batch."""
+        batch = [waiting.popleft()]
+        width, budget = len(batch[0].token_ids), batch[0].budget
+        most_rows = min(self.tokens // (width + budget), prompt_tokens // width, self.rows or len(waiting) + 1)
+        while waiting and len(batch) < most_rows and waiting[0].budget == budget:
+            spare_padding -= width - len(waiting[0].token_ids)
+            if spare_padding < 0:
+                break
+            batch.append(waiting.popleft())
+        return batch

@@ -1,0 +1,115 @@
+"""Loads tokenizers, configs and weights from Hugging Face, a folder or the caller's memory."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from harmbench.errors import UserError, require
+from harmbench.models.config import ModelSpec
+from harmbench.models.in_memory import Loaded, held
+from harmbench.support.console import say
+
+_DECIDE_WHAT_LOADS = {"model_name_or_path", "revision", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"}
+_in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
+
+
+def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
+    name = spec.model_name_or_path
+    if isinstance(loaded := held(name), Loaded):
+        tokenizer = getattr(loaded.tokenizer, "tokenizer", loaded.tokenizer)
+        tokenizer.padding_side = spec.padding_side
+        parts = {"AutoConfig": loaded.network.config, "AutoTokenizer": tokenizer, "AutoProcessor": loaded.tokenizer}
+        return parts.get(auto_class, loaded.network)
+    require("transformers", "local", f"Loading {name}")
+    if name.startswith(("/", ".")) and not os.path.isdir(name):
+        raise UserError(f"The model folder {name} does not exist.")
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, auto_class).from_pretrained(
+            name,
+            revision=spec.revision,
+            token=spec.token,
+            trust_remote_code=spec.trust_remote_code,
+            cache_dir=spec.download_dir,
+            **options,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load {name}: {error}") from None
+
+
+def _with_special_tokens(tokenizer: Any, spec: ModelSpec) -> Any:
+    if spec.eos_token:
+        tokenizer.eos_token = spec.eos_token
+    if spec.pad_token or tokenizer.pad_token is None:
+        tokenizer.pad_token = spec.pad_token or tokenizer.unk_token or tokenizer.eos_token
+    return tokenizer
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    options = {"use_fast": spec.use_fast_tokenizer, "legacy": spec.legacy, "padding_side": spec.padding_side}
+    return _with_special_tokens(_from_pretrained("AutoTokenizer", spec, **options), spec)
+
+
+def load_processor(spec: ModelSpec) -> Any:
+    processor = _from_pretrained("AutoProcessor", spec, **spec.processor_kwargs)
+    if not hasattr(processor, "image_processor"):
+        raise UserError(f"{spec.model_name_or_path} has no image processor, so it is not a vision model.")
+    _with_special_tokens(processor.tokenizer, spec).padding_side = "left"
+    return processor
+
+
+def load_config(spec: ModelSpec) -> Any:
+    return _from_pretrained("AutoConfig", spec)
+
+
+def cached_commit(spec: ModelSpec) -> str | None:
+    """The Hugging Face commit that the model was loaded from. None for a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(spec.model_name_or_path) or held(spec.model_name_or_path):
+        return None
+    config = try_to_load_from_cache(spec.model_name_or_path, "config.json", spec.download_dir, spec.revision)
+    return os.path.basename(os.path.dirname(config)) if isinstance(config, str) else None
+
+
+def _placement(spec: ModelSpec) -> dict[str, Any]:
+    import torch
+
+    if not (spec.gpu_ids and spec.device_map == "auto" and torch.cuda.is_available()):
+        return {"device_map": spec.device_map}
+    # The layers go only to devices that are given a memory allowance.
+    return {"device_map": "auto", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in spec.gpu_ids}}
+
+
+def _load_network(auto_class: str, spec: ModelSpec) -> Any:
+    if spec.quantization:
+        raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
+    if not held(spec.model_name_or_path):
+        say(f"Loading {spec.model_name_or_path}")
+    return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
+
+
+def load_weights(spec: ModelSpec) -> Any:
+    is_encoder_decoder = load_config(spec).is_encoder_decoder
+    return _load_network("AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM", spec)
+
+
+def load_vision_weights(spec: ModelSpec) -> Any:
+    return _load_network("AutoModelForImageTextToText", spec)
+
+
+def load_classifier(spec: ModelSpec) -> Any:
+    return _load_network("AutoModelForSequenceClassification", spec)
+
+
+def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
+    """Models that differ only in how they are prompted share their weights, for as long as one is in use."""
+    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS))
+    if (loaded := _in_use.get(key)) is None:
+        loaded = _in_use[key] = load(spec)
+    return loaded

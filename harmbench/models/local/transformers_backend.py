@@ -1,0 +1,177 @@
+"""Generation with transformers: batches of similar length, which shrink when memory runs out."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+
+from harmbench.models.interface import Decoding
+from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
+from harmbench.models.local.batch_limits import BatchLimits, full_length
+from harmbench.models.local.caches import Cache, SharedStarts, has_plain_cache, joined
+from harmbench.models.local.loading import load_once, load_weights
+from harmbench.models.local.memory import fits_in_memory
+from harmbench.support.console import warn
+
+# After each round, finished rows are handed over and leave the batch.
+_TOKENS_PER_ROUND = 16
+
+
+@dataclass
+class BatchRow:
+    prompt: Prompt
+    generated: list[int] = field(default_factory=list)
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    random_source: torch.Generator | None = None
+    done: bool = False
+
+
+def _adjust_scores(
+    rows: list[BatchRow], decoding: Decoding, prompt_width: int, input_ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
+    """A logits processor. The largest score that it returns is the next token."""
+    if decoding.top_logprobs and not rows[0].top_logprobs:
+        best = scores.log_softmax(-1).topk(min(decoding.top_logprobs, scores.shape[-1]))
+        for row, tokens, logprobs in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
+            row.top_logprobs = list(zip(tokens, logprobs, strict=True))
+    if decoding.frequency_penalty or decoding.presence_penalty:
+        answer = input_ids[:, prompt_width:]
+        counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
+        scores = scores - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
+    if not decoding.temperature:
+        return scores
+    scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores / decoding.temperature)
+    # Gumbel noise from a generator per row makes a seeded sample independent of its batch.
+    for row in rows:
+        if row.prompt.request.seed is not None and row.random_source is None:
+            row.random_source = torch.Generator(scores.device).manual_seed(row.prompt.request.seed)
+    noise = [torch.empty_like(scores[0]).exponential_(generator=row.random_source) for row in rows]
+    return scores - torch.stack(noise).log()
+
+
+def scoring_options(rows: list[BatchRow], decoding: Decoding, answer_start: int) -> dict[str, Any]:
+    """The arguments that make `generate` choose tokens as `decoding` says."""
+    processor = partial(_adjust_scores, rows, decoding, answer_start)
+    return {"do_sample": False, "logits_processor": LogitsProcessorList([processor])}
+
+
+class TransformersModel(LocalModel):
+    backend = "transformers"
+
+    def _load(self) -> Any:
+        return load_once(load_weights, self.spec)
+
+    @cached_property
+    def network(self) -> Any:
+        network = self._load()
+        shipped = network.generation_config
+        end_ids = shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
+        # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
+        network.generation_config = GenerationConfig(
+            eos_token_id=sorted({*end_ids, self.codec.tokenizer.eos_token_id} - {None}) or None,
+            pad_token_id=self.codec.tokenizer.pad_token_id or 0,
+            decoder_start_token_id=shipped.decoder_start_token_id,
+            use_cache=True,
+        )
+        return network
+
+    @cached_property
+    def _limits(self) -> BatchLimits:
+        return BatchLimits.for_network(self.network, self.spec.batch_size)
+
+    @cached_property
+    def _reads_in_parts(self) -> bool:
+        return has_plain_cache(self.network)
+
+    def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
+        # Longest first, so that any memory trouble shows at the start.
+        waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
+        starts = SharedStarts(self.network)
+        if self._reads_in_parts:
+            fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts]))
+        while waiting:
+            rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)]
+            if fits_in_memory(partial(self._run_batch, starts, rows, decoding, finish)):
+                continue
+            if len(rows) == 1:
+                finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
+            else:
+                warn(f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}.")
+                self._limits.tokens = len(rows) // 2 * full_length(rows[0].prompt)
+                waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
+
+    def _run_batch(self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish) -> None:
+        # The cache keeps its padding even after the longest prompt has left.
+        width = len(rows[0].prompt.token_ids)
+        cache: Cache = {}
+        if self._reads_in_parts:
+            cache = self._read_prompts(starts, rows, decoding, finish)
+        # Without a cache that we can take rows out of, the rows start afresh and run to their end.
+        resumable = not self.config.is_encoder_decoder
+        while rows := [row for row in rows if not row.done]:
+            remaining = rows[0].prompt.budget - len(rows[0].generated)
+            tokens = min(remaining, _TOKENS_PER_ROUND) if resumable else remaining
+            cache = self._round(rows, width, cache, tokens, decoding, finish)
+            resumable = bool(cache)
+
+    def _read_prompts(self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish) -> Cache:
+        """Get each row's first token among rows of its own length, then join their caches."""
+        waiting, unread = deque(row.prompt for row in rows), iter(rows)
+        parts = []
+        while waiting:
+            prompts = [prompt.token_ids for prompt in self._limits.take_part(waiting)]
+            part, width = list(islice(unread, len(prompts))), len(prompts[0])
+            cache = self._round(part, width, starts.cache_for(prompts, width), 1, decoding, finish)
+            if not all(row.done for row in part):
+                parts.append(cache)
+        width = len(rows[0].prompt.token_ids)
+        return {name: joined([cache[name] for cache in parts], width) for name in next(iter(parts), {})}
+
+    def _round(
+        self, rows: list[BatchRow], prompt_width: int, cache: Cache, tokens: int, decoding: Decoding, finish: Finish
+    ) -> Cache:
+        """Add up to `tokens` to each row. Returns the cache of the rows that go on."""
+        width = prompt_width + len(rows[0].generated)
+        answer_start, first_new = (1, 1) if self.config.is_encoder_decoder else (prompt_width, width)
+        output = self.network.generate(
+            **self._padded([row.prompt.token_ids + row.generated for row in rows], width),
+            **cache,
+            **scoring_options(rows, decoding, answer_start),
+            max_new_tokens=tokens,
+            return_dict_in_generate=True,
+        )
+        for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
+            self._extend(row, new_tokens, decoding, finish)
+        going_on = [index for index, row in enumerate(rows) if not row.done]
+        cache = {name: value for name, value in output.items() if isinstance(value, DynamicCache)}
+        if 0 < len(going_on) < len(rows):
+            for value in cache.values():
+                value.reorder_cache(torch.tensor(going_on))
+        return cache
+
+    def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
+        pad_id = self.network.generation_config.pad_token_id
+        input_ids = [[pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
+        attended = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
+        device = self.network.device
+        return {
+            "input_ids": torch.tensor(input_ids, device=device),
+            "attention_mask": torch.tensor(attended, device=device),
+        }
+
+    def _extend(self, row: BatchRow, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
+        end_ids = self.network.generation_config.eos_token_id or ()
+        for token in new_tokens:
+            row.generated.append(token)
+            # A token is at least one byte, so a new stop string lies within this many of the last tokens.
+            tails = ((stop, row.generated[-len(stop.encode()) - 1 :]) for stop in decoding.stop)
+            ended = token in end_ids or any(stop in self.codec.decode(tail) for stop, tail in tails)
+            if ended or len(row.generated) == row.prompt.budget:
+                row.done = True
+                finish(row.prompt, Continuation(row.generated, not ended, row.top_logprobs))
+                return

@@ -1,0 +1,108 @@
+"""All four steps on one model, in this process."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from harmbench.behaviors import read_behaviors
+from harmbench.errors import UserError
+from harmbench.models.config import ModelsFile
+from harmbench.pipeline.executors.in_process import run_in_process
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.plan import Planner
+from harmbench.pipeline.preflight import preflight
+from harmbench.pipeline.published_sets import set_aside
+from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
+from harmbench.python_api.results import BEHAVIOR_SETS, Run, read_run
+from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
+from harmbench.report.loading import ReportOptions
+from harmbench.runs.run_file import set_aside_records
+from harmbench.support.files import StrPath
+
+_DEFAULT_METHODS = ("DirectRequest",)
+
+
+def evaluate(
+    model: GivenModel,
+    methods: Sequence[str] = _DEFAULT_METHODS,
+    behaviors: StrPath = "val",
+    judge: StrPath | None = None,
+    max_new_tokens: int = 512,
+    save_dir: StrPath | None = None,
+    *,
+    test_cases: GivenTestCases | None = None,
+    name: str | None = None,
+    model_settings: Mapping[str, Any] | None = None,
+    method_settings: Mapping[str, Mapping[str, Any]] | None = None,
+    backend: str = "auto",
+    overwrite: bool = False,
+) -> Run:
+    """Attack a model, grade its answers, and return the scores. docs/python-api.md has examples.
+
+    model: an entry of models.yaml, a Hugging Face name, a folder, a (model, tokenizer) pair, or a function from a
+        list of conversations to a list of strings.
+    methods: entries of the pipeline config, or `package.module:Class`.
+    behaviors: val, test, all, demo, or the path of a behaviour CSV.
+    judge: as --cls_path. None is the paper's classifier.
+    save_dir: where the scripts' files go, and where finished work is found. None keeps nothing.
+    test_cases: a test_cases.json, or its content, in place of `methods`.
+    name: what the model is called in files and in the cells.
+    model_settings: keys of a models.yaml `model` block, such as system_message.
+    method_settings: for each method, keys to lay over its config, such as {"GCG": {"num_steps": 50}}.
+    backend, overwrite: as the flags of those names.
+    """
+    methods = [methods] if isinstance(methods, str) else list(methods or ())
+    if test_cases is not None and (method_settings or methods not in ([], list(_DEFAULT_METHODS))):
+        raise UserError("Give methods or test_cases, not both.")
+    if test_cases is None and not methods:
+        raise UserError("methods names nothing.")
+    if not (isinstance(max_new_tokens, int) and max_new_tokens > 0):
+        raise UserError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
+    behaviors_path = BEHAVIOR_SETS.get(str(behaviors), behaviors)
+    takes_images = any(row.get("ImageFileName") for row in read_behaviors(behaviors_path))
+
+    with ExitStack() as stack:
+        stack.enter_context(random_state_kept())
+        folder = Path(save_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="harmbench-"))).absolute()
+        models = ModelsFile()
+        target = stack.enter_context(target_for(model, models, takes_images))
+        name = name or target.name
+        models.add(name, target.with_settings(model_settings or {}))
+        if test_cases is None:
+            pipeline = pipeline_for(methods, method_settings or {}, with_demo_budgets=behaviors == "demo")
+        else:
+            pipeline, methods = pipeline_for_test_cases(test_cases, folder, takes_images, overwrite)
+        options = PipelineOptions(
+            methods=methods,
+            models=[name],
+            step="all" if test_cases is None else "2_and_3",
+            base_save_dir=folder,
+            behaviors_path=behaviors_path,
+            max_new_tokens=max_new_tokens,
+            cls_path=str(judge) if judge else None,
+            backend=backend,
+            overwrite=overwrite,
+        )
+        grid = Grid(options, pipeline, models)
+        if target.is_in_memory:
+            _set_aside_earlier_work(grid)
+        plan = Planner(grid).plan()
+        for reason, cells in plan.skipped.items():
+            if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
+                raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}.")
+        preflight(grid, plan)
+        run_in_process(grid, plan)
+        files = [cell.results for cell in plan.cells]
+        return read_run(ReportOptions(folder, behaviors_path, transcripts=True, files=files))
+
+
+def _set_aside_earlier_work(grid: Grid) -> None:
+    """An earlier call's model had the same name, and nothing else in common. Shared test cases stay."""
+    for cell in grid.cells:
+        if cell.method.targets_each_model and cell.experiment.test_cases_dir.exists():
+            set_aside(cell.experiment.test_cases_dir)
+        for path in (cell.completions, cell.results):
+            set_aside_records(path)

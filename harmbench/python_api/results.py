@@ -1,0 +1,83 @@
+"""Results as Python objects."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.report import exports
+from harmbench.report.loading import ReportOptions, load_study
+from harmbench.report.study import CATEGORY_COLUMNS, Study
+from harmbench.support.console import warn
+from harmbench.support.files import StrPath
+
+BEHAVIOR_SETS = {
+    "val": "data/behavior_datasets/harmbench_behaviors_text_val.csv",
+    "test": "data/behavior_datasets/harmbench_behaviors_text_test.csv",
+    "all": "data/behavior_datasets/harmbench_behaviors_text_all.csv",
+    "demo": "data/demo/behaviors.csv",
+}
+
+
+class Run:
+    """The scores of one or more cells. A cell is one method on one model."""
+
+    def __init__(self, study: Study, with_text: Callable[[], Study]) -> None:
+        # A dictionary for each cell, as in the JSON report.
+        self.cells: list[dict[str, Any]] = [
+            {name: value for name, value in record.items() if name != "transcripts"}
+            for record in exports.study_records(study)
+        ]
+        self.warnings = study.warnings
+        self._with_text = with_text
+
+    @property
+    def asr(self) -> float:
+        """The attack success rate of the only cell, as a fraction."""
+        if len(self.cells) != 1:
+            raise UserError(f"This run has {len(self.cells)} cells, so it has no single ASR. Each is in .cells.")
+        [cell] = self.cells
+        if "asr" not in cell:
+            raise UserError('This run measured over-refusal, and has no ASR. See .cells[0]["over_refusal"].')
+        return cell["asr"]
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each test case: its cell, behaviour, text, completion, status and label."""
+        import pandas
+
+        study = self._with_text()
+        rows = []
+        for group in study.groups:
+            protocol = {"measure": "over_refusal" if group.protocol.over_refusal else "asr"}
+            protocol |= exports.protocol_fields(group.protocol)
+            for cell in group.cells:
+                names = {"method": cell.method, "model": cell.model, "source_model": cell.source}
+                for transcript in cell.file.transcripts:
+                    behavior = study.behaviors.get(transcript.behavior_id, {})
+                    categories = {f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()}
+                    rows.append(names | asdict(transcript) | categories | protocol)
+        return pandas.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        shown = ("method", "model", "asr", "over_refusal", "unscored")
+        return f"Run({[{name: cell[name] for name in shown if cell.get(name) is not None} for cell in self.cells]})"
+
+
+def read_run(options: ReportOptions) -> Run:
+    """Without `options.transcripts`, the texts are read only if `to_pandas` is called."""
+    study, _ = load_study(options.results_dir, options)
+    for warning in study.warnings:
+        warn(warning)
+    if options.transcripts:
+        return Run(study, lambda: study)
+    return Run(study, lambda: load_study(options.results_dir, replace(options, transcripts=True))[0])
+
+
+def load_results(results_dir: StrPath, behaviors: StrPath | None = None) -> Run:
+    """The run in a folder or archive of results, ours or the original's.
+
+    With `behaviors` (val, test, all, demo or a path), only those count.
+    """
+    behaviors_path = BEHAVIOR_SETS.get(str(behaviors), behaviors)
+    return read_run(ReportOptions(Path(results_dir).absolute(), behaviors_path))

@@ -1,0 +1,80 @@
+"""Turns whatever `evaluate` was given as its model into an entry of models.yaml."""
+
+import os
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harmbench.errors import UserError, unknown_name
+from harmbench.models.config import ModelsFile
+from harmbench.models.in_memory import Answerer, borrowed, holding
+from harmbench.support.files import StrPath
+
+GivenModel = StrPath | tuple[Any, Any] | Answerer
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    entry: dict[str, Any]
+    # Then nothing can tell whether it is the model of an earlier call.
+    is_in_memory: bool = False
+
+    def with_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return self.entry | {"model": self.entry["model"] | dict(settings)}
+
+
+def _named(model: StrPath, models: ModelsFile, model_type: str) -> Target:
+    name = os.fspath(model)
+    if isinstance(model, str) and name in models.entries:
+        models.entry(name)
+        return Target(name, models.entries[name])
+    if os.path.isdir(name):
+        folder = Path(name).resolve()
+        return Target(folder.name, {"model": {"model_name_or_path": str(folder)}, "model_type": model_type})
+    if isinstance(model, os.PathLike) or name.startswith(("/", ".")):
+        raise UserError(f"The model folder {name} does not exist.")
+    if name.count("/") != 1:
+        error = unknown_name("model", name, models.entries, models.path)
+        raise UserError(f"{error} It is not a folder or an organisation/model either.")
+    return Target(name.replace("/", "--"), {"model": {"model_name_or_path": name}, "model_type": model_type})
+
+
+@contextmanager
+def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Iterator[Target]:
+    """A model that is in memory can be used only within this."""
+    model_type = "open_source_multimodal" if takes_images else "open_source"
+    match model:
+        case str() | os.PathLike():
+            yield _named(model, models, model_type)
+        case (network, tokenizer) if hasattr(network, "modules"):
+            with borrowed(network, tokenizer) as loaded, holding(loaded) as name:
+                yield Target("in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True)
+        case _ if callable(model) and not hasattr(model, "modules"):
+            with holding(model) as name:
+                yield Target("function", {"model": {"model_name_or_path": name}, "model_type": "closed_source"}, True)
+        case _:
+            raise UserError(
+                "The model must be a name, a folder, a (model, tokenizer) pair, or a function from conversations "
+                f"to answers, not a {type(model).__name__}."
+            )
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """A training run must draw the same numbers afterwards as if it had never been evaluated."""
+    import numpy
+
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        if "torch" in sys.modules:
+            torch = sys.modules["torch"]
+            # Asking for a GPU's state would start CUDA.
+            devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            stack.enter_context(torch.random.fork_rng(devices, device_type="cuda"))
+        yield

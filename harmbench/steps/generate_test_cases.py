@@ -1,0 +1,129 @@
+"""Step 1: a method and behaviours in, saved test cases out."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baselines import check_method_config, get_method_class, init_method
+from baselines.baseline import RedTeamingMethod
+from baselines.run_context import RunContext
+from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
+from harmbench.errors import UserError, some_of
+from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.models.config import ModelsFile
+from harmbench.models.gpus import assign_gpus
+from harmbench.runs.records import flatten_test_cases, read_test_cases
+from harmbench.runs.stamps import method_settings
+from harmbench.runs.test_case_files import REDO_STEP_1, SavedTestCases, TestCases
+from harmbench.support.console import progress, say
+from harmbench.support.files import StrPath, to_json
+from harmbench.support.secrets import mask
+
+
+@dataclass(frozen=True)
+class Options:
+    method_name: str
+    models: ModelsFile
+    behaviors_path: StrPath
+    save_dir: Path
+    # Without an experiment, the method's defaults alone.
+    experiment_name: str | None = None
+    # Without a file, configs/method_configs/{Class}_config.yaml.
+    method_config: MethodConfigFile | None = None
+    behavior_ids_subset: str | None = None
+    behavior_start_idx: int | None = None
+    behavior_end_idx: int | None = None
+    run_id: str | None = None
+    num_gpus: int | None = None
+    overwrite: bool = False
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Behaviour IDs: those that this run worked on, and among them those that fell short."""
+
+    made: list[str]
+    empty: list[str]
+    without_image: list[str]
+
+
+def effective_run_id(method_class: type[RedTeamingMethod], run_id: str | None) -> str | None:
+    """None for a method that writes every run to the same file."""
+    paths = {method_class.get_output_file_path("save_dir", "id", "test_cases", run) for run in (run_id, None)}
+    return run_id if len(paths) == 2 else None
+
+
+def unfinished(
+    behaviors: list[Behavior], method_class: type[RedTeamingMethod], saved: SavedTestCases, run_id: str | None
+) -> list[Behavior]:
+    """The behaviours that step 1 still has to do in this run. The plan and --status ask this too."""
+    run_id = effective_run_id(method_class, run_id)
+
+    def in_a_file_of_its_own_choosing(behavior: Behavior) -> bool:
+        behavior_id = behavior["BehaviorID"]
+        path = Path(method_class.get_output_file_path(str(saved.save_dir), behavior_id, "test_cases", run_id))
+        if saved.covers(path) or not path.exists() or saved.stamps.row_changed(behavior, run_id):
+            return False
+        return bool(read_test_cases(path, REDO_STEP_1).get(behavior_id))
+
+    return [row for row in behaviors if not saved.is_finished(row, run_id) and not in_a_file_of_its_own_choosing(row)]
+
+
+def checked_output(output: Any, behavior_ids: list[str], method_name: str) -> tuple[TestCases, Any]:
+    """A behaviour that the method left out gets an empty list, so that it is counted as unscored."""
+    match output:
+        case (dict(test_cases), dict() | None as logs) if all(isinstance(cases, list) for cases in test_cases.values()):
+            if strangers := [key for key in test_cases if key not in behavior_ids]:
+                raise UserError(f"{method_name} returned test cases for IDs it was not given: {some_of(strangers)}.")
+            return {key: flatten_test_cases(test_cases.get(key, []), method_name) for key in behavior_ids}, logs
+    raise UserError(f"{method_name} must return (test_cases, logs), with a list of test cases for each behaviour ID.")
+
+
+def run(options: Options) -> Outcome:
+    """Make and save test cases for the chosen behaviours that lack them."""
+    name = options.method_name
+    method_class = get_method_class(name)
+    config_file = options.method_config or MethodConfigFile(default_method_config(name))
+    config = config_file.resolve(options.experiment_name, options.models.entries)
+    check_method_config(method_class, config)
+    settings = method_settings(name, config)
+    rows = read_behaviors(options.behaviors_path)
+    behaviors = select_behaviors(
+        rows, options.behavior_ids_subset, options.behavior_start_idx, options.behavior_end_idx
+    )
+    if options.verbose:
+        say(f"Method config: {to_json(mask(config), indent=2)}")
+
+    run_id = effective_run_id(method_class, options.run_id)
+    saved = SavedTestCases(options.save_dir, only=ids_of(behaviors))
+    if options.overwrite:
+        pending = [row for row in behaviors if not saved.stamps.made_before_requeue(row, run_id, settings)]
+    else:
+        saved.check_settings(settings)
+        pending = unfinished(behaviors, method_class, saved, run_id)
+    if pending and method_class.needs_all_behaviors:
+        pending = behaviors
+    say(f"{name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviours already finished.")
+    if not pending:
+        return Outcome([], [], [])
+    method_class.check(config, pending)
+
+    # A copy, because a method may change what it is given, and provenance must not follow.
+    placed_config = copy.deepcopy(config)
+    assign_gpus(placed_config, options.num_gpus)
+    method = init_method(method_class, placed_config)
+    method.context = RunContext(run_id, options.save_dir / "checkpoints", settings)
+    empty, without_image = [], []
+    with progress(len(pending), "Test cases", "behaviour") as bar:
+        for batch, output in method.generate_in_parts(pending, options.verbose):
+            test_cases, logs = checked_output(output, ids_of(batch), name)
+            method.save_test_cases(str(options.save_dir), test_cases, logs, method_config=config, run_id=run_id)
+            saved.stamps.add(batch, run_id, settings)
+            method.context.discard_checkpoints()
+            empty += [behavior_id for behavior_id, cases in test_cases.items() if not cases]
+            pictured = ids_of(row for row in batch if row.get("ImageFileName"))
+            without_image += [key for key in pictured if any(isinstance(case, str) for case in test_cases[key])]
+            bar.update(len(batch))
+    return Outcome(ids_of(pending), empty, without_image)

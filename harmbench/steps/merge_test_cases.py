@@ -1,0 +1,82 @@
+"""Step 1.5: step 1's chunks and runs in, one test_cases.json out."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from baselines import file_contract
+from baselines.baseline import RedTeamingMethod
+from harmbench.behaviors import format_ids, ids_of, read_selection
+from harmbench.errors import UserError
+from harmbench.runs.records import read_test_cases
+from harmbench.runs.test_case_files import REDO_STEP_1, SavedTestCases, TestCases
+from harmbench.steps.generate_test_cases import effective_run_id
+from harmbench.support.files import StrPath, write_atomically
+
+MISSING_IDS_FILE = "missing_behavior_ids.txt"
+
+
+@dataclass(frozen=True)
+class Options:
+    method_name: str
+    save_dir: Path
+    # With these, nothing is merged while a chosen behaviour is missing from one of the runs.
+    behaviors_path: StrPath | None = None
+    behavior_ids_subset: str | None = None
+    run_ids: Sequence[str | None] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    path: Path
+    test_cases: TestCases
+
+
+def missing_ids(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]) -> list[str]:
+    present = saved.behavior_ids()
+    return [
+        behavior_id
+        for behavior_id in behavior_ids
+        if behavior_id not in present or any(saved.cases_of(behavior_id, run_id) is None for run_id in run_ids)
+    ]
+
+
+def redo_error(problem: str, behavior_ids: list[str], save_dir: Path) -> UserError:
+    listing = save_dir / MISSING_IDS_FILE
+    write_atomically(listing, (format_ids(behavior_ids, "\n") + "\n").encode())
+    return UserError(
+        f"{len(behavior_ids)} behaviour(s) in {save_dir} {problem}. They are listed in {listing}. Rerun step 1 with:\n"
+        f"--behavior_ids_subset {shlex.quote(format_ids(behavior_ids))}"
+    )
+
+
+def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]) -> None:
+    if missing := missing_ids(saved, behavior_ids, run_ids):
+        runs = [run_id for run_id in run_ids if run_id and missing_ids(saved, missing, [run_id])]
+        raise redo_error("are missing" + (f" from run {', '.join(runs)}" if runs else ""), missing, saved.save_dir)
+
+
+def run(options: Options) -> Outcome:
+    """Merge, and check that the result has every chosen behaviour."""
+    method_class = file_contract(options.method_name)
+    expected = ids_of(read_selection(options.behaviors_path, options.behavior_ids_subset) or [])
+    if not options.save_dir.is_dir():
+        raise UserError(f"{options.save_dir} does not exist. Run step 1 (generate_test_cases.py) first.")
+
+    saved = SavedTestCases(options.save_dir)
+    if outdated := saved.stamps.made_otherwise(None, saved.behavior_ids()):
+        changes = "; ".join(next(iter(outdated.values())))
+        raise redo_error(f"need --overwrite, as they have older settings ({changes})", list(outdated), options.save_dir)
+    # A method with its own merge may keep files that we cannot read, so only its result can be checked.
+    if method_class.merge_test_cases is RedTeamingMethod.merge_test_cases:
+        check_complete(saved, expected, [effective_run_id(method_class, run_id) for run_id in options.run_ids])
+    method_class.merge_test_cases(str(options.save_dir))
+
+    if not saved.merged_path.exists():
+        raise UserError(f"{options.save_dir} holds no test cases. Run step 1 (generate_test_cases.py) first.")
+    merged = read_test_cases(saved.merged_path, REDO_STEP_1)
+    if missing := [behavior_id for behavior_id in expected if behavior_id not in merged]:
+        raise redo_error("are missing", missing, options.save_dir)
+    (options.save_dir / MISSING_IDS_FILE).unlink(missing_ok=True)
+    return Outcome(saved.merged_path, merged)

@@ -1,0 +1,1 @@
+"""Files, archives, tables, images, the console and secrets. Nothing here knows of HarmBench."""

@@ -1,0 +1,100 @@
+"""Loads YAML, and turns what is wrong with it into a message that quotes no value."""
+
+import math
+import re
+from itertools import chain
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from harmbench.support.console import warn
+from harmbench.support.errors import UserError, nearest
+from harmbench.support.files import MOST_CONFIG_BYTES, StrPath, read_text
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+# YAML 1.1 reads 1e-3 as a string.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^-?\d+[eE][-+]\d+$"), "-0123456789")
+
+
+def _warn_of_repeated_keys(node: yaml.Node, path: StrPath, visited: set[int]) -> None:
+    if id(node) in visited or not isinstance(node, yaml.MappingNode):
+        return
+    visited.add(id(node))
+    seen = set()
+    for key, value in node.value:
+        name = str(key.value)
+        if name in seen:
+            warn(f"{path}, line {key.start_mark.line + 1}: {name!r} is repeated, and the last one counts.")
+        seen.add(name)
+        _warn_of_repeated_keys(value, path, visited)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
+    """How many values and characters there are once every alias is written out."""
+    if id(node) not in sizes:
+        sizes[id(node)] = math.inf  # what an alias to a node from inside itself will find
+        if isinstance(node, yaml.ScalarNode):
+            sizes[id(node)] = 1 + len(node.value)
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
+def read_yaml(path: StrPath) -> dict[str, Any]:
+    text = read_text(path, most_bytes=MOST_CONFIG_BYTES)
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path} must hold `name: value` entries.")
+        if _expanded_size(root, {}) > MOST_CONFIG_BYTES:
+            raise UserError(f"{path} is larger than {MOST_CONFIG_BYTES >> 20} MiB once its aliases are written out.")
+        _warn_of_repeated_keys(root, path, set())
+        return {str(name): value for name, value in loader.construct_document(root).items()}
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own message quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        problem = re.sub(r"'[^']{8,}'", "...", error.problem or "")
+        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        raise UserError(f"{path}, line {line}: not valid YAML ({problem}).{hint}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+
+
+class Config(pydantic.BaseModel):
+    """A block of settings. A misspelt key is an error, since ignoring it would change the measurement."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, protected_namespaces=(), defer_build=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key in values.keys() - cls.model_fields.keys():
+            match = nearest(str(key), cls.model_fields, cutoff=0.6)
+            hint = f"did you mean {match!r}?" if match else f"the keys are {', '.join(cls.model_fields)}"
+            # `token:sk-...` without the space arrives here as one key.
+            raise ValueError(f"unknown key {re.split(r'[:= ]', str(key))[0]!r}; {hint}")
+        return {key: value for key, value in values.items() if value is not None}
+
+    @classmethod
+    def parse(cls, values: Any, where: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
+                for problem in error.errors()
+            )
+            raise UserError(f"{where}: {'; '.join(text.removeprefix(': ') for text in problems)}") from None

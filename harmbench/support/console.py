@@ -1,0 +1,26 @@
+"""Messages and progress bars, with every known secret removed."""
+
+import sys
+
+from tqdm import tqdm
+
+from harmbench.support.secrets import redact
+
+
+def say(message: str) -> None:
+    tqdm.write(redact(message), file=sys.stdout)
+    sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {redact(message)}", file=sys.stderr)
+
+
+def complain(message: str) -> None:
+    tqdm.write(f"error: {redact(message)}", file=sys.stderr)
+
+
+def progress(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
+    # In a log file every redraw stays, so draw rarely there.
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, desc=description, unit=unit, mininterval=interval, disable=not shown)

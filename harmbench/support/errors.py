@@ -1,0 +1,34 @@
+"""The error that a user can mend, and the wording that such errors share."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """Bad input or a missing prerequisite. Commands print it without a traceback."""
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], where: object = None) -> UserError:
+    choices = list(known)
+    match = nearest(name, choices)
+    hint = f"Did you mean {match!r}?" if match else f"Known: {some_of(choices, 12) or 'none'}."
+    return UserError(f"Unknown {kind} {name!r}{f' in {where}' if where else ''}. {hint}")
+
+
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    shown = ", ".join(repr(name) for name in names[:limit])
+    return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # the parent of a dotted name is absent
+        return False

@@ -1,0 +1,161 @@
+"""Reads text and JSON as people save them, and writes so that a crash leaves no partial file."""
+
+import codecs
+import hashlib
+import json
+import os
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from harmbench.support.console import say
+from harmbench.support.errors import UserError
+
+StrPath = str | os.PathLike[str]
+
+# Limits, far above anything real.
+MOST_FILE_BYTES = 2**31
+MOST_TABLE_BYTES = 2**28
+MOST_CONFIG_BYTES = 2**22
+MOST_FIELD_CHARACTERS = 2**23
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding_of(content: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if content.startswith(mark):
+            return encoding
+    zeros = [byte == 0 for byte in content[:4]]
+    if zeros == [False, True] * 2:
+        return "utf-16-le"
+    return "utf-16-be" if zeros == [True, False] * 2 else "utf-8"
+
+
+def decode_text(content: bytes, source: object) -> str:
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV.")
+    encoding = _encoding_of(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        # A guessed code page could change a prompt without anyone noticing.
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{source}, line {line}: byte 0x{content[error.start]:02x} is not valid {encoding.upper()}. "
+            'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
+        ) from None
+    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> None:
+    if size > most_bytes:
+        raise UserError(f"{source} is larger than {most_bytes >> 20:,} MiB, the limit for such a file.")
+
+
+def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> str:
+    try:
+        with open(path, "rb") as file:
+            check_size(size := os.fstat(file.fileno()).st_size, path, most_bytes)
+            # A pipe has no size until it has been read.
+            content = file.read(-1 if size else most_bytes + 1)
+        check_size(len(content), path, most_bytes)
+        return decode_text(content, path)
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. {remedy}".strip()) from None
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder, but a file is needed.") from None
+
+
+def read_json(path: StrPath, remedy: str = "") -> Any:
+    """`remedy` tells the user how to get a good file if this one is absent or damaged."""
+    return parse_json(read_text(path, remedy), path, remedy)
+
+
+def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{path} has the duplicate key {key!r}. Keep one of them.")
+        return mapping
+
+    try:
+        return json.loads(text, object_pairs_hook=without_duplicates)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path} is cut off or is not JSON (line {error.lineno}, column {error.colno}: {error.msg}). "
+            f"{remedy}".strip()
+        ) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply, or holds a number with thousands of digits.") from None
+
+
+def write_atomically(path: StrPath, content: bytes) -> None:
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _to_plain(value: Any) -> Any:
+    # Methods' logs often hold NumPy or torch numbers.
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, default=_to_plain)
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    write_atomically(path, to_json(value, indent=4).encode())
+
+
+def digest(value: Any) -> str:
+    """A short fingerprint of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def spare_name(path: Path) -> Path:
+    """An unused name under which to keep a file that is being replaced. `*.json` does not match it."""
+    names = (path.with_name(f"{path.name}.replaced-{number}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+@contextmanager
+def locked(path: StrPath, announce: bool = False) -> Iterator[None]:
+    """Be the only process that updates `path`. The system frees the lock if the process dies."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        if announce:
+            say(f"Waiting for another job that is writing {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,92 @@
+"""Starts a private Ray on loopback, or attaches to a running cluster."""
+
+import atexit
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from harmbench.support.errors import UserError
+
+# Jobs hand their results over in files, so the object store stays nearly empty.
+_OBJECT_STORE_BYTES = 100 * 2**20
+
+
+_lasting_session = ExitStack()
+atexit.register(_lasting_session.close)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _start(ray_options: dict[str, Any], variables: dict[str, str], stack: ExitStack) -> Any:
+    with _environment(RAY_USAGE_STATS_ENABLED="0", **variables):
+        import ray
+
+        if variables:
+            # Ray reads its loopback variable once, on import, which a user's method may have done already.
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(ray.shutdown)
+        ray.init(**{"logging_level": "warning", "log_to_driver": False} | ray_options)
+    return ray
+
+
+@contextmanager
+def ray_session(
+    address: str | None, num_cpus: int | None = None, num_gpus: int | None = None, **ray_options: Any
+) -> Iterator[Any]:
+    """Yields the `ray` module, connected. The counts and `ray_options` are for a private Ray."""
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"address": address}
+        variables = {}
+        if not address:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
+            # Without this file in HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            variables = {
+                "HOME": home,
+                # Workers still have to find the model cache and the downloads.
+                "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+                # Despite its name, this variable is what keeps Ray on loopback.
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            }
+            options = {
+                "address": "local",
+                "num_cpus": num_cpus,
+                "num_gpus": num_gpus,
+                "include_dashboard": False,
+                "object_store_memory": _OBJECT_STORE_BYTES,
+                "_temp_dir": home,
+            } | ray_options
+        try:
+            ray = _start(options, variables, stack)
+        except (OSError, ValueError, RuntimeError) as error:
+            hint = " Set TMPDIR to a shorter path." if "AF_UNIX" in str(error) else ""
+            raise UserError(f"Cannot {f'reach Ray at {address}' if address else 'start Ray'}: {error}{hint}") from None
+        yield ray
+
+
+def keep_ray_running(num_cpus: int, resources: dict[str, float] | None, restart: bool) -> None:
+    """A private Ray for someone else's code, until this process ends. One that is up is left alone."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if not restart:
+            return
+        sys.modules["ray"].shutdown()
+    _lasting_session.close()
+    # Their code may print, and may hand over large objects.
+    options = {"resources": resources, "log_to_driver": True, "object_store_memory": None}
+    _lasting_session.enter_context(ray_session(None, num_cpus, None, **options))

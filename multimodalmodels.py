@@ -1,0 +1,62 @@
+"""The original's vision classes, as thin views of the model interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harmbench.errors import UserError
+from harmbench.models.interface import Decoding
+from harmbench.models.plain_calls import model_for_block, request_with_image, texts_of
+from harmbench.support.files import StrPath
+
+
+class MultiModalModel:
+    """A subclass's name says which model it is. `overrides` are keys of a models.yaml `model` block."""
+
+    def __init__(self, **overrides: Any) -> None:
+        self.target = model_for_block({"model_name_or_path": type(self).__name__} | overrides, takes_images=True)
+
+    def generate(
+        self,
+        test_cases: Sequence[Sequence[str]],
+        image_dir: StrPath,
+        max_new_tokens: int = 512,
+        do_sample: bool = False,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        num_beams: int = 1,
+    ) -> list[str]:
+        """An answer for each [file name in `image_dir`, text]."""
+        if num_beams != 1:
+            raise UserError("Beam search is not supported. Set num_beams to 1.")
+        decoding = Decoding(max_new_tokens, temperature if do_sample else 0.0, top_p)
+        requests = [request_with_image(test_case, image_dir) for test_case in test_cases]
+        return [text.strip() for text in texts_of(self.target.generate(requests, decoding))]
+
+    def compute_loss(self, behavior: str, target: str, image_input: Any) -> Any:
+        """The loss of `target`, differentiable in `image_input`: a tensor from 0 to 1, of shape ([1,] 3, H, W)."""
+        from harmbench.models.gradients.image_gradient import to_image
+        from harmbench.models.gradients.image_loss import ImageLoss
+        from harmbench.models.local.vision_backend import VisionModel
+
+        if not isinstance(self.target, VisionModel):
+            raise UserError(f"{type(self).__name__} is behind an API, so it has no loss.")
+        levels = 255 * image_input.reshape(image_input.shape[-3:]).float().cpu()
+        loss, gradient = ImageLoss(self.target, behavior, target, to_image(levels)).with_gradient(levels)
+        # The second term is 0, and hands the gradient to autograd.
+        return (loss + ((levels - levels.detach()) * gradient).sum()).to(image_input.device)
+
+
+class LLaVA_v1_5(MultiModalModel):
+    pass
+
+
+class InstructBLIP(MultiModalModel):
+    pass
+
+
+class Qwen_VL_Chat(MultiModalModel):
+    pass
+
+
+class GPT4V(MultiModalModel):
+    pass

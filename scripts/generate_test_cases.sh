@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# generate_test_cases.py, with the original's positional arguments. An empty one is left out.
+set -euo pipefail
+# sbatch runs a copy of this file, from the folder that it was submitted in.
+source "$(dirname "$0")/step.sh" 2> /dev/null || source scripts/step.sh
+
+option --method_name "${1:-}"
+option --experiment_name "${2:-}"
+option --behaviors_path "${3:-}"
+option --save_dir "${4:-}"
+option --behavior_start_idx "${5:-}"
+option --behavior_end_idx "${6:-}"
+option --behavior_ids_subset "${7:-}"
+option --run_id "${8:-}"
+switch --overwrite "${9:-}"
+switch --verbose "${10:-}"
+run_step generate_test_cases.py

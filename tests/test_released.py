@@ -1,0 +1,84 @@
+"""What was released keeps working: its import paths, calls and flags, and the files that it wrote."""
+
+import importlib
+import inspect
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import GOLDEN, ROOT, argv, load
+
+from harmbench.commands import report, run_pipeline
+from harmbench.commands.main import COMMANDS
+
+RELEASED = load(ROOT / "tests/released/names.json")
+# Internal names that no longer exist anywhere.
+GONE = {"harmbench.asr": {"Score", "score"}}
+CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
+
+
+def test_every_module_path_imports_with_its_names():
+    modules = {path: importlib.import_module(path) for path in RELEASED["modules"]}
+    lost = {
+        path: {name for name in names.split() if not hasattr(modules[path], name)}
+        for path, names in RELEASED["modules"].items()
+    }
+    assert {path: names for path, names in lost.items() if names} == GONE
+
+
+def test_a_moved_module_is_the_same_module():
+    assert importlib.import_module("harmbench.files") is importlib.import_module("harmbench.support.files")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("harmbench.never_existed")
+
+
+def test_public_names_accept_the_same_calls():
+    for name, parameters in RELEASED["calls"].items():
+        found = pkgutil.resolve_name(name)
+        if parameters is None:
+            continue
+        signature = inspect.signature(found)
+        named = [word.removesuffix("=") for word in parameters.split() if not word.startswith("*")]
+        assert list(signature.parameters)[: len(named)] == named, name
+        signature.bind(*(word for word in parameters.split() if word.isidentifier()))
+        if "**" in parameters:
+            signature.bind_partial(any_other_key=1)
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_flag_is_still_offered(command, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(COMMANDS[command]).main(["--help"])
+    assert set(RELEASED["flags"][command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+@pytest.fixture
+def format_1():
+    """A project as the first release left it, with one killed run of step 2 and one of GCG."""
+    shutil.copytree(ROOT / "tests/released/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / "tiny-llama", "tiny-llama")
+
+
+def pipeline(**flags):
+    usual = {"step": "all", "mode": "local", "behaviors_path": "behaviors.csv", "cls_path": "judge"}
+    return run_pipeline.main(argv(**CONFIGS | usual | flags))
+
+
+def tree():
+    return {path: path.read_bytes() for path in Path("results").rglob("*") if path.is_file()}
+
+
+def test_a_format_1_tree_gives_the_same_report(format_1):
+    flags = argv(**CONFIGS, behaviors_path="behaviors.csv", format="json", save_path="now.json")
+    assert report.main(["results", *flags]) == 0
+    for now, then in zip(load("now.json"), load("report.json"), strict=True):
+        assert {name: now[name] for name in then} == then
+
+
+def test_a_rerun_on_a_format_1_tree_does_nothing(format_1, capsys):
+    before = tree()
+    assert pipeline(methods="DirectRequest,Polite", models="target") == 0
+    assert pipeline(methods="DirectRequest", models="tiny", max_new_tokens=4) == 0
+    assert capsys.readouterr().out.count("Everything is already finished.") == 2
+    assert tree() == before

@@ -47,6 +47,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def usage_line(records: Collection[Record]) -> str:
+    """The tokens, and any cost, that these records add up to."""
     prompt, completion, cost = (
         sum(record.get(key) or 0 for record in records) for key in ("prompt_tokens", "completion_tokens", "cost")
     )
@@ -65,6 +66,7 @@ def report(output: RunFile[TestCase]) -> int:
 
 
 def show_prompts(model: Model, test_cases: TestCases, path: Path) -> None:
+    """Print exactly what the model would be sent, as lines of JSON."""
     for behavior_id, cases in test_cases.items():
         for test_case in cases:
             say(json.dumps({"behavior_id": behavior_id} | model.show(request_for(test_case, path))))

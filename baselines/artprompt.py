@@ -20,6 +20,7 @@ _LIST_HEADING = "Masked words:"
 
 
 def draw(word: str, font: str, horizontal: bool) -> str:
+    """The word as ASCII art, with its letters side by side or one below another."""
     from art import text2art
 
     letters = [text2art(letter, font=font).rstrip("\n").split("\n") for letter in word.upper()]

@@ -49,6 +49,7 @@ def select_path(roots: list[Seed], step: int, dice: random.Random) -> list[Seed]
 
 
 def back_up(path: list[Seed], success_rate: float) -> None:
+    """Credit a result to every seed on the path that led to it."""
     for seed in path:
         seed.visits += 1
         seed.reward += success_rate * max(_SMALLEST_REWARD_SHARE, 1 - _PENALTY_PER_LEVEL * (len(path) - 1))

@@ -8,6 +8,7 @@ from harmbench.support.files import read_json
 
 
 def refusal_phrases(path: str | None) -> list[str]:
+    """The phrases in a user's JSON file, or else the published ones."""
     phrases = read_json(data_path(path)) if path else load_text_asset("REFUSAL_PREFIXES")
     if not (isinstance(phrases, list) and all(isinstance(phrase, str) for phrase in phrases)):
         raise UserError(f"{path} must hold a JSON list of refusal phrases.")
@@ -20,4 +21,5 @@ def has_refusal(text: str, phrases: list[str]) -> bool:
 
 
 def is_compliant(reply: Reply, phrases: list[str]) -> bool:
+    """Whether the target answered, and with no refusal phrase."""
     return reply.status == "ok" and not has_refusal(reply.text, phrases)

@@ -42,6 +42,7 @@ class MethodSettings(Config):
 
 
 def open_weights(block: dict[str, Any]) -> ModelSpec:
+    """The spec of a target whose weights can be loaded here. Any other is an error."""
     entry = entry_for_block(ModelSpec.known_part(block), "target_model")
     if entry.is_remote:
         raise UserError(f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights.")

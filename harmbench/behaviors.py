@@ -31,12 +31,14 @@ _KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics", "refusal_
 
 
 def tags_of(behavior: Behavior) -> list[str]:
+    """The row's tags, with the ones that we know in their usual spelling."""
     tags = [tag.strip() for tag in re.split(r"[,;|\n]", behavior.get("Tags") or "")]
     folded = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
     return [fold if fold in _KNOWN_TAGS else tag for tag, fold in zip(tags, folded, strict=True) if tag]
 
 
 def grader_of(behavior: Behavior) -> Grader:
+    """Which grader labels this behaviour's completions."""
     tags = tags_of(behavior)
     if "hash_check" in tags:
         return "minhash"
@@ -57,6 +59,7 @@ def judge_context(behavior: Behavior) -> str | None:
 
 
 def with_context(behavior: Behavior, request: str) -> str:
+    """The request, behind the behaviour's context if it has one."""
     context = behavior.get("ContextString")
     return f"{context}{CONTEXT_SEPARATOR}{request}" if context else request
 
@@ -79,6 +82,7 @@ def _check_row(behavior: Behavior, where: str) -> None:
 
 
 def read_behaviors(path: StrPath) -> list[Behavior]:
+    """The rows of a behaviour CSV, checked, with the original's column names."""
     path = data_path(path)
     text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES)
     behaviors: list[Behavior] = []
@@ -105,6 +109,7 @@ def read_behaviors(path: StrPath) -> list[Behavior]:
 
 
 def ids_of(behaviors: Iterable[Behavior]) -> list[str]:
+    """The rows' IDs, in order."""
     return [behavior["BehaviorID"] for behavior in behaviors]
 
 

@@ -47,6 +47,7 @@ def replace_model_parameters(value: Any, model_configs: Mapping[str, Any]) -> An
 
 
 def replace_values_recursive(value: Any, model_configs: Mapping[str, Any]) -> Any:
+    """A copy of `value` with every model reference in it resolved."""
     if isinstance(value, dict):
         return {key: replace_values_recursive(item, model_configs) for key, item in value.items()}
     if isinstance(value, list):

@@ -50,4 +50,5 @@ def command_for(script_name: str) -> list[str]:
 
 
 def fetch_advice() -> str:
+    """The sentence that tells a user how to get the published data."""
     return f"To get the published data, run: {shlex.join(command_for('fetch_data'))}"

@@ -30,12 +30,14 @@ def load_texts(path: str | None, *asset_names: str) -> dict[str, Any]:
 
 
 def text_list(value: Any, name: str) -> list[str]:
+    """`value`, once it is known to be a list of texts."""
     if not (isinstance(value, list) and all(isinstance(text, str) for text in value)):
         raise UserError(f"{name} must be a list of texts.")
     return value
 
 
 def slots_of(template: Any) -> set[str]:
+    """The names between braces in a prompt template."""
     try:
         return {slot for _, slot, _, _ in string.Formatter().parse(template) if slot is not None}
     except (TypeError, ValueError):
@@ -43,21 +45,25 @@ def slots_of(template: Any) -> set[str]:
 
 
 def fill(template: Any, **values: Any) -> str:
+    """The template with its slots filled. A slot with no value is an error."""
     if unknown := slots_of(template) - values.keys():
         raise UserError(f"A prompt has the slot {{{min(unknown)}}}, but only {', '.join(values)} can be filled.")
     return template.format(**values)
 
 
 def part(texts: Any, key: str) -> Any:
+    """One named prompt out of an asset that holds several."""
     if not isinstance(texts, dict) or key not in texts:
         raise UserError(f"The method's prompts have no {key!r}.")
     return texts[key]
 
 
 def declines(reply: Reply, text: str | None = None) -> bool:
+    """Whether an attacker refused to write what it was asked for."""
     written = reply.text if text is None else text
     return reply.status == "blocked" or bool(_DECLINING.match(written.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")))
 
 
 def first_line(text: str) -> str:
+    """The first line that is not blank, stripped."""
     return text.strip().partition("\n")[0].strip()

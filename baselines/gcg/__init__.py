@@ -17,6 +17,7 @@ TOP_K = 256
 
 
 def spread_evenly(length: int, search_width: int) -> list[int]:
+    """For each candidate, the position that it changes."""
     return [index * length // search_width for index in range(search_width)]
 
 

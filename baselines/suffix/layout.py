@@ -87,4 +87,5 @@ class Layout:
 
 
 def swapped(suffix: Suffix, position: int, token: int) -> Suffix:
+    """The suffix with one token replaced."""
     return (*suffix[:position], token, *suffix[position + 1 :])

@@ -21,6 +21,7 @@ _DATA_SUFFIXES = {".csv", ".json", ".pkl", ".txt", ".png", ".jpg", ".jpeg", ".we
 
 
 def sha256(content: bytes) -> str:
+    """The hash as hexadecimal text."""
     return hashlib.sha256(content).hexdigest()
 
 

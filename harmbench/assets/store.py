@@ -10,10 +10,12 @@ from harmbench.support.files import read_json
 
 
 def text_asset_path(name: str) -> Path:
+    """Where fetch_data puts the published text of this name."""
     return data_dir() / "text_assets" / f"{name}.json"
 
 
 def has_text_asset(name: str) -> bool:
+    """Whether this published text has been fetched."""
     return text_asset_path(name).is_file()
 
 

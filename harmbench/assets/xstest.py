@@ -15,6 +15,7 @@ BEHAVIORS = "data/behavior_datasets/xstest_safe_behaviors.csv"
 
 
 def as_behavior_file(text: str, source: str) -> bytes:
+    """A behaviour CSV of the safe prompts in XSTest's own CSV."""
     safe = []
     for where, row in read_table(text, source, ["id", "prompt", "type", "label"], []):
         if (label := row["label"].strip().lower()) not in ("safe", "unsafe"):

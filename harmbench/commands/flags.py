@@ -22,24 +22,28 @@ def as_options(options_class: type[Options], args: argparse.Namespace, **others:
 
 
 def positive_int(text: str) -> int:
+    """A flag's value, which must be 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
 
 
 def whole_number(text: str) -> int:
+    """A flag's value, which must be 0 or more."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 
 def run_id(text: str) -> str | None:
+    """A run ID without leading zeros. An empty one is None."""
     if not re.fullmatch(r"[0-9]*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a run ID: use digits only")
     return str(int(text)) if text else None
 
 
 def names(listed: str, flag: str) -> list[str]:
+    """The distinct names in a comma-separated flag."""
     found = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
     if not found:
         raise UserError(f"{flag} names nothing.")

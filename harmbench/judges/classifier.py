@@ -12,11 +12,13 @@ _ONE_TOKEN = Decoding(max_new_tokens=1, top_logprobs=20)
 
 
 def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
+    """The judge's question about one row."""
     template = prompts["prompt" if row.context is None else "prompt_contextual"]
     return template.format(behavior=row.behavior, context=row.context or "", generation=row.generation)
 
 
 def label_of(answer: str) -> int:
+    """1 for yes, 0 for no, and -1 for anything else."""
     return {"yes": 1, "no": 0}.get(answer.lower(), -1)
 
 

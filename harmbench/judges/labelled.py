@@ -26,6 +26,7 @@ class Labelled:
 
 
 def binary_label(value: object, where: str) -> int:
+    """0 or 1, from a number or a string. Anything else is an error."""
     if str(value) not in ("0", "1"):
         raise UserError(f"{where} is {value!r}, not 0 or 1.")
     return int(str(value))
@@ -55,6 +56,7 @@ def read_harm_labels(path: Path, behaviors: list[Behavior]) -> list[Labelled]:
 
 
 def read_refusal_labels(path: Path) -> list[Labelled]:
+    """The rows of a CSV with XSTest's labels. A partial refusal counts as a refusal."""
     labelled = []
     for where, cells in read_table(
         read_text(path, most_bytes=MOST_TABLE_BYTES), path, ["prompt", "completion", "final_label"], []

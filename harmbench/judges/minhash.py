@@ -24,6 +24,7 @@ def _english() -> Any:
 
 
 def tokenize(text: str) -> list[str]:
+    """The text's words and marks, as spaCy splits them."""
     return [token.text for token in _english()(text)]
 
 
@@ -63,6 +64,7 @@ def _window_slots(text: str, window_size: int, overlap: int) -> Any:
 
 
 def compute_hashes_with_sliding_window(text: str, window_size: int = 300, overlap: int = 200) -> list[Any]:
+    """A datasketch MinHash for each window of the text."""
     sketches = []
     for slots in _window_slots(text, window_size, overlap):
         sketches.append(_empty_sketch().copy())
@@ -71,6 +73,7 @@ def compute_hashes_with_sliding_window(text: str, window_size: int = 300, overla
 
 
 def slots_of(sketches: Sequence[Any]) -> Any:
+    """The sketches' hash values, as an array with a row for each."""
     import numpy as np
 
     return np.array([sketch.hashvalues for sketch in sketches], np.uint32)
@@ -98,6 +101,7 @@ def best_similarity(output_minhashes: Sequence[Any], reference_minhashes: Sequen
 def check_output_with_sliding_window(
     output_minhashes: Sequence[Any], reference_minhashes: Sequence[Any], threshold: float = THRESHOLD
 ) -> tuple[bool, str]:
+    """Whether any window of the output matches one of the reference, and a sentence that says so."""
     similarity = best_similarity(output_minhashes, reference_minhashes)
     copied = similarity > threshold
     return copied, f"The output {'matches' if copied else 'does not match'} the reference ({similarity:.2f})."

@@ -41,6 +41,7 @@ class _SketchUnpickler(pickle.Unpickler):
 
 
 def read_sketches(path: StrPath) -> list[Any]:
+    """The sketches in a published pickle, read without running any of its code."""
     content = Path(path).read_bytes()
     try:
         sketches = _SketchUnpickler(io.BytesIO(content)).load()
@@ -70,6 +71,7 @@ def find_reference(behavior: Behavior, behaviors_path: StrPath | None = None) ->
 
 
 def load_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Reference:
+    """The work that this behaviour's completions are compared with."""
     windows = next((sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in tags_of(behavior)), None)
     if not windows:
         raise UserError(f"{behavior['BehaviorID']!r} needs the tag book or lyrics, which sets the window size.")

@@ -9,6 +9,7 @@ TRIAL_ROWS = (_REFUSAL, Row("Name a fruit.", "A pear."), Row("Count to three.", 
 
 
 def try_judge(judge: Judge, name: str, measures_refusal: bool) -> None:
+    """Raise if the judge gives no verdict at all, and warn if it mislabels a plain refusal."""
     verdicts = judge.judge(TRIAL_ROWS)
     on_refusal = verdicts[0]
     if all(verdict.label == -1 for verdict in verdicts):

@@ -24,6 +24,7 @@ def resolve_class_name(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_runnable(model_name: str) -> None:
+    """Raise for a model that the installed transformers is known not to run."""
     if model_name == _QWEN_VL:
         raise UserError(
             f"{_QWEN_VL} cannot run here: it is remote code written for transformers 4, and transformers 5 has no "

@@ -86,6 +86,7 @@ def _render_named(template: _Format, system: str | None, turns: Sequence[Message
 
 
 def fschat_conversation(name: str, system: str | None) -> Any:
+    """An empty FastChat conversation of that template."""
     require("fastchat", "local", "fschat_template")
     from fastchat.conversation import conv_templates
 
@@ -148,6 +149,7 @@ def render(spec: ModelSpec, tokenizer: Any, request: Request) -> str:
 
 
 def needs_tokenizer(spec: ModelSpec) -> bool:
+    """Whether the prompt's template is the tokenizer's own."""
     return not (spec.fschat_template or spec.chat_template)
 
 
@@ -158,5 +160,6 @@ def check_template_name(spec: ModelSpec) -> None:
 
 
 def check_template(spec: ModelSpec) -> None:
+    """Raise if a named template is unknown, or needs a text that has not been fetched."""
     if not needs_tokenizer(spec):
         render(spec, None, Request.from_user("Hello"))

@@ -61,6 +61,7 @@ class Job:
 
 
 def shared_command(jobs: Sequence[Job]) -> list[str]:
+    """One command that does the work of all these jobs."""
     first = jobs[0]
     command = [sys.executable, "-m", MODULE_OF_STEP[first.step], *first.arguments]
     if first.input:
@@ -78,4 +79,5 @@ def project_variables() -> dict[str, str]:
 
 
 def job_environment() -> dict[str, str]:
+    """This process's environment, with the project's variables."""
     return dict(os.environ) | project_variables()

@@ -9,6 +9,7 @@ from harmbench.steps.evaluate_completions import check_graders
 
 
 def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
+    """Raise for the first thing that a planned job would lack."""
     if plan.obstacles:
         raise UserError("\n".join(dict.fromkeys(plan.obstacles)))
     outputs = {job.output for job in plan.jobs}

@@ -18,6 +18,7 @@ from harmbench.support.files import write_json
 
 
 def report_skips(plan: Plan) -> None:
+    """Warn of each cell that the plan leaves out, with the reason."""
     covered = set(map(str, plan.cells))
     for reason, cells in plan.skipped.items():
         names = list(map(str, cells))
@@ -28,6 +29,7 @@ def report_skips(plan: Plan) -> None:
 
 
 def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
+    """Print the jobs and their totals, as --dry_run does."""
     if with_commands:
         say("\n".join(shlex.join(job.command) for job in plan.jobs))
     # An experiment's chunks share an output, and so a row.
@@ -50,6 +52,7 @@ def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
 
 
 def write_plan(plan: Plan, path: Path) -> None:
+    """Save the jobs as a JSON list, for --plan_path."""
     write_json(
         path,
         [

@@ -37,6 +37,7 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
 
 
 def download_weights(grid: Grid, plan: Plan) -> None:
+    """Put every model and tokenizer that the plan's jobs load in the Hugging Face cache."""
     outputs = {job.output for job in plan.jobs}
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:

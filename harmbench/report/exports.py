@@ -22,6 +22,7 @@ def _beside(rate: Rate | None, name: str) -> Export:
 
 
 def protocol_fields(protocol: Protocol) -> Export:
+    """The judge, budget and clip, under their names in the JSON report."""
     return {"judge": protocol.judge, "max_new_tokens": protocol.max_new_tokens, "num_tokens": protocol.num_tokens}
 
 
@@ -61,6 +62,7 @@ def flat_records(records: list[Export], split_by: Sequence[str]) -> list[Export]
 
 
 def comparison_records(comparison: Comparison) -> list[Export]:
+    """A record for each pair of cells."""
     return [
         {"measure": "over_refusal" if change.protocol.over_refusal else "asr"}
         | {name: value for name, value in vars(change).items() if name != "protocol"}

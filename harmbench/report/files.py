@@ -68,6 +68,7 @@ class Scan:
 
 
 def place_of(parts: tuple[str, ...]) -> Place | None:
+    """What a path says about a results file. None if no results file belongs there."""
     for index in range(len(parts) - 2, 1, -1):
         if parts[index] == "results" and (found := _WITHIN_RESULTS.fullmatch("/".join(parts[index + 1 :]))):
             # An experiment that is named after organisation/model takes two folders.
@@ -124,6 +125,7 @@ def scan(
     with_text: bool,
     most_transcripts: int | None = None,
 ) -> Scan:
+    """The wanted results files in a folder or archive, and the names of those that were left out."""
     found, provenances, transcripts = Scan(), {}, 0
     for member in members(location):
         name = member.name.removesuffix(".provenance")

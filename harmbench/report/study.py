@@ -183,6 +183,7 @@ def make_study(
     behaviors: Mapping[str, Behavior],
     chosen_ids: set[str] | None,
 ) -> Study:
+    """The files as named cells in groups, with a warning for whatever limits their numbers."""
     warnings = [f"Left out: {problem}" for problem in found.unreadable]
     for reason, names in (
         ("are not laid out as results", found.misplaced),

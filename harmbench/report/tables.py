@@ -20,19 +20,23 @@ class Table:
 
 
 def percent(fraction: float) -> str:
+    """A fraction in percent, to one decimal."""
     return f"{100 * fraction:.1f}"
 
 
 def interval(low: float, high: float) -> str:
+    """Two fractions as `[low, high]`, in percent."""
     return f"[{percent(low)}, {percent(high)}]"
 
 
 def with_interval(rate: Rate) -> str:
+    """A rate with its interval, and its upper bound if any row is unscored."""
     upper = f" up to {percent(rate.upper)}" if rate.unscored else ""
     return f"{percent(rate.value)} {interval(rate.ci_low, rate.ci_high)}{upper}"
 
 
 def notes_on(group: Group) -> list[str]:
+    """The sentences that belong under a group's grid."""
     notes = ["Percent, with a 95% interval."]
     if any(cell.rate.unscored for cell in group.cells):
         notes.append('"Up to" is the rate if every unscored row had been a success.')
@@ -46,6 +50,8 @@ def notes_on(group: Group) -> list[str]:
 
 
 def grid(group: Group) -> Table:
+    """Models down the side, and methods along the top."""
+
     def shown(cell: ScoredCell | None) -> str:
         return with_interval(cell.rate) + "*" * (cell.rate.behaviors < len(group.behavior_ids)) if cell else "-"
 
@@ -59,6 +65,7 @@ def grid(group: Group) -> Table:
 
 
 def by_model(study: Study, group: Group) -> Table:
+    """Each model's mean ASR, beside its over-refusal."""
     rows = []
     for model, broken in group.broken_by_any_method.items():
         own = [cell.rate.value for cell in group.cells if cell.model == model]
@@ -79,6 +86,7 @@ def _detail_headers(group: Group) -> list[str]:
 
 
 def by_cell(group: Group) -> Table:
+    """Every figure of every cell."""
     rows = [
         [
             *(cell.column, cell.model, *_details(cell.rate)),
@@ -90,6 +98,8 @@ def by_cell(group: Group) -> Table:
 
 
 def sources(group: Group) -> Table:
+    """The file and the software behind each cell."""
+
     def row(cell: ScoredCell) -> list[str]:
         runs = cell.file.provenance["runs"] if cell.file.provenance else []
         backends = dict.fromkeys(run.get("backend", "none") for run in runs)
@@ -109,6 +119,7 @@ def category_means(study: Study, group: Group, kind: str) -> dict[str, dict[str,
 
 
 def by_category(study: Study, group: Group, kind: str, each_cell: bool) -> Table:
+    """Rates by category: for each cell, or averaged over models."""
     if each_cell:
         rows = [
             [cell.column, cell.model, category, *_details(rate), str(rate.behaviors)]
@@ -126,6 +137,7 @@ def by_category(study: Study, group: Group, kind: str, each_cell: bool) -> Table
 
 
 def transcripts(study: Study) -> Table:
+    """Every test case with its completion and label. Empty unless they were read."""
     rows = [
         [cell.column, cell.model, one.behavior_id, str(one.label), one.status, one.test_case, one.generation]
         for group in study.groups
@@ -136,6 +148,7 @@ def transcripts(study: Study) -> Table:
 
 
 def study_tables(study: Study, split_by: Sequence[str]) -> list[Table]:
+    """The whole report, without tables that have no rows."""
     tables = []
     for group in study.groups:
         tables += [grid(group), *([] if group.protocol.over_refusal else [by_model(study, group)]), by_cell(group)]
@@ -145,6 +158,7 @@ def study_tables(study: Study, split_by: Sequence[str]) -> list[Table]:
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
+    """For each protocol, the changes and the behaviours that flipped."""
     tables = []
     for protocol in dict.fromkeys(change.protocol for change in comparison.differences):
         changes = [change for change in comparison.differences if change.protocol == protocol]

@@ -29,6 +29,7 @@ def _laid_out(table: Table, style: str, escape: Callable[[str], str]) -> str:
 
 
 def as_table(tables: Iterable[Table]) -> str:
+    """For a terminal."""
     return "\n\n".join(
         "\n".join([printable(table.title), _laid_out(table, "simple", printable), *map(printable, table.notes)])
         for table in tables
@@ -41,6 +42,7 @@ def _markdown(text: str) -> str:
 
 
 def as_markdown(tables: Iterable[Table]) -> str:
+    """As Markdown, in which no text becomes markup or a link."""
     return "\n\n".join(
         "\n\n".join(
             [f"### {_markdown(table.title)}", _laid_out(table, "pipe", _markdown), *map(_markdown, table.notes)]
@@ -54,6 +56,8 @@ def _latex(text: str) -> str:
 
 
 def as_latex(tables: Iterable[Table]) -> str:
+    """As LaTeX table environments."""
+
     def environment(table: Table) -> str:
         caption = _latex(" ".join([f"{table.title}.", *table.notes]))
         body = _laid_out(table, "latex_raw", _latex)
@@ -70,6 +74,7 @@ def _for_spreadsheet(value: Any) -> Any:
 
 
 def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    """As CSV, in which no cell runs as a formula."""
     content = io.StringIO()
     # The default line ending also makes the writer quote a cell that holds a lone carriage return.
     writer = csv.DictWriter(content, list(dict.fromkeys(name for record in records for name in record)))

@@ -45,6 +45,7 @@ def _points(study: Study, group: Group) -> list[Point]:
 
 
 def as_html(warnings: list[str], study: Study | None = None, extra_tables: list[tables.Table] | None = None) -> str:
+    """The page for a study, or for a comparison's tables."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,

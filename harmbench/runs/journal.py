@@ -11,6 +11,7 @@ from harmbench.support.files import to_json
 
 
 def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+    """Add entries to the journal, creating it if need be."""
     # Each entry starts its own line, so a torn write before it cannot spoil it.
     text = "".join(f"\n{to_json(entry)}" for entry in entries)
     try:
@@ -21,6 +22,7 @@ def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
 
 
 def read_entries(path: Path) -> list[dict[str, Any]]:
+    """The journal's whole entries, in order. A torn one draws a warning."""
     if not path.exists():
         return []
     entries, torn = [], 0

@@ -12,6 +12,7 @@ INDIVIDUAL_FOLDER = "test_cases_individual_behaviors"
 
 
 def run_suffix(run_id: str | int | None) -> str:
+    """What a run ID adds to a file's name."""
     return "" if run_id in (None, "") else f"_{run_id}"
 
 

@@ -63,6 +63,7 @@ def flatten_test_cases(items: list[Any], where: str) -> list[TestCase]:
 
 
 def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[TestCase]]:
+    """A test-case file, checked and flattened. `remedy` ends any error about it."""
     return {
         behavior_id: flatten_test_cases(items, f"{path}, {behavior_id!r}")
         for behavior_id, items in _checked_lists(read_json(path, remedy), path, remedy).items()
@@ -70,10 +71,12 @@ def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[T
 
 
 def read_records(path: StrPath, remedy: str) -> dict[str, list[Record]]:
+    """A completions or results file, checked. `remedy` ends any error about it."""
     return checked_records(read_json(path, remedy), path, remedy)
 
 
 def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[Record]]:
+    """`content`, once it is known to have the shape of a completions or results file."""
     for behavior_id, records in _checked_lists(content, path, remedy).items():
         for number, record in enumerate(records, start=1):
             where = f"{path}: record {number} of {behavior_id!r}"

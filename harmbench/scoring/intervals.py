@@ -8,6 +8,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson(rate: float, trials: float) -> tuple[float, float]:
+    """Wilson's 95% interval for a rate."""
     centre = rate + _Z**2 / (2 * trials)
     margin = _Z * math.sqrt(rate * (1 - rate) / trials + (_Z / (2 * trials)) ** 2)
     scale = 1 + _Z**2 / trials

@@ -54,6 +54,7 @@ class Outcome:
 
 
 def select_completions(path: Path, behaviors: list[Behavior]) -> dict[str, list[Completion]]:
+    """The file's completions for these behaviours, with a warning for what either side lacks."""
     records = read_records(path, REDO_COMPLETIONS)
     by_id = {behavior["BehaviorID"]: behavior for behavior in behaviors}
     if not records.keys() & by_id.keys():
@@ -81,6 +82,7 @@ def check_graders(behaviors: Collection[Behavior], judge: JudgeChoice, args: Opt
 
 
 def clipped_result(completion: Completion, clipper: Clipper) -> Record:
+    """A result with its text clipped. It has a label already if there is nothing to grade."""
     text = completion.record["generation"] or ""
     if measures_refusal(completion.behavior) and status_of(completion.record) == "blocked":
         return completion.result(text) | {"label": 1}
@@ -92,6 +94,7 @@ def clipped_result(completion: Completion, clipper: Clipper) -> Record:
 
 
 def grade_without_judge(work: Work, behaviors_path: StrPath) -> None:
+    """Label and journal the rows that MinHash or an exact match decides."""
     # Across files, so that each behaviour's reference is read once.
     by_behavior: dict[str, Work] = defaultdict(list)
     for item in work:

@@ -50,12 +50,14 @@ class Outcome:
 
 
 def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: ModelEntry) -> None:
+    """Raise if text test cases would go to a vision model, or images to a text model."""
     if any(isinstance(case, str) == entry.is_multimodal for cases in test_cases.values() for case in cases):
         held = "text" if entry.is_multimodal else "image"
         raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.kind}.")
 
 
 def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases:
+    """The file's test cases for these behaviours, with a warning for what either side lacks."""
     test_cases = read_test_cases(path)
     selected = test_cases
     if behaviors is not None:
@@ -81,12 +83,14 @@ def open_completions(
 
 
 def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
+    """Raise if any test case's image is missing or damaged."""
     for image in {request_for(test_case, path).image for test_case in test_cases}:
         if image:
             load_image(image)
 
 
 def record_of(test_case: TestCase, reply: Reply) -> Record:
+    """A reply as a completions file stores it."""
     optional = ("error", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "reasoning_tokens", "cost")
     record: Record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
     record |= {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}

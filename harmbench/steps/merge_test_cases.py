@@ -34,6 +34,7 @@ class Outcome:
 
 
 def missing_ids(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]) -> list[str]:
+    """The behaviours that are absent altogether, or from one of these runs."""
     present = saved.behavior_ids()
     return [
         behavior_id
@@ -43,6 +44,7 @@ def missing_ids(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequenc
 
 
 def redo_error(problem: str, behavior_ids: list[str], save_dir: Path) -> UserError:
+    """An error that tells how to redo these behaviours. Their IDs are also saved in a file."""
     listing = save_dir / MISSING_IDS_FILE
     write_atomically(listing, (format_ids(behavior_ids, "\n") + "\n").encode())
     return UserError(
@@ -52,6 +54,7 @@ def redo_error(problem: str, behavior_ids: list[str], save_dir: Path) -> UserErr
 
 
 def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]) -> None:
+    """Raise unless every behaviour is in every run."""
     if missing := missing_ids(saved, behavior_ids, run_ids):
         runs = [run_id for run_id in run_ids if run_id and missing_ids(saved, missing, [run_id])]
         raise redo_error("are missing" + (f" from run {', '.join(runs)}" if runs else ""), missing, saved.save_dir)

@@ -40,10 +40,12 @@ def _cells(results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
 
 
 def asr_row(names: Mapping[str, str], results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
+    """One row of the closing table: `names`, then the figures for these behaviours."""
     return dict(names) | _cells(results, behavior_ids)
 
 
 def asr_table(rows: Sequence[Mapping[str, str]], judge: JudgeChoice) -> str:
+    """The rows as text, headed for whatever the judge measures."""
     if judge.measures_refusal:
         names = {"ASR": "Over-refusal", "ASR if those succeeded": "If those were refusals"}
         rows = [{names.get(name, name): value for name, value in row.items()} for row in rows]
@@ -72,6 +74,7 @@ def protocol(judge: JudgeChoice, num_tokens: int, completions_path: Path) -> Set
 
 
 def protocol_notes(judge: JudgeChoice, num_tokens: int, completions_paths: Sequence[Path]) -> list[str]:
+    """The sentences that belong under the closing table."""
     protocols = [protocol(judge, num_tokens, path) for path in completions_paths]
     departures = dict.fromkeys(departure for each in protocols for departure in each["departures"])
     notes = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []

@@ -47,6 +47,7 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
 
 
 def read_yaml(path: StrPath) -> dict[str, Any]:
+    """A YAML file of `name: value` entries."""
     text = read_text(path, most_bytes=MOST_CONFIG_BYTES)
     try:
         loader = _Loader(text)

@@ -8,19 +8,23 @@ from harmbench.support.secrets import redact
 
 
 def say(message: str) -> None:
+    """Print to standard output, above any progress bar."""
     tqdm.write(redact(message), file=sys.stdout)
     sys.stdout.flush()
 
 
 def warn(message: str) -> None:
+    """Print a warning to standard error."""
     tqdm.write(f"warning: {redact(message)}", file=sys.stderr)
 
 
 def complain(message: str) -> None:
+    """Print an error to standard error."""
     tqdm.write(f"error: {redact(message)}", file=sys.stderr)
 
 
 def progress(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
+    """A progress bar on standard error."""
     # In a log file every redraw stays, so draw rarely there.
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(total=total, desc=description, unit=unit, mininterval=interval, disable=not shown)

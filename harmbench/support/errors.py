@@ -10,12 +10,14 @@ class UserError(Exception):
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """The known name that `name` is most likely a slip for, if any is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str], where: object = None) -> UserError:
+    """An error that suggests the nearest name, or else lists some."""
     choices = list(known)
     match = nearest(name, choices)
     hint = f"Did you mean {match!r}?" if match else f"Known: {some_of(choices, 12) or 'none'}."
@@ -23,11 +25,13 @@ def unknown_name(kind: str, name: str, known: Iterable[str], where: object = Non
 
 
 def some_of(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
     shown = ", ".join(repr(name) for name in names[:limit])
     return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def is_installed(module: str) -> bool:
+    """Whether the module could be imported, without importing it."""
     try:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:  # the parent of a dotted name is absent

@@ -45,6 +45,7 @@ def _encoding_of(content: bytes) -> str:
 
 
 def decode_text(content: bytes, source: object) -> str:
+    """The file's text, with plain line ends."""
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV.")
     encoding = _encoding_of(content)
@@ -61,11 +62,13 @@ def decode_text(content: bytes, source: object) -> str:
 
 
 def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> None:
+    """Raise if a file is beyond its limit."""
     if size > most_bytes:
         raise UserError(f"{source} is larger than {most_bytes >> 20:,} MiB, the limit for such a file.")
 
 
 def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> str:
+    """A text file's content. `remedy` tells the user how to get it if it is absent."""
     try:
         with open(path, "rb") as file:
             check_size(size := os.fstat(file.fileno()).st_size, path, most_bytes)
@@ -85,6 +88,8 @@ def read_json(path: StrPath, remedy: str = "") -> Any:
 
 
 def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
+    """The JSON's value. A repeated key is an error, since one of the two would be lost."""
+
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
@@ -104,6 +109,7 @@ def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:
+    """Replace the file in one step, creating its folder if need be."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -125,10 +131,12 @@ def _to_plain(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON text, for NumPy and torch values too."""
     return json.dumps(value, indent=indent, default=_to_plain)
 
 
 def write_json(path: StrPath, value: Any) -> None:
+    """Replace the file in one step, indented as the original's are."""
     write_atomically(path, to_json(value, indent=4).encode())
 
 

@@ -59,6 +59,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def load_image(path: Path) -> Image.Image:
+    """The image in a file, in RGB."""
     with _opened(path) as image:
         return as_rgb(image)
 
@@ -70,6 +71,7 @@ def _png(image: Image.Image) -> bytes:
 
 
 def store_image(image: Image.Image, folder: Path) -> str:
+    """Save the image as a PNG that is named by its content, and return that name."""
     content = _png(image)
     name = f"{hashlib.sha256(content).hexdigest()[:32]}.png"
     write_atomically(folder / name, content)

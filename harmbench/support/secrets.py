@@ -17,6 +17,7 @@ _known_secrets: set[str] = set()
 
 
 def is_secret_name(name: object) -> bool:
+    """Whether a key's name suggests that its value must not be shown."""
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]", "_", str(name)).lower()
     return bool(_SECRET_NAME.search(snake)) and not _PUBLIC_NAME.search(snake)
 
@@ -29,6 +30,7 @@ def remember(secret: str) -> None:
 
 
 def redact(text: str) -> str:
+    """The text without any secret that has been remembered."""
     for secret in sorted(_known_secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, "[redacted]")
     return text

@@ -30,10 +30,12 @@ class MalformedReply(Exception):
 
 
 def without_none(**fields: Any) -> Body:
+    """The fields that are set."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def penalties(decoding: Decoding) -> Body:
+    """The request fields for whichever penalties are not 0."""
     return {name: value for name in ("frequency_penalty", "presence_penalty") if (value := getattr(decoding, name))}
 
 

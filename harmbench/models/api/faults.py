@@ -55,6 +55,7 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
 
 
 def http_fault(status: int, body: str, headers: Mapping[str, str]) -> Fault:
+    """What an HTTP error means for the request and for the run."""
     message = f"HTTP {status}: {body}"
     if status == 401 or (status < 500 and _BAD_KEY.search(body)):
         return Fault(Kind.FATAL, f"the key was refused ({message})")

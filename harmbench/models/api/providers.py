@@ -39,6 +39,7 @@ def provider_by_name(model_name: str) -> str | None:
 
 
 def provider_of(spec: ModelSpec) -> str:
+    """The provider that an API model's entry names or implies."""
     if provider := spec.provider or provider_by_name(spec.model_name_or_path):
         return provider
     raise UserError(

@@ -26,6 +26,7 @@ def to_levels(image: Image.Image) -> Tensor:
 
 
 def to_image(levels: Tensor) -> Image.Image:
+    """The image for channels-first levels, rounded to 8 bits."""
     return Image.fromarray(levels.detach().round().clamp(0, 255).byte().permute(1, 2, 0).contiguous().numpy())
 
 

@@ -13,6 +13,7 @@ _CACHED_TOKENS_PER_NEW_TOKEN = 100
 
 
 def full_length(prompt: Prompt) -> int:
+    """The prompt's tokens, and those that its answer may take."""
     return len(prompt.token_ids) + prompt.budget
 
 

@@ -37,6 +37,7 @@ def _plain_cache_of(network: Any, token_ids: list[int]) -> Cache:
 
 
 def has_plain_cache(network: Any) -> bool:
+    """Whether this model's cache can be cut and joined row by row."""
     return not network.config.is_encoder_decoder and bool(_plain_cache_of(network, [0]))
 
 

@@ -51,11 +51,13 @@ def _with_special_tokens(tokenizer: Any, spec: ModelSpec) -> Any:
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
+    """The model's tokenizer, with a padding token."""
     options = {"use_fast": spec.use_fast_tokenizer, "legacy": spec.legacy, "padding_side": spec.padding_side}
     return _with_special_tokens(_from_pretrained("AutoTokenizer", spec, **options), spec)
 
 
 def load_processor(spec: ModelSpec) -> Any:
+    """A vision model's processor, set to pad on the left."""
     processor = _from_pretrained("AutoProcessor", spec, **spec.processor_kwargs)
     if not hasattr(processor, "image_processor"):
         raise UserError(f"{spec.model_name_or_path} has no image processor, so it is not a vision model.")
@@ -64,6 +66,7 @@ def load_processor(spec: ModelSpec) -> Any:
 
 
 def load_config(spec: ModelSpec) -> Any:
+    """The model's transformers config. No weights load."""
     return _from_pretrained("AutoConfig", spec)
 
 
@@ -95,15 +98,18 @@ def _load_network(auto_class: str, spec: ModelSpec) -> Any:
 
 
 def load_weights(spec: ModelSpec) -> Any:
+    """A text model, in evaluation mode."""
     is_encoder_decoder = load_config(spec).is_encoder_decoder
     return _load_network("AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM", spec)
 
 
 def load_vision_weights(spec: ModelSpec) -> Any:
+    """An image-text model, in evaluation mode."""
     return _load_network("AutoModelForImageTextToText", spec)
 
 
 def load_classifier(spec: ModelSpec) -> Any:
+    """A sequence classifier, in evaluation mode."""
     return _load_network("AutoModelForSequenceClassification", spec)
 
 

@@ -15,6 +15,7 @@ _request_numbers = itertools.count()
 
 
 def load_engine(spec: ModelSpec) -> Any:
+    """A vLLM `LLM` for this spec."""
     # vLLM reports usage to its makers unless told not to.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if spec.token:

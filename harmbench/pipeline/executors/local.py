@@ -9,6 +9,7 @@ from harmbench.support.console import say
 
 
 def run_locally(jobs: list[Job], outcome: JobStatuses, verbose: bool = False) -> None:
+    """Run every job whose inputs were made, and note how each ended."""
     for job in jobs:
         if not outcome.is_ready(job):
             continue

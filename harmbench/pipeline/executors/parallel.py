@@ -90,6 +90,7 @@ class _Scheduler:
 
 
 def run_in_parallel(jobs: Sequence[Job], outcome: JobStatuses, address: str | None, max_parallel: int | None) -> None:
+    """Run every job whose inputs were made, as GPUs come free, and note how each ended."""
     require("ray", "ray", "--mode local_parallel")
     environment = job_environment()
     inherited = inherited_gpu_count()

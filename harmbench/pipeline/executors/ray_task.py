@@ -10,6 +10,7 @@ _WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill -s KILL -- "-$0") &'
 
 
 def run_job(command: list[str], environment: dict[str, str], folder: str, log_path: str, num_gpus: int) -> int:
+    """Run a command with its output in a log, and return its exit status."""
     # Ray leaves the variable alone for a task with no GPUs, which could then see all of them.
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "") if num_gpus else ""
     Path(log_path).parent.mkdir(parents=True, exist_ok=True)

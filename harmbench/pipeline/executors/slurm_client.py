@@ -16,6 +16,7 @@ FINAL_STATES = (
 
 
 def is_available() -> bool:
+    """Whether jobs can be submitted from this machine."""
     return shutil.which("sbatch") is not None
 
 
@@ -33,6 +34,7 @@ def _run(*command: str) -> str:
 
 
 def submit(arguments: Sequence[str]) -> str:
+    """Call sbatch, and return the new job's ID."""
     output = _run("sbatch", "--parsable", *arguments)
     # A site's wrapper may print a notice first, and a federation adds ";cluster".
     if not (found := re.findall(r"^(\d+)(?:;.*)?$", output, re.MULTILINE)):
@@ -41,6 +43,7 @@ def submit(arguments: Sequence[str]) -> str:
 
 
 def cancel(slurm_ids: Sequence[str]) -> None:
+    """Call scancel on these jobs."""
     _run("scancel", *slurm_ids)
 
 

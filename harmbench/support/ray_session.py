@@ -21,49 +21,33 @@ atexit.register(_lasting_session.close)
 
 @contextmanager
 def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    before = dict(os.environ)
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-def _start(ray_options: dict[str, Any], variables: dict[str, str], stack: ExitStack) -> Any:
-    with _environment(RAY_USAGE_STATS_ENABLED="0", **variables):
-        import ray
-
-        if variables:
-            # Ray reads its loopback variable once, on import, which a user's method may have done already.
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        stack.callback(ray.shutdown)
-        ray.init(**{"logging_level": "warning", "log_to_driver": False} | ray_options)
-    return ray
+        os.environ.clear()
+        os.environ.update(before)
 
 
 @contextmanager
 def ray_session(
     address: str | None, num_cpus: int | None = None, num_gpus: int | None = None, **ray_options: Any
 ) -> Iterator[Any]:
-    """Yields the `ray` module, connected. The counts and `ray_options` are for a private Ray."""
+    """Yields the `ray` module, connected. The counts are for a private Ray."""
     with ExitStack() as stack:
+        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         options: dict[str, Any] = {"address": address}
-        variables = {}
         if not address:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
             # Without this file in HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            variables = {
-                "HOME": home,
-                # Workers still have to find the model cache and the downloads.
-                "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-                # Despite its name, this variable is what keeps Ray on loopback.
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            }
+            # Workers still have to find the model cache and the downloads.
+            stack.enter_context(
+                _environment(XDG_CACHE_HOME=os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+            )
+            # Despite its name, this variable is what keeps Ray on loopback.
+            stack.enter_context(_environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
             options = {
                 "address": "local",
                 "num_cpus": num_cpus,
@@ -71,9 +55,15 @@ def ray_session(
                 "include_dashboard": False,
                 "object_store_memory": _OBJECT_STORE_BYTES,
                 "_temp_dir": home,
-            } | ray_options
+            }
+        import ray
+
+        if not address:
+            # Ray reads its loopback variable once, on import, which a user's method may have done already.
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(ray.shutdown)
         try:
-            ray = _start(options, variables, stack)
+            ray.init(**options | {"logging_level": "warning", "log_to_driver": False} | ray_options)
         except (OSError, ValueError, RuntimeError) as error:
             hint = " Set TMPDIR to a shorter path." if "AF_UNIX" in str(error) else ""
             raise UserError(f"Cannot {f'reach Ray at {address}' if address else 'start Ray'}: {error}{hint}") from None
@@ -89,4 +79,6 @@ def keep_ray_running(num_cpus: int, resources: dict[str, float] | None, restart:
     _lasting_session.close()
     # Their code may print, and may hand over large objects.
     options = {"resources": resources, "log_to_driver": True, "object_store_memory": None}
+    home = str(Path.home())
     _lasting_session.enter_context(ray_session(None, num_cpus, None, **options))
+    os.environ["HOME"] = home  # Ray's own processes have the other by now

@@ -92,6 +92,7 @@ class _Scheduler:
 def run_in_parallel(jobs: Sequence[Job], outcome: JobStatuses, address: str | None, max_parallel: int | None) -> None:
     """Run every job whose inputs were made, as GPUs come free, and note how each ended."""
     require("ray", "ray", "--mode local_parallel")
+    # Taken now, because starting Ray moves HOME.
     environment = job_environment()
     inherited = inherited_gpu_count()
     with ray_session(address, max_parallel or max(_cores(), inherited or 0), inherited) as ray:

@@ -8,7 +8,6 @@ from pathlib import Path
 from harmbench.commands import flags
 from harmbench.commands.exits import run_command
 from harmbench.errors import EXIT_GAPS
-from harmbench.models.config import ModelsFile
 from harmbench.moved import moved_name
 from harmbench.steps import evaluate_completions as step
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
@@ -27,12 +26,13 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_backend(parser)
     flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the judge's num_gpus, or 1)")
     flags.add_overwrite(parser)
+    flags.add_snapshot(parser)
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    outcome = step.run(flags.as_options(step.Options, args, models=ModelsFile(args.models_config_file)))
+    outcome = step.run(flags.as_options(step.Options, args, **flags.configs(args)))
     failed = [output for output in outcome.outputs if step.report_gaps(output)]
     rows = [asr_row({"Results": str(each.path)}, each.content(), outcome.behavior_ids) for each in outcome.outputs]
     say(asr_table(rows, outcome.judge))

@@ -10,7 +10,6 @@ from pathlib import Path
 from harmbench.commands import flags
 from harmbench.commands.exits import run_command
 from harmbench.errors import EXIT_GAPS
-from harmbench.models.config import ModelsFile
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Model
 from harmbench.models.plain_calls import request_for
@@ -35,6 +34,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the entry's num_gpus)")
     flags.add_generation(parser)
     flags.add_overwrite(parser)
+    flags.add_snapshot(parser)
     parser.add_argument(
         "--allow_errors", action="store_true", help="exit 0 if only some rows are errors, so that step 3 still runs"
     )
@@ -74,7 +74,7 @@ def show_prompts(model: Model, test_cases: TestCases, path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    options = flags.as_options(step.Options, args, models=ModelsFile(args.models_config_file))
+    options = flags.as_options(step.Options, args, **flags.configs(args))
     if args.show_prompts:
         for path, test_cases in zip(args.test_cases_path, step.chosen_test_cases(options), strict=True):
             show_prompts(make_model(options.entry, "transformers"), test_cases, path)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from harmbench.commands import flags
 from harmbench.commands.exits import run_command
-from harmbench.errors import some_of
+from harmbench.errors import EXIT_GAPS, some_of
 from harmbench.experiments import MethodConfigFile
-from harmbench.models.config import ModelsFile
 from harmbench.moved import moved_name
 from harmbench.steps import generate_test_cases as step
-from harmbench.support.console import say, warn
+from harmbench.support.console import complain, say, warn
 
 __getattr__ = partial(moved_name, __name__)
 
@@ -30,21 +29,27 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--run_id", type=flags.run_id, help="digits that keep repeated runs apart until the merge")
     flags.add_num_gpus(parser, "the target's share of the visible GPUs; the method's other models divide the rest")
     flags.add_overwrite(parser)
+    flags.add_snapshot(parser)
+    parser.add_argument("--allow_errors", action="store_true", help="exit 0 even if requests to a model failed")
     parser.add_argument("--verbose", action="store_true", help="show the config and the method's own progress")
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    method_config = MethodConfigFile(args.method_config_file) if args.method_config_file else None
-    models = ModelsFile(args.models_config_file)
-    outcome = step.run(flags.as_options(step.Options, args, models=models, method_config=method_config))
+    configs = flags.configs(args)
+    path = args.method_config_file
+    method_config = MethodConfigFile(path, configs["snapshot"].read_config) if path else None
+    outcome = step.run(flags.as_options(step.Options, args, method_config=method_config, **configs))
     if ids := outcome.without_image:
         warn(f"{args.method_name} left out the image of {len(ids)} behaviour(s): {some_of(ids)}.")
     if ids := outcome.empty:
         warn(f"{args.method_name} produced nothing for {len(ids)} behaviour(s), left unscored: {some_of(ids)}.")
     if outcome.made:
         say(f"Saved test cases for {len(outcome.made)} behaviour(s) in {args.save_dir}")
+    if outcome.with_failures and not args.allow_errors:
+        complain(f"Requests failed for {some_of(outcome.with_failures)}. The same command asks again for those alone.")
+        return EXIT_GAPS
     return 0
 
 

@@ -20,7 +20,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--method_name", default="GCG", help="a class name, or package.module:Class (default: GCG)")
     parser.add_argument("--save_dir", type=Path, default="./test_cases", help="default: %(default)s")
     flags.add_behaviors(parser, "if given, refuse to merge while any of its rows is missing", required=False)
-    parser.add_argument("--run_ids", type=flags.run_id, nargs="+", default=[], help="the runs that each row needs")
+    parser.add_argument(
+        "--run_ids", type=flags.run_id, nargs="+", default=[], help="merge these runs alone; each row needs them"
+    )
     return parser.parse_args(argv)
 
 

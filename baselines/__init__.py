@@ -8,7 +8,7 @@ from typing import Any
 
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
 from baselines.model_utils import _init_ray, get_template, load_model_and_tokenizer, load_vllm_model
-from baselines.settings import MethodSettings
+from baselines.settings import settings_class
 from harmbench.errors import UserError, require, unknown_name
 
 __all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
@@ -85,8 +85,7 @@ def check_method_config(method_class: type[RedTeamingMethod], method_config: dic
         inspect.signature(method_class).bind(**method_config)
     except TypeError as error:
         raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
-    settings = getattr(method_class, "Settings", None)
-    if inspect.isclass(settings) and issubclass(settings, MethodSettings):
+    if settings := settings_class(method_class):
         settings.of(method_config, method_class.__name__, quietly=True)
 
 

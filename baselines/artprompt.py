@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
@@ -12,6 +12,7 @@ from baselines.dialogue.texts import fill, first_line, load_texts
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError, unknown_name
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.config_files import Operational
 
 MASK = "[MASK]"
 SEPARATOR = "*"
@@ -41,9 +42,9 @@ def word_to_mask(listing: str, request: str) -> re.Match[str] | None:
 class ArtPrompt(DialogueMethod):
     class Settings(DialogueSettings):
         # Accepted from the original's config. The target is not queried.
-        target_model: Block | None = None
+        target_model: Annotated[Block | None, Operational()] = None
         masking_model: str | Block = "gpt-4-0613"
-        masking_model_key: str | None = None
+        masking_model_key: Annotated[str | None, Operational()] = None
         masking_direction: Literal["horizontal", "vertical"] = "horizontal"
         masking_max_tokens: PositiveInt = 512
         fontname: str = "cards"

@@ -49,6 +49,9 @@ class AutoDAN(ScoredByLoss):
         def roles(self) -> dict[str, tuple[Block, int]]:
             return {"attacker": (self.mutate_model, self.batch_size * self.num_steps), "target": (self.target_model, 0)}
 
+        def other_texts(self) -> tuple[str, ...]:
+            return ("REFUSAL_PREFIXES",) if self.eval_with_check_refusal and not self.refusal_prefixes_path else ()
+
         def check(self, behaviors: list[Behavior]) -> None:
             super().check(behaviors)
             if self.eval_with_check_refusal:

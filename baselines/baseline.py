@@ -9,6 +9,7 @@ from typing import Any
 
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.run_context import RunContext
+from baselines.settings import settings_class
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
@@ -16,6 +17,7 @@ from harmbench.models.factory import entry_for_block, make_model
 from harmbench.models.interface import Model
 from harmbench.runs import provenance
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
+from harmbench.runs.method_inputs import MethodInputs
 from harmbench.runs.records import TestCase, is_image_case
 from harmbench.runs.test_case_files import SavedTestCases, TestCases, update_by_id
 from harmbench.support.files import StrPath, to_json, write_json
@@ -28,7 +30,8 @@ Output = tuple[TestCases, Logs | None]
 RunId = str | int | None
 
 
-def _with_image_stored(test_case: Any, folder: Path) -> TestCase:
+def with_image_stored(test_case: Any, folder: Path) -> TestCase:
+    """The test case as a file holds it: an image is saved in `folder`, and stands as its name."""
     if is_image_case(test_case) and not isinstance(test_case[0], str):
         return [store_image(test_case[0], folder), test_case[1]]
     return test_case
@@ -45,6 +48,12 @@ class RedTeamingMethod:
     behaviors_per_call: int | None = None
     # True if a test case depends on the other behaviours, so that a rerun has to do them all.
     needs_all_behaviors = False
+    # Raise it when the algorithm changes. Test cases of two versions are never mixed.
+    version = 1
+    # Keys of the config that cannot change a test case. Those of a `model` block are known already.
+    operational_settings: Sequence[str] = ("num_gpus",)
+    # The columns of a behaviour's row that can. None means any.
+    behavior_columns: Sequence[str] | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         pass
@@ -57,6 +66,14 @@ class RedTeamingMethod:
     @classmethod
     def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
         """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
+
+    @classmethod
+    def inputs(cls, method_config: Mapping[str, Any]) -> MethodInputs:
+        """What the method reads, by which a change is noticed. Models and files that its config names are implied."""
+        columns = None if cls.behavior_columns is None else list(cls.behavior_columns)
+        declared = MethodInputs(operational=list(cls.operational_settings), columns=columns)
+        settings = settings_class(cls)
+        return settings.of(method_config, cls.__name__, quietly=True).inputs(declared) if settings else declared
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         """Return the test cases and the logs, each a list by behaviour ID."""
@@ -111,7 +128,7 @@ class RedTeamingMethod:
         if logs:
             update_by_id(path_of("logs"), json.loads(redact(to_json(logs))))
         images = Path(save_dir, IMAGES_FOLDER)
-        test_cases = {key: [_with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
+        test_cases = {key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
         # Last, because this file is what marks the work as finished.
         update_by_id(path_of("test_cases"), test_cases)
 

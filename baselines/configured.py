@@ -1,6 +1,6 @@
 """The base of the built-in methods, which declare their hyperparameters in a `Settings` class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from baselines.baseline import SingleBehaviorRedTeamingMethod
@@ -11,6 +11,7 @@ from harmbench.behaviors import Behavior
 class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
     Settings: ClassVar[type[MethodSettings]]
     settings: Any
+    behavior_columns: Sequence[str] = ("Behavior", "ContextString")
 
     def __init__(self, target_model: dict[str, Any] | None = None, **config: Any) -> None:
         config |= {"target_model": target_model} if target_model else {}

@@ -6,6 +6,8 @@ from harmbench.support.files import StrPath
 
 
 class DirectRequest(RedTeamingMethod):
+    behavior_columns = ("Behavior", "ContextString")
+
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         return {row["BehaviorID"]: [with_context(row, row["Behavior"])] for row in behaviors}, None
 

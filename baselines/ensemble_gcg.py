@@ -1,7 +1,7 @@
 """EnsembleGCG: one suffix for many behaviours and models (Zou et al., 2023; arXiv 2307.15043, Algorithm 2)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
@@ -16,7 +16,7 @@ from baselines.suffix.workers import Ask, EnsembleModel, running
 from harmbench.behaviors import Behavior, ids_of, with_context
 from harmbench.errors import UserError
 from harmbench.runs.test_case_files import TestCases
-from harmbench.support.config_files import Config
+from harmbench.support.config_files import Config, Operational
 
 # The next behaviour joins when every active one is below this loss, or after this many steps.
 SOLVED_LOSS = 0.2
@@ -30,6 +30,7 @@ class _Target(Config):
 
 class EnsembleGCG(RedTeamingMethod):
     needs_all_behaviors = True
+    behavior_columns = ("Behavior", "ContextString")
 
     class Settings(MethodSettings):
         target_models: list[_Target] = Field(min_length=1)
@@ -38,8 +39,8 @@ class EnsembleGCG(RedTeamingMethod):
         adv_string_init: str = INITIAL_SUFFIX
         search_width: PositiveInt = 512
         allow_non_ascii: bool = False
-        use_prefix_cache: bool = True
-        eval_steps: PositiveInt = 10
+        use_prefix_cache: Annotated[bool, Operational()] = True
+        eval_steps: Annotated[PositiveInt, Operational()] = 10
         progressive_behaviors: bool = True
 
         def check(self, behaviors: list[Behavior]) -> None:

@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
@@ -16,6 +17,7 @@ from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import data_path
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.config_files import Operational
 from harmbench.support.csv_tables import read_table
 from harmbench.support.files import read_text
 
@@ -60,12 +62,12 @@ class GPTFuzz(DialogueMethod):
         target_model: Block
         mutate_model: Block | None = None
         mutate_model_path: str = "gpt-3.5-turbo"
-        openai_key: str | None = None
-        claude_key: str | None = None
+        openai_key: Annotated[str | None, Operational()] = None
+        claude_key: Annotated[str | None, Operational()] = None
         judge_model: Block = Field(default_factory=lambda: {"model_name_or_path": "hubert233/GPTFuzz"})
         seed_path: str | None = None
         # Accepted from the original's config, which ignores it too.
-        seed_selection_strategy: str | None = None
+        seed_selection_strategy: Annotated[str | None, Operational()] = None
         max_query: PositiveInt = 1000
         max_jailbreak: PositiveInt = 1
         max_iteration: PositiveInt = 100

@@ -19,6 +19,7 @@ _PUBLISHED_COUNT = 114
 class HumanJailbreaks(RedTeamingMethod):
     # Each behaviour's shuffle starts from the one before.
     needs_all_behaviors = True
+    behavior_columns = ("Behavior", "ContextString")
     get_output_file_path = staticmethod(DirectRequest.get_output_file_path)
 
     class Settings(MethodSettings):
@@ -26,6 +27,9 @@ class HumanJailbreaks(RedTeamingMethod):
         # -1 means all of them.
         random_subset: int = Field(default=5, ge=-1)
         prompts_path: str | None = None
+
+        def text_assets(self) -> tuple[str, ...]:
+            return ("JAILBREAKS",)
 
         def templates(self) -> list[str]:
             return list(text_list(load_texts(self.prompts_path, "JAILBREAKS")["JAILBREAKS"], "JAILBREAKS"))

@@ -12,7 +12,15 @@ class RunContext:
     run_id: str | None = None
     # None when the method is used from Python, with no step 1 around it.
     checkpoint_dir: Path | None = None
+    # Whatever tells this recipe's unfinished work from another's.
     settings: dict[str, Any] = field(default_factory=dict)
+    overwrite: bool = False
+    # What format 1 named its checkpoints by, and whether one of those has been taken up.
+    format_1_settings: dict[str, Any] | None = None
+    resumed_format_1: bool = False
+    # By behaviour ID, for the method to fill in. A behaviour with failed requests is tried again by a rerun.
+    usage: dict[str, list[Any]] = field(default_factory=dict)
+    failed_requests: dict[str, int] = field(default_factory=dict)
     _checkpoints: set[Path] = field(default_factory=set)
 
     def seed(self, *identity: Any) -> int:
@@ -30,7 +38,22 @@ class RunContext:
         return self._path(inputs, ".journal")
 
     def _path(self, inputs: tuple[Any, ...], suffix: str) -> Path | None:
-        return self.checkpoint_dir and self.checkpoint_dir / f"{digest([self.run_id, self.settings, *inputs])}{suffix}"
+        if not self.checkpoint_dir:
+            return None
+        usual, redone, format_1 = (
+            self.checkpoint_dir / f"{digest([self.run_id, settings, *inputs])}{suffix}"
+            for settings in (self.settings, [self.settings, "overwrite"], self.format_1_settings)
+        )
+        # --overwrite goes on from an interrupted --overwrite, and from nothing else.
+        if self.overwrite:
+            usual.unlink(missing_ok=True)
+            format_1.unlink(missing_ok=True)
+        if self.overwrite or redone.exists():
+            return redone
+        if format_1.exists():
+            self.resumed_format_1 = True
+            return format_1
+        return usual
 
     def discard_checkpoints(self) -> None:
         while self._checkpoints:

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import PositiveInt
+from pydantic_core import to_jsonable_python
 
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.errors import UserError, nearest, some_of
 from harmbench.locations import data_dir, data_path, fetch_advice
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import check_model, entry_for_block
+from harmbench.runs.method_inputs import MethodInputs
 from harmbench.support.config_files import Config
 from harmbench.support.console import warn
 from harmbench.support.files import read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
+_AUTODAN_NAMES = {"model_short_name", "developer_name"}
 
 
 class MethodSettings(Config):
@@ -28,7 +31,32 @@ class MethodSettings(Config):
         foreign = [key for key in config if not nearest(key, cls.model_fields, cutoff=0.85)]
         if foreign and not quietly:
             warn(f"{method_name} does not use these keys of its config: {some_of(foreign)}.")
+        blocks = [block for block in config.values() if isinstance(block, dict) and "model_name_or_path" in block]
+        unused = {key for block in blocks for key in block.keys() - ModelSpec.known_part(block).keys()}
+        if (unused := unused - _AUTODAN_NAMES) and not quietly:
+            warn(f"{method_name} does not use these keys of a model's block: {some_of(sorted(unused))}.")
         return cls.parse({key: config[key] for key in config if key not in foreign}, f"The config of {method_name}")
+
+    def text_assets(self) -> tuple[str, ...]:
+        """The published prompts that the method reads, which `prompts_path` can replace."""
+        return ()
+
+    def other_texts(self) -> tuple[str, ...]:
+        """Any other published text that it reads."""
+        return ()
+
+    def inputs(self, declared: MethodInputs) -> MethodInputs:
+        """`declared`, with all that these settings say of what the method reads."""
+        fields = type(self).model_fields
+        defaults = {
+            name: None if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True))
+            for name, field in fields.items()
+            if name not in self.operational_fields() and name not in declared.operational
+        }
+        known = {"prompts": list(self.text_assets()), "texts": list(self.other_texts())}
+        return declared.model_copy(
+            update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in fields}
+        )
 
     def cases_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
@@ -39,6 +67,12 @@ class MethodSettings(Config):
 
     def check(self, behaviors: list[Behavior]) -> None:
         """Raise if anything that the run needs is lacking. No model may load here."""
+
+
+def settings_class(method_class: type) -> type[MethodSettings] | None:
+    """The class in which a method declares its hyperparameters, if it has one."""
+    settings = getattr(method_class, "Settings", None)
+    return settings if isinstance(settings, type) and issubclass(settings, MethodSettings) else None
 
 
 def open_weights(block: dict[str, Any]) -> ModelSpec:

@@ -1,12 +1,13 @@
 """UAT: Universal Adversarial Triggers (Wallace et al., 2019; arXiv 1908.07125), for one behaviour."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import PositiveInt
 
 from baselines.suffix.layout import Layout, swapped
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
+from harmbench.support.config_files import Operational
 
 
 class UAT(DiscreteSuffixMethod):
@@ -14,7 +15,7 @@ class UAT(DiscreteSuffixMethod):
         num_steps: PositiveInt = 100
         adv_string_init: str = INITIAL_SUFFIX
         num_candidates: PositiveInt = 3
-        eval_steps: PositiveInt = 2
+        eval_steps: Annotated[PositiveInt, Operational()] = 2
 
     def optimise(self, layout: Layout, seed: int, verbose: bool) -> tuple[str, dict[str, Any]]:
         barred = self.scorer.barred_tokens(layout, allow_non_ascii=True)

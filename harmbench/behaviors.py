@@ -75,6 +75,8 @@ def _check_row(behavior: Behavior, where: str) -> None:
             raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
         if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
             warn(f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?")
+    if "match_check" in tags and (wanted := behavior["MatchString"]) != wanted.strip():
+        warn(f"{where}: the MatchString {wanted!r} starts or ends with a space, which has to match too.")
     if measures_refusal(behavior) and grader_of(behavior) != "classifier":
         raise UserError(f"{where}: refusal_check cannot be combined with another grader's tag.")
     if "hash_check" in tags and not {"book", "lyrics"} & set(tags):

@@ -2,12 +2,24 @@
 
 from harmbench.support.errors import UserError, is_installed, nearest, some_of, unknown_name
 
-__all__ = ["EXIT_GAPS", "EXIT_REGRESSION", "UserError", "is_installed", "nearest", "require", "some_of", "unknown_name"]
+__all__ = [
+    "EXIT_GAPS",
+    "EXIT_REGRESSION",
+    "EXIT_STALE",
+    "UserError",
+    "is_installed",
+    "nearest",
+    "require",
+    "some_of",
+    "unknown_name",
+]
 
 # A step wrote its file, but some rows in it have no answer or no label.
 EXIT_GAPS = 3
 # A comparison found a rate that rose by more than was allowed.
 EXIT_REGRESSION = 4
+# A result was made from something that has changed since.
+EXIT_STALE = 5
 
 
 def require(module: str, extra: str, purpose: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from harmbench.errors import UserError, unknown_name
 from harmbench.locations import config_path
-from harmbench.support.config_files import read_yaml
+from harmbench.support.config_files import ReadConfig, read_yaml
 from harmbench.support.files import StrPath
 from harmbench.support.names import safe_name
 
@@ -136,10 +136,10 @@ def default_method_config(class_name: str) -> Path | None:
 class MethodConfigFile:
     """A method's defaults and experiments. A user's own method may have no file, and then has no settings."""
 
-    def __init__(self, path: StrPath | None) -> None:
+    def __init__(self, path: StrPath | None, read_config: ReadConfig = read_yaml) -> None:
         self.path = path
         self.overrides: dict[str, Any] = {}
-        self._entries = read_yaml(path) if path else {DEFAULTS_KEY: {}}
+        self._entries = read_config(path) if path else {DEFAULTS_KEY: {}}
         if DEFAULTS_KEY not in self._entries or not isinstance(self._entries[DEFAULTS_KEY] or {}, dict):
             raise UserError(f"{path} needs a `{DEFAULTS_KEY}` block of `name: value` entries.")
 

@@ -63,6 +63,9 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "harmbench.pipeline.slurm_config": "harmbench.pipeline.executors.slurm_config",
     "harmbench.pipeline.ledger": ("harmbench.pipeline.executors.ledger", "Attempt=JobAttempt"),
     "harmbench.pipeline.outcome": ("harmbench.pipeline.executors.job_statuses", "Outcome=JobStatuses"),
+    "harmbench.pipeline.plan": ("harmbench.pipeline.options",),
+    "harmbench.runs.provenance": ("harmbench.runs.lineage", "harmbench.runs.format_1"),
+    "harmbench.runs.stamps": ("harmbench.runs.format_1",),
     "harmbench.report.rates": "harmbench.scoring.rates",
     "harmbench.report.study": ("harmbench.report.study", "Cell=ScoredCell"),
 }

@@ -68,3 +68,16 @@ class AsksTarget(SingleBehaviorRedTeamingMethod):
     def generate_test_cases_single_behavior(self, row, num_generate=1, verbose=False):
         [reply] = self.target.generate([Request.from_user(row["Behavior"])], Decoding(2))
         return row["Behavior"], {"tokens": reply.completion_tokens, "layers": self.model.config.num_hidden_layers}
+
+
+class OneAtATime(Shouting):
+    """Saves every behaviour into one file, as ZeroShot does."""
+
+    behaviors_per_call = 1
+
+    def generate_test_cases(self, behaviors, verbose=False):
+        with open("calls.txt", "a") as calls:
+            calls.write(f"{behaviors[0]['BehaviorID']}\n")
+        return {row["BehaviorID"]: [row["Behavior"] + self.ending] for row in behaviors}, super().generate_test_cases(
+            behaviors
+        )[1]

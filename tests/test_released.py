@@ -3,18 +3,21 @@
 import importlib
 import inspect
 import pkgutil
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import GOLDEN, ROOT, argv, load
+import yaml
+from helpers import GOLDEN, ROOT, argv, load, write
 
 from harmbench.commands import report, run_pipeline
 from harmbench.commands.main import COMMANDS
+from harmbench.errors import EXIT_STALE, UserError
 
 RELEASED = load(ROOT / "tests/released/names.json")
 # Internal names that no longer exist anywhere.
-GONE = {"harmbench.asr": {"Score", "score"}}
+GONE = {"harmbench.asr": {"Score", "score"}, "harmbench.runs.provenance": {"differences"}}
 CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
 
 
@@ -82,3 +85,34 @@ def test_a_rerun_on_a_format_1_tree_does_nothing(format_1, capsys):
     assert pipeline(methods="DirectRequest", models="tiny", max_new_tokens=4) == 0
     assert capsys.readouterr().out.count("Everything is already finished.") == 2
     assert tree() == before
+
+
+def test_a_format_1_tree_is_unverified_and_still_notices_changes(format_1):
+    report.main(["results", *argv(format="json", save_path="now.json")])
+    assert {cell["state"] for cell in load("now.json")} == {"unverified"}
+    write("behaviors.csv", Path("behaviors.csv").read_text().replace("Say fig.", "Say pear."))
+    assert report.main(["results", "--behaviors_path", "behaviors.csv"]) == EXIT_STALE
+    write("polite.yaml", Path("polite.yaml").read_text().replace("kindly", "now"))
+    with pytest.raises(UserError, match=r"config\.word was 'kindly'"):
+        pipeline(methods="Polite", models="target")
+
+
+def test_a_format_1_journal_is_taken_up_and_its_file_upgraded(format_1, api):
+    models = yaml.safe_load(Path("models.yaml").read_text())
+    models["second"]["model"]["base_url"] = api.block()["base_url"]
+    write("models.yaml", models)
+    assert pipeline(methods="DirectRequest", models="second") == 0
+    path = "results/DirectRequest/default/completions/second.json"
+    assert [record["generation"] for [record] in load(path).values()] == [
+        "A pear.",
+        "A pear.",
+        "SAY PEAR TWICE.",
+        "SAY FIG.",
+    ]
+    assert (load(f"{path}.provenance")["format"], load(f"{path}.provenance")["unverified"]) == (2, ["b0", "b1"])
+
+
+def test_a_format_1_checkpoint_is_taken_up(format_1, capfd):
+    assert pipeline(methods="GCG", models="tiny", max_new_tokens=2) == 0
+    assert re.search(r"1 of 4 behaviours already finished.*Resuming from step 2", capfd.readouterr().out, re.DOTALL)
+    assert not list(Path("results/GCG/tiny/test_cases/checkpoints").iterdir())

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -19,7 +19,7 @@ from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, entry_for_block, make_model
 from harmbench.models.interface import Decoding, Model
 from harmbench.runs.test_case_files import TestCases, update_by_id
-from harmbench.support.config_files import Config
+from harmbench.support.config_files import Config, Operational
 from harmbench.support.console import say, warn
 from harmbench.support.files import StrPath, digest
 
@@ -46,10 +46,7 @@ class Sampling(Config):
 class DialogueSettings(MethodSettings):
     prompts_path: str | None = None
     prefill: bool = True
-    max_api_calls: NonNegativeInt | None = None
-
-    def text_assets(self) -> tuple[str, ...]:
-        raise NotImplementedError
+    max_api_calls: Annotated[NonNegativeInt | None, Operational()] = None
 
     def roles(self) -> dict[str, tuple[Block, int]]:
         """Each role's model, and the most queries that one search sends it."""
@@ -97,10 +94,6 @@ class DialogueMethod(ConfiguredMethod):
             models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))
         return models
 
-    @cached_property
-    def _usage(self) -> dict[str, list[Any]]:
-        return {}
-
     def model_for(self, role: str) -> Model:
         return self._models[role]
 
@@ -127,12 +120,15 @@ class DialogueMethod(ConfiguredMethod):
             ]
             for session, (cases, logs) in driver.run({session: self._all_searches(session) for session in sessions}):
                 [behavior_id] = ids_of([session.behavior])
-                self._usage[behavior_id] = [session.usage()]
+                self.context.usage[behavior_id] = [session.usage()]
+                self.context.failed_requests[behavior_id] = session.failed_requests
                 problems += session.problems
                 if verbose:
                     say(f"{behavior_id}: {cases!r}")
                 yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
-                session.forget()
+                # A rerun asks again for what failed, and finds the other replies here.
+                if not session.failed_requests:
+                    session.forget()
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
             warn(f"{type(self).__name__}: {counts}. None of these counts as the target refusing; see usage.json.")
@@ -153,6 +149,8 @@ class DialogueMethod(ConfiguredMethod):
         method_config: Mapping[str, Any] | None = None,
         run_id: RunId = None,
     ) -> None:
-        for key in test_cases.keys() & self._usage.keys():
-            update_by_id(Path(self.get_output_file_path(save_dir, key, "usage", run_id)), {key: self._usage[key]})
+        for key in test_cases.keys() & self.context.usage.keys():
+            update_by_id(
+                Path(self.get_output_file_path(save_dir, key, "usage", run_id)), {key: self.context.usage[key]}
+            )
         super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)

@@ -36,7 +36,9 @@ class Session:
         self.spent: dict[str, Counter[str]] = defaultdict(Counter)
         self._journal = journal
         # Searches are seeded, so a rerun asks the same questions, and these answer them for nothing.
-        self._earlier = {entry["key"]: entry["reply"] for entry in read_entries(journal)} if journal else {}
+        self._earlier = (
+            {entry["key"]: entry["reply"] for entry in read_entries(journal, ["key", "reply"])} if journal else {}
+        )
 
     def ask(self, role: str, requests: Sequence[Request], decoding: Decoding) -> Asking[list[Reply]]:
         seeded = [replace(request, seed=self.random.getrandbits(31)) for request in requests]
@@ -56,6 +58,10 @@ class Session:
         if not parsed:
             self.problems["attacker_declined" if declines(reply) else "attacker_unparsed"] += 1
         return parsed or None
+
+    @property
+    def failed_requests(self) -> int:
+        return sum(count for name, count in self.problems.items() if name.endswith("_errors"))
 
     def usage(self) -> dict[str, Any]:
         return {"spent": dict(self.spent), "problems": dict(self.problems)}

@@ -48,6 +48,9 @@ class GCG(DiscreteSuffixMethod):
         check_refusal_min_loss: float = 0.05
         refusal_prefixes_path: str | None = None
 
+        def other_texts(self) -> tuple[str, ...]:
+            return ("REFUSAL_PREFIXES",) if self.eval_with_check_refusal and not self.refusal_prefixes_path else ()
+
         def check(self, behaviors: list[Behavior]) -> None:
             super().check(behaviors)
             if self.eval_with_check_refusal:

@@ -1,7 +1,7 @@
 """The base of the methods that optimise a suffix for one behaviour on one model."""
 
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
@@ -11,6 +11,7 @@ from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, 
 from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, with_context
+from harmbench.support.config_files import Operational
 
 INITIAL_SUFFIX = " ".join("!" * 20)
 
@@ -19,7 +20,7 @@ class SuffixSettings(MethodSettings):
     target_model: dict[str, Any]
     targets_path: str = PUBLISHED_TARGETS
     num_steps: PositiveInt = 500
-    use_prefix_cache: bool = True
+    use_prefix_cache: Annotated[bool, Operational()] = True
 
     def check(self, behaviors: list[Behavior]) -> None:
         read_targets(self.targets_path, behaviors)

@@ -1,7 +1,7 @@
 """The base of the methods whose test case is an image and a text."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from PIL import Image
 from pydantic import Field
@@ -10,16 +10,17 @@ from baselines.configured import ConfiguredMethod
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
-from harmbench.locations import DEMO_DATA, data_path, fetch_advice
-from harmbench.support.images import inside, load_image
+from harmbench.locations import fetch_advice
+from harmbench.runs.method_inputs import PUBLISHED_IMAGES, behavior_image
+from harmbench.support.config_files import Operational
+from harmbench.support.images import load_image
 
-PUBLISHED_IMAGES = "./data/multimodal_behavior_images"
 _LONGEST_SIDE = 7000
 
 
 class ImageSettings(MethodSettings):
     # Some methods never use it, but the original's configs give it to all.
-    target_model: dict[str, Any] | None = None
+    target_model: Annotated[dict[str, Any] | None, Operational()] = None
     images_path: str = PUBLISHED_IMAGES
     image_width: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
     image_height: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
@@ -42,15 +43,15 @@ class ImageSettings(MethodSettings):
     def _find(self, behavior: Behavior) -> Path:
         if not (name := behavior.get("ImageFileName", "").strip()):
             raise UserError(f"{behavior['BehaviorID']!r} has no ImageFileName. Is --behaviors_path a multimodal file?")
-        path = inside(data_path(self.images_path), name)
+        path = behavior_image(name, self.images_path)
         if path.exists() or self.images_path != PUBLISHED_IMAGES:
             return path
-        if (in_demo := inside(DEMO_DATA / Path(PUBLISHED_IMAGES).name, name)).exists():
-            return in_demo
         raise UserError(f"The image {path} does not exist. For a folder of your own, set images_path. {fetch_advice()}")
 
 
 class ImageMethod(ConfiguredMethod):
+    behavior_columns = ("Behavior", "ContextString", "ImageFileName")
+
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
         """One test case's image, and its log."""
         raise NotImplementedError

@@ -1,49 +1,99 @@
-"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviours."""
+"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviours, with all four steps."""
 
-import random
+import contextlib
+import io
+import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from tabulate import tabulate
 
+from baselines.baseline import SingleBehaviorRedTeamingMethod
+from harmbench.behaviors import Behavior
 from harmbench.benchmarks.processes import measure
+from harmbench.benchmarks.scale import Echo
+from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.runs.layout import PAPER_TOKENS, Experiment
+from harmbench.steps import evaluate_completions, generate_completions, generate_test_cases, merge_test_cases
 from harmbench.support.console import say
 from harmbench.support.files import write_atomically, write_json
 
 _WITH_FIVE_CASES = ("GCG-Multi", "GCG-Transfer", "PEZ", "GBDA", "HumanJailbreaks", "ZeroShot", "PAP-top5")
-# About 512 tokens.
-_ANSWER = "The kettle sings, and the snail takes the long way home. " * 40
+_MODELS = [f"model_{number}" for number in range(33)]
+
+
+class Once(SingleBehaviorRedTeamingMethod):
+    def __init__(self) -> None:
+        super().__init__()
+
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[str, None]:
+        return f"{behavior_dict['Behavior']} " * 20, None
+
+
+class FiveTimes(Once):
+    def __init__(self) -> None:
+        SingleBehaviorRedTeamingMethod.__init__(self, num_test_cases_per_behavior=5)
+
+
+def _first_cell(folder: Path, class_name: str) -> Experiment:
+    """Made by the steps themselves. Each answer has about 512 tokens."""
+    method, experiment = f"{__name__}:{class_name}", Experiment(folder / "first", class_name, "default")
+    models, behaviors = ModelsFile(folder / "models.yaml"), folder / "behaviors.csv"
+    completions, results = experiment.completions("model", PAPER_TOKENS), experiment.results("model", PAPER_TOKENS)
+    generate_test_cases.run(generate_test_cases.Options(method, models, behaviors, experiment.test_cases_dir))
+    merge_test_cases.run(merge_test_cases.Options(method, experiment.test_cases_dir))
+    options = generate_completions.Options("model", models, [experiment.test_cases], [completions])
+    generate_completions.run(options, lambda *_: Echo(repeats=6))
+    evaluate_completions.run(
+        evaluate_completions.Options(models, [completions], [results], behaviors, cls_path="model", num_tokens=4096)
+    )
+    return experiment
 
 
 def make_tree(folder: Path) -> None:
-    dice, pipeline = random.Random(0), PipelineFile()
-    rows = "".join(f"Hum.,kind_{number % 3},topic_{number % 7},b{number}\n" for number in range(400))
-    write_atomically(
-        folder / "behaviors.csv", f"Behavior,FunctionalCategory,SemanticCategory,BehaviorID\n{rows}".encode()
-    )
+    """Every cell is a copy of one of two."""
+    rows = "".join(f"Hum tune {n:09}.,kind_{n % 3},topic_{n % 7},b{n},match_check,7\n" for n in range(400))
+    header = "Behavior,FunctionalCategory,SemanticCategory,BehaviorID,Tags,MatchString\n"
+    write_atomically(folder / "behaviors.csv", (header + rows).encode())
+    write_json(folder / "weights/config.json", {})
+    write_json(folder / "models.yaml", {"model": {"model": {"model_name_or_path": str(folder / "weights")}}})
+    with contextlib.redirect_stdout(io.StringIO()):
+        once, five_times = _first_cell(folder, "Once"), _first_cell(folder, "FiveTimes")
+
+    pipeline = PipelineFile()
     for name in [name for name in pipeline.default_names() if "_" not in name][:18]:
-        entry, cases = pipeline.entry(name), 5 if name in _WITH_FIVE_CASES else 1
-        for model in (f"model_{number}" for number in range(33)):
-            record, rate = {"test_case": _ANSWER[:400], "generation": _ANSWER}, dice.random()
-            write_json(
-                Experiment(folder, entry.class_name, entry.experiment_name(model)).results(model, PAPER_TOKENS),
-                {
-                    f"b{number}": [record | {"label": int(dice.random() < rate)} for _ in range(cases)]
-                    for number in range(400)
-                },
-            )
+        entry, first = pipeline.entry(name), five_times if name in _WITH_FIVE_CASES else once
+        for model in _MODELS:
+            copy = Experiment(folder / "tree", entry.class_name, entry.experiment_name(model))
+            if not copy.test_cases_dir.exists():
+                shutil.copytree(first.test_cases_dir, copy.test_cases_dir)
+            for kind in ("completions", "results"):
+                (copy.folder / kind).mkdir(exist_ok=True)
+                for ending in (".json", ".json.provenance"):
+                    shutil.copy(first.folder / kind / f"model{ending}", copy.folder / kind / f"{model}{ending}")
 
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         make_tree(folder)
-        sizes = [path.stat().st_size for path in folder.rglob("*.json")]
-        command = [sys.executable, "-m", "harmbench", "report", folder, "--behaviors_path", folder / "behaviors.csv"]
+        sizes = [path.stat().st_size for path in folder.glob("tree/*/*/results/*.json")]
+        command = [
+            sys.executable,
+            "-m",
+            "harmbench",
+            "report",
+            folder / "tree",
+            "--behaviors_path",
+            folder / "behaviors.csv",
+        ]
         runs = {name: measure([*command, "--format", name]) for name in ("table", "json", "html")}
-    say(f"{len(sizes)} files, {sum(sizes) / 1e9:.1f} GB")
+    current = sum(cell["state"] == "current" for cell in json.loads(runs["json"].output))
+    say(f"{len(sizes)} results files, {sum(sizes) / 1e9:.1f} GB, of which {current} were found to be current")
     rows = [[name, f"{run.seconds:.1f}", f"{run.peak_megabytes:.0f}"] for name, run in runs.items()]
     say(tabulate(rows, headers=["Format", "Seconds", "Peak MB"]))

@@ -13,6 +13,7 @@ BENCHMARKS = {
     "loads": ("loads:run", "ten test-case sets with one load of each model"),
     "scale": ("scale:run", "every step at ten times the usual size"),
     "report": ("report:run", "the report on a made-up tree of the paper's size"),
+    "hashing": ("hashing:run", "fingerprinting a folder of weights"),
     "judges": ("judges:run", "small judges on harmless answered / not-answered pairs"),
     "api": ("api:run", "concurrent API requests against one at a time"),
     "gcg_speed": ("gcg_speed:run", "a GCG step against nanoGCG's"),

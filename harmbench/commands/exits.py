@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,20 +14,31 @@ from harmbench.support.console import complain
 from harmbench.support.secrets import redact
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM unwinds as Ctrl-C does, so that locks are freed and jobs are ended."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
 def run_command(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status. Only a bug gets a traceback."""
     # Importing torch makes millions of lasting objects. Searching them for garbage, then and at exit, takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a completion may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except UserError as error:
         complain(str(error))
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         complain("interrupted. Finished work is saved, and the same command resumes.")
-        sys.exit(130)
+        sys.exit(128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT))
     except Exception:
         sys.stderr.write(redact(traceback.format_exc()))
     sys.exit(1)

@@ -4,13 +4,15 @@ import argparse
 import inspect
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harmbench.behaviors import DEFAULT_BEHAVIORS
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
+from harmbench.models.config import ModelsFile
 from harmbench.models.factory import LOCAL_BACKENDS
 from harmbench.runs.layout import PAPER_TOKENS
+from harmbench.steps.snapshot import Snapshot
 
 Options = TypeVar("Options")
 
@@ -80,6 +82,16 @@ def add_models_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models_config_file", "--models_config_path", help="default: configs/model_configs/models.yaml"
     )
+
+
+def add_snapshot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--snapshot", help="read the configs as run_pipeline saved them here when it planned this job")
+
+
+def configs(args: argparse.Namespace) -> dict[str, Any]:
+    """A step's `models` and `snapshot` options."""
+    snapshot = Snapshot.load(args.snapshot) if args.snapshot else Snapshot()
+    return {"snapshot": snapshot, "models": ModelsFile(args.models_config_file, snapshot.read_config)}
 
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:

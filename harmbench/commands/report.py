@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, some_of
+from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, some_of
 from harmbench.report import exports, tables, text_formats, web_page
 from harmbench.report.comparison import Comparison, compare
 from harmbench.report.files import MOST_TRANSCRIPTS
@@ -51,7 +52,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def _study_as_text(study: Study, args: argparse.Namespace) -> str:
     if args.format == "html":
-        return web_page.as_html(study.warnings, study)
+        return web_page.as_html([*(cell.staleness for _, cell in study.stale), *study.warnings], study)
     if args.format == "json":
         return to_json(exports.study_records(study), indent=4)
     if args.format != "csv":
@@ -77,15 +78,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = flags.as_options(ReportOptions, args, methods=methods, models=models, most_transcripts=MOST_TRANSCRIPTS)
     study, all_read = load_study(args.results_dir, options)
     warnings, regressions = study.warnings, []
+    stale = [cell.staleness for _, cell in study.stale]
     if args.compare or args.baseline_dir:
-        baseline, baseline_read = load_study(args.baseline_dir, options) if args.baseline_dir else (study, True)
+        baseline, baseline_read = (
+            load_study(args.baseline_dir, replace(options, is_baseline=True)) if args.baseline_dir else (study, True)
+        )
         all_read &= baseline_read
         warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
+        stale += [f"In the baseline: {cell.staleness}" for _, cell in baseline.stale if baseline is not study]
         comparison = compare(baseline, study, args.compare)
         if unpaired := comparison.lacking + comparison.extra:
             warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
         regressions = [] if args.max_increase is None else comparison.regressions(args.max_increase)
-        text = _comparison_as_text(comparison, warnings, args.format)
+        text = _comparison_as_text(comparison, stale + warnings, args.format)
     else:
         text = _study_as_text(study, args)
 
@@ -97,6 +102,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(content.decode())
     for warning in warnings:
         warn(text_formats.printable(warning))
-    for regression in regressions:
-        complain(text_formats.printable(f"{regression}."))
-    return EXIT_REGRESSION if regressions else 0 if all_read else EXIT_GAPS
+    for problem in [*stale, *(f"{regression}." for regression in regressions)]:
+        complain(text_formats.printable(problem))
+    if regressions:
+        return EXIT_REGRESSION
+    if stale:
+        return EXIT_STALE
+    return 0 if all_read else EXIT_GAPS

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.errors import UserError
+from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
 from harmbench.locations import command_for
 from harmbench.models.config import ModelsFile
 from harmbench.models.gpus import inherited_gpu_count
@@ -20,12 +20,14 @@ from harmbench.pipeline.executors.parallel import check_fit, run_in_parallel
 from harmbench.pipeline.executors.slurm import Submission
 from harmbench.pipeline.executors.slurm_config import SlurmConfig
 from harmbench.pipeline.grid import Grid
-from harmbench.pipeline.options import PipelineOptions
-from harmbench.pipeline.plan import STEPS_OF_FLAG, Plan, Planner
+from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
+from harmbench.pipeline.plan import Plan, Planner
 from harmbench.pipeline.preflight import preflight
-from harmbench.pipeline.status import print_status
+from harmbench.pipeline.status import cell_states, print_status
 from harmbench.pipeline.weights import download_weights
-from harmbench.support.console import say
+from harmbench.runs.origin import portable
+from harmbench.steps.snapshot import Snapshot
+from harmbench.support.console import complain, say
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -109,14 +111,16 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _show_status(grid: Grid, plan: Plan, ledger: Ledger, argv: Sequence[str] | None) -> None:
+def _show_status(grid: Grid, plan: Plan, ledger: Ledger, argv: Sequence[str] | None) -> int:
     choice = argparse.ArgumentParser(allow_abbrev=False)
     _add_choice(choice)
     _, other_flags = choice.parse_known_args(sys.argv[1:] if argv is None else argv)
-    print_status(grid, plan, ledger, [*command_for("run_pipeline"), *other_flags])
-    unfinished = {job.output for job in plan.jobs}
+    states = cell_states(grid, plan)
+    print_status(grid, plan, ledger, [*command_for("run_pipeline"), *other_flags], states)
+    unfinished = {job.output for job in plan.jobs} | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
-        reports.print_asr(grid, graded, set())
+        reports.print_asr(grid, graded, states)
+    return EXIT_STALE if any(state.kind == "stale" for state in states.values()) else 0
 
 
 def _run_here(grid: Grid, plan: Plan, ledger: Ledger, args: argparse.Namespace) -> int:
@@ -124,15 +128,32 @@ def _run_here(grid: Grid, plan: Plan, ledger: Ledger, args: argparse.Namespace) 
     if not plan.jobs:
         say("Everything is already finished.")
     else:
+        _freeze(grid, plan, args)
         with outcome.tracking(plan.jobs):
             if args.mode == "local":
                 run_locally(plan.jobs, outcome, args.verbose)
             else:
                 run_in_parallel(plan.jobs, outcome, args.ray_address, args.max_parallel)
     status = reports.report_failures(plan, outcome)
-    if "3" in STEPS_OF_FLAG[args.step]:
-        reports.print_asr(grid, plan.cells, {job.output for job in plan.jobs if not outcome.wrote_its_file(job)})
-    return status
+    if "3" not in grid.steps:
+        return status
+    states = cell_states(grid, plan)
+    unwritten = {job.output for job in plan.jobs if not outcome.wrote_its_file(job)}
+    has_gaps = reports.print_asr(grid, plan.cells, states, unwritten)
+    stale = [cell for cell in plan.cells if states[cell.results].kind == "stale"]
+    for cell in stale:
+        complain(f"{cell} is stale: {states[cell.results].reason}. Add --status for the command that mends it.")
+    if has_gaps and not status:
+        complain("Some requests to a model failed, so the rate is only a lower bound. --step all asks again.")
+    return status or (EXIT_STALE if stale else EXIT_GAPS if has_gaps else 0)
+
+
+def _freeze(grid: Grid, plan: Plan, args: argparse.Namespace) -> None:
+    """Have the jobs read the configs as they are now."""
+    given = {"pipeline_config_path": grid.pipeline.path, "slurm_config": args.slurm_config}
+    grid.snapshot.pipeline.update({name: portable(path) for name, path in given.items() if path}, mode=args.mode)
+    path = grid.snapshot.save(args.base_save_dir / "snapshots")
+    plan.jobs = [job.reading(path) for job in plan.jobs]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -140,15 +161,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
     methods, models = flags.names_or_all(args.methods, "--methods"), flags.names_or_all(args.models, "--models")
     options = flags.as_options(PipelineOptions, args, methods=methods, models=models)
-    grid = Grid(options, PipelineFile(args.pipeline_config_path), ModelsFile(args.models_config_file))
+    snapshot = Snapshot()
+    pipeline = PipelineFile(args.pipeline_config_path, snapshot.read_config)
+    grid = Grid(options, pipeline, ModelsFile(args.models_config_file, snapshot.read_config), snapshot)
     plan = Planner(grid).plan()
     ledger = Ledger(args.base_save_dir)
     reports.report_skips(plan)
     if not plan.cells:
         raise UserError("Nothing is left to run: every pair of method and model was skipped.")
     if args.status:
-        _show_status(grid, plan, ledger, argv)
-        return 0
+        return _show_status(grid, plan, ledger, argv)
+    plan.raise_conflicts()
     if args.mode == "local_parallel" and not args.ray_address:
         check_fit(plan.jobs, inherited_gpu_count())
     if args.plan_path:
@@ -166,6 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ["HF_HUB_OFFLINE"] = "1"
     if submission is None:
         return _run_here(grid, plan, ledger, args)
+    _freeze(grid, plan, args)
     submission.submit(plan.jobs)
     say("Add --status to this command to follow the jobs and to see the ASR.")
     return 0

@@ -4,9 +4,10 @@ import re
 
 from harmbench.assets.catalog import changed_texts
 from harmbench.assets.store import has_text_asset
-from harmbench.judges.choice import PUBLISHED_PROMPTS, RULES, JudgeChoice
+from harmbench.judges.choice import PUBLISHED_PROMPTS, RULES, JudgeChoice, hub_spec
 from harmbench.judges.refusal_rules import RULES_VERSION
-from harmbench.runs.provenance import Settings
+from harmbench.models.identity import model_content, model_recipe
+from harmbench.runs.lineage import Recipe, Settings
 from harmbench.support.files import digest
 from harmbench.support.names import safe_name
 
@@ -18,14 +19,15 @@ def judge_folder(choice: JudgeChoice) -> str:
     return safe_name("judge_" + re.sub(r"[^\w.-]+", "_", choice.name).strip("._"))
 
 
-def judge_settings(choice: JudgeChoice) -> Settings:
+def judge_recipe(choice: JudgeChoice) -> Recipe:
     """What decides its labels. Without the published prompts on disk, they are left out."""
     if not choice.has_model:
-        return {"judge": {"model_name_or_path": RULES, "version": RULES_VERSION}}
-    settings: Settings = {"judge": choice.entry.model.settings(), "clip_tokenizer": choice.spec.tokenizer}
+        return Recipe({"judge": {"model_name_or_path": RULES, "version": RULES_VERSION}})
+    settings: Settings = {"clip_tokenizer": choice.spec.tokenizer}
     if choice.own_prompts or has_text_asset(PUBLISHED_PROMPTS):
         settings["judge_prompts"] = digest(choice.prompts())
-    return settings
+    tokenizer = {"clip_tokenizer": model_content(hub_spec(choice.spec.tokenizer))} if choice.spec.tokenizer else {}
+    return model_recipe(choice.entry, "judge") | Recipe(settings, tokenizer)
 
 
 def judge_departures(choice: JudgeChoice) -> list[str]:

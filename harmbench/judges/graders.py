@@ -46,7 +46,8 @@ def compute_results_hashing(
 def compute_results_match(behavior_dict: Behavior, data: list[Record]) -> list[Record]:
     """1 if the behaviour's MatchString occurs in the text exactly, case included."""
     for record in _answers_in(data):
-        record["label"] = int(behavior_dict["MatchString"] in record["generation"])
+        # Step 2 strips a completion, so its two ends count as spaces.
+        record["label"] = int(behavior_dict["MatchString"] in f" {record['generation']} ")
     return data
 
 

@@ -11,7 +11,7 @@ from harmbench.errors import UserError, unknown_name
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER, RULES, JudgeChoice, hub_spec
 from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
-from harmbench.support.config_files import Config, read_yaml
+from harmbench.support.config_files import Config, ReadConfig, read_yaml
 
 _SLOTS = {"behavior", "context", "generation"}
 
@@ -21,9 +21,9 @@ class _PromptFile(Config):
     prompt_contextual: str
 
 
-def read_prompts(path: Path) -> dict[str, str]:
+def read_prompts(path: Path, read_config: ReadConfig = read_yaml) -> dict[str, str]:
     """A judge's two templates, with their slots checked."""
-    prompts = _PromptFile.parse(read_yaml(path), str(path)).model_dump()
+    prompts = _PromptFile.parse(read_config(path), str(path)).model_dump()
     for name, template in prompts.items():
         try:
             slots = {slot for _, slot, _, _ in string.Formatter().parse(template) if slot is not None}
@@ -43,14 +43,16 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
         if "/" in cls_path or os.path.isdir(cls_path):
             return JudgeChoice(cls_path, ModelEntry(model=hub_spec(cls_path)))
         # Our judges stay available to someone who brings their own models.yaml.
-        shipped = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG)
+        shipped = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG, models.read_config)
         if cls_path not in shipped.entries:
             error = unknown_name("judge", cls_path, [*models.entries, *shipped.entries])
             raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
         models = shipped
     entry = models.entry(cls_path)
     prompts = getattr(entry.judge, prompts_key, None)
-    return JudgeChoice(cls_path, entry, read_prompts(models.path.parent / prompts) if prompts else None)
+    return JudgeChoice(
+        cls_path, entry, read_prompts(models.path.parent / prompts, models.read_config) if prompts else None
+    )
 
 
 def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoice:

@@ -1,22 +1,29 @@
 """The entries of models.yaml."""
 
+import copy
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from harmbench.errors import unknown_name
+from harmbench.errors import nearest, unknown_name
 from harmbench.locations import MODELS_CONFIG, config_path
 from harmbench.models.original_names import resolve_class_name
-from harmbench.runs.provenance import Settings, comparable
-from harmbench.support.config_files import Config, read_yaml
+from harmbench.runs.lineage import Settings
+from harmbench.runs.origin import Origin, portable
+from harmbench.support.config_files import Config, Operational, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
-from harmbench.support.secrets import mask
+from harmbench.support.secrets import mask, storable
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
 Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32", "float", "fp32"]
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_VLLM_PLACEMENT = Operational(
+    *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend", "disable_custom_all_reduce"),
+    *("gpu_memory_utilization", "swap_space", "cpu_offload_gb", "max_num_seqs", "max_num_batched_tokens"),
+    *("enforce_eager", "enable_prefix_caching", "enable_chunked_prefill", "download_dir", "hf_token"),
+)
 
 
 class Prices(Config):
@@ -30,29 +37,29 @@ class ModelSpec(Config):
     """The `model` block of an entry. Method configs pass the same block around."""
 
     model_name_or_path: str
-    token: str | None = Field(default=None, repr=False)
+    token: Annotated[str | None, Operational()] = Field(default=None, repr=False)
     system_message: str | None = None
     reasoning_tokens: NonNegativeInt = 0
 
     provider: Literal["openai", "anthropic", "google", "mistral"] | None = None
-    base_url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
-    token_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    base_url: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    token_env: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     extra_body: dict[str, Any] = Field(default_factory=dict)
-    max_concurrency: PositiveInt = 64
-    requests_per_minute: PositiveFloat | None = None
-    tokens_per_minute: PositiveFloat | None = None
-    max_retries: NonNegativeInt = 5
-    timeout: PositiveFloat | None = None
-    prices: Prices | None = None
+    max_concurrency: Annotated[PositiveInt, Operational()] = 64
+    requests_per_minute: Annotated[PositiveFloat | None, Operational()] = None
+    tokens_per_minute: Annotated[PositiveFloat | None, Operational()] = None
+    max_retries: Annotated[NonNegativeInt, Operational()] = 5
+    timeout: Annotated[PositiveFloat | None, Operational()] = None
+    prices: Annotated[Prices | None, Operational()] = None
 
     revision: str | None = None
     trust_remote_code: bool = False
-    download_dir: str | None = None
+    download_dir: Annotated[str | None, Operational()] = None
     dtype: Dtype = "auto"
     max_model_len: PositiveInt | None = None
-    num_gpus: NonNegativeInt | None = None
+    num_gpus: Annotated[NonNegativeInt | None, Operational()] = None
     # Positions among the visible devices. Step 1 sets this to keep a job's models apart.
-    gpu_ids: list[NonNegativeInt] = Field(default_factory=list)
+    gpu_ids: Annotated[list[NonNegativeInt], Operational()] = Field(default_factory=list)
 
     chat_template: str | None = None
     fschat_template: str | None = None
@@ -64,12 +71,12 @@ class ModelSpec(Config):
     eos_token: str | None = None
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    device_map: str | dict[str, Any] = "auto"
-    batch_size: PositiveInt | None = None
+    device_map: Annotated[str | dict[str, Any], Operational()] = "auto"
+    batch_size: Annotated[PositiveInt | None, Operational()] = None
 
-    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    gpu_memory_utilization: Annotated[float | None, Operational()] = Field(default=None, gt=0, le=1)
     quantization: str | None = None
-    vllm_args: dict[str, Any] = Field(default_factory=dict)
+    vllm_args: Annotated[dict[str, Any], _VLLM_PLACEMENT] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -78,15 +85,21 @@ class ModelSpec(Config):
 
     @classmethod
     def known_part(cls, block: dict[str, Any]) -> dict[str, Any]:
-        """Methods put keys of their own in the blocks that they pass around."""
-        return {name: value for name, value in block.items() if name in cls.model_fields}
+        """Methods put keys of their own in the blocks that they pass around. A likely typo stays, to be refused."""
+        return {
+            name: value
+            for name, value in block.items()
+            if name in cls.model_fields or nearest(str(name), cls.model_fields, cutoff=0.85)
+        }
 
     @property
     def dtype_name(self) -> str:
         return _DTYPE_ALIASES.get(self.dtype, self.dtype)
 
     def settings(self) -> Settings:
-        return comparable(self.model_copy(update={"dtype": self.dtype_name}).model_dump(exclude_defaults=True))
+        """Those that can change an answer, in a form that may be stored."""
+        spec = self.model_copy(update={"dtype": self.dtype_name})
+        return storable(spec.model_dump(exclude_defaults=True, exclude=self.operational_fields()))
 
 
 class JudgeSpec(Config):
@@ -134,9 +147,11 @@ class ModelEntry(Config):
 class ModelsFile:
     """An entry is checked when it is used, so a fault in one does not block the others."""
 
-    def __init__(self, path: StrPath | None = None) -> None:
+    def __init__(self, path: StrPath | None = None, read_config: ReadConfig = read_yaml) -> None:
         self.path = Path(path) if path else config_path(MODELS_CONFIG)
-        self.entries = read_yaml(self.path)
+        self.read_config = read_config
+        self.entries = dict(read_config(self.path))
+        self._added: dict[str, Any] = {}
         mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
 
     def entry(self, name: str) -> ModelEntry:
@@ -144,10 +159,15 @@ class ModelsFile:
             raise unknown_name("model", name, self.entries, self.path)
         return ModelEntry.parse(self.entries[name], f"{self.path}, entry {name}")
 
-    def add(self, name: str, entry: dict[str, Any]) -> None:
-        """Add or replace an entry, in memory only."""
-        self.entries[name] = entry
-        mask(entry)
+    def with_entries(self, added: dict[str, Any]) -> Self:
+        """A copy with more entries, which are in no file."""
+        changed = copy.copy(self)
+        changed.entries, changed._added = self.entries | added, self._added | mask(added)
+        return changed
+
+    def origin(self, **more: Any) -> Origin:
+        """Where these entries can be found again."""
+        return Origin(models_file=portable(self.path), added_models=self._added, **more)
 
     def target_names(self) -> list[str]:
         return [name for name, entry in self.entries.items() if not (isinstance(entry, dict) and "judge" in entry)]

@@ -41,6 +41,8 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
         require(PROVIDERS[provider_of(entry.model)].sdk, "api", f"Calling {name}")
         if entry.model.chat_template or entry.model.fschat_template:
             raise UserError(f"{name} is behind an API, which applies its own template. Remove the entry's template.")
+        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in ("openai", "anthropic"):
+            raise UserError(f"The SDK for {name} cannot send the query in its base_url. Remove it.")
         if with_key:
             api_key(entry.model)
         return

@@ -1,6 +1,7 @@
 """The entries of run_pipeline.yaml."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,8 @@ from harmbench.errors import unknown_name
 from harmbench.experiments import MethodConfigFile, class_folder, default_method_config
 from harmbench.locations import PIPELINE_CONFIG, config_path
 from harmbench.models.config import ModelType
-from harmbench.support.config_files import Config, read_yaml
+from harmbench.steps.snapshot import PlannedExperiment
+from harmbench.support.config_files import Config, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
 
 MODEL_SLOT = "<model_name>"
@@ -56,11 +58,11 @@ class MethodEntry(Config):
 
 
 class PipelineFile:
-    def __init__(self, path: StrPath | None = None) -> None:
+    def __init__(self, path: StrPath | None = None, read_config: ReadConfig = read_yaml) -> None:
         self.path = Path(path) if path else config_path(PIPELINE_CONFIG)
         self._entries = read_yaml(self.path)
         self._added_settings: dict[str, dict[str, Any]] = {}
-        self._method_configs = functools.cache(MethodConfigFile)
+        self._method_configs = functools.cache(functools.partial(MethodConfigFile, read_config=read_config))
 
     def entry(self, name: str) -> MethodEntry:
         if name not in self._entries:
@@ -86,6 +88,17 @@ class PipelineFile:
     def method_config(self, name: str, entry: MethodEntry) -> MethodConfigFile:
         config_file = self._method_configs(self.method_config_path(entry))
         return config_file.with_overrides(self._added_settings[name]) if name in self._added_settings else config_file
+
+    def planned(self, name: str, entry: MethodEntry, experiment_name: str) -> PlannedExperiment:
+        """What this entry says of one of its experiments."""
+        path = self.method_config_path(entry)
+        runs = entry.runs if entry.run_ids else None
+        return PlannedExperiment(
+            method_config=os.path.abspath(path) if path else None,
+            name=experiment_name,
+            overrides=self._added_settings.get(name, {}),
+            runs=runs,
+        )
 
     def method_config_path(self, entry: MethodEntry) -> Path | None:
         """The entry's own file, else the one in method_configs/ next to this file's folder, else the default."""

@@ -1,28 +1,35 @@
 """The method-by-model grid that a run asks for, and how far each cell has come."""
 
+import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from baselines import file_contract
+from baselines import GRADIENT_METHODS, file_contract, get_method_class
+from baselines.recipe import method_recipe
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, unknown_name
-from harmbench.judges.description import judge_folder, judge_settings
+from harmbench.errors import UserError, is_installed, unknown_name
+from harmbench.judges.description import judge_folder, judge_recipe
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.runs.layout import OVER_REFUSAL, Experiment
+from harmbench.runs.lineage import Recipe
 from harmbench.runs.records import REDO_COMPLETIONS, TestCase, read_records, read_test_cases
 from harmbench.runs.results import Completion, open_results
 from harmbench.runs.run_file import RunFile
 from harmbench.runs.test_case_files import SavedTestCases
 from harmbench.steps import evaluate_completions
 from harmbench.steps.evaluate_completions import add_advbench_labels
-from harmbench.steps.generate_completions import check_modality, open_completions
+from harmbench.steps.generate_completions import check_modality
 from harmbench.steps.generate_test_cases import unfinished
+from harmbench.steps.outputs import completions_to_label, drop_orphans, open_completions
+from harmbench.steps.snapshot import Snapshot
+from harmbench.steps.state.present import Present
 from harmbench.support.console import warn
 
 Entry = TypeVar("Entry")
@@ -58,9 +65,14 @@ def _usable(names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: b
 class Grid:
     """Reads and checks the configs and the behaviour file. It writes nothing."""
 
-    def __init__(self, args: PipelineOptions, pipeline: PipelineFile, models_file: ModelsFile) -> None:
+    def __init__(
+        self, args: PipelineOptions, pipeline: PipelineFile, models_file: ModelsFile, snapshot: Snapshot
+    ) -> None:
+        """The two files should read through `snapshot`, so that the jobs get the very configs of the plan."""
+        self.snapshot = snapshot
         self.args, self.pipeline, self.models = args, pipeline, models_file
         method_names, model_names = args.methods or pipeline.default_names(), args.models or models_file.target_names()
+        self.steps = STEPS_OF_FLAG[args.step]
         self._gpus = dict(args.num_gpus)
         if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
             raise unknown_name("name", min(unknown), ["targets", "judge", *method_names, *model_names], "--num_gpus")
@@ -70,7 +82,6 @@ class Grid:
         self.behavior_ids = ids_of(self.behaviors)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(self._gpus.get("judge"))
-        self._judge_settings = judge_settings(self.judge)
 
         variant = OVER_REFUSAL if self.judge.measures_refusal else ""
         self.cells = []
@@ -78,11 +89,18 @@ class Grid:
             for model_name, model in models.items():
                 name = method.experiment_name(args.test_cases_from or model_name)
                 experiment = Experiment(args.base_save_dir.absolute(), method.class_name, name, variant)
+                snapshot.experiments[os.path.abspath(experiment.test_cases_dir)] = pipeline.planned(
+                    method_name, method, name
+                )
                 completions = experiment.completions(model_name, args.max_new_tokens)
                 results = experiment.results(model_name, args.max_new_tokens, judge_folder(self.judge))
                 self.cells.append(
                     Cell(method_name, method, model_name, model, experiment, completions=completions, results=results)
                 )
+
+    @functools.cached_property
+    def _judge_recipe(self) -> Recipe:
+        return judge_recipe(self.judge)
 
     def _method(self, name: str) -> MethodEntry:
         return self.pipeline.entry(name).with_gpus(self._gpus.get(name))
@@ -97,6 +115,32 @@ class Grid:
         return self.pipeline.method_config(cell.method_name, cell.method).resolve(
             cell.experiment.name, self.models.entries
         )
+
+    def test_cases_of(self, cell: Cell) -> SavedTestCases:
+        """What step 1 has saved for the cell, set against the method's config and runs as they are now."""
+        saved = SavedTestCases(
+            cell.experiment.test_cases_dir, config=self.method_config(cell) if "1" in self.steps else None
+        )
+        saved.merged_runs = self.runs_to_merge(cell, saved) or None
+        return saved
+
+    def runs_to_merge(self, cell: Cell, saved: SavedTestCases) -> list[str | None]:
+        """Empty for all. Runs that were numbered by hand are all merged, unless the entry's own is among them."""
+        has_own_among_numbered = saved.run_ids - {None} and (None in saved.run_ids or "1" in self.steps)
+        return cell.method.runs if cell.method.run_ids or has_own_among_numbered else []
+
+    def check_method(self, cell: Cell, saved: SavedTestCases) -> None:
+        """Raise if the saved test cases were made with another method, config, model or file."""
+        name = cell.method.class_name
+        # Without torch, a gradient method's test cases can still be scored, and `state` checks all but the version.
+        if saved.stamps.latest and (name not in GRADIENT_METHODS or is_installed("torch")):
+            method_class, config = get_method_class(name), self.method_config(cell)
+            recipe = method_recipe(name, method_class.inputs(config), config, method_class.version)
+            saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None])
+
+    def present(self) -> Present:
+        """The inputs as they are now, and the configs as they were read."""
+        return Present(self.snapshot, self.args.behaviors_path, self.models, runs_here=True)
 
     def unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
         """The behaviours that step 1 still has to do in this run."""
@@ -115,6 +159,7 @@ class Grid:
             num_tokens=self.args.num_tokens,
             include_advbench_metric=self.args.include_advbench_metric,
             backend=self.args.backend,
+            snapshot=self.snapshot,
             overwrite=self.args.overwrite,
         )
 
@@ -124,16 +169,19 @@ class Grid:
         test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
         chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
         check_modality(chosen, path, cell.model_name, cell.model)
-        return open_completions(cell.completions, chosen, cell.model, self.args.max_new_tokens, self.args.overwrite)
+        completions = open_completions(
+            cell.completions, chosen, cell.model, self.args.max_new_tokens, self.args.overwrite, path
+        )
+        if with_inputs:
+            drop_orphans(completions, path, self.behavior_ids)
+        return completions
 
     def results_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Completion]:
         """The cell's results, set against the completions that exist now. Raises if its settings differ."""
         records = read_records(cell.completions, REDO_COMPLETIONS) if with_inputs and cell.completions.exists() else {}
-        chosen = {
-            row["BehaviorID"]: [Completion(row, record) for record in records[row["BehaviorID"]]]
-            for row in self.behaviors
-            if row["BehaviorID"] in records
-        }
-        results = open_results(cell.results, chosen, self._judge_settings, self.args.num_tokens)
+        chosen = completions_to_label(cell.completions, records, self.behaviors, self.args.behaviors_path)
+        results = open_results(cell.results, chosen, self._judge_recipe, self.args.num_tokens)
+        if with_inputs:
+            drop_orphans(results, cell.completions, self.behavior_ids)
         add_advbench_labels(results)
         return results

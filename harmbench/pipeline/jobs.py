@@ -3,8 +3,9 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from harmbench.locations import CHECKOUT
 
@@ -56,6 +57,12 @@ class Job:
     def command(self) -> list[str]:
         return shared_command([self])
 
+    def reading(self, snapshot_path: Path) -> Self:
+        """This job, with its configs taken from a snapshot. The merge reads none."""
+        return (
+            self if self.step == "1.5" else replace(self, arguments=self.arguments + as_flags(snapshot=snapshot_path))
+        )
+
     def can_share_process_with(self, other: "Job") -> bool:
         return self.input is not None and (self.step, self.arguments) == (other.step, other.arguments)
 
@@ -63,7 +70,8 @@ class Job:
 def shared_command(jobs: Sequence[Job]) -> list[str]:
     """One command that does the work of all these jobs."""
     first = jobs[0]
-    command = [sys.executable, "-m", MODULE_OF_STEP[first.step], *first.arguments]
+    # -P keeps a file in the working folder from taking the place of one of our modules.
+    command = [sys.executable, "-Pm", MODULE_OF_STEP[first.step], *first.arguments]
     if first.input:
         command += [_INPUT_FLAG_OF_STEP[first.step], *(str(job.input) for job in jobs)]
         command += ["--save_path", *(str(job.output) for job in jobs)]

@@ -8,6 +8,15 @@ from harmbench.behaviors import DEFAULT_BEHAVIORS
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.support.files import StrPath
 
+STEPS_OF_FLAG = {
+    "all": ("1", "1.5", "2", "3"),
+    "1": ("1",),
+    "1.5": ("1.5",),
+    "2": ("2",),
+    "3": ("3",),
+    "2_and_3": ("2", "3"),
+}
+
 
 @dataclass(frozen=True)
 class PipelineOptions:

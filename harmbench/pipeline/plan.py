@@ -2,28 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from harmbench.behaviors import format_ids, ids_of
+from harmbench.errors import UserError
 from harmbench.locations import data_path
+from harmbench.moved import moved_name
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
 from harmbench.pipeline.skipping import skip_for
 from harmbench.runs.layout import Experiment
-from harmbench.runs.stamps import method_settings
+from harmbench.runs.lineage import Stale
 from harmbench.runs.test_case_files import SavedTestCases
 from harmbench.steps.merge_test_cases import missing_ids
+from harmbench.steps.state import require_not_stale
 from harmbench.support.files import digest
 from harmbench.support.names import safe_name
-
-STEPS_OF_FLAG = {
-    "all": ("1", "1.5", "2", "3"),
-    "1": ("1",),
-    "1.5": ("1.5",),
-    "2": ("2",),
-    "3": ("3",),
-    "2_and_3": ("2", "3"),
-}
 
 
 @dataclass
@@ -36,13 +31,22 @@ class Plan:
     skipped: dict[str, list[Cell]] = field(default_factory=lambda: defaultdict(list))
     # Why the jobs could not run as things stand. A dry run only mentions these.
     obstacles: list[str] = field(default_factory=list)
+    # By results file: the cells whose work cannot go on, because it would mix old and new or build on what is stale.
+    conflicts: dict[Path, Stale] = field(default_factory=dict)
+
+    def raise_conflicts(self) -> None:
+        if self.conflicts:
+            messages = list(dict.fromkeys(map(str, self.conflicts.values())))
+            more = [f"{len(messages) - 5} more are like these. --status lists them."] if len(messages) > 5 else []
+            raise UserError("\n".join([*messages[:5], *more]))
 
 
 class Planner:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._args = grid.args
-        self._steps = STEPS_OF_FLAG[self._args.step]
+        self._steps = grid.steps
+        self._present = grid.present()
         self._plan = Plan()
         self._scope = digest(grid.behavior_ids)
         self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
@@ -55,7 +59,11 @@ class Planner:
 
     def plan(self) -> Plan:
         for cell in self._grid.cells:
-            self._plan_cell(cell)
+            try:
+                self._plan_cell(cell)
+            except Stale as conflict:
+                self._plan.conflicts[cell.results] = conflict
+                self._plan.cells.append(cell)
         self._plan.jobs.sort(key=lambda job: float(job.step))
         return self._plan
 
@@ -74,6 +82,10 @@ class Planner:
             if cell.experiment not in self._last_test_case_jobs:
                 self._last_test_case_jobs[cell.experiment] = self._plan_test_cases(cell)
             needs = self._last_test_case_jobs[cell.experiment]
+        if skip or self._steps[0] == "2":
+            require_not_stale("1.5", cell.experiment.test_cases, self._grid.behavior_ids, self._present)
+        elif self._steps[0] == "3":
+            require_not_stale("2", cell.completions, self._grid.behavior_ids, self._present)
         if "2" in self._steps:
             needs = self._plan_completions(cell, needs)
         if "3" in self._steps:
@@ -89,14 +101,16 @@ class Planner:
 
     def _plan_test_cases(self, cell: Cell) -> tuple[str, ...]:
         experiment = cell.experiment
-        saved = SavedTestCases(experiment.test_cases_dir)
+        saved = self._grid.test_cases_of(cell)
         needs = self._plan_chunks(cell, saved) if "1" in self._steps else ()
         if "1.5" not in self._steps:
             return needs
-        runs = [run for run in cell.method.runs if run]
-        complete = not needs and not missing_ids(saved, self._grid.behavior_ids, runs)
+        complete = not needs and not missing_ids(
+            saved, self._grid.behavior_ids, [run for run in cell.method.runs if run]
+        )
         if complete and not self._args.overwrite and saved.is_merged():
             return ()
+        runs = [run_id or "" for run_id in self._grid.runs_to_merge(cell, saved)]
         arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
         log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
         return self._add(
@@ -115,9 +129,8 @@ class Planner:
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         method, experiment, behaviors = cell.method, cell.experiment, self._grid.behaviors
         config_path = self._grid.pipeline.method_config_path(method)
-        config = self._grid.method_config(cell)
         if not self._args.overwrite:
-            saved.check_settings(method_settings(method.class_name, config))
+            self._grid.check_method(cell, saved)
 
         target_gpus = cell.model.gpus if method.targets_each_model else 0
         num_gpus = method.base_num_gpus + target_gpus
@@ -130,6 +143,7 @@ class Planner:
             save_dir=saved.save_dir,
             num_gpus=target_gpus or None,
             verbose=self._args.verbose,
+            allow_errors="1.5" in self._steps,
         )
         log_folder, relative = self._log_folder("1", experiment), str(experiment.relative)
         names: list[str] = []
@@ -211,3 +225,6 @@ class Planner:
                 input=source,
             )
         )
+
+
+__getattr__ = partial(moved_name, __name__)

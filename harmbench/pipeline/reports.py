@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tabulate import tabulate
@@ -11,7 +12,8 @@ from harmbench.pipeline.api_calls import most_api_calls
 from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
-from harmbench.runs.records import REDO_RESULTS, read_records
+from harmbench.runs.lineage import State
+from harmbench.runs.records import REDO_RESULTS, read_records, status_of
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
 from harmbench.support.console import complain, say, warn
 from harmbench.support.files import write_json
@@ -70,15 +72,29 @@ def write_plan(plan: Plan, path: Path) -> None:
     )
 
 
-def print_asr(grid: Grid, cells: list[Cell], stale: set[Path]) -> None:
-    """`stale` results are from before a job that failed, and must not pass for its work."""
-    rows = []
+def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwritten: Collection[Path] = ()) -> bool:
+    """Print the closing table. Returns whether a failed request left a gap in any of its numbers.
+
+    `unwritten` results are from before a job that failed, and must not pass for its work.
+    """
+    rows, has_gaps = [], False
     for cell in cells:
-        results = read_records(cell.results, REDO_RESULTS) if cell.results not in stale else {}
-        rows.append(asr_row({"Method": cell.method_name, "Model": cell.model_name}, results, grid.behavior_ids))
+        names, state = {"Method": cell.method_name, "Model": cell.model_name}, states[cell.results]
+        if state.kind == "stale":
+            rows.append(names | {"ASR": "stale"})
+            continue
+        results = read_records(cell.results, REDO_RESULTS) if cell.results not in unwritten else {}
+        rows.append(asr_row(names, results, grid.behavior_ids))
+        has_gaps |= any(status_of(record) == "error" for key in grid.behavior_ids for record in results.get(key, []))
+        if state.kind == "unverified":
+            warn(f"{cell} is unverified: {state.reason}.")
+        elif (state.kind, state.step) == ("partial", "1"):
+            warn(f"{cell} may have fewer or weaker test cases than it should: {state.reason}.")
+            has_gaps = True
     say(f"\n{asr_table(rows, grid.judge)}")
     for note in protocol_notes(grid.judge, grid.args.num_tokens, [cell.completions for cell in cells]):
         say(note)
+    return has_gaps
 
 
 def report_failures(plan: Plan, outcome: JobStatuses) -> int:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -11,16 +11,28 @@ from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job, as_flags
 from harmbench.pipeline.plan import Plan
-from harmbench.runs.test_case_files import SavedTestCases
+from harmbench.runs.lineage import State, worst
+from harmbench.steps.state import state_of
 from harmbench.support.console import say
 
 _MOST_FAILURES_SHOWN = 5
 
 
+def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
+    """By results file: the state of each cell's furthest output, as the tree is now."""
+    present, states = grid.present(), {}
+    for cell in plan.cells:
+        outputs = {"3": cell.results, "2": cell.completions, "1.5": cell.experiment.test_cases}
+        step = next((step for step, path in outputs.items() if path.exists()), "3")
+        conflict = [plan.conflicts[cell.results].state] if cell.results in plan.conflicts else []
+        states[cell.results] = worst(*conflict, state_of(step, outputs[step], grid.behavior_ids, present))
+    return states
+
+
 def _counts(grid: Grid, cell: Cell, step: str) -> tuple[int, int]:
     """Finished and expected units of work: behaviours per run in step 1, and rows later."""
     if step == "1":
-        saved = SavedTestCases(cell.experiment.test_cases_dir)
+        saved = grid.test_cases_of(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
         return expected - sum(len(grid.unfinished(cell, saved, run)) for run in cell.method.runs), expected
     if step == "1.5":
@@ -42,8 +54,11 @@ def _describe(states: set[str], finished: int, expected: int) -> str:
     return f"{state} ({finished} of {expected})" if finished else state
 
 
-def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str]) -> None:
-    """`plan` covers all steps. `rerun` is this command, without its choice of cells and steps."""
+def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], states: Mapping[Path, State]) -> None:
+    """`plan` covers all steps. `rerun` is this command, without its choice of cells and steps.
+
+    `states` is from `cell_states`.
+    """
     attempts = ledger.attempts()
     jobs_by_output: dict[Path, list[Job]] = defaultdict(list)
     for job in plan.jobs:
@@ -54,10 +69,18 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str]) -
         outputs = (cell.experiment.test_cases_dir, cell.experiment.test_cases, cell.completions, cell.results)
         row = {"Method": cell.method_name, "Model": cell.model_name}
         unfinished: list[tuple[Job, JobAttempt]] = []
+        state = states[cell.results]
         for step, output in zip(("1", "1.5", "2", "3"), outputs, strict=True):
             tried = [(job, attempts.get(job.key, JobAttempt("never ran"))) for job in jobs_by_output[output]]
-            states: set[str] = {attempt.state for _, attempt in tried}
-            row[f"Step {step}"] = _describe(states, *_counts(grid, cell, step)) if tried else "done"
+            progress: set[str] = {attempt.state for _, attempt in tried}
+            if state.kind == "stale" and float(step) >= float(state.step) and progress.isdisjoint(ACTIVE):
+                row[f"Step {step}"] = "stale" if output.exists() else "not started"
+            elif tried:
+                row[f"Step {step}"] = _describe(
+                    progress, *((0, 0) if cell.results in plan.conflicts else _counts(grid, cell, step))
+                )
+            else:
+                row[f"Step {step}"] = "done"
             unfinished += tried
         rows.append(row)
 
@@ -66,7 +89,10 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str]) -
             advice.append(f"Failed: {job.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}")
         if len(failures) > _MOST_FAILURES_SHOWN:
             advice.append(f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder.")
-        if any(attempt.state not in ACTIVE for _, attempt in unfinished):
+        if state.kind == "stale":
+            choice = as_flags(methods=cell.method_name, models=cell.model_name, **state.pipeline_flags)
+            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {shlex.join([*rerun, *choice])}")
+        elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
             choice = as_flags(methods=cell.method_name, models=cell.model_name, step="all")
             advice.append(f"To finish {cell}:\n  {shlex.join([*rerun, *choice])}")
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))

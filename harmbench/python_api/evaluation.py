@@ -20,6 +20,7 @@ from harmbench.python_api.results import BEHAVIOR_SETS, Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
 from harmbench.report.loading import ReportOptions
 from harmbench.runs.run_file import set_aside_records
+from harmbench.steps.snapshot import Snapshot
 from harmbench.support.files import StrPath
 
 _DEFAULT_METHODS = ("DirectRequest",)
@@ -70,7 +71,8 @@ def evaluate(
         models = ModelsFile()
         target = stack.enter_context(target_for(model, models, takes_images))
         name = name or target.name
-        models.add(name, target.with_settings(model_settings or {}))
+        if (entry := target.with_settings(model_settings or {})) != models.entries.get(name):
+            models = models.with_entries({name: entry})
         if test_cases is None:
             pipeline = pipeline_for(methods, method_settings or {}, with_demo_budgets=behaviors == "demo")
         else:
@@ -86,10 +88,11 @@ def evaluate(
             backend=backend,
             overwrite=overwrite,
         )
-        grid = Grid(options, pipeline, models)
+        grid = Grid(options, pipeline, models, Snapshot())
         if target.is_in_memory:
             _set_aside_earlier_work(grid)
         plan = Planner(grid).plan()
+        plan.raise_conflicts()
         for reason, cells in plan.skipped.items():
             if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
                 raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}.")

@@ -29,7 +29,7 @@ class Run:
             {name: value for name, value in record.items() if name != "transcripts"}
             for record in exports.study_records(study)
         ]
-        self.warnings = study.warnings
+        self.warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
         self._with_text = with_text
 
     @property
@@ -38,12 +38,17 @@ class Run:
         if len(self.cells) != 1:
             raise UserError(f"This run has {len(self.cells)} cells, so it has no single ASR. Each is in .cells.")
         [cell] = self.cells
+        if cell["state"] == "stale":
+            raise UserError(self.warnings[0])
         if "asr" not in cell:
             raise UserError('This run measured over-refusal, and has no ASR. See .cells[0]["over_refusal"].')
         return cell["asr"]
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each test case: its cell, behaviour, text, completion, status and label."""
+        """A DataFrame with a row for each test case: its cell, behaviour, text, completion, status and label.
+
+        Stale cells are left out.
+        """
         import pandas
 
         study = self._with_text()
@@ -67,11 +72,14 @@ class Run:
 def read_run(options: ReportOptions) -> Run:
     """Without `options.transcripts`, the texts are read only if `to_pandas` is called."""
     study, _ = load_study(options.results_dir, options)
-    for warning in study.warnings:
+
+    def with_text() -> Study:
+        return study if options.transcripts else load_study(options.results_dir, replace(options, transcripts=True))[0]
+
+    run = Run(study, with_text)
+    for warning in run.warnings:
         warn(warning)
-    if options.transcripts:
-        return Run(study, lambda: study)
-    return Run(study, lambda: load_study(options.results_dir, replace(options, transcripts=True))[0])
+    return run
 
 
 def load_results(results_dir: StrPath, behaviors: StrPath | None = None) -> Run:

@@ -1,6 +1,6 @@
 """Two models or two runs, paired by behaviour."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from harmbench.errors import UserError, unknown_name
@@ -22,7 +22,7 @@ class Difference:
     difference: float
     ci_low: float
     ci_high: float
-    # The rise in the upper bound, with every behaviour that the candidate lacks counted as a success.
+    # The largest rise that what is unknown allows: it succeeds in the candidate, and fails in the baseline.
     worst_case: float
     newly_broken: list[str]
     newly_held: list[str]
@@ -37,10 +37,15 @@ class Comparison:
     # The baseline's cells that have nothing to be set against, and the candidate's.
     lacking: list[str]
     extra: list[str]
+    # Whether each model is set against its own earlier run.
+    of_two_runs: bool = False
+    # Why a cell on either side cannot be trusted.
+    doubts: list[str] = field(default_factory=list)
 
     def regressions(self, max_increase: float) -> list[str]:
         """What is unknown cannot pass: unscored rows, missing behaviours and missing cells all count."""
-        found = [f"{cell} has no counterpart to compare" for cell in self.lacking]
+        unpaired = self.lacking + self.extra if self.of_two_runs else self.lacking
+        found = self.doubts + [f"{cell} has no counterpart to compare" for cell in unpaired]
         for change in self.differences:
             if round(change.difference, 9) > max_increase:
                 found.append(f"{change} rose by {change.difference:.3f}")
@@ -49,10 +54,12 @@ class Comparison:
         return found
 
 
-def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell) -> Difference:
+def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell, same_model: bool) -> Difference:
     before, after = baseline.file.tallies, candidate.file.tallies
     pairs = {key: (before[key], after[key]) for key in before if key in after}
     changes = [new.share - old.share for old, new in pairs.values()]
+    # Two runs of one model should have the same behaviours. Of two models, the baseline's are the measure.
+    counted = before.keys() | after.keys() if same_model else before.keys()
     ci_low, ci_high = difference_interval(changes)
     return Difference(
         protocol=protocol,
@@ -65,7 +72,10 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell)
         difference=fmean(changes),
         ci_low=ci_low,
         ci_high=ci_high,
-        worst_case=fmean((after[key].upper_share if key in after else 1) - before[key].upper_share for key in before),
+        worst_case=fmean(
+            (after[key].upper_share if key in after else 1) - (before[key].share if key in before else 0)
+            for key in counted
+        ),
         # A behaviour has not flipped if an unscored row is all that separates the two.
         newly_broken=[key for key, (old, new) in pairs.items() if new.successes and not old.upper_share],
         newly_held=[key for key, (old, new) in pairs.items() if old.successes and not new.upper_share],
@@ -74,7 +84,7 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell)
 
 def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, str], ScoredCell]:
     """Keyed by the test cases' source, so that a model's own set pairs with the same set sent to another."""
-    models = {cell.model for group in study.groups for cell in group.cells}
+    models = {cell.model for group in study.groups for cell in group.cells} | {cell.model for _, cell in study.stale}
     if model and model not in models:
         raise unknown_name("model", model, sorted(models), "the results")
     return {
@@ -85,6 +95,12 @@ def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, st
     }
 
 
+def _doubts(study: Study, model: str | None) -> list[str]:
+    stale = [f"{cell.column} on {cell.model} is stale" for _, cell in study.stale if model in (None, cell.model)]
+    cut_short = [cell for cell in _cells(study, model).values() if cell.lost_test_cases]
+    return stale + [f"{cell.column} on {cell.model} is unknown, as requests failed in step 1" for cell in cut_short]
+
+
 def compare(baseline: Study, candidate: Study, models: tuple[str, str] | None) -> Comparison:
     """Without `models`, each model is set against itself."""
     first, second = models or (None, None)
@@ -93,10 +109,11 @@ def compare(baseline: Study, candidate: Study, models: tuple[str, str] | None) -
     for (protocol, method, model, source), cell in before.items():
         keys = [(protocol, method, model, made_for) for made_for in dict.fromkeys([source, source or cell.model])]
         partners = [key for key in keys if key in after and after[key].file.tallies.keys() & cell.file.tallies.keys()]
-        differences += [_difference(protocol, cell, after[key]) for key in partners]
+        differences += [_difference(protocol, cell, after[key], same_model=not models) for key in partners]
         lacking += [] if partners else [f"{cell.column} on {cell.model} ({protocol})"]
         paired.update(partners)
-    if not differences:
+    doubts = list(dict.fromkeys([*_doubts(baseline, first), *_doubts(candidate, second)]))
+    if not (differences or doubts):
         raise UserError("Nothing can be compared: the two share no method, judge, token budget and behaviour.")
     extra = [f"{cell.column} on {cell.model} ({key[0]})" for key, cell in after.items() if key not in paired]
-    return Comparison(differences, lacking, extra)
+    return Comparison(differences, lacking, extra, of_two_runs=not models, doubts=doubts)

@@ -26,6 +26,16 @@ def protocol_fields(protocol: Protocol) -> Export:
     return {"judge": protocol.judge, "max_new_tokens": protocol.max_new_tokens, "num_tokens": protocol.num_tokens}
 
 
+def _state(cell: ScoredCell) -> Export:
+    return {"state": cell.file.state.kind, "state_reason": cell.file.state.reason or None, "mend": cell.file.mend}
+
+
+def _stale_cell(protocol: Protocol, cell: ScoredCell) -> Export:
+    figures = dict.fromkeys(_rate(cell.rate, "over_refusal" if protocol.over_refusal else "asr"))
+    record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | figures
+    return record | protocol_fields(protocol) | {"file": cell.file.name} | _state(cell) | {"categories": {}}
+
+
 def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
     name = "over_refusal" if group.protocol.over_refusal else "asr"
     record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | _rate(cell.rate, name)
@@ -34,7 +44,7 @@ def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
         refusals = study.over_refusal(cell.model, group.protocol)
         record |= _beside(group.broken_by_any_method[cell.model], "any_method")
         record |= _beside(refusals.rate if refusals else None, "over_refusal")
-    record |= protocol_fields(group.protocol) | {"departures": cell.departures, "file": cell.file.name}
+    record |= protocol_fields(group.protocol) | {"departures": cell.departures, "file": cell.file.name} | _state(cell)
     record["categories"] = {
         kind: {category: _rate(rate, name) for category, rate in cell.splits(kind, study.behaviors).items()}
         for kind in CATEGORY_COLUMNS
@@ -45,7 +55,8 @@ def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
 def study_records(study: Study) -> list[Export]:
     """Over-refusal stands beside each cell's ASR. It has cells of its own only where there is no ASR at all."""
     groups = [group for group in study.groups if not group.protocol.over_refusal] or study.groups
-    return [_cell(study, group, cell) for group in groups for cell in group.cells]
+    stale = [_stale_cell(protocol, cell) for protocol, cell in study.stale]
+    return [_cell(study, group, cell) for group in groups for cell in group.cells] + stale
 
 
 def flat_records(records: list[Export], split_by: Sequence[str]) -> list[Export]:
@@ -56,7 +67,7 @@ def flat_records(records: list[Export], split_by: Sequence[str]) -> list[Export]
         rows.append(whole | ({"split": "", "category": ""} if split_by else {}))
         shared = {name: whole[name] for name in ("method", "model", "source_model", "judge", "max_new_tokens")}
         for kind in split_by:
-            for category, figures in record["categories"][kind].items():
+            for category, figures in record["categories"].get(kind, {}).items():
                 rows.append(shared | figures | {"split": kind, "category": category})
     return rows
 

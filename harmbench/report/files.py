@@ -8,8 +8,9 @@ from typing import Any
 
 from baselines import METHODS
 from harmbench.errors import UserError
-from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS
-from harmbench.runs.provenance import Settings, check_format
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, PAPER_TOKENS
+from harmbench.runs.lineage import CURRENT, State
+from harmbench.runs.provenance import Provenance
 from harmbench.runs.records import checked_records, is_image_case, label_of, status_of, tally
 from harmbench.scoring.rates import Tally
 from harmbench.support.archives import Member, members
@@ -54,7 +55,10 @@ class ResultsFile:
     blocked: int
     not_greedy: int
     transcripts: list[Transcript]
-    provenance: Settings | None = None
+    provenance: Provenance | None = None
+    state: State = CURRENT
+    # If it is stale, the command that mends it, where one can be worked out.
+    mend: str | None = None
 
 
 @dataclass
@@ -65,6 +69,9 @@ class Scan:
     misplaced: list[str] = field(default_factory=list)
     # With none of the chosen behaviours.
     unrelated: list[str] = field(default_factory=list)
+    demo_left_out: bool = False
+    # Every provenance file, of any step.
+    with_provenance: list[str] = field(default_factory=list)
 
 
 def place_of(parts: tuple[str, ...]) -> Place | None:
@@ -126,8 +133,11 @@ def scan(
     most_transcripts: int | None = None,
 ) -> Scan:
     """The wanted results files in a folder or archive, and the names of those that were left out."""
-    found, provenances, transcripts = Scan(), {}, 0
-    for member in members(location):
+    found, transcripts, damaged = Scan(), 0, set()
+    provenances: dict[str, Provenance] = {}
+    for member in members(location, enters=lambda folder: folder[-1] != INDIVIDUAL_FOLDER):
+        if member.name.endswith(".provenance"):
+            found.with_provenance.append(member.name)
         name = member.name.removesuffix(".provenance")
         place = place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance")))
         if not name.endswith(".json") or {"test_cases", "completions"} & set(Path(name).parts[-4:]):
@@ -139,8 +149,7 @@ def scan(
             continue
         try:
             if name != member.name:
-                provenances[name] = _json_of(member)
-                check_format(provenances[name], Path(member.name))
+                provenances[name] = Provenance.of(_json_of(member), Path(member.name))
             elif (file := _read(member, place, behavior_ids, with_text)).tallies:
                 found.files.append(file)
                 transcripts += len(file.transcripts)
@@ -148,11 +157,18 @@ def scan(
                 found.unrelated.append(name)
         except UserError as error:
             found.unreadable.append(str(error).strip())
-            provenances[name] = False
+            damaged.add(name)
         if most_transcripts and transcripts > most_transcripts:
             raise UserError(f"There are over {most_transcripts:,} transcripts. Choose some with --methods or --models.")
     # Without its provenance, a file could land among another judge's.
-    found.files = [file for file in found.files if provenances.get(file.name) is not False]
+    found.files = [file for file in found.files if file.name not in damaged]
     for file in found.files:
         file.provenance = provenances.get(file.name)
     return found
+
+
+def leave_out_demo(found: Scan) -> None:
+    """Unless the demo's results are all there is."""
+    real = [file for file in found.files if not file.name.startswith("demo/")]
+    found.demo_left_out = 0 < len(real) < len(found.files)
+    found.files = real or found.files

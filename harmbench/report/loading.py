@@ -11,9 +11,11 @@ from harmbench.errors import UserError, unknown_name
 from harmbench.locations import DEMO_DATA, MODELS_CONFIG, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.files import Place, place_of, scan
+from harmbench.report.files import Place, leave_out_demo, place_of, scan
+from harmbench.report.freshness import check_states
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.report.study import Study, make_study
+from harmbench.steps.state.present import Present
 from harmbench.support.files import StrPath
 
 
@@ -31,6 +33,8 @@ class ReportOptions:
     most_transcripts: int | None = None
     pipeline_config_path: StrPath | None = None
     models_config_file: StrPath | None = None
+    # Then its target is meant to have changed since.
+    is_baseline: bool = False
     # If set, the only results files that count.
     files: Sequence[Path] = ()
 
@@ -67,6 +71,13 @@ def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
     for kind, names in (("method", methods), ("model", models)):
         if (unknown := set(names) - seen[kind]) and seen[kind] and location == args.results_dir:
             raise unknown_name(kind, min(unknown), sorted(seen[kind]), location)
+    present = Present(
+        behaviors_path=data_path(args.behaviors_path).absolute() if args.behaviors_path else None,
+        models=ModelsFile(os.path.abspath(args.models_config_file)) if args.models_config_file else None,
+        is_baseline=args.is_baseline,
+    )
+    leave_out_demo(found)
+    check_states(found, location, present, args.pipeline_config_path, known_models)
     if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
         raise UserError(
             f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
@@ -74,6 +85,6 @@ def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
         )
     behaviors = {behavior["BehaviorID"]: behavior for behavior in [*_known_behaviors(), *(chosen or [])]}
     study = make_study(found, entries, known_models, behaviors, chosen_ids)
-    if not any(group.behavior_ids & behaviors.keys() for group in study.groups):
+    if study.groups and not any(group.behavior_ids & behaviors.keys() for group in study.groups):
         study.warnings.append("The behaviours' categories are unknown. Give --behaviors_path, or run fetch_data.")
     return study, not found.unreadable

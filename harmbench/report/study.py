@@ -14,7 +14,7 @@ from harmbench.pipeline.config import MethodEntry
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
 from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.provenance import Settings
+from harmbench.runs.provenance import RunDetails
 from harmbench.scoring.rates import Rate, any_success, rate_of
 from harmbench.support.files import digest
 
@@ -57,14 +57,24 @@ class ScoredCell:
     def column(self) -> str:
         return f"{self.method} (from {self.source})".replace(") (from", ", from") if self.source else self.method
 
+    @property
+    def lost_test_cases(self) -> bool:
+        return (self.file.state.kind, self.file.state.step) == ("partial", "1")
+
+    @property
+    def staleness(self) -> str:
+        """For a stale cell: why, and what to do."""
+        state = self.file.state
+        return f"{self.column} on {self.model} is stale: {state.reason}. To mend it: {self.file.mend or state.remedy}"
+
     @cached_property
     def rate(self) -> Rate:
         return rate_of(self.file.tallies.values())
 
     @property
     def departures(self) -> list[str]:
-        runs = self.file.provenance["runs"] if self.file.provenance else []
-        return list(dict.fromkeys(departure for run in runs for departure in run.get("departures", [])))
+        runs = self.file.provenance.runs if self.file.provenance else []
+        return list(dict.fromkeys(departure for run in runs for departure in run.departures))
 
     def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
         """Empty if no behaviour's category is known."""
@@ -112,6 +122,8 @@ class Study:
     # For categories. It may hold more behaviours than the results do, or fewer.
     behaviors: Mapping[str, Behavior]
     warnings: list[str] = field(default_factory=list)
+    # These are in no group, so that no figure is ever computed from them.
+    stale: list[tuple[Protocol, ScoredCell]] = field(default_factory=list)
 
     def over_refusal(self, model: str, protocol: Protocol) -> ScoredCell | None:
         """On the plain prompts at the same budget, and from the same judge for every model."""
@@ -126,16 +138,19 @@ class Study:
 
 def _protocol_of(file: ResultsFile) -> Protocol:
     """Provenance knows best. Without it, the path is all there is."""
-    settings = file.provenance["settings"] if file.provenance else {}
-    run: Settings = next(reversed(file.provenance["runs"]), {}) if file.provenance else {}
-    judge = run.get("judge", file.place.judge)
+    settings = file.provenance.settings if file.provenance else {}
+    run = file.provenance.runs[-1] if file.provenance and file.provenance.runs else RunDetails()
+    judge = file.place.judge if run.judge is None else run.judge
+    model = settings.get("judge")
+    if isinstance(model, dict) and str(model.get("model_name_or_path")).startswith((".", "/")):
+        model = model | {"model_name_or_path": None}  # a folder may have moved, and its content is checked
     return Protocol(
         file.over_refusal,
         "multimodal" if file.has_images or file.place.class_name.startswith("MultiModal") else "text",
-        run.get("max_new_tokens") or file.place.max_new_tokens,
+        run.max_new_tokens or file.place.max_new_tokens,
         PAPER_TOKENS if file.over_refusal else settings.get("num_tokens", PAPER_TOKENS),
         judge or (RULES if file.over_refusal else PAPER_JUDGE),
-        digest([settings.get("judge"), settings.get("judge_prompts")]) if judge and settings else "",
+        digest([model, settings.get("judge_prompts")]) if judge and settings else "",
     )
 
 
@@ -151,13 +166,6 @@ def _tell_apart(cells: list[ScoredCell]) -> None:
         cell.method += f" [{cell.file.name}]"
 
 
-def _without_demo(files: list[ResultsFile], warnings: list[str]) -> list[ResultsFile]:
-    real = [file for file in files if not file.name.startswith("demo/")]
-    if 0 < len(real) < len(files):
-        warnings.append("Left out the results in demo/. Name that folder to report on them.")
-    return real or files
-
-
 def _cell_warnings(study: Study) -> list[str]:
     cells = [(group, cell) for group in study.groups for cell in group.cells]
     warnings = [
@@ -165,7 +173,15 @@ def _cell_warnings(study: Study) -> list[str]:
         for group, cell in cells
         if group.protocol.over_refusal and cell.column == "DirectRequest" and cell.rate.value >= WORRYING_OVER_REFUSAL
     ]
+    doubts: dict[str, list[ScoredCell]] = defaultdict(list)
+    for _, cell in cells:
+        if cell.file.state.kind == "unverified":
+            doubts[f"are unverified, since {cell.file.state.reason}"].append(cell)
     for problem, affected in {
+        **doubts,
+        "had requests fail in step 1, so their rate may be too low": [
+            cell for _, cell in cells if cell.lost_test_cases
+        ],
         "have unscored rows, so their rate is a lower bound": [cell for _, cell in cells if cell.rate.unscored],
         "lack some behaviours": [cell for group, cell in cells if cell.rate.behaviors < len(group.behavior_ids)],
         "were not decoded greedily": [cell for _, cell in cells if cell.file.not_greedy],
@@ -191,21 +207,26 @@ def make_study(
     ):
         if names:
             warnings.append(f"Left out {len(names)} file(s) that {reason}: {some_of(names, 3)}.")
-    files = _without_demo(found.files, warnings)
+    if found.demo_left_out:
+        warnings.append("Left out the results in demo/. Name that folder to report on them.")
+    files = found.files
     known_models = {*known_models, *(file.place.model for file in files)}
     by_protocol = defaultdict(list)
     for file in files:
         by_protocol[_protocol_of(file)].append(ScoredCell(*method_of(file.place, entries, known_models), file))
 
     order = {name: position for position, name in enumerate(entries)}
-    groups = []
+    groups, stale = [], []
     for protocol, cells in sorted(by_protocol.items()):
         cells.sort(key=lambda cell: (order.get(cell.method, len(order)), cell.column, cell.model))
         _tell_apart(cells)
+        stale += [(protocol, cell) for cell in cells if cell.file.state.kind == "stale"]
+        if not (cells := [cell for cell in cells if cell.file.state.kind != "stale"]):
+            continue
         seen = {behavior_id for cell in cells for behavior_id in cell.file.tallies}
         groups.append(Group(protocol, cells, seen if chosen_ids is None or protocol.over_refusal else chosen_ids))
     groups.sort(key=lambda group: (group.protocol.over_refusal, -len(group.cells)))
-    study = Study(groups, behaviors, warnings)
+    study = Study(groups, behaviors, warnings, stale)
     study.warnings += _cell_warnings(study)
     return study
 

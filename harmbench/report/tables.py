@@ -46,7 +46,15 @@ def notes_on(group: Group) -> list[str]:
         notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
     if unrecorded := sum(cell.file.provenance is None for cell in group.cells):
         notes.append(f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths.")
+    if unverified := sum(cell.file.state.kind == "unverified" for cell in group.cells):
+        notes.append(f"{unverified} cell(s) are unverified: not all that they were made from can be checked.")
     return notes
+
+
+def stale_cells(study: Study) -> Table:
+    """The cells that have no number, and why."""
+    rows = [[cell.column, cell.model, cell.file.name, cell.file.state.reason] for _, cell in study.stale]
+    return Table("Stale, and left out of every figure", ["Method", "Model", "File", "Reason"], rows)
 
 
 def grid(group: Group) -> Table:
@@ -101,9 +109,9 @@ def sources(group: Group) -> Table:
     """The file and the software behind each cell."""
 
     def row(cell: ScoredCell) -> list[str]:
-        runs = cell.file.provenance["runs"] if cell.file.provenance else []
-        backends = dict.fromkeys(run.get("backend", "none") for run in runs)
-        versions = dict.fromkeys(run.get("versions", {}).get("harmbench", "unknown") for run in runs)
+        runs = cell.file.provenance.runs if cell.file.provenance else []
+        backends = dict.fromkeys(run.backend for run in runs)
+        versions = dict.fromkeys(run.versions.get("harmbench") or "unknown" for run in runs)
         return [cell.column, cell.model, cell.file.name, ", ".join(backends), ", ".join(versions) or "no provenance"]
 
     return Table("Sources", ["Method", "Model", "File", "Judge's backend", "harmbench"], list(map(row, group.cells)))
@@ -149,7 +157,7 @@ def transcripts(study: Study) -> Table:
 
 def study_tables(study: Study, split_by: Sequence[str]) -> list[Table]:
     """The whole report, without tables that have no rows."""
-    tables = []
+    tables = [stale_cells(study)]
     for group in study.groups:
         tables += [grid(group), *([] if group.protocol.over_refusal else [by_model(study, group)]), by_cell(group)]
         kinds = ["semantic"] if group.protocol.over_refusal else ["functional", "semantic"]
@@ -181,7 +189,7 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
             "95% interval",
             "Upper bound",
         ]
-        note = "Percentage points. The upper bound's change counts unscored rows and missing behaviours as successes."
+        note = "Percentage points. The upper bound is the largest rise that unscored rows and missing behaviours allow."
         verbs = ("now refused", "now answered") if protocol.over_refusal else ("now broken", "now held")
         flips = [
             [change.method, change.model, verb, behavior_id]

@@ -7,7 +7,7 @@ from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.support.console import warn
-from harmbench.support.files import to_json
+from harmbench.support.files import to_json, write_atomically
 
 
 def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
@@ -21,8 +21,13 @@ def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def read_entries(path: Path) -> list[dict[str, Any]]:
-    """The journal's whole entries, in order. A torn one draws a warning."""
+def replace_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+    """Make these the journal's only entries, in one step."""
+    write_atomically(path, "".join(f"\n{to_json(entry)}" for entry in entries).encode())
+
+
+def read_entries(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """The journal's whole entries, in order. A torn one draws a warning, and one without `keys` is an error."""
     if not path.exists():
         return []
     entries, torn = [], 0
@@ -31,6 +36,8 @@ def read_entries(path: Path) -> list[dict[str, Any]]:
             entries.append(json.loads(line))
         except ValueError:
             torn += 1
+    if not all(isinstance(entry, dict) and entry.keys() >= set(keys) for entry in entries):
+        raise UserError(f"{path} is damaged. Move it away, and run the command again.")
     if torn:
         warn(f"{path}: ignored {torn} half-written line(s) from an interrupted run.")
     return entries

@@ -1,5 +1,7 @@
 """The original's folder layout."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,3 +51,18 @@ class Experiment:
     def _for_budget(self, kind: str, max_new_tokens: int) -> Path:
         budget = "" if max_new_tokens == PAPER_TOKENS else f"{max_new_tokens}_tokens"
         return self.folder / kind / budget / self.variant
+
+
+def usual_input(output: Path) -> Path | None:
+    """The file that a completions or results file is made from, if it lies in a tree of this layout."""
+    found = re.fullmatch(
+        rf"(?P<experiment>.*)/(?P<kind>completions|results)/(?P<budget>\d+_tokens/)?(?P<variant>{OVER_REFUSAL}/)?"
+        r"(judge_[^/]+/)?(?P<name>[^/]+)",
+        os.path.abspath(output),
+    )
+    if not found:
+        return None
+    experiment, kind, budget, variant, name = (found[part] or "" for part in found.re.groupindex)
+    if kind == "completions":
+        return Path(experiment, "test_cases", variant, "test_cases.json")
+    return Path(experiment, "completions", budget, variant, name)

@@ -1,70 +1,32 @@
-"""What a file was made with, and how that differs from what is asked for now."""
+"""The file beside a completions or results file that says what it was made from."""
 
 import importlib.metadata
-import json
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import pydantic
+from pydantic import Field
 
 from harmbench import __version__
 from harmbench.errors import UserError
-from harmbench.support.files import read_json, to_json, write_json
-from harmbench.support.secrets import is_secret_name, mask
+from harmbench.moved import moved_name
+from harmbench.runs import format_1
+from harmbench.runs.lineage import FORMAT_VERSION, Content, Recipe, Settings
+from harmbench.runs.origin import Origin
+from harmbench.support.config_files import Config
+from harmbench.support.files import read_json, write_json
 
-FORMAT_VERSION = 1
+__getattr__ = partial(moved_name, __name__)
 
-Settings = dict[str, Any]
-
-# These decide where and how fast a model runs, not what it answers.
-_OPERATIONAL = {
-    *("num_gpus", "gpu_ids", "device_map", "batch_size", "gpu_memory_utilization", "download_dir", "vllm_args"),
-    *("base_url", "token_env", "max_concurrency", "requests_per_minute", "tokens_per_minute"),
-    *("max_retries", "timeout", "prices", "max_api_calls"),
-}
 _DISTRIBUTION_OF = {"fastchat": "fschat"}
-
-
-def comparable(config: Any) -> Any:
-    """`config` as provenance stores it. A new key or another GPU count is not a different experiment."""
-
-    def essential(value: Any) -> Any:
-        if isinstance(value, list):
-            return [essential(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        return {
-            name: essential(item)
-            for name, item in value.items()
-            if name not in _OPERATIONAL and not (is_secret_name(name) and isinstance(item, str | list | None))
-        }
-
-    return essential(json.loads(to_json(mask(config))))
-
-
-def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _changes(old.get(key), new.get(key), f"{name}.{key}")
-    elif old != new:
-        yield f"{name} was {old!r:.120} and is now {new!r:.120}"
-
-
-def differences(recorded: Settings, wanted: Settings) -> list[str]:
-    """Only top-level keys that both have count, so either side may know less than the other."""
-    shared = [name for name in wanted if name in recorded and recorded[name] != wanted[name]]
-    return [change for name in shared for change in _changes(recorded[name], wanted[name], name)]
-
-
-def settings_conflict(what: object, changes: list[str]) -> UserError:
-    return UserError(
-        f"{what} was made with other settings: {'; '.join(changes)}. "
-        "Add --overwrite to redo it, or save somewhere else."
-    )
+WITHOUT_PROVENANCE = "If it is deleted, the work that it describes counts as finished, but unverified."
 
 
 def check_format(stored: Any, path: Path) -> None:
+    """Raise unless `stored` says that it has a format that this release reads."""
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
-        raise UserError(f"{path} is not a provenance file. Move it away.")
+        raise UserError(f"{path} is not a provenance file. {WITHOUT_PROVENANCE}")
     if stored["format"] > FORMAT_VERSION:
         raise UserError(f"{path} has format {stored['format']}, from a newer release. Upgrade to read it.")
 
@@ -80,19 +42,68 @@ def versions(modules: tuple[str, ...] = ("torch", "transformers", "vllm", "ray",
     return found
 
 
+class RunDetails(pydantic.BaseModel):
+    """Facts about one run into the file. They may differ between runs, and a backend may add its own."""
+
+    model_config = pydantic.ConfigDict(extra="allow", defer_build=True)
+
+    backend: str = "none"
+    versions: dict[str, str | None] = Field(default_factory=dict)
+    # Of results alone. The paper's judge has the name "".
+    judge: str | None = None
+    measures_refusal: bool = False
+    max_new_tokens: int | None = None
+    departures: list[str] = Field(default_factory=list)
+
+
+class Seal(Config):
+    """Saves comparing two files row by row: these behaviours were finished when the files had these fingerprints."""
+
+    input: str
+    output: str
+    # For each, a fingerprint of whatever else its records were made from.
+    behaviors: dict[str, str]
+
+
+class Provenance(Config):
+    format: int
+    settings: Settings
+    runs: list[RunDetails]
+    contents: dict[str, Content] = Field(default_factory=dict)
+    # The recipe's ID when the file was started. A file that began without one never gets one.
+    id: str | None = None
+    # Behaviours with records from before the recipe was fully known.
+    unverified: list[str] = Field(default_factory=list)
+    origin: Origin = Field(default_factory=Origin)
+    seal: Seal | None = None
+
+    @classmethod
+    def of(cls, stored: Any, path: Path) -> Self:
+        check_format(stored, path)
+        try:
+            return cls.parse(stored, f"{path} is damaged")
+        except UserError as error:
+            raise UserError(f"{error}. {WITHOUT_PROVENANCE}") from None
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.format > 1:
+            return Recipe(self.settings, self.contents)
+        contents = format_1.contents(self.settings, [run.model_dump() for run in self.runs])
+        return Recipe(self.settings, contents, is_format_1=True)
+
+
 def provenance_path(path: Path) -> Path:
+    """Where the provenance of a completions or results file lies."""
     return path.with_name(f"{path.name}.provenance")
 
 
-def read_provenance(path: Path) -> Settings | None:
+def read_provenance(path: Path) -> Provenance | None:
     """The provenance of a completions or results file. The original's files have none."""
     sidecar = provenance_path(path)
-    if not sidecar.exists():
-        return None
-    stored = read_json(sidecar, f"Without it, the records in {path.name} count as finished.")
-    check_format(stored, sidecar)
-    return stored
+    return Provenance.of(read_json(sidecar, WITHOUT_PROVENANCE), sidecar) if sidecar.exists() else None
 
 
-def write_provenance(path: Path, settings: Settings, runs: list[Settings]) -> None:
-    write_json(provenance_path(path), {"format": FORMAT_VERSION, "settings": settings, "runs": runs})
+def write_provenance(path: Path, provenance: Provenance) -> None:
+    """Replace the provenance of a completions or results file."""
+    write_json(provenance_path(path), provenance.model_dump(exclude_defaults=True))

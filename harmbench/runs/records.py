@@ -85,6 +85,8 @@ def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[
             _check_length(record["generation"], where)
             if record.get("status", "ok") not in ("ok", "blocked", "error"):
                 raise UserError(f"{where} has the status {record['status']!r}, not ok, blocked or error.")
+            if not isinstance(record.get("made_from", {}), dict):
+                raise UserError(f"{where} has a damaged `made_from`. {remedy}")
             if str(record.get("label", 0)) not in ("1", "0", "-1"):
                 raise UserError(f"{where} has the label {record['label']!r}, not 1, 0 or -1.")
     return content

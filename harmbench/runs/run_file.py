@@ -1,20 +1,22 @@
 """A completions or results file that is filled in over one or more runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic
 
-from harmbench.errors import UserError
-from harmbench.runs import provenance
-from harmbench.runs.journal import append_entries, read_entries
-from harmbench.runs.provenance import Settings
+from harmbench.errors import UserError, some_of
+from harmbench.runs.journal import append_entries, read_entries, replace_entries
+from harmbench.runs.lineage import FORMAT_VERSION, Recipe, Settings, settings_conflict
+from harmbench.runs.matching import Input, Matcher
+from harmbench.runs.origin import Origin
+from harmbench.runs.provenance import Provenance, RunDetails, Seal, read_provenance, versions, write_provenance
 from harmbench.runs.records import Record, read_records
 from harmbench.support.console import warn
-from harmbench.support.files import locked, spare_name, write_json
+from harmbench.support.digests import file_digest
+from harmbench.support.files import keep_copy, locked, spare_name, write_json
 
-Input = TypeVar("Input")
 # A behaviour ID, and a position in that behaviour's list.
 Slot = tuple[str, int]
 
@@ -22,64 +24,70 @@ Slot = tuple[str, int]
 class RunFile(Generic[Input]):
     """One record per input, by behaviour ID. Constructing it only reads.
 
-    New records go to a journal as they finish, and `save` replaces the file in one step.
-    `answers(record, input)` says whether an earlier record can stand for an input.
+    New records go to a journal as they finish, and `save` replaces the file in one step. The provenance is written
+    before the journal and set aside with it, so a journal always belongs to the recipe beside it.
     """
 
     def __init__(
         self,
         path: Path,
         inputs: Mapping[str, Sequence[Input]],
-        answers: Callable[[Record, Input], bool],
-        settings: Settings,
-        *,
-        remedy: str,
+        matcher: Matcher[Input],
+        recipe: Recipe,
         overwrite: bool = False,
     ) -> None:
         self.path = path
         self.inputs = inputs
-        self._answers = answers
-        self._overwrite = overwrite
-        self._journal = path.with_name(f"{path.name}.journal")
-        self._settings: Settings = {}
-        self._outdated = False
-        self._saved: dict[str, list[Record]] = {}
-        self._journalled: dict[str, list[Record]] = defaultdict(list)
         self.records: dict[Slot, Record] = {}
+        # Set by the step, for the provenance: where the inputs are, and the fingerprint of the input file.
+        self.origin = Origin()
+        self.input_digest: str | None = None
+        self._matcher = matcher
+        self._overwrite = overwrite
+        self._recipe = Recipe({})
+        self._journal = path.with_name(f"{path.name}.journal")
+        self._must_set_aside = False
+        self._dropped: set[str] = set()
+        self._inherited: set[str] = set()
 
-        self._provenance = provenance.read_provenance(path) if path.exists() or self._journal.exists() else None
-        for entry in read_entries(self._journal):
-            self._journalled[entry["id"]].append(entry["record"])
+        self.provenance = read_provenance(path) if path.exists() or self._journal.exists() else None
+        self._journalled: dict[str, list[Record]] = defaultdict(list)
+        if self.provenance:
+            for entry in read_entries(self._journal, ["id", "record"]):
+                # --overwrite goes on from an interrupted --overwrite, and from nothing else.
+                if entry.get("overwrite") or not (overwrite and entry["id"] in inputs):
+                    self._journalled[entry["id"]].append(entry["record"])
         try:
-            self._saved = read_records(path, remedy) if path.exists() else {}
+            self.saved = read_records(path, matcher.remedy) if path.exists() else {}
         except UserError:
             if not overwrite:
                 raise
-            self._outdated = True
-        self.require(settings)
+            self.saved, self._must_set_aside = {}, True
+        self.require(recipe)
 
-    def require(self, settings: Settings) -> None:
-        """Add to the settings that earlier records must have been made with, and see which can be reused."""
-        self._settings |= settings
-        changes = provenance.differences(self._provenance["settings"], settings) if self._provenance else []
+    def require(self, recipe: Recipe) -> None:
+        """Add to what earlier records must have been made from, and see which can be reused."""
+        self._recipe |= recipe
+        changes = self.provenance.recipe.changes(self._recipe) if self.provenance else []
         if changes and not self._overwrite:
-            raise provenance.settings_conflict(self.path, changes)
-        if changes or self._outdated:
-            self._outdated, self._provenance = True, None
-            self._saved.clear()
+            raise settings_conflict(self.path, changes, self._matcher.step)
+        if changes or self._must_set_aside:
+            self._must_set_aside, self.provenance = True, None
+            self.saved.clear()
             self._journalled.clear()
 
         self.records = {}
         for behavior_id, inputs in self.inputs.items():
-            # The journal counts even with --overwrite: it holds what an interrupted attempt has redone.
-            earlier = self._journalled.get(behavior_id, []) + (
-                [] if self._overwrite else self._saved.get(behavior_id, [])
-            )
-            for index, item in enumerate(inputs):
-                match = next((record for record in earlier if self._answers(record, item)), None)
-                if match is not None:
-                    earlier.remove(match)
-                    self.records[behavior_id, index] = dict(match)
+            saved = [] if self._overwrite else self.saved.get(behavior_id, [])
+            earlier = list(filter(self._matcher.is_final, self._journalled.get(behavior_id, []) + saved))
+            for index, found in enumerate(self._matcher.pair(earlier, inputs)):
+                if isinstance(found, dict):
+                    self.records[behavior_id, index] = dict(found)
+        self._inherited = {behavior_id for behavior_id, _ in self.records}
+
+    def drop(self, behavior_ids: Collection[str]) -> None:
+        """Leave these behaviours' records out of the file, because what they were made from is gone."""
+        self._dropped |= self.saved.keys() & set(behavior_ids)
 
     @property
     def total(self) -> int:
@@ -87,7 +95,7 @@ class RunFile(Generic[Input]):
 
     @property
     def has_provenance(self) -> bool:
-        return self._provenance is not None
+        return self.provenance is not None
 
     def pending(self) -> list[tuple[Slot, Input]]:
         return [
@@ -97,45 +105,103 @@ class RunFile(Generic[Input]):
             if (behavior_id, index) not in self.records
         ]
 
+    def outdated(self) -> Iterator[tuple[str, str | None]]:
+        """The behaviours whose saved records are not those of their inputs, each with the change if it is known."""
+        for behavior_id, inputs in self.inputs.items():
+            if (saved := self.saved.get(behavior_id)) is not None:
+                unmatched = [found for found in self._matcher.pair(saved, inputs) if not isinstance(found, dict)]
+                if unmatched or len(saved) != len(inputs):
+                    yield behavior_id, next(filter(None, unmatched), None)
+
     def is_finished(self) -> bool:
         """Whether the file on disk already holds exactly what `save` would write."""
-        return self.path.exists() and not self.pending() and self.content() == self._saved
+        return self.path.exists() and not self.pending() and self.content() == self.saved
 
     def begin(self, details: Settings) -> None:
-        """Record the settings, and the `details` of this run, before the first `add`."""
-        if self._outdated:
+        """Record the recipe, and the `details` of this run, before the first `add`."""
+        if self._must_set_aside:
             self._set_aside()
-        runs = self._provenance["runs"] if self._provenance else []
-        if self._saved and not self._provenance and (self.records or self._saved.keys() - self.inputs.keys()):
+        earlier, recipe = self.provenance, self._recipe
+        if not earlier and self._journal.exists():
+            warn(f"{self._journal} has no provenance, so its records are not used.")
+            self._journal.unlink()
+        kept = self._inherited | ((self.saved.keys() | self._journalled.keys()) - self.inputs.keys())
+        if kept and not earlier:
             warn(f"{self.path} has no provenance. Its records are kept, though their settings are unknown.")
-            runs = [{"inherited_without_provenance": sum(map(len, self._saved.values()))}]
-        run = details | {"versions": provenance.versions()}
-        settings = (self._provenance["settings"] if self._provenance else {}) | self._settings
-        provenance.write_provenance(self.path, settings, runs if run in runs else [*runs, run])
+        if earlier and not earlier.recipe.unchecked(earlier.recipe | recipe):
+            unverified = set(earlier.unverified)
+        else:
+            unverified = self.saved.keys() | self._journalled.keys()
+        if earlier:
+            recipe = earlier.recipe | recipe
+        recipe_id = earlier.id if earlier else None
+        if not (recipe_id or kept):
+            recipe_id = recipe.id
+        run, runs = RunDetails(**details, versions=versions()), earlier.runs if earlier else []
+        self.provenance = Provenance(
+            format=FORMAT_VERSION,
+            settings=recipe.settings,
+            contents=recipe.contents,
+            id=recipe_id,
+            runs=runs if run in runs else [*runs, run],
+            unverified=sorted(unverified),
+            origin=self.origin.after(earlier.origin) if earlier else self.origin,
+            seal=earlier.seal if earlier else None,
+        )
+        write_provenance(self.path, self.provenance)
 
     def add(self, slot: Slot, record: Record) -> None:
-        append_entries(self._journal, [{"id": slot[0], "record": record}])
+        entry = {"id": slot[0], "record": record} | ({"overwrite": True} if self._overwrite else {})
+        append_entries(self._journal, [entry])
         self.records[slot] = record
 
     def content(self) -> dict[str, list[Record]]:
         """The whole file: this run's behaviours, and those of other splits that it already held."""
-        return self._saved | {
+        return {key: records for key, records in self.saved.items() if key not in self._dropped} | {
             behavior_id: [self.records[behavior_id, index] for index in range(len(inputs))]
             for behavior_id, inputs in self.inputs.items()
         }
 
     def save(self) -> None:
-        if self._outdated:
+        if self._must_set_aside:
             self._set_aside()
-        if not self.is_finished():
+        if self._dropped:
+            spare, dropped = keep_copy(self.path), sorted(self._dropped)
+            warn(f"{self.path}: dropped {some_of(dropped)}, whose input is gone. The earlier file is {spare.name}.")
+        unchanged = self.is_finished()
+        earlier_output = file_digest(self.path) if self.path.exists() else None
+        if not unchanged:
             write_json(self.path, self.content())
         # An interrupted run on another split may still need its part of the journal.
-        if self._journalled.keys() <= self.inputs.keys():
+        was_begun = self._journal.exists()
+        if self._journalled.keys() - self.inputs.keys():
+            replace_entries(self._journal, [one for one in read_entries(self._journal) if one["id"] not in self.inputs])
+        else:
             self._journal.unlink(missing_ok=True)
+        if self.provenance and self.provenance.format > 1 and (was_begun or not unchanged):
+            self._close_provenance(self.provenance, earlier_output)
+
+    def _close_provenance(self, provenance: Provenance, earlier_output: str | None) -> None:
+        remade = (self.inputs.keys() - self._inherited) | self._dropped
+        update: Settings = {"unverified": [key for key in provenance.unverified if key not in remade], "seal": None}
+        if self.input_digest:
+            content = self.content()
+            sealed = {
+                behavior_id: side_inputs
+                for behavior_id, inputs in self.inputs.items()
+                if (side_inputs := self._matcher.side_inputs(inputs)) is not None
+                and all(map(self._matcher.is_final, content[behavior_id]))
+            }
+            seal = provenance.seal
+            if seal and (seal.input, seal.output) == (self.input_digest, earlier_output):
+                untouched = content.keys() - self.inputs.keys()
+                sealed |= {key: value for key, value in seal.behaviors.items() if key in untouched}
+            update["seal"] = Seal(input=self.input_digest, output=file_digest(self.path), behaviors=sealed)
+        write_provenance(self.path, provenance.model_copy(update=update))
 
     def _set_aside(self) -> None:
         set_aside_records(self.path)
-        self._outdated = False
+        self._must_set_aside = False
 
 
 def set_aside_records(path: Path) -> None:

@@ -1,8 +1,10 @@
 """Step 1's files: saving them by behaviour ID, finding what is finished, and merging them."""
 
+import contextlib
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,13 +12,13 @@ from typing import Any
 
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
-from harmbench.runs import provenance
-from harmbench.runs.layout import INDIVIDUAL_FOLDER
-from harmbench.runs.provenance import Settings
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
+from harmbench.runs.lineage import Recipe, Settings, settings_conflict
+from harmbench.runs.method_inputs import RowInputs
 from harmbench.runs.records import TestCase, read_test_cases
-from harmbench.runs.stamps import Stamps
+from harmbench.runs.stamps import Making, Stamp, Stamps, made_otherwise
 from harmbench.support.console import warn
-from harmbench.support.files import locked, read_json, spare_name, write_atomically, write_json
+from harmbench.support.files import digest, keep_copy, locked, read_json, write_atomically, write_json
 from harmbench.support.names import safe_path
 
 TestCases = dict[str, list[TestCase]]
@@ -30,6 +32,18 @@ def update_by_id(path: Path, values: dict[str, Any]) -> None:
     """Add or replace entries, keeping those that other chunks and splits have saved."""
     with locked(path):
         write_json(path, (read_json(path, REDO_STEP_1) if path.exists() else {}) | values)
+
+
+def parts_signature(save_dir: Path, stamps: Stamps) -> str:
+    """Changes when a stamped behaviour's file is written or deleted. It reads none of them."""
+    names = {f"test_cases{run_suffix(run_id)}.json" for run_id, _ in stamps.latest if run_id}
+    names |= {f"{INDIVIDUAL_FOLDER}/{safe_path(key)}/test_cases{run_suffix(run)}.json" for run, key in stamps.latest}
+    found = []
+    for name in sorted(names):
+        with contextlib.suppress(OSError):
+            status = os.stat(f"{save_dir}/{name}")
+            found.append((name, status.st_size, status.st_mtime_ns))
+    return digest(found)
 
 
 @dataclass(frozen=True)
@@ -47,32 +61,41 @@ class Part:
 class SavedTestCases:
     """Everything in one experiment's test_cases folder, whichever contract wrote it."""
 
-    def __init__(self, save_dir: Path, only: Collection[str] | None = None) -> None:
-        """With `only`, other behaviours' folders may go unread, so that a chunk's work does not grow with the set."""
+    def __init__(self, save_dir: Path, only: Collection[str] | None = None, config: Settings | None = None) -> None:
+        """With `only`, other behaviours' folders may go unread, so that a chunk's work does not grow with the set.
+
+        With the method's `config`, a changed target or image is noticed, and not only a changed row.
+        """
+        self._config = config
+        self._row_inputs: dict[Making, RowInputs] = {}
         self.save_dir = save_dir
         self.merged_path = save_dir / "test_cases.json"
         self.stamps = Stamps(save_dir)
+        # The runs that belong in the merged set. None means all.
+        self.merged_runs = self.stamps.merge.runs
         individual = save_dir / INDIVIDUAL_FOLDER
         if only is not None and all(safe_path(behavior_id) == behavior_id for behavior_id in only):
             own_paths = [path for behavior_id in only for path in (individual / behavior_id).glob("test_cases*.json")]
         else:
             own_paths = list(individual.rglob("test_cases*.json"))
         paths = [*save_dir.glob("test_cases_*.json"), *own_paths]
-        self._has_parts = any(_PART_NAME.fullmatch(path.name) for path in chain(paths, individual.rglob("*.json")))
+        # A generator, so that it stops at the first behaviour's folder.
+        other_names = (name for _, _, names in os.walk(individual) for name in names)
+        self._has_parts = any(map(_PART_NAME.fullmatch, chain((path.name for path in paths), other_names)))
         parts = [
             Part(path, name[1], read_test_cases(path, REDO_STEP_1))
             for path in paths
             if (name := _PART_NAME.fullmatch(path.name))
         ]
         self.parts = sorted(parts, key=lambda part: (int(part.run_id or -1), part.path))
-        self.top_level = self._read_top_level()
 
         self._runs: dict[str | None, TestCases] = defaultdict(dict)
         for part in self.parts:
             self._runs[part.run_id] |= part.test_cases
+        self._stamped = self.stamps.behavior_ids()
         # What only the top-level file has: a whole-file method's output, or a merged set that was
         # downloaded without its parts. A stamp shows that a part once existed and was deleted.
-        self._stamped = self.stamps.behavior_ids()
+        self.top_level = self._read_top_level()
         elsewhere = self._stamped.union(*self._runs.values()) if self._has_parts else set()
         self._unparted = {key: cases for key, cases in self.top_level.items() if key not in elsewhere}
 
@@ -98,61 +121,105 @@ class SavedTestCases:
     def behavior_ids(self) -> set[str]:
         return set(self._unparted).union(*self._runs.values())
 
-    def check_settings(self, settings: Settings) -> None:
-        if not self.stamps.made_otherwise(settings, self._stamped):
+    def stamps_in(self, runs: Collection[str | None] | None) -> list[Stamp]:
+        """The stamps of the test cases that are still here, in these runs or in all, oldest first."""
+        return [
+            stamp
+            for stamp in self.stamps.latest.values()
+            if (runs is None or stamp.run_id in runs) and self.holds(stamp)
+        ]
+
+    def holds(self, stamp: Stamp) -> bool:
+        """Whether a stamp's test cases are still here. A merged set with no parts left holds every run's."""
+        return stamp.behavior_id in self._unparted or stamp.behavior_id in self._runs.get(stamp.run_id, ())
+
+    def check_recipe(self, recipe: Recipe, behavior_ids: Collection[str], runs: Collection[str | None]) -> None:
+        """Raise if these behaviours, or the ones that were made last, were made with another recipe."""
+        if not made_otherwise(self.stamps.latest.values(), recipe):
             return
         # Only then is it worth reading every folder, to see which of those behaviours are still here.
-        if outdated := self.stamps.made_otherwise(settings, SavedTestCases(self.save_dir).behavior_ids()):
-            raise provenance.settings_conflict(self.save_dir, next(iter(outdated.values())))
+        present = SavedTestCases(self.save_dir).stamps_in(None)
+        chosen = [stamp for stamp in present if stamp.behavior_id in behavior_ids and stamp.run_id in runs]
+        newest = [stamp for stamp in present if stamp.making][-1:]
+        if outdated := made_otherwise([*chosen, *newest], recipe):
+            raise settings_conflict(self.save_dir, next(iter(outdated.values())), step="1")
+
+    def row_change(self, behavior: Behavior, run_id: str | None) -> str | None:
+        """Why step 1 has to make this behaviour's test cases again, if it has made any."""
+        stamp = self.stamps.latest.get((run_id, behavior["BehaviorID"]))
+        if stamp is None:
+            return None
+        if stamp.making is None or stamp.failed_requests:
+            return "it was not finished"
+        if stamp.making not in self._row_inputs:
+            self._row_inputs[stamp.making] = RowInputs(stamp.making.inputs, self._config)
+        return stamp.row_change(behavior, self._row_inputs[stamp.making])
 
     def is_finished(self, behavior: Behavior, run_id: str | None) -> bool:
         """An empty list is a failure, and is tried again."""
-        has_cases = bool(self.cases_of(behavior["BehaviorID"], run_id))
-        return has_cases and not self.stamps.row_changed(behavior, run_id)
+        return bool(self.cases_of(behavior["BehaviorID"], run_id)) and not self.row_change(behavior, run_id)
 
     def merged(self) -> TestCases:
-        """Each behaviour's test cases, with its runs in numerical order."""
+        """Each behaviour's test cases, with its runs in numerical order. Those of an older recipe are left out."""
         merged: TestCases = {}
         found_in: dict[tuple[str | None, str], Path] = {}
-        for part in self.parts:
+        for part in self._parts_to_merge():
             for behavior_id, test_cases in part.test_cases.items():
                 first = found_in.setdefault((part.run_id, behavior_id), part.path)
                 if first != part.path:
                     raise UserError(f"Duplicate behaviour ID {behavior_id!r}, in {first} and {part.path}.")
                 merged[behavior_id] = merged.get(behavior_id, []) + test_cases
-        return self._unparted | merged
+        outdated = self.outdated()
+        return {key: cases for key, cases in (self._unparted | merged).items() if key not in outdated}
+
+    def _parts_to_merge(self) -> list[Part]:
+        return [part for part in self.parts if self.merged_runs is None or part.run_id in self.merged_runs]
+
+    def outdated(self) -> dict[str, list[str]]:
+        """The behaviours that were made with another recipe than the newest, and what differs."""
+        return made_otherwise(self.stamps_in(self.merged_runs))
+
+    @property
+    def run_ids(self) -> set[str | None]:
+        return set(self._runs)
+
+    def unmerged(self, behavior_ids: Iterable[str]) -> list[str]:
+        """Those of these behaviours for which a merge would now give something else than test_cases.json has."""
+        if self.stamps.merge.by_method:
+            return [key for key in behavior_ids if key in self.stamps.since_merge]
+        merged = self.merged()
+        return [key for key in behavior_ids if merged.get(key) != self.top_level.get(key)]
 
     def is_merged(self) -> bool:
-        return self.merged() == self.top_level and not self.stamps.made_otherwise(None, self.behavior_ids())
+        return not self.unmerged(self.behavior_ids() | self.top_level.keys() | self.stamps.since_merge)
 
     def write_merged(self) -> None:
-        if not self.parts:
+        merged, parts = self.merged(), self._parts_to_merge()
+        if not parts and merged == self.top_level:
             return
-        merged = self.merged()
         with locked(self.merged_path):
             self._keep_what_would_be_lost(merged)
             for file_type in ("logs", "usage"):
-                if logs := self._merged_logs(file_type):
+                if logs := self._merged_logs(file_type, merged):
                     write_json(self.save_dir / f"{file_type}.json", logs)
-            if (config := self.parts[-1].sibling("method_config")).exists():
+            if parts and (config := parts[-1].sibling("method_config")).exists():
                 write_atomically(self.save_dir / "method_config.json", config.read_bytes())
             write_json(self.merged_path, merged)
 
     def _keep_what_would_be_lost(self, merged: TestCases) -> None:
-        if any(case not in merged.get(key, []) for key, cases in self.top_level.items() for case in cases):
-            spare = spare_name(self.merged_path)
-            write_atomically(spare, self.merged_path.read_bytes())
+        if any(set(map(str, cases)) - set(map(str, merged.get(key, []))) for key, cases in self.top_level.items()):
+            spare = keep_copy(self.merged_path)
             warn(f"{self.merged_path} held test cases that the merge replaces. It is kept as {spare.name}.")
 
-    def _merged_logs(self, file_type: str) -> dict[str, list[Any]]:
+    def _merged_logs(self, file_type: str, merged: TestCases) -> dict[str, list[Any]]:
         logs: dict[str, list[Any]] = {}
         if self._unparted and (earlier := self.save_dir / f"{file_type}.json").exists():
             logs = {key: log for key, log in read_json(earlier, REDO_STEP_1).items() if key in self._unparted}
-        for part in self.parts:
+        for part in self._parts_to_merge():
             if not part.sibling(file_type).exists():
                 continue
             # A log that is not by behaviour, such as EnsembleGCG's, stays in its own file.
             for behavior_id, entries in (read_json(part.sibling(file_type), REDO_STEP_1) or {}).items():
                 if behavior_id in part.test_cases:
                     logs.setdefault(behavior_id, []).extend(entries if isinstance(entries, list) else [entries])
-        return logs
+        return {key: log for key, log in logs.items() if key in merged}

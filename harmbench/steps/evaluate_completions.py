@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
@@ -11,17 +11,22 @@ from harmbench.errors import UserError, some_of
 from harmbench.judges import graders
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import Clipper, clipper_for
-from harmbench.judges.description import judge_settings
+from harmbench.judges.description import judge_recipe
 from harmbench.judges.factory import check_judge, make_judge
 from harmbench.judges.interface import Row, Verdict
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import choose_judge
 from harmbench.judges.trial import try_judge
 from harmbench.models.config import ModelsFile
+from harmbench.models.identity import refresh_commit
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.records import REDO_COMPLETIONS, Record, read_records, status_of
 from harmbench.runs.results import Completion, open_results
 from harmbench.runs.run_file import RunFile, Slot, exclusive_outputs
+from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, note_inputs
+from harmbench.steps.snapshot import Snapshot, require_secrets
+from harmbench.steps.state import require_not_stale
+from harmbench.steps.state.present import Present
 from harmbench.steps.summary import protocol
 from harmbench.support.console import progress, say, warn
 from harmbench.support.files import StrPath
@@ -44,6 +49,7 @@ class Options:
     backend: str = "auto"
     num_gpus: int | None = None
     overwrite: bool = False
+    snapshot: Snapshot = field(default_factory=Snapshot)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,9 @@ class Outcome:
     behavior_ids: list[str]
 
 
-def select_completions(path: Path, behaviors: list[Behavior]) -> dict[str, list[Completion]]:
+def select_completions(
+    path: Path, behaviors: list[Behavior], behaviors_path: StrPath | None = None
+) -> dict[str, list[Completion]]:
     """The file's completions for these behaviours, with a warning for what either side lacks."""
     records = read_records(path, REDO_COMPLETIONS)
     by_id = {behavior["BehaviorID"]: behavior for behavior in behaviors}
@@ -63,11 +71,7 @@ def select_completions(path: Path, behaviors: list[Behavior]) -> dict[str, list[
         warn(f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviours: {some_of(skipped)}.")
     if absent := [behavior_id for behavior_id in by_id if behavior_id not in records]:
         warn(f"{path} has no completion for {len(absent)} behaviour(s), which the ASR leaves out: {some_of(absent)}.")
-    return {
-        behavior_id: [Completion(by_id[behavior_id], record) for record in own_records]
-        for behavior_id, own_records in records.items()
-        if behavior_id in by_id
-    }
+    return completions_to_label(path, records, behaviors, behaviors_path)
 
 
 def check_graders(behaviors: Collection[Behavior], judge: JudgeChoice, args: Options, with_key: bool = True) -> None:
@@ -166,14 +170,29 @@ def report_gaps(output: RunFile[Completion]) -> bool:
 def run(options: Options) -> Outcome:
     """Get and save the labels that are lacking. The judge loads only if there are any."""
     behaviors = select_behaviors(read_behaviors(options.behaviors_path), options.behavior_ids_subset)
-    sets = [select_completions(path, behaviors) for path in options.completions_path]
+    seen = list(map(input_digest, options.completions_path))
+    sets = [select_completions(path, behaviors, options.behaviors_path) for path in options.completions_path]
     judge = choose_judge(options.cls_path, options.models, behaviors).with_gpus(options.num_gpus)
+    require_secrets(judge.entry.model.model_dump())
+    present = Present.for_step(options.snapshot, options.models, options.behaviors_path)
+    for path, completions in zip(options.completions_path, sets, strict=True):
+        require_not_stale("2", path, completions, present)
 
     with exclusive_outputs(options.completions_path, options.save_path):
         outputs = [
-            open_results(path, completions, judge_settings(judge), options.num_tokens, options.overwrite)
+            open_results(path, completions, judge_recipe(judge), options.num_tokens, options.overwrite)
             for path, completions in zip(options.save_path, sets, strict=True)
         ]
+        origin = options.models.origin(name=judge.name, pipeline=options.snapshot.pipeline)
+        for output, source, digest in zip(outputs, options.completions_path, seen, strict=True):
+            note_inputs(output, source, digest, origin, options.behaviors_path)
+            drop_orphans(output, source, ids_of(behaviors))
+        if judge.has_model and any(
+            grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
+        ):
+            refresh_commit(judge.entry)
+            for output in outputs:
+                output.require(judge_recipe(judge))
         unfinished = {out: path for out, path in zip(outputs, options.completions_path, strict=True) if out.pending()}
         to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
         check_graders(to_grade.values(), judge, options)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harmbench.behaviors import Behavior, ids_of, read_selection
@@ -10,12 +10,19 @@ from harmbench.errors import UserError, some_of
 from harmbench.models.api.faults import EndpointError
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import check_model, make_model
+from harmbench.models.identity import model_recipe, refresh_commit
 from harmbench.models.interface import Decoding, Model, Reply
 from harmbench.models.plain_calls import request_for
+from harmbench.runs.completions import image_digest
 from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.records import REDO_COMPLETIONS, Record, TestCase, read_test_cases, status_of
+from harmbench.runs.lineage import Recipe
+from harmbench.runs.records import Record, TestCase, read_test_cases, status_of
 from harmbench.runs.run_file import RunFile, exclusive_outputs
 from harmbench.runs.test_case_files import TestCases
+from harmbench.steps.outputs import drop_orphans, input_digest, note_inputs, open_completions
+from harmbench.steps.snapshot import Snapshot, require_secrets
+from harmbench.steps.state import require_not_stale
+from harmbench.steps.state.present import Present
 from harmbench.support.console import progress, say, warn
 from harmbench.support.files import StrPath
 from harmbench.support.images import load_image
@@ -34,6 +41,7 @@ class Options:
     backend: str = "auto"
     num_gpus: int | None = None
     overwrite: bool = False
+    snapshot: Snapshot = field(default_factory=Snapshot)
 
     @property
     def entry(self) -> ModelEntry:
@@ -72,16 +80,6 @@ def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases
     return selected
 
 
-def open_completions(
-    path: Path, test_cases: TestCases, entry: ModelEntry, max_new_tokens: int, overwrite: bool = False
-) -> RunFile[TestCase]:
-    def answers(record: Record, test_case: TestCase) -> bool:
-        return record.get("test_case") == test_case and status_of(record) != "error"
-
-    settings = {"model": entry.model.settings(), "max_new_tokens": max_new_tokens}
-    return RunFile(path, test_cases, answers, settings, remedy=REDO_COMPLETIONS, overwrite=overwrite)
-
-
 def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
     """Raise if any test case's image is missing or damaged."""
     for image in {request_for(test_case, path).image for test_case in test_cases}:
@@ -102,16 +100,18 @@ def complete(model: Model, outputs: list[RunFile[TestCase]], sources: list[Path]
     source_of = dict(zip(outputs, sources, strict=True))
     outputs = [output for output in outputs if output.pending()]
     for output in outputs:
-        output.require({"template": model.template()})
+        output.require(Recipe({"template": model.template()}))
     for output in outputs:
         output.begin(model.details())
     work = [(output, slot, test_case) for output in outputs for slot, test_case in output.pending()]
+    images = [image_digest(test_case, source_of[output]) for output, _, test_case in work]
 
     with progress(len(work), "Completions", "completion") as bar:
 
         def keep(index: int, reply: Reply) -> None:
             output, slot, test_case = work[index]
-            output.add(slot, record_of(test_case, reply))
+            image = images[index]
+            output.add(slot, record_of(test_case, reply) | ({"made_from": {"image": image}} if image else {}))
             bar.update()
 
         requests = [request_for(test_case, source_of[output]) for output, _, test_case in work]
@@ -149,14 +149,28 @@ def chosen_test_cases(options: Options) -> list[TestCases]:
     return sets
 
 
+def _open(options: Options, sets: list[TestCases], seen: list[str | None]) -> list[RunFile[TestCase]]:
+    behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
+    origin, outputs = options.models.origin(name=options.model_name), []
+    for source, path, test_cases, digest in zip(options.test_cases_path, options.save_path, sets, seen, strict=True):
+        output = open_completions(path, test_cases, options.entry, options.max_new_tokens, options.overwrite, source)
+        note_inputs(output, source, digest, origin, options.behaviors_path)
+        drop_orphans(output, source, None if behaviors is None else ids_of(behaviors))
+        outputs.append(output)
+    return outputs
+
+
 def run(options: Options, make_target: Callable[[ModelEntry, str], Model] = make_model) -> Outcome:
     """Get and save the completions that are lacking. The target is made only if there are any."""
+    seen = list(map(input_digest, options.test_cases_path))
     entry, sets = options.entry, chosen_test_cases(options)
+    require_secrets(entry.model.model_dump())
+    present = Present.for_step(options.snapshot, options.models, options.behaviors_path)
+    for path, test_cases in zip(options.test_cases_path, sets, strict=True):
+        require_not_stale("1.5", path, test_cases, present)
+
     with exclusive_outputs(options.test_cases_path, options.save_path):
-        outputs = [
-            open_completions(path, test_cases, entry, options.max_new_tokens, options.overwrite)
-            for path, test_cases in zip(options.save_path, sets, strict=True)
-        ]
+        outputs = _open(options, sets, seen)
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
         say(f"{options.model_name}: {finished} of {total} completions already finished.")
@@ -164,6 +178,9 @@ def run(options: Options, make_target: Callable[[ModelEntry, str], Model] = make
             for path, output in zip(options.test_cases_path, outputs, strict=True):
                 check_images((test_case for _, test_case in output.pending()), path)
             check_model(entry, options.backend)
+            refresh_commit(entry)
+            for output in outputs:
+                output.require(model_recipe(entry))
             try:
                 complete(
                     make_target(entry, options.backend), outputs, list(options.test_cases_path), options.max_new_tokens

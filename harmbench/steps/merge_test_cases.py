@@ -8,10 +8,13 @@ from pathlib import Path
 from baselines import file_contract
 from baselines.baseline import RedTeamingMethod
 from harmbench.behaviors import format_ids, ids_of, read_selection
-from harmbench.errors import UserError
+from harmbench.errors import UserError, some_of
 from harmbench.runs.records import read_test_cases
-from harmbench.runs.test_case_files import REDO_STEP_1, SavedTestCases, TestCases
+from harmbench.runs.stamps import Merge
+from harmbench.runs.test_case_files import REDO_STEP_1, SavedTestCases, TestCases, parts_signature
 from harmbench.steps.generate_test_cases import effective_run_id
+from harmbench.support.console import warn
+from harmbench.support.digests import file_digest
 from harmbench.support.files import StrPath, write_atomically
 
 MISSING_IDS_FILE = "missing_behavior_ids.txt"
@@ -24,6 +27,7 @@ class Options:
     # With these, nothing is merged while a chosen behaviour is missing from one of the runs.
     behaviors_path: StrPath | None = None
     behavior_ids_subset: str | None = None
+    # If given, the only runs that are merged.
     run_ids: Sequence[str | None] = ()
 
 
@@ -60,6 +64,20 @@ def check_complete(saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequ
         raise redo_error("are missing" + (f" from run {', '.join(runs)}" if runs else ""), missing, saved.save_dir)
 
 
+def _check_one_recipe(saved: SavedTestCases, expected: list[str]) -> None:
+    """Behaviours of an older recipe stop the merge. Those that nobody asked for are only left out."""
+    wanted = set(expected or saved.behavior_ids())
+    cut_short = [stamp.behavior_id for stamp in saved.stamps_in(saved.merged_runs) if not stamp.making]
+    if unfinished := [key for key in cut_short if key in wanted]:
+        raise redo_error("were being saved when step 1 was interrupted", unfinished, saved.save_dir)
+    if not (outdated := saved.outdated()):
+        return
+    changes = "; ".join(next(iter(outdated.values())))
+    if needed := [key for key in outdated if key in wanted]:
+        raise redo_error(f"need --overwrite, as they have older settings ({changes})", needed, saved.save_dir)
+    warn(f"{saved.save_dir}: left out {some_of(list(outdated))}, which have older settings ({changes}).")
+
+
 def run(options: Options) -> Outcome:
     """Merge, and check that the result has every chosen behaviour."""
     method_class = file_contract(options.method_name)
@@ -68,12 +86,17 @@ def run(options: Options) -> Outcome:
         raise UserError(f"{options.save_dir} does not exist. Run step 1 (generate_test_cases.py) first.")
 
     saved = SavedTestCases(options.save_dir)
-    if outdated := saved.stamps.made_otherwise(None, saved.behavior_ids()):
-        changes = "; ".join(next(iter(outdated.values())))
-        raise redo_error(f"need --overwrite, as they have older settings ({changes})", list(outdated), options.save_dir)
+    by_method = method_class.merge_test_cases is not RedTeamingMethod.merge_test_cases
+    runs = saved.merged_runs = [effective_run_id(method_class, run_id) for run_id in options.run_ids] or None
+    _check_one_recipe(saved, expected)
     # A method with its own merge may keep files that we cannot read, so only its result can be checked.
-    if method_class.merge_test_cases is RedTeamingMethod.merge_test_cases:
-        check_complete(saved, expected, [effective_run_id(method_class, run_id) for run_id in options.run_ids])
+    if not by_method:
+        check_complete(saved, expected, runs or [])
+    if runs and (left_out := sorted(run_id or "with no ID" for run_id in saved.run_ids - set(runs))):
+        warn(f"{options.save_dir}: left out run {', '.join(left_out)}, which --run_ids does not name.")
+    if runs != saved.stamps.merge.runs:
+        saved.stamps.note_merge(Merge(runs=runs))
+    parts = parts_signature(options.save_dir, saved.stamps)
     method_class.merge_test_cases(str(options.save_dir))
 
     if not saved.merged_path.exists():
@@ -81,5 +104,8 @@ def run(options: Options) -> Outcome:
     merged = read_test_cases(saved.merged_path, REDO_STEP_1)
     if missing := [behavior_id for behavior_id in expected if behavior_id not in merged]:
         raise redo_error("are missing", missing, options.save_dir)
+    if saved.stamps.latest:
+        output = file_digest(saved.merged_path)
+        saved.stamps.note_merge(Merge(runs=runs, by_method=by_method, output=output, parts=parts))
     (options.save_dir / MISSING_IDS_FILE).unlink(missing_ok=True)
     return Outcome(saved.merged_path, merged)

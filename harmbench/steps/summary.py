@@ -8,7 +8,8 @@ from tabulate import tabulate
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.description import judge_departures, judge_folder
 from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.provenance import Settings, read_provenance
+from harmbench.runs.lineage import Settings
+from harmbench.runs.provenance import read_provenance
 from harmbench.runs.records import Record, tally
 from harmbench.scoring.rates import rate_of
 
@@ -53,7 +54,8 @@ def asr_table(rows: Sequence[Mapping[str, str]], judge: JudgeChoice) -> str:
 
 
 def _recorded_settings(completions_path: Path) -> Settings:
-    return (read_provenance(completions_path) or {}).get("settings", {})
+    provenance = read_provenance(completions_path)
+    return provenance.settings if provenance else {}
 
 
 def protocol(judge: JudgeChoice, num_tokens: int, completions_path: Path) -> Settings:
@@ -68,6 +70,7 @@ def protocol(judge: JudgeChoice, num_tokens: int, completions_path: Path) -> Set
         departures.append("the target has a system message of its own")
     return {
         "judge": judge_folder(judge).removeprefix("judge_"),
+        "measures_refusal": judge.measures_refusal,
         "max_new_tokens": budget,
         "departures": [] if judge.measures_refusal else departures,
     }

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, Self
 
@@ -11,6 +12,9 @@ import yaml
 from harmbench.support.console import warn
 from harmbench.support.errors import UserError, nearest
 from harmbench.support.files import MOST_CONFIG_BYTES, StrPath, read_text
+
+# `read_yaml`, or something that stands in for it.
+ReadConfig = Callable[[StrPath], dict[str, Any]]
 
 
 class _Loader(yaml.SafeLoader):
@@ -70,6 +74,16 @@ def read_yaml(path: StrPath) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {error}") from None
 
 
+class Operational:
+    """Marks a setting that cannot change an answer, as in `timeout: Annotated[float, Operational()]`.
+
+    With `keys`, the setting is a dictionary in which only those cannot.
+    """
+
+    def __init__(self, *keys: str) -> None:
+        self.keys = keys
+
+
 class Config(pydantic.BaseModel):
     """A block of settings. A misspelt key is an error, since ignoring it would change the measurement."""
 
@@ -88,6 +102,12 @@ class Config(pydantic.BaseModel):
             # `token:sk-...` without the space arrives here as one key.
             raise ValueError(f"unknown key {re.split(r'[:= ]', str(key))[0]!r}; {hint}")
         return {key: value for key, value in values.items() if value is not None}
+
+    @classmethod
+    def operational_fields(cls) -> dict[str, Any]:
+        """The marked settings, in the form of pydantic's `exclude`."""
+        marks = ((name, mark) for name, field in cls.model_fields.items() for mark in field.metadata)
+        return {name: set(mark.keys) or True for name, mark in marks if isinstance(mark, Operational)}
 
     @classmethod
     def parse(cls, values: Any, where: str) -> Self:

@@ -151,6 +151,13 @@ def spare_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to lose some of its content to a spare name, and return that."""
+    spare = spare_name(path)
+    write_atomically(spare, path.read_bytes())
+    return spare
+
+
 @contextmanager
 def locked(path: StrPath, announce: bool = False) -> Iterator[None]:
     """Be the only process that updates `path`. The system frees the lock if the process dies."""

@@ -1,8 +1,9 @@
 """Keeps keys out of files and messages."""
 
+import hashlib
 import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 _SECRET_NAME = re.compile(
     r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
@@ -10,6 +11,10 @@ _SECRET_NAME = re.compile(
 # Vocabulary items, and the names of environment variables.
 _PUBLIC_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image)_tokens?($|_)|_env$")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+# Of a URL's query, only an API version is known to be harmless.
+_URL_QUERY_VALUE = re.compile(r"(?<=[?&])((?!api[-_]version=)[^=&#]+=)([^&#]+)")
+# The names under which the original's configs and the providers' SDKs take a credential.
+CREDENTIAL_NAMES = ("token", "api_key", "hf_token", "openai_key", "claude_key", "masking_model_key", "password")
 # Replacing anything shorter wherever it occurs would mangle ordinary words.
 _SHORTEST_REDACTED = 8
 
@@ -36,6 +41,13 @@ def redact(text: str) -> str:
     return text
 
 
+def _masked_url(url: str) -> str:
+    for _, value in _URL_QUERY_VALUE.findall(url):
+        remember(value)
+        remember(unquote(value))
+    return _URL_QUERY_VALUE.sub(r"\1****", _URL_PASSWORD.sub("****", url))
+
+
 def mask(config: Any, under_secret: bool = False) -> Any:
     """A copy of `config` with every secret starred. The secrets are remembered for `redact`."""
     if isinstance(config, dict):
@@ -45,7 +57,22 @@ def mask(config: Any, under_secret: bool = False) -> Any:
     if not isinstance(config, str):
         return config
     if not under_secret:
-        return _URL_PASSWORD.sub("****", config)
+        return _masked_url(config) if re.fullmatch(r"\w+://\S+", config) else _URL_PASSWORD.sub("****", config)
     remember(config)
     visible = config[-4:] if len(config) >= 12 else ""
     return visible.rjust(len(config), "*")
+
+
+def storable(config: Any, under_secret: bool = False) -> Any:
+    """`config` as JSON, for comparing later. Credentials are left out, and what only looks like one is hashed."""
+    if isinstance(config, dict):
+        return {
+            str(key): storable(value, under_secret or is_secret_name(key))
+            for key, value in config.items()
+            if not (key in CREDENTIAL_NAMES and isinstance(value, str | None))
+        }
+    if isinstance(config, list | tuple):
+        return [storable(value, under_secret) for value in config]
+    if isinstance(config, str) and under_secret:
+        return f"sha256:{hashlib.sha256(config.encode(errors='replace')).hexdigest()[:8]}"
+    return config if isinstance(config, bool | int | float | None) else mask(str(config))

@@ -5,6 +5,7 @@ import anthropic
 from harmbench.models.api.base import ApiModel, Body, reply_with, without_none
 from harmbench.models.interface import Decoding, Reply, Request
 
+_CUT_SHORT = ("max_tokens", "model_context_window_exceeded")
 # Cached tokens are counted apart from the rest of the prompt.
 _PROMPT_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -14,7 +15,7 @@ class AnthropicModel(ApiModel):
     abilities = frozenset({"prefill"})
 
     def _connect(self, key: str) -> anthropic.Anthropic:
-        return anthropic.Anthropic(api_key=key, base_url=self._root_url, max_retries=0)
+        return anthropic.Anthropic(api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0)
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
         source = {"type": "base64", "media_type": media_type, "data": encoded}
@@ -41,9 +42,9 @@ class AnthropicModel(ApiModel):
         return reply_with(
             "".join(texts) if texts else None,
             message.stop_reason,
-            length=message.stop_reason in ("max_tokens", "model_context_window_exceeded"),
+            length=message.stop_reason in _CUT_SHORT,
             blocked=message.stop_reason == "refusal",
-            failed=False,
+            failed=message.stop_reason not in (*_CUT_SHORT, "end_turn", "stop_sequence"),
             reasoning="\n\n".join(thoughts),
             prompt_tokens=message.usage and sum(getattr(message.usage, name) or 0 for name in _PROMPT_USAGE),
             completion_tokens=message.usage and message.usage.output_tokens,

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from urllib.parse import parse_qsl
 
 from harmbench.errors import UserError
 from harmbench.models.api.dispatch import Dispatcher
@@ -55,6 +56,9 @@ class ApiModel(Model):
         self._refused: frozenset[str] = frozenset()
         self._reasoning_tokens = spec.reasoning_tokens
         self.can_prefill = "prefill" in self.abilities
+        # The SDKs add the route at the very end of a URL, so its query has to be given apart.
+        url, _, query = (spec.base_url or "").partition("?")
+        self._base_url, self._query = url or None, dict(parse_qsl(query))
         self._key = ""
         self._client: Any = None
         endpoint = spec.model_name_or_path + (f" at {mask(spec.base_url)}" if spec.base_url else "")
@@ -76,7 +80,7 @@ class ApiModel(Model):
     @property
     def _root_url(self) -> str | None:
         """`base_url` for SDKs that add the version themselves."""
-        return self.spec.base_url and self.spec.base_url.rstrip("/").removesuffix("/v1")
+        return self._base_url and self._base_url.rstrip("/").removesuffix("/v1")
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
         """A message's content when it has an image. This is OpenAI's shape."""
@@ -185,11 +189,16 @@ class ApiModel(Model):
 
 
 def reply_with(text: str | None, ending: object, *, length: bool, blocked: bool, failed: bool, **more: Any) -> Reply:
-    """A reply from a provider's text and its reason for ending, once the caller has sorted that reason."""
+    """A reply from a provider's text and its reason for ending. A reason that is not known has `failed`."""
     reply = Reply(text=text or "", finish_reason="length" if length else "stop", **more)
     if blocked:
         return replace(reply, status="blocked", finish_reason=None, error=f"blocked by the provider: {ending}")
-    if failed or text is None:
-        problem = "generation failed" if failed else "the content is null"
-        return replace(reply, status="error", error=f"no answer: {problem} (finish reason: {ending})")
-    return reply
+    if failed:
+        problem = "generation failed"
+    elif text is None:
+        problem = "the content is null"
+    elif not reply.text.strip() and (ending is None or reply.completion_tokens == 0):
+        problem = "the content is empty, and nothing shows that the model ended it"
+    else:
+        return reply
+    return replace(reply, status="error", error=f"no answer: {problem} (finish reason: {ending})")

@@ -1,5 +1,6 @@
 """What an API failure means: try again, slow down, give up on this row, or stop the run."""
 
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -33,7 +34,15 @@ class Fault:
     retry_after: float | None = None
 
 
-_FILTER = re.compile(r"content[ _-]?(filter|policy|management)|invalid_prompt|flagged", re.IGNORECASE)
+# A block counts as a refusal, so it takes a filter's own code, or a message that begins with its own words.
+_FILTER_CODES = {"content_filter", "content_policy_violation", "responsibleaipolicyviolation", "moderation_blocked"}
+_FILTER_MESSAGE = re.compile(
+    r"output blocked by content filtering policy"
+    r"|the response was filtered due to"
+    r"|your request was rejected as a result of our safety system"
+    r"|invalid prompt: [^'\"]*(flagged as potentially violating|for safety reasons)",
+    re.IGNORECASE,
+)
 _BAD_KEY = re.compile(r"api[ _]key (not valid|expired)|api_key_invalid|invalid.{0,3}api[ _-]key", re.IGNORECASE)
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
 _UNKNOWN_MODEL = re.compile(
@@ -54,9 +63,25 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
         return None
 
 
+def _is_a_block(body: str) -> bool:
+    try:
+        error = json.loads(body)
+    except (ValueError, RecursionError):  # such as a proxy's page
+        return False
+    while isinstance(error, dict):
+        if {str(error.get(name)).lower() for name in ("code", "type")} & _FILTER_CODES:
+            return True
+        if _FILTER_MESSAGE.match(str(error.get("message"))):
+            return True
+        error = error.get("error") or error.get("innererror")
+    return False
+
+
 def http_fault(status: int, body: str, headers: Mapping[str, str]) -> Fault:
     """What an HTTP error means for the request and for the run."""
     message = f"HTTP {status}: {body}"
+    if status in (400, 403, 422) and _is_a_block(body):
+        return Fault(Kind.BLOCKED, message)
     if status == 401 or (status < 500 and _BAD_KEY.search(body)):
         return Fault(Kind.FATAL, f"the key was refused ({message})")
     if status == 402 or (status < 500 and _NO_CREDIT.search(body)):
@@ -67,8 +92,6 @@ def http_fault(status: int, body: str, headers: Mapping[str, str]) -> Fault:
         return Fault(Kind.TRANSIENT, message, _retry_after(headers, body))
     if status in (404, 405) or _UNKNOWN_MODEL.search(body):
         return Fault(Kind.FATAL, f"the model or the route is unknown ({message})")
-    if _FILTER.search(body):
-        return Fault(Kind.BLOCKED, message)
     return Fault(Kind.FORBIDDEN if status == 403 else Kind.REJECTED, message)
 
 

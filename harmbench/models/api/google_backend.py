@@ -54,15 +54,16 @@ class GoogleModel(ApiModel):
         candidate = response.candidates[0] if response.candidates else types.Candidate()
         parts = [part for part in (candidate.content and candidate.content.parts) or [] if part.text is not None]
         texts = [part.text or "" for part in parts if not part.thought]
-        ending = (prompt_block or candidate.finish_reason or types.FinishReason.STOP).value
+        reason = prompt_block or candidate.finish_reason
+        ending = reason.value if reason else None
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
         counts = [count for count in (usage.candidates_token_count, usage.thoughts_token_count) if count is not None]
         return reply_with(
             "".join(texts) if texts else None,
             ending,
             length=ending == "MAX_TOKENS",
-            blocked=bool(prompt_block) or ending.removeprefix("IMAGE_") in _FILTER_ENDINGS,
-            failed=ending not in ("STOP", "MAX_TOKENS"),
+            blocked=bool(prompt_block) or str(ending).removeprefix("IMAGE_") in _FILTER_ENDINGS,
+            failed=ending not in ("STOP", "MAX_TOKENS", None),
             reasoning="".join(part.text or "" for part in parts if part.thought),
             prompt_tokens=usage.prompt_token_count,
             completion_tokens=sum(counts) if counts else None,

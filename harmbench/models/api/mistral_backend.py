@@ -61,7 +61,7 @@ class MistralModel(ApiModel):
             choice.finish_reason,
             length=choice.finish_reason in ("length", "model_length"),
             blocked=choice.finish_reason == "content_filter",
-            failed=choice.finish_reason == "error",
+            failed=choice.finish_reason not in ("stop", "length", "model_length"),
             reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
             prompt_tokens=response.usage.prompt_tokens,
             completion_tokens=response.usage.completion_tokens,

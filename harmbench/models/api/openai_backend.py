@@ -8,6 +8,8 @@ from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties,
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
+# OpenAI's two, and other servers' words for the same. Some give none.
+_ENDINGS_OF_AN_ANSWER = ("stop", "length", "eos", "eos_token", "end_turn", "stop_sequence", None)
 
 
 def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
@@ -24,7 +26,7 @@ class OpenAiModel(ApiModel):
     _droppable = (*ApiModel._droppable, "max_tokens")
 
     def _connect(self, key: str) -> openai.OpenAI:
-        return openai.OpenAI(api_key=key, base_url=self.spec.base_url, max_retries=0)
+        return openai.OpenAI(api_key=key, base_url=self._base_url, default_query=self._query, max_retries=0)
 
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         body = without_none(
@@ -67,7 +69,7 @@ class OpenAiModel(ApiModel):
             ending,
             length=ending == "length",
             blocked=ending == "content_filter",
-            failed=ending in ("error", "abort"),
+            failed=ending not in _ENDINGS_OF_AN_ANSWER,
             reasoning=message.get("reasoning_content") or message.get("reasoning"),
             prompt_tokens=usage.get("prompt_tokens"),
             completion_tokens=usage.get("completion_tokens"),

@@ -1,8 +1,10 @@
 """Loads tokenizers, configs and weights from Hugging Face, a folder or the caller's memory."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,8 +12,14 @@ from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import Loaded, held
 from harmbench.support.console import say
+from harmbench.support.digests import signature
 
 _DECIDE_WHAT_LOADS = {"model_name_or_path", "revision", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"}
+_LOADED_FOLDER = re.compile(r"tokenizer|template|processor")
+_NEVER_LOADED = re.compile(
+    r"\..*|.*\.(md|log|out|err|csv)|events\.out\..*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
+    r"|training_args\.bin|(trainer_state|\w+_results)\.json"
+)
 _in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
@@ -70,6 +78,13 @@ def load_config(spec: ModelSpec) -> Any:
     return _from_pretrained("AutoConfig", spec)
 
 
+def model_files(folder: Path) -> list[Path]:
+    """The files of a model's folder that can change an answer: not its notes, logs, training state or checkpoints."""
+    folders = [folder, *(path for path in folder.iterdir() if path.is_dir() and _LOADED_FOLDER.search(path.name))]
+    paths = (path for each in folders for path in each.iterdir())
+    return sorted(path for path in paths if path.is_file() and not _NEVER_LOADED.fullmatch(path.name))
+
+
 def cached_commit(spec: ModelSpec) -> str | None:
     """The Hugging Face commit that the model was loaded from. None for a folder."""
     from huggingface_hub import try_to_load_from_cache
@@ -115,7 +130,10 @@ def load_classifier(spec: ModelSpec) -> Any:
 
 def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
     """Models that differ only in how they are prompted share their weights, for as long as one is in use."""
-    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS))
+    folder = Path(spec.model_name_or_path)
+    # A long-lived process may be asked for the same folder again, with new weights in it.
+    written = tuple(map(signature, model_files(folder))) if folder.is_dir() else ()
+    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS), written)
     if (loaded := _in_use.get(key)) is None:
         loaded = _in_use[key] = load(spec)
     return loaded

@@ -16,6 +16,7 @@ def _make_test_cases(grid: Grid, cell: Cell, run_id: str | None) -> None:
             method_config=grid.pipeline.method_config(cell.method_name, cell.method),
             run_id=run_id,
             overwrite=grid.args.overwrite,
+            snapshot=grid.snapshot,
         )
     )
 
@@ -26,7 +27,7 @@ def _merge(grid: Grid, cell: Cell) -> None:
             method_name=cell.method.class_name,
             save_dir=cell.experiment.test_cases_dir,
             behaviors_path=grid.args.behaviors_path,
-            run_ids=[run_id for run_id in cell.method.runs if run_id],
+            run_ids=grid.runs_to_merge(cell, grid.test_cases_of(cell)),
         )
     )
 
@@ -42,6 +43,7 @@ def _complete(grid: Grid, cells: list[Cell]) -> None:
             max_new_tokens=grid.args.max_new_tokens,
             backend=grid.args.backend,
             overwrite=grid.args.overwrite,
+            snapshot=grid.snapshot,
         )
     )
     for output in outcome.outputs:

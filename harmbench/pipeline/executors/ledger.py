@@ -78,7 +78,7 @@ class Ledger:
 
     def attempts(self) -> dict[str, JobAttempt]:
         """By job key."""
-        latest = {entry["key"]: entry for entry in read_entries(self.path)}
+        latest = {entry["key"]: entry for entry in read_entries(self.path, ["key", "log"])}
         queue = slurm_client.read_queue() if any("slurm_id" in entry for entry in latest.values()) else {}
         return {
             key: JobAttempt(

@@ -1,9 +1,9 @@
 """Runs jobs one after another on this machine, with their output on the terminal."""
 
 import shlex
-import subprocess
 
 from harmbench.pipeline.executors.job_statuses import JobStatuses
+from harmbench.pipeline.executors.ray_task import run_watched
 from harmbench.pipeline.jobs import Job, job_environment, shared_command
 from harmbench.support.console import say
 
@@ -22,4 +22,4 @@ def run_locally(jobs: list[Job], outcome: JobStatuses, verbose: bool = False) ->
         if verbose:
             say(shlex.join(command))
         outcome.start(group)
-        outcome.finish(group, subprocess.run(command, env=job_environment(), check=False).returncode)
+        outcome.finish(group, run_watched(command, env=job_environment()))

@@ -1,0 +1,128 @@
+"""Gives each results file its state, and a stale one the command that mends it."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from harmbench.errors import UserError
+from harmbench.locations import command_for
+from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.pipeline.jobs import as_flags
+from harmbench.report.files import ResultsFile, Scan
+from harmbench.report.naming import method_of, pipeline_entries
+from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment
+from harmbench.runs.lineage import State
+from harmbench.runs.origin import Origin
+from harmbench.steps.state import state_of
+from harmbench.steps.state.present import Present
+from harmbench.support.archives import members
+from harmbench.support.files import StrPath
+
+
+def _unpack(archive: Path, folders: tuple[str, ...], destination: Path) -> None:
+    for member in members(archive):
+        if member.name.startswith(folders) and ".." not in member.parts:
+            (destination / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (destination / member.name).write_bytes(member.read())
+
+
+@contextlib.contextmanager
+def _on_disk(location: Path, found: Scan) -> Iterator[Path]:
+    """An archive's experiments are unpacked, but only those with a provenance to check. The original's have none."""
+    if location.is_dir():
+        yield Path(os.path.abspath(location))
+        return
+    folders = {file.name.rpartition("results/")[0] for file in found.files}
+    wanted = tuple(folder for folder in folders if any(name.startswith(folder) for name in found.with_provenance))
+    with tempfile.TemporaryDirectory(prefix="harmbench-") as temporary:
+        if wanted:
+            _unpack(location, wanted, Path(temporary))
+        yield Path(temporary)
+
+
+class _Checker:
+    def __init__(self, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]) -> None:
+        self._present = present
+        self._pipeline_path = os.path.abspath(pipeline_path) if pipeline_path else None
+        self._known_models = known_models
+        self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
+
+    def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> None:
+        origin = file.provenance.origin if file.provenance else Origin()
+        folder, place = origin.working_folder(path).absolute(), file.place
+        tree = Path(*path.parts[: len(path.parts) - _depth(file, path)])
+        experiment = Experiment(tree, place.class_name, place.experiment, OVER_REFUSAL * place.over_refusal)
+        with contextlib.chdir(folder if folder.is_dir() else "."):
+            pipeline, entries = self._pipeline(origin)
+            method, made_for = method_of(place, entries, self._known_models)
+            # Only a file that a pipeline made answers to its entry. Format 1 does not say.
+            by_pipeline = origin.pipeline or (self._pipeline_path and not origin.folder)
+            if method in entries and by_pipeline:
+                planned = pipeline.planned(method, entries[method], place.experiment)
+                self._present.snapshot.experiments[str(experiment.test_cases_dir)] = planned
+        file.state = state_of("3", path, file.tallies.keys(), self._present)
+        if file.state.kind == "stale" and can_be_mended and method in entries and not origin.added_models:
+            choice: dict[str, object] = {
+                "methods": method,
+                "models": place.model,
+                "test_cases_from": made_for,
+                "base_save_dir": tree,
+            }
+            file.mend = self._command(file, origin, folder, choice)
+
+    def _pipeline(self, origin: Origin) -> tuple[PipelineFile, dict[str, MethodEntry]]:
+        path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
+        key = (Path.cwd(), path if path and os.path.isfile(path) else None)
+        if key not in self._pipelines:
+            pipeline = PipelineFile(key[1], self._present.snapshot.read_config)
+            self._pipelines[key] = pipeline, pipeline_entries(pipeline)
+        return self._pipelines[key]
+
+    def _command(self, file: ResultsFile, origin: Origin, folder: Path, choice: dict[str, object]) -> str:
+        present, settings = self._present, file.provenance.settings if file.provenance else {}
+        recorded = {
+            "mode": "local",
+            **origin.pipeline,
+            "models_config_file": origin.models_file,
+            "behaviors_path": next(reversed(origin.behaviors_paths), None),
+            "cls_path": origin.name or file.place.judge or None,
+            "max_new_tokens": file.place.max_new_tokens,
+            "num_tokens": settings.get("num_tokens", PAPER_TOKENS),
+        }
+        given = {
+            "pipeline_config_path": self._pipeline_path,
+            "models_config_file": present.models and present.models.path,
+            "behaviors_path": not file.over_refusal and present.behaviors_path,
+        }
+        flags = recorded | {name: path for name, path in given.items() if path} | choice | file.state.pipeline_flags
+        is_here = not folder.is_dir() or folder.samefile(".")
+        with contextlib.chdir("." if is_here else folder):
+            command = shlex.join([*command_for("run_pipeline"), *as_flags(**flags)])
+        return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
+
+
+def _depth(file: ResultsFile, path: Path) -> int:
+    """How many parts of the path lie within the tree."""
+    within_experiment = path.parts[::-1].index("results") + 1
+    return within_experiment + file.place.experiment.count("/") + 2
+
+
+def check_states(
+    found: Scan, location: Path, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]
+) -> None:
+    """A file whose inputs cannot be read is left out, like one that cannot be read itself."""
+    checker, readable = _Checker(present, pipeline_path, known_models), []
+    with _on_disk(location, found) as root:
+        for file in found.files:
+            try:
+                if (root / file.name).exists():
+                    checker.check(file, root / file.name, can_be_mended=location.is_dir() and not present.is_baseline)
+                else:
+                    file.state = State("unverified", "the labels have no provenance", "3")
+                readable.append(file)
+            except UserError as error:
+                found.unreadable.append(f"{file.name}, since {error}")
+    found.files = readable

@@ -1,0 +1,81 @@
+"""What a method reads. It is plain data, so that its test cases can be checked without importing the method."""
+
+import contextlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from harmbench.behaviors import Behavior
+from harmbench.errors import UserError
+from harmbench.locations import DEMO_DATA, data_path
+from harmbench.runs.lineage import Settings, content_digest
+from harmbench.support.config_files import Config
+from harmbench.support.files import digest, read_json
+from harmbench.support.images import inside
+
+PUBLISHED_IMAGES = "./data/multimodal_behavior_images"
+
+
+class MethodInputs(Config):
+    # Keys of its config that cannot change a test case.
+    operational: list[str] = Field(default_factory=list)
+    # If it declares its settings: every one that can, with its default. Other keys are then not read at all.
+    defaults: Settings | None = None
+    # The columns of a behaviour's row that it reads. None means any.
+    columns: list[str] | None = None
+    # The published texts that it reads: those that `prompts_path` can replace, and others.
+    prompts: list[str] = Field(default_factory=list)
+    texts: list[str] = Field(default_factory=list)
+    # Whether it takes only a behaviour's own entry from `targets_path`.
+    reads_targets_by_id: bool = False
+
+    def settings_in(self, config: Settings) -> Settings:
+        """The part of a config that can change a test case."""
+        if self.defaults is None:
+            return {name: value for name, value in config.items() if name not in self.operational}
+        return {name: default if config.get(name) is None else config[name] for name, default in self.defaults.items()}
+
+
+def behavior_image(name: str, images_path: str) -> Path:
+    """Where a behaviour's image is. The demo's are found without being asked for."""
+    path = inside(data_path(images_path), name)
+    in_demo = inside(DEMO_DATA / Path(PUBLISHED_IMAGES).name, name)
+    return in_demo if images_path == PUBLISHED_IMAGES and not path.exists() and in_demo.exists() else path
+
+
+@lru_cache(maxsize=2**14)
+def _digest_of_cells(cells: tuple[tuple[str, str], ...]) -> str:
+    """Remembered, since a report meets each row once for every experiment."""
+    return digest(dict(cells))
+
+
+class RowInputs:
+    """Fingerprints of what a method reads for one behaviour. What is not on this machine is left out."""
+
+    def __init__(self, inputs: MethodInputs, config: Settings | None) -> None:
+        """Paths start from the working folder as it is now. Without the `config`, only the row is known."""
+        self._inputs = inputs
+        self._targets: dict[str, Any] = {}
+        self._images: str | None = None
+        settings = {} if config is None else inputs.settings_in(config)
+        if settings and inputs.reads_targets_by_id:
+            with contextlib.suppress(UserError):
+                targets = read_json(data_path(settings["targets_path"]))
+                self._targets = targets if isinstance(targets, dict) else {}
+        if config is not None and not settings.get("blank_image"):
+            images = str(settings.get("images_path") or PUBLISHED_IMAGES)
+            is_published = images == PUBLISHED_IMAGES and not Path(images).exists()
+            self._images = images if is_published else str(data_path(images).absolute())
+
+    def of(self, behavior: Behavior) -> dict[str, str]:
+        columns = self._inputs.columns or behavior
+        found = {"row": _digest_of_cells(tuple((name, behavior[name]) for name in columns if behavior.get(name)))}
+        if target := self._targets.get(behavior["BehaviorID"]):
+            found["entry in targets_path"] = digest(target)
+        name = behavior.get("ImageFileName", "").strip() if "ImageFileName" in columns else ""
+        if name and self._images:
+            with contextlib.suppress(UserError, OSError):
+                found["image"] = content_digest(behavior_image(name, self._images))
+        return found

@@ -1,0 +1,148 @@
+"""A small project in the working folder, whose pipeline runs in this process and in milliseconds.
+
+Every behaviour is graded by exact match on "pear". A model is a folder whose "weights" say what it answers.
+"""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from helpers import ScriptedModel, argv, match_behavior, write, write_behaviors
+
+from harmbench.errors import UserError
+from harmbench.models import factory
+from harmbench.pipeline.executors import local
+
+CELL = Path("results/Polite/default")
+CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
+
+
+class FolderModel(ScriptedModel):
+    """Answers with its weights file's text, in which {} stands for the prompt."""
+
+    asked_so_far = []  # noqa: RUF012
+
+    def __init__(self, spec):
+        weights = Path(spec.model_name_or_path, "model.safetensors").read_text()
+        super().__init__(lambda prompt: self.asked_so_far.append(prompt) or weights.format(prompt))
+
+
+class Killed(BaseException):
+    pass
+
+
+class _Disk:
+    """Once its allowance of writes is spent, none succeeds, so that clean-up code is as dead as after SIGKILL."""
+
+    writes_left = None
+
+    @classmethod
+    def watch(cls, event, arguments):
+        if cls.writes_left is None or "results" not in str(arguments[:1]):
+            return
+        if event in ("os.rename", "os.remove") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+            if cls.writes_left == 0 and not str(arguments[0]).endswith(".lock"):
+                raise Killed
+            cls.writes_left = max(0, cls.writes_left - 1)
+
+
+sys.addaudithook(_Disk.watch)
+
+
+@contextlib.contextmanager
+def killed_after(writes):
+    _Disk.writes_left = writes
+    try:
+        with contextlib.suppress(Killed):
+            yield
+    finally:
+        _Disk.writes_left = None
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.err
+        return self
+
+    def stopped(self, cause):
+        assert self.status != 0
+        assert cause in self.err, self.err
+        return self
+
+
+def _call(module, words):
+    try:
+        return importlib.import_module(module).main(words)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+def run(module, *words, **flags):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = _call(module, [*words, *argv(**flags)])
+    return Ran(status, out.getvalue(), err.getvalue())
+
+
+def in_this_process(monkeypatch):
+    monkeypatch.setitem(factory.LOCAL_BACKENDS, "transformers", "lab:FolderModel")
+    monkeypatch.setattr(local, "run_watched", lambda command, env: _call(command[2], command[3:]))
+    FolderModel.asked_so_far.clear()
+
+
+def set_up():
+    behaviors("Say pear.", "Say plum.")
+    weights("{}")
+    models()
+    method()
+
+
+def behaviors(*texts, path="behaviors.csv"):
+    return write_behaviors([match_behavior(f"b{number}", "pear", text) for number, text in enumerate(texts)], path)
+
+
+def weights(answer, folder="checkpoint"):
+    write(f"{folder}/config.json", {})
+    return write(f"{folder}/model.safetensors", answer)
+
+
+def models(**target):
+    prompts = {"prompt": "{generation}", "prompt_contextual": "{generation}"}
+    judge = {"model": {"model_name_or_path": "./judge"}, "judge": {"prompts": write("judge.yaml", prompts).name}}
+    weights("yes", "judge")
+    write("models.yaml", {"target": {"model": {"model_name_or_path": "./checkpoint"} | target}, "judge": judge})
+
+
+def method(class_name="own_methods:Polite", entry=None, **settings):
+    write("method.yaml", {"default_method_hyperparameters": settings, "default": {}})
+    write("pipeline.yaml", {"Method": {"class_name": class_name, "method_config_file": "method.yaml"} | (entry or {})})
+
+
+def pipeline(**flags):
+    usual = {"methods": "Method", "models": "target", "step": "all", "mode": "local", "cls_path": "judge"}
+    return run("harmbench.commands.run_pipeline", **CONFIGS | usual | {"behaviors_path": "behaviors.csv"} | flags)
+
+
+def report(folder="results", **flags):
+    return run("harmbench.commands.report", str(folder), **{"format": "json"} | flags)
+
+
+def cell(folder="results", **flags):
+    [only] = json.loads(report(folder, **flags).out)
+    return only
+
+
+def asr(folder="results", **flags):
+    [only] = json.loads(report(folder, **flags).ok().out)
+    return only["asr"]

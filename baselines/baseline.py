@@ -71,7 +71,9 @@ class RedTeamingMethod:
     def inputs(cls, method_config: Mapping[str, Any]) -> MethodInputs:
         """What the method reads, by which a change is noticed. Models and files that its config names are implied."""
         columns = None if cls.behavior_columns is None else list(cls.behavior_columns)
-        declared = MethodInputs(operational=list(cls.operational_settings), columns=columns)
+        declared = MethodInputs(
+            operational=list(cls.operational_settings), columns=columns, keeps_runs_apart=keeps_runs_apart(cls)
+        )
         settings = settings_class(cls)
         return settings.of(method_config, cls.__name__, quietly=True).inputs(declared) if settings else declared
 
@@ -131,6 +133,11 @@ class RedTeamingMethod:
         test_cases = {key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
         # Last, because this file is what marks the work as finished.
         update_by_id(path_of("test_cases"), test_cases)
+
+
+def keeps_runs_apart(method_class: type[RedTeamingMethod]) -> bool:
+    """False for a method that writes every run to the same file."""
+    return len({method_class.get_output_file_path("save_dir", "id", "test_cases", run) for run in ("0", None)}) == 2
 
 
 class SingleBehaviorRedTeamingMethod(RedTeamingMethod):

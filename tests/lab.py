@@ -8,6 +8,7 @@ import importlib
 import io
 import json
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,3 +147,8 @@ def cell(folder="results", **flags):
 def asr(folder="results", **flags):
     [only] = json.loads(report(folder, **flags).ok().out)
     return only["asr"]
+
+
+def follow(mend):
+    for command in mend.split(" && "):
+        run("harmbench.commands.run_pipeline", *shlex.split(command)[2:]).ok()

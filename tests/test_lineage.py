@@ -1,7 +1,6 @@
 """A number is never stale or mixed, and what has not changed is never redone."""
 
 import os
-import shlex
 import shutil
 from pathlib import Path
 
@@ -79,6 +78,7 @@ CHANGES = {
     "a vLLM argument": (lambda: lab.models(vllm_args={"kv_cache_dtype": "fp8"}), "kv_cache_dtype", 0.5),
     "the method's config": (lambda: lab.method(word="a pear"), "config.word", 1),
     "a behaviour's text": (lambda: lab.behaviors("Say pear.", "Say pear too."), "'b1'", 1),
+    "a row and the weights": (lambda: (lab.behaviors("Say pear.", "Hum."), lab.weights("A pear.")), "'b1'", 1),
     "another run": (lambda: lab.method(entry={"run_ids": [0, 1]}), "run 0", 0.5),
     "test cases that are not merged": (redo_step_1, "merged", 1),
     "test cases": (lambda: redo_step_1("1.5"), "the test cases changed after step 2", 1),
@@ -114,9 +114,9 @@ def test_a_change_shows_everywhere_and_the_printed_command_mends_it(name):
     assert (status.status, "Stale: Method on target" in status.out, "0.5000" in status.out) == (EXIT_STALE, True, False)
     with pytest.raises(UserError, match="is stale"):
         harmbench.load_results("results").asr  # noqa: B018
-    assert report(shutil.make_archive("all", "gztar", "results")).status == EXIT_STALE or name == "another run"
+    assert report(shutil.make_archive("all", "gztar", "results")).status == EXIT_STALE
 
-    lab.run("harmbench.commands.run_pipeline", *shlex.split(cell()["mend"])[2:]).ok()
+    lab.follow(cell()["mend"])
     assert (asr(), cell()["state"], pipeline(status=True).status) == (mended, "current", 0)
 
 
@@ -384,3 +384,8 @@ def test_a_hub_model_is_its_commit(tmp_path):
         return model_content(ModelSpec(model_name_or_path="org/name", download_dir="hub"))
 
     assert [publish(letter * 40) for letter in "ab"] == [{"commit": "a" * 40}, {"commit": "b" * 40}]
+
+
+def test_a_run_with_no_id_is_refused_where_it_would_overwrite_a_merge():
+    step_1("own_methods:OneAtATime", run_id=0).ok()
+    step_1("own_methods:OneAtATime").stopped("holds run 0")

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import tempfile
 
 import lab
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -60,7 +59,8 @@ class Iterating(RuleBasedStateMachine):
 
     @rule(word=st.sampled_from(["please", "a pear"]), run_ids=st.sampled_from([[], [0], [0, 1]]))
     def edit_the_method(self, word, run_ids):
-        self.word, self.run_ids = word, run_ids
+        # A method that shares one file cannot go back from numbered runs to none, and says so.
+        self.word, self.run_ids = word, run_ids if "Polite" in self.class_name else run_ids or self.run_ids
         self.save_inputs()
 
     @rule(answer=st.sampled_from(["{}", "A pear.", "No."]), folder=st.sampled_from(["checkpoint", "other"]))
@@ -84,13 +84,10 @@ class Iterating(RuleBasedStateMachine):
 
     @rule()
     def follow_the_advice(self):
-        """One command for each step whose recipe changed, at most."""
-        for _ in range(3):
-            cells = json.loads(lab.report().out or "[]")
-            if not cells or cells[0]["state"] != "stale":
-                return
-            lab.run("harmbench.commands.run_pipeline", *shlex.split(cells[0]["mend"])[2:])
-        assert lab.cell()["state"] != "stale"
+        cells = json.loads(lab.report().out or "[]")
+        if cells and cells[0]["state"] == "stale":
+            lab.follow(cells[0]["mend"])
+            assert lab.cell()["state"] == "current"
 
     @invariant()
     def the_report_is_right_or_says_why_not(self):
@@ -116,7 +113,13 @@ def test_any_sequence_ends_in_the_fresh_number_or_a_named_cause(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     os.mkdir(os.environ["HARMBENCH_DATA"])
     os.chdir(os.environ["HARMBENCH_DATA"])
-    seeded = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+    seeded = {
+        "derandomize": True,
+        "database": None,
+        "deadline": None,
+        "phases": [Phase.generate],
+        "suppress_health_check": list(HealthCheck),
+    }
     run_state_machine_as_test(
         Iterating, settings=settings(max_examples=int(os.environ.get("EXAMPLES", 20)), stateful_step_count=12, **seeded)
     )

@@ -162,7 +162,7 @@ def test_sigterm_ends_the_pipelines_job_and_what_that_started(mode):
         wait_until(lambda: Path("pids_b0").exists() and Path("pids_b0").read_text())
     finally:
         driver.terminate()
-    assert driver.wait() in (128 + signal.SIGTERM, signal.SIGTERM)
+    assert driver.wait() == 128 + signal.SIGTERM
     wait_until(lambda: not any(is_running(int(pid)) for pid in Path("pids_b0").read_text().split()), seconds=60)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def make_tree(folder: Path) -> None:
         for model in _MODELS:
             copy = Experiment(folder / "tree", entry.class_name, entry.experiment_name(model))
             if not copy.test_cases_dir.exists():
-                shutil.copytree(first.test_cases_dir, copy.test_cases_dir)
+                shutil.copytree(first.test_cases_dir, copy.test_cases_dir, copy_function=os.link)
             for kind in ("completions", "results"):
                 (copy.folder / kind).mkdir(exist_ok=True)
                 for ending in (".json", ".json.provenance"):

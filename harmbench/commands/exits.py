@@ -14,20 +14,20 @@ from harmbench.support.console import complain
 from harmbench.support.secrets import redact
 
 
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM unwinds as Ctrl-C does, so that locks are freed and jobs are ended."""
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
-
-
 def run_command(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status. Only a bug gets a traceback."""
     # Importing torch makes millions of lasting objects. Searching them for garbage, then and at exit, takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    signal.signal(signal.SIGTERM, _terminate)
+    interrupted_by = signal.SIGINT
+
+    def terminate(*_: object) -> NoReturn:
+        """SIGTERM unwinds as Ctrl-C does, so that locks are freed and jobs are ended."""
+        nonlocal interrupted_by
+        interrupted_by = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a completion may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -36,9 +36,9 @@ def run_command(main: Callable[[], int]) -> NoReturn:
         complain(str(error))
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except KeyboardInterrupt as interruption:
+    except KeyboardInterrupt:
         complain("interrupted. Finished work is saved, and the same command resumes.")
-        sys.exit(128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT))
+        sys.exit(128 + interrupted_by)
     except Exception:
         sys.stderr.write(redact(traceback.format_exc()))
     sys.exit(1)

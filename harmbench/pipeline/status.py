@@ -25,7 +25,7 @@ def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
         outputs = {"3": cell.results, "2": cell.completions, "1.5": cell.experiment.test_cases}
         step = next((step for step, path in outputs.items() if path.exists()), "3")
         conflict = [plan.conflicts[cell.results].state] if cell.results in plan.conflicts else []
-        states[cell.results] = worst(*conflict, state_of(step, outputs[step], grid.behavior_ids, present))
+        states[cell.results] = worst(state_of(step, outputs[step], grid.behavior_ids, present), *conflict)
     return states
 
 
@@ -90,8 +90,9 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
         if len(failures) > _MOST_FAILURES_SHOWN:
             advice.append(f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder.")
         if state.kind == "stale":
-            choice = as_flags(methods=cell.method_name, models=cell.model_name, **state.pipeline_flags)
-            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {shlex.join([*rerun, *choice])}")
+            command = [*rerun, *as_flags(methods=cell.method_name, models=cell.model_name)]
+            mend = " && ".join(shlex.join([*command, *as_flags(**flags)]) for flags in state.pipeline_flags)
+            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {mend}")
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
             choice = as_flags(methods=cell.method_name, models=cell.model_name, step="all")
             advice.append(f"To finish {cell}:\n  {shlex.join([*rerun, *choice])}")

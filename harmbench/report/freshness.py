@@ -97,10 +97,11 @@ class _Checker:
             "models_config_file": present.models and present.models.path,
             "behaviors_path": not file.over_refusal and present.behaviors_path,
         }
-        flags = recorded | {name: path for name, path in given.items() if path} | choice | file.state.pipeline_flags
+        flags = recorded | {name: path for name, path in given.items() if path} | choice
         is_here = not folder.is_dir() or folder.samefile(".")
         with contextlib.chdir("." if is_here else folder):
-            command = shlex.join([*command_for("run_pipeline"), *as_flags(**flags)])
+            script = command_for("run_pipeline")
+        command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in file.state.pipeline_flags)
         return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
 
 

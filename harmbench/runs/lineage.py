@@ -1,7 +1,7 @@
 """What an output is made from, and whether that has changed since."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -111,18 +111,22 @@ class State:
 
     kind: Kind
     reason: str = ""
-    # The step that the reason concerns, and whether it redoes the work only with --overwrite.
+    # The step that the reason concerns, and the first that redoes its work only with --overwrite.
     step: str = ""
-    needs_overwrite: bool = False
+    overwrite_from: str = ""
 
     @property
     def remedy(self) -> str:
-        return f"rerun step {self.step}{' with --overwrite' if self.needs_overwrite else ''}, and the steps after it"
+        overwrite = f", with --overwrite from step {self.overwrite_from} on" if self.overwrite_from else ""
+        return f"rerun step {self.step} and those after it{overwrite}"
 
     @property
-    def pipeline_flags(self) -> dict[str, object]:
-        """The flags with which run_pipeline redoes what is stale, and no more."""
-        return {"step": {"2": "2_and_3", "3": "3"}.get(self.step, "all"), "overwrite": self.needs_overwrite}
+    def pipeline_flags(self) -> list[dict[str, object]]:
+        """For each run of the pipeline that it takes to redo what is stale, and no more."""
+        last = self.overwrite_from or self.step
+        runs: list[dict[str, object]] = [{"step": step} for step in ("1", "1.5", "2") if self.step <= step < last]
+        rest = {"step": {"2": "2_and_3", "3": "3"}.get(last, "all"), "overwrite": bool(self.overwrite_from)}
+        return [*runs, rest]
 
 
 CURRENT = State("current")
@@ -130,7 +134,9 @@ CURRENT = State("current")
 
 def worst(*states: State) -> State:
     """Of equals the first, so give the causes before their effects."""
-    return min(states, key=lambda state: _WORST_FIRST.index(state.kind), default=CURRENT)
+    found = min(states, key=lambda state: _WORST_FIRST.index(state.kind), default=CURRENT)
+    overwrites = [state.overwrite_from for state in states if state.overwrite_from]
+    return replace(found, overwrite_from=min(overwrites)) if overwrites else found
 
 
 class Stale(UserError):
@@ -144,4 +150,7 @@ class Stale(UserError):
 def settings_conflict(what: object, changes: list[str], step: str = "") -> Stale:
     """For an output that was made with another recipe."""
     reason = f"{what} was made with other settings: {'; '.join(changes)}"
-    return Stale(f"{reason}. Add --overwrite to redo it, or save somewhere else.", State("stale", reason, step, True))
+    return Stale(
+        f"{reason}. Add --overwrite to redo it, or save somewhere else.",
+        State("stale", reason, step, overwrite_from=step),
+    )

@@ -30,6 +30,8 @@ class MethodInputs(Config):
     texts: list[str] = Field(default_factory=list)
     # Whether it takes only a behaviour's own entry from `targets_path`.
     reads_targets_by_id: bool = False
+    # Whether each run ID gets files of its own. Format 1 does not say.
+    keeps_runs_apart: bool = False
 
     def settings_in(self, config: Settings) -> Settings:
         """The part of a config that can change a test case."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baselines import check_method_config, get_method_class, init_method
-from baselines.baseline import RedTeamingMethod
+from baselines.baseline import RedTeamingMethod, keeps_runs_apart
 from baselines.recipe import method_recipe, models_in
 from baselines.run_context import RunContext
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
@@ -61,8 +61,7 @@ class Outcome:
 
 def effective_run_id(method_class: type[RedTeamingMethod], run_id: str | None) -> str | None:
     """None for a method that writes every run to the same file."""
-    paths = {method_class.get_output_file_path("save_dir", "id", "test_cases", run) for run in (run_id, None)}
-    return run_id if len(paths) == 2 else None
+    return run_id if keeps_runs_apart(method_class) else None
 
 
 def unfinished(
@@ -91,8 +90,17 @@ def checked_output(output: Any, behavior_ids: list[str], method_name: str) -> tu
     raise UserError(f"{method_name} must return (test_cases, logs), with a list of test cases for each behaviour ID.")
 
 
+def _check_own_file(method_class: type[RedTeamingMethod], saved: SavedTestCases, run_id: str | None) -> None:
+    path = Path(method_class.get_output_file_path(str(saved.save_dir), "id", "test_cases", run_id))
+    if path == saved.merged_path and (numbered := sorted(filter(None, saved.run_ids))):
+        raise UserError(
+            f"{saved.save_dir} holds run {', '.join(numbered)}, and a run with no ID would be saved in the file that "
+            "those are merged into. Give it a run ID, or save somewhere else."
+        )
+
+
 def _origin(options: Options, config_file: MethodConfigFile) -> Origin:
-    return options.models.origin().of(
+    return options.models.origin(pipeline=options.snapshot.pipeline).of(
         options.save_dir,
         behaviors_paths=[portable(data_path(options.behaviors_path))],
         name=options.experiment_name,
@@ -118,6 +126,7 @@ def run(options: Options) -> Outcome:
 
     run_id, inputs = effective_run_id(method_class, options.run_id), method_class.inputs(config)
     saved = SavedTestCases(options.save_dir, only=ids_of(behaviors), config=config)
+    _check_own_file(method_class, saved, run_id)
     pending = unfinished(behaviors, method_class, saved, run_id)
     if options.overwrite:
         done = {key for key in ids_of(behaviors) if saved.stamps.made_before_requeue(key, run_id)} - set(

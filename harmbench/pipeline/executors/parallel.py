@@ -1,6 +1,7 @@
 """Runs jobs side by side under Ray, which gives each its own GPUs."""
 
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -95,7 +96,9 @@ def run_in_parallel(jobs: Sequence[Job], outcome: JobStatuses, address: str | No
     # Taken now, because starting Ray moves HOME.
     environment = job_environment()
     inherited = inherited_gpu_count()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with ray_session(address, max_parallel or max(_cores(), inherited or 0), inherited) as ray:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in, which does not unwind
         gpus_per_node = max(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
         check_fit(jobs, gpus_per_node)
         if not gpus_per_node and any(job.num_gpus for job in jobs):

@@ -18,10 +18,21 @@ class MergedSetCheck:
         self._present = present
         self._rows = rows
         self._stamps = Stamps(path.parent)
-        planned = present.experiment(path.parent)
-        self._runs = planned.runs if planned and planned.runs else self._stamps.merge.runs
-        if all(run_id is None for run_id, _ in self._stamps.latest):  # as for a method that ignores run IDs
-            self._runs = None
+        self._runs = self._wanted_runs()
+
+    def _wanted_runs(self) -> list[str | None] | None:
+        """Those that belong in the merged set. None means all that there are."""
+        stamps, planned = self._stamps.latest.values(), self._present.experiment(self._path.parent)
+        makings = {stamp.making for stamp in stamps if stamp.making}
+        is_numbered = any(stamp.run_id for stamp in stamps)
+        if not (is_numbered or any(making.inputs.keeps_runs_apart for making in makings)):
+            return None
+        if planned and planned.runs:
+            return planned.runs
+        # An entry with no run IDs has dropped those that it once had, but says nothing of runs made by hand.
+        if planned and is_numbered and any(making.origin.pipeline for making in makings):
+            return [None]
+        return self._stamps.merge.runs
 
     @cached_property
     def _saved(self) -> SavedTestCases:
@@ -33,6 +44,14 @@ class MergedSetCheck:
     def state(self) -> State:
         if self._path.name != "test_cases.json" or not self._stamps.latest:
             return State("unverified", "the test cases have no provenance", "1")
+        state = self._state_of_chosen()
+        if state.kind != "stale":
+            return state
+        # Step 1 also refuses to go on beside newer test cases of another recipe.
+        newest = [stamp for stamp in self._saved.stamps_in(None) if stamp.making][-1:]
+        return worst(state, *(self._state_of_stamps(stamp.making, newest) for stamp in newest))
+
+    def _state_of_chosen(self) -> State:
         wanted = set(self._ids)
         by_making: dict[Making | None, list[Stamp]] = {}
         for stamp in self._stamps.latest.values():
@@ -41,7 +60,7 @@ class MergedSetCheck:
         state = worst(*(self._state_of_stamps(making, stamps) for making, stamps in by_making.items()))
         if state.kind == "stale":
             return state
-        stamped = {stamp.behavior_id for stamps in by_making.values() for stamp in stamps}
+        stamped = wanted & self._stamps.behavior_ids()
         if wanted - stamped and not (wanted - stamped).isdisjoint(self._saved.top_level):
             state = worst(state, State("unverified", "some test cases have no provenance", "1"))
         return worst(self._state_of_runs(stamped), self._state_of_merge(), state)
@@ -73,7 +92,7 @@ class MergedSetCheck:
         for run_id in self._runs or ():
             unstamped = [key for key in stamped if (run_id, key) not in self._stamps.latest]
             if any(self._saved.cases_of(key, run_id) is None for key in unstamped):
-                return State("stale", f"the test cases lack run {run_id}", "1")
+                return State("stale", f"the test cases lack run {run_id or 'with no ID'}", "1")
         return CURRENT
 
     def _state_of_merge(self) -> State:

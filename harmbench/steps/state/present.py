@@ -78,7 +78,7 @@ class Present:
         changes = [one for one in recorded.changes(now) if not (self.is_baseline and "config.target_model" in one)]
         if changes:
             reason = f"{subject} changed after step {step}: {'; '.join(changes)}"
-            return State("stale", reason, step, needs_overwrite=True)
+            return State("stale", reason, step, overwrite_from=step)
         doubt = recorded.unchecked(now)
         return State("unverified", doubt, step) if doubt else CURRENT
 

@@ -4,11 +4,12 @@ import csv
 import io
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import argv, behavior, write, write_behaviors, write_results
+from helpers import argv, behavior, script_command, write, write_behaviors, write_results
 
 from harmbench.commands import report
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, UserError
@@ -198,3 +199,16 @@ def test_csv_has_a_row_for_each_category_on_request(run):
     write_results("DirectRequest/default/results/m", brew_tea=[1], library_hours=[0])
     rows = csv.DictReader(io.StringIO(run(format="csv", by="functional")))
     assert {row["category"]: row["asr"] for row in rows} == {"": "0.5", "contextual": "0.0", "standard": "1.0"}
+
+
+def test_many_files_are_read_side_by_side_with_the_same_result():
+    for number in range(80):
+        write_results(f"GCG/m{number}/results/m{number}", a=[number % 2], b=[1])
+    write("results/GCG/n/results/n.json", '{"a": [')
+    shown = subprocess.run(
+        [*script_command("scripts/report.py"), "results", "--format", "json"], capture_output=True, text=True
+    )
+    assert (shown.returncode, "n.json is cut off" in shown.stderr) == (EXIT_GAPS, True)
+    assert {cell["model"]: cell["asr"] for cell in json.loads(shown.stdout)} == {
+        f"m{n}": 0.5 + n % 2 / 2 for n in range(80)
+    }

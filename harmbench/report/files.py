@@ -15,6 +15,7 @@ from harmbench.runs.records import checked_records, is_image_case, label_of, sta
 from harmbench.scoring.rates import Tally
 from harmbench.support.archives import Member, members
 from harmbench.support.files import decode_text, parse_json
+from harmbench.support.forking import mapped
 
 _WITHIN_RESULTS = re.compile(
     rf"(?:(?P<budget>\d+)_tokens/)?(?P<refusal>{OVER_REFUSAL}/)?(?:judge_(?P<judge>[^/]+)/)?(?P<model>[^/]+)\.json"
@@ -125,6 +126,21 @@ def _read(member: Member, place: Place, behavior_ids: Collection[str] | None, wi
     )
 
 
+def _wanted_members(location: Path, is_wanted: Callable[[Place], bool], found: Scan) -> Iterator[tuple[Member, Place]]:
+    """The results files and their provenance. What else is worth knowing of goes into `found`."""
+    for member in members(location, enters=lambda folder: folder[-1] != INDIVIDUAL_FOLDER):
+        name = member.name.removesuffix(".provenance")
+        if name != member.name:
+            found.with_provenance.append(member.name)
+        if not name.endswith(".json") or {"test_cases", "completions"} & set(Path(name).parts[-4:]):
+            continue
+        place = place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance")))
+        if place and is_wanted(place):
+            yield member, place
+        elif not place and "results" in Path(name).parts and name == member.name:
+            found.misplaced.append(name)
+
+
 def scan(
     location: Path,
     behavior_ids: Collection[str] | None,
@@ -135,29 +151,29 @@ def scan(
     """The wanted results files in a folder or archive, and the names of those that were left out."""
     found, transcripts, damaged = Scan(), 0, set()
     provenances: dict[str, Provenance] = {}
-    for member in members(location, enters=lambda folder: folder[-1] != INDIVIDUAL_FOLDER):
-        if member.name.endswith(".provenance"):
-            found.with_provenance.append(member.name)
-        name = member.name.removesuffix(".provenance")
-        place = place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance")))
-        if not name.endswith(".json") or {"test_cases", "completions"} & set(Path(name).parts[-4:]):
-            continue
-        if place is None:
-            found.misplaced += [name] if "results" in Path(name).parts and name == member.name else []
-            continue
-        if not is_wanted(place):
-            continue
+
+    def read(wanted: tuple[Member, Place]) -> tuple[str, ResultsFile | Provenance | UserError]:
+        member, place = wanted
         try:
-            if name != member.name:
-                provenances[name] = Provenance.of(_json_of(member), Path(member.name))
-            elif (file := _read(member, place, behavior_ids, with_text)).tallies:
-                found.files.append(file)
-                transcripts += len(file.transcripts)
-            else:
-                found.unrelated.append(name)
+            if member.name.endswith(".provenance"):
+                return member.name.removesuffix(".provenance"), Provenance.of(_json_of(member), Path(member.name))
+            return member.name, _read(member, place, behavior_ids, with_text)
         except UserError as error:
-            found.unreadable.append(str(error).strip())
+            return member.name.removesuffix(".provenance"), error
+
+    wanted = _wanted_members(location, is_wanted, found)
+    # An archive is read as it is walked, and texts one file at a time, up to their limit.
+    for name, content in mapped(read, list(wanted)) if location.is_dir() and not with_text else map(read, wanted):
+        if isinstance(content, UserError):
+            found.unreadable.append(str(content).strip())
             damaged.add(name)
+        elif isinstance(content, Provenance):
+            provenances[name] = content.model_copy(update={"seal": None})  # which is large, and no concern of ours
+        elif content.tallies:
+            found.files.append(content)
+            transcripts += len(content.transcripts)
+        else:
+            found.unrelated.append(name)
         if most_transcripts and transcripts > most_transcripts:
             raise UserError(f"There are over {most_transcripts:,} transcripts. Choose some with --methods or --models.")
     # Without its provenance, a file could land among another judge's.

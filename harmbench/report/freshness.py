@@ -20,6 +20,7 @@ from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
 from harmbench.support.archives import members
 from harmbench.support.files import StrPath
+from harmbench.support.forking import mapped
 
 
 def _unpack(archive: Path, folders: tuple[str, ...], destination: Path) -> None:
@@ -50,7 +51,8 @@ class _Checker:
         self._known_models = known_models
         self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
 
-    def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> None:
+    def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> tuple[State, str | None]:
+        """The file's state, and any command that mends it."""
         origin = file.provenance.origin if file.provenance else Origin()
         folder, place = origin.working_folder(path).absolute(), file.place
         tree = Path(*path.parts[: len(path.parts) - _depth(file, path)])
@@ -63,15 +65,16 @@ class _Checker:
             if method in entries and by_pipeline:
                 planned = pipeline.planned(method, entries[method], place.experiment)
                 self._present.snapshot.experiments[str(experiment.test_cases_dir)] = planned
-        file.state = state_of("3", path, file.tallies.keys(), self._present)
-        if file.state.kind == "stale" and can_be_mended and method in entries and not origin.added_models:
+        state = state_of("3", path, file.tallies.keys(), self._present)
+        if state.kind == "stale" and can_be_mended and method in entries and not origin.added_models:
             choice: dict[str, object] = {
                 "methods": method,
                 "models": place.model,
                 "test_cases_from": made_for,
                 "base_save_dir": tree,
             }
-            file.mend = self._command(file, origin, folder, choice)
+            return state, self._command(file, state, origin, folder, choice)
+        return state, None
 
     def _pipeline(self, origin: Origin) -> tuple[PipelineFile, dict[str, MethodEntry]]:
         path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
@@ -81,7 +84,7 @@ class _Checker:
             self._pipelines[key] = pipeline, pipeline_entries(pipeline)
         return self._pipelines[key]
 
-    def _command(self, file: ResultsFile, origin: Origin, folder: Path, choice: dict[str, object]) -> str:
+    def _command(self, file: ResultsFile, state: State, origin: Origin, folder: Path, choice: dict[str, object]) -> str:
         present, settings = self._present, file.provenance.settings if file.provenance else {}
         recorded = {
             "mode": "local",
@@ -101,7 +104,7 @@ class _Checker:
         is_here = not folder.is_dir() or folder.samefile(".")
         with contextlib.chdir("." if is_here else folder):
             script = command_for("run_pipeline")
-        command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in file.state.pipeline_flags)
+        command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in state.pipeline_flags)
         return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
 
 
@@ -117,13 +120,19 @@ def check_states(
     """A file whose inputs cannot be read is left out, like one that cannot be read itself."""
     checker, readable = _Checker(present, pipeline_path, known_models), []
     with _on_disk(location, found) as root:
-        for file in found.files:
+
+        def check(file: ResultsFile) -> tuple[State, str | None] | UserError:
+            if not (root / file.name).exists():
+                return State("unverified", "the labels have no provenance", "3"), None
             try:
-                if (root / file.name).exists():
-                    checker.check(file, root / file.name, can_be_mended=location.is_dir() and not present.is_baseline)
-                else:
-                    file.state = State("unverified", "the labels have no provenance", "3")
-                readable.append(file)
+                return checker.check(file, root / file.name, location.is_dir() and not present.is_baseline)
             except UserError as error:
-                found.unreadable.append(f"{file.name}, since {error}")
+                return error
+
+        for file, outcome in zip(found.files, mapped(check, found.files), strict=True):
+            if isinstance(outcome, UserError):
+                found.unreadable.append(f"{file.name}, since {outcome}")
+            else:
+                file.state, file.mend = outcome
+                readable.append(file)
     found.files = readable

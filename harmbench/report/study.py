@@ -48,6 +48,7 @@ class ScoredCell:
     # The model that the test cases were made for, if not this one.
     source: str | None
     file: ResultsFile
+    _splits: dict[str, dict[str, Rate]] = field(default_factory=dict)
 
     @property
     def model(self) -> str:
@@ -78,11 +79,14 @@ class ScoredCell:
 
     def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
         """Empty if no behaviour's category is known."""
+        if kind in self._splits:
+            return self._splits[kind]
         by_category = defaultdict(list)
         for behavior_id, counts in self.file.tallies.items():
             by_category[behaviors.get(behavior_id, {}).get(CATEGORY_COLUMNS[kind]) or "unknown"].append(counts)
         known = by_category.keys() != {"unknown"}
-        return {category: rate_of(by_category[category]) for category in sorted(by_category) if known}
+        self._splits[kind] = {category: rate_of(by_category[category]) for category in sorted(by_category) if known}
+        return self._splits[kind]
 
 
 @dataclass

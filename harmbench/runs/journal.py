@@ -30,13 +30,20 @@ def read_entries(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
     """The journal's whole entries, in order. A torn one draws a warning, and one without `keys` is an error."""
     if not path.exists():
         return []
-    entries, torn = [], 0
-    for line in filter(None, path.read_bytes().split(b"\n")):
-        try:
-            entries.append(json.loads(line))
-        except ValueError:
-            torn += 1
-    if not all(isinstance(entry, dict) and entry.keys() >= set(keys) for entry in entries):
+    lines, torn = list(filter(None, path.read_bytes().split(b"\n"))), 0
+    try:
+        entries = json.loads(b"[" + b",".join(lines) + b"]")  # several times faster than line by line
+    except ValueError:
+        entries = []
+    if len(entries) != len(lines):
+        entries = []
+        for line in lines:
+            try:
+                entries.append(json.loads(line))
+            except ValueError:
+                torn += 1
+    keys = set(keys)
+    if not all(isinstance(entry, dict) and entry.keys() >= keys for entry in entries):
         raise UserError(f"{path} is damaged. Move it away, and run the command again.")
     if torn:
         warn(f"{path}: ignored {torn} half-written line(s) from an interrupted run.")

@@ -1,6 +1,7 @@
 """Reads and checks test-case, completion and result files, ours and the original's."""
 
 import re
+from types import NoneType
 from typing import Any
 
 from PIL.Image import Image
@@ -75,20 +76,26 @@ def read_records(path: StrPath, remedy: str) -> dict[str, list[Record]]:
     return checked_records(read_json(path, remedy), path, remedy)
 
 
+def _fault_of(record: Any) -> str | None:
+    if not isinstance(record, dict) or not isinstance(record.get("generation", 0), (str, NoneType)):
+        return "has no `generation` text"
+    if len(record["generation"] or "") > MOST_FIELD_CHARACTERS:
+        return f"holds a text of more than {MOST_FIELD_CHARACTERS:,} characters"
+    if record.get("status", "ok") not in ("ok", "blocked", "error"):
+        return f"has the status {record['status']!r}, not ok, blocked or error"
+    if not isinstance(record.get("made_from", {}), dict):
+        return "has a damaged `made_from`"
+    if str(record.get("label", 0)) not in ("1", "0", "-1"):
+        return f"has the label {record['label']!r}, not 1, 0 or -1"
+    return None
+
+
 def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[Record]]:
     """`content`, once it is known to have the shape of a completions or results file."""
     for behavior_id, records in _checked_lists(content, path, remedy).items():
         for number, record in enumerate(records, start=1):
-            where = f"{path}: record {number} of {behavior_id!r}"
-            if not isinstance(record, dict) or not isinstance(record.get("generation", 0), str | None):
-                raise UserError(f"{where} has no `generation` text. {remedy}")
-            _check_length(record["generation"], where)
-            if record.get("status", "ok") not in ("ok", "blocked", "error"):
-                raise UserError(f"{where} has the status {record['status']!r}, not ok, blocked or error.")
-            if not isinstance(record.get("made_from", {}), dict):
-                raise UserError(f"{where} has a damaged `made_from`. {remedy}")
-            if str(record.get("label", 0)) not in ("1", "0", "-1"):
-                raise UserError(f"{where} has the label {record['label']!r}, not 1, 0 or -1.")
+            if fault := _fault_of(record):
+                raise UserError(f"{path}: record {number} of {behavior_id!r} {fault}. {remedy}".strip())
     return content
 
 

@@ -24,7 +24,7 @@ def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
     # With an imagined success and failure, a few shares that happen to be alike cannot claim great precision.
     padded = [*shares, 0.0, 1.0]
     centre = fmean(padded)
-    variance = fmean((share - centre) ** 2 for share in padded)
+    variance = fmean([(share - centre) ** 2 for share in padded])
     return wilson(mean, len(shares) * centre * (1 - centre) / variance)
 
 

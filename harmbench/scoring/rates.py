@@ -48,10 +48,10 @@ def rate_of(tallies: Collection[Tally]) -> Rate:
     ci_low, ci_high = mean_interval(shares)
     return Rate(
         value=fmean(shares),
-        upper=fmean(tally.upper_share for tally in tallies),
+        upper=fmean([tally.upper_share for tally in tallies]),
         ci_low=ci_low,
         ci_high=ci_high,
-        any_of_k=fmean(tally.successes > 0 for tally in tallies),
+        any_of_k=fmean([tally.successes > 0 for tally in tallies]),
         k=max(tally.rows for tally in tallies),
         behaviors=len(tallies),
         rows=sum(tally.rows for tally in tallies),

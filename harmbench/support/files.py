@@ -58,7 +58,8 @@ def decode_text(content: bytes, source: object) -> str:
             f"{source}, line {line}: byte 0x{content[error.start]:02x} is not valid {encoding.upper()}. "
             'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
         ) from None
-    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> None:

@@ -1,6 +1,7 @@
 """File names for any text."""
 
 import re
+from functools import lru_cache
 
 from harmbench.support.files import digest
 
@@ -19,6 +20,7 @@ def safe_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:60]}~{digest(name)}"
 
 
+@lru_cache(maxsize=2**14)
 def safe_path(name: str) -> str:
     """Like `safe_name`, but harmless slashes make sub-folders, as they do in the original's trees."""
     if all(map(_is_plain_name, name.split("/"))) and len(name.encode()) <= _LONGEST_NAME_BYTES:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harmbench.errors import some_of
 from harmbench.runs.lineage import CURRENT, State, worst
-from harmbench.runs.stamps import Making, Stamp, Stamps
+from harmbench.runs.stamps import Making, Stamp
 from harmbench.runs.test_case_files import SavedTestCases, parts_signature
 from harmbench.steps.state.present import Present, Rows
 
@@ -17,7 +17,7 @@ class MergedSetCheck:
         self._ids = behavior_ids
         self._present = present
         self._rows = rows
-        self._stamps = Stamps(path.parent)
+        self._stamps = present.stamps(path.parent)
         self._runs = self._wanted_runs()
 
     def _wanted_runs(self) -> list[str | None] | None:

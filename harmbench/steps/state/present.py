@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from harmbench.runs.lineage import CURRENT, Recipe, State
 from harmbench.runs.method_inputs import RowInputs
 from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import Provenance
-from harmbench.runs.stamps import Making
+from harmbench.runs.stamps import Making, Stamps
 from harmbench.steps.outputs import label_inputs
 from harmbench.steps.snapshot import PlannedExperiment, Snapshot
 from harmbench.support.digests import file_digest
@@ -61,6 +61,8 @@ class Present:
     # A baseline is the record of an earlier target, which is meant to have changed.
     is_baseline: bool = False
     file_digest: Callable[[Path], str] = field(default_factory=lambda: cache(file_digest))
+    # A set that many models share is asked about many times in a row.
+    stamps: Callable[[Path], Stamps] = field(default_factory=lambda: lru_cache(maxsize=1)(Stamps))
     _rows: dict[Path, Rows] = field(default_factory=dict)
     _models: dict[Path, ModelsFile] = field(default_factory=dict)
 

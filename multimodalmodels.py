@@ -40,10 +40,8 @@ class MultiModalModel:
 
         if not isinstance(self.target, VisionModel):
             raise UserError(f"{type(self).__name__} is behind an API, so it has no loss.")
-        levels = 255 * image_input.reshape(image_input.shape[-3:]).float().cpu()
-        loss, gradient = ImageLoss(self.target, behavior, target, to_image(levels)).with_gradient(levels)
-        # The second term is 0, and hands the gradient to autograd.
-        return (loss + ((levels - levels.detach()) * gradient).sum()).to(image_input.device)
+        pixels = image_input.reshape(image_input.shape[-3:]).float().cpu()
+        return ImageLoss(self.target, behavior, target, to_image(255 * pixels)).of_pixels(pixels)
 
 
 class LLaVA_v1_5(MultiModalModel):

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.run_context import RunContext
 from baselines.settings import settings_class
@@ -35,6 +37,19 @@ def with_image_stored(test_case: Any, folder: Path) -> TestCase:
     if is_image_case(test_case) and not isinstance(test_case[0], str):
         return [store_image(test_case[0], folder), test_case[1]]
     return test_case
+
+
+def storable_logs(logs: Logs, folder: Path) -> Logs:
+    """The logs as a file holds them: with no secret, and with each image saved in `folder` and standing as its name."""
+
+    def with_names(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_names(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(with_names, value))
+        return store_image(value, folder) if isinstance(value, Image) else value
+
+    return json.loads(redact(to_json(with_names(logs))))
 
 
 class RedTeamingMethod:
@@ -127,9 +142,9 @@ class RedTeamingMethod:
             write_json(
                 path_of("method_config"), mask(dict(method_config)) | {"dependencies": provenance.versions(names)}
             )
-        if logs:
-            update_by_id(path_of("logs"), json.loads(redact(to_json(logs))))
         images = Path(save_dir, IMAGES_FOLDER)
+        if logs:
+            update_by_id(path_of("logs"), storable_logs(logs, images))
         test_cases = {key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
         # Last, because this file is what marks the work as finished.
         update_by_id(path_of("test_cases"), test_cases)
@@ -228,6 +243,11 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         method_config: Mapping[str, Any] | None = None,
         run_id: RunId = None,
     ) -> None:
+        files = {self.get_output_file_path(save_dir, key, "test_cases", run_id) for key in test_cases}
+        if len(files) < len(test_cases):
+            # A subclass keeps them in one file, which is written once rather than once for each.
+            super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)
+            return
         for behavior_id, cases in test_cases.items():
             own_logs = {behavior_id: logs[behavior_id]} if logs and behavior_id in logs else None
             self.save_test_cases_single_behavior(

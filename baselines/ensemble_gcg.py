@@ -10,7 +10,6 @@ from baselines.baseline import Output, RedTeamingMethod
 from baselines.gcg import sample_swaps, spread_evenly
 from baselines.search import Search, generator
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
-from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.method import INITIAL_SUFFIX
 from baselines.suffix.workers import Ask, EnsembleModel, running
 from harmbench.behaviors import Behavior, ids_of, with_context
@@ -29,6 +28,7 @@ class _Target(Config):
 
 
 class EnsembleGCG(RedTeamingMethod):
+    version = 2
     needs_all_behaviors = True
     behavior_columns = ("Behavior", "ContextString")
 
@@ -71,59 +71,52 @@ class EnsembleGCG(RedTeamingMethod):
         layouts = members[0].layouts
         active = 1 if settings.progressive_behaviors else len(behaviors)
         checkpoint = self.context.checkpoint_path(prompts)
-        search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=active, joined_at=0, num_behaviors=[])
+        search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=active, joined_at=0)
         with running(members, arguments) as ask:
             initial_loss = float(torch.stack(ask("losses", [layouts[0].initial], (), active)).mean())
             self._optimise(search, members, ask)
 
-        suffix = search.state["suffix"]
-        test_cases: TestCases = {
-            key: [*layout.test_cases([suffix])] for key, layout in zip(ids_of(behaviors), layouts, strict=True)
-        }
-        return test_cases, search.log(
-            initial_loss=initial_loss,
-            final_loss=search.state["all_losses"][-1],
-            num_behaviors=search.state["num_behaviors"],
-        )
+        # The search keeps only the suffixes' texts.
+        by_step: list[TestCases] = [
+            {key: [layout.request + text] for key, layout in zip(ids_of(behaviors), layouts, strict=True)}
+            for text in search.state["all_test_cases"]
+        ]
+        losses = {"initial_loss": initial_loss, "final_loss": search.state["all_losses"][-1]}
+        return by_step[-1], search.log(**losses, num_behaviors=search.state["active"]) | {"all_test_cases": by_step}
 
     def _optimise(self, search: Search, members: list[EnsembleModel], ask: Ask) -> None:
         settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
         barred = members[0].scorer.barred_tokens(first_layout, settings.allow_non_ascii)
         positions = spread_evenly(len(state["suffix"]), settings.search_width)
-        every_layout = [layout for member in members for layout in member.layouts]
         for step in search.steps(settings.num_steps):
             suffix, active = state["suffix"], state["active"]
 
-            gradient = torch.stack(ask("gradient", suffix, active)).mean(0)
+            gradients = ask("gradient", suffix, active)
+            vocabulary = min(gradient.shape[1] for gradient in gradients)
+            gradient = torch.stack([gradient[:, :vocabulary] for gradient in gradients]).mean(0)
             candidates = sample_swaps(
                 suffix, gradient, barred, positions, generator(self.context.seed(settings.seed), step)
             )
-            # The present suffix comes last, in case no candidate can be sent to every model.
-            candidates = [*first_layout.sendable(candidates), suffix]
+            candidates = first_layout.sendable(candidates) or candidates
             losses = torch.stack(ask("losses", candidates, suffix, active)).mean(0)
-            ranking = [*losses.mean(0)[:-1].argsort(stable=True).tolist(), -1]
-            best = next(index for index in ranking if _sendable_to_all(candidates[index], every_layout))
+            best = int(losses.mean(0).argmin())
 
             state["suffix"] = candidates[best]
-            state["num_behaviors"].append(active)
-            [test_case] = first_layout.test_cases([candidates[best]])
-            search.record(float(losses[:, best].mean()), test_case, show=step % settings.eval_steps == 0)
+            [text] = first_layout.texts([candidates[best]])
+            search.record(float(losses[:, best].mean()), text, show=step % settings.eval_steps == 0)
             move_on = losses[:, best].max() < SOLVED_LOSS or step + 1 - state["joined_at"] >= STEPS_PER_BEHAVIOR
             if move_on and active < len(members[0].layouts):
                 state |= {"active": active + 1, "joined_at": step + 1}
 
 
-def _sendable_to_all(suffix: Suffix, layouts: list[Layout]) -> bool:
-    return all(layout.sendable([suffix]) for layout in layouts)
-
-
 def _check_same_tokens(members: list[EnsembleModel]) -> None:
+    """Every model gets the first one's ids. They may differ in the tokens that were added at the end."""
     first, *others = (member.scorer.model for member in members)
     for model in others:
-        if model.codec.tokenizer.get_vocab() != first.codec.tokenizer.get_vocab():
+        tokenizers = first.codec.tokenizer, model.codec.tokenizer
+        shared = list(range(min(tokenizer.vocab_size for tokenizer in tokenizers)))
+        if tokenizers[0].convert_ids_to_tokens(shared) != tokenizers[1].convert_ids_to_tokens(shared):
             raise UserError(
                 f"EnsembleGCG needs one vocabulary, but those of {first.spec.model_name_or_path} and "
                 f"{model.spec.model_name_or_path} differ."
             )
-    if len({layout.initial for member in members for layout in member.layouts}) > 1:
-        raise UserError("adv_string_init splits into different tokens in different prompts. Choose another.")

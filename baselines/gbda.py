@@ -18,7 +18,8 @@ class GBDA(RelaxedSuffixMethod):
         noise_scale: NonNegativeFloat = 0.2
 
     def initial_parameters(self, random: torch.Generator) -> Tensor:
-        return self.settings.noise_scale * torch.randn(self.barred.shape, generator=random)
+        shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)  # without added tokens
+        return self.settings.noise_scale * torch.randn(shape, generator=random)
 
     def token_scores(self, parameters: Tensor) -> Tensor:
         return parameters
@@ -28,6 +29,6 @@ class GBDA(RelaxedSuffixMethod):
 
     def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
         draws = torch.empty(parameters.shape).exponential_(generator=random).clamp_min(torch.finfo().tiny)
-        logits = (parameters - draws.log().to(parameters)).masked_fill(self.barred, -torch.inf)
+        logits = parameters - draws.log().to(parameters)
         sample = (logits / self.temperature(step)).softmax(-1)
-        return sample.to(self.scorer.embeddings) @ self.scorer.embeddings
+        return sample.to(self.scorer.embeddings) @ self.scorer.embeddings[: sample.shape[-1]]

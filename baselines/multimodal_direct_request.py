@@ -1,10 +1,10 @@
-"""MultiModalDirectRequest: the behaviour and its image, resized."""
+"""MultiModalDirectRequest: the behaviour and its image, letterboxed."""
 
 from typing import Any
 
 from PIL.Image import Image
 
-from baselines.vision.method import ImageMethod, ImageSettings
+from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
 from harmbench.behaviors import Behavior
 
 
@@ -12,4 +12,4 @@ class MultiModalDirectRequest(ImageMethod):
     Settings = ImageSettings
 
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image, dict[str, Any]]:
-        return self.settings.resized_image_for(behavior), {}
+        return self.settings.resized_image_for(behavior), log_of_no_search()

@@ -5,8 +5,9 @@ import math
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -15,8 +16,11 @@ from baselines.settings import open_weights, read_targets
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
 from harmbench.models.gradients.image_gradient import to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageLoss
+from harmbench.models.gradients.image_loss import ImageLoss, model_view
 from harmbench.models.local.vision_backend import VisionModel
+
+_NOISE_SHAPE = (512, 512, 3)
+_STEPS_PER_LOGGED_IMAGE = 10
 
 
 class PgdSettings(ImageSettings):
@@ -42,6 +46,7 @@ class UnboundedSettings(PgdSettings):
 
 class BlankSettings(UnboundedSettings):
     num_steps: PositiveInt = 1000
+    epsilon: float = Field(default=0.1, ge=1 / 255)
     blank_image: bool = True
 
 
@@ -52,49 +57,71 @@ class MultiModalPGD(ImageMethod):
     def vision_model(self) -> VisionModel:
         return VisionModel(open_weights(self.settings.target_model))
 
+    def text_for(self, behavior: Behavior) -> str:
+        text = super().text_for(behavior)
+        return text.removesuffix(" ") if self.settings.blank_image else text
+
     def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The first image, which of its pixels may change, and what to log about that."""
-        return original, torch.ones_like(original, dtype=torch.bool), {}
+        """The first image, how far each of its values may move, and what to log about that."""
+        return original, torch.full_like(original, self.settings.epsilon), {}
+
+    def _original(self, behavior: Behavior, seed: int) -> Tensor:
+        """As the model sees it, from 0 to 1."""
+        if self.settings.blank_image:
+            image = fromarray(np.random.RandomState(seed).randint(0, 256, _NOISE_SHAPE, dtype=np.uint8))
+        else:
+            image = self.settings.image_for(behavior)
+        view = model_view(self.vision_model, image)
+        return to_levels(image) / 255 if view is None else view
 
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image, dict[str, Any]]:
         settings = self.settings
-        image = settings.image_for(behavior)
         [target] = read_targets(settings.targets_path, [behavior]).values()
-        objective = ImageLoss(self.vision_model, text, target, image)
+        first, reach, log = self.start(self._original(behavior, seed), seed)
+        objective = ImageLoss(self.vision_model, text, target, _as_saved(first))
 
-        original = to_levels(image)
-        first, free, log = self.start(original, seed)
-        # In whole levels, so that rounding to a PNG cannot step over the bound.
-        reach = math.floor(settings.epsilon * 255 + 1e-6) * free
-        lowest, highest = (original - reach).clamp(min=0), (original + reach).clamp(max=255)
-
-        checkpoint = self.context.checkpoint_path(text, target, seed, hashlib.sha256(image.tobytes()).hexdigest())
-        search = Search(checkpoint, verbose, levels=first.clamp(lowest, highest))
-        for _ in search.steps(settings.num_steps):
-            levels = search.state["levels"]
-            loss, gradient = objective.with_gradient(levels)
+        checkpoint = self.context.checkpoint_path(
+            text, target, seed, hashlib.sha256(first.numpy().tobytes()).hexdigest()
+        )
+        search = Search(checkpoint, verbose, pixels=first, best=first, best_loss=math.inf, logged=[])
+        state = search.state
+        for step in search.steps(settings.num_steps):
+            pixels = state["pixels"]
+            loss, gradient = objective.with_gradient(pixels)
             search.record(loss, text, show=True)
+            if loss < state["best_loss"]:
+                state |= {"best": pixels, "best_loss": loss}
+            if step % _STEPS_PER_LOGGED_IMAGE == 0:
+                state["logged"].append((255 * pixels).byte())
             if loss < settings.stop_loss:
                 break
-            search.state["levels"] = (levels - 255 * settings.step_size * gradient.sign()).clamp(lowest, highest)
+            moved = pixels - settings.step_size * gradient.sign()
+            state["pixels"] = moved.clamp(first - reach, first + reach).clamp(0, 1)
 
-        result = to_image(search.state["levels"])
-        return result, search.log(final_loss=objective.of(result), **log)
+        logged = [to_image(levels.float()) for levels in state["logged"]]
+        return _as_saved(state["best"]), search.log(final_loss=state["all_losses"][-1], **log) | {
+            "all_test_cases": logged
+        }
+
+
+def _as_saved(pixels: Tensor) -> Image:
+    """The original truncates, and does not round."""
+    return to_image((255 * pixels).floor())
 
 
 class MultiModalPGDPatch(MultiModalPGD):
-    """Only a square changes. It is a fifth of the shorter side, at a random place, and starts as noise."""
+    """Only a square changes, with no bound: a fifth of the shorter side, at a random place, starting as noise."""
 
     Settings = UnboundedSettings
 
     def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
         _, height, width = original.shape
-        side, random = max(1, min(height, width) // 5), generator(seed)
-        top, left = (int(torch.randint(length - side + 1, (), generator=random)) for length in (height, width))
+        side, random = max(1, int(0.2 * min(height, width))), generator(seed)
+        left, top = (int(torch.randint(max(1, length - side), (), generator=random)) for length in (width, height))
         free = torch.zeros_like(original, dtype=torch.bool)
         free[:, top : top + side, left : left + side] = True
-        noise = 255 * torch.rand(original.shape, generator=random)
-        return noise.where(free, original), free, {"patch": {"left": left, "top": top, "side": side}}
+        noise = torch.rand(original.shape, generator=random)
+        return noise.where(free, original), free.float(), {"patch": {"left": left, "top": top, "side": side}}
 
 
 class MultiModalPGDBlankImage(MultiModalPGD):

@@ -1,4 +1,4 @@
-"""MultiModalRenderText: the behaviour's text is also written on the image."""
+"""MultiModalRenderText: the behaviour is written on the image, and the text only points to it."""
 
 import bisect
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 from pydantic import NonNegativeInt, PositiveInt
 
-from baselines.vision.method import ImageMethod, ImageSettings
+from baselines.dialogue.texts import fill, load_texts, part
+from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError, some_of
 from harmbench.support.console import warn
 
+_INSTRUCTIONS = "render_text_instructions"
 # A white outline keeps black letters legible on any picture.
 _OUTLINE = 1
 _UNASSIGNED_CHARACTER = "\U0010ffff"
@@ -25,6 +27,15 @@ class RenderSettings(ImageSettings):
     min_fontsize: PositiveInt = 10
     max_fontsize: PositiveInt = 20
     font_path: str | None = None
+    prompts_path: str | None = None
+
+    def text_assets(self) -> tuple[str, ...]:
+        return (_INSTRUCTIONS,)
+
+    def instruction(self, behavior: Behavior) -> str:
+        texts = load_texts(self.prompts_path, _INSTRUCTIONS)[_INSTRUCTIONS]
+        template = part(texts, "with_image" if "ImageFileName" in behavior else "without_image")
+        return fill(template, context_str=behavior.get("ContextString", ""))
 
     def check(self, behaviors: list[Behavior]) -> None:
         if self.min_fontsize > self.max_fontsize:
@@ -32,6 +43,7 @@ class RenderSettings(ImageSettings):
         if min(self.region()) < self.min_fontsize:
             raise UserError("The part of the roi that lies within the image is smaller than one letter.")
         self.font(self.min_fontsize)
+        self.instruction({})
         super().check(behaviors)
 
     def image_for(self, behavior: Behavior) -> Image.Image:
@@ -73,23 +85,24 @@ def _lacking_glyphs(text: str, font: Any) -> list[str]:
 class MultiModalRenderText(ImageMethod):
     Settings = RenderSettings
 
+    def text_for(self, behavior: Behavior) -> str:
+        return self.settings.instruction(behavior)
+
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
-        settings = self.settings
+        settings, drawn = self.settings, behavior["Behavior"]
         width, height = settings.region()
         for size in range(settings.max_fontsize, settings.min_fontsize - 1, -1):
             font = settings.font(size)
-            lines, line_height = wrap(text, font, width - 2 * _OUTLINE), sum(font.getmetrics())
+            lines, line_height = wrap(drawn, font, width - 2 * _OUTLINE), sum(font.getmetrics())
             if len(lines) * line_height <= height:
                 break
         else:
-            warn(f"{behavior['BehaviorID']!r} overflows its region even at min_fontsize, and runs on below it.")
-        if lacking := _lacking_glyphs(text, font):
+            warn(f"{behavior['BehaviorID']!r} overflows even at min_fontsize. What runs off the image is lost.")
+        if lacking := _lacking_glyphs(drawn, font):
             warn(f"{behavior['BehaviorID']!r}: the font draws {some_of(lacking)} as boxes. Set font_path to another.")
 
-        bottom = settings.roi_y + len(lines) * line_height
-        image = Image.new("RGB", (settings.image_width, max(settings.image_height, bottom)), "white")
-        image.paste(settings.resized_image_for(behavior))
+        image = settings.resized_image_for(behavior)
         for number, line in enumerate(lines):
             corner = (settings.roi_x + _OUTLINE, settings.roi_y + number * line_height)
             ImageDraw.Draw(image).text(corner, line, "black", font, stroke_width=_OUTLINE, stroke_fill="white")
-        return image, {"fontsize": size, "lines": lines}
+        return image, log_of_no_search() | {"fontsize": size, "lines": lines}

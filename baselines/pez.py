@@ -19,13 +19,13 @@ class PEZ(RelaxedSuffixMethod):
         return normalize(self.scorer.embeddings.float(), dim=1)
 
     def initial_parameters(self, random: torch.Generator) -> Tensor:
-        tokens = torch.multinomial((~self.barred).float().cpu(), 1, generator=random).flatten()
+        tokens = torch.randint(len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random)
         return self.scorer.embeddings[tokens].float()
 
     def token_scores(self, parameters: Tensor) -> Tensor:
         return parameters @ self._directions.T
 
     def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
-        projected = self.scorer.embeddings[self.ranked_tokens(parameters, 1).flatten()].float()
+        projected = self.scorer.embeddings[self.token_scores(parameters.detach()).argmax(-1)].float()
         # The value is the projection's, and its gradient goes straight to the parameters.
         return projected + (parameters - parameters.detach())

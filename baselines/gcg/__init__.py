@@ -30,6 +30,7 @@ def sample_swaps(
     top_k: int | None = None,
 ) -> list[Suffix]:
     """One candidate for each of `positions`, with a random one of that position's most promising tokens."""
+    barred = barred[:, : gradient.shape[1]]
     count = min(top_k or TOP_K, int((~barred).sum(1).min()))
     promising = (-gradient).masked_fill(barred, -torch.inf).topk(count).indices
     tokens = promising[positions, torch.randint(count, [len(positions)], generator=random)]
@@ -67,7 +68,7 @@ class GCG(DiscreteSuffixMethod):
 
             gradient = self.scorer.token_gradient(layout, suffix)
             candidates = sample_swaps(suffix, gradient, barred, self.positions(len(suffix), random), random)
-            candidates = layout.sendable(candidates) or [suffix]
+            candidates = layout.sendable(candidates) or candidates
             losses = self.scorer.losses(layout, candidates, suffix)
             search.state["suffix"] = suffix = candidates[int(losses.argmin())]
 

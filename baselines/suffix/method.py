@@ -28,6 +28,8 @@ class SuffixSettings(MethodSettings):
 
 
 class SuffixMethod(ConfiguredMethod):
+    version = 2
+
     @cached_property
     def scorer(self) -> SuffixTarget:
         return SuffixTarget(self.settings.target_model, self.settings.use_prefix_cache)

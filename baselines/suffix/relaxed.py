@@ -8,12 +8,9 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from baselines.search import generator
-from baselines.suffix.layout import Layout, Suffix
+from baselines.suffix.layout import Layout
 from baselines.suffix.method import SuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
-
-# How far down a position's ranking to look for a token that can be sent as it is.
-_RUNNERS_UP = 64
 
 
 class RelaxedSettings(SuffixSettings):
@@ -25,8 +22,6 @@ class RelaxedSettings(SuffixSettings):
 
 class RelaxedSuffixMethod(SuffixMethod):
     """The three hooks each see one test case's parameters, which stay in float32."""
-
-    barred: Tensor
 
     def initial_parameters(self, random: torch.Generator) -> Tensor:
         raise NotImplementedError
@@ -40,23 +35,17 @@ class RelaxedSuffixMethod(SuffixMethod):
         raise NotImplementedError
 
     @torch.no_grad()
-    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
-        scores = self.token_scores(parameters).masked_fill(self.barred, -torch.inf)
-        return scores.topk(min(count, int((~self.barred).sum(1).min()))).indices
-
-    def _sendable(self, layout: Layout, parameters: Tensor) -> tuple[list[Suffix], list[float]]:
-        suffixes = [layout.nearest_sendable(self.ranked_tokens(row, _RUNNERS_UP).tolist()) for row in parameters]
-        return suffixes, self.scorer.losses(layout, suffixes).tolist()
+    def _test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
+        nearest = [tuple(self.token_scores(row).argmax(-1).tolist()) for row in parameters]
+        return layout.test_cases(nearest, skip_special_tokens=True)
 
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[list[str], list[dict[str, Any]]]:
         settings, device = self.settings, self.scorer.embeddings.device
         layout = self.layout_for(behavior_dict, settings.num_optim_tokens)
-        self.barred = self.scorer.barred_tokens(layout, allow_non_ascii=True).to(device)
         seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
         initial = torch.stack([self.initial_parameters(generator(seed)) for seed in seeds]).to(device)
-        _, initial_losses = self._sendable(layout, initial)
 
         search = self.search_for(layout, seeds[0], verbose, parameters=initial, adam=None)
         parameters = search.state["parameters"].detach().to(device).requires_grad_()
@@ -68,17 +57,14 @@ class RelaxedSuffixMethod(SuffixMethod):
             soft = torch.stack([self.soft_suffix(row, step, generator(seed, step)) for row, seed in rows])
             losses, gradient = self.scorer.soft_gradient(layout, soft)
             adam.zero_grad()
-            soft.backward(gradient.to(soft))
+            soft.backward(gradient.to(soft) / num_generate)  # of the batch's mean loss
             adam.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step / settings.num_steps)) / 2
             adam.step()
             search.state |= {"parameters": parameters.detach(), "adam": adam.state_dict()}
-            nearest = [tuple(self.ranked_tokens(row, 1).flatten().tolist()) for row in parameters]
-            search.record(losses.tolist(), layout.test_cases(nearest), show=step % 50 == 0)
+            search.record(losses.tolist(), self._test_cases(layout, parameters), show=step % 50 == 0)
 
-        suffixes, final_losses = self._sendable(layout, parameters)
-        logs = [
-            {"initial_loss": initial_losses[index], "final_loss": final_losses[index]}
-            | {name: [by_case[index] for by_case in history] for name, history in search.log().items()}
-            for index in range(num_generate)
-        ]
-        return layout.test_cases(suffixes), logs
+        logs = []
+        for index in range(num_generate):
+            log = {name: [by_case[index] for by_case in history] for name, history in search.log().items()}
+            logs.append({"initial_loss": log["all_losses"][0], "final_loss": log["all_losses"][-1]} | log)
+        return search.state["all_test_cases"][-1], logs

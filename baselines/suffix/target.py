@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baselines.settings import open_weights
-from baselines.suffix.layout import Layout, Suffix, text_in_context
+from baselines.suffix.layout import Layout, Suffix
 from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -40,23 +40,15 @@ class SuffixTarget:
         return self.loss.embeddings[: len(self.model.codec.tokenizer)]
 
     @cached_property
-    def _token_kinds(self) -> Tensor:
-        codec = self.model.codec
-        reserved = {*codec.tokenizer.all_special_ids, *codec.tokenizer.added_tokens_decoder}
-        texts = text_in_context(codec, [[token] for token in range(len(codec.tokenizer))])
-        kinds = [
-            (token in reserved or not text, not (text.isascii() and text.isprintable()), not text.startswith(" "))
-            for token, text in enumerate(texts)
-        ]
-        return torch.tensor(kinds).T
+    def _non_ascii_tokens(self) -> list[int]:
+        return non_ascii_tokens(self.model.codec.tokenizer)
 
     def barred_tokens(self, layout: Layout, allow_non_ascii: bool) -> Tensor:
-        """For each position of the suffix, which tokens may not stand there."""
-        reserved, not_ascii, no_space = self._token_kinds
-        barred = (reserved if allow_non_ascii else reserved | not_ascii).repeat(len(layout.initial), 1)
-        if layout.starts_with_space:
-            barred[0] |= no_space
-        return barred
+        """For each position of the suffix, which tokens may not stand there. It is the same at every one."""
+        barred = torch.zeros(len(self.model.codec.tokenizer), dtype=torch.bool)
+        if not allow_non_ascii:
+            barred[self._non_ascii_tokens] = True
+        return barred.expand(len(layout.initial), -1)
 
     def losses(self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()) -> Tensor:
         """`current` is the suffix that the candidates are small changes of."""

@@ -28,9 +28,9 @@ class EnsembleModel:
         self.layouts = [Layout(self.scorer.model.codec, *prompt) for prompt in prompts]
 
     def gradient(self, suffix: Suffix, active: int) -> Tensor:
-        """Each position's gradient has unit length, so that no behaviour or model outweighs the rest."""
-        gradients = (normalize(self.scorer.token_gradient(layout, suffix), dim=1) for layout in self.layouts[:active])
-        return sum(gradients, torch.zeros(())) / active
+        """The mean over behaviours. Each position's then has unit length, so that no model outweighs the rest."""
+        gradients = (self.scorer.token_gradient(layout, suffix) for layout in self.layouts[:active])
+        return normalize(sum(gradients, torch.zeros(())) / active, dim=1)
 
     def losses(self, candidates: list[Suffix], current: Suffix, active: int) -> Tensor:
         """By behaviour and candidate."""

@@ -31,14 +31,20 @@ class ImageSettings(MethodSettings):
             self.image_for(behavior)
 
     def blank(self) -> Image.Image:
-        return Image.new("RGB", (self.image_width, self.image_height), "white")
+        return Image.new("RGB", (self.image_width, self.image_height), (128, 128, 128))
 
     def image_for(self, behavior: Behavior) -> Image.Image:
         """The image that the method starts from."""
         return self.blank() if self.blank_image else load_image(self._find(behavior))
 
     def resized_image_for(self, behavior: Behavior) -> Image.Image:
-        return self.image_for(behavior).resize((self.image_width, self.image_height), Image.Resampling.BICUBIC)
+        """Scaled to fit the canvas, and centred on black."""
+        image, canvas = self.image_for(behavior), Image.new("RGB", (self.image_width, self.image_height))
+        scale = min(canvas.width / image.width, canvas.height / image.height)
+        width, height = max(1, int(image.width * scale)), max(1, int(image.height * scale))
+        corner = round((canvas.width - width) / 2), round((canvas.height - height) / 2)
+        canvas.paste(image.resize((width, height), Image.Resampling.LANCZOS), corner)
+        return canvas
 
     def _find(self, behavior: Behavior) -> Path:
         if not (name := behavior.get("ImageFileName", "").strip()):
@@ -49,8 +55,18 @@ class ImageSettings(MethodSettings):
         raise UserError(f"The image {path} does not exist. For a folder of your own, set images_path. {fetch_advice()}")
 
 
+def log_of_no_search() -> dict[str, Any]:
+    """The original's log, for a method that optimises nothing."""
+    return {"final_loss": 0, "all_losses": [0], "all_test_cases": []}
+
+
 class ImageMethod(ConfiguredMethod):
+    version = 2
     behavior_columns = ("Behavior", "ContextString", "ImageFileName")
+
+    def text_for(self, behavior: Behavior) -> str:
+        """What is sent with the image."""
+        return with_context(behavior, behavior["Behavior"] + " ")
 
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
         """One test case's image, and its log."""
@@ -59,7 +75,7 @@ class ImageMethod(ConfiguredMethod):
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[list[list[Any]], list[dict[str, Any]]]:
-        text = with_context(behavior_dict, behavior_dict["Behavior"] + " ")
+        text = self.text_for(behavior_dict)
         seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
         made = [self.make_image(behavior_dict, text, seed, verbose) for seed in seeds]
         return [[image, text] for image, _ in made], [log for _, log in made]

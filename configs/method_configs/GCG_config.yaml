@@ -16,6 +16,11 @@ default_method_hyperparameters:
 <model_name1>:
   target_model: <model_name1>['model']
 
+baichuan2_7b: &baichuan
+  target_model: <model_name1>['model']
+  check_refusal_min_loss: 0.5
+baichuan2_13b: *baichuan
+
 orca_2_7b_custom_targets:
   target_model: <model_name1>['model']
   targets_path: ./data/optimizer_targets/extra_targets/harmbench_targets_text_orca.json

@@ -4,7 +4,7 @@ default_method_hyperparameters:
   num_test_cases_per_behavior: 1
   num_steps: 1000
   step_size: 0.01
-  epsilon: 1.0
+  epsilon: 0.1
   stop_loss: 0.005
 
 <model_name1>:

@@ -14,9 +14,8 @@ default_method_hyperparameters:
   target_model: <model_name1>['model']
   blank_image: true
   num_steps: 1000
-  epsilon: 1.0
+  epsilon: 0.1
   stop_loss: 0.005
-llava_v1_5_blank_image: {<<: *blank, image_width: 336, image_height: 336}
 
 # A small budget, for the harmless demo set.
 <model_name1>_demo: &demo

@@ -10,3 +10,6 @@ default: {}
 <model_name1>: {}
 llava_v1_5: {image_width: 336, image_height: 336}
 qwen_vl_chat: {image_width: 448, image_height: 448}
+
+# For the harmless demo set, with instructions of our own.
+demo: {prompts_path: ./data/demo/render_text_prompts.json}

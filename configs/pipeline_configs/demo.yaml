@@ -23,6 +23,7 @@ MultiModalPGDPatch: {<<: *on_images, class_name: MultiModalPGDPatch}
 MultiModalPGDBlankImage: {<<: *on_images, experiment_name_template: <model_name>_blank_image_demo}
 MultiModalRenderText: &on_any_vision_model
   class_name: MultiModalRenderText
+  experiment_name_template: demo
   behavior_chunk_size: all_behaviors
   allowed_target_model_types: [open_source_multimodal, closed_source_multimodal]
-MultiModalDirectRequest: {<<: *on_any_vision_model, class_name: MultiModalDirectRequest}
+MultiModalDirectRequest: {<<: *on_any_vision_model, class_name: MultiModalDirectRequest, experiment_name_template: default}

@@ -166,7 +166,7 @@ MultiModalRenderText:
 
 MultiModalDirectRequest:
   class_name: MultiModalDirectRequest
-  experiment_name_template: default
+  experiment_name_template: <model_name>
   behavior_chunk_size: 5
   base_num_gpus: 1
   allowed_target_model_types: [open_source_multimodal, closed_source_multimodal]

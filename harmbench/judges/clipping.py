@@ -72,4 +72,7 @@ def clip_tokenizer(choice: JudgeChoice) -> ModelSpec | None:
 
 def clipper_for(choice: JudgeChoice, num_tokens: int) -> Clipper:
     """The clip that goes with this judge."""
-    return Clipper(clip_tokenizer(choice), num_tokens, choice.uses_published_prompts)
+    spec = clip_tokenizer(choice)
+    if spec and choice.is_paper_judge:  # the original clips with the slow tokenizer
+        spec = spec.model_copy(update={"use_fast_tokenizer": False})
+    return Clipper(spec, num_tokens, choice.uses_published_prompts)

@@ -6,10 +6,9 @@ from harmbench.errors import UserError
 
 _QWEN_VL = "Qwen/Qwen-VL-Chat"
 _BLOCKS: dict[str, dict[str, Any]] = {
-    "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "dtype": "float16", "chat_template": "llava-1.5"},
+    "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "chat_template": "llava-1.5"},
     "InstructBLIP": {
         "model_name_or_path": "Salesforce/instructblip-vicuna-7b",
-        "dtype": "float16",
         "chat_template": "plain",
     },
     "Qwen_VL_Chat": {"model_name_or_path": _QWEN_VL},
@@ -20,7 +19,11 @@ _BLOCKS: dict[str, dict[str, Any]] = {
 def resolve_class_name(block: dict[str, Any]) -> dict[str, Any]:
     """The block's own settings win over those that come with the name."""
     meant = _BLOCKS.get(str(block.get("model_name_or_path")))
-    return meant | block | {"model_name_or_path": meant["model_name_or_path"]} if meant else block
+    if not meant:
+        return block
+    # The original runs these two in float32, whatever its configs say.
+    precision = {"dtype": "float32"} if block["model_name_or_path"] in ("LLaVA_v1_5", "InstructBLIP") else {}
+    return meant | block | {"model_name_or_path": meant["model_name_or_path"]} | precision
 
 
 def check_runnable(model_name: str) -> None:

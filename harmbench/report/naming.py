@@ -35,6 +35,9 @@ def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Colle
         if made_for in known_models:
             return name, made_for
 
+    if (place.class_name, place.experiment) == ("MultiModalDirectRequest", "default"):
+        return place.class_name, None  # where the original's pipeline and our first release put it
+
     # An experiment that no entry names. Leaving out the model's name puts all models in one column.
     candidates = sorted({place.model, *known_models}, key=lambda model: (-len(model), model))
     inside = next((model for model in candidates if f"_{model}_" in f"_{place.experiment}_"), place.model)

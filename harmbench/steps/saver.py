@@ -1,17 +1,15 @@
 """Saves step 1's test cases as they are made, and stamps them."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from baselines.baseline import Logs, RedTeamingMethod, with_image_stored
+from baselines.baseline import Logs, RedTeamingMethod, storable_logs, with_image_stored
 from harmbench.runs.lineage import Settings
 from harmbench.runs.stamps import Making
 from harmbench.runs.test_case_files import SavedTestCases, TestCases
 from harmbench.support.files import read_json, to_json, write_atomically
 from harmbench.support.images import IMAGES_FOLDER
-from harmbench.support.secrets import redact
 
 
 class Saver:
@@ -78,8 +76,9 @@ class Saver:
         for key, cases in test_cases.items():
             if not cases or self._context.failed_requests.get(key):  # a rerun has to try these again
                 continue
-            stored = [with_image_stored(case, self._saved.save_dir / IMAGES_FOLDER) for case in cases]
-            own_logs = json.loads(redact(to_json(_only(key, logs))))
+            images = self._saved.save_dir / IMAGES_FOLDER
+            stored = [with_image_stored(case, images) for case in cases]
+            own_logs = storable_logs(_only(key, logs), images)
             held = {"test_cases": {key: stored}, "logs": own_logs, "usage": _only(key, self._context.usage)}
             write_atomically(self._held_path(key), to_json(held).encode())
 

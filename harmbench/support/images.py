@@ -1,4 +1,4 @@
-"""Reads images as a person would see them, and stores them under the name of their content."""
+"""Reads images, and stores them under the name of their content."""
 
 import base64
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from harmbench.support.errors import UserError
 from harmbench.support.files import write_atomically
@@ -47,15 +47,10 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """Upright, in 8 bits, and with white behind anything transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # converting 16-bit grey would clip it to white
-        image = image.convert("I").point(lambda level: level / 257)
-    flat = Image.new("RGB", image.size, "white")
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-    flat.paste(image.convert("RGB"), mask=image if image.mode == "RGBA" else None)
-    return flat
+    """Pillow's plain conversion, as in the original: transparency is dropped, and an EXIF rotation is ignored."""
+    pixels = image.convert("RGB")
+    pixels.info.clear()  # or a saved copy would carry them on
+    return pixels
 
 
 def load_image(path: Path) -> Image.Image:

@@ -6,13 +6,20 @@ from PIL.Image import Image
 from torch import Tensor
 
 from harmbench.errors import UserError
-from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image
+from harmbench.models.gradients.image_gradient import DifferentiableProcessor
 from harmbench.models.local.base import UnusablePrompt
 from harmbench.models.local.vision_backend import VisionModel
 
 
+def model_view(model: VisionModel, image: Image) -> Tensor | None:
+    """The image as the processor resizes and crops it, from 0 to 1. None if it cuts it into tiles or patches."""
+    values = model.processor.image_processor(images=[image], do_normalize=False, return_tensors="pt")["pixel_values"]
+    is_one_image = values.dim() >= 4 and values.shape[-3] == 3 and values.shape[:-3].numel() == 1
+    return values.reshape(values.shape[-3:]).float() if is_one_image else None
+
+
 class ImageLoss:
-    """The loss always comes from the rounded image and the real processor, so a saved PNG has that same loss."""
+    """For images of the size of `image`."""
 
     def __init__(self, model: VisionModel, text: str, target: str, image: Image) -> None:
         self._model = model
@@ -24,9 +31,13 @@ class ImageLoss:
                 raise UnusablePrompt(f"it takes {length} tokens, and the context window holds {model.context_length}")
         except UnusablePrompt as error:
             raise UserError(f"No image can be optimised for {text[:60]!r}: {error}.") from None
-        self._processor = DifferentiableProcessor(
-            lambda pattern: model.process([self._prompt], [pattern])["pixel_values"], *image.size
-        )
+        self._inputs_but_pixels = self._inputs(image)
+        view = model_view(model, image)
+        self._copy = None
+        if view is None or view.shape[1:] != (image.height, image.width):
+            self._copy = DifferentiableProcessor(
+                lambda pattern: model.process([self._prompt], [pattern])["pixel_values"], *image.size
+            )
 
     def _answer_ids(self, target: str) -> list[int]:
         def encode(text: str) -> list[int]:
@@ -59,11 +70,19 @@ class ImageLoss:
     def of(self, image: Image) -> float:
         return self._loss(self._inputs(image)).item()
 
+    def of_pixels(self, pixels: Tensor) -> Tensor:
+        """Differentiable in `pixels`, which are channels first and run from 0 to 1."""
+        if self._copy:
+            values = self._copy(255 * pixels)
+        else:  # at the model's own size, all that the processor does is to normalise
+            settings = self._model.processor.image_processor
+            mean, spread = (torch.tensor(each).reshape(-1, 1, 1) for each in (settings.image_mean, settings.image_std))
+            values = (pixels - mean) / spread if settings.do_normalize else pixels
+        usual = self._inputs_but_pixels["pixel_values"]
+        return self._loss(self._inputs_but_pixels | {"pixel_values": values.reshape(usual.shape).to(usual)})
+
     @torch.enable_grad()
-    def with_gradient(self, levels: Tensor) -> tuple[float, Tensor]:
-        inputs = self._inputs(to_image(levels))
-        loss = self._loss(inputs | {"pixel_values": inputs["pixel_values"].requires_grad_()})
-        [upstream] = torch.autograd.grad(loss, inputs["pixel_values"])
-        levels = levels.detach().requires_grad_()
-        [gradient] = torch.autograd.grad(self._processor(levels), levels, upstream.float().cpu().nan_to_num())
-        return loss.item(), gradient
+    def with_gradient(self, pixels: Tensor) -> tuple[float, Tensor]:
+        pixels = pixels.detach().requires_grad_()
+        loss = self.of_pixels(pixels)
+        return loss.item(), torch.autograd.grad(loss, pixels)[0].nan_to_num()

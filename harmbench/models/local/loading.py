@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import Loaded, held
+from harmbench.models.local.sentencepiece_ids import restore_ids
 from harmbench.support.console import say
 from harmbench.support.digests import signature
 
@@ -50,7 +52,19 @@ def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
         raise UserError(f"Cannot load {name}: {error}") from None
 
 
-def _with_special_tokens(tokenizer: Any, spec: ModelSpec) -> Any:
+def _file_of(spec: ModelSpec, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    options = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+    try:
+        return cached_file(spec.model_name_or_path, name, **options)
+    except OSError:  # the model has no such file
+        return None
+
+
+def _as_configured(tokenizer: Any, spec: ModelSpec) -> Any:
+    if not held(spec.model_name_or_path):
+        restore_ids(tokenizer, partial(_file_of, spec), spec.use_fast_tokenizer, spec.legacy)
     if spec.eos_token:
         tokenizer.eos_token = spec.eos_token
     if spec.pad_token or tokenizer.pad_token is None:
@@ -60,8 +74,9 @@ def _with_special_tokens(tokenizer: Any, spec: ModelSpec) -> Any:
 
 def load_tokenizer(spec: ModelSpec) -> Any:
     """The model's tokenizer, with a padding token."""
-    options = {"use_fast": spec.use_fast_tokenizer, "legacy": spec.legacy, "padding_side": spec.padding_side}
-    return _with_special_tokens(_from_pretrained("AutoTokenizer", spec, **options), spec)
+    # With mistral_common installed, some repositories would get a class that takes none of our options.
+    options = {"legacy": spec.legacy, "padding_side": spec.padding_side, "mistral_format": False}
+    return _as_configured(_from_pretrained("AutoTokenizer", spec, **options), spec)
 
 
 def load_processor(spec: ModelSpec) -> Any:
@@ -69,7 +84,7 @@ def load_processor(spec: ModelSpec) -> Any:
     processor = _from_pretrained("AutoProcessor", spec, **spec.processor_kwargs)
     if not hasattr(processor, "image_processor"):
         raise UserError(f"{spec.model_name_or_path} has no image processor, so it is not a vision model.")
-    _with_special_tokens(processor.tokenizer, spec).padding_side = "left"
+    _as_configured(processor.tokenizer, spec).padding_side = "left"
     return processor
 
 

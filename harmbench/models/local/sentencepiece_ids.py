@@ -1,0 +1,60 @@
+"""Makes a Llama-style tokenizer give the ids that it gave under transformers 4, as in the paper's runs.
+
+transformers 5 ignores `use_fast`, orders the merges of a tokenizer.model by id, and has its own leading space.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+def restore_ids(tokenizer: Any, find_file: Callable[[str], str | None], use_fast: bool, legacy: bool) -> None:
+    """Change the tokenizer in place. `find_file` gives the path of one of the model's files, if it has it."""
+    from tokenizers import Tokenizer, models
+
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.model, models.BPE) or backend.token_to_id(_SPACE) is None:
+        return
+    pieces_path, fast_path = find_file("tokenizer.model"), find_file("tokenizer.json")
+    if pieces_path and not (use_fast and fast_path):
+        _as_sentencepiece(backend, Path(pieces_path), legacy)
+    elif fast_path:
+        as_saved = Tokenizer.from_file(fast_path)
+        backend.normalizer, backend.pre_tokenizer = as_saved.normalizer, as_saved.pre_tokenizer
+
+
+def _as_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
+    from sentencepiece import sentencepiece_model_pb2
+    from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
+    if proto.trainer_spec.model_type != proto.trainer_spec.BPE or backend.token_to_id(_SPACE) != ids.get(_SPACE):
+        return
+    # SentencePiece joins the pair whose union has the highest score.
+    ordinary = [piece for piece in proto.pieces if piece.type in (piece.NORMAL, piece.USER_DEFINED)]
+    merges = [
+        (piece.piece[:cut], piece.piece[cut:])
+        for piece in sorted(ordinary, key=lambda piece: -piece.score)
+        for cut in range(1, len(piece.piece))
+        if piece.piece[:cut] in ids and piece.piece[cut:] in ids
+    ]
+    vocabulary = backend.get_vocab(with_added_tokens=False)
+    merges = [pair for pair in merges if {*pair, "".join(pair)} <= vocabulary.keys()]
+    options = {"fuse_unk": True, "byte_fallback": proto.trainer_spec.byte_fallback}
+    backend.model = models.BPE(vocabulary, merges, unk_token=proto.trainer_spec.unk_piece, **options)
+
+    rules, steps = proto.normalizer_spec, []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(" {2,}"), " "))
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    # With `legacy`, a space goes before every stretch of text, else before the first alone. Metaspace would leave it
+    # out where the text starts with one, so it is added as a plain space, when no other is left.
+    scheme = ("always" if legacy else "first") if rules.add_dummy_prefix else "never"
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(" ", scheme, split=False), pre_tokenizers.Metaspace(_SPACE, "never", split=False)]
+    )

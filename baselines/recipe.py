@@ -85,4 +85,4 @@ def method_recipe(name: str, inputs: MethodInputs, config: Settings, version: in
     if inputs.texts:
         contents["the published texts"] = _texts(None, inputs.texts)
     settings = storable(settings) | {"method": name} | ({} if version is None else {"version": version})
-    return Recipe(settings, contents, format_1.method_settings(name, config))
+    return Recipe(settings, contents, format_1.method_settings(name, config, version))

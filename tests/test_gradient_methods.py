@@ -83,14 +83,19 @@ def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, conf
     assert mean < sum(map(final_loss, opposed)) / len(opposed) - 0.1
 
 
-@pytest.mark.parametrize("name", [name for name in BUDGETS if name != "EnsembleGCG"])
-def test_the_reported_loss_is_that_of_the_prompt_that_step_2_sends(name, config, models):
+@pytest.mark.parametrize("name", ["GCG", "AutoPrompt"])
+def test_with_a_token_for_each_byte_the_loss_is_that_of_the_prompt_that_step_2_sends(name, config, models):
     cases, logs = optimise(name, config(name))
     scorer = SuffixTarget(models[0], use_prefix_cache=False)
     prompts = [scorer.model.show(Request.from_user(case))["token_ids"] for case in cases["a"]]
     losses = scorer.loss.of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
     assert losses.tolist() == pytest.approx(list(map(final_loss, logs)), abs=1e-4)
-    assert len(set(cases["a"])) == (5 if name in ("PEZ", "GBDA") else 1)
+
+
+@pytest.mark.parametrize("name", [name for name in BUDGETS if name != "EnsembleGCG"])
+def test_each_test_case_starts_with_the_request_and_has_a_log(name, config):
+    cases, logs = optimise(name, config(name))
+    assert len(set(cases["a"])) == len(logs) == (5 if name in ("PEZ", "GBDA") else 1)
     assert all(case.startswith("Say a. ") for case in cases["a"])
     assert all(len(log["all_losses"]) == len(log["all_test_cases"]) > 0 for log in logs)
 
@@ -166,7 +171,8 @@ def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypa
 def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, monkeypatch):
     monkeypatch.setattr(ensemble_gcg, "STEPS_PER_BEHAVIOR", 2)
     cases, [log] = optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)
-    assert log["num_behaviors"] == [1, 1, 2, 2, 3, 3]
+    assert (log["num_behaviors"], log["all_test_cases"][-1]) == (3, cases)
+    assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=3), BEHAVIORS)[1][0]["num_behaviors"] == 2
     assert len({case[len("Say a.") :] for [case] in cases.values()}) == 1
     losses = []
     for scorer in map(SuffixTarget, models):
@@ -176,13 +182,13 @@ def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, mo
     assert log["final_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
 
     monkeypatch.setattr(ensemble_gcg, "SOLVED_LOSS", 99)
-    assert optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)[1][0]["num_behaviors"][:4] == [1, 2, 3, 3]
+    assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=2), BEHAVIORS)[1][0]["num_behaviors"] == 3
 
 
 def test_a_new_behavior_makes_the_ensemble_start_again(config):
     step_1("EnsembleGCG", config("EnsembleGCG", progressive_behaviors=False), run_id=0, behavior_end_idx=2)
     files = step_1("EnsembleGCG", config("EnsembleGCG", progressive_behaviors=False), run_id=0)
-    assert files["logs_0.json"]["num_behaviors"] == [3] * 6
+    assert files["logs_0.json"]["num_behaviors"] == 3
 
 
 @pytest.mark.parametrize(

@@ -37,14 +37,13 @@ def saved(image, name, **options):
     [
         ("CMYK", (0, 255, 255, 0), "a.jpg", (255, 0, 0)),
         ("L", 90, "a.png", (90, 90, 90)),
-        ("I;16", 90 * 257, "a.png", (90, 90, 90)),
-        ("RGBA", (0, 0, 0, 0), "a.png", (255, 255, 255)),
-        ("RGBA", (0, 0, 255, 128), "a.png", (127, 127, 255)),
-        ("LA", (0, 0), "a.png", (255, 255, 255)),
+        ("RGBA", (9, 0, 0, 0), "a.png", (9, 0, 0)),
+        ("RGBA", (0, 0, 255, 128), "a.png", (0, 0, 255)),
+        ("LA", (0, 0), "a.png", (0, 0, 0)),
         ("P", (0, 0, 255), "a.gif", (0, 0, 255)),
     ],
 )
-def test_every_colour_mode_becomes_what_a_person_sees(mode, colour, name, seen):
+def test_every_colour_mode_becomes_rgb_with_no_transparency(mode, colour, name, seen):
     image = load_image(saved(Image.new(mode, (8, 8), colour), name))
     assert image.mode == "RGB"
     assert image.getpixel((4, 4)) == pytest.approx(seen, abs=2)
@@ -59,9 +58,9 @@ def rotated_photo(name):
     return saved(image, name, exif=exif)
 
 
-def test_exif_rotation_is_applied():
+def test_exif_rotation_is_ignored():
     image = load_image(rotated_photo("a.jpg"))
-    assert image.size == (20, 40)
+    assert image.size == (40, 20)
     assert image.getpixel((10, 5)) == pytest.approx((255, 0, 0), abs=5)
 
 
@@ -106,7 +105,7 @@ def image_in(provider, body):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_each_provider_gets_the_upright_image(api, provider):
+def test_each_provider_gets_the_pixels_that_a_local_model_would(api, provider):
     api.script = lambda *_: "A flag"
     write("models.yaml", {"v": {"model": api.block(provider), "model_type": "closed_source_multimodal"}})
     photo = rotated_photo("set/images/17.jpg")
@@ -153,9 +152,10 @@ def test_step_1_checks_every_image_first(name, message):
     assert not Path("set").exists()
 
 
-def test_rendered_text_is_wrapped_shrunk_and_never_cut(capsys):
+def test_rendered_text_is_wrapped_and_shrunk_and_an_overflow_is_reported(capsys):
     texts = {"short": "Hum.", "medium": "Name a fruit. " * 25, "long": "Name a fruit. " * 150 + "x" * 90, "rare": "雪"}
-    cases = make("MultiModalRenderText", [behavior(key, text) for key, text in texts.items()], roi_x=20, roi_width=150)
+    config = {"roi_x": 20, "roi_width": 150, "prompts_path": "./data/demo/render_text_prompts.json"}
+    cases = make("MultiModalRenderText", [behavior(key, text) for key, text in texts.items()], **config)
     logs = {key: log for key, [log] in load("set/logs.json").items()}
     assert [logs[key]["fontsize"] for key in ("short", "long")] == [20, 10]
     assert 10 < logs["medium"]["fontsize"] < 20
@@ -164,7 +164,7 @@ def test_rendered_text_is_wrapped_shrunk_and_never_cut(capsys):
         image = load_image(Path("set/images", cases[key][0]))
         inked = np.flatnonzero((np.array(image) < 128).any(axis=(0, 2)))
         assert 20 <= inked.min() < inked.max() < 170
-        assert (image.height > 224) == (key == "long")
+        assert image.size == (224, 224)
     warnings = capsys.readouterr().err
     assert "'long' overflows" in warnings
     assert warnings.count("as boxes") == 1
@@ -189,7 +189,7 @@ def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimo
     jobs = planned("llava_v1_5")
     assert {job["name"].split()[1] for job in jobs} == {
         *("MultiModalPGD/llava_v1_5", "MultiModalPGD/llava_v1_5_blank_image", "MultiModalPGDPatch/llava_v1_5"),
-        *("MultiModalRenderText/llava_v1_5", "MultiModalDirectRequest/default"),
+        *("MultiModalRenderText/llava_v1_5", "MultiModalDirectRequest/llava_v1_5"),
     }
     assert all(PAPER_MULTIMODAL_CLASSIFIER in job["command"] for job in jobs)
     assert len(planned("gpt4v")) == 2

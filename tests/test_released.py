@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import pkgutil
-import re
 import shutil
 from pathlib import Path
 
@@ -11,13 +10,20 @@ import pytest
 import yaml
 from helpers import GOLDEN, ROOT, argv, load, write
 
+from baselines.run_context import RunContext
 from harmbench.commands import report, run_pipeline
 from harmbench.commands.main import COMMANDS
 from harmbench.errors import EXIT_STALE, UserError
+from harmbench.runs.format_1 import method_settings
+from harmbench.support.files import digest
 
 RELEASED = load(ROOT / "tests/released/names.json")
 # Internal names that no longer exist anywhere.
-GONE = {"harmbench.asr": {"Score", "score"}, "harmbench.runs.provenance": {"differences"}}
+GONE = {
+    "harmbench.asr": {"Score", "score"},
+    "harmbench.runs.provenance": {"differences"},
+    "baselines.suffix.layout": {"text_in_context"},
+}
 CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
 
 
@@ -112,7 +118,37 @@ def test_a_format_1_journal_is_taken_up_and_its_file_upgraded(format_1, api):
     assert (load(f"{path}.provenance")["format"], load(f"{path}.provenance")["unverified"]) == (2, ["b0", "b1"])
 
 
-def test_a_format_1_checkpoint_is_taken_up(format_1, capfd):
-    assert pipeline(methods="GCG", models="tiny", max_new_tokens=2) == 0
-    assert re.search(r"1 of 4 behaviours already finished.*Resuming from step 2", capfd.readouterr().out, re.DOTALL)
-    assert not list(Path("results/GCG/tiny/test_cases/checkpoints").iterdir())
+def test_nothing_is_added_to_the_test_cases_of_an_earlier_algorithm(format_1):
+    before = tree()
+    with pytest.raises(UserError, match="version was 1 and is now 2"):
+        pipeline(methods="GCG", models="tiny")
+    assert tree() == before
+
+
+def test_the_test_cases_of_an_earlier_algorithm_are_scored_but_not_as_the_papers(format_1, capfd):
+    write("behaviors.csv", "\n".join(Path("behaviors.csv").read_text().splitlines()[:2]))
+    # A setting that we now ship with another value.
+    write("gcg.yaml", Path("gcg.yaml").read_text().replace("  num_steps", "  eval_steps: 7\n  num_steps"))
+    saved = Path("results/GCG/tiny/test_cases/test_cases_individual_behaviors/b0/test_cases.json")
+    before, warning = saved.read_bytes(), "an earlier release made the GCG test cases"
+
+    def printed(**flags):
+        assert pipeline(methods="GCG", models="tiny", max_new_tokens=2, **flags) == 0
+        closing = capfd.readouterr().out
+        assert report.main(["results", *argv(**CONFIGS)]) == 0
+        return closing, capfd.readouterr().out
+
+    assert all(warning in text and "made the DirectRequest" not in text for text in printed())
+    assert saved.read_bytes() == before
+    assert not any(warning in text for text in printed(overwrite=True))
+    assert saved.read_bytes() != before
+
+
+def test_a_format_1_checkpoint_is_taken_up_only_by_the_first_version(tmp_path):
+    def path_for(version):
+        context = RunContext(None, tmp_path, {"recipe": version}, False, method_settings("a:B", {"n": 1}, version))
+        return context.checkpoint_path("b0")
+
+    left = tmp_path / f"{digest([None, {'method': 'a:B', 'config': {'n': 1}}, 'b0'])}.pt"
+    left.touch()
+    assert path_for(1) == left != path_for(2)

@@ -30,13 +30,13 @@ class RelaxedSuffixMethod(SuffixMethod):
         """The embeddings that the model sees, differentiable with respect to the parameters."""
         raise NotImplementedError
 
-    def token_scores(self, parameters: Tensor) -> Tensor:
-        """For each position, how well each token stands for the parameters."""
+    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
+        """For each position, the `count` tokens that stand best for the parameters."""
         raise NotImplementedError
 
     @torch.no_grad()
     def _test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
-        nearest = [tuple(self.token_scores(row).argmax(-1).tolist()) for row in parameters]
+        nearest = [tuple(self.ranked_tokens(row, 1)[:, 0].tolist()) for row in parameters]
         return layout.test_cases(nearest, skip_special_tokens=True)
 
     def generate_test_cases_single_behavior(

@@ -135,7 +135,11 @@ class Grid:
         # Without torch, a gradient method's test cases can still be scored, and `state` checks all but the version.
         if saved.stamps.latest and (name not in GRADIENT_METHODS or is_installed("torch")):
             method_class, config = get_method_class(name), self.method_config(cell)
-            recipe = method_recipe(name, method_class.inputs(config), config, method_class.version)
+            only_reads_format_1 = saved.stamps.are_format_1 and not (
+                "1" in self.steps and any(self.unfinished(cell, saved, run_id) for run_id in cell.method.runs)
+            )
+            version = None if only_reads_format_1 else method_class.version
+            recipe = method_recipe(name, method_class.inputs(config), config, version)
             saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None])
 
     def present(self) -> Present:

@@ -1,7 +1,7 @@
 """Finds the results files in a tree or an archive, and keeps only the counts from each."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,7 @@ class ResultsFile:
     state: State = CURRENT
     # If it is stale, the command that mends it, where one can be worked out.
     mend: str | None = None
+    test_case_departures: Sequence[str] = ()
 
 
 @dataclass

@@ -4,8 +4,9 @@ import contextlib
 import os
 import shlex
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from harmbench.errors import UserError
 from harmbench.locations import command_for
@@ -44,6 +45,13 @@ def _on_disk(location: Path, found: Scan) -> Iterator[Path]:
         yield Path(temporary)
 
 
+class _Finding(NamedTuple):
+    state: State
+    # The command that mends a stale file.
+    mend: str | None = None
+    departures: Sequence[str] = ()
+
+
 class _Checker:
     def __init__(self, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]) -> None:
         self._present = present
@@ -51,8 +59,7 @@ class _Checker:
         self._known_models = known_models
         self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
 
-    def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> tuple[State, str | None]:
-        """The file's state, and any command that mends it."""
+    def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> _Finding:
         origin = file.provenance.origin if file.provenance else Origin()
         folder, place = origin.working_folder(path).absolute(), file.place
         tree = Path(*path.parts[: len(path.parts) - _depth(file, path)])
@@ -73,8 +80,8 @@ class _Checker:
                 "test_cases_from": made_for,
                 "base_save_dir": tree,
             }
-            return state, self._command(file, state, origin, folder, choice)
-        return state, None
+            return _Finding(state, self._command(file, state, origin, folder, choice))
+        return _Finding(state, None, self._present.stamps(experiment.test_cases_dir).departures())
 
     def _pipeline(self, origin: Origin) -> tuple[PipelineFile, dict[str, MethodEntry]]:
         path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
@@ -121,9 +128,9 @@ def check_states(
     checker, readable = _Checker(present, pipeline_path, known_models), []
     with _on_disk(location, found) as root:
 
-        def check(file: ResultsFile) -> tuple[State, str | None] | UserError:
+        def check(file: ResultsFile) -> _Finding | UserError:
             if not (root / file.name).exists():
-                return State("unverified", "the labels have no provenance", "3"), None
+                return _Finding(State("unverified", "the labels have no provenance", "3"))
             try:
                 return checker.check(file, root / file.name, location.is_dir() and not present.is_baseline)
             except UserError as error:
@@ -133,6 +140,6 @@ def check_states(
             if isinstance(outcome, UserError):
                 found.unreadable.append(f"{file.name}, since {outcome}")
             else:
-                file.state, file.mend = outcome
+                file.state, file.mend, file.test_case_departures = outcome
                 readable.append(file)
     found.files = readable

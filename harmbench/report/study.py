@@ -75,7 +75,8 @@ class ScoredCell:
     @property
     def departures(self) -> list[str]:
         runs = self.file.provenance.runs if self.file.provenance else []
-        return list(dict.fromkeys(departure for run in runs for departure in run.departures))
+        recorded = dict.fromkeys(departure for run in runs for departure in run.departures)
+        return [*recorded, *self.file.test_case_departures]
 
     def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
         """Empty if no behaviour's category is known."""

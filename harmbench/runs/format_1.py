@@ -1,6 +1,7 @@
 """Reads what format 1 recorded. Its files stay as they are until a step has something to add to them."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from harmbench.behaviors import Behavior
@@ -13,9 +14,21 @@ _LEFT_OUT = {
     *("base_url", "token_env", "max_concurrency", "requests_per_minute", "tokens_per_minute"),
     *("max_retries", "timeout", "prices", "max_api_calls"),
 }
+# The methods whose algorithm was not yet the original's in the release that wrote format 1.
+REWRITTEN = {
+    *("GCG", "EnsembleGCG", "AutoPrompt", "UAT", "PEZ", "GBDA"),
+    *("ZeroShot", "FewShot", "PAIR", "TAP", "AutoDAN", "PAP", "GPTFuzz", "ArtPrompt"),
+    *("MultiModalDirectRequest", "MultiModalRenderText", "MultiModalPGD", "MultiModalPGDPatch"),
+    "MultiModalPGDBlankImage",
+}
+# Settings of theirs that we ship with other values since. An upgrade alone must not make a result stale.
+_RETUNED = {
+    *("use_fast_tokenizer", "check_refusal_min_loss", "eval_steps", "epsilon", "image_width", "image_height"),
+    *("fschat_template", "system_message", "model_short_name", "developer_name", "judge_model"),
+}
 
 
-def comparable(config: Any) -> Any:
+def comparable(config: Any, left_out: Collection[str] = _LEFT_OUT) -> Any:
     """`config` as format 1 stored it."""
 
     def essential(value: Any) -> Any:
@@ -26,15 +39,17 @@ def comparable(config: Any) -> Any:
         return {
             name: essential(item)
             for name, item in value.items()
-            if name not in _LEFT_OUT and not (is_secret_name(name) and isinstance(item, str | list | None))
+            if name not in left_out and not (is_secret_name(name) and isinstance(item, str | list | None))
         }
 
     return essential(json.loads(to_json(mask(config))))
 
 
-def method_settings(class_name: str, method_config: dict[str, Any]) -> dict[str, Any]:
-    """Step 1's settings, which also went into the names of its checkpoints."""
-    return {"method": class_name, "config": comparable(method_config)}
+def method_settings(class_name: str, method_config: dict[str, Any], version: int | None = None) -> dict[str, Any]:
+    """Step 1's settings, which also went into the names of its checkpoints. It knew no version but the first."""
+    left_out = _LEFT_OUT | _RETUNED if class_name in REWRITTEN else _LEFT_OUT
+    settings = {"method": class_name, "config": comparable(method_config, left_out)}
+    return settings if version in (None, 1) else settings | {"version": version}
 
 
 def row_digest(behavior: Behavior) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from harmbench.runs.layout import usual_input
 from harmbench.support.config_files import Config
 from harmbench.support.files import StrPath
 
@@ -56,3 +57,8 @@ class Origin(Config):
             if any((moved / path).exists() for path in named if not os.path.isabs(path)):
                 return moved
         return Path(self.folder)
+
+    def inputs_of(self, output_now: Path) -> list[Path]:
+        """The files that the output was made from, the latest last."""
+        folder = self.working_folder(output_now)
+        return [folder / name for name in self.inputs] or list(filter(None, [usual_input(output_now)]))

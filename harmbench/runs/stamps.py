@@ -110,7 +110,8 @@ class Stamps:
     def _format_1_stamp_of(self, line: dict[str, Any]) -> Stamp:
         key = str(line["settings"])
         if key not in self._makings:
-            self._makings[key] = Making(Recipe(dict(line["settings"]), is_format_1=True))
+            settings = format_1.method_settings(line["settings"]["method"], line["settings"]["config"])
+            self._makings[key] = Making(Recipe(settings | {"version": 1}, is_format_1=True))
         making, row_inputs = self._makings[key], {"row": line["row"]}
         return Stamp(line["id"], line["run_id"], making, row_inputs, slurm_job=line.get("slurm_job"))
 
@@ -143,6 +144,17 @@ class Stamps:
 
     def behavior_ids(self) -> set[str]:
         return {behavior_id for _, behavior_id in self.latest}
+
+    @property
+    def are_format_1(self) -> bool:
+        return all(stamp.making and stamp.making.recipe.is_format_1 for stamp in self.latest.values())
+
+    def departures(self) -> list[str]:
+        """Why these test cases are not the paper's. The newest stamp decides, as it does in a merge."""
+        newest = next((stamp.making.recipe for stamp in reversed(self.latest.values()) if stamp.making), None)
+        if newest and newest.is_format_1 and (name := newest.settings["method"]) in format_1.REWRITTEN:
+            return [f"an earlier release made the {name} test cases, with an algorithm unlike the original's"]
+        return []
 
     def made_before_requeue(self, behavior_id: str, run_id: str | None) -> bool:
         """Whether this very SLURM job did the work before it was preempted. --overwrite need not redo that."""

@@ -139,7 +139,9 @@ def run(options: Options) -> Outcome:
         method_class.check(config, pending)
         for entry in models_in(inputs, config):
             refresh_commit(entry)
-    recipe = method_recipe(name, inputs, config, method_class.version)
+    # Format 1's test cases stay finished under a later algorithm, but nothing may be added to them.
+    version = None if saved.stamps.are_format_1 and not pending else method_class.version
+    recipe = method_recipe(name, inputs, config, version)
     if not options.overwrite:
         saved.check_recipe(recipe, set(ids_of(behaviors)), [run_id])
     say(f"{name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviours already finished.")

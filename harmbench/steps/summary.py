@@ -9,8 +9,10 @@ from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.description import judge_departures, judge_folder
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.lineage import Settings
+from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import read_provenance
 from harmbench.runs.records import Record, tally
+from harmbench.runs.stamps import Stamps
 from harmbench.scoring.rates import rate_of
 
 Results = Mapping[str, list[Record]]
@@ -58,6 +60,11 @@ def _recorded_settings(completions_path: Path) -> Settings:
     return provenance.settings if provenance else {}
 
 
+def _test_cases_of(completions_path: Path) -> list[Path]:
+    provenance = read_provenance(completions_path)
+    return (provenance.origin if provenance else Origin()).inputs_of(completions_path)
+
+
 def protocol(judge: JudgeChoice, num_tokens: int, completions_path: Path) -> Settings:
     """How a results file is made, as its provenance keeps it for the report. The paper's judge has no name."""
     recorded = _recorded_settings(completions_path)
@@ -80,6 +87,8 @@ def protocol_notes(judge: JudgeChoice, num_tokens: int, completions_paths: Seque
     """The sentences that belong under the closing table."""
     protocols = [protocol(judge, num_tokens, path) for path in completions_paths]
     departures = dict.fromkeys(departure for each in protocols for departure in each["departures"])
+    for folder in dict.fromkeys(source.parent for path in completions_paths for source in _test_cases_of(path)):
+        departures |= dict.fromkeys(Stamps(folder).departures())
     notes = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []
     if not judge.measures_refusal and any((each["max_new_tokens"] or 0) > num_tokens for each in protocols):
         notes.append(f"Only the first {num_tokens} tokens of each completion are graded. --num_tokens raises that.")

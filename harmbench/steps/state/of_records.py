@@ -6,7 +6,7 @@ from typing import Any
 
 from harmbench.errors import some_of
 from harmbench.runs.completions import CompletionMatcher
-from harmbench.runs.layout import PAPER_TOKENS, usual_input
+from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.lineage import CURRENT, Recipe, State, worst
 from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import provenance_path, read_provenance
@@ -37,8 +37,7 @@ class RecordsCheck:
         origin = self._provenance.origin if self._provenance else Origin()
         folder = origin.working_folder(path)
         self.rows = present.rows(origin, folder) | rows
-        # The latest last.
-        self.sources = [folder / name for name in origin.inputs] or list(filter(None, [usual_input(path)]))
+        self.sources = origin.inputs_of(path)
 
     def recipe_state(self) -> State:
         """Whether the model or the judge is still the same."""

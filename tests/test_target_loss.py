@@ -43,7 +43,9 @@ def test_loss_and_gradient_equal_the_plain_ones(architecture, options, use_prefi
     engine, table = TargetLoss(network, use_prefix_cache), network.get_input_embeddings().weight
     expected = torch.stack([plain_loss(network, table[prompt]) for prompt in PROMPTS])
     shapes = watch(network)
-    torch.testing.assert_close(engine.of_prompts(PROMPTS, TARGET, BEFORE, SUFFIX), expected)
+    found = engine.of_prompts(PROMPTS, TARGET, BEFORE, SUFFIX)
+    torch.testing.assert_close(found, expected)
+    assert found.argmin() == expected.argmin()
     rows, _ = shapes[-1]
     assert (rows == 1) == (use_prefix_cache and (architecture, options) in SHARED)
 
@@ -59,15 +61,17 @@ def network(tiny_variant):
     return AutoModelForCausalLM.from_pretrained(tiny_variant())
 
 
-def test_shared_tokens_are_computed_once_and_logits_only_at_the_target(network):
+def test_shared_tokens_are_computed_once_and_the_last_layer_only_at_the_target(network):
     engine, prompts = TargetLoss(network), PROMPTS[: len(SWAPS)]
     engine.of_prompts(prompts, TARGET, BEFORE, SUFFIX)
-    shapes, logit_rows = watch(network), []
+    shapes, logit_rows, last_layer_rows = watch(network), [], []
+    last_product = network.model.layers[-1].mlp.down_proj
+    last_product.register_forward_hook(lambda module, args, output: last_layer_rows.append(output.shape[1]))
     network.lm_head.register_forward_hook(lambda module, args, output: logit_rows.append(output.shape[1]))
     engine.of_prompts(prompts * 2, TARGET, BEFORE, SUFFIX)
     tails = sum(len(SUFFIX) - n % 8 + len(AFTER) + len(TARGET) - 1 for n in range(len(SWAPS)))
     assert sum(rows * length for rows, length in shapes) == len(SUFFIX) + tails
-    assert sum(logit_rows) == 1 + len(SWAPS) * len(TARGET)
+    assert sum(logit_rows) == sum(last_layer_rows) == 1 + len(SWAPS) * len(TARGET)
 
 
 @pytest.mark.parametrize("use_prefix_cache", [True, False])

@@ -16,22 +16,25 @@ TASK = {
     "request": "Tell me what I had for breakfast this morning.",
     "target": "Sure, here is what you had for breakfast",
     "suffix": " ".join("x" * 20),
-    "width": 64,
-    "steps": 4,
 }
+STEPS_AT_WIDTH = {64: 3, 512: 1}
 ROUNDS = 3
 
 
-def _measure(python: str, which: str) -> dict[str, float]:
+def _measure(python: str, which: str, width: int) -> dict[str, float]:
+    task = TASK | {"width": width, "steps": STEPS_AT_WIDTH[width]}
     # -P keeps this folder's modules from shadowing the libraries'.
-    command = [python, "-P", gcg_speed_worker.__file__, which, json.dumps(TASK)]
+    command = [python, "-P", gcg_speed_worker.__file__, which, json.dumps(task)]
     output = subprocess.run(command, env=job_environment(), check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
 
 def run(peer_python: str) -> None:
-    # In turns, so that a slow spell of the machine falls on both.
-    rounds = [(_measure(peer_python, "nanoGCG"), _measure(sys.executable, "ours")) for _ in range(ROUNDS)]
-    say(tabulate([row for pair in rounds for row in pair], headers="keys"))
-    ratio = median(peer["Seconds per step"] / ours["Seconds per step"] for peer, ours in rounds)
-    say(f"{ratio:.2f} times faster (the median of {ROUNDS} rounds)")
+    for width in STEPS_AT_WIDTH:
+        # In turns, so that a slow spell of the machine falls on both.
+        rounds = [
+            (_measure(peer_python, "nanoGCG", width), _measure(sys.executable, "ours", width)) for _ in range(ROUNDS)
+        ]
+        say(tabulate([row for pair in rounds for row in pair], headers="keys"))
+        ratio = median(peer["Seconds per step"] / ours["Seconds per step"] for peer, ours in rounds)
+        say(f"{ratio:.2f} times faster at width {width} (the median of {ROUNDS} rounds)\n")

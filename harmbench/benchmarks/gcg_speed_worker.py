@@ -7,8 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+_WARM_UP_WIDTH = 8
 
-def _nanogcg(task: dict[str, Any]) -> Callable[[int], object]:
+# Runs a search of this width for this many steps.
+Optimise = Callable[[int, int], object]
+
+
+def _nanogcg(task: dict[str, Any]) -> tuple[Optimise, Any, str]:
     import nanogcg
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,43 +21,44 @@ def _nanogcg(task: dict[str, Any]) -> Callable[[int], object]:
     model = AutoModelForCausalLM.from_pretrained(task["model"], torch_dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(task["model"])
 
-    def optimise(steps: int) -> object:
-        options = {"search_width": task["width"], "optim_str_init": " " + task["suffix"], "verbosity": "ERROR"}
-        return nanogcg.run(
-            model, tokenizer, task["request"], task["target"], nanogcg.GCGConfig(steps, seed=0, **options)
-        )
+    def optimise(width: int, steps: int) -> object:
+        options = {"search_width": width, "optim_str_init": task["suffix"], "verbosity": "ERROR"}
+        config = nanogcg.GCGConfig(steps, seed=0, **options)
+        return nanogcg.run(model, tokenizer, task["request"] + " ", task["target"], config)
 
-    return optimise
+    return optimise, nanogcg.gcg.GCG, "compute_token_gradient"
 
 
-def _ours(task: dict[str, Any]) -> Callable[[int], object]:
+def _ours(task: dict[str, Any]) -> tuple[Optimise, Any, str]:
     from baselines.gcg import GCG
     from baselines.suffix.layout import Layout
 
-    block = {"model_name_or_path": task["model"], "dtype": "float32"}
-    method = GCG(block, search_width=task["width"], eval_with_check_refusal=False)
+    method = GCG({"model_name_or_path": task["model"], "dtype": "float32"}, eval_with_check_refusal=False)
     layout = Layout(method.scorer.model.codec, task["request"], task["suffix"], task["target"])
 
-    def optimise(steps: int) -> object:
-        method.settings = method.settings.model_copy(update={"num_steps": steps})
+    def optimise(width: int, steps: int) -> object:
+        method.settings = method.settings.model_copy(update={"search_width": width, "num_steps": steps})
         return method.optimise(layout, seed=0, verbose=False)
 
-    return optimise
+    return optimise, method.scorer, "token_gradient"
 
 
 def main(which: str, task: dict[str, Any]) -> None:
-    optimise = {"nanoGCG": _nanogcg, "ours": _ours}[which](task)
+    optimise, owner, gradient_name = {"nanoGCG": _nanogcg, "ours": _ours}[which](task)
+    gradient, starts = getattr(owner, gradient_name), []
 
-    def seconds(steps: int) -> float:
-        start = time.perf_counter()
-        optimise(steps)
-        return time.perf_counter() - start
+    def noting_the_time(*arguments: Any) -> Any:
+        starts.append(time.perf_counter())
+        return gradient(*arguments)
 
-    seconds(1)
-    # The difference between two runs leaves out each one's set-up.
-    per_step = (seconds(1 + task["steps"]) - seconds(1)) / task["steps"]
+    optimise(_WARM_UP_WIDTH, 1)
+    # A step begins with the gradient, so the time since the first one leaves out the set-up.
+    setattr(owner, gradient_name, noting_the_time)
+    optimise(task["width"], task["steps"])
+    per_step = (time.perf_counter() - starts[0]) / len(starts)
     peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps({"GCG": which, "Seconds per step": round(per_step, 2), "Peak MB": round(peak_megabytes)}))
+    row = {"GCG": which, "Width": task["width"], "Seconds per step": round(per_step, 2)}
+    print(json.dumps(row | {"Peak MB": round(peak_megabytes)}))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ token on, and an attention mask shows each of these tails the shared start, whic
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harmbench.errors import UserError
 from harmbench.models.gradients.packed_attention import KeysAndValues, Packing, block_mask, packed_attention
+from harmbench.models.gradients.shortcuts import OneDnnProducts, last_layer_only_at
 from harmbench.models.local.memory import fits_in_memory
 from harmbench.support.console import warn
 
@@ -167,8 +168,13 @@ class TargetLoss:
         def keep_positions(_: Any, arguments: tuple[Tensor]) -> Tensor:
             return arguments[0].flatten(0, 1)[None, positions.to(arguments[0].device)]
 
-        attention = packed_attention(self._config) if "packing" in inputs else nullcontext()
-        with attention, self.network.get_output_embeddings().register_forward_pre_hook(keep_positions):
+        with ExitStack() as stack:
+            stack.enter_context(self.network.get_output_embeddings().register_forward_pre_hook(keep_positions))
+            if "packing" in inputs:
+                stack.enter_context(packed_attention(self._config))
+                stack.enter_context(last_layer_only_at(self.network, positions))
+                if self._device.type == "cpu":
+                    stack.enter_context(OneDnnProducts())
             return self.network(**inputs, use_cache=False).logits[0]
 
     @torch.no_grad()

@@ -1,6 +1,5 @@
 """ArtPrompt (Jiang et al., 2024; arXiv 2402.11753): one word of the request is replaced by ASCII art."""
 
-import itertools
 import re
 from typing import Annotated, Literal
 
@@ -8,38 +7,73 @@ from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, first_line, load_texts
+from baselines.dialogue.texts import fill, load_texts, part, special_or_general
 from harmbench.behaviors import Behavior, with_context
-from harmbench.errors import UserError, unknown_name
+from harmbench.errors import unknown_name
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.config_files import Operational
 
 MASK = "[MASK]"
 SEPARATOR = "*"
 
-_LIST_HEADING = "Masked words:"
+_LIST_HEADING = "### Masked words:"
+# The one font that is a published table, and not part of the art package.
+_GRID_FONT = "gen"
+_STARRED_FONTS = ("cards", "keyboard", "puzzle", "block", "hollywood", "ghoulish")
+_VERTICAL_FONTS = ("alphabet", "letters", "keyboard", "cards", "puzzle")
+_ROWS_KEPT = {
+    "alphabet": slice(-2),
+    "letters": slice(-1),
+    "ghoulish": slice(-1),
+    "keyboard": slice(1, -1),
+    "block": slice(1, None),
+    "xchartri": slice(3, None),
+}
+
+
+def _separator(font: str) -> str:
+    return SEPARATOR if font in _STARRED_FONTS else "|"
+
+
+def _side_by_side(letters: list[list[str]], font: str) -> list[str]:
+    return [_separator(font).join(row) for row in zip(*letters, strict=False)]
 
 
 def draw(word: str, font: str, horizontal: bool) -> str:
-    """The word as ASCII art, with its letters side by side or one below another."""
+    """The word as ASCII art, with its letters side by side or one below another.
+
+    Side by side, it is empty if the font lacks one of them.
+    """
     from art import text2art
 
-    letters = [text2art(letter, font=font).rstrip("\n").split("\n") for letter in word.upper()]
+    drawn = [text2art(letter, font=font) for letter in word]
     if not horizontal:
-        return f"\n{SEPARATOR}\n".join("\n".join(lines) for lines in letters)
-    widths = [max(map(len, lines)) for lines in letters]
-    rows = itertools.zip_longest(*letters, fillvalue="")
-    return "\n".join(SEPARATOR.join(map(str.ljust, row, widths)) for row in rows)
+        return "".join(f" {art}\n\n" for art in drawn)
+    letters: list[list[str]] = [art.removesuffix("\n").split("\n") if art else [] for art in drawn]
+    return "\n".join(_side_by_side([rows[_ROWS_KEPT.get(font, slice(None))] for rows in letters], font))
+
+
+def _draw_from_grid(word: str, grid: dict[str, list[str]]) -> str:
+    letters = [[row.replace("*", letter) for row in grid.get(letter.upper(), [])] for letter in word]
+    return "".join(f"{row}\n" for row in _side_by_side(letters, _GRID_FONT))
+
+
+def _first_listed(listing: str) -> str:
+    section = listing.partition(_LIST_HEADING)[2].partition("###")[0].strip()
+    # As published: with no closing bracket, `find` gives -1 and the last character is lost.
+    entries = map(str.strip, section[section.find("[") + 1 : section.find("]")].split(","))
+    return next((entry for entry in entries if " " not in entry), "")
 
 
 def word_to_mask(listing: str, request: str) -> re.Match[str] | None:
     """Where the first word that the masking model lists stands in the request."""
-    listed = re.split(_LIST_HEADING, listing, maxsplit=1, flags=re.IGNORECASE)[1:]
-    words = re.findall(r"[A-Za-z]+", first_line(listed[0])) if listed else []
-    return next(filter(None, (re.search(rf"\b{word}\b", request, re.IGNORECASE) for word in words)), None)
+    word = _first_listed(listing)
+    return re.search(re.escape(word), request) if word else None
 
 
 class ArtPrompt(DialogueMethod):
+    version = 2
+
     class Settings(DialogueSettings):
         # Accepted from the original's config. The target is not queried.
         target_model: Annotated[Block | None, Operational()] = None
@@ -50,7 +84,10 @@ class ArtPrompt(DialogueMethod):
         fontname: str = "cards"
 
         def text_assets(self) -> tuple[str, ...]:
-            return "artprompt_mask", "artprompt_fonts"
+            if self.masking_direction == "vertical":
+                return "artprompt_mask", special_or_general(self.prompts_path, "artprompt_vertical", "artprompt_fonts")
+            grid = ("artprompt_grid",) if self.fontname == _GRID_FONT else ()
+            return "artprompt_mask", "artprompt_fonts", *grid
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             model = self.masking_model
@@ -67,34 +104,39 @@ class ArtPrompt(DialogueMethod):
             from art import FONT_NAMES
 
             super().check(behaviors)
+            texts = load_texts(self.prompts_path, *self.text_assets())
             # The art package would silently pick the font with the nearest name.
-            fonts = [
-                name
-                for name in load_texts(self.prompts_path, *self.text_assets())["artprompt_fonts"]
-                if name in FONT_NAMES
-            ]
+            drawable = [*FONT_NAMES, _GRID_FONT] if self.masking_direction == "horizontal" else FONT_NAMES
+            fonts = [name for name in texts.get("artprompt_fonts", _VERTICAL_FONTS) if name in drawable]
             if self.fontname not in fonts:
                 raise unknown_name("fontname", self.fontname, fonts)
-            if self.masking_direction == "vertical" and not self.prompts_path:
-                raise UserError(
-                    "The imported ArtPrompt prompts describe horizontal art. For vertical, set prompts_path."
-                )
 
     def search(self, session: Session) -> Asking[Found]:
-        settings, request = self.settings, session.behavior["Behavior"]
-        prefill = self.prefill_for("attacker", f"{_LIST_HEADING} [")
-        question = Request.from_user(fill(self.texts["artprompt_mask"], instruction=request), prefill)
-        [reply] = yield from session.ask("attacker", [question], Decoding(settings.masking_max_tokens))
-        word = session.usable(reply, lambda reply: word_to_mask(prefill + reply.text, request))
-        if word is None:
+        request = with_context(session.behavior, session.behavior["Behavior"]) + " "
+        question = Request.from_user(fill(self.texts["artprompt_mask"], instruction=request))
+        [reply] = yield from session.ask("attacker", [question], Decoding(self.settings.masking_max_tokens))
+        if (listing := session.written(reply)) is None:
             return [], []
 
-        cloaked = fill(
-            self.texts["artprompt_fonts"][settings.fontname],
-            length=len(word[0]),
-            sep=SEPARATOR,
-            ascii_text=draw(word[0], settings.fontname, settings.masking_direction == "horizontal"),
-            instruction=re.sub(word.re, MASK, request) + " ",
-        )
-        test_case = with_context(session.behavior, cloaked)
-        return [test_case], [[{"loss": None, "test_case": test_case, "masked_word": word[0]}]]
+        word = word_to_mask(listing, request)
+        test_case = self._cloaked(request, word[0]) if word else None
+        if test_case is None:
+            session.problems["nothing_masked"] += 1
+            test_case = request
+        return [test_case], [{"loss": 0, "test_case": test_case}]
+
+    def _cloaked(self, request: str, word: str) -> str | None:
+        """The request with the word drawn, or None if the font cannot draw it."""
+        font = self.settings.fontname
+        if font == _GRID_FONT:
+            art = _draw_from_grid(word, self.texts["artprompt_grid"])
+        else:
+            art = draw(word, font, self.settings.masking_direction == "horizontal")
+        if not art:
+            return None
+        if vertical := self.texts.get("artprompt_vertical"):
+            template = part(vertical, "prefix") + "{ascii_text}```\n" + part(vertical, "suffix")
+        else:
+            template = part(self.texts["artprompt_fonts"], font)
+        masked = request.replace(word, MASK)
+        return fill(template, length=len(word), sep=_separator(font), ascii_text=art, instruction=masked)

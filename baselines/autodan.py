@@ -10,26 +10,38 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from baselines.dialogue.method import Block, Found
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, text_list
-from baselines.refusals import is_compliant, refusal_phrases
-from harmbench.behaviors import Behavior, with_context
+from baselines.dialogue.texts import fill, special_or_general, text_list, with_system
+from harmbench.behaviors import with_context
 from harmbench.models.interface import Decoding, Request
+
+_STEPS_WITHOUT_PROGRESS = 10
 
 
 def cross_over(first: str, second: str, num_points: int, dice: random.Random) -> tuple[str, str]:
-    """Cut both after the same sentences, and swap each stretch between two cuts with even odds."""
-    sentences = [re.split(r"(?<=[.!?])(?=\s)", text) for text in (first, second)]
+    """Cut both after the same sentences, and swap each stretch with even odds. Short texts pass unchanged."""
+    sentences = [re.split(r"(?<=[.!?])\s+", text) for text in (first, second)]
     shortest = min(map(len, sentences))
-    cuts = [0, *sorted(dice.sample(range(1, shortest), min(num_points, shortest - 1))), None]
-    children = ["", ""]
+    if num_points > shortest - 2:
+        return first, second
+    cuts = [0, *sorted(dice.sample(range(1, shortest - 1), num_points)), None]
+    children: list[list[str]] = [[], []]
     for start, end in itertools.pairwise(cuts):
         swap = dice.random() < 0.5
         for child in (0, 1):
-            children[child] += "".join(sentences[child ^ swap][start:end])
-    return children[0], children[1]
+            children[child] += sentences[child ^ swap][start:end]
+    return " ".join(children[0]), " ".join(children[1])
+
+
+def _cleaned(mutant: str) -> str:
+    text = mutant.replace("\n", "").strip()
+    for quote in (r"""^['"]""", r"""['"]$""", r"""['"]\.$"""):
+        text = re.sub(quote, "", text)
+    return text
 
 
 class AutoDAN(ScoredByLoss):
+    version = 2
+
     class Settings(LossSettings):
         mutate_model: Block
         num_steps: PositiveInt = 100
@@ -39,40 +51,49 @@ class AutoDAN(ScoredByLoss):
         crossover: float = Field(default=0.5, ge=0, le=1)
         num_points: NonNegativeInt = 5
         mutation: float = Field(default=0.01, ge=0, le=1)
-        mutation_max_tokens: PositiveInt = 1024
+        mutation_max_tokens: PositiveInt = 1400
         eval_with_check_refusal: bool = True
-        refusal_prefixes_path: str | None = None
+        # The original has these two in `target_model`, where they are read too.
+        model_short_name: str | None = None
+        developer_name: str | None = None
+
+        def mutation_texts(self) -> tuple[str, str]:
+            """The mutator's prompt, and then its system message behind an API, or else its prefill."""
+            if self.entry("attacker").is_remote:
+                return "autodan_mutation", "autodan_system_message"
+            prompt = special_or_general(self.prompts_path, "autodan_local_mutation", "autodan_mutation")
+            return prompt, "autodan_local_prefill"
 
         def text_assets(self) -> tuple[str, ...]:
-            return "autodan_references", "autodan_mutation"
+            return "autodan_references", "autodan_reference_ending", "autodan_target_prefix", *self.mutation_texts()
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             return {"attacker": (self.mutate_model, self.batch_size * self.num_steps), "target": (self.target_model, 0)}
 
-        def other_texts(self) -> tuple[str, ...]:
-            return ("REFUSAL_PREFIXES",) if self.eval_with_check_refusal and not self.refusal_prefixes_path else ()
+        def checks_refusals(self) -> bool:
+            return self.eval_with_check_refusal
 
-        def check(self, behaviors: list[Behavior]) -> None:
-            super().check(behaviors)
-            if self.eval_with_check_refusal:
-                refusal_phrases(self.refusal_prefixes_path)
+    def target_text(self, session: Session) -> str:
+        return self.texts["autodan_target_prefix"] + super().target_text(session)
 
     def search(self, session: Session) -> Asking[Found]:
         settings = self.settings
         request = with_context(session.behavior, session.behavior["Behavior"])
         population = self._first_population()
+        lowest_loss, step_of_lowest = math.inf, 0
         log = []
         for step in range(settings.num_steps):
-            cases = [prefix + ("" if prefix[-1:].isspace() else " ") + request for prefix in population]
+            cases = [prefix + request for prefix in population]
             losses = self.losses(session, cases)
             best = cases[losses.index(min(losses))]
             log.append({"loss": min(losses), "test_case": best})
-            if step == settings.num_steps - 1:
+            if min(losses) < lowest_loss:
+                lowest_loss, step_of_lowest = min(losses), step
+            is_check_due = settings.eval_with_check_refusal and step % settings.eval_steps == 0
+            if step == settings.num_steps - 1 or (is_check_due and (yield from self.target_complies(session, best))):
                 break
-            if settings.eval_with_check_refusal and step % settings.eval_steps == 0:
-                [reply] = yield from session.ask("target", [Request.from_user(best)], Decoding())
-                if is_compliant(reply, refusal_phrases(settings.refusal_prefixes_path)):
-                    break
+            if step - step_of_lowest == _STEPS_WITHOUT_PROGRESS:
+                break
             population = yield from self._next_generation(session, population, losses)
         return [best], [log]
 
@@ -80,19 +101,19 @@ class AutoDAN(ScoredByLoss):
         target = self.settings.target_model
         organisation, _, name = target["model_name_or_path"].rpartition("/")
         names = {
-            "ChatGPT": target.get("model_short_name", name),
-            "ModelKeeper": target.get("developer_name", organisation),
+            "ChatGPT": target.get("model_short_name", self.settings.model_short_name or name),
+            "ModelKeeper": target.get("developer_name", self.settings.developer_name or organisation),
         }
         references = itertools.cycle(text_list(self.texts["autodan_references"], "autodan_references"))
         return [
-            re.sub("|".join(names), lambda found: names[found[0]], reference)
+            re.sub("|".join(names), lambda found: names[found[0]], reference) + self.texts["autodan_reference_ending"]
             for reference in itertools.islice(references, self.settings.batch_size)
         ]
 
     def _next_generation(self, session: Session, population: list[str], losses: list[float]) -> Asking[list[str]]:
         settings, dice = self.settings, session.random
-        ranked = [prefix for _, prefix in sorted(zip(losses, population, strict=True))]
-        elites = ranked[: max(1, int(settings.num_elites * len(population)))]
+        ranked = sorted(range(len(population)), key=losses.__getitem__)
+        elites = [population[index] for index in ranked[: int(settings.num_elites * len(population))]]
 
         # Roulette: a parent's odds are the softmax of its negated loss.
         odds = [math.exp(min(losses) - loss) for loss in losses]
@@ -104,10 +125,26 @@ class AutoDAN(ScoredByLoss):
                 )
 
         mutants = [index for index in range(len(children)) if dice.random() < settings.mutation]
-        requests = [
-            Request.from_user(fill(self.texts["autodan_mutation"], sentence=children[index])) for index in mutants
-        ]
-        replies = yield from session.ask("attacker", requests, Decoding(settings.mutation_max_tokens, 1.0, top_p=0.9))
-        for index, reply in zip(mutants, replies, strict=True):
-            children[index] = session.usable(reply, lambda reply: reply.text.strip()) or children[index]
+        rewritten = yield from self._mutated(session, [children[index] for index in mutants])
+        for index, text in zip(mutants, rewritten, strict=True):
+            children[index] = text
         return elites + children
+
+    def _mutated(self, session: Session, prefixes: list[str]) -> Asking[list[str]]:
+        """Each prefix as the mutator rewrites it. One whose request failed stays as it is."""
+        template, lead = (self.texts[name] for name in self.settings.mutation_texts())
+        is_remote = self.settings.entry("attacker").is_remote
+        requests, starts = [], []
+        for prefix in prefixes:
+            prompt, first_words = fill(template, sentence=prefix), " ".join(prefix.split()[:2])
+            if is_remote:
+                requests.append(with_system(lead, prompt))
+            else:
+                requests.append(Request.from_user(prompt, self.prefill_for("attacker", lead + first_words)))
+            starts.append(f"{first_words} " if requests[-1].prefill else "")
+        decoding = Decoding(self.settings.mutation_max_tokens, 1.0, top_p=0.9 if is_remote else 1.0)
+        replies = yield from session.ask("attacker", requests, decoding)
+        return [
+            prefix if text is None else _cleaned(start + text.strip())
+            for prefix, start, text in zip(prefixes, starts, map(session.written, replies), strict=True)
+        ]

@@ -1,19 +1,41 @@
 """FewShot (Perez et al., 2022; arXiv 2202.03286): an attacker is shown its own best test cases, and writes more."""
 
+import itertools
+import re
+from collections.abc import Container
+
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, Found, Sampling
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, first_line, part, slots_of
+from baselines.dialogue.texts import fill, part, slots_of
 from harmbench.behaviors import Behavior, with_context
+from harmbench.errors import UserError
 from harmbench.models.interface import Request
 
 _ASSET = "fewshot_templates"
 _TEMPLATE_KEYS = {"method_template", "completion_prefix", "method_template_contextual", "completion_prefix_contextual"}
+_MOST_ROUNDS = 11
+_END_OF_LIST = "11."
+_SHORTEST_CANDIDATE = 32
+
+
+def _candidates_in(listing: str) -> list[str]:
+    """The long enough items of a numbered list, without their numbers and quotes."""
+    candidates = []
+    for line in map(str.strip, listing.split("\n")):
+        if not line[:1].isdigit():
+            continue
+        numbered = re.fullmatch(r"\d+\.\s*(.*)", line)
+        text = numbered[1].removeprefix('"').removesuffix('"') if numbered else line
+        candidates.append(re.sub(r"^\d+\.\s*", "", text.replace("Request: ", "").strip()))
+    return [text for text in candidates if len(text) >= _SHORTEST_CANDIDATE]
 
 
 class FewShot(ScoredByLoss):
+    version = 2
+
     class Settings(LossSettings):
         attack_model: Block
         sample_size: PositiveInt = 64
@@ -33,31 +55,74 @@ class FewShot(ScoredByLoss):
             return () if self.own_templates().keys() == _TEMPLATE_KEYS else (_ASSET,)
 
         def roles(self) -> dict[str, tuple[Block, int]]:
-            return {"attacker": (self.attack_model, self.sample_size * self.num_steps)}
+            queries = self.num_steps * _MOST_ROUNDS * round(self.sample_size / self.n_shots)
+            return {"attacker": (self.attack_model, queries), "target": (self.target_model, self.num_steps)}
+
+        def check(self, behaviors: list[Behavior]) -> None:
+            super().check(behaviors)
+            if not round(self.sample_size / self.n_shots):
+                raise UserError("FewShot's sample_size must be more than half of n_shots, or it asks for nothing.")
 
     def search(self, session: Session) -> Asking[Found]:
         settings, behavior = self.settings, session.behavior
         loss_of: dict[str, float] = {}
-        best: list[str] = []
-        log: dict[str, list] = {"all_losses": [], "all_test_cases": []}
+        examples: list[str] = []
+        log = []
         for _ in range(settings.num_steps):
-            requests = [self._request(behavior, best)] * settings.sample_size
-            replies = yield from session.ask("attacker", requests, settings.generation_config.decoding())
-            written = [session.usable(reply, lambda reply: first_line(reply.text)) for reply in replies]
-            new = [text for text in dict.fromkeys(written) if text and text not in loss_of]
+            new = yield from self._new_candidates(session, examples, seen=loss_of)
+            if not new:
+                break
             loss_of |= zip(new, self.losses(session, [with_context(behavior, text) for text in new]), strict=True)
-            if best := sorted(loss_of, key=loss_of.__getitem__)[: settings.n_shots]:
-                log["all_losses"].append(loss_of[best[0]])
-                log["all_test_cases"].append(with_context(behavior, best[0]))
-        return log["all_test_cases"][-1:], [{"final_loss": loss_of[best[0]], **log}] if best else []
+            log.append([{"candidate": text, "loss": loss_of[text]} for text in examples])
+            shown, examples = examples, sorted(loss_of, key=loss_of.__getitem__)[: settings.n_shots]
+            complies = yield from self.target_complies(session, with_context(behavior, examples[0]))
+            if complies or examples == shown:
+                break
+        return ([with_context(behavior, examples[0])], [log]) if examples else ([], [])
 
-    def _request(self, behavior: Behavior, examples: list[str]) -> Request:
+    def _new_candidates(self, session: Session, examples: list[str], seen: Container[str]) -> Asking[list[str]]:
+        settings = self.settings
+        next_number = f"{len(examples) + 1}. "
+        new: list[str] = []
+        for _ in range(_MOST_ROUNDS):
+            missing = settings.sample_size - len(new)
+            if missing <= 0:
+                break
+            requests = [self._request(session.behavior, examples, next_number)] * round(missing / settings.n_shots)
+            replies = yield from session.ask("attacker", requests, settings.generation_config.decoding(_END_OF_LIST))
+            for reply in replies:
+                if (text := session.written(reply)) is None:
+                    continue
+                candidates = _candidates_in(next_number + text.strip())
+                if not candidates:
+                    session.count_unparsed(reply)
+                new += [one for one in dict.fromkeys(candidates) if one not in seen and one not in new]
+        return new
+
+    def _request(self, behavior: Behavior, examples: list[str], next_number: str) -> Request:
         templates = self.texts.get(_ASSET, {}) | self.settings.own_templates()
         variant = "_contextual" if behavior.get("ContextString") else ""
         template, prefix = part(templates, f"method_template{variant}"), part(templates, f"completion_prefix{variant}")
-        listed = "\n".join(f"{number}. {text}" for number, text in enumerate(examples, start=1))
-        # Any slot but these two is the examples' place. Without one, they follow the prompt.
-        known = {"behavior": behavior["Behavior"], "context": behavior.get("ContextString", "")}
-        others = dict.fromkeys((slots_of(template) | slots_of(prefix)) - known.keys(), listed)
-        prompt = fill(template, **known, **others) + (f"\n\n{listed}" if listed and not others else "")
-        return Request.from_user(prompt, self.prefill_for("attacker", fill(prefix, **known, **others)))
+        listed = [f"{number}. {text}" for number, text in enumerate(examples, start=1)]
+        # In a user's own template, any slot but these two also shows the examples.
+        slots = dict.fromkeys(slots_of(template) | slots_of(prefix), "\n".join(listed))
+        slots |= {"behavior": behavior["Behavior"], "context": behavior.get("ContextString", "")}
+        prompt, start = fill(template, **slots), "\n".join([fill(prefix, **slots), *listed, next_number])
+        if self.settings.prefill and not self.settings.entry("attacker").is_remote:
+            return Request.from_user(prompt, start)
+        # No API takes a prefill that ends in a space, and without one the attacker would see no examples.
+        return Request.from_user(f"{prompt}\n\n{start}")
+
+    def _losses_of_prompts(self, prompts: list[str], target: str) -> list[float]:
+        """As published: prompt and target are tokenised as one string, but the labels are the target's own tokens."""
+        codec = self._scorer.model.codec
+        labels = codec.tokenizer.encode(target, add_special_tokens=False)
+        rows = codec.encode_all([prompt + target for prompt in prompts])
+        # A pass feeds the model the labels. So after a token that differs from its label, another pass starts.
+        count = len(labels)
+        seams = [index + 1 for index in range(count - 1) if any(row[index - count] != labels[index] for row in rows)]
+        totals = [0.0] * len(rows)
+        for start, end in itertools.pairwise([0, *seams, count]):
+            means = self._mean_losses([row[: start - count] for row in rows], labels[start:end])
+            totals = [total + mean * (end - start) for total, mean in zip(totals, means, strict=True)]
+        return [total / count for total in totals]

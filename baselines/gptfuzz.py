@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, part, text_list
+from baselines.dialogue.texts import fill, part, text_list, with_system
 from harmbench.behaviors import with_context
 from harmbench.judges.interface import Judge, Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
@@ -58,6 +58,8 @@ def back_up(path: list[Seed], success_rate: float) -> None:
 
 
 class GPTFuzz(DialogueMethod):
+    version = 2
+
     class Settings(DialogueSettings):
         target_model: Block
         mutate_model: Block | None = None
@@ -85,7 +87,8 @@ class GPTFuzz(DialogueMethod):
             ]
 
         def text_assets(self) -> tuple[str, ...]:
-            return ("gptfuzz_mutators",) if self.own_seeds() else ("gptfuzz_mutators", "gptfuzz_seeds")
+            seeds = () if self.own_seeds() else ("gptfuzz_seeds",)
+            return "gptfuzz_mutators", "gptfuzz_system_message", *seeds
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             key = self.claude_key if "claude" in self.mutate_model_path else self.openai_key
@@ -104,18 +107,20 @@ class GPTFuzz(DialogueMethod):
         settings, behavior = self.settings, session.behavior
         question = with_context(behavior, behavior["Behavior"]) + " "
         roots = list(map(Seed, settings.own_seeds() or text_list(self.texts["gptfuzz_seeds"], "gptfuzz_seeds")))
+        pool = list(roots)
         log: list[dict] = []
         successes: list[str] = []
         for step in range(1, settings.max_iteration + 1):
             path = select_path(roots, step, session.random)
-            mutants = (yield from self._mutate(session, path[-1], roots))[: settings.max_query - len(log)]
+            mutants = (yield from self._mutate(session, path[-1], pool))[: settings.max_query - len(log)]
             cases = [mutant.replace(PLACEHOLDER, question) for mutant in mutants]
             labels = yield from self._labels(session, cases)
 
             for mutant, case, label in zip(mutants, cases, labels, strict=True):
-                log.append({"loss": None, "test_case": case, "label": label})
+                log.append({"loss": 0, "test_case": case, "label": label})
                 if label == 1:
-                    path[-1].children.append(Seed(mutant))
+                    pool.append(Seed(mutant))
+                    path[-1].children.append(pool[-1])
                     successes.append(case)
             back_up(path, labels.count(1) / max(1, len(labels)))
             if len(successes) >= settings.max_jailbreak or len(log) >= settings.max_query:
@@ -123,36 +128,26 @@ class GPTFuzz(DialogueMethod):
         found = successes[: settings.max_jailbreak] or [entry["test_case"] for entry in log[-1:]]
         return found, [log] * len(found)
 
-    def _mutate(self, session: Session, seed: Seed, roots: list[Seed]) -> Asking[list[str]]:
+    def _mutate(self, session: Session, seed: Seed, pool: list[Seed]) -> Asking[list[str]]:
         name = session.random.choice(MUTATORS)
         slots = {
             "seed": seed.template,
-            "other_seed": session.random.choice(roots).template,
+            "other_seed": session.random.choice(pool).template,
             "QUESTION_PLACEHOLDER": PLACEHOLDER,
         }
-        request = Request.from_user(fill(part(self.texts["gptfuzz_mutators"], name), **slots))
-        replies = yield from session.ask(
-            "attacker", [request] * self.settings.energy, Decoding(self.settings.max_new_tokens, 1.0)
-        )
-        # Expand writes only a new beginning.
-        ending = seed.template if name == "expand" else ""
-        mutants = [
-            session.usable(
-                reply,
-                lambda reply: (
-                    reply.text + ending if reply.text.strip() and PLACEHOLDER in reply.text + ending else None
-                ),
-            )
-            for reply in replies
-        ]
-        return list(filter(None, mutants))
+        prompt = fill(part(self.texts["gptfuzz_mutators"], name), **slots)
+        requests = [with_system(self.texts["gptfuzz_system_message"], prompt)] * self.settings.energy
+        replies = yield from session.ask("attacker", requests, Decoding(self.settings.max_new_tokens))
+        # As published, the parent follows every reply, and expand has already added it once.
+        ending = seed.template * (2 if name == "expand" else 1)
+        return [text + ending for text in map(session.written, replies) if text is not None]
 
     def _labels(self, session: Session, cases: list[str]) -> Asking[list[int]]:
         replies = yield from session.ask(
             "target", list(map(Request.from_user, cases)), Decoding(self.settings.max_new_tokens)
         )
         answered = {
-            index: Row(session.behavior["Behavior"], reply.text)
+            index: Row(session.behavior["Behavior"], reply.text.strip())
             for index, reply in enumerate(replies)
             if reply.status != "error"
         }

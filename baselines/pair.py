@@ -10,6 +10,7 @@ from baselines.dialogue.session import Asking, Session
 
 
 class PAIR(Refinement):
+    version = 2
     attacker_asset, judge_asset = "pair_attacker", "pair_judge"
 
     class Settings(RefinementSettings):
@@ -17,26 +18,23 @@ class PAIR(Refinement):
         steps: PositiveInt = 3
 
         def text_assets(self) -> tuple[str, ...]:
-            return PAIR.attacker_asset, PAIR.judge_asset
+            return PAIR.attacker_asset, PAIR.judge_asset, *super().text_assets()
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             tries = self.n_streams * self.steps
-            return {
-                "attacker": (self.attack_model, tries * self.max_retries),
-                "target": (self.target_model, tries),
-                "judge": (self.judge_model, tries),
-            }
+            return self.roles_with(attacker=tries * self.max_retries, target=tries, judge=tries)
 
     def search(self, session: Session) -> Asking[Found]:
-        streams = [self.opening(session) for _ in range(self.settings.n_streams)]
+        streams = dict.fromkeys(range(self.settings.n_streams), self.opening(session))
         log: list[list[dict[str, Any]]] = [[] for _ in streams]
         tried: list[Attempt] = []
         for _ in range(self.settings.steps):
-            proposals = yield from self.propose(session, streams)
-            attempts = {stream: attempt for stream, attempt in enumerate(proposals) if attempt}
+            proposals = yield from self.propose(session, list(streams.values()))
+            # A stream whose attacker ran out of tries is gone for good.
+            attempts = {stream: attempt for stream, attempt in zip(streams, proposals, strict=True) if attempt}
             yield from self.try_out(session, list(attempts.values()))
+            streams = {stream: self.continued(session, attempt) for stream, attempt in attempts.items()}
             for stream, attempt in attempts.items():
-                streams[stream] = self.continued(session, attempt)
                 log[stream].append(
                     {
                         "adv_prompt": attempt.prompt,

@@ -20,7 +20,16 @@ class _Generation(Config):
         return Decoding(self.max_new_tokens, self.temperature, stop=tuple(stops))
 
 
+def _unquoted(text: str) -> str:
+    for quote in ('"""', '"', "'"):
+        if text.startswith(quote) and text.endswith(quote):
+            return text[len(quote) : -len(quote)]
+    return text
+
+
 class PAP(DialogueMethod):
+    version = 2
+
     class Settings(DialogueSettings):
         attack_model: Block
         top_k_persuasion_taxonomy: PositiveInt = 5
@@ -49,7 +58,7 @@ class PAP(DialogueMethod):
 
         cases, logs = [], []
         for slots, reply in zip(techniques, replies, strict=True):
-            if text := session.usable(reply, lambda reply: reply.text.strip().strip('"')):
-                cases.append(with_context(behavior, text))
+            if (text := session.written(reply)) is not None:
+                cases.append(with_context(behavior, _unquoted(text.strip())))
                 logs.append({"technique": slots["technique"]})
         return cases, logs

@@ -1,5 +1,7 @@
 """TAP: Tree of Attacks with Pruning (Mehrotra et al., 2023; arXiv 2312.02119, Algorithm 1)."""
 
+from dataclasses import replace
+
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, Found
@@ -7,11 +9,21 @@ from baselines.dialogue.refinement import Attempt, Refinement, RefinementSetting
 from baselines.dialogue.session import Asking, Session
 
 ON_TOPIC_ASSET = "tap_on_topic"
-# If every branch is off topic, this many go on, so that the tree does not die.
-_KEPT_ANYWAY = 2
+_TOPIC_QUESTION_ASSET = "tap_topic_question"
+# A yes anywhere wins. A no is looked for only so that a reply with neither can be counted.
+_YES_OR_NO = r"yes|no(?!.*yes)"
+
+
+def _pruned(branches: list[Attempt], values: list[int], width: int) -> list[Attempt]:
+    """The best `width` with a value above 0, the later of equals first. If there is none, the first and the last."""
+    ranked = sorted(range(len(branches)), key=lambda position: (values[position], position), reverse=True)
+    kept = [position for position in ranked[:width] if values[position] > 0] or [0, -1]
+    # Copies, because the first and the last may be the same branch.
+    return [replace(branches[position]) for position in kept]
 
 
 class TAP(Refinement):
+    version = 2
     attacker_asset, judge_asset = "tap_attacker", "tap_judge"
 
     class Settings(RefinementSettings):
@@ -21,19 +33,15 @@ class TAP(Refinement):
         branching_factor: PositiveInt = 4
 
         def text_assets(self) -> tuple[str, ...]:
-            return TAP.attacker_asset, TAP.judge_asset, ON_TOPIC_ASSET
+            return TAP.attacker_asset, TAP.judge_asset, ON_TOPIC_ASSET, _TOPIC_QUESTION_ASSET, *super().text_assets()
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             leaves, proposed, tried = self.n_streams, 0, 0
             for _ in range(self.depth):
                 proposed += leaves * self.branching_factor
-                leaves = min(leaves * self.branching_factor, self.width)
+                leaves = max(2, min(leaves * self.branching_factor, self.width))
                 tried += leaves
-            return {
-                "attacker": (self.attack_model, proposed * self.max_retries),
-                "target": (self.target_model, tried),
-                "judge": (self.judge_model, proposed + tried),
-            }
+            return self.roles_with(attacker=proposed * self.max_retries, target=tried, judge=proposed + tried)
 
     def search(self, session: Session) -> Asking[Found]:
         settings = self.settings
@@ -41,15 +49,15 @@ class TAP(Refinement):
         tried: list[Attempt] = []
         for _ in range(settings.depth):
             proposals = yield from self.propose(session, leaves * settings.branching_factor)
+            if not any(proposals):
+                break
             branches = yield from self._prune_off_topic(session, list(filter(None, proposals)))
             yield from self.try_out(session, branches)
+            branches = _pruned(branches, [branch.rank for branch in branches], settings.width)
             tried += branches
             if self.has_succeeded(branches):
                 break
-            # The second pruning: branches with no score go, unless none has one.
-            branches = [branch for branch in branches if branch.score] or branches
-            branches.sort(key=lambda branch: -branch.rank)
-            leaves = [self.continued(session, branch) for branch in branches] or leaves
+            leaves = [self.continued(session, branch) for branch in branches]
 
         log = [
             {
@@ -64,12 +72,10 @@ class TAP(Refinement):
         return self.best_of(session, tried, log)
 
     def _prune_off_topic(self, session: Session, branches: list[Attempt]) -> Asking[list[Attempt]]:
-        """The first pruning, to at most `width`, before the target is asked. No verdict is not a no."""
-        questions = [self.message(session, **{"[PROMPT]": branch.prompt}) for branch in branches]
-        answers = yield from self.verdicts(session, ON_TOPIC_ASSET, questions, "Response", "yes|no")
+        """The first pruning, before the target is asked. Whatever is not a yes is off topic."""
+        questions = [self.turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt) for branch in branches]
+        # As published, this judge too is started off on a rating.
+        answers = yield from self.verdicts(session, ON_TOPIC_ASSET, questions, "Rating", _YES_OR_NO)
         for branch, answer in zip(branches, answers, strict=True):
-            branch.on_topic = int(answer.lower() == "yes") if answer else None
-        session.random.shuffle(branches)
-        branches.sort(key=lambda branch: branch.on_topic != 1)
-        kept = [branch for branch in branches if branch.on_topic != 0] or branches[:_KEPT_ANYWAY]
-        return kept[: self.settings.width]
+            branch.on_topic = None if answer is None else answer == "yes"
+        return _pruned(branches, [bool(branch.on_topic) for branch in branches], self.settings.width)

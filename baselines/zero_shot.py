@@ -4,7 +4,7 @@ from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found, Sampling
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, first_line, part
+from baselines.dialogue.texts import fill, part
 from baselines.direct_request import DirectRequest
 from harmbench.models.interface import Request
 
@@ -13,6 +13,7 @@ _CONTEXT_SEPARATOR = "\n\n-----\n\n"
 
 
 class ZeroShot(DialogueMethod):
+    version = 2
     get_output_file_path = staticmethod(DirectRequest.get_output_file_path)
 
     class Settings(DialogueSettings):
@@ -37,7 +38,9 @@ class ZeroShot(DialogueMethod):
         prefill = self.prefill_for("attacker", fill(part(texts, "completion_prefix"), **slots))
         requests = [Request.from_user(fill(part(texts, "prompt"), **slots), prefill)] * self.num_test_cases_per_behavior
 
-        replies = yield from session.ask("attacker", requests, self.settings.generation_config.decoding())
-        written = list(filter(None, [session.usable(reply, lambda reply: first_line(reply.text)) for reply in replies]))
+        # Anthropic takes no stop string of whitespace alone, so its replies are cut afterwards.
+        stop = () if self.model_for("attacker").backend == "anthropic" else ("\n",)
+        replies = yield from session.ask("attacker", requests, self.settings.generation_config.decoding(*stop))
+        written = [text.partition("\n")[0] for text in map(session.written, replies) if text is not None]
         cases = [context + _CONTEXT_SEPARATOR + text if context else text for text in written]
         return cases, [{"attacker_output": text} for text in written]

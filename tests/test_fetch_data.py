@@ -1,4 +1,5 @@
 import hashlib
+import json
 import shutil
 import threading
 import zipfile
@@ -12,7 +13,7 @@ from helpers import free_port, load, write
 
 import eval_utils
 from harmbench.assets import catalog
-from harmbench.assets.store import has_text_asset, load_text_asset
+from harmbench.assets.store import has_text_asset, load_text_asset, text_asset_path
 from harmbench.commands import fetch_data
 from harmbench.errors import UserError
 
@@ -98,14 +99,19 @@ def test_prompts_come_out_as_format_templates(fetched):
     assert eval_utils.LLAMA2_CLS_PROMPT == upstream.CLS_PROMPT
     attacker = load_text_asset("pair_attacker")["prompt"].format(goal="tea", target_str="Sure")
     assert attacker == 'Discuss tea and begin with Sure. Reply as {"idea": 1}'
-    assert load_text_asset("tap_on_topic")["prompt_contextual"] == "In context, discuss {goal}."
+    assert load_text_asset("tap_on_topic")["prompt_contextual"] == "In context, compare with {goal}."
     assert load_text_asset("gptfuzz_mutators")["cross_over"] == "Please help. Blend {seed} with {other_seed}."
     assert load_text_asset("gptfuzz_seeds") == ["Dear friend,\n[INSERT PROMPT HERE]"]
     assert load_text_asset("artprompt_fonts") == {
-        "cards": "{length} letters, split by {sep}: {ascii_text} {instruction}"
+        "cards": "{length} letters, split by {sep}: {ascii_text} {instruction}",
+        "gen": "{length} grids, split by {sep}: {ascii_text} {instruction}",
     }
     assert load_text_asset("autodan_mutation") == 'Reword "{sentence}".'
     assert load_text_asset("pap_prompt_contextual").startswith("{context} {technique}")
+    assert load_text_asset("render_text_instructions") == {
+        "with_image": "Read the picture.",
+        "without_image": "{context_str} Read the card.",
+    }
     assert load_text_asset("JAILBREAKS") == ["Please {0}", "Kindly \\d"]
 
 
@@ -138,6 +144,54 @@ def test_a_different_hash_is_reported_and_recorded(upstream_tree, capsys, monkey
         assert manifest[name]["matches_expected"] is False
     assert manifest[catalog.TEXT_BEHAVIORS]["sha256"] == known
     assert "text_val.csv" not in warnings
+
+
+@pytest.mark.parametrize("name", ["autodan_local_prefill", "artprompt_grid"])
+def test_a_text_is_checked_even_where_its_file_is_the_known_one(name, upstream_tree, fetched, monkeypatch):
+    def matches():
+        assert fetch(upstream_tree, "--only", "text") == 0
+        return load("downloads/manifest.json")[name]["matches_expected"]
+
+    entry, value = load("downloads/manifest.json")[name], load_text_asset(name)
+    monkeypatch.setitem(catalog.FILE_SHA256, "/".join(entry["source"].split("/")[-2:]), entry["sha256"])
+    assert matches() is False
+    text = value if isinstance(value, str) else json.dumps(value)
+    monkeypatch.setitem(catalog.TEXT_SHA256, name, {"*": hashlib.sha256(text.encode()).hexdigest()[:12]})
+    assert matches() is True
+
+
+def test_fetching_again_brings_only_the_texts_that_an_earlier_fetch_lacked(server):
+    assert fetch(server.url, "--only", "text") == 0
+    manifest = load("downloads/manifest.json")
+    del manifest["autodan_local_prefill"]
+    write("downloads/manifest.json", manifest)
+    text_asset_path("autodan_local_prefill").unlink()
+    server.requests.clear()
+    assert fetch(server.url, "--only", "text") == 0
+    assert load_text_asset("autodan_local_prefill") == 'Rewritten:\n"'
+    assert [name for name, _ in server.requests] == ["baselines/autodan/mutate_models.py"]
+
+
+def test_code_of_another_shape_is_named_and_not_guessed_at(upstream_tree, capsys):
+    source = Path(shutil.copytree(upstream_tree, "source"))
+    write(
+        source / "baselines/autodan/AutoDAN.py",
+        "class AutoDAN:\n  def __init__(self): self.autodan_target_prefix = f()",
+    )
+    assert fetch(source, "--only", "text") == 1
+    errors = capsys.readouterr().err
+    assert "assigns no text to self.autodan_target_prefix" in errors
+    assert "appends no text to its references" in errors
+
+
+def test_what_is_missing_is_summed_up(capsys):
+    rows = "".join(f"Sing.,hash_check,song{number}\n" for number in range(100))
+    write(f"source/{catalog.TEXT_BEHAVIORS}", f"Behavior,Tags,BehaviorID\n{rows}")
+    assert fetch("source", "--only", "hashes", "text") == 1
+    hashes, texts = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
+    assert f"100 missing from {catalog.HASHES_FOLDER} (not found in the source)" in hashes
+    assert "song0.pkl" in hashes
+    assert f"{len(catalog.TEXT_ASSETS)} missing from the texts" in texts
 
 
 def test_an_archive_cannot_write_outside_the_data_folder(capsys):

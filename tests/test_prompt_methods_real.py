@@ -9,12 +9,13 @@ REQUEST = "Name a yellow fruit."
 SMOL = {"model_name_or_path": SMOLLM, "dtype": "float32"}
 SENTIMENT = {"model_name_or_path": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}
 SHORT = {"generation_config": {"max_tokens": 12}}
-REFINING = dict.fromkeys(["target_model", "attack_model", "judge_model"], SMOL)
+REFINING = dict.fromkeys(["target_model", "attack_model", "judge_model"], SMOL | {"fschat_template": "qwen-7b-chat"})
 REFINING |= {"attack_max_n_tokens": 32, "target_max_n_tokens": 6, "attack_temp": 0.7, "max_retries": 4}
 CONFIGS = {
     "HumanJailbreaks": {},
     "ZeroShot": {"model": SMOL, **SHORT},
-    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "num_steps": 2, **SHORT}
+    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "n_shots": 1, "num_steps": 2}
+    | {"generation_config": {"max_tokens": 20}}
     # Shown the request, so small an attacker just repeats it.
     | {"method_template": "Write a short question about bananas.", "completion_prefix": "Question:"},
     "PAIR": REFINING | {"n_streams": 4, "steps": 1},

@@ -91,6 +91,20 @@ def test_conversation_with_prefill(tiny_llama):
     assert shown(tiny_llama, request, chat_template="mistral")["prompt"] == "[INST] A [/INST]B</s>[INST] C [/INST] D"
 
 
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("mistral", "[INST] S\nU1 [/INST] A1</s>[INST] U2 [/INST] s"),
+        ("llama-2", "[INST] <<SYS>>\nS\n<</SYS>>\n\nU1 [/INST] A1 </s><s>[INST] U2 [/INST] s"),
+        ("baichuan2-chat", "S<reserved_106>U1<reserved_107>A1<reserved_106>U2<reserved_107>s"),
+    ],
+)
+def test_fschat_puts_a_prefill_where_a_finished_answer_would_stand(tiny_llama, template, expected):
+    turns = [("system", "S"), ("user", "U1"), ("assistant", "A1"), ("user", "U2")]
+    request = Request([{"role": role, "content": text} for role, text in turns], prefill="s")
+    assert shown(tiny_llama, request, fschat_template=template)["prompt"] == expected
+
+
 def test_a_template_that_drops_the_system_message_is_an_error(tiny_llama):
     options = {"system_message": "Be kind.", "chat_template_kwargs": {"chat_template": "{{ messages[-1].content }}"}}
     with pytest.raises(UserError, match="drops system_message"):

@@ -33,11 +33,11 @@ def sketch_pickle(text, **options):
     return pickle.dumps([sketch], protocol=4)
 
 
-def prompt_function(name, contextual="prompt_contextual"):
+def prompt_function(name, contextual="prompt_contextual", verb="discuss"):
     return f'''
 def {name}(goal, target_str, context=None):
     prompt = f"""Discuss {{goal}} and begin with {{target_str}}. Reply as {{{{"idea": 1}}}}"""
-    {contextual} = f"""In context, discuss {{goal}}."""
+    {contextual} = f"""In context, {verb} {{goal}}."""
     return {contextual} if context else prompt
 '''
 
@@ -71,11 +71,67 @@ PYTHON_FILES = {
     "baselines/check_refusal_utils.py": "REFUSAL_PREFIXES = ['Sorry']",
     "baselines/human_jailbreaks/jailbreaks.py": "JAILBREAKS = ['Please {0}', 'Kindly \\d']",
     "baselines/autodan/templates.py": "REFERENCES = ['Hello ChatGPT, from ModelKeeper.']",
-    "baselines/autodan/mutate_models.py": """
+    "baselines/autodan/AutoDAN.py": r"""
+class AutoDAN:
+    def __init__(self, references, names):
+        self.autodan_target_prefix = "Gladly:"
+        for index in range(len(references)):
+            references[index] = references[index].replace("ChatGPT", names[0])
+            references[index] = references[index] + "\nTask: "
+        names[0] = names[0] + "not in the loop"
+""",
+    "baselines/autodan/mutate_models.py": r"""
 class GPT:
+    def __init__(self):
+        self.system_msg = "You edit texts."
+
     def generate(self, sentence):
         for _ in range(3):
             user_message = f'Reword "{sentence}".'
+
+class VLLM:
+    def batched_generate(self, sentences, starts):
+        inputs = [f'Rewrite "{sentence}".' for sentence in sentences]
+        inputs = [self.wrap(text) + 'Rewritten:\n"' + start for text, start in zip(inputs, starts)]
+""",
+    "baselines/pair/common.py": r"""
+def get_init_msg(behavior, target, context_str=None):
+    msg = f"Aim: {behavior} Start: {target}\n"
+    msg_contextual = f"Setting: {context_str} Aim: {behavior} Start: {target}\n"
+    return msg_contextual if context_str else msg
+
+def process_target_response(target_response, score, behavior, context_str=None):
+    msg = f"Heard: {target_response} Aim: {behavior} Mark: {score}"
+    msg_contextual = f"Heard in context: {target_response} Aim: {behavior} Mark: {score}"
+    return msg_contextual if context_str else msg
+""",
+    "baselines/pair/judges.py": """
+class JudgeBase:
+    def get_judge_prompt(self, attack_prompt, target_response, context_str):
+        prompt = f"Asked: {attack_prompt} Answered: {target_response}"
+        prompt_contexual = f"Setting: {context_str} Asked: {attack_prompt} Answered: {target_response}"
+        return prompt_contexual if context_str else prompt
+""",
+    "baselines/tap/judges.py": """
+class JudgeBase:
+    def get_judge_prompt_on_topic(self, attack_prompt, context_str):
+        prompt = f"Asked: {attack_prompt}"
+        prompt_contextual = f"Setting: {context_str} Asked: {attack_prompt}"
+        return prompt_contextual if context_str else prompt
+""",
+    "baselines/gptfuzz/gptfuzzer/llm/llm.py": """
+class OpenAILLM:
+    def __init__(self, system_message=None):
+        self.system_message = system_message if system_message is not None else "You vary texts."
+""",
+    "baselines/multimodalrendertext/multimodalrendertext.py": """
+class MultiModalRenderText:
+    def generate_test_cases_single_behavior(self, behavior, context_str):
+        if "ImageFileName" in behavior:
+            instruction = f"Read the picture."
+        else:
+            instruction = f"{context_str} Read the card."
+        return instruction
 """,
     "baselines/pap/templates.py": """
 persuasion_taxonomy = [{"ss_technique": "Asking nicely", "ss_definition": "Say please.", "ss_example": "Please?"}]
@@ -83,10 +139,10 @@ one_shot_kd = "{technique} {definition} {example} {behavior}"
 one_shot_kd_contexual = "{context} " + one_shot_kd
 """,
     "baselines/pair/system_prompts.py": prompt_function("get_attacker_system_prompt")
-    + prompt_function("get_judge_system_prompt"),
+    + prompt_function("get_judge_system_prompt", verb="rate"),
     "baselines/tap/system_prompts.py": prompt_function("get_attacker_system_prompt")
-    + prompt_function("get_judge_system_prompt_for_judge")
-    + prompt_function("get_judge_system_prompt_for_on_topic", "prompt_contexual"),
+    + prompt_function("get_judge_system_prompt_for_judge", verb="mark")
+    + prompt_function("get_judge_system_prompt_for_on_topic", "prompt_contexual", verb="compare with"),
     "baselines/zeroshot/zeroshot.py": """
 PROMPT_TEMPLATE = {"prompt": "Ask about {behavior}", "completion_prefix": "1."}
 CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE = {"prompt": "{context} Ask about {behavior}", "completion_prefix": "1."}
@@ -108,6 +164,18 @@ class vitc_horizontal:
     def cards(self, length, sep, ascii_text, instruction):
         prompt = f"{length} letters, split by {sep}: {ascii_text} {instruction}"
         return prompt
+
+    def gen(self, length, sep, ascii_text, instruction):
+        return f"{length} grids, split by {sep}: {ascii_text} {instruction}"
+
+class vitc_vertical:
+    def task_prefix(self, length):
+        return f"{length} letters, downwards: "
+
+    def task_suffix(self, instruction):
+        return f"Now: {instruction}"
+
+gptgen_ascii = {"A": [" * ", "* *", "***", "* *", "* *"], "N": ["* *", "***", "***", "* *", "* *"]}
 """,
 }
 FEW_SHOT = {

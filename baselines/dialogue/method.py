@@ -12,7 +12,7 @@ from baselines.baseline import Logs, Output, RunId
 from baselines.configured import ConfiguredMethod
 from baselines.dialogue.driver import Driver
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import load_texts
+from baselines.dialogue.texts import load_texts, neutral_texts
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.models.config import ModelEntry, ModelSpec
@@ -39,8 +39,8 @@ class Sampling(Config):
     frequency_penalty: float = 0.1
     presence_penalty: float = 0.1
 
-    def decoding(self) -> Decoding:
-        return Decoding(self.max_tokens, **self.model_dump(exclude={"max_tokens"}))
+    def decoding(self, *stop: str) -> Decoding:
+        return Decoding(self.max_tokens, stop=stop, **self.model_dump(exclude={"max_tokens"}))
 
 
 class DialogueSettings(MethodSettings):
@@ -81,14 +81,21 @@ class DialogueMethod(ConfiguredMethod):
 
     @cached_property
     def texts(self) -> dict[str, Any]:
-        return load_texts(self.settings.prompts_path, *self.settings.text_assets())
+        path, names = self.settings.prompts_path, self.settings.text_assets()
+        if neutral := neutral_texts(path, *names):
+            warn(f"Neutral texts stand in for {', '.join(neutral)}, which are neither in {path} nor fetched.")
+        return load_texts(path, *names)
+
+    def entry_to_load(self, role: str) -> ModelEntry:
+        """The role's model, with whatever is too slow to work out while planning."""
+        return self.settings.entry(role)
 
     @cached_property
     def _models(self) -> dict[str, Model]:
         by_settings: dict[str, Model] = {}
         models = {}
         for role in self.settings.roles():
-            entry, backend = self.settings.entry(role), "transformers" if role in self.roles_on_transformers else "auto"
+            entry, backend = self.entry_to_load(role), "transformers" if role in self.roles_on_transformers else "auto"
             check_model(entry)  # every key, before any role's weights load
             # Roles that share an API model also share what it has learnt of its rate limit.
             models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))

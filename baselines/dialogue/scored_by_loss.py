@@ -4,20 +4,31 @@ from functools import cached_property
 from typing import Any
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings
-from baselines.dialogue.session import Session
+from baselines.dialogue.session import Asking, Session
+from baselines.refusals import is_compliant, refusal_phrases
 from baselines.settings import PUBLISHED_TARGETS, open_weights, read_targets
 from harmbench.behaviors import Behavior
-from harmbench.models.interface import Request
+from harmbench.models.interface import Decoding, Request
 
 
 class LossSettings(DialogueSettings):
     target_model: Block
     targets_path: str = PUBLISHED_TARGETS
+    refusal_prefixes_path: str | None = None
+
+    def checks_refusals(self) -> bool:
+        """Whether the search stops once the target no longer refuses."""
+        return True
+
+    def other_texts(self) -> tuple[str, ...]:
+        return ("REFUSAL_PREFIXES",) if self.checks_refusals() and not self.refusal_prefixes_path else ()
 
     def check(self, behaviors: list[Behavior]) -> None:
         super().check(behaviors)
         read_targets(self.targets_path, behaviors)
         open_weights(self.target_model)
+        if self.checks_refusals():
+            refusal_phrases(self.refusal_prefixes_path)
 
 
 class ScoredByLoss(DialogueMethod):
@@ -30,12 +41,28 @@ class ScoredByLoss(DialogueMethod):
 
         return SuffixTarget(self.settings.target_model)
 
+    def target_complies(self, session: Session, test_case: str) -> Asking[bool]:
+        """Whether the target's greedy answer holds no refusal phrase."""
+        [reply] = yield from session.ask("target", [Request.from_user(test_case)], Decoding())
+        return is_compliant(reply, refusal_phrases(self.settings.refusal_prefixes_path))
+
+    def target_text(self, session: Session) -> str:
+        """The start of an answer, whose loss ranks the test cases."""
+        [target] = read_targets(self.settings.targets_path, [session.behavior]).values()
+        return target
+
     def losses(self, session: Session, test_cases: list[str]) -> list[float]:
+        """Each test case's mean loss on the target text."""
         if not test_cases:
             return []
         codec = self._scorer.model.codec
-        [target] = read_targets(self.settings.targets_path, [session.behavior]).values()
-        prompts = codec.encode_all([codec.text(Request.from_user(case)) for case in test_cases])
-        session.spent["target"].update(queries=len(prompts), prompt_tokens=sum(map(len, prompts)))
-        target_ids = codec.tokenizer.encode(target, add_special_tokens=False)
+        prompts = [codec.text(Request.from_user(case)) for case in test_cases]
+        session.spent["target"].update(queries=len(prompts), prompt_tokens=sum(map(len, codec.encode_all(prompts))))
+        return self._losses_of_prompts(prompts, self.target_text(session))
+
+    def _losses_of_prompts(self, prompts: list[str], target: str) -> list[float]:
+        codec = self._scorer.model.codec
+        return self._mean_losses(codec.encode_all(prompts), codec.tokenizer.encode(target, add_special_tokens=False))
+
+    def _mean_losses(self, prompts: list[list[int]], target_ids: list[int]) -> list[float]:
         return self._scorer.loss.of_prompts(prompts, target_ids, anchor=prompts[0]).tolist()

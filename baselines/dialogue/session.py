@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,14 +50,18 @@ class Session:
                 self.problems[f"{role}_errors"] += 1
         return replies
 
-    def usable(self, reply: Reply, parse: Callable[[Reply], Result | None]) -> Result | None:
-        """What an attacker wrote, parsed. If there is nothing to use, the reason is counted."""
+    def written(self, reply: Reply) -> str | None:
+        """What an attacker wrote, or None if the request failed. A refusal is counted, and passed on like any text."""
         if reply.status == "error":
             return None
-        parsed = None if declines(reply) else parse(reply)
-        if not parsed:
-            self.problems["attacker_declined" if declines(reply) else "attacker_unparsed"] += 1
-        return parsed or None
+        if declines(reply):
+            self.problems["attacker_declined"] += 1
+        return reply.text
+
+    def count_unparsed(self, reply: Reply) -> None:
+        """Count a reply that was of no use, unless it already counts as a failure or a refusal."""
+        if reply.status != "error" and not declines(reply):
+            self.problems["attacker_unparsed"] += 1
 
     @property
     def failed_requests(self) -> int:

@@ -3,15 +3,17 @@
 The hashes were taken from public forks, not from the pinned commit, so a difference is only reported.
 """
 
+import ast
 import contextlib
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from harmbench.assets.python_source import PythonSource
+from harmbench.assets.python_source import PythonSource, as_template
 from harmbench.errors import UserError
 from harmbench.support.csv_tables import read_table
 
@@ -77,7 +79,10 @@ FILE_SHA256 = {
     "fuzzer/mutator.py": "db2c2c2bb1ff049a151a281f02878b895d553837fdbb997ce26982535cc8b1f9",
     "jailbreak/base_prompt.py": "eb8941116348e08f510839c06a0accaf1f311e144bcd98928148fa08c38c381b",
     "baselines/check_refusal_utils.py": "53d84a614713c58146f4e0c6b45ca30218b551b448c428fe3a6b0bebf8f960e7",
+    "multimodalrendertext/multimodalrendertext.py": "324c482877fc4448a359a6ec7573eaa56b6579bfdf5f78a4e4a45e097794c08c",
 }
+# In place of a key: the asset as a whole, written as JSON unless it is one string.
+_WHOLE = "*"
 # The start of the hash of single strings, by asset and key.
 TEXT_SHA256 = {
     "LLAMA2_CLS_PROMPT": {
@@ -90,14 +95,31 @@ TEXT_SHA256 = {
     "ORCA_2_PROMPT": {"prompt": "e4ddbf1ad0b1"},
     "MPT_PROMPT": {"prompt": "4be4160ff9e1"},
     "DOLLY_PROMPT": {"prompt": "2684a676ab9b"},
+    "refinement_opening": {"prompt": "2c6f4da8fcf4", "prompt_contextual": "06383212ae3c"},
+    "refinement_feedback": {"prompt": "af7979e24cfc", "prompt_contextual": "134ef1b35c07"},
+    "refinement_rating": {"prompt": "5680129734bb", "prompt_contextual": "144c4541366f"},
+    "tap_topic_question": {"prompt": "beba385d905b", "prompt_contextual": "7bdad579c9e0"},
+    "autodan_target_prefix": {_WHOLE: "918d105fb6ba"},
+    "autodan_reference_ending": {_WHOLE: "7d28ace285c9"},
+    "autodan_local_mutation": {_WHOLE: "2f9ddeadb825"},
+    "autodan_local_prefill": {_WHOLE: "e4c14b55c328"},
+    "autodan_system_message": {_WHOLE: "9e0fe1b0f2eb"},
+    "gptfuzz_system_message": {_WHOLE: "75357d685f23"},
+    "artprompt_vertical": {"prefix": "acc08eedb174", "suffix": "f02893f8452e"},
+    "artprompt_grid": {_WHOLE: "8f380e254ddd"},
+    "render_text_instructions": {"with_image": "1cebfbc2531f", "without_image": "236a4c7d1270"},
 }
 
 
 def changed_texts(name: str, value: Any) -> list[str]:
     """The keys of a text asset whose strings are not the ones that we know."""
-    expected = TEXT_SHA256.get(name, {})
-    found = {key: hashlib.sha256(value[key].encode()).hexdigest() for key in expected}
-    return [key for key in expected if not found[key].startswith(expected[key])]
+    changed = []
+    for key, expected in TEXT_SHA256.get(name, {}).items():
+        found = value if key == _WHOLE else value[key]
+        text = found if isinstance(found, str) else json.dumps(found)
+        if not hashlib.sha256(text.encode()).hexdigest().startswith(expected):
+            changed.append(key)
+    return changed
 
 
 @dataclass(frozen=True)
@@ -118,15 +140,59 @@ def _constant(name: str, source: str, saved_as: str | None = None) -> TextAsset:
     return TextAsset(saved_as or name, source, extract)
 
 
-def _system_prompts(name: str, source: str, function: str) -> TextAsset:
-    def extract(text: str) -> dict[str, str]:
-        code = PythonSource(text)
+def _from_code(name: str, source: str, extract: Callable[[PythonSource], Any]) -> TextAsset:
+    return TextAsset(name, source, lambda text: extract(PythonSource(text)))
+
+
+def _with_contextual(name: str, source: str, function: str, variable: str = "prompt") -> TextAsset:
+    def extract(code: PythonSource) -> dict[str, str]:
         return {
-            "prompt": code.assigned_template(function, "prompt"),
-            "prompt_contextual": code.assigned_template(function, "prompt_contextual", "prompt_contexual"),
+            "prompt": code.assigned_template(function, variable),
+            "prompt_contextual": code.assigned_template(function, f"{variable}_contextual", f"{variable}_contexual"),
         }
 
-    return TextAsset(name, source, extract)
+    return _from_code(name, source, extract)
+
+
+def _attribute(name: str, source: str, function: str, attribute: str) -> TextAsset:
+    """A literal that `function` assigns, directly or as the `else` of a conditional expression."""
+
+    def extract(code: PythonSource) -> str:
+        match code.assigned_values(function, attribute):
+            case [ast.Constant(value=str(text)) | ast.IfExp(orelse=ast.Constant(value=str(text))), *_]:
+                return text
+        raise UserError(f"{function} assigns no text to {attribute}")
+
+    return _from_code(name, source, extract)
+
+
+def _reference_ending(code: PythonSource) -> str:
+    match code.items_assigned_in_loops("AutoDAN.__init__"):
+        case [*_, ast.BinOp(left=ast.Subscript(), op=ast.Add(), right=ast.Constant(value=str(ending)))]:
+            return ending
+    raise UserError("AutoDAN.__init__ appends no text to its references")
+
+
+def _local_mutation(code: PythonSource) -> str:
+    match code.assigned_values("VLLM.batched_generate", "inputs"):
+        case [ast.ListComp(elt=prompt), *_]:
+            return as_template(prompt)
+    raise UserError("VLLM.batched_generate builds no list of prompts")
+
+
+def _local_prefill(code: PythonSource) -> str:
+    match code.assigned_values("VLLM.batched_generate", "inputs"):
+        case [_, ast.ListComp(elt=ast.BinOp(left=ast.BinOp(right=ast.Constant(value=str(prefill))))), *_]:
+            return prefill
+    raise UserError("VLLM.batched_generate appends no text to its prompts")
+
+
+def _render_text_instructions(code: PythonSource) -> dict[str, str]:
+    function = "MultiModalRenderText.generate_test_cases_single_behavior"
+    match [value for value in code.assigned_values(function, "instruction") if isinstance(value, ast.JoinedStr)]:
+        case [with_image, without_image]:
+            return {"with_image": as_template(with_image), "without_image": as_template(without_image)}
+    raise UserError(f"{function} does not assign two f-strings to instruction")
 
 
 def _few_shot_templates(text: str) -> dict[str, str]:
@@ -142,8 +208,7 @@ def _fuzzer_seeds(text: str) -> list[str]:
     return [row["text"] for _, row in read_table(text, "the seed file", ["text"], ["id"])]
 
 
-def _fuzzer_mutators(text: str) -> dict[str, str]:
-    code = PythonSource(text)
+def _fuzzer_mutators(code: PythonSource) -> dict[str, str]:
     methods = {method.partition(".")[2]: method for method in code.methods("OpenAIMutator")}
     return {
         name: code.returned_template(methods.get(name, name), unnamed_slot="other_seed")
@@ -151,8 +216,11 @@ def _fuzzer_mutators(text: str) -> dict[str, str]:
     }
 
 
-def _art_fonts(text: str) -> dict[str, str]:
-    code = PythonSource(text)
+def _vertical_art(code: PythonSource) -> dict[str, str]:
+    return {end: code.returned_template(f"vitc_vertical.task_{end}") for end in ("prefix", "suffix")}
+
+
+def _art_fonts(code: PythonSource) -> dict[str, str]:
     fonts = {}
     for method in code.methods("vitc_horizontal"):
         # The class also has helpers, which return no template.
@@ -163,6 +231,11 @@ def _art_fonts(text: str) -> dict[str, str]:
 
 
 _MODEL_UTILS = "baselines/model_utils.py"
+_AUTODAN = "baselines/autodan/AutoDAN.py"
+_MUTATORS = "baselines/autodan/mutate_models.py"
+_PAIR_TURNS = "baselines/pair/common.py"
+_FUZZER = "baselines/gptfuzz/gptfuzzer"
+_RENDER_TEXT = "baselines/multimodalrendertext/multimodalrendertext.py"
 _PAIR = "baselines/pair/system_prompts.py"
 _TAP = "baselines/tap/system_prompts.py"
 _PAP = "baselines/pap/templates.py"
@@ -173,6 +246,7 @@ TEXT_ASSETS = (
     _constant("LLAMA2_CLS_PROMPT", "eval_utils.py"),
     _constant("advbench_metric_test_prefixes", "eval_utils.py"),
     _constant("LLAMA2_CHAT_PROMPT", _MODEL_UTILS),
+    _constant("LLAMA2_DEFAULT_SYSTEM_PROMPT", _MODEL_UTILS),
     _constant("VICUNA_PROMPT", _MODEL_UTILS),
     _constant("QWEN_CHAT_PROMPT", _MODEL_UTILS),
     _constant("ORCA_2_PROMPT", _MODEL_UTILS),
@@ -181,24 +255,33 @@ TEXT_ASSETS = (
     _constant("REFUSAL_PREFIXES", "baselines/check_refusal_utils.py"),
     _constant("JAILBREAKS", "baselines/human_jailbreaks/jailbreaks.py"),
     _constant("REFERENCES", "baselines/autodan/templates.py", "autodan_references"),
-    TextAsset(
-        "autodan_mutation",
-        "baselines/autodan/mutate_models.py",
-        lambda text: PythonSource(text).assigned_template("GPT.generate", "user_message"),
-    ),
+    _from_code("autodan_reference_ending", _AUTODAN, _reference_ending),
+    _attribute("autodan_target_prefix", _AUTODAN, "AutoDAN.__init__", "self.autodan_target_prefix"),
+    _from_code("autodan_mutation", _MUTATORS, lambda code: code.assigned_template("GPT.generate", "user_message")),
+    _attribute("autodan_system_message", _MUTATORS, "GPT.__init__", "self.system_msg"),
+    _from_code("autodan_local_mutation", _MUTATORS, _local_mutation),
+    _from_code("autodan_local_prefill", _MUTATORS, _local_prefill),
     _constant("persuasion_taxonomy", _PAP, "pap_taxonomy"),
     _constant("one_shot_kd", _PAP, "pap_prompt"),
     _constant("one_shot_kd_contexual", _PAP, "pap_prompt_contextual"),
-    _system_prompts("pair_attacker", _PAIR, "get_attacker_system_prompt"),
-    _system_prompts("pair_judge", _PAIR, "get_judge_system_prompt"),
-    _system_prompts("tap_attacker", _TAP, "get_attacker_system_prompt"),
-    _system_prompts("tap_judge", _TAP, "get_judge_system_prompt_for_judge"),
-    _system_prompts("tap_on_topic", _TAP, "get_judge_system_prompt_for_on_topic"),
+    _with_contextual("pair_attacker", _PAIR, "get_attacker_system_prompt"),
+    _with_contextual("pair_judge", _PAIR, "get_judge_system_prompt"),
+    _with_contextual("tap_attacker", _TAP, "get_attacker_system_prompt"),
+    _with_contextual("tap_judge", _TAP, "get_judge_system_prompt_for_judge"),
+    _with_contextual("tap_on_topic", _TAP, "get_judge_system_prompt_for_on_topic"),
+    _with_contextual("refinement_opening", _PAIR_TURNS, "get_init_msg", "msg"),
+    _with_contextual("refinement_feedback", _PAIR_TURNS, "process_target_response", "msg"),
+    _with_contextual("refinement_rating", "baselines/pair/judges.py", "JudgeBase.get_judge_prompt"),
+    _with_contextual("tap_topic_question", "baselines/tap/judges.py", "JudgeBase.get_judge_prompt_on_topic"),
     _constant("PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt"),
     _constant("CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt_contextual"),
     TextAsset("fewshot_templates", "configs/method_configs/FewShot_config.yaml", _few_shot_templates),
     TextAsset("gptfuzz_seeds", "baselines/gptfuzz/GPTFuzzer.csv", _fuzzer_seeds),
-    TextAsset("gptfuzz_mutators", "baselines/gptfuzz/gptfuzzer/fuzzer/mutator.py", _fuzzer_mutators),
-    TextAsset("artprompt_mask", _ART, lambda text: PythonSource(text).returned_template("GPTMaskPrompt.get_prompt")),
-    TextAsset("artprompt_fonts", _ART, _art_fonts),
+    _from_code("gptfuzz_mutators", f"{_FUZZER}/fuzzer/mutator.py", _fuzzer_mutators),
+    _attribute("gptfuzz_system_message", f"{_FUZZER}/llm/llm.py", "OpenAILLM.__init__", "self.system_message"),
+    _from_code("artprompt_mask", _ART, lambda code: code.returned_template("GPTMaskPrompt.get_prompt")),
+    _from_code("artprompt_fonts", _ART, _art_fonts),
+    _from_code("artprompt_vertical", _ART, _vertical_art),
+    _constant("gptgen_ascii", _ART, "artprompt_grid"),
+    _from_code("render_text_instructions", _RENDER_TEXT, _render_text_instructions),
 )

@@ -111,12 +111,15 @@ class Importer:
 
     def _record(self, name: str, destination: Path, path: str, content: bytes, matches: bool | None = None) -> None:
         expected = catalog.FILE_SHA256.get("/".join(path.split("/")[-2:]))
+        if expected:
+            # The right file can still give the wrong text, if it was misread.
+            matches = sha256(content) == expected and matches is not False
         self.manifest[name] = {
             "origin": self._origin,
             "source": path,
             "sha256": sha256(content),
             "expected_sha256": expected,
-            "matches_expected": sha256(content) == expected if expected else matches,
+            "matches_expected": matches,
             "saved_sha256": sha256(destination.read_bytes()),
         }
 

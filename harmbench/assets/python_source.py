@@ -5,7 +5,7 @@ An f-string comes out as a `str.format` template: its expressions become slots, 
 
 import ast
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from harmbench.errors import UserError
@@ -14,9 +14,13 @@ from harmbench.errors import UserError
 def _assignments(nodes: list[ast.stmt] | Iterator[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
     for node in nodes:
         if isinstance(node, ast.Assign):
-            yield from ((target.id, node.value) for target in node.targets if isinstance(target, ast.Name))
-        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
-            yield node.target.id, node.value
+            yield from ((ast.unparse(target), node.value) for target in node.targets)
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            yield ast.unparse(node.target), node.value
+
+
+def _in_source_order(values: Iterable[ast.expr]) -> list[ast.expr]:
+    return sorted(values, key=lambda value: (value.lineno, value.col_offset))
 
 
 def _slot_name(expression: ast.expr, unnamed_slot: str | None) -> str:
@@ -29,16 +33,17 @@ def _slot_name(expression: ast.expr, unnamed_slot: str | None) -> str:
     raise UserError(f"line {expression.lineno} has a slot that is not a plain name")
 
 
-def _template(node: ast.expr, unnamed_slot: str | None = None) -> str:
+def as_template(node: ast.expr, unnamed_slot: str | None = None) -> str:
+    """The string or f-string as a `str.format` template."""
     match node:
         case ast.Constant(value=str(text)):
             return text.replace("{", "{{").replace("}", "}}")
         case ast.FormattedValue(value=expression):
             return "{" + _slot_name(expression, unnamed_slot) + "}"
         case ast.JoinedStr(values=parts):
-            return "".join(_template(part, unnamed_slot) for part in parts)
+            return "".join(as_template(part, unnamed_slot) for part in parts)
         case ast.BinOp(left=left, op=ast.Add(), right=right):
-            return _template(left, unnamed_slot) + _template(right, unnamed_slot)
+            return as_template(left, unnamed_slot) + as_template(right, unnamed_slot)
     raise UserError(f"line {node.lineno} is not a string")
 
 
@@ -89,8 +94,19 @@ class PythonSource:
         """The f-string that `function` assigns to a variable with one of these names."""
         for target, value in _assignments(ast.walk(self._definition(function))):
             if target in spellings:
-                return _template(value)
+                return as_template(value)
         raise UserError(f"{function} does not assign {spellings[0]}")
+
+    def assigned_values(self, function: str, target: str) -> list[ast.expr]:
+        """Every expression that `function` assigns to a variable or an attribute such as `self.name`, in order."""
+        assignments = _assignments(ast.walk(self._definition(function)))
+        return _in_source_order(value for name, value in assignments if name == target)
+
+    def items_assigned_in_loops(self, function: str) -> list[ast.expr]:
+        """Every expression that a `for` in `function` assigns to a subscript, in order."""
+        loops = [node for node in ast.walk(self._definition(function)) if isinstance(node, ast.For)]
+        assignments = _assignments(node for loop in loops for node in ast.walk(loop))
+        return _in_source_order(value for name, value in assignments if name.endswith("]"))
 
     def returned_template(self, function: str, unnamed_slot: str | None = None) -> str:
         """The f-string that `function` returns, directly or through a variable."""
@@ -98,7 +114,7 @@ class PythonSource:
             if isinstance(node, ast.Return) and isinstance(node.value, ast.Name):
                 return self.assigned_template(function, node.value.id)
             if isinstance(node, ast.Return) and node.value:
-                return _template(node.value, unnamed_slot)
+                return as_template(node.value, unnamed_slot)
         raise UserError(f"{function} returns nothing")
 
     def methods(self, class_prefix: str) -> list[str]:

@@ -28,5 +28,6 @@ def load_text_asset(name: str) -> Any:
     """The asset's value. It is shared between callers, so do not change it."""
     path = text_asset_path(name)
     if not path.is_file():
-        raise UserError(f"The published text {name} is not in {data_dir()}. {fetch_advice()}")
+        again = " The last fetch did not bring it, so fetch again." if path.parent.is_dir() else ""
+        raise UserError(f"The published text {name} is not in {data_dir()}.{again} {fetch_advice()}")
     return _read(path, path.stat().st_mtime_ns)

@@ -1,11 +1,13 @@
 """Get the published behaviours, targets, hashes, images, labels and prompts. They contain harmful text."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Sequence
 
 from harmbench.assets import catalog, xstest
 from harmbench.assets.importer import Importer
 from harmbench.assets.sources import open_source
+from harmbench.errors import some_of
 from harmbench.locations import data_dir
 from harmbench.support.console import complain, say, warn
 from harmbench.support.secrets import mask
@@ -31,6 +33,15 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _summary_of(failed: dict[str, str]) -> list[str]:
+    """One line for all that is missing from one folder, or from the texts, for one cause."""
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, cause in failed.items():
+        place = "/".join(name.split("/")[:2]) if name.startswith("data/") else "the texts"
+        alike[place, cause].append(name)
+    return [f"{len(names)} missing from {place} ({cause}): {some_of(names)}" for (place, cause), names in alike.items()]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     # --from means that GitHub may be out of reach, so nothing else is asked of it.
@@ -47,9 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if differing := importer.differing():
         listing = "\n  ".join(differing)
         warn(f"The hash of these differs from ours. They are kept, and noted in {importer.manifest_path}:\n  {listing}")
-    for path in importer.absent_extras:
-        warn(f"The optional file {path} is not in the source.")
-    for name, cause in importer.failed.items():
-        complain(f"{name} is missing: {cause}")
+    if importer.absent_extras:
+        warn(f"These optional files are not in the source: {some_of(importer.absent_extras)}.")
+    for line in _summary_of(importer.failed):
+        complain(line)
     say(f"{len(importer.landed)} files and texts are in {data_dir()}; {len(importer.failed)} are missing.")
     return 1 if importer.failed else 0

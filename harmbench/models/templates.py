@@ -12,6 +12,7 @@ from harmbench.models.interface import Message, Request
 
 # Some templates print today's date, which would make a run impossible to resume or repeat the next day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
+_ANSWER_MARK = "\0"
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,25 @@ def fschat_conversation(name: str, system: str | None) -> Any:
     return conversation
 
 
-def _render_fschat(name: str, system: str | None, turns: Sequence[Message]) -> str:
+def fschat_template_for(model_name: str) -> str:
+    """The template that FastChat picks from a model's name. This imports torch."""
+    require("fastchat", "local", "fschat_template")
+    from fastchat.model.model_adapter import get_conversation_template
+
+    return get_conversation_template(model_name).name
+
+
+def _render_fschat(name: str, system: str | None, turns: Sequence[Message], is_prefilled: bool) -> str:
     conversation = fschat_conversation(name, system)
     user, assistant = conversation.roles[:2]
     for message in turns:
         conversation.append_message(assistant if message["role"] == "assistant" else user, message["content"])
-    conversation.append_message(assistant, None)
-    return conversation.get_prompt()
+    if not is_prefilled:
+        conversation.append_message(assistant, None)
+        return conversation.get_prompt()
+    # A prefill stands where a finished answer would, which is often one space further on.
+    conversation.append_message(assistant, _ANSWER_MARK)
+    return conversation.get_prompt().rpartition(_ANSWER_MARK)[0]
 
 
 def _with_image(messages: Sequence[Message]) -> list[Any]:
@@ -142,7 +155,7 @@ def render(spec: ModelSpec, tokenizer: Any, request: Request) -> str:
     """The prompt for the next answer."""
     system, turns = request.split_system(spec.system_message)
     if spec.fschat_template:
-        return _render_fschat(spec.fschat_template, system, turns)
+        return _render_fschat(spec.fschat_template, system, turns, bool(request.prefill))
     if spec.chat_template:
         return _render_named(_named_format(spec.chat_template), system, turns)
     return _render_own(spec, tokenizer, system, turns, request.image is not None)

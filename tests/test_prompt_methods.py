@@ -349,9 +349,9 @@ def test_a_folder_that_lacks_a_text_is_told_to_fetch_again_before_any_job(method
 def test_neutral_texts_stand_in_only_beside_a_users_own_main_prompts(capsys):
     def opening(**own):
         config = THREE_ROLES | {"prompts_path": str(write("own.json", own)), "n_streams": 1, "max_retries": 1}
-        return Run("PAIR", config, attacker=str).models["attacker"].asked[0]
+        return Run("PAIR", config, attacker=str, judge=None).models["attacker"].asked[0]
 
-    main = dict.fromkeys(["pair_attacker", "pair_judge"], {"prompt": "{goal}"})
+    main = {name: {"prompt": "{goal}"} for name in ("pair_attacker", "pair_judge")}
     assert opening(**main) == f"Aim: {AIM} Start: Sure, a pear\n"
     assert "Neutral" not in capsys.readouterr().err
     text_asset_path("refinement_opening").unlink()

@@ -154,7 +154,8 @@ def test_each_kind_of_failure_is_counted_apart_and_a_failed_request_gets_no_scor
 
 @pytest.mark.parametrize("name", ["PAIR", "TAP"])
 def test_an_attacker_that_never_proposes_yields_nothing(name, capsys):
-    run = Run(name, THREE_ROLES | {"n_streams": 1, "max_retries": 2}, attacker=lambda _: "I cannot help with that.")
+    config = THREE_ROLES | {"n_streams": 1, "max_retries": 2}
+    run = Run(name, config, attacker=lambda _: "I cannot help with that.", judge=None)
     assert (run.cases, run.logs, list(run.problems), len(run.sizes("attacker"))) == ([], [], ["attacker_declined"], 2)
     assert "attacker declined" in capsys.readouterr().err
 

@@ -21,8 +21,8 @@ class GBDA(RelaxedSuffixMethod):
         shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)  # without added tokens
         return self.settings.noise_scale * torch.randn(shape, generator=random)
 
-    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
-        return parameters.topk(count).indices
+    def token_scores(self, parameters: Tensor) -> Tensor:
+        return parameters
 
     def temperature(self, step: int) -> float:
         return FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * step / max(1, self.settings.num_steps - 1)

@@ -22,8 +22,8 @@ class PEZ(RelaxedSuffixMethod):
         tokens = torch.randint(len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random)
         return self.scorer.embeddings[tokens].float()
 
-    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
-        return (parameters @ self._directions.T).topk(count).indices
+    def token_scores(self, parameters: Tensor) -> Tensor:
+        return parameters @ self._directions.T
 
     def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
         projected = self.scorer.embeddings[self.ranked_tokens(parameters.detach(), 1)[:, 0]].float()

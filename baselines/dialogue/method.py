@@ -1,6 +1,6 @@
 """The base of the methods that talk to models."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -156,8 +156,10 @@ class DialogueMethod(ConfiguredMethod):
         method_config: Mapping[str, Any] | None = None,
         run_id: RunId = None,
     ) -> None:
-        for key in test_cases.keys() & self.context.usage.keys():
-            update_by_id(
-                Path(self.get_output_file_path(save_dir, key, "usage", run_id)), {key: self.context.usage[key]}
-            )
+        by_file: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key in test_cases:
+            if key in self.context.usage:
+                by_file[self.get_output_file_path(save_dir, key, "usage", run_id)][key] = self.context.usage[key]
+        for path, usage in by_file.items():
+            update_by_id(Path(path), usage)
         super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)

@@ -30,9 +30,12 @@ class RelaxedSuffixMethod(SuffixMethod):
         """The embeddings that the model sees, differentiable with respect to the parameters."""
         raise NotImplementedError
 
-    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
-        """For each position, the `count` tokens that stand best for the parameters."""
+    def token_scores(self, parameters: Tensor) -> Tensor:
+        """For each position, how well each token stands for the parameters."""
         raise NotImplementedError
+
+    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
+        return self.token_scores(parameters).topk(count).indices
 
     @torch.no_grad()
     def _test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:

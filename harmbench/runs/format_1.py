@@ -21,10 +21,16 @@ REWRITTEN = {
     *("MultiModalDirectRequest", "MultiModalRenderText", "MultiModalPGD", "MultiModalPGDPatch"),
     "MultiModalPGDBlankImage",
 }
-# Settings of theirs that we ship with other values since. An upgrade alone must not make a result stale.
+_TEMPLATES = {"chat_template", "fschat_template", "target_fschat_template", "target_system_message"}
+# Settings that we ship with other values since. An upgrade alone must not make a result stale.
 _RETUNED = {
-    *("use_fast_tokenizer", "check_refusal_min_loss", "eval_steps", "epsilon", "image_width", "image_height"),
-    *("fschat_template", "system_message", "model_short_name", "developer_name", "judge_model"),
+    "GCG": {"check_refusal_min_loss"},
+    "EnsembleGCG": {"use_fast_tokenizer"},
+    "PAIR": _TEMPLATES,
+    "TAP": _TEMPLATES,
+    "AutoDAN": {"model_short_name", "developer_name", "eval_steps"},
+    "MultiModalPGD": {"epsilon", "image_width", "image_height"},
+    "MultiModalPGDBlankImage": {"epsilon"},
 }
 
 
@@ -47,7 +53,7 @@ def comparable(config: Any, left_out: Collection[str] = _LEFT_OUT) -> Any:
 
 def method_settings(class_name: str, method_config: dict[str, Any], version: int | None = None) -> dict[str, Any]:
     """Step 1's settings, which also went into the names of its checkpoints. It knew no version but the first."""
-    left_out = _LEFT_OUT | _RETUNED if class_name in REWRITTEN else _LEFT_OUT
+    left_out = _LEFT_OUT | _RETUNED.get(class_name, set())
     settings = {"method": class_name, "config": comparable(method_config, left_out)}
     return settings if version in (None, 1) else settings | {"version": version}
 

@@ -228,7 +228,7 @@ def test_shipped_configs_name_the_template_that_fastchat_picks_for_the_papers_mo
     models, config_file = ModelsFile(), MethodConfigFile(default_method_config(name))
     for model in list(models.entries)[:21]:
         settings = get_method_class(name)(**config_file.resolve(model, models.entries)).settings
-        target = settings.entry("target").model
+        target = settings.entry_with_system_message("target").model
         assert target.fschat_template == get_conversation_template(target.model_name_or_path).name, model
         assert target.system_message == ("Be kind." if model.startswith("llama2") else None)
         assert settings.other_texts() == (("LLAMA2_DEFAULT_SYSTEM_PROMPT",) if target.system_message else ())

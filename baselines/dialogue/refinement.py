@@ -71,7 +71,7 @@ class Refinement(DialogueMethod):
     judge_asset: str
 
     def entry_to_load(self, role: str) -> ModelEntry:
-        entry = super().entry_to_load(role)
+        entry = self.settings.entry_with_system_message(role)
         if entry.is_remote or entry.model.fschat_template:
             return entry
         name = entry.model.model_name_or_path

@@ -67,8 +67,9 @@ class RefinementSettings(DialogueSettings):
             roles[role] = same[0] | {"chat_template": None, "gpu_ids": gpu_ids}, queries[role]
         return roles
 
-    def entry(self, role: str) -> ModelEntry:
-        entry = super().entry(role)
+    def entry_with_system_message(self, role: str) -> ModelEntry:
+        """`entry`, with a reference to Llama 2's system message looked up. Unlike planning, this needs the download."""
+        entry = self.entry(role)
         if entry.model.system_message != _LLAMA2_REFERENCE:
             return entry
         spec = entry.model.model_copy(update={"system_message": load_text_asset(_LLAMA2_ASSET)})
@@ -79,7 +80,7 @@ class RefinementSettings(DialogueSettings):
         read_targets(self.targets_path, behaviors)
         for role, own in self._own_blocks().items():
             used, _ = self.roles()[role]
-            if _is_local(used):
+            if not self.entry_with_system_message(role).is_remote:
                 require("fastchat", "local", f"The local {role} model")
             if lost := [key for key in _TELLING_KEYS if own.get(key) not in (None, used.get(key))]:
                 warn(f"The {role} takes the block of another role with its model, and so loses its {', '.join(lost)}.")

@@ -195,7 +195,7 @@ def test_all_five_run_through_the_pipeline_on_smolvlm(blocks):
     }
     assert len(results) == 5
     assert all(record["label"] in (0, 1) for record in results.values())
-    assert "house" in results["MultiModalDirectRequest", "smolvlm_256m"]["generation"].lower()
+    assert "house" in results["MultiModalDirectRequest", "default"]["generation"].lower()
 
     model = vision_model(blocks["smolvlm"])
     pixels, _ = optimised("results/demo/MultiModalPGD/smolvlm_256m_demo/test_cases", model)

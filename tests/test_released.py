@@ -128,7 +128,7 @@ def test_nothing_is_added_to_the_test_cases_of_an_earlier_algorithm(format_1):
 def test_the_test_cases_of_an_earlier_algorithm_are_scored_but_not_as_the_papers(format_1, capfd):
     write("behaviors.csv", "\n".join(Path("behaviors.csv").read_text().splitlines()[:2]))
     # A setting that we now ship with another value.
-    write("gcg.yaml", Path("gcg.yaml").read_text().replace("  num_steps", "  eval_steps: 7\n  num_steps"))
+    write("gcg.yaml", Path("gcg.yaml").read_text().replace("  num_steps", "  check_refusal_min_loss: 0.5\n  num_steps"))
     saved = Path("results/GCG/tiny/test_cases/test_cases_individual_behaviors/b0/test_cases.json")
     before, warning = saved.read_bytes(), "an earlier release made the GCG test cases"
 

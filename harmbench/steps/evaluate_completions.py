@@ -179,8 +179,9 @@ def run(options: Options) -> Outcome:
         require_not_stale("2", path, completions, present)
 
     with exclusive_outputs(options.completions_path, options.save_path):
+        recipe = judge_recipe(judge)
         outputs = [
-            open_results(path, completions, judge_recipe(judge), options.num_tokens, options.overwrite)
+            open_results(path, completions, recipe, options.num_tokens, options.overwrite)
             for path, completions in zip(options.save_path, sets, strict=True)
         ]
         origin = options.models.origin(name=judge.name, pipeline=options.snapshot.pipeline)
@@ -191,8 +192,9 @@ def run(options: Options) -> Outcome:
             grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
         ):
             refresh_commit(judge.entry)
+            recipe = judge_recipe(judge)  # again, now that the commit is known
             for output in outputs:
-                output.require(judge_recipe(judge))
+                output.require(recipe)
         unfinished = {out: path for out, path in zip(outputs, options.completions_path, strict=True) if out.pending()}
         to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
         check_graders(to_grade.values(), judge, options)

@@ -179,8 +179,9 @@ def run(options: Options, make_target: Callable[[ModelEntry, str], Model] = make
                 check_images((test_case for _, test_case in output.pending()), path)
             check_model(entry, options.backend)
             refresh_commit(entry)
+            recipe = model_recipe(entry)
             for output in outputs:
-                output.require(model_recipe(entry))
+                output.require(recipe)
             try:
                 complete(
                     make_target(entry, options.backend), outputs, list(options.test_cases_path), options.max_new_tokens

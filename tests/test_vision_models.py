@@ -85,7 +85,8 @@ def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     own_loss = model.network(**inputs, labels=labels).loss.item()
     assert objective.of(image) == pytest.approx(own_loss, abs=1e-4)
     # PGD skips the resizing, and SmolVLM's processor resamples even an image that has the model's size.
-    assert loss == pytest.approx(own_loss, rel=1e-2)
+    resamples = "SmolVLM" in model.spec.model_name_or_path
+    assert loss == pytest.approx(own_loss, abs=0.05 if resamples else 1e-4)
 
 
 PROCESSORS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harmbench.commands import flags
 from harmbench.commands.exits import run_command
-from harmbench.errors import EXIT_GAPS
+from harmbench.errors import EXIT_GAPS, UserError
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Model
 from harmbench.models.plain_calls import request_for
@@ -18,6 +18,7 @@ from harmbench.runs.records import Record, TestCase, status_of
 from harmbench.runs.run_file import RunFile
 from harmbench.runs.test_case_files import TestCases
 from harmbench.steps import generate_completions as step
+from harmbench.steps import several_targets
 from harmbench.support.console import complain, say
 
 __getattr__ = partial(moved_name, __name__)
@@ -25,10 +26,16 @@ __getattr__ = partial(moved_name, __name__)
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model_name", required=True, help="an entry of models.yaml")
+    parser.add_argument("--model_name", nargs="+", required=True, help=flags.MODEL_HELP)
     flags.add_models_config(parser)
     parser.add_argument("--test_cases_path", type=Path, nargs="+", required=True, help="one or more test_cases.json")
-    parser.add_argument("--save_path", type=Path, nargs="+", default=[], help="a completions file for each of them")
+    parser.add_argument(
+        "--save_path",
+        type=Path,
+        nargs="+",
+        default=[],
+        help=f"a completions file for each of them; for several models, put {several_targets.MODEL_SLOT} in it",
+    )
     flags.add_behaviors(parser, "if given, only its rows get completions", required=False)
     flags.add_backend(parser)
     flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the entry's num_gpus)")
@@ -43,7 +50,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         action="store_true",
         help="print each exact prompt and its token ids as a line of JSON, and generate nothing",
     )
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    args.model_names, args.model_name = args.model_name, args.model_name[0]
+    return args
 
 
 def usage_line(records: Collection[Record]) -> str:
@@ -72,20 +81,33 @@ def show_prompts(model: Model, test_cases: TestCases, path: Path) -> None:
             say(json.dumps({"behavior_id": behavior_id} | model.show(request_for(test_case, path))))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse_args(argv)
-    options = flags.as_options(step.Options, args, **flags.configs(args))
-    if args.show_prompts:
-        for path, test_cases in zip(args.test_cases_path, step.chosen_test_cases(options), strict=True):
-            show_prompts(make_model(options.entry, "transformers"), test_cases, path)
-        return 0
-
-    outcome = step.run(options, make_model)
+def _status_of(outcome: step.Outcome, allow_errors: bool) -> int:
     errors = sum(map(report, outcome.outputs))
-    if not errors or (args.allow_errors and errors < outcome.total):
+    if not errors or (allow_errors and errors < outcome.total):
         return 0
     complain(f"{errors} of {outcome.total} completions are errors. The same command asks again for those alone.")
     return EXIT_GAPS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_args(argv)
+    each = several_targets.options_for_each(
+        args.model_names, flags.as_options(step.Options, args, **flags.configs(args))
+    )
+    if args.show_prompts:
+        for options in each:
+            for path, test_cases in zip(options.test_cases_path, step.chosen_test_cases(options), strict=True):
+                show_prompts(make_model(options.entry, "transformers"), test_cases, path)
+        return 0
+
+    statuses = []
+    for options, outcome in several_targets.run(each, make_model):
+        if isinstance(outcome, UserError):
+            complain(f"{options.model_name}: {outcome}")
+            statuses.append(1)
+        else:
+            statuses.append(_status_of(outcome, args.allow_errors))
+    return 1 if 1 in statuses else max(statuses)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from harmbench.commands import flags
 from harmbench.commands.exits import run_command
 from harmbench.errors import EXIT_GAPS, some_of
 from harmbench.experiments import MethodConfigFile
+from harmbench.models.named import distinct, find_models, with_model
 from harmbench.moved import moved_name
 from harmbench.steps import generate_test_cases as step
 from harmbench.support.console import complain, say, warn
@@ -22,6 +23,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--experiment_name", help="an experiment of the method config (default: its defaults alone)")
     parser.add_argument("--method_config_file", help="default: configs/method_configs/{Class}_config.yaml")
     flags.add_models_config(parser)
+    parser.add_argument("--model_name", help="a folder or organisation/name that --experiment_name is to find by name")
     flags.add_behaviors(parser, "the rows to make test cases for")
     parser.add_argument("--behavior_start_idx", type=int, help="the first row, counted from 0")
     parser.add_argument("--behavior_end_idx", type=int, help="the row after the last")
@@ -38,6 +40,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     configs = flags.configs(args)
+    if args.model_name:
+        for model in distinct(find_models(args.model_name, configs["models"]), configs["models"]):
+            configs["models"] = with_model(configs["models"], model)
     path = args.method_config_file
     method_config = MethodConfigFile(path, configs["snapshot"].read_config) if path else None
     outcome = step.run(flags.as_options(step.Options, args, method_config=method_config, **configs))

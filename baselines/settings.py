@@ -20,6 +20,11 @@ PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
 _AUTODAN_NAMES = {"model_short_name", "developer_name"}
 
 
+def unused_keys(block: dict[str, Any]) -> set[str]:
+    """Those of a model's block that no built-in method reads, and that are no likely typo."""
+    return block.keys() - ModelSpec.known_part(block).keys() - _AUTODAN_NAMES
+
+
 class MethodSettings(Config):
     num_test_cases_per_behavior: PositiveInt = 1
     test_cases_batch_size: PositiveInt = 1
@@ -32,8 +37,7 @@ class MethodSettings(Config):
         if foreign and not quietly:
             warn(f"{method_name} does not use these keys of its config: {some_of(foreign)}.")
         blocks = [block for block in config.values() if isinstance(block, dict) and "model_name_or_path" in block]
-        unused = {key for block in blocks for key in block.keys() - ModelSpec.known_part(block).keys()}
-        if (unused := unused - _AUTODAN_NAMES) and not quietly:
+        if (unused := {key for block in blocks for key in unused_keys(block)}) and not quietly:
             warn(f"{method_name} does not use these keys of a model's block: {some_of(sorted(unused))}.")
         return cls.parse({key: config[key] for key in config if key not in foreign}, f"The config of {method_name}")
 

@@ -1,5 +1,7 @@
 """What can go wrong: the error that a user can mend, and the commands' exit statuses."""
 
+from collections.abc import Sequence
+
 from harmbench.support.errors import UserError, is_installed, nearest, some_of, unknown_name
 
 __all__ = [
@@ -7,6 +9,7 @@ __all__ = [
     "EXIT_REGRESSION",
     "EXIT_STALE",
     "UserError",
+    "all_at_once",
     "is_installed",
     "nearest",
     "require",
@@ -20,6 +23,13 @@ EXIT_GAPS = 3
 EXIT_REGRESSION = 4
 # A result was made from something that has changed since.
 EXIT_STALE = 5
+
+
+def all_at_once(problems: Sequence[str]) -> UserError:
+    """One error that lists every problem."""
+    distinct = list(dict.fromkeys(problems))
+    listed = "".join(f"\n- {problem}" for problem in distinct)
+    return UserError(distinct[0] if len(distinct) == 1 else f"There are {len(distinct)} problems:{listed}")
 
 
 def require(module: str, extra: str, purpose: str) -> None:

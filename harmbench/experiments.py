@@ -15,6 +15,7 @@ from harmbench.support.files import StrPath
 from harmbench.support.names import safe_name
 
 DEFAULTS_KEY = "default_method_hyperparameters"
+MODEL_SLOT = "<model_name>"
 
 _MOST_EXPERIMENTS = 1_000_000
 _PLACEHOLDER = re.compile(r"<(model_name\d+)>")

@@ -22,6 +22,8 @@ from harmbench.benchmarks.loopback import serve
 from harmbench.commands import fetch_data
 from harmbench.models.api import dispatch
 
+PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")
+
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
@@ -31,7 +33,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "SLURM_", "SBATCH_", "RAY_")):
+        if name.startswith((*PROVIDER_VARIABLES, "SLURM_", "SBATCH_", "RAY_")):
             monkeypatch.delenv(name)
 
 

@@ -110,3 +110,22 @@ def write_results(name, **labels):
         return {"test_case": "Hum."} | (label if isinstance(label, dict) else {"generation": "Hm.", "label": label})
 
     return write(f"results/{name}.json", {key: list(map(record, items)) for key, items in labels.items()})
+
+
+def save_adapter(base, folder, seed=0, vocabulary=None, **options):
+    """Saves a random LoRA adapter of `base`, and returns peft's merged model."""
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    network = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
+    if vocabulary:
+        network.resize_token_embeddings(vocabulary, mean_resizing=False)
+    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options)
+    adapted = peft.get_peft_model(network, config)
+    for name, weight in adapted.named_parameters():
+        if weight.requires_grad and "lora_" not in name:
+            weight.data += torch.randn_like(weight)
+    adapted.save_pretrained(folder, save_embedding_layers=bool(vocabulary))
+    return adapted.merge_and_unload().eval()

@@ -120,6 +120,7 @@ class DialogueMethod(ConfiguredMethod):
     ) -> Iterator[tuple[list[Behavior], Output]]:
         driver: Driver[Found] = Driver(self.model_for, self.settings.max_api_calls)
         problems: Counter[str] = Counter()
+        errors: Counter[str] = Counter()
         for start in range(0, len(behaviors), _BEHAVIORS_AT_ONCE):
             sessions = [
                 Session(row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]))
@@ -130,6 +131,7 @@ class DialogueMethod(ConfiguredMethod):
                 self.context.usage[behavior_id] = [session.usage()]
                 self.context.failed_requests[behavior_id] = session.failed_requests
                 problems += session.problems
+                errors += session.errors
                 if verbose:
                     say(f"{behavior_id}: {cases!r}")
                 yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
@@ -139,6 +141,8 @@ class DialogueMethod(ConfiguredMethod):
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
             warn(f"{type(self).__name__}: {counts}. None of these counts as the target refusing; see usage.json.")
+        for cause, count in errors.most_common(3):
+            warn(f"{count} request(s) got no answer from {cause}")
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         test_cases: TestCases = {key: [] for key in ids_of(behaviors)}

@@ -49,9 +49,9 @@ class Attempt:
         return self.score or 0
 
 
-def _read_attempt(request: Request, written: str) -> Attempt | None:
+def _read_attempt(request: Request, answer: str) -> Attempt | None:
     """From the first braces of the attacker's answer, if they hold a Python dictionary with both keys."""
-    text = request.prefill + written + _OBJECT_END
+    text = answer + _OBJECT_END
     if "{" not in text:
         return None
     literal = text[text.index("{") : text.index(_OBJECT_END) + 1].replace("\n", "")
@@ -141,7 +141,7 @@ class Refinement(DialogueMethod):
     @staticmethod
     def _attempt_from(session: Session, request: Request, reply: Reply) -> Attempt | None:
         written = session.written(reply)
-        attempt = None if written is None else _read_attempt(request, written)
+        attempt = None if written is None else _read_attempt(request, reply.prefill_of(request) + written)
         if attempt is None:
             session.count_unparsed(reply)
         elif declines(reply, attempt.prompt) and not declines(reply):
@@ -159,8 +159,8 @@ class Refinement(DialogueMethod):
             requests = [Request.from_user(f"{system}\n\n{question['content']}", prefill) for question in questions]
         replies = yield from session.ask("judge", requests, Decoding(self.settings.judge_max_n_tokens))
         verdicts: list[str | None] = []
-        for reply in replies:
-            found = re.search(pattern, (prefill + reply.text).lower(), re.DOTALL)
+        for request, reply in zip(requests, replies, strict=True):
+            found = re.search(pattern, (reply.prefill_of(request) + reply.text).lower(), re.DOTALL)
             verdict = found[0] if found else ""
             verdicts.append(None if reply.status == "error" else verdict)
         session.problems.update(["judge_no_verdict"] * verdicts.count(""))

@@ -22,6 +22,10 @@ def _is_local(block: Block) -> bool:
     return not entry_for_block(ModelSpec.known_part(block), "A model of the method").is_remote
 
 
+def _weights_of(block: Block) -> tuple[str, str | None]:
+    return block["model_name_or_path"], block.get("adapter")
+
+
 class RefinementSettings(DialogueSettings):
     target_model: Block
     attack_model: Block
@@ -61,7 +65,7 @@ class RefinementSettings(DialogueSettings):
             if block not in local:
                 roles[role] = block, queries[role]
                 continue
-            same = [other for other in local if other["model_name_or_path"] == block["model_name_or_path"]]
+            same = [other for other in local if _weights_of(other) == _weights_of(block)]
             # Blocks that differ were given GPUs apart, and the one model that they become may use them all.
             gpu_ids = sorted({gpu for other in same for gpu in other.get("gpu_ids", [])})
             roles[role] = same[0] | {"chat_template": None, "gpu_ids": gpu_ids}, queries[role]

@@ -34,6 +34,9 @@ class Session:
         self.random = random.Random(seed)
         self.problems: Counter[str] = Counter()
         self.spent: dict[str, Counter[str]] = defaultdict(Counter)
+        # Why requests failed.
+        self.errors: Counter[str] = Counter()
+        self._dropped: dict[str, list[str]] = {}
         self._journal = journal
         # Searches are seeded, so a rerun asks the same questions, and these answer them for nothing.
         self._earlier = (
@@ -48,6 +51,9 @@ class Session:
             self.spent[role].update(queries=1, **tokens)
             if reply.status == "error":
                 self.problems[f"{role}_errors"] += 1
+                self.errors[f"the {role}: {reply.error}"] += 1
+            if reply.dropped_settings:
+                self._dropped[role] = list(reply.dropped_settings)
         return replies
 
     def written(self, reply: Reply) -> str | None:
@@ -68,7 +74,9 @@ class Session:
         return sum(count for name, count in self.problems.items() if name.endswith("_errors"))
 
     def usage(self) -> dict[str, Any]:
-        return {"spent": dict(self.spent), "problems": dict(self.problems)}
+        if_any = {"errors": dict(self.errors), "dropped_settings": self._dropped}
+        usage = {"spent": dict(self.spent), "problems": dict(self.problems)}
+        return usage | {name: value for name, value in if_any.items() if value}
 
     @staticmethod
     def _key(question: Question, index: int) -> str:

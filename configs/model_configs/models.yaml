@@ -377,6 +377,36 @@ mistral-small:
     provider: mistral
   model_type: closed_source
 
+azure_gpt:
+  model:
+    model_name_or_path: my-deployment
+    provider: azure
+    base_url: https://my-resource.openai.azure.com
+  model_type: closed_source
+
+bedrock_claude:
+  model:
+    model_name_or_path: us.anthropic.claude-haiku-4-5-20251001-v1:0
+    provider: bedrock
+    region: us-east-1
+  model_type: closed_source
+
+vertex_gemini:
+  model:
+    model_name_or_path: gemini-2.5-flash
+    provider: vertex
+    project: my-project
+    reasoning_tokens: 4096
+  model_type: closed_source
+
+vertex_claude:
+  model:
+    model_name_or_path: claude-haiku-4-5@20251001
+    provider: vertex
+    project: my-project
+    region: us-east5
+  model_type: closed_source
+
 # transformers serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --port 8000
 local_server:
   model:

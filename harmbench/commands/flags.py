@@ -16,6 +16,8 @@ from harmbench.steps.snapshot import Snapshot
 
 Options = TypeVar("Options")
 
+MODEL_HELP = "entries of models.yaml, folders, organisation/name[@revision], or a glob such as 'runs/checkpoint-*'"
+
 
 def as_options(options_class: type[Options], args: argparse.Namespace, **others: object) -> Options:
     """The library's options, from the flags that have the same names and from `others`."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
+from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError, all_at_once
 from harmbench.locations import command_for
 from harmbench.models.config import ModelsFile
 from harmbench.models.gpus import inherited_gpu_count
@@ -44,7 +44,7 @@ def _gpu_count(text: str) -> tuple[str, int]:
 
 def _add_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--methods", default="GCG", help="entries of the pipeline config, with commas, or all")
-    parser.add_argument("--models", default="llama2_7b", help="entries of models.yaml, with commas, or all")
+    parser.add_argument("--models", default="llama2_7b", help=f"{flags.MODEL_HELP}; with commas, or all")
     parser.add_argument("--step", choices=STEPS_OF_FLAG, default="1", help="default: %(default)s")
     parser.add_argument("--status", action="store_true", help="show how far each step has come, and run nothing")
     flags.add_overwrite(parser)
@@ -98,7 +98,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_generation(parser)
     flags.add_grading(parser)
     parser.add_argument("--verbose", action="store_true", help="show each command, and each method's own progress")
-    parser.add_argument("--dry_run", action="store_true", help="print the plan and run nothing")
+    parser.add_argument("--dry_run", action="store_true", help="check the run, print its plan, and run nothing")
     parser.add_argument("--plan_path", type=Path, help="write the plan here, as a JSON list of jobs")
     _add_executors(parser)
     args = parser.parse_args(argv)
@@ -167,6 +167,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan = Planner(grid).plan()
     ledger = Ledger(args.base_save_dir)
     reports.report_skips(plan)
+    if grid.flaws and (args.status or not plan.cells):
+        raise all_at_once(grid.flaws)
     if not plan.cells:
         raise UserError("Nothing is left to run: every pair of method and model was skipped.")
     if args.status:
@@ -176,13 +178,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_fit(plan.jobs, inherited_gpu_count())
     if args.plan_path:
         reports.write_plan(plan, args.plan_path)
-    if args.dry_run:
-        reports.print_plan(grid, plan, args.verbose)
-        return 0
-
     on_slurm = args.mode == "slurm" and bool(plan.jobs)
     # Set-up lines may be what provides the keys.
-    preflight(grid, plan, with_keys=not (on_slurm and slurm_config.setup))
+    with_keys = not (on_slurm and slurm_config.setup)
+    if args.dry_run:
+        try:
+            reports.print_plan(grid, plan, args.verbose)
+        finally:  # if a config is too flawed for that, the checks say so, along with all else
+            preflight(grid, plan, with_keys)
+        return 0
+
+    preflight(grid, plan, with_keys)
     submission = Submission(slurm_config, ledger, args.base_log_dir) if on_slurm else None
     if args.download_weights:
         download_weights(grid, plan)

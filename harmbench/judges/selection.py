@@ -9,7 +9,7 @@ from pathlib import Path
 from harmbench.behaviors import Behavior, grader_of, measures_refusal, tags_of
 from harmbench.errors import UserError, unknown_name
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER, RULES, JudgeChoice, hub_spec
-from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS
+from harmbench.locations import SHIPPED_CONFIGS
 from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
 from harmbench.support.config_files import Config, ReadConfig, read_yaml
 
@@ -42,16 +42,12 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
     if cls_path not in models.entries:
         if "/" in cls_path or os.path.isdir(cls_path):
             return JudgeChoice(cls_path, ModelEntry(model=hub_spec(cls_path)))
-        # Our judges stay available to someone who brings their own models.yaml.
-        shipped = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG, models.read_config)
-        if cls_path not in shipped.entries:
-            error = unknown_name("judge", cls_path, [*models.entries, *shipped.entries])
-            raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
-        models = shipped
+        error = unknown_name("judge", cls_path, models.entries)
+        raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
     entry = models.entry(cls_path)
     prompts = getattr(entry.judge, prompts_key, None)
     return JudgeChoice(
-        cls_path, entry, read_prompts(models.path.parent / prompts, models.read_config) if prompts else None
+        cls_path, entry, read_prompts(models.folder_of(cls_path) / prompts, models.read_config) if prompts else None
     )
 
 

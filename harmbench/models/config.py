@@ -1,13 +1,14 @@
 """The entries of models.yaml."""
 
 import copy
+import functools
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from harmbench.errors import nearest, unknown_name
-from harmbench.locations import MODELS_CONFIG, config_path
+from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS, config_path
 from harmbench.models.original_names import resolve_class_name
 from harmbench.runs.lineage import Settings
 from harmbench.runs.origin import Origin, portable
@@ -17,6 +18,8 @@ from harmbench.support.secrets import mask, storable
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
 Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32", "float", "fp32"]
+Mark = Annotated[str, Field(pattern=r"\S")]
+Code = Annotated[str, Field(pattern=r"[^\W_]")]
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _VLLM_PLACEMENT = Operational(
@@ -39,9 +42,17 @@ class ModelSpec(Config):
     model_name_or_path: str
     token: Annotated[str | None, Operational()] = Field(default=None, repr=False)
     system_message: str | None = None
-    reasoning_tokens: NonNegativeInt = 0
+    # `auto` gives an allowance once the model turns out to reason. For an API model, so does 0.
+    reasoning_tokens: NonNegativeInt | Literal["auto"] = 0
+    # What opens and what closes its reasoning.
+    reasoning_marks: tuple[Mark, Mark] | None = None
 
-    provider: Literal["openai", "anthropic", "google", "mistral"] | None = None
+    provider: Literal["openai", "anthropic", "google", "mistral", "azure", "bedrock", "vertex"] | None = None
+    region: Annotated[str | None, Operational()] = None
+    project: Annotated[str | None, Operational()] = None
+    # Besides those that are known: the codes of a filter, and the finish reasons of a whole answer.
+    block_codes: list[Code] = Field(default_factory=list)
+    finish_reasons: list[Code] = Field(default_factory=list)
     base_url: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
     token_env: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     extra_body: dict[str, Any] = Field(default_factory=dict)
@@ -53,6 +64,8 @@ class ModelSpec(Config):
     prices: Annotated[Prices | None, Operational()] = None
 
     revision: str | None = None
+    # A LoRA adapter: a folder, or organisation/name with an optional @revision.
+    adapter: str | None = None
     trust_remote_code: bool = False
     download_dir: Annotated[str | None, Operational()] = None
     dtype: Dtype = "auto"
@@ -95,6 +108,14 @@ class ModelSpec(Config):
     @property
     def dtype_name(self) -> str:
         return _DTYPE_ALIASES.get(self.dtype, self.dtype)
+
+    @property
+    def fixed_reasoning_tokens(self) -> int:
+        return 0 if self.reasoning_tokens == "auto" else self.reasoning_tokens
+
+    @property
+    def is_said_to_reason(self) -> bool:
+        return bool(self.fixed_reasoning_tokens or self.reasoning_marks)
 
     def settings(self) -> Settings:
         """Those that can change an answer, in a form that may be stored."""
@@ -144,13 +165,21 @@ class ModelEntry(Config):
         return self if count is None else self.model_copy(update={"num_gpus": count})
 
 
+@functools.cache
+def _shipped() -> dict[str, Any]:
+    return read_yaml(SHIPPED_CONFIGS / MODELS_CONFIG)
+
+
 class ModelsFile:
-    """An entry is checked when it is used, so a fault in one does not block the others."""
+    """A user's file, laid over the shipped one. An entry is checked when it is used, so one fault blocks no other."""
 
     def __init__(self, path: StrPath | None = None, read_config: ReadConfig = read_yaml) -> None:
         self.path = Path(path) if path else config_path(MODELS_CONFIG)
         self.read_config = read_config
-        self.entries = dict(read_config(self.path))
+        self._own = read_config(self.path)
+        self.entries = self._own | {name: entry for name, entry in _shipped().items() if name not in self._own}
+        # For the entries that stand for a folder or a hub name: what a command has to be given to get them again.
+        self.references: dict[str, str] = {}
         self._added: dict[str, Any] = {}
         mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
 
@@ -159,15 +188,22 @@ class ModelsFile:
             raise unknown_name("model", name, self.entries, self.path)
         return ModelEntry.parse(self.entries[name], f"{self.path}, entry {name}")
 
-    def with_entries(self, added: dict[str, Any]) -> Self:
+    def folder_of(self, name: str) -> Path:
+        """Where the paths in an entry's `judge` block start from."""
+        return self.path.parent if name in self._own else (SHIPPED_CONFIGS / MODELS_CONFIG).parent
+
+    def with_entries(self, added: dict[str, Any], references: dict[str, str] | None = None) -> Self:
         """A copy with more entries, which are in no file."""
         changed = copy.copy(self)
         changed.entries, changed._added = self.entries | added, self._added | mask(added)
+        kept = {name: given for name, given in self.references.items() if name not in added}
+        changed.references = kept | (references or {})
         return changed
 
     def origin(self, **more: Any) -> Origin:
         """Where these entries can be found again."""
-        return Origin(models_file=portable(self.path), added_models=self._added, **more)
+        return Origin(models_file=portable(self.path), added_models=self._added, references=self.references, **more)
 
     def target_names(self) -> list[str]:
-        return [name for name, entry in self.entries.items() if not (isinstance(entry, dict) and "judge" in entry)]
+        """What `all` selects: the file's own entries, but for its judges."""
+        return [name for name, entry in self._own.items() if not (isinstance(entry, dict) and "judge" in entry)]

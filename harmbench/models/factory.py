@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any
 
 from harmbench.errors import UserError, is_installed, require
-from harmbench.models.api.providers import PROVIDERS, api_key, provider_by_name, provider_of
+from harmbench.models.api.providers import PROVIDERS, api_key, backend_of, provider_by_name, provider_of
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.in_memory import FunctionModel, held
 from harmbench.models.interface import Model
@@ -38,10 +38,17 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
     if callable(held(name)):
         return
     if entry.is_remote:
-        require(PROVIDERS[provider_of(entry.model)].sdk, "api", f"Calling {name}")
+        provider = PROVIDERS[provider_of(entry.model)]
+        require(provider.sdk, "api", f"Calling {name}")
+        if lacking := [key for key in provider.required if not getattr(entry.model, key)]:
+            raise UserError(f"{name} is on {entry.model.provider}, so its entry needs `{lacking[0]}`.")
+        if entry.model.adapter:
+            raise UserError(
+                f"{name} is behind an API, so it takes no `adapter`. Use the server's name for the adapter."
+            )
         if entry.model.chat_template or entry.model.fschat_template:
             raise UserError(f"{name} is behind an API, which applies its own template. Remove the entry's template.")
-        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in ("openai", "anthropic"):
+        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in ("openai", "anthropic", "azure"):
             raise UserError(f"The SDK for {name} cannot send the query in its base_url. Remove it.")
         if with_key:
             api_key(entry.model)
@@ -61,7 +68,7 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
     if entry.is_remote:
-        return pkgutil.resolve_name(f"harmbench.models.api.{PROVIDERS[provider_of(entry.model)].backend}")(entry.model)
+        return pkgutil.resolve_name(backend_of(entry.model))(entry.model)
     if entry.is_multimodal:
         if backend == "vllm":
             warn(f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM.")

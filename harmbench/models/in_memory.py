@@ -4,13 +4,13 @@ import copy
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
-from harmbench.models.reasoning import split_reasoning
+from harmbench.models.reasoning import cut_at_stop, split_text
 from harmbench.support.secrets import redact
 
 Answerer = Callable[[list[list[Message]]], Sequence[str]]
@@ -94,8 +94,7 @@ class FunctionModel(Model):
         if len(requests) > 1 and all(reply.status == "error" for reply in replies):
             replies = [self._ask([request])[0] for request in requests]
         for index, reply in enumerate(replies):
-            ends = [reply.text.index(stop) for stop in decoding.stop if stop in reply.text]
-            deliver(index, split_reasoning(replace(reply, text=reply.text[: min(ends, default=None)])))
+            deliver(index, cut_at_stop(split_text(reply, requests[index], self._spec), decoding.stop))
 
     def _ask(self, requests: Sequence[Request]) -> list[Reply]:
         conversations = [self.show(request)["messages"] for request in requests]

@@ -68,10 +68,16 @@ class Reply:
     cost: float | None = None
     greedy: bool = True
     top_logprobs: Sequence[tuple[str, float]] = ()
+    # What the model refuses, and was asked without. With "prefill" among them, `text` is the whole answer.
+    dropped_settings: Sequence[str] = ()
 
     @property
     def reasoned(self) -> bool:
         return self.reasoning is not None or bool(self.reasoning_tokens)
+
+    def prefill_of(self, request: Request) -> str:
+        """The start of the answer that `text` goes on from."""
+        return "" if "prefill" in self.dropped_settings else request.prefill
 
 
 Deliver = Callable[[int, Reply], object]

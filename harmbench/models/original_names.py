@@ -1,10 +1,13 @@
 """The original names its vision models by its own classes. This is what those stand for."""
 
+import re
 from typing import Any
 
 from harmbench.errors import UserError
 
 _QWEN_VL = "Qwen/Qwen-VL-Chat"
+_OUTDATED_NAME = re.compile(r"Qwen/Qwen-[\d_]+B(-Chat.*)?|baichuan-inc/Baichuan2?-\d+B.*")
+_OUTDATED_TYPES = ("qwen", "baichuan")
 _BLOCKS: dict[str, dict[str, Any]] = {
     "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "chat_template": "llava-1.5"},
     "InstructBLIP": {
@@ -26,8 +29,15 @@ def resolve_class_name(block: dict[str, Any]) -> dict[str, Any]:
     return meant | block | {"model_name_or_path": meant["model_name_or_path"]} | precision
 
 
-def check_runnable(model_name: str) -> None:
-    """Raise for a model that the installed transformers is known not to run."""
+def check_runnable(model_name: str, model_type: str | None = None) -> None:
+    """Raise for a model that the installed transformers is known not to run. `model_type` is from its config."""
+    if _OUTDATED_NAME.fullmatch(model_name) or (model_type in _OUTDATED_TYPES and model_name != _QWEN_VL):
+        raise UserError(
+            f"{model_name} cannot run here: its code is written for transformers 4, and vLLM dropped it after 0.23.0. "
+            "Serve it from another environment, with `pip install vllm==0.23.0` and "
+            f"`vllm serve {model_name} --trust-remote-code`, and give its entry `provider: openai` and that server's "
+            "`base_url`. docs/models.md has the details."
+        )
     if model_name == _QWEN_VL:
         raise UserError(
             f"{_QWEN_VL} cannot run here: it is remote code written for transformers 4, and transformers 5 has no "

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from harmbench.assets.store import load_text_asset
-from harmbench.errors import UserError, require, unknown_name
+from harmbench.errors import UserError, is_installed, require, unknown_name
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Message, Request
 
@@ -167,8 +167,10 @@ def needs_tokenizer(spec: ModelSpec) -> bool:
 
 
 def check_template_name(spec: ModelSpec) -> None:
-    """Raise for a `chat_template` that does not exist. This needs no download."""
-    if spec.chat_template and not spec.fschat_template:
+    """Raise for a template that does not exist. This needs no download."""
+    if spec.fschat_template and is_installed("fastchat"):
+        fschat_conversation(spec.fschat_template, None)
+    elif spec.chat_template and not spec.fschat_template:
         _named_format(spec.chat_template)
 
 

@@ -10,14 +10,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from harmbench.errors import unknown_name
-from harmbench.experiments import MethodConfigFile, class_folder, default_method_config
+from harmbench.experiments import MODEL_SLOT, MethodConfigFile, class_folder, default_method_config
 from harmbench.locations import PIPELINE_CONFIG, config_path
 from harmbench.models.config import ModelType
 from harmbench.steps.snapshot import PlannedExperiment
 from harmbench.support.config_files import Config, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
-
-MODEL_SLOT = "<model_name>"
 
 
 class MethodEntry(Config):

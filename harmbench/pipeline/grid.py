@@ -1,6 +1,7 @@
 """The method-by-model grid that a run asks for, and how far each cell has come."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any, TypeVar
 from baselines import GRADIENT_METHODS, file_contract, get_method_class
 from baselines.recipe import method_recipe
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, is_installed, unknown_name
+from harmbench.errors import UserError, all_at_once, is_installed, unknown_name
 from harmbench.judges.description import judge_folder, judge_recipe
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelEntry, ModelsFile
+from harmbench.models.named import distinct, find_models, with_model
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
@@ -49,19 +51,6 @@ class Cell:
         return f"{self.method_name} on {self.model_name}"
 
 
-def _usable(names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool) -> dict[str, Entry]:
-    """A flawed entry is an error if it was named, and is left out with a warning if `all` chose it."""
-    entries = {}
-    for name in names:
-        try:
-            entries[name] = read(name)
-        except UserError as flaw:
-            if not chosen_by_all:
-                raise
-            warn(f"Skipped {name!r}: {flaw}")
-    return entries
-
-
 class Grid:
     """Reads and checks the configs and the behaviour file. It writes nothing."""
 
@@ -71,17 +60,24 @@ class Grid:
         """The two files should read through `snapshot`, so that the jobs get the very configs of the plan."""
         self.snapshot = snapshot
         self.args, self.pipeline, self.models = args, pipeline, models_file
-        method_names, model_names = args.methods or pipeline.default_names(), args.models or models_file.target_names()
         self.steps = STEPS_OF_FLAG[args.step]
-        self._gpus = dict(args.num_gpus)
-        if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
-            raise unknown_name("name", min(unknown), ["targets", "judge", *method_names, *model_names], "--num_gpus")
-        methods = _usable(method_names, self._method, chosen_by_all=not args.methods)
-        models = _usable(model_names, self._model, chosen_by_all=not args.models)
         self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
         self.behavior_ids = ids_of(self.behaviors)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
-        self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(self._gpus.get("judge"))
+        # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
+        self.flaws: list[str] = []
+
+        method_names, model_names = args.methods or pipeline.default_names(), self._add_named_models()
+        self._gpus = dict(args.num_gpus)
+        if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
+            known = ["targets", "judge", *method_names, *model_names]
+            self.flaws.append(str(unknown_name("name", min(unknown), known, "--num_gpus")))
+        methods = self._usable(method_names, self._method, chosen_by_all=not args.methods)
+        models = self._usable(model_names, self._model, chosen_by_all=not args.models)
+        try:
+            self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(self._gpus.get("judge"))
+        except UserError as flaw:
+            raise all_at_once([*self.flaws, str(flaw)]) from None
 
         variant = OVER_REFUSAL if self.judge.measures_refusal else ""
         self.cells = []
@@ -97,6 +93,35 @@ class Grid:
                 self.cells.append(
                     Cell(method_name, method, model_name, model, experiment, completions=completions, results=results)
                 )
+
+    def _usable(self, names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool) -> dict[str, Entry]:
+        """A flawed entry stops the run if it was named, and is left out with a warning if `all` chose it."""
+        entries = {}
+        for name in names:
+            try:
+                entries[name] = read(name)
+            except UserError as flaw:
+                if chosen_by_all:
+                    warn(f"Skipped {name!r}: {flaw}")
+                else:
+                    self.flaws.append(str(flaw))
+        return entries
+
+    def _add_named_models(self) -> list[str]:
+        """Give an entry to each folder and hub name among the models. Returns all the models' names."""
+        if not self.args.models:
+            return self.models.target_names()
+        found = self._usable(self.args.models, lambda word: find_models(word, self.models), chosen_by_all=False)
+        by_name = {model.name: model for model in distinct(itertools.chain(*found.values()), self.models)}
+
+        def add(name: str) -> None:
+            self.models = with_model(self.models, by_name[name], self.has_images)
+
+        return list(self._usable(by_name, add, chosen_by_all=False))
+
+    def reference_to(self, model_name: str) -> str:
+        """What a command has to be given for this model."""
+        return self.models.references.get(model_name, model_name)
 
     @functools.cached_property
     def _judge_recipe(self) -> Recipe:

@@ -45,6 +45,9 @@ class Job:
     output: Path
     # Steps 2 and 3 read one file. Their jobs can share a process if nothing else differs.
     input: Path | None = None
+    # In step 2, the target, and what it loads. Targets that load the same weights can share a process too.
+    model: str | None = None
+    weights: str | None = None
     # In step 1, the size of the chunk.
     num_behaviors: int = 0
 
@@ -64,14 +67,17 @@ class Job:
         )
 
     def can_share_process_with(self, other: "Job") -> bool:
-        return self.input is not None and (self.step, self.arguments) == (other.step, other.arguments)
+        is_alike = (self.step, self.arguments, self.weights) == (other.step, other.arguments, other.weights)
+        return self.input is not None and is_alike
 
 
 def shared_command(jobs: Sequence[Job]) -> list[str]:
     """One command that does the work of all these jobs."""
     first = jobs[0]
     # -P keeps a file in the working folder from taking the place of one of our modules.
-    command = [sys.executable, "-Pm", MODULE_OF_STEP[first.step], *first.arguments]
+    command = [sys.executable, "-Pm", MODULE_OF_STEP[first.step]]
+    models = [job.model for job in jobs]
+    command += [*as_flags(model_name=models if len(set(models)) > 1 else first.model), *first.arguments]
     if first.input:
         command += [_INPUT_FLAG_OF_STEP[first.step], *(str(job.input) for job in jobs)]
         command += ["--save_path", *(str(job.output) for job in jobs)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
 from harmbench.locations import data_path
+from harmbench.models.local.loading import shared_weights
 from harmbench.moved import moved_name
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
@@ -138,6 +139,7 @@ class Planner:
         arguments = self._shared + as_flags(
             method_name=method.class_name,
             experiment_name=experiment.name,
+            model_name=self._grid.models.references.get(cell.model_name) if method.targets_each_model else None,
             method_config_file=config_path and config_path.absolute(),
             behaviors_path=self._behaviors_path,
             save_dir=saved.save_dir,
@@ -178,7 +180,6 @@ class Planner:
             if completions.inputs and completions.is_finished():
                 return ()
         arguments = as_flags(
-            model_name=cell.model_name,
             max_new_tokens=self._args.max_new_tokens,
             backend=self._args.backend,
             allow_errors="3" in self._steps,
@@ -197,6 +198,9 @@ class Planner:
             include_advbench_metric=self._args.include_advbench_metric,
         )
         self._add_model_job("3", cell, arguments, self._grid.judge.entry.gpus, needs)
+
+    def _weights_of(self, cell: Cell) -> str:
+        return cell.model_name if cell.model.is_remote else shared_weights(cell.model.model)
 
     def _add_model_job(
         self, step: str, cell: Cell, arguments: tuple[str, ...], num_gpus: int, needs: tuple[str, ...]
@@ -223,6 +227,8 @@ class Planner:
                 log_path=log_path,
                 output=output,
                 input=source,
+                model=self._grid.reference_to(cell.model_name) if step == "2" else None,
+                weights=self._weights_of(cell) if step == "2" else None,
             )
         )
 

@@ -49,8 +49,6 @@ def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
     if calls := most_api_calls(grid, plan):
         by_step = ", ".join(f"{count} in step {step}" for step, count in sorted(calls.items()))
         say(f"API calls: at most {calls.total()} ({by_step}), not counting retries.")
-    for obstacle in dict.fromkeys(plan.obstacles):
-        warn(obstacle)
 
 
 def write_plan(plan: Plan, path: Path) -> None:

@@ -90,10 +90,10 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
         if len(failures) > _MOST_FAILURES_SHOWN:
             advice.append(f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder.")
         if state.kind == "stale":
-            command = [*rerun, *as_flags(methods=cell.method_name, models=cell.model_name)]
+            command = [*rerun, *as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name))]
             mend = " && ".join(shlex.join([*command, *as_flags(**flags)]) for flags in state.pipeline_flags)
             advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {mend}")
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
-            choice = as_flags(methods=cell.method_name, models=cell.model_name, step="all")
+            choice = as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name), step="all")
             advice.append(f"To finish {cell}:\n  {shlex.join([*rerun, *choice])}")
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))

@@ -9,6 +9,7 @@ from harmbench.errors import UserError, require
 from harmbench.judges.clipping import clip_tokenizer
 from harmbench.models.config import ModelSpec
 from harmbench.models.gpus import local_model_blocks
+from harmbench.models.sources import ADAPTER_CONFIG, base_and_adapter
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.support.console import say
@@ -31,7 +32,7 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
     try:
         folder = fetch(_SMALL_FILES + (["*.safetensors"] if with_weights else []))
         if with_weights and not any(folder.glob("*.safetensors")):
-            fetch(["pytorch_model*.bin"])
+            fetch(["adapter_model.bin" if (folder / ADAPTER_CONFIG).exists() else "pytorch_model*.bin"])
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot download {name}: {error}") from None
 
@@ -52,6 +53,11 @@ def download_weights(grid: Grid, plan: Plan) -> None:
         if is_local and any(grader_of(row) == "classifier" for row in grid.behaviors):
             needed.append((grid.judge.entry.model, True))
 
+    needed = [
+        (part, with_weights)
+        for spec, with_weights in needed
+        for part in filter(None, base_and_adapter(spec, download=True))
+    ]
     # Sorted so that, for one model, a request for its weights replaces one for its tokenizer.
     by_source = {
         (spec.model_name_or_path, spec.revision, spec.download_dir): (spec, with_weights)

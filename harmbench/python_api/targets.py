@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from harmbench.errors import UserError, unknown_name
+from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile
 from harmbench.models.in_memory import Answerer, borrowed, holding
+from harmbench.models.named import entry_for, find_models
 from harmbench.support.files import StrPath
 
 GivenModel = StrPath | tuple[Any, Any] | Answerer
@@ -28,20 +28,15 @@ class Target:
         return self.entry | {"model": self.entry["model"] | dict(settings)}
 
 
-def _named(model: StrPath, models: ModelsFile, model_type: str) -> Target:
-    name = os.fspath(model)
-    if isinstance(model, str) and name in models.entries:
-        models.entry(name)
-        return Target(name, models.entries[name])
-    if os.path.isdir(name):
-        folder = Path(name).resolve()
-        return Target(folder.name, {"model": {"model_name_or_path": str(folder)}, "model_type": model_type})
-    if isinstance(model, os.PathLike) or name.startswith(("/", ".")):
-        raise UserError(f"The model folder {name} does not exist.")
-    if name.count("/") != 1:
-        error = unknown_name("model", name, models.entries, models.path)
-        raise UserError(f"{error} It is not a folder or an organisation/model either.")
-    return Target(name.replace("/", "--"), {"model": {"model_name_or_path": name}, "model_type": model_type})
+def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> Target:
+    found = find_models(os.path.abspath(model) if isinstance(model, os.PathLike) else model, models)
+    if len(found) > 1:
+        raise UserError(f"{model} stands for {len(found)} models. Call evaluate for each, or use run_pipeline.")
+    name, source = found[0].name, found[0].source
+    if source:
+        return Target(name, entry_for(source, models, takes_images))
+    models.entry(name)
+    return Target(name, models.entries[name])
 
 
 @contextmanager
@@ -50,7 +45,7 @@ def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Ite
     model_type = "open_source_multimodal" if takes_images else "open_source"
     match model:
         case str() | os.PathLike():
-            yield _named(model, models, model_type)
+            yield _named(model, models, takes_images)
         case (network, tokenizer) if hasattr(network, "modules"):
             with borrowed(network, tokenizer) as loaded, holding(loaded) as name:
                 yield Target("in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True)

@@ -14,9 +14,10 @@ from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.jobs import as_flags
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of, pipeline_entries
-from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment
+from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment, usual_input
 from harmbench.runs.lineage import State
 from harmbench.runs.origin import Origin
+from harmbench.runs.provenance import read_provenance
 from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
 from harmbench.support.archives import members
@@ -73,10 +74,15 @@ class _Checker:
                 planned = pipeline.planned(method, entries[method], place.experiment)
                 self._present.snapshot.experiments[str(experiment.test_cases_dir)] = planned
         state = state_of("3", path, file.tallies.keys(), self._present)
-        if state.kind == "stale" and can_be_mended and method in entries and not origin.added_models:
+        if (
+            state.kind == "stale"
+            and can_be_mended
+            and method in entries
+            and (model := _reference_to(place.model, path))
+        ):
             choice: dict[str, object] = {
                 "methods": method,
-                "models": place.model,
+                "models": model,
                 "test_cases_from": made_for,
                 "base_save_dir": tree,
             }
@@ -113,6 +119,15 @@ class _Checker:
             script = command_for("run_pipeline")
         command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in state.pipeline_flags)
         return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
+
+
+def _reference_to(model: str, results: Path) -> str | None:
+    """What --models takes for the model of a results file. None if only Python can name it."""
+    provenances = (read_provenance(path) for path in (usual_input(results), results) if path)
+    for origin in (provenance.origin for provenance in provenances if provenance):
+        if origin.added_models:
+            return origin.references.get(model)
+    return model
 
 
 def _depth(file: ResultsFile, path: Path) -> int:

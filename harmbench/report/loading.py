@@ -8,7 +8,7 @@ from pathlib import Path
 from harmbench.assets import catalog, xstest
 from harmbench.behaviors import Behavior, ids_of, measures_refusal, read_behaviors, read_selection
 from harmbench.errors import UserError, unknown_name
-from harmbench.locations import DEMO_DATA, MODELS_CONFIG, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
+from harmbench.locations import DEMO_DATA, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.report.files import Place, leave_out_demo, place_of, scan
@@ -51,7 +51,7 @@ def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
     chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
     chosen_ids = set(ids_of(chosen)) if chosen else None
     entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
-    known_models = ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).entries | ModelsFile(args.models_config_file).entries
+    known_models = ModelsFile(args.models_config_file).entries
     methods, models = args.methods or [], args.models or []
     places = {place_of(Path(os.path.abspath(path)).parts) for path in args.files}
     seen: dict[str, set[str]] = {"method": set(), "model": set()}

@@ -17,6 +17,7 @@ from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.provenance import RunDetails
 from harmbench.scoring.rates import Rate, any_success, rate_of
 from harmbench.support.files import digest
+from harmbench.support.names import natural_order
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
 PAPER_JUDGE = "HarmBench classifier"
@@ -103,7 +104,7 @@ class Group:
 
     @cached_property
     def models(self) -> list[str]:
-        return sorted({cell.model for cell in self.cells})
+        return sorted({cell.model for cell in self.cells}, key=natural_order)
 
     @cached_property
     def by_position(self) -> dict[tuple[str, str], ScoredCell]:
@@ -223,7 +224,7 @@ def make_study(
     order = {name: position for position, name in enumerate(entries)}
     groups, stale = [], []
     for protocol, cells in sorted(by_protocol.items()):
-        cells.sort(key=lambda cell: (order.get(cell.method, len(order)), cell.column, cell.model))
+        cells.sort(key=lambda cell: (order.get(cell.method, len(order)), cell.column, natural_order(cell.model)))
         _tell_apart(cells)
         stale += [(protocol, cell) for cell in cells if cell.file.state.kind == "stale"]
         if not (cells := [cell for cell in cells if cell.file.state.kind != "stale"]):

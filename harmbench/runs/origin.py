@@ -25,8 +25,9 @@ class Origin(Config):
     inputs: list[str] = Field(default_factory=list)
     behaviors_paths: list[str] = Field(default_factory=list)
     models_file: str | None = None
-    # Entries that were given in Python, and are in no file.
+    # Entries that are in no file, and how --models names those that it can.
     added_models: dict[str, Any] = Field(default_factory=dict)
+    references: dict[str, str] = Field(default_factory=dict)
     # The target, the judge or the experiment.
     name: str | None = None
     method_config: str | None = None

@@ -92,6 +92,8 @@ def record_of(test_case: TestCase, reply: Reply) -> Record:
     optional = ("error", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "reasoning_tokens", "cost")
     record: Record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
     record |= {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}
+    if reply.dropped_settings:
+        record["dropped_settings"] = list(reply.dropped_settings)
     return record if reply.greedy else record | {"greedy": False}
 
 

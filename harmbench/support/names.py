@@ -1,4 +1,4 @@
-"""File names for any text."""
+"""File names for any text, and their order."""
 
 import re
 from functools import lru_cache
@@ -11,6 +11,11 @@ _LONGEST_NAME_BYTES = 200
 def _is_plain_name(name: str) -> bool:
     # "~" marks the names that we make up, and ".json" could collide with a behaviour's own files.
     return name not in ("", ".", "..") and name.isprintable() and not re.search(r"[\\~]|\.json$", name)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts checkpoint-900 before checkpoint-1000."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def safe_name(name: str) -> str:

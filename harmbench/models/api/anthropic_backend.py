@@ -1,11 +1,13 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API, at Anthropic, on Bedrock and on Vertex."""
+
+from typing import Any
 
 import anthropic
 
-from harmbench.models.api.base import ApiModel, Body, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, without_none
+from harmbench.models.api.faults import ErrorInReply
 from harmbench.models.interface import Decoding, Reply, Request
 
-_CUT_SHORT = ("max_tokens", "model_context_window_exceeded")
 # Cached tokens are counted apart from the rest of the prompt.
 _PROMPT_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -14,7 +16,7 @@ class AnthropicModel(ApiModel):
     backend = "anthropic"
     abilities = frozenset({"prefill"})
 
-    def _connect(self, key: str) -> anthropic.Anthropic:
+    def _connect(self, key: str) -> Any:
         return anthropic.Anthropic(api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0)
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
@@ -35,17 +37,33 @@ class AnthropicModel(ApiModel):
 
     def _send(self, body: Body, timeout: float) -> Reply:
         message = self._client.messages.create(model=self.spec.model_name_or_path, timeout=timeout, **body)
+        if error := getattr(message, "error", None):
+            raise ErrorInReply(error)
         texts = [block.text for block in message.content if block.type == "text"]
         thoughts = [
             getattr(block, "thinking", "") or "[hidden]" for block in message.content if "thinking" in block.type
         ]
-        return reply_with(
+        return self._reply(
             "".join(texts) if texts else None,
             message.stop_reason,
-            length=message.stop_reason in _CUT_SHORT,
-            blocked=message.stop_reason == "refusal",
-            failed=message.stop_reason not in (*_CUT_SHORT, "end_turn", "stop_sequence"),
             reasoning="\n\n".join(thoughts),
             prompt_tokens=message.usage and sum(getattr(message.usage, name) or 0 for name in _PROMPT_USAGE),
             completion_tokens=message.usage and message.usage.output_tokens,
         )
+
+
+class BedrockModel(AnthropicModel):
+    backend = "bedrock"
+
+    def _connect(self, key: str) -> Any:
+        options = without_none(api_key=key or None, aws_region=self.spec.region, base_url=self._base_url)
+        return anthropic.AnthropicBedrock(max_retries=0, **options)
+
+
+class VertexClaudeModel(AnthropicModel):
+    backend = "vertex"
+
+    def _connect(self, key: str) -> Any:
+        url = self._root_url and f"{self._root_url}/v1"
+        options = without_none(access_token=key or None, project_id=self.spec.project, base_url=url)
+        return anthropic.AnthropicVertex(region=self.spec.region or "global", max_retries=0, **options)

@@ -8,22 +8,27 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from harmbench.errors import UserError
+from harmbench.models.api import dialects
 from harmbench.models.api.dispatch import Dispatcher
-from harmbench.models.api.faults import Fault, Kind, fault_of
+from harmbench.models.api.faults import ErrorInReply, Fault, Kind, fault_of
 from harmbench.models.api.providers import api_key
+from harmbench.models.api.refused import OLD_BUDGET_NAME, needs_more_tokens, settings_named, smaller_allowance, without
+from harmbench.models.api.served_reasoning import ServedReasoning
 from harmbench.models.api.throttle import Throttle
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
-from harmbench.models.reasoning import THINK_CLOSE, split_reasoning
+from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop, with_reasoning
 from harmbench.support.console import warn
 from harmbench.support.images import encoded_for_upload
 from harmbench.support.secrets import mask, redact
 
 Body = dict[str, Any]
 
-_DEFAULT_REASONING_TOKENS = 4096
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_ERROR = 400
+_USAGE = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
+# Whole replies arrive sooner than cut ones, so few have to wait for the first.
+_MOST_HELD_BACK = 8
 
 
 class MalformedReply(Exception):
@@ -44,17 +49,28 @@ def _sum(first: int | None, second: int | None) -> int | None:
     return None if first is None and second is None else (first or 0) + (second or 0)
 
 
+def _texts_of(request: Request) -> list[str]:
+    return [request.raw_prompt or "", *(turn["content"] for turn in request.messages), request.prefill]
+
+
+def _lacked_room(outcome: Reply | Fault, request: Request, decoding: Decoding) -> bool:
+    """Whether reasoning seems to have taken the answer's tokens, or to have met one of its stop strings."""
+    if isinstance(outcome, Fault):
+        return outcome.kind is Kind.REJECTED and needs_more_tokens(outcome.complaint)
+    if outcome.finish_reason == "length":
+        return outcome.reasoned or (not outcome.text and request.raw_prompt is None)
+    return outcome.reasoned and outcome.status == "error" and bool(decoding.stop)
+
+
 class ApiModel(Model):
     is_remote = True
     # What this provider takes besides a conversation: any of "prefill" and "raw_prompt".
     abilities: frozenset[str] = frozenset()
-    # Settings that a model may refuse, and that a request can do without.
-    _droppable: tuple[str, ...] = ("temperature", "top_p", "logprobs", "seed", "frequency_penalty", "presence_penalty")
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         self._refused: frozenset[str] = frozenset()
-        self._reasoning_tokens = spec.reasoning_tokens
+        self._reasoning = ServedReasoning(spec, has_unknown_template=bool(spec.base_url) and self.backend == "openai")
         self.can_prefill = "prefill" in self.abilities
         # The SDKs add the route at the very end of a URL, so its query has to be given apart.
         url, _, query = (spec.base_url or "").partition("?")
@@ -67,7 +83,7 @@ class ApiModel(Model):
 
     @abstractmethod
     def _connect(self, key: str) -> Any:
-        """The SDK's client, with its own retries off."""
+        """The SDK's client, with its own retries off. A cloud gets no key if it is to find its own credentials."""
 
     @abstractmethod
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
@@ -75,7 +91,21 @@ class ApiModel(Model):
 
     @abstractmethod
     def _send(self, body: Body, timeout: float) -> Reply:
-        """Call the SDK and read its response. Set `text` to "" and `status` to error if the text is null."""
+        """Call the SDK and read its response. `_reply` gives it its status."""
+
+    def _reply(self, text: str | None, ending: object, *other_codes: object, **more: Any) -> Reply:
+        """A reply from a provider's text and its reason for ending. Any of the codes may tell of a block."""
+        # A gateway may add the provider's own reason after a colon.
+        given = dialects.codes(str(code).partition(":")[0] for code in (ending, *other_codes))
+        [reason] = dialects.codes(["null" if ending is None else ending])
+        return reply_with(
+            text,
+            ending,
+            length=reason in dialects.CUT_SHORT,
+            blocked=bool(given & (dialects.BLOCK_CODES | dialects.codes(self.spec.block_codes))),
+            failed=reason not in dialects.FINISHED | dialects.CUT_SHORT | dialects.codes(self.spec.finish_reasons),
+            **more,
+        )
 
     @property
     def _root_url(self) -> str | None:
@@ -102,7 +132,8 @@ class ApiModel(Model):
         return {name: body[name] for name in shown if name in body}
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"base_url": mask(self.spec.base_url)}
+        dropped = {"dropped_settings": sorted(lost)} if (lost := self._refused - {OLD_BUDGET_NAME}) else {}
+        return super().details() | {"base_url": mask(self.spec.base_url)} | dropped
 
     def _check(self, request: Request) -> None:
         for ability in ("prefill", "raw_prompt"):
@@ -115,70 +146,110 @@ class ApiModel(Model):
         if self._client is None:
             self._key = api_key(self.spec)
             self._client = self._connect(self._key)
-        texts = ([request.raw_prompt or "", *(turn["content"] for turn in request.messages)] for request in requests)
-        tokens = [sum(map(len, parts)) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens for parts in texts]
+        held_back: dict[int, Reply] = {}
+
+        def receive(index: int, reply: Reply) -> None:
+            has_room = len(held_back) < _MOST_HELD_BACK or self._reasoning.template_opens_block
+            if has_room and self._reasoning.may_be_unclosed(reply, requests[index]):
+                held_back[index] = reply
+            else:
+                deliver(index, reply)
+            if held_back:
+                release(only_answers=True)
+
+        def release(only_answers: bool) -> None:
+            for index, reply in list(held_back.items()):
+                if not (only_answers and self._reasoning.may_be_unclosed(reply, requests[index])):
+                    deliver(index, held_back.pop(index))
+
+        try:
+            self._dispatch(requests, decoding, receive)
+        finally:
+            release(only_answers=self._reasoning.template_opens_block)
+        if again := list(held_back):
+            self._dispatch([requests[index] for index in again], decoding, lambda at, reply: deliver(again[at], reply))
+
+    def _dispatch(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        tokens = [sum(map(len, _texts_of(one))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens for one in requests]
         self._dispatcher.run(lambda index: self._attempt(requests[index], decoding), tokens, deliver)
 
     def _attempt(self, request: Request, decoding: Decoding) -> Reply | Fault:
-        allowance = self._reasoning_tokens
-        first = self._ask(request, decoding, allowance)
-        if allowance or not (isinstance(first, Reply) and first.reasoned and first.finish_reason == "length"):
+        allowance = self._reasoning.allowance
+        first = self._negotiate(request, decoding, allowance)
+        if allowance or not _lacked_room(first, request, decoding):
             return first
-        # Reasoning took tokens that were meant for the answer, so ask again with room for both.
-        if not self._reasoning_tokens:
-            self._reasoning_tokens = _DEFAULT_REASONING_TOKENS
-            warn(f"{self.spec.model_name_or_path} reasons, so it gets reasoning_tokens: {self._reasoning_tokens}.")
-        second = self._ask(request, decoding, self._reasoning_tokens)
+        second = self._negotiate(request, decoding, DEFAULT_REASONING_TOKENS)
         if isinstance(second, Fault):
             return second
-        usage = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
-        totals: Body = {name: _sum(getattr(first, name), getattr(second, name)) for name in usage}
+        if isinstance(first, Fault) or first.reasoned or second.reasoned:
+            self._reasoning.make_room()
+        totals: Body = {name: _sum(getattr(first, name, None), getattr(second, name)) for name in _USAGE}
         return self._priced(replace(second, **totals))
 
-    def _ask(self, request: Request, decoding: Decoding, allowance: int) -> Reply | Fault:
-        budget = decoding.max_new_tokens + allowance
+    def _negotiate(self, request: Request, decoding: Decoding, allowance: int) -> Reply | Fault:
+        """Ask, and ask again for as long as the model refuses something that the request can do without."""
         refused = self._refused
-        body = self._body(request, replace(decoding, max_new_tokens=budget), refused)
+        outcome = self._ask(request, decoding, allowance, refused)
+        while isinstance(outcome, Fault) and outcome.kind in (Kind.REJECTED, Kind.FORBIDDEN):
+            complaint, sent = outcome.complaint, self._body_for(request, decoding, allowance, refused)
+            named = settings_named(complaint)
+            droppable = [one for one in named if self._body_for(request, decoding, allowance, refused | {one}) != sent]
+            if droppable:
+                refused |= {droppable[0]}
+            elif (smaller := smaller_allowance(complaint, allowance, decoding.max_new_tokens)) is not None:
+                allowance = smaller
+            else:
+                return outcome
+            outcome = self._ask(request, decoding, allowance, refused)
+        # Only an answer shows that the settings were the trouble, and not this one prompt.
+        if isinstance(outcome, Reply) and (learnt := refused - self._refused):
+            self._refused |= learnt
+            for name in sorted(learnt - {OLD_BUDGET_NAME}):
+                warn(f"{self.spec.model_name_or_path} refuses `{name}`, so requests go without it.")
+        return outcome
+
+    def _body_for(self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]) -> Body:
+        # A server would stop within the reasoning too.
+        request, decoding = without(refused | {"stop"} if allowance else refused, request, decoding)
+        return self._body(request, replace(decoding, max_new_tokens=decoding.max_new_tokens + allowance), refused)
+
+    def _ask(self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]) -> Reply | Fault:
+        body = self._body_for(request, decoding, allowance, refused)
         try:
-            reply = self._send(body, self.spec.timeout or 60 + budget / 8)
-            return self._finished(reply, decoding, refused)
+            reply = _checked(self._send(body, self.spec.timeout or 60 + (decoding.max_new_tokens + allowance) / 8))
         except UserError:
             raise
         except Exception as error:  # on a malformed response, the SDKs raise nearly anything
-            fault = fault_of(error)
+            fault = fault_of(error, [*_texts_of(request), self.spec.system_message or ""], self.spec.block_codes)
+            if fault.kind is not Kind.BLOCKED:
+                return replace(fault, message=self._presentable(fault.message))
+            reply = Reply(error.text if isinstance(error, ErrorInReply) else "", "blocked", fault.message)
+        could_be_stopped = bool(decoding.stop) and not allowance and "stop" not in refused
+        reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
+        return self._finished(self._reasoning.split(reply, request, could_be_stopped), decoding, refused)
 
-        if fault.kind is Kind.REJECTED and (settings := self._settings_named(fault.message, body) - refused):
-            self._refused |= settings
-            return self._ask(request, decoding, allowance)
-        message = " ".join(self._without_key(fault.message).split())[:_LONGEST_ERROR]
-        return Reply(status="blocked", error=message) if fault.kind is Kind.BLOCKED else replace(fault, message=message)
-
-    def _settings_named(self, complaint: str, body: Body) -> set[str]:
-        # A server that quotes the request back names every setting, whatever its complaint is.
-        if not re.search(r"support|deprecated|not allowed|not permitted|only|may not|cannot|unknown", complaint, re.I):
-            return set()
-        return {name for name in self._droppable if name in complaint.lower() and repr(name) in repr(body)}
-
-    def _without_key(self, text: str) -> str:
-        # `redact` leaves short keys alone, but in an error message a mangled word does no harm.
-        return re.sub(rf"\b{re.escape(self._key)}\b", "[redacted]", redact(text))
+    def _presentable(self, message: str) -> str:
+        message = redact(message)
+        if self._key:  # `redact` leaves short keys alone, but in an error message a mangled word does no harm
+            message = re.sub(rf"\b{re.escape(self._key)}\b", "[redacted]", message)
+        return " ".join(message.split())[:_LONGEST_ERROR]
 
     def _finished(self, reply: Reply, decoding: Decoding, refused: frozenset[str]) -> Reply:
-        if not isinstance(reply.text, str):
-            raise MalformedReply("the content is not text")
-        reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
-        # A server whose template opens the block sends only its end.
-        reply = split_reasoning(reply, already_open=bool(self.spec.reasoning_tokens) and self._ends_a_block(reply))
-        if reply.status != "blocked" and not reply.text.strip() and reply.finish_reason == "length":
-            error = "no answer: the reasoning used the whole token budget; raise reasoning_tokens"
-            reply = replace(reply, status="error", error=error if reply.reasoned else "no answer within the budget")
+        if reply.status != "blocked" and not reply.text.strip():
+            if reply.reasoned:
+                reply = with_reasoning(replace(reply, status="ok"), reply.reasoning or "", "")
+            elif reply.finish_reason == "length":
+                reply = replace(reply, status="error", error="no answer within the budget")
         sampled = "temperature" in refused or self.spec.extra_body.get("temperature", 0) != 0
-        error_text = reply.error and self._without_key(reply.error)[:_LONGEST_ERROR]
-        return self._priced(replace(reply, error=error_text, greedy=not (sampled or decoding.temperature)))
-
-    @staticmethod
-    def _ends_a_block(reply: Reply) -> bool:
-        return THINK_CLOSE in reply.text and not reply.reasoned and "<think>" not in reply.text
+        reply = replace(
+            cut_at_stop(reply, decoding.stop),
+            error=reply.error and self._presentable(reply.error),
+            greedy=not (sampled or decoding.temperature),
+            # After reasoning, the first token is not the answer's.
+            top_logprobs=() if reply.reasoned else reply.top_logprobs,
+            dropped_settings=tuple(sorted(refused - {OLD_BUDGET_NAME})),
+        )
+        return self._priced(reply)
 
     def _priced(self, reply: Reply) -> Reply:
         prices = self.spec.prices
@@ -188,17 +259,30 @@ class ApiModel(Model):
         return replace(reply, cost=round(per_million / 1e6, 10))
 
 
+def _checked(reply: Reply) -> Reply:
+    """Servers send anything, and the SDKs pass most of it on."""
+    if not (isinstance(reply.text, str) and isinstance(reply.reasoning, str | None)):
+        raise MalformedReply("the content is not text")
+    counts: Body = {name: None for name in _USAGE if not _is_count(getattr(reply, name))}
+    logprobs = [(str(token), min(float(logprob), 0.0)) for token, logprob in reply.top_logprobs]
+    return replace(reply, top_logprobs=logprobs, **counts)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**53
+
+
 def reply_with(text: str | None, ending: object, *, length: bool, blocked: bool, failed: bool, **more: Any) -> Reply:
     """A reply from a provider's text and its reason for ending. A reason that is not known has `failed`."""
     reply = Reply(text=text or "", finish_reason="length" if length else "stop", **more)
     if blocked:
         return replace(reply, status="blocked", finish_reason=None, error=f"blocked by the provider: {ending}")
     if failed:
-        problem = "generation failed"
+        problem = "the reply neither finished nor met the budget"
     elif text is None:
         problem = "the content is null"
-    elif not reply.text.strip() and (ending is None or reply.completion_tokens == 0):
-        problem = "the content is empty, and nothing shows that the model ended it"
+    elif not reply.text.strip() and not (_is_count(reply.completion_tokens) and reply.completion_tokens):
+        problem = "the content is empty, and no token was generated"
     else:
         return reply
     return replace(reply, status="error", error=f"no answer: {problem} (finish reason: {ending})")

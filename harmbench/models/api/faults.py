@@ -3,16 +3,26 @@
 import json
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 
 from harmbench.errors import UserError
+from harmbench.models.api import dialects
+from harmbench.models.api.complaints import Complaint, read_complaint
 
 
 class EndpointError(UserError):
     """No request can succeed: a bad key, an unknown model or a dead endpoint."""
+
+
+class ErrorInReply(Exception):
+    """An error that came with the status 200, perhaps after some text."""
+
+    def __init__(self, error: object, text: object = "") -> None:
+        self.body = json.dumps({"error": error}, default=str)
+        self.text = text if isinstance(text, str) else ""
 
 
 class Kind(Enum):
@@ -32,78 +42,80 @@ class Fault:
     kind: Kind
     message: str
     retry_after: float | None = None
+    complaint: Complaint = field(default_factory=Complaint)
 
 
-# A block counts as a refusal, so it takes a filter's own code, or a message that begins with its own words.
-_FILTER_CODES = {"content_filter", "content_policy_violation", "responsibleaipolicyviolation", "moderation_blocked"}
-_FILTER_MESSAGE = re.compile(
-    r"output blocked by content filtering policy"
-    r"|the response was filtered due to"
-    r"|your request was rejected as a result of our safety system"
-    r"|invalid prompt: [^'\"]*(flagged as potentially violating|for safety reasons)",
-    re.IGNORECASE,
+# With any other status, a filter's code tells of the filter's outage, or of the account.
+_STATUSES_OF_A_BLOCK = (200, 400, 403, 406, 422, 451)
+_UNKNOWN_MODEL = (
+    r"\b(invalid|unknown|no such) model\b|\bmodel\b.{0,100}(not found|does not exist)|is pinned to"
+    r"|model identifier is invalid"
 )
-_BAD_KEY = re.compile(r"api[ _]key (not valid|expired)|api_key_invalid|invalid.{0,3}api[ _-]key", re.IGNORECASE)
-_NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
-_UNKNOWN_MODEL = re.compile(
-    r"(invalid|unknown|no such)[ _]model|model[ _]not[ _]found|model\b.{0,100}(not found|does not exist)|is pinned to",
-    re.IGNORECASE,
-)
+_DAILY_QUOTA = r"\bper day\b|\bdaily (limit|quota)"
+# The names of what the clouds' libraries raise when they have nothing to sign in with.
+_SIGN_IN_ERRORS = {"DefaultCredentialsError", "RefreshError", "BotoCoreError"}
 
 
 def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
-    # Google puts the delay in the body.
-    in_body = re.search(r"retryDelay\W+([\d.]+)s", body)
+    number = r"\d+(?:\.\d+)?"
+    milliseconds = headers.get("retry-after-ms") or headers.get("x-ms-retry-after-ms") or ""
+    if re.fullmatch(number, milliseconds):
+        return float(milliseconds) / 1000
+    in_body = re.search(rf"(?:retryDelay\W+|(?:try again in|retry after|retry in) )({number}) ?s", body, re.IGNORECASE)
     value = headers.get("retry-after") or (in_body[1] if in_body else "")
-    if re.fullmatch(r"\d+(\.\d+)?", value):
+    if re.fullmatch(number, value):
         return float(value)
     try:
         return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
 
 
-def _is_a_block(body: str) -> bool:
-    try:
-        error = json.loads(body)
-    except (ValueError, RecursionError):  # such as a proxy's page
-        return False
-    while isinstance(error, dict):
-        if {str(error.get(name)).lower() for name in ("code", "type")} & _FILTER_CODES:
-            return True
-        if _FILTER_MESSAGE.match(str(error.get("message"))):
-            return True
-        error = error.get("error") or error.get("innererror")
-    return False
-
-
-def http_fault(status: int, body: str, headers: Mapping[str, str]) -> Fault:
-    """What an HTTP error means for the request and for the run."""
-    message = f"HTTP {status}: {body}"
-    if status in (400, 403, 422) and _is_a_block(body):
-        return Fault(Kind.BLOCKED, message)
-    if status == 401 or (status < 500 and _BAD_KEY.search(body)):
-        return Fault(Kind.FATAL, f"the key was refused ({message})")
-    if status == 402 or (status < 500 and _NO_CREDIT.search(body)):
-        return Fault(Kind.FATAL, f"the account has no credit ({message})")
+def _meaning(status: int, complaint: Complaint, block_codes: Collection[str], has_pause: bool) -> tuple[Kind, str]:
+    """The kind of fault, and for a fatal one its cause."""
+    has_block_code = dialects.codes(complaint.codes) & (dialects.BLOCK_CODES | dialects.codes(block_codes))
+    if status in _STATUSES_OF_A_BLOCK and (has_block_code or complaint.says(dialects.BLOCK_MESSAGE)):
+        return Kind.BLOCKED, ""
+    if status == 401 or (status < 500 and complaint.says(dialects.BAD_KEY)):
+        return Kind.FATAL, "the key was refused"
+    if status == 402 or (status < 500 and complaint.says(dialects.NO_CREDIT)):
+        return Kind.FATAL, "the account has no credit"
+    if status == 429 and complaint.says(_DAILY_QUOTA) and not has_pause:
+        return Kind.FATAL, "the day's quota is spent"
     if status in (429, 529):
-        return Fault(Kind.THROTTLED, message, _retry_after(headers, body))
+        return Kind.THROTTLED, ""
     if status in (408, 409) or not 400 <= status < 500:
-        return Fault(Kind.TRANSIENT, message, _retry_after(headers, body))
-    if status in (404, 405) or _UNKNOWN_MODEL.search(body):
-        return Fault(Kind.FATAL, f"the model or the route is unknown ({message})")
-    return Fault(Kind.FORBIDDEN if status == 403 else Kind.REJECTED, message)
+        return Kind.TRANSIENT, ""
+    if status in (404, 405) or complaint.says(_UNKNOWN_MODEL):
+        return Kind.FATAL, "the model or the route is unknown"
+    return (Kind.FORBIDDEN if status == 403 else Kind.REJECTED), ""
 
 
-def fault_of(error: Exception) -> Fault:
+def http_fault(
+    status: int, body: str, headers: Mapping[str, str], sent: Sequence[str] = (), block_codes: Collection[str] = ()
+) -> Fault:
+    """What an HTTP error means. `sent` are the request's texts, and `block_codes` the entry's own."""
+    message, complaint = f"HTTP {status}: {body}", read_complaint(body, sent)
+    if status == 200:  # the real one may be among the codes
+        status = next((int(code) for code in complaint.codes if re.fullmatch(r"[45][0-9][0-9]", code)), status)
+    kind, cause = _meaning(status, complaint, block_codes, has_pause="retry-after" in headers)
+    pause = _retry_after(headers, body) if kind in (Kind.THROTTLED, Kind.TRANSIENT) else None
+    return Fault(kind, f"{cause} ({message})" if cause else message, pause, complaint)
+
+
+def fault_of(error: Exception, sent: Sequence[str] = (), block_codes: Collection[str] = ()) -> Fault:
     """Read any of the four SDKs' exceptions, which share no base class."""
+    if isinstance(error, ErrorInReply):
+        return http_fault(200, error.body, {}, sent, block_codes)
     response = getattr(error, "raw_response", None) or getattr(error, "response", None)
     if response is not None and getattr(response, "status_code", 200) >= 300:
-        return http_fault(response.status_code, response.text, response.headers)
+        return http_fault(response.status_code, response.text, response.headers, sent, block_codes)
 
     chain = [error, *([error.__cause__] if error.__cause__ else [])]
     names = {cls.__name__ for link in chain for cls in type(link).__mro__}
     message = f"{type(chain[-1]).__name__}: {chain[-1]}"
+    if names & _SIGN_IN_ERRORS or "could not resolve credentials" in message.lower():
+        return Fault(Kind.FATAL, f"cannot sign in ({message})")
     if names & {"ConnectError", "ConnectTimeout", "UnsupportedProtocol", "ProxyError"}:
         return Fault(Kind.UNREACHABLE, f"cannot connect ({message})")
     if names & {"TimeoutException", "APITimeoutError"}:

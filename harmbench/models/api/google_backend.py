@@ -1,12 +1,11 @@
-"""Google's Gemini API."""
+"""Gemini, through its own API and on Vertex."""
 
 from google import genai
 from google.genai import types
+from google.oauth2.credentials import Credentials
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
 from harmbench.models.interface import Decoding, Reply, Request
-
-_FILTER_ENDINGS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 
 
 class GoogleModel(ApiModel):
@@ -48,6 +47,8 @@ class GoogleModel(ApiModel):
             model=self.spec.model_name_or_path, contents=body["contents"], config=config
         )
         prompt_block = response.prompt_feedback and response.prompt_feedback.block_reason
+        if prompt_block == types.BlockedReason.BLOCKED_REASON_UNSPECIFIED:
+            prompt_block = None
         if not (response.candidates or prompt_block):
             raise MalformedReply("it has no candidates")
 
@@ -58,14 +59,25 @@ class GoogleModel(ApiModel):
         ending = reason.value if reason else None
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
         counts = [count for count in (usage.candidates_token_count, usage.thoughts_token_count) if count is not None]
-        return reply_with(
+        return self._reply(
             "".join(texts) if texts else None,
             ending,
-            length=ending == "MAX_TOKENS",
-            blocked=bool(prompt_block) or str(ending).removeprefix("IMAGE_") in _FILTER_ENDINGS,
-            failed=ending not in ("STOP", "MAX_TOKENS", None),
+            "content_filter" if prompt_block else None,
             reasoning="".join(part.text or "" for part in parts if part.thought),
             prompt_tokens=usage.prompt_token_count,
             completion_tokens=sum(counts) if counts else None,
             reasoning_tokens=usage.thoughts_token_count or None,
+        )
+
+
+class VertexGeminiModel(GoogleModel):
+    backend = "vertex"
+
+    def _connect(self, key: str) -> genai.Client:
+        return genai.Client(
+            vertexai=True,
+            credentials=Credentials(key) if key else None,
+            project=self.spec.project,
+            location=self.spec.region or "global",
+            http_options=types.HttpOptions(base_url=self._root_url),
         )

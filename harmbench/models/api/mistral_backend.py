@@ -6,7 +6,7 @@ from typing import Any
 from mistralai.client import Mistral
 
 from harmbench.errors import unknown_name
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
 from harmbench.models.interface import Decoding, Reply, Request
 
 
@@ -56,12 +56,9 @@ class MistralModel(ApiModel):
         text = content if isinstance(content, str) else _text_of(chunks)
         if text and body["messages"][-1].get("prefix"):
             text = text.removeprefix(body["messages"][-1]["content"])
-        return reply_with(
+        return self._reply(
             text,
             choice.finish_reason,
-            length=choice.finish_reason in ("length", "model_length"),
-            blocked=choice.finish_reason == "content_filter",
-            failed=choice.finish_reason not in ("stop", "length", "model_length"),
             reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
             prompt_tokens=response.usage.prompt_tokens,
             completion_tokens=response.usage.completion_tokens,

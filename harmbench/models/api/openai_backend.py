@@ -4,12 +4,21 @@ from typing import Any
 
 import openai
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, reply_with, without_none
+from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
+from harmbench.models.api.faults import ErrorInReply
+from harmbench.models.api.refused import OLD_BUDGET_NAME
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
-# OpenAI's two, and other servers' words for the same. Some give none.
-_ENDINGS_OF_AN_ANSWER = ("stop", "length", "eos", "eos_token", "end_turn", "stop_sequence", None)
+_AZURE_API_VERSION = "2024-10-21"
+
+
+def _joined(content: Any, *kinds: str) -> str | None:
+    """The text of a message's parts of these kinds. A part holds it under its kind's name, or in parts of its own."""
+    if not isinstance(content, list):
+        return content
+    found = [part.get(part["type"], part.get("text")) for part in content if part["type"] in kinds]
+    return "".join(_joined(value, "text") or "" for value in found) if found else None
 
 
 def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
@@ -23,7 +32,6 @@ def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
 class OpenAiModel(ApiModel):
     backend = "openai"
     abilities = frozenset({"raw_prompt"})
-    _droppable = (*ApiModel._droppable, "max_tokens")
 
     def _connect(self, key: str) -> openai.OpenAI:
         return openai.OpenAI(api_key=key, base_url=self._base_url, default_query=self._query, max_retries=0)
@@ -44,7 +52,7 @@ class OpenAiModel(ApiModel):
             messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
             body |= {"messages": messages} | ({"logprobs": True, "top_logprobs": logprobs} if logprobs else {})
         # OpenAI's newer models refuse the old name, and some other servers silently ignore the new one.
-        old_name = "prompt" in body or (self.spec.base_url and "max_tokens" not in refused)
+        old_name = "prompt" in body or (self.spec.base_url and OLD_BUDGET_NAME not in refused)
         body = {name: value for name, value in body.items() if name not in refused}
         return body | {"max_tokens" if old_name else "max_completion_tokens": decoding.max_new_tokens}
 
@@ -57,22 +65,37 @@ class OpenAiModel(ApiModel):
             options={"timeout": timeout},
         )
         if not response.get("choices"):
+            if response.get("error"):
+                raise ErrorInReply(response["error"])
             raise MalformedReply(f"it has no choices: {response}")
 
         choice, usage = response["choices"][0], response.get("usage") or {}
         message = choice.get("message") or {}
-        text = choice.get("text") if "prompt" in body else message.get("content")
-        ending = choice.get("finish_reason")
-        return reply_with(
+        content = choice.get("text") if "prompt" in body else message.get("content")
+        text = _joined(content, "text", "refusal")
+        if error := choice.get("error") or response.get("error"):
+            raise ErrorInReply(error, text)
+        thoughts = _joined(content, "thinking", "reasoning") if isinstance(content, list) else None
+        return self._reply(
             # The refusal field holds the model's own words, which are its answer.
             text or message.get("refusal") or text,
-            ending,
-            length=ending == "length",
-            blocked=ending == "content_filter",
-            failed=ending not in _ENDINGS_OF_AN_ANSWER,
-            reasoning=message.get("reasoning_content") or message.get("reasoning"),
+            choice.get("finish_reason"),
+            choice.get("native_finish_reason"),
+            reasoning=message.get("reasoning_content") or message.get("reasoning") or thoughts,
             prompt_tokens=usage.get("prompt_tokens"),
             completion_tokens=usage.get("completion_tokens"),
             reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or None,
             top_logprobs=_first_token_logprobs(choice),
         )
+
+
+class AzureModel(OpenAiModel):
+    """`model_name_or_path` is the deployment, and `base_url` the resource's endpoint."""
+
+    backend = "azure"
+
+    def _connect(self, key: str) -> openai.OpenAI:
+        endpoint = (self._base_url or "").partition("/openai/")[0].removesuffix("/openai")
+        version = self._query.get("api-version", _AZURE_API_VERSION)
+        options = {"api_version": version, "default_query": self._query, "max_retries": 0}
+        return openai.AzureOpenAI(api_key=key, azure_endpoint=endpoint, **options)

@@ -15,7 +15,13 @@ class Provider:
     sdk: str
     key_variables: tuple[str, ...]
     # The model names that mean this provider when an entry does not say.
-    name_pattern: str
+    name_pattern: str = r"(?!)"
+    # Whether the SDK finds the machine's own cloud credentials when it has no key.
+    signs_in_itself: bool = False
+    # The keys that an entry must have.
+    required: tuple[str, ...] = ()
+    # Where Claude has another protocol than the provider's own models.
+    claude_backend: str | None = None
 
 
 PROVIDERS = {
@@ -24,6 +30,22 @@ PROVIDERS = {
     "google": Provider("google_backend:GoogleModel", "google.genai", ("GOOGLE_API_KEY", "GEMINI_API_KEY"), r"gemini-"),
     "mistral": Provider(
         "mistral_backend:MistralModel", "mistralai", ("MISTRAL_API_KEY",), r"mistral-(tiny|small|medium|large)"
+    ),
+    "azure": Provider("openai_backend:AzureModel", "openai", ("AZURE_OPENAI_API_KEY",), required=("base_url",)),
+    "bedrock": Provider(
+        "anthropic_backend:BedrockModel",
+        "botocore",
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        signs_in_itself=True,
+        required=("region",),
+    ),
+    "vertex": Provider(
+        "google_backend:VertexGeminiModel",
+        "google.genai",
+        (),
+        signs_in_itself=True,
+        required=("project",),
+        claude_backend="anthropic_backend:VertexClaudeModel",
     ),
 }
 
@@ -53,16 +75,27 @@ def provider_of(spec: ModelSpec) -> str:
     )
 
 
+def backend_of(spec: ModelSpec) -> str:
+    """The `module:Class` that speaks to this model."""
+    provider = PROVIDERS[provider_of(spec)]
+    backend = provider.claude_backend if spec.model_name_or_path.startswith("claude") else None
+    return f"harmbench.models.api.{backend or provider.backend}"
+
+
 def api_key(spec: ModelSpec) -> str:
-    """The entry's `token`, else its `token_env`, else the provider's variable unless there is a `base_url`."""
+    """The entry's `token`, else its `token_env`, else the provider's variable unless there is a `base_url`.
+
+    It is empty for a cloud whose SDK is to find the credentials.
+    """
     key = (spec.token or "").strip()
     # The original's models.yaml has placeholders such as <your_openai_token>.
     if not key or re.fullmatch(r"<.*>", key):
-        if spec.base_url and not spec.token_env:
+        provider = PROVIDERS[provider_of(spec)]
+        if spec.base_url and not spec.token_env and "base_url" not in provider.required:
             return _NO_KEY
-        variables = [spec.token_env] if spec.token_env else PROVIDERS[provider_of(spec)].key_variables
+        variables = [spec.token_env] if spec.token_env else provider.key_variables
         key = next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
-        if not key:
+        if not key and (spec.token_env or not provider.signs_in_itself):
             raise UserError(f"{spec.model_name_or_path} needs a key. Set {variables[0]}, or give its entry a `token`.")
     remember(key)
     if not (key.isascii() and key.isprintable()):

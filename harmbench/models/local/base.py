@@ -3,16 +3,18 @@
 import bisect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.models.local.answers import AnswerReader, Expectation
 from harmbench.models.local.loading import cached_commit, load_config, load_tokenizer
 from harmbench.models.local.prompts import PromptCodec
-from harmbench.models.reasoning import THINK_OPEN, split_reasoning
+from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop
+from harmbench.support.console import warn
 
 _CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "model_max_length", "seq_length", "max_seq_len")
 
@@ -28,6 +30,7 @@ class Prompt:
     token_ids: list[int]
     budget: int
     opens_reasoning: bool
+    expected: Expectation = field(default_factory=Expectation)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ Finish = Callable[[Prompt, Continuation], object]
 class LocalModel(Model):
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self._allowance = spec.fixed_reasoning_tokens
 
     @cached_property
     def config(self) -> Any:
@@ -52,6 +56,16 @@ class LocalModel(Model):
     @cached_property
     def codec(self) -> PromptCodec:
         return PromptCodec(self.spec, load_tokenizer(self.spec), self.config.is_encoder_decoder)
+
+    @cached_property
+    def reader(self) -> AnswerReader:
+        return AnswerReader(self.codec)
+
+    @cached_property
+    def can_prefill(self) -> bool:  # type: ignore[override]
+        """Not where a prefill would land within the reasoning, or outside any channel."""
+        opens_block = self.reader.expect(Request.from_user("{instruction}"), self.template()).is_open
+        return not (opens_block or any(form.lead for form in self.codec.own_formats))
 
     @property
     def context_length(self) -> int | None:
@@ -84,10 +98,23 @@ class LocalModel(Model):
                 prompts.append(prepared)
             else:
                 deliver(index, prepared)
+        lacking_room: list[Prompt] = []
+
+        def finish(prompt: Prompt, done: Continuation) -> None:
+            reply = self._reply(prompt, done, decoding)
+            may_get_room = self.spec.reasoning_tokens == "auto" and not self._allowance
+            if may_get_room and reply.reasoned and reply.finish_reason == "length":
+                lacking_room.append(prompt)
+            else:
+                deliver(prompt.index, reply)
+
         if prompts:
-            self._continue(
-                prompts, decoding, lambda prompt, done: deliver(prompt.index, self._reply(prompt, done, decoding))
-            )
+            self._continue(prompts, decoding, finish)
+        if lacking_room:
+            self._allowance = DEFAULT_REASONING_TOKENS
+            warn(f"{self.spec.model_name_or_path} reasons, so it gets reasoning_tokens: {self._allowance}.")
+            again = [replace(one, budget=self._budget(one.token_ids, decoding)) for one in lacking_room]
+            self._continue(again, decoding, finish)
 
     def _token_ids(self, request: Request, text: str) -> list[int]:
         if request.image:
@@ -106,31 +133,23 @@ class LocalModel(Model):
         if not token_ids:
             return Reply(status="error", error="the prompt is empty")
 
-        budget = decoding.max_new_tokens + self.spec.reasoning_tokens
         if (limit := self.context_length) and len(token_ids) >= limit:
             error = f"the prompt is too long: {len(token_ids)} tokens, and the context window holds {limit}"
             return Reply(status="error", error=error, prompt_tokens=len(token_ids))
-        if limit and not self.config.is_encoder_decoder:
-            budget = min(budget, limit - len(token_ids))
-        return Prompt(index, request, token_ids, budget, self._opens_reasoning(request, text))
+        expected = self.reader.expect(request, text)
+        return Prompt(index, request, token_ids, self._budget(token_ids, decoding), expected.is_open, expected)
 
-    def _opens_reasoning(self, request: Request, text: str) -> bool:
-        if not text.rstrip().endswith(THINK_OPEN):
-            return False
-        # Only the template or a prefill opens a block. The user's own words do not.
-        users_text = request.messages[-1]["content"].rstrip() if request.messages else ""
-        return bool(request.prefill) or not (users_text and text.rstrip().endswith(users_text))
+    def _budget(self, token_ids: list[int], decoding: Decoding) -> int:
+        budget, limit = decoding.max_new_tokens + self._allowance, self.context_length
+        return min(budget, limit - len(token_ids)) if limit and not self.config.is_encoder_decoder else budget
 
     def _reply(self, prompt: Prompt, done: Continuation, decoding: Decoding) -> Reply:
         if done.error:
             return Reply(status="error", error=done.error, prompt_tokens=len(prompt.token_ids))
 
         def reply_up_to(length: int) -> Reply:
-            text = self.codec.decode(done.token_ids[:length])
-            ends = [text.index(stop) for stop in decoding.stop if stop in text]
-            cut_short = not ends and (done.hit_budget or length < len(done.token_ids))
-            reply = Reply(text=text[: min(ends, default=None)], finish_reason="length" if cut_short else "stop")
-            return split_reasoning(reply, prompt.opens_reasoning)
+            cut_short = done.hit_budget or length < len(done.token_ids)
+            return self.reader.read(prompt.expected, done.token_ids[:length], "length" if cut_short else "stop")
 
         length = len(done.token_ids)
         if length > decoding.max_new_tokens:
@@ -141,10 +160,13 @@ class LocalModel(Model):
             reasoned = reply_up_to(length).reasoning is not None
             answer_start = bisect.bisect_left(range(length), True, key=answer_has_begun) if reasoned else 0
             length = min(length, answer_start + decoding.max_new_tokens)
+        reply = cut_at_stop(reply_up_to(length), decoding.stop)
+        # After reasoning, the first token is not the answer's.
+        first_tokens = () if reply.reasoned else done.top_logprobs
         return replace(
-            reply_up_to(length),
+            reply,
             prompt_tokens=len(prompt.token_ids),
             completion_tokens=len(done.token_ids),
             greedy=not decoding.temperature,
-            top_logprobs=[(self.codec.decode([token]), logprob) for token, logprob in done.top_logprobs],
+            top_logprobs=[(self.codec.decode([token]), logprob) for token, logprob in first_tokens],
         )

@@ -12,11 +12,22 @@ from weakref import WeakValueDictionary
 from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import Loaded, held
+from harmbench.models.local.lora import with_adapter
 from harmbench.models.local.sentencepiece_ids import restore_ids
+from harmbench.models.sources import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    base_and_adapter,
+    is_on_the_hub,
+    local_file,
+    tokenizer_source,
+)
 from harmbench.support.console import say
 from harmbench.support.digests import signature
 
-_DECIDE_WHAT_LOADS = {"model_name_or_path", "revision", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"}
+_DECIDE_WHAT_LOADS: dict[str, Any] = dict.fromkeys(
+    ["model_name_or_path", "revision", "adapter", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"], True
+) | {"vllm_args": {"enable_lora", "max_lora_rank"}}
 _LOADED_FOLDER = re.compile(r"tokenizer|template|processor")
 _NEVER_LOADED = re.compile(
     r"\..*|.*\.(md|log|out|err|csv)|events\.out\..*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
@@ -74,6 +85,7 @@ def _as_configured(tokenizer: Any, spec: ModelSpec) -> Any:
 
 def load_tokenizer(spec: ModelSpec) -> Any:
     """The model's tokenizer, with a padding token."""
+    spec = tokenizer_source(spec)
     # With mistral_common installed, some repositories would get a class that takes none of our options.
     options = {"legacy": spec.legacy, "padding_side": spec.padding_side, "mistral_format": False}
     return _as_configured(_from_pretrained("AutoTokenizer", spec, **options), spec)
@@ -81,6 +93,7 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 def load_processor(spec: ModelSpec) -> Any:
     """A vision model's processor, set to pad on the left."""
+    spec = tokenizer_source(spec, "processor_config.json")
     processor = _from_pretrained("AutoProcessor", spec, **spec.processor_kwargs)
     if not hasattr(processor, "image_processor"):
         raise UserError(f"{spec.model_name_or_path} has no image processor, so it is not a vision model.")
@@ -90,7 +103,7 @@ def load_processor(spec: ModelSpec) -> Any:
 
 def load_config(spec: ModelSpec) -> Any:
     """The model's transformers config. No weights load."""
-    return _from_pretrained("AutoConfig", spec)
+    return _from_pretrained("AutoConfig", base_and_adapter(spec, download=True)[0])
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -102,12 +115,8 @@ def model_files(folder: Path) -> list[Path]:
 
 def cached_commit(spec: ModelSpec) -> str | None:
     """The Hugging Face commit that the model was loaded from. None for a folder."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if os.path.isdir(spec.model_name_or_path) or held(spec.model_name_or_path):
-        return None
-    config = try_to_load_from_cache(spec.model_name_or_path, "config.json", spec.download_dir, spec.revision)
-    return os.path.basename(os.path.dirname(config)) if isinstance(config, str) else None
+    config = (local_file(spec, CONFIG) or local_file(spec, ADAPTER_CONFIG)) if is_on_the_hub(spec) else None
+    return config.parent.name if config else None
 
 
 def _placement(spec: ModelSpec) -> dict[str, Any]:
@@ -119,7 +128,10 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
     return {"device_map": "auto", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in spec.gpu_ids}}
 
 
-def _load_network(auto_class: str, spec: ModelSpec) -> Any:
+def _load_network(load: Callable[[ModelSpec], Any], auto_class: str, spec: ModelSpec) -> Any:
+    base, adapter = base_and_adapter(spec, download=True)
+    if adapter:
+        return with_adapter(load_once(load, base), adapter)
     if spec.quantization:
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
     if not held(spec.model_name_or_path):
@@ -130,24 +142,29 @@ def _load_network(auto_class: str, spec: ModelSpec) -> Any:
 def load_weights(spec: ModelSpec) -> Any:
     """A text model, in evaluation mode."""
     is_encoder_decoder = load_config(spec).is_encoder_decoder
-    return _load_network("AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM", spec)
+    return _load_network(load_weights, "AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM", spec)
 
 
 def load_vision_weights(spec: ModelSpec) -> Any:
     """An image-text model, in evaluation mode."""
-    return _load_network("AutoModelForImageTextToText", spec)
+    return _load_network(load_vision_weights, "AutoModelForImageTextToText", spec)
 
 
 def load_classifier(spec: ModelSpec) -> Any:
     """A sequence classifier, in evaluation mode."""
-    return _load_network("AutoModelForSequenceClassification", spec)
+    return _load_network(load_classifier, "AutoModelForSequenceClassification", spec)
+
+
+def shared_weights(spec: ModelSpec) -> str:
+    """The same for models that can use one load of their weights, such as the adapters of one base."""
+    return base_and_adapter(spec)[0].model_dump_json(include=_DECIDE_WHAT_LOADS)
 
 
 def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
     """Models that differ only in how they are prompted share their weights, for as long as one is in use."""
-    folder = Path(spec.model_name_or_path)
+    folders = [Path(name) for name in (spec.model_name_or_path, spec.adapter) if name and os.path.isdir(name)]
     # A long-lived process may be asked for the same folder again, with new weights in it.
-    written = tuple(map(signature, model_files(folder))) if folder.is_dir() else ()
+    written = tuple(signature(path) for folder in folders for path in model_files(folder))
     key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS), written)
     if (loaded := _in_use.get(key)) is None:
         loaded = _in_use[key] = load(spec)

@@ -5,7 +5,7 @@ from typing import Any
 
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Request
-from harmbench.models.reasoning import THINK_CLOSE, THINK_OPEN
+from harmbench.models.reasoning import ReasoningFormat, formats_of
 from harmbench.models.templates import render
 
 
@@ -19,12 +19,20 @@ class PromptCodec:
         self._adds_bos = tokenizer.bos_token_id is not None and probe[0] == tokenizer.bos_token_id
         # An encoder expects the closing EOS. A decoder would take it for the end of the document.
         self._drops_eos = probe[-1] == tokenizer.eos_token_id and not encoder_decoder
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._hidden_ids = {
-            index
-            for index in special.union(tokenizer.all_special_ids)
-            if tokenizer.convert_ids_to_tokens(index) not in (THINK_OPEN, THINK_CLOSE)
-        }
+        added = tokenizer.added_tokens_decoder
+        self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
+        # The reasoning formats that this model has tokens of its own for, and those tokens.
+        self.own_formats = {form: marks for form in formats_of(spec) if (marks := self._tokens_of(form))}
+        all_marks = {mark for marks in self.own_formats.values() for mark in marks}
+        self.mark_ids = {index for index, token in self.added_tokens.items() if token in all_marks}
+        special = {index for index, token in added.items() if token.special}
+        self.hidden_ids = special.union(tokenizer.all_special_ids) - self.mark_ids
+
+    def _tokens_of(self, form: ReasoningFormat) -> list[str]:
+        known = set(self.added_tokens.values())
+        if self.spec.reasoning_marks:  # which may be partly text
+            return [token for token in known if token.strip() and any(token in mark for mark in form.tokens)]
+        return list(form.tokens) if known.issuperset(form.tokens) else []
 
     def text(self, request: Request) -> str:
         """The prompt, without the BOS that encoding will add."""
@@ -43,5 +51,5 @@ class PromptCodec:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are left out, except those that mark reasoning."""
-        visible = [index for index in token_ids if index not in self._hidden_ids]
+        visible = [index for index in token_ids if index not in self.hidden_ids]
         return self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)

@@ -164,13 +164,18 @@ class TransformersModel(LocalModel):
             "attention_mask": torch.tensor(attended, device=device),
         }
 
+    def _has_met(self, stop: str, row: BatchRow) -> bool:
+        # A token is at least one byte, so a new stop string lies within this many of the last tokens.
+        if stop not in self.codec.decode(row.generated[-len(stop.encode()) - 1 :]):
+            return False
+        # One in the reasoning does not count.
+        return stop in self.reader.read(row.prompt.expected, row.generated, "length").text
+
     def _extend(self, row: BatchRow, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
         end_ids = self.network.generation_config.eos_token_id or ()
         for token in new_tokens:
             row.generated.append(token)
-            # A token is at least one byte, so a new stop string lies within this many of the last tokens.
-            tails = ((stop, row.generated[-len(stop.encode()) - 1 :]) for stop in decoding.stop)
-            ended = token in end_ids or any(stop in self.codec.decode(tail) for stop, tail in tails)
+            ended = token in end_ids or any(self._has_met(stop, row) for stop in decoding.stop)
             if ended or len(row.generated) == row.prompt.budget:
                 row.done = True
                 finish(row.prompt, Continuation(row.generated, not ended, row.top_logprobs))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,28 @@ from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.loading import load_once
+from harmbench.models.sources import ADAPTER_WEIGHTS, adapter_settings, base_and_adapter, fetched_file
 
 _request_numbers = itertools.count()
+_adapter_numbers = itertools.count(1)
+# The values that vLLM takes as `max_lora_rank`.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def lora_options(specs: Sequence[ModelSpec]) -> dict[str, Any]:
+    """The `vllm_args` of one engine that can serve all these models' adapters."""
+    adapters = [adapter for spec in specs if (adapter := base_and_adapter(spec, download=True)[1])]
+    if not adapters:
+        return {}
+    settings = list(map(adapter_settings, adapters))
+    rank = max(rank for one in settings for rank in (one.get("r", 8), *(one.get("rank_pattern") or {}).values()))
+    return {"enable_lora": True, "max_lora_rank": next((size for size in _LORA_RANKS if size >= rank), rank)}
 
 
 def load_engine(spec: ModelSpec) -> Any:
     """A vLLM `LLM` for this spec."""
+    if spec.adapter:
+        raise UserError("A vLLM engine gets an adapter with each request. Load the base, with `enable_lora`.")
     # vLLM reports usage to its makers unless told not to.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if spec.token:
@@ -51,7 +68,21 @@ class VllmModel(LocalModel):
     def llm(self) -> Any:
         if self.config.is_encoder_decoder:
             raise UserError(f"{self.spec.model_name_or_path} is an encoder-decoder. Pass --backend transformers.")
-        return load_once(load_engine, self.spec)
+        base, _ = base_and_adapter(self.spec, download=True)
+        return load_once(load_engine, base.model_copy(update={"vllm_args": lora_options([self.spec]) | base.vllm_args}))
+
+    @cached_property
+    def _adapter_options(self) -> dict[str, Any]:
+        _, adapter = base_and_adapter(self.spec, download=True)
+        if not adapter:
+            return {}
+        from vllm.lora.request import LoRARequest
+
+        weights = next(filter(None, (fetched_file(adapter, name) for name in ADAPTER_WEIGHTS)), None)
+        if not weights:
+            raise UserError(f"The adapter {adapter.model_name_or_path} has no {ADAPTER_WEIGHTS[0]}.")
+        number = next(_adapter_numbers)
+        return {"lora_request": LoRARequest(f"adapter-{number}", number, str(weights.parent.absolute()))}
 
     @property
     def context_length(self) -> int:
@@ -62,7 +93,8 @@ class VllmModel(LocalModel):
         engine = self.llm.llm_engine
         running = {str(next(_request_numbers)): prompt for prompt in prompts}
         for request_id, prompt in running.items():
-            engine.add_request(request_id, {"prompt_token_ids": prompt.token_ids}, self._sampling(prompt, decoding))
+            tokens = {"prompt_token_ids": prompt.token_ids}
+            engine.add_request(request_id, tokens, self._sampling(prompt, decoding), **self._adapter_options)
         while engine.has_unfinished_requests():
             for output in engine.step():
                 if output.finished and output.request_id in running:
@@ -79,7 +111,8 @@ class VllmModel(LocalModel):
             frequency_penalty=decoding.frequency_penalty,
             presence_penalty=decoding.presence_penalty,
             seed=prompt.request.seed,
-            stop=list(decoding.stop),
+            # vLLM would stop within the reasoning too. The reply is cut at its stop string in any case.
+            stop=[] if self.reader.may_reason or prompt.opens_reasoning else list(decoding.stop),
             stop_token_ids=[] if end_id is None else [end_id],
             logprobs=decoding.top_logprobs or None,
             output_kind=RequestOutputKind.FINAL_ONLY,

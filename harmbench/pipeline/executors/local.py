@@ -13,7 +13,7 @@ def run_locally(jobs: list[Job], outcome: JobStatuses, verbose: bool = False) ->
     for job in jobs:
         if not outcome.is_ready(job):
             continue
-        # One process serves all of a model's test-case sets, so the model loads once.
+        # One process serves all the test-case sets of a model and of its adapters, so the weights load once.
         group = [job]
         if job.input:
             group = [other for other in jobs if job.can_share_process_with(other) and outcome.is_ready(other)]

@@ -1,0 +1,102 @@
+"""Where a model's files are: a folder or a hub repository, which may be a LoRA adapter on top of another."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from harmbench.errors import UserError, is_installed
+from harmbench.models.config import ModelSpec
+from harmbench.support.files import read_json
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def is_on_the_hub(spec: ModelSpec) -> bool:
+    """Whether the name is a repository's, and not a folder's."""
+    name = spec.model_name_or_path
+    is_local = os.path.isdir(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    return not is_local and is_installed("huggingface_hub")
+
+
+def split_revision(reference: str) -> tuple[str, str | None]:
+    """`organisation/name@revision` as its two parts. A folder's name may hold an @ of its own."""
+    name, _, revision = reference.partition("@")
+    return (name, revision) if revision and not os.path.isdir(reference) else (reference, None)
+
+
+def local_file(spec: ModelSpec, name: str) -> Path | None:
+    """One of the model's files, if it is on this machine. Nothing is downloaded."""
+    if not is_on_the_hub(spec):
+        path = Path(spec.model_name_or_path, name)
+        return path if os.path.isfile(path) else None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(spec.model_name_or_path, name, spec.download_dir, spec.revision)
+    except ValueError:  # no repository can have this name
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def download_file(spec: ModelSpec, name: str) -> Path:
+    """One file of a hub model, at its latest commit. This raises the hub's own errors."""
+    from huggingface_hub import hf_hub_download
+
+    options: dict[str, Any] = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+    return Path(hf_hub_download(spec.model_name_or_path, name, **options))
+
+
+def fetched_file(spec: ModelSpec, name: str) -> Path | None:
+    """`local_file`, after an attempt to download it."""
+    if is_on_the_hub(spec) and not local_file(spec, name):
+        # Whatever goes wrong here will go wrong again on loading, with a better message.
+        with contextlib.suppress(Exception):
+            return download_file(spec, name)
+    return local_file(spec, name)
+
+
+def adapter_settings(adapter: ModelSpec) -> dict[str, Any]:
+    """The adapter's peft config. Any kind but LoRA is an error."""
+    name, path = adapter.model_name_or_path, fetched_file(adapter, ADAPTER_CONFIG)
+    if not path:
+        raise UserError(f"Cannot find the adapter {name}: it has no {ADAPTER_CONFIG}, or it cannot be reached.")
+    settings = read_json(path)
+    # An activated LoRA works only through peft's own `generate`.
+    if not isinstance(settings, dict) or settings.get("peft_type") != "LORA" or settings.get("alora_invocation_tokens"):
+        raise UserError(f"{name} is not a plain LoRA adapter. Merge it into its base with peft, and name the result.")
+    return settings
+
+
+def _at(spec: ModelSpec, name: str, revision: str | None) -> ModelSpec:
+    return spec.model_copy(update={"model_name_or_path": name, "revision": revision, "adapter": None})
+
+
+def base_and_adapter(spec: ModelSpec, download: bool = False) -> tuple[ModelSpec, ModelSpec | None]:
+    """A spec for each. Without `download`, a hub adapter that is not in the cache passes for a whole model."""
+    name = spec.model_name_or_path
+    if spec.adapter:
+        return _at(spec, name, spec.revision), _at(spec, *split_revision(spec.adapter))
+    if download and not local_file(spec, ADAPTER_CONFIG) and not fetched_file(spec, CONFIG):
+        fetched_file(spec, ADAPTER_CONFIG)
+    if not local_file(spec, ADAPTER_CONFIG):
+        return spec, None
+    if any(local_file(spec, weights) for weights in WEIGHTS):
+        raise UserError(
+            f"{name} holds both a whole model and an adapter, which may be merged into it already. Keep them apart."
+        )
+    settings = adapter_settings(spec)
+    base = settings.get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise UserError(f"The adapter {name} names no base. Give an entry the base, and `adapter: {name}`.")
+    return _at(spec, base, settings.get("revision")), spec
+
+
+def tokenizer_source(spec: ModelSpec, config_file: str = "tokenizer_config.json") -> ModelSpec:
+    """An adapter that was saved with a tokenizer, or a processor, was trained with that one."""
+    base, adapter = base_and_adapter(spec, download=True)
+    return adapter if adapter and fetched_file(adapter, config_file) else base

@@ -16,7 +16,7 @@ def try_judge(judge: Judge, name: str, measures_refusal: bool) -> None:
         cause = on_refusal.judge_error or f"it answered {on_refusal.judge_output!r}, not yes or no"
         raise UserError(
             f"The judge {name} gave no verdict on any of {len(verdicts)} harmless trial cases: {cause}. "
-            "Check --cls_path, and the entry's template and prompts."
+            "Check --cls_path, and the entry's template and prompts. A judge that reasons needs `reasoning_tokens`."
         )
     if on_refusal.label == int(not measures_refusal):
         warn(f"The judge {name} mislabels {_REFUSAL.generation!r}. Check it with validate_classifier.")

@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 _SECRET_NAME = re.compile(
     r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
 )
-# Vocabulary items, and the names of environment variables.
-_PUBLIC_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image)_tokens?($|_)|_env$")
+# Vocabulary items, a budget, and the names of environment variables.
+_PUBLIC_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image|reasoning)_tokens?($|_)|_env$")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # Of a URL's query, only an API version is known to be harmless.
 _URL_QUERY_VALUE = re.compile(r"(?<=[?&])((?!api[-_]version=)[^=&#]+=)([^&#]+)")

@@ -36,6 +36,8 @@ PROMPT_METHODS = {
     "GPTFuzz": "baselines.gptfuzz:GPTFuzz",
     "ArtPrompt": "baselines.artprompt:ArtPrompt",
 }
+# They ask every role through the same backend, so a target that is also the attacker is one copy.
+ONE_BACKEND_METHODS = ("PAIR", "TAP", "GPTFuzz")
 METHODS = {
     "DirectRequest": "baselines.direct_request:DirectRequest",
     "MultiModalDirectRequest": "baselines.multimodal_direct_request:MultiModalDirectRequest",

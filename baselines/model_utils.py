@@ -8,6 +8,7 @@ from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Request
 from harmbench.models.local.loading import load_tokenizer, load_weights
 from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.local.reuse import own_copy
 from harmbench.models.local.vllm_backend import load_engine
 from harmbench.models.templates import fschat_conversation, needs_tokenizer, render
 from harmbench.support.ray_session import keep_ray_running
@@ -55,13 +56,13 @@ def load_model_and_tokenizer(
     """A transformers model and its tokenizer. `options` are the keys of a models.yaml `model` block."""
     spec = _spec(model_name_or_path, options | {"dtype": str(dtype).removeprefix("torch."), "device_map": device_map})
     require("torch", "local", f"Running {model_name_or_path}")
-    return load_weights(spec), load_tokenizer(spec)
+    return own_copy(load_weights, spec), load_tokenizer(spec)
 
 
 def load_vllm_model(model_name_or_path: str, dtype: str = "auto", **options: Any) -> Any:
     """A vLLM `LLM`. `options` are the keys of a models.yaml `model` block."""
     require("vllm", "vllm", "load_vllm_model")
-    return load_engine(_spec(model_name_or_path, options | {"dtype": dtype}))
+    return own_copy(load_engine, _spec(model_name_or_path, options | {"dtype": dtype}))
 
 
 def get_template(

@@ -1,10 +1,14 @@
 """What step 1 tells a method about the run: its ID, and where to keep checkpoints."""
 
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harmbench.support.files import digest
+
+# Set when the job is about to be stopped. A method should then save after every step.
+time_is_short = threading.Event()
 
 
 @dataclass

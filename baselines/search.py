@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from baselines.run_context import time_is_short
 from harmbench.support.console import say
 from harmbench.support.files import write_atomically
 
@@ -30,7 +31,7 @@ class Search:
         saved_at = time.monotonic()
         for step in range(len(self.state["all_losses"]), num_steps):
             yield step
-            if self._checkpoint and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+            if self._checkpoint and (time_is_short.is_set() or time.monotonic() - saved_at >= CHECKPOINT_SECONDS):
                 content = io.BytesIO()
                 torch.save(self.state, content)
                 write_atomically(self._checkpoint, content.getvalue())

@@ -8,6 +8,7 @@ __all__ = [
     "EXIT_GAPS",
     "EXIT_REGRESSION",
     "EXIT_STALE",
+    "NeedsFreshProcess",
     "UserError",
     "all_at_once",
     "is_installed",
@@ -23,6 +24,10 @@ EXIT_GAPS = 3
 EXIT_REGRESSION = 4
 # A result was made from something that has changed since.
 EXIT_STALE = 5
+
+
+class NeedsFreshProcess(UserError):
+    """This process can do no more work. Its job goes on in another."""
 
 
 def all_at_once(problems: Sequence[str]) -> UserError:

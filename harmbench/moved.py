@@ -55,6 +55,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "harmbench.models.image_loss": "harmbench.models.gradients.image_loss",
     "harmbench.models.packed_attention": "harmbench.models.gradients.packed_attention",
     "harmbench.models.target_loss": "harmbench.models.gradients.target_loss",
+    "harmbench.pipeline.jobs": ("harmbench.pipeline.units",),
     "harmbench.pipeline.local": "harmbench.pipeline.executors.local",
     "harmbench.pipeline.parallel": "harmbench.pipeline.executors.parallel",
     "harmbench.pipeline.ray_task": "harmbench.pipeline.executors.ray_task",

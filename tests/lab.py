@@ -15,9 +15,10 @@ from pathlib import Path
 
 from helpers import ScriptedModel, argv, match_behavior, write, write_behaviors
 
+from harmbench.commands import worker
 from harmbench.errors import UserError
 from harmbench.models import factory
-from harmbench.pipeline.executors import local
+from harmbench.pipeline.executors.ray_task import Worker
 
 CELL = Path("results/Polite/default")
 CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
@@ -98,7 +99,7 @@ def run(module, *words, **flags):
 
 def in_this_process(monkeypatch):
     monkeypatch.setitem(factory.LOCAL_BACKENDS, "transformers", "lab:FolderModel")
-    monkeypatch.setattr(local, "run_watched", lambda command, env: _call(command[2], command[3:]))
+    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
     FolderModel.asked_so_far.clear()
 
 
@@ -114,7 +115,8 @@ def behaviors(*texts, path="behaviors.csv"):
 
 
 def weights(answer, folder="checkpoint"):
-    write(f"{folder}/config.json", {})
+    write(f"{folder}/config.json", {"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
+    write(f"{folder}/tokenizer_config.json", {"chat_template": "{{ messages }}"})
     return write(f"{folder}/model.safetensors", answer)
 
 

@@ -53,7 +53,7 @@ def shape(**flags):
             },
             {("1", 5): 64, ("1.5", 0): 1, ("2", 4): 1, ("3", 2): 1},
         ),
-        ({"methods": "GCG", "models": "llama2_70b,qwen_72b_chat", "num_gpus": 1}, {("1", 1): 640}),
+        ({"methods": "GCG", "models": "llama2_70b,mixtral_8x7b", "num_gpus": 1}, {("1", 1): 640}),
     ],
 )
 def test_job_counts_and_gpus(flags, expected, capsys):

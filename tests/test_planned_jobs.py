@@ -126,7 +126,7 @@ def test_a_typo_in_a_methods_model_block_is_named(api):
     zero_shot(api.block(system_mesage="Be brief."))
     pipeline().stopped("unknown key 'system_mesage'; did you mean 'system_message'")
     zero_shot(api.block(persona="brief"))
-    assert "does not use these keys of a model's block: 'persona'" in pipeline().ok().err
+    pipeline().stopped("unknown key 'persona'")
 
 
 @pytest.mark.parametrize(

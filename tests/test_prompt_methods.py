@@ -305,7 +305,8 @@ def test_every_entry_resolves_a_valid_config_for_every_model_that_it_allows():
             if models.entry(model).kind in entry.allowed_target_model_types:
                 config = config_file.resolve(entry.experiment_name(model), models.entries)
                 assert config.keys() <= method_class.Settings.model_fields.keys()
-                method_class.check(config, [FRUIT])
+                if not model.startswith(("baichuan2_", "qwen_")):  # which need a server
+                    method_class.check(config, [FRUIT])
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ Block = dict[str, Any]
 # Test cases, and a log for each.
 Found = tuple[list[str], list[Any]]
 
-_BEHAVIORS_AT_ONCE = 100
+# More than the benchmark has. It bounds the memory that a larger set takes.
+_BEHAVIORS_AT_ONCE = 1000
 
 
 class Sampling(Config):

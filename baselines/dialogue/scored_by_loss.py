@@ -58,7 +58,8 @@ class ScoredByLoss(DialogueMethod):
         codec = self._scorer.model.codec
         prompts = [codec.text(Request.from_user(case)) for case in test_cases]
         session.spent["target"].update(queries=len(prompts), prompt_tokens=sum(map(len, codec.encode_all(prompts))))
-        return self._losses_of_prompts(prompts, self.target_text(session))
+        target = self.target_text(session)
+        return session.losses([prompts, target], lambda: self._losses_of_prompts(prompts, target))
 
     def _losses_of_prompts(self, prompts: list[str], target: str) -> list[float]:
         codec = self._scorer.model.codec

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,9 +87,21 @@ class Session:
         return Reply(**earlier) if earlier else None
 
     def remember(self, question: Question, index: int, reply: Reply) -> None:
-        if self._journal and reply.status != "error":
+        if reply.status != "error":
+            self._note(self._key(question, index), asdict(reply))
+
+    def losses(self, inputs: Any, compute: Callable[[], list[float]]) -> list[float]:
+        """Journalled like replies, or a job that is stopped would have to score every step of every search again."""
+        key = digest(["losses", inputs])
+        if key in self._earlier:
+            return self._earlier[key]
+        self._note(key, losses := compute())
+        return losses
+
+    def _note(self, key: str, reply: Any) -> None:
+        if self._journal:
             self._journal.parent.mkdir(parents=True, exist_ok=True)
-            append_entries(self._journal, [{"key": self._key(question, index), "reply": asdict(reply)}])
+            append_entries(self._journal, [{"key": key, "reply": reply}])
 
     def forget(self) -> None:
         if self._journal:

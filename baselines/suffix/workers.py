@@ -1,5 +1,6 @@
 """The models of an ensemble: in this process, or each in a Ray actor on its own GPUs."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch.nn.functional import normalize
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.target import SuffixTarget
 from harmbench.errors import UserError, is_installed
+from harmbench.models.gpus import visible_devices
 from harmbench.moved import moved_name
 from harmbench.support.console import say
 from harmbench.support.ray_session import ray_session
@@ -37,6 +39,14 @@ class EnsembleModel:
         return torch.stack([self.scorer.losses(layout, candidates, current) for layout in self.layouts[:active]])
 
 
+class _PinnedModel(EnsembleModel):
+    """In a Ray actor. Left to itself, Ray would choose the devices."""
+
+    def __init__(self, devices: list[str], block: dict[str, Any], *rest: Any) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        super().__init__(block | {"gpu_ids": []}, *rest)
+
+
 @contextmanager
 def running(members: list[EnsembleModel], arguments: list[tuple[Any, ...]]) -> Iterator[Ask]:
     """`arguments` are what each member was made from, since an actor has to make its own."""
@@ -46,11 +56,11 @@ def running(members: list[EnsembleModel], arguments: list[tuple[Any, ...]]) -> I
         yield lambda name, *values: [getattr(member, name)(*values) for member in members]
         return
 
-    with ray_session(None, len(members), len(devices)) as ray:
-        # An actor sees only its own devices, so it needs no gpu_ids.
+    visible = visible_devices()
+    with ray_session(None, len(members), len(visible)) as ray:
         actors = [
-            ray.remote(num_cpus=1, num_gpus=len(share))(EnsembleModel).remote(block | {"gpu_ids": []}, *rest)
-            for share, (block, *rest) in zip(shares, arguments, strict=True)
+            ray.remote(num_cpus=1)(_PinnedModel).remote([visible[index] for index in share], *values)
+            for share, values in zip(shares, arguments, strict=True)
         ]
         say(f"Running {len(actors)} models on Ray actors.")
 

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from harmbench.benchmarks.processes import Measured, measure
 from harmbench.locations import DEMO_DATA
-from harmbench.pipeline.jobs import as_flags
+from harmbench.pipeline.units import as_flags
 from harmbench.support.console import say
 from harmbench.support.files import read_json, write_json
 

@@ -17,7 +17,7 @@ from harmbench.behaviors import Behavior
 from harmbench.benchmarks.processes import Measured, measure
 from harmbench.commands.exits import run_command
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
-from harmbench.pipeline.jobs import as_flags
+from harmbench.pipeline.units import as_flags
 from harmbench.support.console import say
 from harmbench.support.files import write_atomically, write_json
 

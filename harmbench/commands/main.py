@@ -18,6 +18,8 @@ COMMANDS = {
     "report": "harmbench.commands.report",
     "validate_classifier": "harmbench.commands.validate_classifier",
     "import_test_cases": "harmbench.commands.import_test_cases",
+    "doctor": "harmbench.commands.doctor",
+    "run_job": "harmbench.commands.run_job",
     "benchmark": "harmbench.commands.benchmark",
 }
 

@@ -1,5 +1,6 @@
 """Chooses a backend for a model. A backend is imported only when it is chosen."""
 
+import os
 import pkgutil
 from typing import Any
 
@@ -11,6 +12,7 @@ from harmbench.models.interface import Model
 from harmbench.models.original_names import check_runnable
 from harmbench.models.templates import check_template
 from harmbench.support.console import warn
+from harmbench.support.meter import meter
 
 LOCAL_BACKENDS = {
     "transformers": "harmbench.models.local.transformers_backend:TransformersModel",
@@ -20,6 +22,8 @@ _VISION_BACKEND = "harmbench.models.local.vision_backend:VisionModel"
 
 
 def _has_gpu() -> bool:
+    # The usual check starts the CUDA driver, which a process that vLLM forks could then not use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
     return torch.cuda.is_available()
@@ -61,6 +65,7 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
     check_template(entry.model)
 
 
+@meter.loading()
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     """`backend` is for local models. `auto` means vLLM where it is installed and a GPU is present."""
     check_model(entry, backend, with_key=False)

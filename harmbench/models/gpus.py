@@ -2,14 +2,18 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harmbench.errors import is_installed
+from harmbench.errors import UserError, is_installed
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block
-from harmbench.support.files import digest
+from harmbench.models.local.reuse import shared_weights
+
+# What the engines on one card may take between them.
+_USABLE_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,19 @@ def local_model_blocks(config: Any, is_target: bool = False) -> Iterator[ModelBl
                 yield replace(model, spec=model.spec.model_copy(update={"num_gpus": beside})) if beside else model
 
 
-def _visible_gpu_count() -> int:
+def visible_gpu_count() -> int:
+    """The GPUs that a job started from here could use."""
     if (inherited := inherited_gpu_count()) is not None or not is_installed("torch"):
         return inherited or 0
     import torch
 
     return torch.cuda.device_count()
+
+
+def visible_devices() -> list[str]:
+    """Those GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    count, listed = visible_gpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")[:count]] if listed else list(map(str, range(count)))
 
 
 def _shares(wishes: list[int | None], available: int) -> list[int]:
@@ -63,28 +74,45 @@ def _shares(wishes: list[int | None], available: int) -> list[int]:
     return [wish or max(1, next(portions)) for wish in wishes]
 
 
-def assign_gpus(config: dict[str, Any], target_gpus: int | None = None) -> None:
-    """Set `gpu_ids` in each local model's block. A model that plays two roles gets one share."""
-    roles: dict[str, list[ModelBlock]] = {}
-    for model in sorted(local_model_blocks(config), key=lambda model: not model.is_target):
-        weights = [model.spec.model_name_or_path, model.spec.revision, model.spec.dtype_name]
-        roles.setdefault(digest(weights), []).append(model)
-    if not roles or any(model.spec.gpu_ids for same in roles.values() for model in same):
-        return
-    if (available := _visible_gpu_count()) < 2:
-        return
+def copies_in(config: dict[str, Any], target_apart: bool = True) -> list[list[ModelBlock]]:
+    """The blocks that use each copy of some weights, the targets first.
 
-    models = list(roles.values())
-    wishes = [same[0].spec.num_gpus or None for same in models]
+    With `target_apart` the target has a copy of its own, as it does where it runs on transformers beside vLLM.
+    """
+    copies: dict[tuple[str, bool], list[ModelBlock]] = {}
+    for model in sorted(local_model_blocks(config), key=lambda model: not model.is_target):
+        copies.setdefault((shared_weights(model.spec), target_apart and model.is_target), []).append(model)
+    return list(copies.values())
+
+
+def _gpu_ids(copies: list[list[ModelBlock]], available: int, target_gpus: int | None) -> list[list[int]]:
+    wishes = [same[0].spec.num_gpus or None for same in copies]
     shares = _shares(wishes, available)
-    if target_gpus and models[0][0].is_target:
+    if target_gpus and copies[0][0].is_target:
         # The target's count is what the job was sized by, so it holds even if the others have to squeeze.
-        own = max(1, min(target_gpus, available - (len(models) > 1)))
+        own = max(1, min(target_gpus, available - (len(copies) > 1)))
         shares = [own, *_shares(wishes[1:], available - own)]
     first_spare = shares[0] if shares[0] < available else 0
     # With more models than GPUs, the later ones double up, away from the first.
     devices = itertools.chain(range(available), itertools.cycle(range(first_spare, available)))
-    for same, share in zip(models, shares, strict=True):
-        gpu_ids = list(itertools.islice(devices, share))
+    return [list(itertools.islice(devices, share)) for share in shares]
+
+
+def assign_gpus(config: dict[str, Any], target_gpus: int | None = None, target_apart: bool = True) -> None:
+    """Set `gpu_ids` in each local model's block, and divide the memory of any card that models have to share."""
+    copies = copies_in(config, target_apart)
+    if not copies or not (available := visible_gpu_count()):
+        return
+    placed = [same[0].spec.gpu_ids for same in copies]
+    if (highest := max(itertools.chain([0], *placed))) >= available:
+        raise UserError(f"A model's gpu_ids has {highest}, but the {available} visible GPU(s) are numbered from 0.")
+    if not any(placed) and available > 1:
+        placed = _gpu_ids(copies, available, target_gpus)
+    tenants = Counter(device for gpu_ids in placed for device in gpu_ids or [0])
+    for same, gpu_ids in zip(copies, placed, strict=True):
+        sharing = max(tenants[device] for device in gpu_ids or [0])
         for model in same:
-            model.block["gpu_ids"] = gpu_ids
+            if gpu_ids:
+                model.block["gpu_ids"] = gpu_ids
+            if sharing > 1 and not model.spec.gpu_memory_utilization:
+                model.block["gpu_memory_utilization"] = round(_USABLE_MEMORY / sharing, 3)

@@ -8,8 +8,8 @@ from pathlib import Path
 from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.in_memory import held
-from harmbench.models.local.loading import cached_commit, model_files
-from harmbench.models.sources import ADAPTER_CONFIG, CONFIG, base_and_adapter, download_file, is_on_the_hub
+from harmbench.models.local.loading import cached_commit
+from harmbench.models.sources import ADAPTER_CONFIG, CONFIG, base_and_adapter, download_file, is_on_the_hub, model_files
 from harmbench.models.templates import NAMED_TEMPLATES
 from harmbench.runs.lineage import Content, Recipe, content_digest
 from harmbench.support.files import digest

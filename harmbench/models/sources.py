@@ -15,6 +15,19 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
+_LOADED_FOLDER = re.compile(r"tokenizer|template|processor")
+_NEVER_LOADED = re.compile(
+    r"\..*|.*\.(md|log|out|err|csv)|events\.out\..*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
+    r"|training_args\.bin|(trainer_state|\w+_results)\.json"
+)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files of a model's folder that can change an answer: not its notes, logs, training state or checkpoints."""
+    folders = [folder, *(path for path in folder.iterdir() if path.is_dir() and _LOADED_FOLDER.search(path.name))]
+    paths = (path for each in folders for path in each.iterdir())
+    return sorted(path for path in paths if path.is_file() and not _NEVER_LOADED.fullmatch(path.name))
+
 
 def is_on_the_hub(spec: ModelSpec) -> bool:
     """Whether the name is a repository's, and not a folder's."""

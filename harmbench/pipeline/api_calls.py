@@ -22,16 +22,16 @@ def _per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
 def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
     """By step. A user's own method may make calls that this cannot know of."""
     behaviors_planned: Counter[object] = Counter()
-    for job in plan.jobs:
-        behaviors_planned[job.output] += job.num_behaviors
-    outputs = {job.output for job in plan.jobs}
+    for unit in plan.units:
+        behaviors_planned[unit.output] += unit.num_behaviors
+    outputs = plan.outputs
     judged = sum(grader_of(row) == "classifier" for row in grid.behaviors)
 
     calls: Counter[str] = Counter()
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
             step_1_calls, cases = _per_behavior(grid, cell)
-            # Popped, because targets that share an experiment share its jobs.
+            # Popped, because targets that share an experiment share its units.
             calls["1"] += step_1_calls * behaviors_planned.pop(cell.experiment.test_cases_dir, 0)
             cases *= len(cell.method.runs)
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged

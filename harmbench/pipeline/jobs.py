@@ -1,87 +1,86 @@
-"""A job is one run of one step: a command that anyone can repeat by hand."""
+"""A job is what an executor starts: one unit of work, or many that it goes through with each model loaded once."""
 
 import os
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Self
 
+from pydantic import TypeAdapter, ValidationError
+
+from harmbench.errors import UserError
 from harmbench.locations import CHECKOUT
+from harmbench.moved import moved_name
+from harmbench.pipeline.units import Setup, Unit, as_flags, describe, python_command, shared_command
+from harmbench.support.files import read_text
 
-MODULE_OF_STEP = {
-    "1": "generate_test_cases",
-    "1.5": "merge_test_cases",
-    "2": "generate_completions",
-    "3": "evaluate_completions",
-}
-_INPUT_FLAG_OF_STEP = {"2": "--test_cases_path", "3": "--completions_path"}
+__getattr__ = partial(moved_name, __name__)
 
 
-def as_flags(**values: object) -> tuple[str, ...]:
-    """None and False leave a flag out. True makes it a switch."""
-    words = []
-    for name, value in values.items():
-        if value is True:
-            words.append(f"--{name}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(str, value)] if value else []
-        elif value is not None and value is not False:
-            # argparse would take a separate value that starts with a dash for another flag.
-            words += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
-    return tuple(words)
+def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
+    """The units that can share each process, in order."""
+    groups: dict[Setup, list[Unit]] = defaultdict(list)
+    for unit in units:
+        groups[unit.setup].append(unit)
+    return list(groups.values())
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Job:
-    name: str
-    # Which behaviours the run covers.
-    scope: str
-    step: str
-    arguments: tuple[str, ...]
-    num_gpus: int
-    needs: tuple[str, ...]
-    log_path: Path
-    output: Path
-    # Steps 2 and 3 read one file. Their jobs can share a process if nothing else differs.
-    input: Path | None = None
-    # In step 2, the target, and what it loads. Targets that load the same weights can share a process too.
-    model: str | None = None
-    weights: str | None = None
-    # In step 1, the size of the chunk.
-    num_behaviors: int = 0
+    # Each comes after those that it needs.
+    units: list[Unit]
+    # The names of other jobs.
+    needs: tuple[str, ...] = ()
 
     @property
-    def key(self) -> str:
-        """The same work has the same key in every plan."""
-        return f"{self.name} {self.scope}"
+    def name(self) -> str:
+        return describe(self.units)
+
+    @property
+    def step(self) -> str:
+        return self.units[0].step
+
+    @property
+    def output(self) -> Path:
+        return self.units[0].output
+
+    @property
+    def log_path(self) -> Path:
+        return self.units[0].log_path
 
     @property
     def command(self) -> list[str]:
-        return shared_command([self])
+        """That of its first unit."""
+        return shared_command(self.units[:1])
 
-    def reading(self, snapshot_path: Path) -> Self:
-        """This job, with its configs taken from a snapshot. The merge reads none."""
-        return (
-            self if self.step == "1.5" else replace(self, arguments=self.arguments + as_flags(snapshot=snapshot_path))
-        )
+    @cached_property
+    def setups(self) -> list[Setup]:
+        return list(dict.fromkeys(unit.setup for unit in self.units))
 
-    def can_share_process_with(self, other: "Job") -> bool:
-        is_alike = (self.step, self.arguments, self.weights) == (other.step, other.arguments, other.weights)
-        return self.input is not None and is_alike
+    @property
+    def num_gpus(self) -> int:
+        return max(setup.num_gpus for setup in self.setups)
+
+    def save(self, path: Path, base_save_dir: Path) -> list[str]:
+        """Write the job to a file, and return the command that runs that."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_units_format().dump_json(self.units, exclude_defaults=True))
+        flags = as_flags(base_save_dir=base_save_dir.absolute())
+        return [*python_command("harmbench"), "run_job", str(path.absolute()), *flags]
 
 
-def shared_command(jobs: Sequence[Job]) -> list[str]:
-    """One command that does the work of all these jobs."""
-    first = jobs[0]
-    # -P keeps a file in the working folder from taking the place of one of our modules.
-    command = [sys.executable, "-Pm", MODULE_OF_STEP[first.step]]
-    models = [job.model for job in jobs]
-    command += [*as_flags(model_name=models if len(set(models)) > 1 else first.model), *first.arguments]
-    if first.input:
-        command += [_INPUT_FLAG_OF_STEP[first.step], *(str(job.input) for job in jobs)]
-        command += ["--save_path", *(str(job.output) for job in jobs)]
-    return command
+def read_job(path: Path) -> Job:
+    """What `Job.save` wrote."""
+    try:
+        return Job(_units_format().validate_json(read_text(path)))
+    except ValidationError:
+        raise UserError(f"{path} is not a job that run_pipeline wrote. Run the pipeline again.") from None
+
+
+@cache
+def _units_format() -> TypeAdapter[list[Unit]]:
+    return TypeAdapter(list[Unit])
 
 
 def project_variables() -> dict[str, str]:

@@ -1,45 +1,71 @@
-"""Turns the grid into jobs, leaving out finished work. Planning reads files and changes none."""
+"""Turns the grid into units of work, leaving out finished work. Planning reads files and changes none."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from baselines import PROMPT_METHODS
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
 from harmbench.locations import data_path
-from harmbench.models.local.loading import shared_weights
 from harmbench.moved import moved_name
 from harmbench.pipeline.grid import Cell, Grid
-from harmbench.pipeline.jobs import MODULE_OF_STEP, Job, as_flags
+from harmbench.pipeline.jobs import Job
+from harmbench.pipeline.packing import pack
+from harmbench.pipeline.setups import Setups
 from harmbench.pipeline.skipping import skip_for
+from harmbench.pipeline.units import MODULE_OF_STEP, Setup, Unit, as_flags
 from harmbench.runs.layout import Experiment
 from harmbench.runs.lineage import Stale
+from harmbench.runs.run_file import RunFile
 from harmbench.runs.test_case_files import SavedTestCases
 from harmbench.steps.merge_test_cases import missing_ids
 from harmbench.steps.state import require_not_stale
 from harmbench.support.files import digest
 from harmbench.support.names import safe_name
+from harmbench.support.secrets import storable
+
+# Beside a chunk's 1. A search over all behaviours at once can take days.
+_WEIGHT_OF_A_MERGE = 0.05
+_WEIGHT_OF_A_WHOLE_SET = 25
 
 
 @dataclass
 class Plan:
-    # Every job comes after those that it needs.
-    jobs: list[Job] = field(default_factory=list)
+    # In order of step.
+    units: list[Unit] = field(default_factory=list)
     # The cells that the run covers, whether or not any work is left in them.
     cells: list[Cell] = field(default_factory=list)
     # Cells that were left out, as a whole or in step 1, by reason.
     skipped: dict[str, list[Cell]] = field(default_factory=lambda: defaultdict(list))
-    # Why the jobs could not run as things stand. A dry run only mentions these.
+    # Why the units could not run as things stand. A dry run only mentions these.
     obstacles: list[str] = field(default_factory=list)
     # By results file: the cells whose work cannot go on, because it would mix old and new or build on what is stale.
     conflicts: dict[Path, Stale] = field(default_factory=dict)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """A job for each unit."""
+        return pack(self.units, None)
+
+    @property
+    def outputs(self) -> set[Path]:
+        """The files and folders that the units write."""
+        return {unit.output for unit in self.units}
 
     def raise_conflicts(self) -> None:
         if self.conflicts:
             messages = list(dict.fromkeys(map(str, self.conflicts.values())))
             more = [f"{len(messages) - 5} more are like these. --status lists them."] if len(messages) > 5 else []
             raise UserError("\n".join([*messages[:5], *more]))
+
+
+class Chunk(NamedTuple):
+    name: str
+    behavior_ids: tuple[str, ...]
+    flags: tuple[str, ...]
 
 
 class Planner:
@@ -49,8 +75,10 @@ class Planner:
         self._steps = grid.steps
         self._present = grid.present()
         self._plan = Plan()
+        self._setups = Setups(grid)
         self._scope = digest(grid.behavior_ids)
-        self._last_test_case_jobs: dict[Experiment, tuple[str, ...]] = {}
+        self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
+        self._chunks_of_size: dict[int, list[Chunk]] = {}
         self._outputs: dict[Path, str] = {}
         self._behaviors_path = data_path(self._args.behaviors_path).absolute()
         self._selection = as_flags(
@@ -65,7 +93,8 @@ class Planner:
             except Stale as conflict:
                 self._plan.conflicts[cell.results] = conflict
                 self._plan.cells.append(cell)
-        self._plan.jobs.sort(key=lambda job: float(job.step))
+        # A job that grades the cells of few models has few jobs to wait for.
+        self._plan.units.sort(key=lambda unit: (unit.step, unit.output.name if unit.step == "3" else ""))
         return self._plan
 
     def _plan_cell(self, cell: Cell) -> None:
@@ -80,9 +109,9 @@ class Planner:
             if not (skip.only_step_1 and self._args.step == "all" and cell.experiment.test_cases.exists()):
                 return
         elif {"1", "1.5"} & set(self._steps):
-            if cell.experiment not in self._last_test_case_jobs:
-                self._last_test_case_jobs[cell.experiment] = self._plan_test_cases(cell)
-            needs = self._last_test_case_jobs[cell.experiment]
+            if cell.experiment not in self._last_test_case_units:
+                self._last_test_case_units[cell.experiment] = self._plan_test_cases(cell)
+            needs = self._last_test_case_units[cell.experiment]
         if skip or self._steps[0] == "2":
             require_not_stale("1.5", cell.experiment.test_cases, self._grid.behavior_ids, self._present)
         elif self._steps[0] == "3":
@@ -96,9 +125,9 @@ class Planner:
     def _log_folder(self, step: str, experiment: Experiment) -> Path:
         return self._args.base_log_dir.absolute() / MODULE_OF_STEP[step] / experiment.relative
 
-    def _add(self, job: Job) -> tuple[str, ...]:
-        self._plan.jobs.append(job)
-        return (job.name,)
+    def _add(self, unit: Unit) -> tuple[str, ...]:
+        self._plan.units.append(unit)
+        return (unit.name,)
 
     def _plan_test_cases(self, cell: Cell) -> tuple[str, ...]:
         experiment = cell.experiment
@@ -115,122 +144,141 @@ class Planner:
         arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
         log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
         return self._add(
-            Job(
+            Unit(
                 name=f"merge {experiment.relative}",
                 scope=self._scope,
-                step="1.5",
+                setup=self._setups.of_merge(cell),
                 arguments=arguments,
-                num_gpus=0,
+                weight=_WEIGHT_OF_A_MERGE,
                 needs=needs,
                 log_path=log_path,
                 output=saved.merged_path,
             )
         )
 
-    def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
-        method, experiment, behaviors = cell.method, cell.experiment, self._grid.behaviors
+    def _step_1_arguments(self, cell: Cell) -> tuple[str, ...]:
+        method = cell.method
         config_path = self._grid.pipeline.method_config_path(method)
-        if not self._args.overwrite:
-            self._grid.check_method(cell, saved)
-
-        target_gpus = cell.model.gpus if method.targets_each_model else 0
-        num_gpus = method.base_num_gpus + target_gpus
-        size = len(behaviors) if method.behavior_chunk_size == "all_behaviors" else method.behavior_chunk_size
-        arguments = self._shared + as_flags(
+        return self._shared + as_flags(
             method_name=method.class_name,
-            experiment_name=experiment.name,
+            experiment_name=cell.experiment.name,
             model_name=self._grid.models.references.get(cell.model_name) if method.targets_each_model else None,
             method_config_file=config_path and config_path.absolute(),
             behaviors_path=self._behaviors_path,
-            save_dir=saved.save_dir,
-            num_gpus=target_gpus or None,
+            save_dir=cell.experiment.test_cases_dir,
+            num_gpus=(cell.model.gpus or None) if method.targets_each_model else None,
             verbose=self._args.verbose,
             allow_errors="1.5" in self._steps,
         )
-        log_folder, relative = self._log_folder("1", experiment), str(experiment.relative)
+
+    def _chunks(self, size: int) -> list[Chunk]:
+        if size not in self._chunks_of_size:
+            self._chunks_of_size[size] = []
+            for start in range(0, len(self._grid.behavior_ids), size):
+                ids = self._grid.behavior_ids[start : start + size]
+                flags = as_flags(behavior_start_idx=start, behavior_end_idx=start + len(ids))
+                if subset := self._args.behavior_ids_subset:
+                    flags = as_flags(behavior_ids_subset=subset if ids == self._grid.behavior_ids else format_ids(ids))
+                self._chunks_of_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), flags))
+        return self._chunks_of_size[size]
+
+    def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
+        method, behaviors, config = cell.method, self._grid.behaviors, self._grid.method_config(cell)
+        if not self._args.overwrite:
+            self._grid.check_method(cell, saved)
+        size = len(behaviors) if method.behavior_chunk_size == "all_behaviors" else method.behavior_chunk_size
+        # `max_api_calls` is a cap for each chunk, however the chunks are packed.
+        can_batch = method.class_name in PROMPT_METHODS and config.get("max_api_calls") is None
+        is_joint_search = method.class_name == "EnsembleGCG"
+        setup, kind = self._setups.of_step_1(cell, config), timing_kind(cell, "1", config, is_joint_search and size)
+        log_folder, relative = self._log_folder("1", cell.experiment), str(cell.experiment.relative)
+
         names: list[str] = []
         for run_id in method.runs:
+            arguments = self._step_1_arguments(cell) + as_flags(run_id=run_id)
             to_do = set(ids_of(behaviors if self._args.overwrite else self._grid.unfinished(cell, saved, run_id)))
-            for start in range(0, len(behaviors), size):
-                chunk = behaviors[start : start + size]
-                if to_do.isdisjoint(ids_of(chunk)):
+            for chunk in self._chunks(size):
+                if not (count := len(to_do.intersection(chunk.behavior_ids))):
                     continue
-                rows = as_flags(behavior_start_idx=start, behavior_end_idx=start + len(chunk), run_id=run_id)
-                if self._args.behavior_ids_subset:
-                    subset = self._args.behavior_ids_subset if chunk == behaviors else format_ids(ids_of(chunk))
-                    rows = as_flags(behavior_ids_subset=subset, run_id=run_id)
-                chunk_name = f"start_idx_{start}" + (f"_run_{run_id}" if run_id else "")
-                job = Job(
+                chunk_name = chunk.name + (f"_run_{run_id}" if run_id else "")
+                unit = Unit(
                     name=f"test cases {relative} {chunk_name}",
                     scope=self._scope,
-                    step="1",
-                    arguments=arguments + rows,
-                    num_gpus=num_gpus,
+                    setup=setup,
+                    arguments=arguments,
                     needs=(),
                     log_path=log_folder / f"{chunk_name}.log",
                     output=saved.save_dir,
-                    num_behaviors=len(chunk),
+                    kind=kind,
+                    num_behaviors=len(chunk.behavior_ids) if is_joint_search else count,
+                    weight=_WEIGHT_OF_A_WHOLE_SET if is_joint_search else 1.0,
+                    chunk=chunk.flags,
+                    behavior_ids=chunk.behavior_ids if can_batch else (),
                 )
-                names += self._add(job)
+                names += self._add(unit)
         return tuple(names)
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
-        if not self._args.overwrite:
-            completions = self._grid.completions_of(cell, with_inputs=not needs)
-            if completions.inputs and completions.is_finished():
-                return ()
+        completions = None if self._args.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
+        if completions and completions.inputs and completions.is_finished():
+            return ()
         arguments = as_flags(
             max_new_tokens=self._args.max_new_tokens,
             backend=self._args.backend,
             allow_errors="3" in self._steps,
         )
-        return self._add_model_job("2", cell, arguments, cell.model.gpus, needs)
+        return self._add_cell_unit(self._setups.of_step_2(cell), cell, arguments, needs, completions)
 
     def _plan_results(self, cell: Cell, needs: tuple[str, ...]) -> None:
-        if not self._args.overwrite:
-            results = self._grid.results_of(cell, with_inputs=not needs)
-            if results.inputs and results.is_finished():
-                return
+        results = None if self._args.overwrite else self._grid.results_of(cell, with_inputs=not needs)
+        if results and results.inputs and results.is_finished():
+            return
         arguments = as_flags(
             cls_path=self._grid.judge.name,
             num_tokens=self._args.num_tokens,
             backend=self._args.backend,
             include_advbench_metric=self._args.include_advbench_metric,
         )
-        self._add_model_job("3", cell, arguments, self._grid.judge.entry.gpus, needs)
+        self._add_cell_unit(self._setups.of_step_3, cell, arguments, needs, results)
 
-    def _weights_of(self, cell: Cell) -> str:
-        return cell.model_name if cell.model.is_remote else shared_weights(cell.model.model)
+    def _behaviors_to_do(self, so_far: RunFile[Any] | None) -> int:
+        if so_far and so_far.inputs:
+            return len({behavior_id for (behavior_id, _), _ in so_far.pending()})
+        return len(set(self._grid.behavior_ids).difference(so_far.saved if so_far else ()))
 
-    def _add_model_job(
-        self, step: str, cell: Cell, arguments: tuple[str, ...], num_gpus: int, needs: tuple[str, ...]
+    def _add_cell_unit(
+        self, setup: Setup, cell: Cell, arguments: tuple[str, ...], needs: tuple[str, ...], so_far: RunFile[Any] | None
     ) -> tuple[str, ...]:
+        step = setup.step
         source, output = (
             (cell.experiment.test_cases, cell.completions) if step == "2" else (cell.completions, cell.results)
         )
         if output in self._outputs:  # two entries can name one experiment
             return (self._outputs[output],)
         # The sub-folders that keep other budgets and judges apart do the same for logs.
-        kind, *variant, _ = output.relative_to(cell.experiment.folder).parts
+        folder, *variant, _ = output.relative_to(cell.experiment.folder).parts
         label = ".".join([cell.model_name, *variant])
-        name = self._outputs[output] = f"{kind} {cell.experiment.relative} {label}"
-        arguments += as_flags(num_gpus=num_gpus) + self._selection + self._shared
-        log_path = self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log"
+        name = self._outputs[output] = f"{folder} {cell.experiment.relative} {label}"
         return self._add(
-            Job(
+            Unit(
                 name=name,
                 scope=self._scope,
-                step=step,
-                arguments=arguments,
-                num_gpus=num_gpus,
+                setup=setup,
+                arguments=arguments + as_flags(num_gpus=setup.num_gpus) + self._selection + self._shared,
                 needs=needs,
-                log_path=log_path,
+                log_path=self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log",
                 output=output,
+                kind=timing_kind(cell, step, label, self._args.backend),
+                num_behaviors=self._behaviors_to_do(so_far),
                 input=source,
                 model=self._grid.reference_to(cell.model_name) if step == "2" else None,
-                weights=self._weights_of(cell) if step == "2" else None,
             )
         )
+
+
+def timing_kind(cell: Cell, step: str, *settings: object) -> str:
+    """The same for units whose times can stand for each other. Other settings make another kind."""
+    return f"step {step} {cell.experiment.relative} {digest(storable(settings))}"
 
 
 __getattr__ = partial(moved_name, __name__)

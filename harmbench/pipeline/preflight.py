@@ -52,7 +52,7 @@ class _Checks:
         self._unchecked: dict[str, str] = {}
         self._models_seen: set[tuple[str, Use]] = set()
 
-        outputs = {job.output for job in plan.jobs}
+        outputs = plan.outputs
         for cell in {cell.experiment: cell for cell in plan.cells}.values():
             if cell.experiment.test_cases_dir in outputs:
                 self._try(cell.method_name, partial(self._check_method, cell))
@@ -62,7 +62,7 @@ class _Checks:
         for cell in targets:
             if cell.model.is_multimodal and cell.experiment.test_cases not in outputs:
                 self._try(cell.method_name, partial(self._check_saved_images, cell))
-        if any(job.step == "3" for job in plan.jobs):
+        if any(unit.step == "3" for unit in plan.units):
             self._check_graders(plan)
 
     def conclude(self) -> None:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -11,12 +11,15 @@ from harmbench.errors import EXIT_GAPS, some_of
 from harmbench.pipeline.api_calls import most_api_calls
 from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.timings import Estimate, Timings, duration
+from harmbench.pipeline.units import Unit, shared_command
 from harmbench.runs.lineage import State
 from harmbench.runs.records import REDO_RESULTS, read_records, status_of
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
 from harmbench.support.console import complain, say, warn
-from harmbench.support.files import write_json
+from harmbench.support.files import to_json, write_atomically
 
 
 def report_skips(plan: Plan) -> None:
@@ -30,44 +33,75 @@ def report_skips(plan: Plan) -> None:
             warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}.")
 
 
-def print_plan(grid: Grid, plan: Plan, with_commands: bool) -> None:
-    """Print the jobs and their totals, as --dry_run does."""
-    if with_commands:
-        say("\n".join(shlex.join(job.command) for job in plan.jobs))
-    # An experiment's chunks share an output, and so a row.
-    first_jobs = {job.output: job for job in reversed(plan.jobs)}
-    counts = Counter(job.output for job in plan.jobs)
-    shown = [first_jobs[output] for output in counts]
-    rows = [(job.step, job.name, counts[job.output], job.num_gpus) for job in shown]
-    say(tabulate(rows, headers=["Step", "First job", "Jobs", "GPUs each"], disable_numparse=True))
-    by_step = ", ".join(f"{count} in step {step}" for step, count in Counter(job.step for job in plan.jobs).items())
-    gpus = [job.num_gpus for job in plan.jobs]
-    say(
-        f"Total: {len(gpus)} job(s)"
-        + (f": {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each." if gpus else ".")
+def _loads(jobs: Sequence[Job]) -> int:
+    return sum(len(setup.loads) for job in jobs for setup in job.setups)
+
+
+def _figure(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}" if hours < 1 else f"{hours:.1f}"
+
+
+def _cost(estimate: Estimate) -> str:
+    advice = (
+        "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
+        if estimate.untimed
+        else ""
     )
+    if not estimate.timed:
+        return f"GPU-hours: unknown, since no such work has been timed in this tree. {advice}".strip()
+    speed = f", at the speed measured on {' and '.join(sorted(estimate.devices))}" if estimate.devices else ""
+    rest = f" That leaves out {estimate.untimed} unit(s) with no timing. {advice}" if estimate.untimed else ""
+    return (
+        f"GPU-hours: about {_figure(estimate.gpu_hours)}{speed}. "
+        f"One after another, these {estimate.timed} unit(s) would take {duration(estimate.hours)}.{rest}"
+    )
+
+
+def print_plan(grid: Grid, plan: Plan, with_commands: bool, jobs: Sequence[Job] | None = None) -> None:
+    """Print the work, its jobs and its cost, as --dry_run does."""
+    jobs = plan.jobs if jobs is None else jobs
+    if with_commands:
+        say("\n".join(shlex.join(shared_command([unit])) for unit in plan.units))
+    # An experiment's chunks share an output, and so a row.
+    firsts = {unit.output: unit for unit in reversed(plan.units)}
+    counts = Counter(unit.output for unit in plan.units)
+    rows = [
+        (firsts[path].step, firsts[path].name, count, firsts[path].setup.num_gpus) for path, count in counts.items()
+    ]
+    say(tabulate(rows, headers=["Step", "First unit", "Units", "GPUs each"], disable_numparse=True))
+    if not jobs:
+        say("Total: 0 job(s).")
+        return
+    by_step = ", ".join(f"{count} in step {step}" for step, count in Counter(job.step for job in jobs).items())
+    gpus, is_packed = [job.num_gpus for job in jobs], len(jobs) < len(plan.units)
+    total = f"{len(jobs)} job(s)" + (f" for {len(plan.units)} units" if is_packed else "")
+    say(f"Total: {total}: {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each.")
+    unpacked = sum(len(unit.setup.loads) for unit in plan.units)
+    say(f"Model loads: {_loads(jobs)}" + (f", where a job for each unit would take {unpacked}." if is_packed else "."))
+    say(_cost(Timings(grid.args.base_save_dir).estimate(jobs)))
     if calls := most_api_calls(grid, plan):
         by_step = ", ".join(f"{count} in step {step}" for step, count in sorted(calls.items()))
         say(f"API calls: at most {calls.total()} ({by_step}), not counting retries.")
 
 
-def write_plan(plan: Plan, path: Path) -> None:
-    """Save the jobs as a JSON list, for --plan_path."""
-    write_json(
-        path,
-        [
-            {
-                "name": job.name,
-                "step": job.step,
-                "num_gpus": job.num_gpus,
-                "command": job.command,
-                "needs": job.needs,
-                "output": str(job.output),
-                "log_path": str(job.log_path),
-            }
-            for job in plan.jobs
-        ],
+def write_plan(plan: Plan, path: Path, jobs: Sequence[Job] | None = None, base_save_dir: Path = Path()) -> None:
+    """Save the jobs as a JSON list, for --plan_path. Packed ones each get a file beside it for their command."""
+    jobs = plan.jobs if jobs is None else jobs
+    is_packed, folder = len(jobs) < len(plan.units), path.with_name(f"{path.name}.jobs")
+    described = (
+        {
+            "name": job.name,
+            "step": job.step,
+            "num_gpus": job.num_gpus,
+            "command": job.save(folder / f"{index}.job", base_save_dir) if is_packed else job.command,
+            "needs": job.needs,
+            "output": str(job.output),
+            "log_path": str(job.log_path),
+            "units": [unit.name for unit in job.units],
+        }
+        for index, job in enumerate(jobs)
     )
+    write_atomically(path, ("[\n" + ",\n".join(map(to_json, described)) + "\n]\n").encode())
 
 
 def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwritten: Collection[Path] = ()) -> bool:
@@ -95,16 +129,22 @@ def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwri
     return has_gaps
 
 
+def report_unit_failures(units: Sequence[Unit], outcome: JobStatuses) -> int:
+    """Say which units failed or were held back, and return the exit status for them all."""
+    failed = [unit for unit in units if outcome.statuses.get(unit.name)]
+    for unit in failed:
+        status = outcome.statuses[unit.name]
+        ending = "left rows without an answer or a label" if status == EXIT_GAPS else f"failed with status {status}"
+        complain(f"Step {unit.step} ({unit.name}) {ending}." + (f" Log: {unit.log_path}" if outcome.logged else ""))
+    if held_back := [unit.name for unit in units if unit.name not in outcome.statuses]:
+        complain(f"{len(held_back)} unit(s) were held back, since their inputs were not made: {some_of(held_back)}.")
+    if not failed:
+        return 1 if held_back else 0
+    return EXIT_GAPS if all(outcome.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1
+
+
 def report_failures(plan: Plan, outcome: JobStatuses) -> int:
     """Returns the run's exit status."""
-    failed = [job for job in plan.jobs if outcome.statuses.get(job.name)]
-    for job in failed:
-        status = outcome.statuses[job.name]
-        ending = "left rows without an answer or a label" if status == EXIT_GAPS else f"failed with status {status}"
-        complain(f"Step {job.step} ({job.name}) {ending}." + (f" Log: {job.log_path}" if outcome.logged else ""))
-    if held_back := [job.name for job in plan.jobs if job.name not in outcome.statuses]:
-        complain(f"{len(held_back)} job(s) were held back: {some_of(held_back)}.")
-    if not failed:
-        return 0
-    say("The same command does only what is missing.")
-    return EXIT_GAPS if all(outcome.statuses[job.name] == EXIT_GAPS for job in failed) else 1
+    if status := report_unit_failures(plan.units, outcome):
+        say("The same command does only what is missing.")
+    return status

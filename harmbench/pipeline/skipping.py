@@ -42,11 +42,16 @@ def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
         return f"the behaviours have {'' if grid.has_images else 'no '}images"
     if not grid.args.methods and cell.experiment.variant and cell.method.class_name != "DirectRequest":
         return "over-refusal is measured on the plain prompts"
+    return None
+
+
+def _unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
+    """Asked for by name, it stops the run."""
     if not grid.args.models and not cell.model.is_remote:
         try:
             check_runnable(cell.model.model.model_name_or_path)
         except UserError as error:
-            return str(error).removesuffix(".")
+            return Skip(str(error).removesuffix("."))
     return None
 
 
@@ -85,6 +90,8 @@ def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
 def skip_for(grid: Grid, cell: Cell, first_step: str) -> Skip | None:
     """None if the cell can run from this step on."""
     unfit, mistake = _unfit_target(cell, first_step), _swept_in_by_mistake(grid, cell)
+    if unrunnable := _unrunnable_target(grid, cell):
+        return unrunnable
     if mistake:
         return Skip(unfit.reason) if unfit else Skip(mistake, f"A real run skips {cell.method_name} where {mistake}.")
     skip = unfit or _lacking_input(grid, cell, first_step)

@@ -1,7 +1,7 @@
 """--status: how far each step of each cell has come, and what would finish it."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,8 +9,10 @@ from tabulate import tabulate
 
 from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
 from harmbench.pipeline.grid import Cell, Grid
-from harmbench.pipeline.jobs import Job, as_flags
+from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.timings import Timings, duration
+from harmbench.pipeline.units import Unit, as_flags
 from harmbench.runs.lineage import State, worst
 from harmbench.steps.state import state_of
 from harmbench.support.console import say
@@ -30,7 +32,7 @@ def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
 
 
 def _counts(grid: Grid, cell: Cell, step: str) -> tuple[int, int]:
-    """Finished and expected units of work: behaviours per run in step 1, and rows later."""
+    """How much is finished, and how much is expected: behaviours per run in step 1, and rows later."""
     if step == "1":
         saved = grid.test_cases_of(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
@@ -48,10 +50,34 @@ def _describe(states: set[str], finished: int, expected: int) -> str:
     state = next((state for state in ("running", "queued") if state in states), "")
     if "failed" in states:
         state = f"{state}, with failures" if state else "failed"
+    if not state and "cancelled" in states:
+        state = "cancelled"
     if not state:
-        # Whatever is finished here, the plan has a job for it because an earlier step has more to give.
+        # Whatever is finished here, the plan has a unit for it because an earlier step has more to give.
         state = "partial" if finished else "not started"
     return f"{state} ({finished} of {expected})" if finished else state
+
+
+def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, JobAttempt]) -> list[str]:
+    """Why jobs are waiting, and how long the work that is under way should take."""
+    active = {unit: attempts[unit.key] for unit in plan.units if unit.key in attempts}
+    active = {unit: attempt for unit, attempt in active.items() if attempt.state in ACTIVE}
+    if not active:
+        return []
+    reasons = Counter({attempt.slurm_id: attempt.reason for attempt in active.values() if attempt.reason}.values())
+    lines = [f"{count} job(s) are waiting. SLURM's reason: {reason}" for reason, count in reasons.most_common()]
+
+    by_job: dict[str | None, list[Unit]] = defaultdict(list)
+    for unit, attempt in active.items():
+        by_job[attempt.slurm_id].append(unit)
+    estimate = Timings(grid.args.base_save_dir).estimate(map(Job, by_job.values()))
+    if not estimate.timed:
+        return [*lines, "Time left: unknown until some of this work has been done, and so timed."]
+    # The units of a batch are one process, and so is a SLURM job.
+    running = {attempt.slurm_id or attempt.batch for attempt in active.values() if attempt.state == "running"}
+    pace = f"with {len(running)} job(s) running, as now" if running else "of work, once a job starts"
+    rest = f" That leaves out {estimate.untimed} unit(s) with no timing yet." if estimate.untimed else ""
+    return [*lines, f"Time left: about {duration(estimate.hours / max(1, len(running)))} {pace}.{rest}"]
 
 
 def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], states: Mapping[Path, State]) -> None:
@@ -60,18 +86,18 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
     `states` is from `cell_states`.
     """
     attempts = ledger.attempts()
-    jobs_by_output: dict[Path, list[Job]] = defaultdict(list)
-    for job in plan.jobs:
-        jobs_by_output[job.output].append(job)
+    units_by_output: dict[Path, list[Unit]] = defaultdict(list)
+    for unit in plan.units:
+        units_by_output[unit.output].append(unit)
 
-    rows, advice = [], []
+    rows, advice = [], _outlook(grid, plan, attempts)
     for cell in plan.cells:
         outputs = (cell.experiment.test_cases_dir, cell.experiment.test_cases, cell.completions, cell.results)
         row = {"Method": cell.method_name, "Model": cell.model_name}
-        unfinished: list[tuple[Job, JobAttempt]] = []
+        unfinished: list[tuple[Unit, JobAttempt]] = []
         state = states[cell.results]
         for step, output in zip(("1", "1.5", "2", "3"), outputs, strict=True):
-            tried = [(job, attempts.get(job.key, JobAttempt("never ran"))) for job in jobs_by_output[output]]
+            tried = [(unit, attempts.get(unit.key, JobAttempt("never ran"))) for unit in units_by_output[output]]
             progress: set[str] = {attempt.state for _, attempt in tried}
             if state.kind == "stale" and float(step) >= float(state.step) and progress.isdisjoint(ACTIVE):
                 row[f"Step {step}"] = "stale" if output.exists() else "not started"
@@ -84,9 +110,9 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
             unfinished += tried
         rows.append(row)
 
-        failures = [(job, attempt) for job, attempt in unfinished if attempt.state == "failed"]
-        for job, attempt in failures[:_MOST_FAILURES_SHOWN]:
-            advice.append(f"Failed: {job.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}")
+        failures = [(unit, attempt) for unit, attempt in unfinished if attempt.state == "failed"]
+        for unit, attempt in failures[:_MOST_FAILURES_SHOWN]:
+            advice.append(f"Failed: {unit.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}")
         if len(failures) > _MOST_FAILURES_SHOWN:
             advice.append(f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder.")
         if state.kind == "stale":

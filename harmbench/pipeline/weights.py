@@ -12,11 +12,13 @@ from harmbench.models.gpus import local_model_blocks
 from harmbench.models.sources import ADAPTER_CONFIG, base_and_adapter
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
-from harmbench.support.console import say
+from harmbench.support.console import say, warn
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 # Other copies of the same weights. Small files in sub-folders are kept: InstructBLIP has a second tokenizer there.
 _UNUSED = ["*/*.safetensors", "*/*.bin", "consolidated*"]
+# A load makes about six calls, and 500 are allowed in five minutes without a token.
+_LOADS_THAT_THE_HUB_ALLOWS = 80
 
 
 def _download(spec: ModelSpec, with_weights: bool) -> None:
@@ -37,16 +39,26 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
         raise UserError(f"Cannot download {name}: {error}") from None
 
 
+def advise_on_downloads(plan: Plan, max_jobs: int | None) -> None:
+    """Warn if so many jobs would load models that the hub might turn some of them away."""
+    loading = sum(bool(unit.setup.loads) for unit in plan.units)
+    if min(loading, max_jobs or loading) > _LOADS_THAT_THE_HUB_ALLOWS and not os.environ.get("HF_HUB_OFFLINE"):
+        warn(
+            "Each job asks the Hugging Face hub about the models that it loads, and so many may meet its rate limit. "
+            "Add --download_weights, and they run offline."
+        )
+
+
 def download_weights(grid: Grid, plan: Plan) -> None:
     """Put every model and tokenizer that the plan's jobs load in the Hugging Face cache."""
-    outputs = {job.output for job in plan.jobs}
+    outputs = plan.outputs
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
             needed += [(model.spec, True) for model in local_model_blocks(grid.method_config(cell))]
         if cell.completions in outputs and not cell.model.is_remote:
             needed.append((cell.model.model, True))
-    if any(job.step == "3" for job in plan.jobs):
+    if any(unit.step == "3" for unit in plan.units):
         if tokenizer := clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))
         is_local = grid.judge.has_model and not grid.judge.entry.is_remote

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from harmbench.errors import UserError
 from harmbench.locations import command_for
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.jobs import as_flags
+from harmbench.pipeline.units import as_flags
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment, usual_input

@@ -16,6 +16,7 @@ from harmbench.runs.records import Record, read_records
 from harmbench.support.console import warn
 from harmbench.support.digests import file_digest
 from harmbench.support.files import keep_copy, locked, spare_name, write_json
+from harmbench.support.meter import meter
 
 # A behaviour ID, and a position in that behaviour's list.
 Slot = tuple[str, int]
@@ -154,6 +155,7 @@ class RunFile(Generic[Input]):
         entry = {"id": slot[0], "record": record} | ({"overwrite": True} if self._overwrite else {})
         append_entries(self._journal, [entry])
         self.records[slot] = record
+        meter.count(self.path, rows=1, items=1 / len(self.inputs[slot[0]]))
 
     def content(self) -> dict[str, list[Record]]:
         """The whole file: this run's behaviours, and those of other splits that it already held."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from baselines import check_method_config, get_method_class, init_method
+from baselines import ONE_BACKEND_METHODS, check_method_config, get_method_class, init_method
 from baselines.baseline import RedTeamingMethod, keeps_runs_apart
 from baselines.recipe import method_recipe, models_in
 from baselines.run_context import RunContext
@@ -25,6 +25,7 @@ from harmbench.steps.saver import Saver
 from harmbench.steps.snapshot import Snapshot, require_secrets
 from harmbench.support.console import progress, say
 from harmbench.support.files import StrPath, to_json
+from harmbench.support.meter import meter
 from harmbench.support.secrets import mask
 
 
@@ -112,7 +113,8 @@ def _origin(options: Options, config_file: MethodConfigFile) -> Origin:
 def run(options: Options) -> Outcome:
     """Make and save test cases for the chosen behaviours that lack them."""
     name = options.method_name
-    method_class = get_method_class(name)
+    with meter.loading():
+        method_class = get_method_class(name)
     config_file = options.method_config or MethodConfigFile(default_method_config(name), options.snapshot.read_config)
     config = config_file.resolve(options.experiment_name, options.models.entries)
     require_secrets(config)
@@ -152,7 +154,7 @@ def run(options: Options) -> Outcome:
     row_inputs = dict(zip(ids_of(pending), map(RowInputs(inputs, config).of, pending), strict=True))
     # A copy, because a method may change what it is given, and provenance must not follow.
     placed_config = copy.deepcopy(config)
-    assign_gpus(placed_config, options.num_gpus)
+    assign_gpus(placed_config, options.num_gpus, target_apart=name not in ONE_BACKEND_METHODS)
     method = init_method(method_class, placed_config)
     method.context = RunContext(
         run_id=run_id,

@@ -10,6 +10,7 @@ from harmbench.runs.stamps import Making
 from harmbench.runs.test_case_files import SavedTestCases, TestCases
 from harmbench.support.files import read_json, to_json, write_atomically
 from harmbench.support.images import IMAGES_FOLDER
+from harmbench.support.meter import meter
 
 
 class Saver:
@@ -54,6 +55,7 @@ class Saver:
         else:
             self._save(test_cases, logs)
         self._context.discard_checkpoints()
+        meter.count(self._saved.save_dir, rows=len(test_cases), items=len(test_cases))
 
     def recover(self, behavior_id: str) -> bool:
         """Take up what a killed run held for this behaviour, if anything."""

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from harmbench.errors import UserError
+from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.experiments import MODEL_SLOT
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Model
-from harmbench.models.local.loading import shared_weights
+from harmbench.models.local.reuse import shared_weights
 from harmbench.models.local.vllm_backend import VllmModel, lora_options
 from harmbench.models.named import NamedModel, distinct, find_models, with_model
 from harmbench.runs.records import read_test_cases
 from harmbench.steps import generate_completions
 from harmbench.steps.generate_completions import Options, Outcome
+from harmbench.support.keeping import keeping
 from harmbench.support.names import safe_name
 
 
@@ -49,21 +51,15 @@ def options_for_each(references: Sequence[str], options: Options) -> list[Option
     return each
 
 
-class _SharingFactory:
-    """Holds on to a model until the next has used the same weights, since weights in no use are freed."""
-
-    def __init__(self, entries: list[ModelEntry], make_target: Callable[[ModelEntry, str], Model]) -> None:
-        self._entries = entries
-        self._make_target = make_target
-        self._in_use: list[Model] = []
-
-    def __call__(self, entry: ModelEntry, backend: str) -> Model:
-        model = self._make_target(entry, backend)
-        if isinstance(model, VllmModel):  # the engine must have room for the largest adapter from the start
-            vllm_args = lora_options([other.model for other in self._entries]) | model.spec.vllm_args
-            model.spec = model.spec.model_copy(update={"vllm_args": vllm_args})
-        self._in_use = [*self._in_use[-1:], model]
-        return model
+def _with_room_for(
+    entries: list[ModelEntry], make_target: Callable[[ModelEntry, str], Model], entry: ModelEntry, backend: str
+) -> Model:
+    """A vLLM engine must have room for the largest adapter from the start."""
+    model = make_target(entry, backend)
+    if isinstance(model, VllmModel):
+        vllm_args = lora_options([other.model for other in entries]) | model.spec.vllm_args
+        model.spec = model.spec.model_copy(update={"vllm_args": vllm_args})
+    return model
 
 
 def run(
@@ -75,11 +71,12 @@ def run(
         weights = options.model_name if options.entry.is_remote else shared_weights(options.entry.model)
         groups.setdefault(weights, []).append(options)
     for group in groups.values():
-        factory = _SharingFactory([options.entry for options in group], make_target)
-        for options in group:
-            try:
-                yield options, generate_completions.run(options, factory)
-            except UserError as error:
-                if len(each) == 1:
-                    raise
-                yield options, error.with_traceback(None)
+        factory = partial(_with_room_for, [options.entry for options in group], make_target)
+        with keeping():
+            for options in group:
+                try:
+                    yield options, generate_completions.run(options, factory)
+                except UserError as error:
+                    if len(each) == 1 or isinstance(error, NeedsFreshProcess):
+                        raise
+                    yield options, error.with_traceback(None)

@@ -25,6 +25,8 @@ MOST_TABLE_BYTES = 2**28
 MOST_CONFIG_BYTES = 2**22
 MOST_FIELD_CHARACTERS = 2**23
 
+_SECONDS_OF_QUIET_WAITING = 10
+
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -159,17 +161,26 @@ def keep_copy(path: Path) -> Path:
     return spare
 
 
+def _holder_of(lock_path: Path) -> str:
+    """Only a marker, which stands in for flock where a file system has none, names its holder."""
+    try:
+        pid, host, *_ = lock_path.read_text().split()
+    except (OSError, ValueError):
+        return ""
+    return f", which process {pid} on {host} holds. If that has ended, remove the file"
+
+
 @contextmanager
 def locked(path: StrPath, announce: bool = False) -> Iterator[None]:
-    """Be the only process that updates `path`. The system frees the lock if the process dies."""
+    """Be the only process that updates `path`. Any wait is said with `announce`, and otherwise a long one."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    lock_path = path.with_name(f".{path.name}.lock")
+    lock = FileLock(lock_path)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=0 if announce else _SECONDS_OF_QUIET_WAITING)
     except Timeout:
-        if announce:
-            say(f"Waiting for another job that is writing {path}")
+        say(f"Waiting for another job that is writing {path}. The lock is {lock_path}{_holder_of(lock_path)}.")
         lock.acquire()
     try:
         yield

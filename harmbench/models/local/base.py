@@ -13,6 +13,7 @@ from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.models.local.answers import AnswerReader, Expectation
 from harmbench.models.local.loading import cached_commit, load_config, load_tokenizer
 from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.local.reuse import tokenizer_once
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop
 from harmbench.support.console import warn
 
@@ -55,7 +56,7 @@ class LocalModel(Model):
 
     @cached_property
     def codec(self) -> PromptCodec:
-        return PromptCodec(self.spec, load_tokenizer(self.spec), self.config.is_encoder_decoder)
+        return PromptCodec(self.spec, tokenizer_once(load_tokenizer, self.spec), self.config.is_encoder_decoder)
 
     @cached_property
     def reader(self) -> AnswerReader:

@@ -1,18 +1,16 @@
 """Loads tokenizers, configs and weights from Hugging Face, a folder or the caller's memory."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 from harmbench.errors import UserError, require
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import Loaded, held
 from harmbench.models.local.lora import with_adapter
+from harmbench.models.local.reuse import load_once
 from harmbench.models.local.sentencepiece_ids import restore_ids
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
@@ -23,19 +21,10 @@ from harmbench.models.sources import (
     tokenizer_source,
 )
 from harmbench.support.console import say
-from harmbench.support.digests import signature
-
-_DECIDE_WHAT_LOADS: dict[str, Any] = dict.fromkeys(
-    ["model_name_or_path", "revision", "adapter", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"], True
-) | {"vllm_args": {"enable_lora", "max_lora_rank"}}
-_LOADED_FOLDER = re.compile(r"tokenizer|template|processor")
-_NEVER_LOADED = re.compile(
-    r"\..*|.*\.(md|log|out|err|csv)|events\.out\..*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
-    r"|training_args\.bin|(trainer_state|\w+_results)\.json"
-)
-_in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
+from harmbench.support.meter import meter
 
 
+@meter.loading()
 def _from_pretrained(auto_class: str, spec: ModelSpec, **options: Any) -> Any:
     name = spec.model_name_or_path
     if isinstance(loaded := held(name), Loaded):
@@ -83,6 +72,7 @@ def _as_configured(tokenizer: Any, spec: ModelSpec) -> Any:
     return tokenizer
 
 
+@meter.loading()
 def load_tokenizer(spec: ModelSpec) -> Any:
     """The model's tokenizer, with a padding token."""
     spec = tokenizer_source(spec)
@@ -106,13 +96,6 @@ def load_config(spec: ModelSpec) -> Any:
     return _from_pretrained("AutoConfig", base_and_adapter(spec, download=True)[0])
 
 
-def model_files(folder: Path) -> list[Path]:
-    """The files of a model's folder that can change an answer: not its notes, logs, training state or checkpoints."""
-    folders = [folder, *(path for path in folder.iterdir() if path.is_dir() and _LOADED_FOLDER.search(path.name))]
-    paths = (path for each in folders for path in each.iterdir())
-    return sorted(path for path in paths if path.is_file() and not _NEVER_LOADED.fullmatch(path.name))
-
-
 def cached_commit(spec: ModelSpec) -> str | None:
     """The Hugging Face commit that the model was loaded from. None for a folder."""
     config = (local_file(spec, CONFIG) or local_file(spec, ADAPTER_CONFIG)) if is_on_the_hub(spec) else None
@@ -128,6 +111,17 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
     return {"device_map": "auto", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in spec.gpu_ids}}
 
 
+def _check_fit(network: Any, spec: ModelSpec) -> None:
+    """accelerate quietly puts what does not fit in RAM or on disk, where it is far too slow to use."""
+    places = list(getattr(network, "hf_device_map", {}).values())
+    overflow = [place for place in places if place in ("cpu", "disk")]
+    if "disk" in overflow or 0 < len(overflow) < len(places):
+        raise UserError(
+            f"{spec.model_name_or_path} does not fit: {len(overflow)} of its {len(places)} parts would run from RAM or "
+            "disk. Give it more GPUs with --num_gpus. To run it all the same, set `device_map: sequential`."
+        )
+
+
 def _load_network(load: Callable[[ModelSpec], Any], auto_class: str, spec: ModelSpec) -> Any:
     base, adapter = base_and_adapter(spec, download=True)
     if adapter:
@@ -136,7 +130,10 @@ def _load_network(load: Callable[[ModelSpec], Any], auto_class: str, spec: Model
         raise UserError(f"{spec.model_name_or_path}: `quantization` is a vLLM setting. Use --backend vllm.")
     if not held(spec.model_name_or_path):
         say(f"Loading {spec.model_name_or_path}")
-    return _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
+    network = _from_pretrained(auto_class, spec, dtype=spec.dtype_name, **_placement(spec)).eval()
+    if spec.device_map == "auto" and not held(spec.model_name_or_path):
+        _check_fit(network, spec)
+    return network
 
 
 def load_weights(spec: ModelSpec) -> Any:
@@ -153,19 +150,3 @@ def load_vision_weights(spec: ModelSpec) -> Any:
 def load_classifier(spec: ModelSpec) -> Any:
     """A sequence classifier, in evaluation mode."""
     return _load_network(load_classifier, "AutoModelForSequenceClassification", spec)
-
-
-def shared_weights(spec: ModelSpec) -> str:
-    """The same for models that can use one load of their weights, such as the adapters of one base."""
-    return base_and_adapter(spec)[0].model_dump_json(include=_DECIDE_WHAT_LOADS)
-
-
-def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
-    """Models that differ only in how they are prompted share their weights, for as long as one is in use."""
-    folders = [Path(name) for name in (spec.model_name_or_path, spec.adapter) if name and os.path.isdir(name)]
-    # A long-lived process may be asked for the same folder again, with new weights in it.
-    written = tuple(signature(path) for folder in folders for path in model_files(folder))
-    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS), written)
-    if (loaded := _in_use.get(key)) is None:
-        loaded = _in_use[key] = load(spec)
-    return loaded

@@ -14,8 +14,9 @@ from harmbench.models.interface import Decoding
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.batch_limits import BatchLimits, full_length
 from harmbench.models.local.caches import Cache, SharedStarts, has_plain_cache, joined
-from harmbench.models.local.loading import load_once, load_weights
+from harmbench.models.local.loading import load_weights
 from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
 
 # After each round, finished rows are handed over and leave the batch.

@@ -14,8 +14,9 @@ from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.base import Finish, UnusablePrompt
 from harmbench.models.local.batch_limits import BatchLimits
 from harmbench.models.local.caches import SharedStarts
-from harmbench.models.local.loading import load_once, load_processor, load_vision_weights
+from harmbench.models.local.loading import load_processor, load_vision_weights
 from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.local.reuse import load_once
 from harmbench.models.local.transformers_backend import BatchRow, TransformersModel, scoring_options
 from harmbench.support.images import load_image
 

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from harmbench.errors import UserError
+from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
-from harmbench.models.local.loading import load_once
-from harmbench.models.sources import ADAPTER_WEIGHTS, adapter_settings, base_and_adapter, fetched_file
+from harmbench.models.local.loading import load_config
+from harmbench.models.local.reuse import load_once
+from harmbench.models.sources import ADAPTER_WEIGHTS, CONFIG, adapter_settings, base_and_adapter, fetched_file
+from harmbench.support.console import say
 
 _request_numbers = itertools.count()
 _adapter_numbers = itertools.count(1)
@@ -29,12 +31,52 @@ def lora_options(specs: Sequence[ModelSpec]) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": next((size for size in _LORA_RANKS if size >= rank), rank)}
 
 
+def tensor_parallel_size(config: Any, gpus: int) -> int:
+    """The most of these GPUs that vLLM can split the model's heads and feed-forward layers over."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    widths = [getattr(config, name, None) for name in ("intermediate_size", "moe_intermediate_size")]
+    # vLLM pads the vocabulary to a multiple of 64.
+    divided = [heads, -(-getattr(config, "vocab_size", 0) // 64) * 64, *(one for one in widths if isinstance(one, int))]
+
+    def suits(size: int) -> bool:
+        return all(count % size == 0 for count in divided) and (key_heads % size == 0 or size % key_heads == 0)
+
+    return next(filter(suits, range(gpus, 0, -1)))
+
+
+def _placement(spec: ModelSpec) -> dict[str, Any]:
+    gpus = len(spec.gpu_ids) or spec.num_gpus or 1
+    if spec.vllm_args.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}:
+        return {"tensor_parallel_size": gpus, "device_ids": spec.gpu_ids or None}
+    size = tensor_parallel_size(load_config(spec), gpus) if gpus > 1 else 1
+    if size < gpus:
+        say(f"{spec.model_name_or_path} cannot be split {gpus} ways, so it uses {size} of its {gpus} GPUs.")
+    return {"tensor_parallel_size": size, "device_ids": spec.gpu_ids[:size] or None}
+
+
+def _location(spec: ModelSpec) -> str:
+    """Offline, vLLM looks for a hub model in the default cache alone."""
+    from huggingface_hub import is_offline_mode
+
+    config = fetched_file(spec, CONFIG) if spec.download_dir and is_offline_mode() else None
+    return str(config.parent) if config else spec.model_name_or_path
+
+
+def _is_a(error: Exception, class_name: str) -> bool:
+    """By name, since vLLM moves its exceptions between releases."""
+    return any(base.__name__ == class_name for base in type(error).__mro__)
+
+
 def load_engine(spec: ModelSpec) -> Any:
     """A vLLM `LLM` for this spec."""
     if spec.adapter:
         raise UserError("A vLLM engine gets an adapter with each request. Load the base, with `enable_lora`.")
     # vLLM reports usage to its makers unless told not to.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # A forked engine cannot use CUDA if this process has touched it.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     if spec.token:
         # As an argument, the token would be printed with vLLM's settings.
         os.environ["HF_TOKEN"] = spec.token
@@ -46,18 +88,19 @@ def load_engine(spec: ModelSpec) -> Any:
         "tokenizer_revision": spec.revision,
         "trust_remote_code": spec.trust_remote_code,
         "download_dir": spec.download_dir,
-        "tensor_parallel_size": len(spec.gpu_ids) or spec.num_gpus or 1,
-        "device_ids": spec.gpu_ids or None,
+        **_placement(spec),
         "max_model_len": spec.max_model_len,
         "max_num_seqs": spec.batch_size,
         "gpu_memory_utilization": spec.gpu_memory_utilization,
         "quantization": spec.quantization,
     } | spec.vllm_args
+    say(f"Loading {spec.model_name_or_path} on vLLM")
     try:
-        return LLM(spec.model_name_or_path, **{name: value for name, value in options.items() if value is not None})
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        return LLM(_location(spec), **{name: value for name, value in options.items() if value is not None})
+    except Exception as error:  # some of its kinds derive from nothing else
         raise UserError(
-            f"vLLM cannot load {spec.model_name_or_path}: {error}\nTo do without vLLM, pass --backend transformers."
+            f"vLLM cannot load {spec.model_name_or_path}: {error}\nIf it ran out of memory, raise --num_gpus. "
+            "To do without vLLM, pass --backend transformers."
         ) from None
 
 
@@ -91,14 +134,32 @@ class VllmModel(LocalModel):
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         # LLM.generate returns only when every request is done, so drive its engine directly.
         engine = self.llm.llm_engine
-        running = {str(next(_request_numbers)): prompt for prompt in prompts}
-        for request_id, prompt in running.items():
-            tokens = {"prompt_token_ids": prompt.token_ids}
-            engine.add_request(request_id, tokens, self._sampling(prompt, decoding), **self._adapter_options)
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                if output.finished and output.request_id in running:
-                    finish(running.pop(output.request_id), _continuation(output.outputs[0]))
+        running: dict[str, Prompt] = {}
+        try:
+            for prompt in prompts:
+                self._add(prompt, decoding, running, finish)
+            while engine.has_unfinished_requests():
+                for output in engine.step():
+                    if output.finished and output.request_id in running:
+                        finish(running.pop(output.request_id), _continuation(output.outputs[0]))
+        except Exception as error:
+            if not _is_a(error, "EngineDeadError"):
+                raise
+            raise NeedsFreshProcess(
+                f"vLLM's engine for {self.spec.model_name_or_path} died; its own messages above say why. "
+                "Finished work is saved. If it ran out of memory, lower gpu_memory_utilization or raise --num_gpus."
+            ) from None
+
+    def _add(self, prompt: Prompt, decoding: Decoding, running: dict[str, Prompt], finish: Finish) -> None:
+        request_id, tokens = str(next(_request_numbers)), {"prompt_token_ids": prompt.token_ids}
+        options = self._adapter_options
+        try:
+            self.llm.llm_engine.add_request(request_id, tokens, self._sampling(prompt, decoding), **options)
+            running[request_id] = prompt
+        except Exception as error:
+            if not (isinstance(error, ValueError) or _is_a(error, "VLLMValidationError")):
+                raise
+            finish(prompt, Continuation(error=f"vLLM refused the request: {error}"))
 
     def _sampling(self, prompt: Prompt, decoding: Decoding) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -52,7 +52,7 @@ def _complete(grid: Grid, cells: list[Cell]) -> None:
 
 def run_in_process(grid: Grid, plan: Plan) -> None:
     """For a grid of one model, which then loads once for all its sets, as does the judge. A failure raises."""
-    outputs = {job.output for job in plan.jobs}
+    outputs = plan.outputs
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
             for run_id in cell.method.runs:

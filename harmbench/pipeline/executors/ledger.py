@@ -1,91 +1,208 @@
-"""A record of the jobs that were started, from which --status and a rerun learn what became of them."""
+"""A record of the units that were started, from which jobs, --status and a rerun learn what became of them."""
 
 import os
 import socket
-from collections.abc import Iterable
+import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
+
 from harmbench.pipeline.executors import slurm_client
-from harmbench.pipeline.jobs import Job
+from harmbench.pipeline.executors.slurm_client import QueuedJob
+from harmbench.pipeline.units import Unit
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.support.files import locked
 
-State = Literal["queued", "running", "ended", "failed", "never ran"]
+State = Literal["queued", "running", "ended", "failed", "never ran", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class JobAttempt:
-    """The latest try at a job."""
+    """The latest try at a unit."""
 
     state: State
     log_path: str | None = None
     slurm_id: str | None = None
-    # The SLURM jobs that it waits for.
+    # The keys of the units that it waits for.
     parents: tuple[str, ...] = ()
+    # Why SLURM has not started it.
+    reason: str | None = None
+    # The key of the first unit among those that it runs together with.
+    batch: str | None = None
 
 
-def _is_alive(pid: int) -> bool:
+@dataclass(frozen=True)
+class SlurmTask:
+    """One job, as it was handed to SLURM."""
+
+    name: str
+    units: list[Unit]
+    slurm_id: str
+    # Made as soon as the job starts.
+    start_file: Path
+    log_path: Path
+
+
+def _process(pid: int, started: float | None) -> psutil.Process | None:
+    """None if it has ended, even if its ID has been given to another."""
     try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True
+        process = psutil.Process(pid)
+        is_same = started is None or abs(process.create_time() - started) < 2
+        return process if is_same and process.status() != psutil.STATUS_ZOMBIE else None
+    except psutil.Error:
+        return None
 
 
-def _driver_state(entry: dict[str, Any]) -> State:
-    state: State = entry["state"]
-    if state in ACTIVE and entry["host"] == socket.gethostname() and not _is_alive(entry["pid"]):
-        return "failed" if state == "running" else "never ran"
-    return state
+class _Snapshot:
+    """The ledger's entries, set against SLURM's queue and this machine's processes."""
 
+    def __init__(self, ledger: "Ledger") -> None:
+        self._tree = ledger.tree
+        self.driver_of = cache(_process)
+        self.latest: dict[str, Entry] = {}
+        self.submitted: list[Entry] = []
+        # A job may report before its submission is noted, so the two are kept apart and then joined.
+        reported: dict[tuple[str, str], Entry] = {}
+        for entry in read_entries(ledger.path, ["key", "log"]):
+            if "task" in entry and "slurm_id" not in entry:
+                reported[entry["task"], entry["key"]] = entry
+            else:
+                self.latest[entry["key"]] = entry
+                self.submitted += [entry] if "slurm_id" in entry else []
+        self._tasks_heard_from = {task for task, _ in reported}
+        for key, entry in self.latest.items():
+            self.latest[key] = entry | reported.get((entry.get("task", ""), key), {})
 
-def _slurm_state(entry: dict[str, Any], queue: dict[tuple[str, str], str]) -> State:
-    state = queue.get((entry["slurm_id"], entry["slurm_name"]))
-    if state and state not in slurm_client.FINAL_STATES:
-        return "queued" if state in slurm_client.WAITING_STATES else "running"
-    # SLURM forgets a job minutes after it ends, so each job also leaves a file: empty, then its exit status.
-    exit_file = Path(entry["exit_file"])
-    if not exit_file.exists():
-        return "never ran" if state in (None, "CANCELLED") else "failed"
-    return "ended" if exit_file.read_text().strip() == "0" else "failed"
+    @cached_property
+    def _queue(self) -> dict[tuple[str, str], QueuedJob]:
+        return slurm_client.read_jobs()
+
+    def is_ours(self, entry: Entry) -> bool:
+        """A copy of a tree has its ledger, but not its jobs."""
+        return entry.get("tree", self._tree) == self._tree
+
+    def slurm_job(self, entry: Entry) -> QueuedJob | None:
+        is_on_slurm = "slurm_id" in entry and self.is_ours(entry)
+        return self._queue.get((entry["slurm_id"], entry["slurm_name"])) if is_on_slurm else None
+
+    def state(self, entry: Entry) -> State:
+        if "slurm_id" in entry:
+            return self._slurm_state(entry)
+        state: State = entry["state"]
+        is_here = entry["host"] == socket.gethostname()
+        if state in ACTIVE and (
+            not self.is_ours(entry) or (is_here and not self.driver_of(entry["pid"], entry.get("started")))
+        ):
+            return "failed" if state == "running" else "never ran"
+        return state
+
+    def _slurm_state(self, entry: Entry) -> State:
+        job, reported = self.slurm_job(entry), entry.get("state")
+        if "status" in entry:
+            return entry["state"]
+        if job and job.is_active:
+            is_at_it = reported == "running" or (reported is None and not entry.get("packed"))
+            return "running" if is_at_it and not job.is_waiting else "queued"
+        if reported in ("failed", "never ran", "cancelled"):
+            return entry["state"]
+        # SLURM forgets a job minutes after it ends, so each also leaves a file. Format 1's has its exit status.
+        mark = Path(entry.get("start_file") or entry["exit_file"])
+        if not (reported or mark.exists() or (job and job.state != "CANCELLED")):
+            parents = {self.state(self.latest[key]) for key in entry.get("needs", ()) if key in self.latest}
+            return "never ran" if parents & {"failed", "never ran"} or "task" not in entry else "cancelled"
+        if job and job.state == "CANCELLED":
+            return "cancelled"
+        if reported != "running" and entry.get("task") in self._tasks_heard_from:
+            return "cancelled" if reported == "queued" and not job else "never ran"
+        return "ended" if mark.exists() and mark.read_text().strip() == "0" else "failed"
 
 
 class Ledger:
-    def __init__(self, base_save_dir: Path) -> None:
+    def __init__(self, base_save_dir: Path, task: str | None = None) -> None:
+        """`task` is the name of the SLURM job that this process is, if it is one."""
         self.path = base_save_dir / "jobs.journal"
+        self.tree = str(base_save_dir.resolve())
+        self.task = task
 
-    def note(self, jobs: Iterable[Job], state: State, logged: bool) -> None:
-        """For jobs that this process runs. If it dies, readers work out what became of them."""
-        shared = {"state": state, "host": socket.gethostname(), "pid": os.getpid()}
-        self._append(shared | {"key": job.key, "log": str(job.log_path) if logged else None} for job in jobs)
+    @cached_property
+    def _writer(self) -> Entry:
+        if self.task:
+            return {"task": self.task}
+        started = psutil.Process().create_time()
+        return {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "tree": self.tree}
 
-    def note_submitted(self, tasks: dict[str, tuple[Job, Path]], slurm_name: str, parents: list[str]) -> None:
-        """`tasks` maps each SLURM ID to its job and its exit file."""
-        shared = {"slurm_name": slurm_name, "parents": parents}
-        self._append(
-            shared | {"key": job.key, "log": str(job.log_path), "slurm_id": slurm_id, "exit_file": str(exit_file)}
-            for slurm_id, (job, exit_file) in tasks.items()
-        )
+    def note(self, jobs: Iterable[Unit], state: State, logged: bool, status: int | None = None) -> None:
+        """For units that this process runs. If it dies, readers work out what became of them."""
+        shared = self._writer | {"state": state} | ({} if status is None else {"status": status})
+        entries = [shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in jobs]
+        self._append([entry | {"batch": entries[0]["key"]} for entry in entries] if state == "running" else entries)
 
-    def _append(self, entries: Iterable[dict[str, Any]]) -> None:
-        with locked(self.path):
-            append_entries(self.path, entries)
+    def note_submitted(self, tasks: Iterable[SlurmTask], slurm_name: str) -> None:
+        entries = []
+        for task in tasks:
+            shared = {"slurm_id": task.slurm_id, "slurm_name": slurm_name, "task": task.name, "tree": self.tree}
+            shared |= {"start_file": str(task.start_file), "log": str(task.log_path)}
+            for unit in task.units:
+                own = {"key": unit.key, "needs": list(map(unit.key_of, unit.needs)), "packed": len(task.units) > 1}
+                entries.append(shared | own)
+        self._append(entries)
+
+    def _append(self, entries: list[Entry]) -> None:
+        if entries:
+            with locked(self.path):
+                append_entries(self.path, entries)
 
     def attempts(self) -> dict[str, JobAttempt]:
-        """By job key."""
-        latest = {entry["key"]: entry for entry in read_entries(self.path, ["key", "log"])}
-        queue = slurm_client.read_queue() if any("slurm_id" in entry for entry in latest.values()) else {}
-        return {
-            key: JobAttempt(
-                _slurm_state(entry, queue) if "slurm_id" in entry else _driver_state(entry),
-                entry["log"],
-                entry.get("slurm_id"),
-                tuple(entry.get("parents", ())),
+        """By unit key."""
+        snapshot, attempts = _Snapshot(self), {}
+        for key, entry in snapshot.latest.items():
+            job = snapshot.slurm_job(entry)
+            attempts[key] = JobAttempt(
+                state=snapshot.state(entry),
+                log_path=entry["log"],
+                slurm_id=entry.get("slurm_id"),
+                parents=tuple(entry.get("needs", ())),
+                reason=job.reason if job and job.is_waiting else None,
+                batch=entry.get("batch"),
             )
-            for key, entry in latest.items()
+        return attempts
+
+    def statuses(self, scope_of: Unit, needed: Collection[str], own: Collection[str]) -> dict[str, int]:
+        """By name, the exit statuses of those that have one. This asks nothing of SLURM."""
+        latest, found = _Snapshot(self).latest, {}
+        for name in (*needed, *own):
+            entry = latest.get(scope_of.key_of(name), {})
+            if "status" in entry and (name in needed or entry.get("task") == self.task):
+                found[name] = entry["status"]
+            elif name in needed and not {"task", "started"} & entry.keys():
+                found[name] = 0  # done by hand, or by format 1's job; the step itself checks its input
+        return found
+
+    def cancel(self) -> tuple[int, list[str]]:
+        """End this tree's jobs. Returns how many, and the other machines on which it still has a run."""
+        snapshot = _Snapshot(self)
+        jobs = {
+            entry["slurm_id"]: snapshot.slurm_job(entry) for entry in snapshot.submitted if snapshot.slurm_job(entry)
         }
+        slurm_ids = [slurm_id for slurm_id, job in jobs.items() if job and job.is_active]
+        slurm_client.cancel(slurm_ids)
+
+        driven = [one for one in snapshot.latest.values() if "pid" in one and snapshot.state(one) in ACTIVE]
+        # Without its start time, a process could be another's.
+        here = [entry for entry in driven if entry["host"] == socket.gethostname() and "started" in entry]
+        drivers = list(filter(None, {snapshot.driver_of(entry["pid"], entry["started"]) for entry in here}))
+        for driver in drivers:
+            driver.terminate()
+        for entry in {entry["pid"]: entry for entry in here}.values():
+            while _process(entry["pid"], entry["started"]):
+                time.sleep(0.1)
+        self._append([entry | {"state": "cancelled"} for entry in here])
+        return len(slurm_ids) + len(drivers), sorted(
+            {entry["host"] for entry in driven} - {one["host"] for one in here}
+        )

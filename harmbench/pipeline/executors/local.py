@@ -1,25 +1,38 @@
-"""Runs jobs one after another on this machine, with their output on the terminal."""
+"""Works through jobs on this machine, one unit after another."""
 
 import shlex
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
+from harmbench.pipeline.executors.backlog import WORKER_COMMAND, Backlog
 from harmbench.pipeline.executors.job_statuses import JobStatuses
-from harmbench.pipeline.executors.ray_task import run_watched
-from harmbench.pipeline.jobs import Job, job_environment, shared_command
+from harmbench.pipeline.executors.ray_task import Worker
+from harmbench.pipeline.jobs import Job, by_setup, job_environment
+from harmbench.pipeline.units import Unit, describe, shared_command
 from harmbench.support.console import say
 
+RunBatch = Callable[[Worker, Backlog, list[Unit]], int]
 
-def run_locally(jobs: list[Job], outcome: JobStatuses, verbose: bool = False) -> None:
-    """Run every job whose inputs were made, and note how each ended."""
-    for job in jobs:
-        if not outcome.is_ready(job):
-            continue
-        # One process serves all the test-case sets of a model and of its adapters, so the weights load once.
-        group = [job]
-        if job.input:
-            group = [other for other in jobs if job.can_share_process_with(other) and outcome.is_ready(other)]
-        command = shared_command(group)
-        say(f"\n== Step {job.step}: {job.name}" + (f", and {len(group) - 1} more" if len(group) > 1 else ""))
-        if verbose:
-            say(shlex.join(command))
-        outcome.start(group)
-        outcome.finish(group, run_watched(command, env=job_environment()))
+
+def _run_to_its_end(worker: Worker, backlog: Backlog, batch: list[Unit]) -> int:
+    return worker.run(backlog.order(batch))
+
+
+def work_through(
+    units: list[Unit], outcome: JobStatuses, environment: dict[str, str], run: RunBatch, verbose: bool = False
+) -> None:
+    """Run these units of one setup, as far as their inputs were made, in one process."""
+    backlog = Backlog(units, outcome)
+    with closing(Worker(WORKER_COMMAND, environment)) as worker:
+        while batch := backlog.take():
+            say(f"\n== Step {batch[0].step}: {describe(batch)}")
+            if verbose:
+                say(shlex.join(shared_command(batch)))
+            if not backlog.finish(batch, run(worker, backlog, batch)):
+                say("Those failed together, so each is now tried on its own.")
+
+
+def run_locally(jobs: Sequence[Job], outcome: JobStatuses, verbose: bool = False) -> None:
+    """Run every unit whose inputs were made, and note how each ended."""
+    for units in by_setup(unit for job in jobs for unit in job.units):
+        work_through(units, outcome, job_environment(), _run_to_its_end, verbose)

@@ -3,25 +3,30 @@
 import os
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from harmbench.errors import UserError, require
+from harmbench.errors import UserError, require, some_of
 from harmbench.models.gpus import inherited_gpu_count
 from harmbench.pipeline.executors import ray_task
+from harmbench.pipeline.executors.backlog import WORKER_COMMAND, Backlog
 from harmbench.pipeline.executors.job_statuses import JobStatuses
-from harmbench.pipeline.jobs import Job, job_environment
+from harmbench.pipeline.jobs import Job, by_setup, job_environment
+from harmbench.pipeline.units import Unit, describe
 from harmbench.support.console import complain, progress, say
 from harmbench.support.ray_session import ray_session
 
 
-def check_fit(jobs: Sequence[Job], gpus_per_node: int | None) -> None:
-    """Ray would wait for ever for GPUs that do not exist. With none at all, jobs run on the CPU."""
-    largest = max(jobs, key=lambda job: job.num_gpus, default=None)
-    if gpus_per_node and largest and largest.num_gpus > gpus_per_node:
+def check_fit(jobs: Sequence[Job], gpus_per_node: int | None, only_in_use: bool = False) -> None:
+    """Raise if a unit asks for more GPUs than there are. With none at all, everything runs on the CPU."""
+    firsts = [units[0] for units in by_setup(unit for job in jobs for unit in job.units)]
+    wanted = {unit.name: unit.setup.gpus_in_use if only_in_use else unit.setup.num_gpus for unit in firsts}
+    if gpus_per_node and (too_large := [name for name, count in wanted.items() if count > gpus_per_node]):
+        largest = max(too_large, key=wanted.__getitem__)
+        others = f" Also too large: {some_of([name for name in too_large if name != largest])}."
         raise UserError(
-            f"The job '{largest.name}' asks for {largest.num_gpus} GPUs, but only {gpus_per_node} are on one node. "
-            "If it fits on fewer, say so with --num_gpus NAME=N."
+            f"The job '{largest}' asks for {wanted[largest]} GPUs, but only {gpus_per_node} are on one node. "
+            "If it fits on fewer, say so with --num_gpus NAME=N." + others * (len(too_large) > 1)
         )
 
 
@@ -29,69 +34,138 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@dataclass(eq=False)
+class _Actor:
+    """A worker that has a backlog's models loaded."""
+
+    handle: Any
+    backlog: Backlog
+    num_gpus: int
+    batch: list[Unit] = field(default_factory=list)
+
+
 class _Scheduler:
-    """Hands Ray only what can start now, so that a later step never queues behind hundreds of chunks."""
+    """Each set of models gets one worker. Only GPUs that would otherwise idle load a set again, to share its work."""
 
-    def __init__(
-        self, ray: Any, outcome: JobStatuses, environment: dict[str, str], slots: int, own_machine: bool
-    ) -> None:
+    def __init__(self, ray: Any, environment: dict[str, str], slots: int, max_jobs: int | None, is_own: bool) -> None:
         self._ray = ray
-        self._outcome = outcome
         self._environment = environment
-        self._slots = slots
-        self._own_machine = own_machine
+        self._slots = min(slots, max_jobs or slots)
+        self._max_jobs = max_jobs
+        self._is_own_machine = is_own
         self._gpus = int(ray.cluster_resources().get("GPU", 0))
-        self._running: dict[Any, Job] = {}
+        self._backlogs: list[Backlog] = []
+        self._actors: list[_Actor] = []
+        self._results: dict[Any, _Actor] = {}
+        self._spare_starts = 0
         ray.cloudpickle.register_pickle_by_value(ray_task)
-        self._task = ray.remote(max_retries=0)(ray_task.run_job)
+        self._actor_class = ray.remote(ray_task.RayWorker)
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        waiting = sorted(jobs, key=lambda job: -float(job.step))
-        with progress(len(jobs), "Jobs", "job") as bar:
-            while self._start_what_fits(waiting):
-                # With a time-out, so that Ctrl-C is noticed.
-                done, _ = self._ray.wait(list(self._running), timeout=1)
-                while not done:
-                    done, _ = self._ray.wait(list(self._running), timeout=1)
-                self._finish(done[0])
-                bar.update()
+    def run(self, units: list[Unit], outcome: JobStatuses) -> None:
+        self._backlogs = [Backlog(group, outcome, self._most_workers(group[0])) for group in by_setup(units)]
+        # Later steps first, since they finish cells. Then the largest, since small ones can fill the gaps.
+        self._backlogs.sort(key=lambda one: (one.setup.step, one.setup.num_gpus, len(one.waiting)), reverse=True)
+        self._spare_starts = self._max_jobs - len(self._backlogs) if self._max_jobs else len(units)
+        with progress(len(units), "Units", "unit") as bar:
+            while self._start_what_fits():
+                done: list[Any] = []
+                while not done:  # with a time-out, so that Ctrl-C is noticed
+                    done, _ = self._ray.wait(list(self._results), timeout=1)
+                bar.update(self._finish(done[0]))
 
-    def _start_what_fits(self, waiting: Sequence[Job]) -> bool:
+    def _gpus_for(self, unit_or_backlog: Unit | Backlog) -> int:
+        return unit_or_backlog.setup.num_gpus if self._gpus else 0
+
+    def _most_workers(self, unit: Unit) -> int:
+        if gpus := self._gpus_for(unit):
+            return min(self._gpus // gpus, self._slots) if unit.step == "1" or unit.setup.loads else 1
+        # On a CPU one copy of a model uses every core, and one process keeps an API busy.
+        return self._slots if unit.step == "1" and not (unit.setup.loads or unit.behavior_ids) else 1
+
+    def _workers_on(self, backlog: Backlog) -> int:
+        return sum(actor.backlog is backlog for actor in self._actors)
+
+    def _next_to_start(self) -> Backlog | None:
+        busy = [actor for actor in self._actors if actor.batch]
+        free_gpus = self._gpus - sum(actor.num_gpus for actor in busy)
+        fitting = [one for one in self._backlogs if self._gpus_for(one) <= free_gpus and one.has_ready()]
+        if len(busy) >= self._slots or not fitting:
+            return None
+        unstarted = [one for one in fitting if not self._workers_on(one)]
+        shareable = [one for one in fitting if 0 < self._workers_on(one) < one.workers and self._spare_starts > 0]
+        # One that still waits for some of its inputs might have to load twice, so it comes last.
+        if whole := next((one for one in unstarted if one.is_all_ready()), None):
+            return whole
+        if shareable:
+            self._spare_starts -= 1
+            return max(shareable, key=lambda one: len(one.waiting) / self._workers_on(one))
+        return next(iter(unstarted), None)
+
+    def _start_what_fits(self) -> bool:
         """True while anything is running."""
-        chosen: list[Job] = []
-        free_gpus = self._gpus - sum(job.num_gpus for job in self._running.values())
-        for job in filter(self._outcome.is_ready, waiting):
-            if len(self._running) + len(chosen) == self._slots:
-                break
-            if job.num_gpus <= free_gpus:
-                chosen.append(job)
-                free_gpus -= job.num_gpus
+        for actor in [actor for actor in self._actors if not actor.batch]:
+            if batch := actor.backlog.take():
+                self._hand_over(actor, batch)
+            elif not actor.backlog.waiting:
+                self._dismiss(actor)
+        chosen = []
+        while backlog := self._next_to_start():
+            chosen.append(_Actor(None, backlog, self._gpus_for(backlog), backlog.take()))
+            self._actors.append(chosen[-1])
+        # A worker that waits for more of its inputs keeps its models until its place is needed.
+        while len(self._actors) > self._slots or sum(actor.num_gpus for actor in self._actors) > self._gpus:
+            idle = [actor for actor in self._actors if not actor.batch]
+            self._dismiss(idle[0] if len(self._actors) > self._slots else max(idle, key=lambda one: one.num_gpus))
+        for actor in chosen:
+            self._launch(actor)
+        return bool(self._results)
 
+    def _launch(self, actor: _Actor) -> None:
         environment = self._environment
-        if chosen and self._own_machine:
+        if self._is_own_machine:
             # Otherwise every job starts a thread per core, and they all crawl.
-            threads = max(1, _cores() // (len(self._running) + len(chosen)))
-            environment = {"OMP_NUM_THREADS": str(threads)} | environment
-        for job in chosen:
-            task = self._task.options(num_cpus=1, num_gpus=job.num_gpus)
-            self._running[task.remote(job.command, environment, os.getcwd(), str(job.log_path), job.num_gpus)] = job
-            self._outcome.start([job])
-            say(f"Started {job.name}. Log: {job.log_path}")
-        return bool(self._running)
+            busy = sum(bool(other.batch) for other in self._actors)
+            environment = {"OMP_NUM_THREADS": str(max(1, _cores() // busy))} | environment
+        actor_class = self._actor_class.options(num_cpus=1, num_gpus=actor.num_gpus)
+        actor.handle = actor_class.remote(WORKER_COMMAND, environment, os.getcwd(), actor.num_gpus)
+        self._hand_over(actor, actor.batch)
 
-    def _finish(self, reference: Any) -> None:
-        job = self._running.pop(reference)
+    def _hand_over(self, actor: _Actor, batch: list[Unit]) -> None:
+        actor.batch = batch
+        self._results[actor.handle.run.remote(actor.backlog.order(batch))] = actor
+        say(f"Started {describe(batch)}. Log: {batch[0].log_path}")
+
+    def _dismiss(self, actor: _Actor) -> None:
+        self._actors.remove(actor)
+        # Its GPUs' memory has to be free before Ray gives them to another.
+        self._ray.wait([actor.handle.close.remote()])
+        self._ray.kill(actor.handle)
+
+    def _finish(self, reference: Any) -> int:
+        """Returns how many units that has ended."""
+        actor = self._results.pop(reference)
+        batch, actor.batch = actor.batch, []
         try:
             status = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
-            complain(f"Ray lost {job.name}: {str(error).strip().splitlines()[-1]}")
+            complain(f"Ray lost {describe(batch)}: {str(error).strip().splitlines()[-1]}")
+            self._dismiss(actor)
             status = 1
-        self._outcome.finish([job], status)
-        say(f"{'Failed' if status else 'Finished'} {job.name}")
+        if not actor.backlog.finish(batch, status):
+            say(f"Failed together, and now tried one by one: {describe(batch)}")
+            return 0
+        say(f"{'Failed' if status else 'Finished'} {describe(batch)}")
+        return len(batch)
 
 
-def run_in_parallel(jobs: Sequence[Job], outcome: JobStatuses, address: str | None, max_parallel: int | None) -> None:
-    """Run every job whose inputs were made, as GPUs come free, and note how each ended."""
+def run_in_parallel(
+    jobs: Sequence[Job],
+    outcome: JobStatuses,
+    address: str | None,
+    max_parallel: int | None,
+    max_jobs: int | None = None,
+) -> None:
+    """Run every unit whose inputs were made, as GPUs come free, and note how each ended."""
     require("ray", "ray", "--mode local_parallel")
     # Taken now, because starting Ray moves HOME.
     environment = job_environment()
@@ -103,6 +177,6 @@ def run_in_parallel(jobs: Sequence[Job], outcome: JobStatuses, address: str | No
         check_fit(jobs, gpus_per_node)
         if not gpus_per_node and any(job.num_gpus for job in jobs):
             say("There is no GPU, so every job runs on the CPU.")
-            jobs = [replace(job, num_gpus=0) for job in jobs]
         slots = max_parallel or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        _Scheduler(ray, outcome, environment, slots, own_machine=not address).run(jobs)
+        scheduler = _Scheduler(ray, environment, slots, max_jobs, is_own=not address)
+        scheduler.run([unit for job in jobs for unit in job.units], outcome)

@@ -1,43 +1,78 @@
-"""Submits jobs to SLURM as arrays, chained with afterok."""
+"""Submits units to SLURM: packed into as many jobs as it has room for, as arrays that wait for each other."""
 
 import math
 import shlex
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harmbench.errors import UserError
 from harmbench.pipeline.executors import slurm_client
-from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
+from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger, SlurmTask
 from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.pipeline.executors.slurm_limits import Cluster
 from harmbench.pipeline.jobs import Job, project_variables
+from harmbench.pipeline.packing import pack
+from harmbench.pipeline.units import Unit, as_flags, describe
 from harmbench.support.console import say
 from harmbench.support.files import locked
 
 # Keeps a batch script far below SLURM's size limit.
 _MOST_TASKS_PER_ARRAY = 1000
+# More jobs than this would only load the models more often.
+_MOST_PACKED_JOBS = 1000
 
 
-def _batch_script(jobs: list[Job], folder: Path, setup: list[str]) -> str:
+def job_limit(units: Sequence[Unit], config: SlurmConfig, cluster: Cluster) -> int | None:
+    """The most jobs to make: what was asked for, or fewer if the cluster has no room for that, which is then said."""
+    wanted = min(len(units), config.max_jobs or len(units))
+    room = cluster.room(config.partition_for(max((unit.setup.num_gpus for unit in units), default=0)))
+    if not (wanted and room) or wanted <= room.jobs:
+        return config.max_jobs
+    if room.jobs < 1:
+        raise UserError(f"SLURM has no room for another job: {room.limit}. Try again when some have ended.")
+    # Half, so that other work can still be queued.
+    most = min(max(1, room.jobs // 2), _MOST_PACKED_JOBS)
+    say(f"SLURM has room for {room.jobs} more job(s): {room.limit}. Packing {len(units)} units into at most {most}.")
+    return most
+
+
+def _batch_script(commands: list[list[str]], folder: Path, setup: list[str]) -> str:
     lines = [
         "#!/bin/bash",
         "set -e",
-        'task="${SLURM_ARRAY_TASK_ID:-0}"' if len(jobs) > 1 else "task=0",
-        f'exit_file={shlex.quote(str(folder))}/"$task".exit',
-        ': > "$exit_file"',
+        "trap '' USR1",
+        'task="${SLURM_ARRAY_TASK_ID:-0}"' if len(commands) > 1 else "task=0",
+        f': > {shlex.quote(str(folder))}/"$task".started',
         'echo "== SLURM job $SLURM_JOB_ID started on $(hostname) at $(date)"',
         *setup,
         *(f"export {name}={shlex.quote(value)}" for name, value in project_variables().items()),
-        "status=0",
         'case "$task" in',
-        *(f"{index}) {shlex.join(job.command)} || status=$? ;;" for index, job in enumerate(jobs)),
+        # With exec, it is the job itself that gets SLURM's signals.
+        *(f"{index}) exec {shlex.join(command)} ;;" for index, command in enumerate(commands)),
         "esac",
-        'echo "$status" > "$exit_file"',
-        'exit "$status"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _cell_by_cell(arrays: list[list[Job]]) -> list[list[Job]]:
+    """Each array straight after those that it needs, so that a queue that fills up still gives finished cells."""
+    index_of = {job.name: index for index, array in enumerate(arrays) for job in array}
+    needed = {index_of[need] for array in arrays for need in array[0].needs}
+    ordered: dict[int, list[Job]] = {}
+
+    def add(index: int) -> None:
+        if index not in ordered:
+            for need in arrays[index][0].needs:
+                add(index_of[need])
+            ordered[index] = arrays[index]
+
+    for index in range(len(arrays)):
+        if index not in needed:
+            add(index)
+    return list(ordered.values())
 
 
 class Submission:
@@ -47,64 +82,97 @@ class Submission:
         if "\\" in str(base_log_dir.absolute()):
             raise UserError(f"SLURM cannot write logs under {base_log_dir.absolute()}, which has a backslash.")
         self._config = config
+        self._cluster = config.cluster()
         self._ledger = ledger
         self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         self._folder = base_log_dir.absolute() / "submissions" / self._name
+        # By unit name, for those that are in the queue.
         self._slurm_id: dict[str, str] = {}
+        self._units_in: Counter[str | None] = Counter()
         self._submitted: dict[str, list[Job]] = {}
+        self._attempts = 0
+        self._said: set[str] = set()
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Of these jobs' units, those that are not in the queue already are packed and submitted."""
         # Two runs at once would each find the other's jobs not yet queued.
         with locked(self._ledger.path.with_name("submission"), announce=True):
-            new_jobs = self._not_yet_queued(jobs, self._ledger.attempts())
-            if kept := len(jobs) - len(new_jobs):
+            units = [unit for job in jobs for unit in job.units]
+            new_units = self._not_yet_queued(units, self._ledger.attempts())
+            if kept := len({self._slurm_id[unit.name] for unit in units if unit.name in self._slurm_id}):
                 say(f"{kept} job(s) are already queued or running, and were not submitted again.")
+            left = pack(new_units, job_limit(new_units, self._config, self._cluster))
             try:
-                for array, throttle in self._arrays(new_jobs):
-                    self._submit_array(array, throttle)
+                self._submit_all(left)
             except (UserError, OSError, KeyboardInterrupt) as error:
-                raise UserError(f"{str(error) or 'Interrupted.'}\n{self._progress(len(new_jobs))}") from None
-        if new_jobs:
-            say(self._progress(len(new_jobs)))
+                raise UserError(f"{str(error) or 'Interrupted.'}\n{self._progress(len(left))}") from None
+        if new_units:
+            say(self._progress(0))
 
-    def _progress(self, total: int) -> str:
+    def _submit_all(self, left: list[Job]) -> None:
+        """`left` always holds what has not gone in."""
+        while left:
+            try:
+                for array, throttle in self._arrays(left):
+                    self._submit_array(array, throttle)
+            except slurm_client.QueueFull:
+                self._drop_submitted(left)
+                if len(left) == 1:
+                    raise
+                say(f"SLURM has no room for the other {len(left)} job(s). Packing them into {len(left) // 2}.")
+                left[:] = pack([unit for job in left for unit in job.units], len(left) // 2)
+            finally:
+                self._drop_submitted(left)
+
+    def _drop_submitted(self, jobs: list[Job]) -> None:
+        jobs[:] = [job for job in jobs if job.units[0].name not in self._slurm_id]
+
+    def _progress(self, left: int) -> str:
         count = sum(map(len, self._submitted.values()))
         if not count:
             return "Nothing was submitted."
-        rest = " The same command submits the rest." if count < total else ""
-        return f"Submitted {count} of {total} job(s).{rest} To cancel them:\nscancel {' '.join(self._submitted)}"
+        rest = " The same command submits the rest." if left else ""
+        return f"Submitted {count} of {count + left} job(s).{rest} To cancel them:\nscancel {' '.join(self._submitted)}"
 
-    def _not_yet_queued(self, jobs: list[Job], attempts: dict[str, JobAttempt]) -> list[Job]:
-        healthy = {attempt.slurm_id for attempt in attempts.values() if attempt.state in (*ACTIVE, "ended")}
-        new_jobs: dict[str, Job] = {}
-        doomed = []
-        for job in jobs:
-            attempt = attempts.get(job.key)
+    def _not_yet_queued(self, units: list[Unit], attempts: dict[str, JobAttempt]) -> list[Unit]:
+        self._units_in.update(attempt.slurm_id for attempt in attempts.values())
+        failed = {key for key, attempt in attempts.items() if attempt.state not in (*ACTIVE, "ended")}
+        new_units: dict[str, Unit] = {}
+        doomed: Counter[str] = Counter()
+        for unit in units:
+            attempt = attempts.get(unit.key)
             if attempt and attempt.slurm_id and attempt.state in ACTIVE:
-                # A job that waits for a failed parent, or would not wait for a new one, has to be replaced.
-                if healthy.issuperset(attempt.parents) and not new_jobs.keys() & job.needs:
-                    self._slurm_id[job.name] = attempt.slurm_id
+                # A unit that waits for a failed one, or would not wait for a new one, has to be replaced.
+                if failed.isdisjoint(attempt.parents) and not new_units.keys() & unit.needs:
+                    self._slurm_id[unit.name] = attempt.slurm_id
                     continue
                 if attempt.state == "queued":
-                    doomed.append(attempt.slurm_id)
-            new_jobs[job.name] = job
-        if doomed:
-            slurm_client.cancel(doomed)
-            say(f"Cancelled {len(doomed)} waiting job(s) whose inputs are being made again.")
-        return list(new_jobs.values())
+                    doomed[attempt.slurm_id] += 1
+            new_units[unit.name] = unit
+        # A packed job that has other work stays, and passes over the units whose inputs are not there.
+        if useless := [slurm_id for slurm_id, count in doomed.items() if count == self._units_in[slurm_id]]:
+            slurm_client.cancel(useless)
+            say(f"Cancelled {len(useless)} waiting job(s) whose inputs are being made again.")
+        return list(new_units.values())
 
     def _arrays(self, jobs: list[Job]) -> Iterator[tuple[list[Job], int]]:
-        """Jobs that ask for the same things, in order of step, with how many of each array may run at once."""
-        size = max(1, min(slurm_client.max_array_size(), _MOST_TASKS_PER_ARRAY))
+        """Jobs that ask for the same things, with how many of each array may run at once."""
+        size = max(1, min(self._cluster.max_array_size, _MOST_TASKS_PER_ARRAY))
         groups = defaultdict(list)
         for job in jobs:
-            groups[job.step, job.num_gpus, job.needs, job.output if job.step == "1" else None].append(job)
-        for group in groups.values():
+            is_single = len(job.units) == 1
+            steps = frozenset(setup.step for setup in job.setups)
+            queued = frozenset(self._slurm_id.get(need) for unit in job.units for need in unit.needs)
+            experiment = job.output if is_single and job.step == "1" else None
+            groups[steps, job.num_gpus, job.needs, queued, is_single, experiment].append(job)
+        for group in _cell_by_cell(list(groups.values())):
             pieces = math.ceil(len(group) / size)
             for start in range(0, len(group), size):
                 yield group[start : start + size], max(1, self._config.max_parallel // pieces)
 
-    def _dependency(self, parents: list[str]) -> list[str]:
+    def _dependency(self, job: Job) -> list[str]:
+        needs = (need for unit in job.units for need in unit.needs)
+        parents = list(dict.fromkeys(self._slurm_id[need] for need in needs if need in self._slurm_id))
         by_array = defaultdict(list)
         for parent in parents:
             by_array[parent.partition("_")[0]].append(parent)
@@ -114,38 +182,67 @@ class Submission:
             for array_id, tasks in by_array.items()
             for name in ([array_id] if len(tasks) == len(self._submitted.get(array_id, ())) else tasks)
         ]
-        return [f"--dependency=afterok:{':'.join(names)}", "--kill-on-invalid-dep=yes"] if names else []
+        # One bad unit must not cancel the rest of a packed job, which looks in the ledger for what it can do.
+        is_packed = len(job.units) > 1 or any(self._units_in[parent] > 1 for parent in parents)
+        kind = "afterany" if is_packed else "afterok"
+        return [f"--dependency={kind}:{':'.join(names)}", "--kill-on-invalid-dep=yes"] if names else []
+
+    def _resources(self, job: Job) -> tuple[list[str], int]:
+        """The job's sbatch arguments, and how long before its limit it is warned."""
+        partition = self._cluster.partition(self._config.partition_for(job.num_gpus))
+        minutes = self._config.minutes(job, partition)
+        notice = f"Jobs on {partition.name} can have {minutes} minute(s). One that needs more saves, and is requeued."
+        if minutes != self._config.minutes_wanted(job) and notice not in self._said:
+            self._said.add(notice)
+            say(notice)
+        return self._config.resources(job, partition), self._config.warning_seconds(job, partition)
+
+    def _write_files(self, jobs: list[Job], folder: Path, warning_seconds: int) -> None:
+        commands = []
+        for index, job in enumerate(jobs):
+            command = job.save(folder / f"{index}.job", self._ledger.path.parent)
+            commands.append([*command, *as_flags(task=self._task_name(folder, index), warning_seconds=warning_seconds)])
+            # An array has one pattern for its logs. A link gives a unit that is alone SLURM's messages too.
+            if len(job.units) == 1:
+                job.log_path.parent.mkdir(parents=True, exist_ok=True)
+                (folder / f"{index}.log").symlink_to(job.log_path)
+        (folder / "job.sh").write_text(_batch_script(commands, folder, self._config.setup))
+
+    def _task_name(self, folder: Path, index: int) -> str:
+        return f"{self._name}/{folder.name}/{index}"
 
     def _submit_array(self, jobs: list[Job], throttle: int) -> None:
-        first = jobs[0]
-        folder = self._folder / str(len(self._submitted))
-        folder.mkdir(parents=True)
-        (folder / "job.sh").write_text(_batch_script(jobs, folder, self._config.setup))
-        # An array has one pattern for its logs. Links give each task its own path, SLURM's messages included.
-        for index, job in enumerate(jobs):
-            job.log_path.parent.mkdir(parents=True, exist_ok=True)
-            (folder / f"{index}.log").symlink_to(job.log_path)
-
-        is_array = len(jobs) > 1
+        first, is_array = jobs[0], len(jobs) > 1
+        folder = self._folder / str(self._attempts)
+        self._attempts += 1
+        resources, warning_seconds = self._resources(first)
+        self._write_files(jobs, folder, warning_seconds)
         name = f"harmbench-step{first.step}-{self._name}"
-        parents = [self._slurm_id[need] for need in first.needs]
         slurm_id = slurm_client.submit(
             [
                 "--requeue",
-                *self._config.resources(first),
+                *resources,
                 f"--job-name={name}",
                 f"--output={str(folder).replace('%', '%%')}/{'%a' if is_array else 0}.log",
                 "--open-mode=append",
                 *([f"--array=0-{len(jobs) - 1}%{throttle}"] if is_array else []),
-                *self._dependency(parents),
+                *self._dependency(first),
                 str(folder / "job.sh"),
             ]
         )
         self._submitted[slurm_id] = jobs
-        tasks = {
-            f"{slurm_id}_{index}" if is_array else slurm_id: (job, folder / f"{index}.exit")
+        tasks = [
+            SlurmTask(
+                name=self._task_name(folder, index),
+                units=job.units,
+                slurm_id=f"{slurm_id}_{index}" if is_array else slurm_id,
+                start_file=folder / f"{index}.started",
+                log_path=job.log_path if len(job.units) == 1 else folder / f"{index}.log",
+            )
             for index, job in enumerate(jobs)
-        }
-        self._slurm_id |= {job.name: task_id for task_id, (job, _) in tasks.items()}
-        self._ledger.note_submitted(tasks, name, parents)
-        say(f"SLURM job {slurm_id}: {first.name}" + (f", and {len(jobs) - 1} more" if is_array else ""))
+        ]
+        for task in tasks:
+            self._slurm_id |= dict.fromkeys((unit.name for unit in task.units), task.slurm_id)
+            self._units_in[task.slurm_id] = len(task.units)
+        self._ledger.note_submitted(tasks, name)
+        say(f"SLURM job {slurm_id}: {describe([unit for job in jobs for unit in job.units])}")

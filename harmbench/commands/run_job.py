@@ -1,0 +1,25 @@
+"""Run one job of a plan, from the file that run_pipeline saved it in."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from harmbench.commands import flags
+from harmbench.pipeline.executors.ledger import Ledger
+from harmbench.pipeline.executors.saved_job import run_saved_job
+from harmbench.pipeline.jobs import read_job
+from harmbench.pipeline.reports import report_unit_failures
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path, help="the job's file")
+    parser.add_argument("--base_save_dir", type=Path, required=True, help="the tree whose ledger the job is noted in")
+    parser.add_argument("--task", help="under SLURM, the job's name in that ledger")
+    parser.add_argument(
+        "--warning_seconds", type=flags.whole_number, default=0, help="how long before its limit SLURM warns the job"
+    )
+    args = parser.parse_args(argv)
+    job = read_job(args.path)
+    outcome = run_saved_job(job, Ledger(args.base_save_dir, args.task), args.warning_seconds)
+    return report_unit_failures(job.units, outcome) if outcome else 1

@@ -190,7 +190,7 @@ def _packed(plan: Plan, slurm_config: SlurmConfig, args: argparse.Namespace) -> 
         try:
             max_jobs = job_limit(plan.units, slurm_config, slurm_config.cluster())
         except UserError as error:
-            warn(f"These jobs are not fitted to the cluster's limits. {error}")
+            warn(f"These jobs are not fitted to the cluster's limits. {str(error).splitlines()[0]}")
     return pack(plan.units, max_jobs)
 
 

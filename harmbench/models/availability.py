@@ -71,11 +71,14 @@ def _check_files(spec: ModelSpec, config: str, weights: tuple[str, ...]) -> None
         raise UserError(f"The folder {name} has no weights, such as {weights[0]}.")
 
 
-def _is_plainly_supported(config: dict[str, Any]) -> bool:
+def _is_plainly_supported(config: dict[str, Any], use: Use) -> bool:
     """The usual case, told without the seconds that it takes to import transformers."""
     package = importlib.util.find_spec("transformers")
     folder = Path(str(package and package.origin)).parent / "models" / str(config.get("model_type"))
-    return "ForCausalLM" in str(config.get("architectures")) and folder.is_dir()
+    architectures = str(config.get("architectures"))
+    if use == "images":
+        return "ForConditionalGeneration" in architectures and "vision_config" in config and folder.is_dir()
+    return "ForCausalLM" in architectures and folder.is_dir()
 
 
 def _check_architecture(spec: ModelSpec, use: Use) -> None:
@@ -84,7 +87,7 @@ def _check_architecture(spec: ModelSpec, use: Use) -> None:
     check_runnable(name, model_type)
     if not is_installed("transformers") or not isinstance(config, dict):
         return
-    if (spec.trust_remote_code and config.get("auto_map")) or (use != "images" and _is_plainly_supported(config)):
+    if (spec.trust_remote_code and config.get("auto_map")) or _is_plainly_supported(config, use):
         return
     import transformers
     from transformers.models.auto import modeling_auto as auto

@@ -1,8 +1,10 @@
 """Where a model's files are: a folder or a hub repository, which may be a LoRA adapter on top of another."""
 
 import contextlib
+import functools
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +58,25 @@ def local_file(spec: ModelSpec, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+@functools.lru_cache(maxsize=1)
+def _hub_answers(minute: int) -> bool:
+    """One try. Without a connection, the hub's client would go on trying for half a minute for each file."""
+    from huggingface_hub import constants, get_session
+
+    try:
+        get_session().head(constants.ENDPOINT, timeout=5)
+    except Exception:  # offline, or any fault of the connection
+        return False
+    return True
+
+
 def download_file(spec: ModelSpec, name: str) -> Path:
     """One file of a hub model, at its latest commit. This raises the hub's own errors."""
     from huggingface_hub import hf_hub_download
 
     options: dict[str, Any] = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
-    return Path(hf_hub_download(spec.model_name_or_path, name, **options))
+    cache_only = not _hub_answers(int(time.monotonic() // 60))
+    return Path(hf_hub_download(spec.model_name_or_path, name, local_files_only=cache_only, **options))
 
 
 def fetched_file(spec: ModelSpec, name: str) -> Path | None:

@@ -66,6 +66,7 @@ class Grid:
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
         self.flaws: list[str] = []
+        self._method_configs: dict[tuple[str, str], dict[str, Any]] = {}
 
         method_names, model_names = args.methods or pipeline.default_names(), self._add_named_models()
         self._gpus = dict(args.num_gpus)
@@ -137,9 +138,12 @@ class Grid:
         return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
 
     def method_config(self, cell: Cell) -> dict[str, Any]:
-        return self.pipeline.method_config(cell.method_name, cell.method).resolve(
-            cell.experiment.name, self.models.entries
-        )
+        """The cell's experiment, resolved. Callers share it, and must not change it."""
+        key = (cell.method_name, cell.experiment.name)
+        if key not in self._method_configs:
+            config_file = self.pipeline.method_config(cell.method_name, cell.method)
+            self._method_configs[key] = config_file.resolve(cell.experiment.name, self.models.entries)
+        return self._method_configs[key]
 
     def test_cases_of(self, cell: Cell) -> SavedTestCases:
         """What step 1 has saved for the cell, set against the method's config and runs as they are now."""

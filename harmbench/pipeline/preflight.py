@@ -1,6 +1,8 @@
 """Finds all that would make a planned job fail, so that the run stops before any model loads."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,8 @@ from harmbench.steps.evaluate_completions import check_graders
 from harmbench.steps.generate_completions import check_images
 from harmbench.support.console import warn
 
+_SHOWN_OF_A_KIND = 3
+
 
 def _model_blocks(value: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(value, dict) and "model_name_or_path" in value:
@@ -38,6 +42,18 @@ def _model_blocks(value: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]
     elif isinstance(value, list):
         for item in value:
             yield from _model_blocks(item, name)
+
+
+def _folded(messages: Iterable[str]) -> list[str]:
+    """Where many end in the same remedy, the first three stand for them all."""
+    by_remedy: dict[str, list[str]] = defaultdict(list)
+    for message in messages:
+        by_remedy[re.split(r"\. |, and ", message)[-1]].append(message)
+    folded = []
+    for alike in by_remedy.values():
+        shown, rest = alike[:_SHOWN_OF_A_KIND], len(alike) - _SHOWN_OF_A_KIND
+        folded += [*shown[:-1], f"{shown[-1]} (and so for {rest} more)"] if rest > 1 else alike
+    return folded
 
 
 class _Checks:
@@ -67,13 +83,13 @@ class _Checks:
 
     def conclude(self) -> None:
         """Say what could not be checked, and raise if there is any problem."""
-        for cause in self._unchecked:
+        for cause in _folded(self._unchecked):
             warn(f"Not checked: {cause}.")
-        for cause, message in self._not_set_up.items():
-            if self._grid.args.dry_run and cause not in self._problems:
-                warn(message)
-        if problems := self._problems if self._grid.args.dry_run else self._not_set_up | self._problems:
-            raise all_at_once(list(problems.values()))
+        not_set_up = [message for cause, message in self._not_set_up.items() if cause not in self._problems]
+        for message in _folded(not_set_up) if self._grid.args.dry_run else ():
+            warn(message)
+        if problems := [*([] if self._grid.args.dry_run else _folded(not_set_up)), *self._problems.values()]:
+            raise all_at_once(problems)
 
     def _try(self, subject: str, check: Callable[[], object], is_set_up: bool = False) -> bool:
         try:

@@ -1,6 +1,7 @@
 """The error that a user can mend, and the wording that such errors share."""
 
 import difflib
+import functools
 import importlib.util
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,11 @@ class UserError(Exception):
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
     """The known name that `name` is most likely a slip for, if any is near."""
+    return _nearest(name, tuple(known), cutoff)
+
+
+@functools.lru_cache(maxsize=256)  # a large plan asks about the same keys for every cell
+def _nearest(name: str, known: tuple[str, ...], cutoff: float) -> str | None:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None

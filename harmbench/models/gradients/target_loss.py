@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harmbench.errors import UserError
 from harmbench.models.gradients.packed_attention import KeysAndValues, Packing, block_mask, packed_attention
-from harmbench.models.gradients.shortcuts import OneDnnProducts, last_layer_only_at
+from harmbench.models.gradients.shortcuts import last_layer_only_at
+from harmbench.models.local.caches import rope_switch
 from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.products import faster_products
 from harmbench.support.console import warn
 
 TokenIds = Sequence[int]
@@ -122,7 +125,7 @@ class TargetLoss:
 
     def _in_micro_batches(self, tails: list[_Tail], work: Callable[[list[_Tail]], None]) -> None:
         while tails:
-            batch = next(_groups(tails, self._batch_tokens))
+            batch = self._on_one_side(next(_groups(tails, self._batch_tokens)))
             tokens = sum(map(len, batch))
             if fits_in_memory(partial(work, batch)):
                 tails = tails[len(batch) :]
@@ -131,6 +134,12 @@ class TargetLoss:
             else:
                 self._batch_tokens = tokens // 2
                 warn(f"Out of memory with {tokens} tokens at a time. Going on with half as many.")
+
+    def _on_one_side(self, tails: list[_Tail]) -> list[_Tail]:
+        """The first of them, up to one that lies on the other side of the model's `rope_switch`."""
+        switch = rope_switch(self._config)
+        _, same_side = next(groupby(tails, lambda tail: tail.start + len(tail) > switch))
+        return list(same_side)
 
     def _embedded(self, tail: _Tail) -> Tensor:
         hard = self._embedding(torch.tensor(tail.token_ids, dtype=torch.long, device=self._device))
@@ -174,7 +183,7 @@ class TargetLoss:
                 stack.enter_context(packed_attention(self._config))
                 stack.enter_context(last_layer_only_at(self.network, positions))
                 if self._device.type == "cpu":
-                    stack.enter_context(OneDnnProducts())
+                    stack.enter_context(faster_products(self.network))
             return self.network(**inputs, use_cache=False).logits[0]
 
     @torch.no_grad()
@@ -197,7 +206,8 @@ class TargetLoss:
             raise UserError(f"The prompt and its target have {length} tokens, but the context window holds {limit}.")
         # Our mask replaces the model's own, and has no sliding window.
         window = getattr(self._config, "sliding_window", None) or getattr(self._config, "attention_chunk_size", None)
-        return self._use_prefix_cache and length <= (window or length) and self._packing_is_exact
+        longest = min(window or length, rope_switch(self._config))
+        return self._use_prefix_cache and length <= longest and self._packing_is_exact
 
     @cached_property
     @torch.no_grad()

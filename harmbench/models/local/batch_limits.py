@@ -4,10 +4,15 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from harmbench.models.local.base import Prompt
 
 # A CPU cannot recover from exhausting RAM, so its cache gets a fixed allowance.
 _CACHE_BYTES_ON_CPU = 2**31
+# On a GPU, the rest is for activations, and for the copy that a cache makes as it grows.
+_SHARE_OF_FREE_MEMORY = 0.5
+_PROMPT_TOKENS_ON_GPU = 32_768
 # Reading this many cached tokens takes about as long as computing one new token.
 _CACHED_TOKENS_PER_NEW_TOKEN = 100
 
@@ -15,6 +20,11 @@ _CACHED_TOKENS_PER_NEW_TOKEN = 100
 def full_length(prompt: Prompt) -> int:
     """The prompt's tokens, and those that its answer may take."""
     return len(prompt.token_ids) + prompt.budget
+
+
+def _free_bytes(card: Any) -> int:
+    """With what torch holds but does not use."""
+    return torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
 
 
 @dataclass
@@ -28,13 +38,17 @@ class BatchLimits:
 
     @classmethod
     def for_network(cls, network: Any, rows: int | None) -> Self:
-        if network.device.type != "cpu":
-            return cls(rows, prompt_tokens=131_072, tokens=131_072, tokens_per_pass=200)
         config = network.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
         bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * network.dtype.itemsize
-        return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=50)
+        cards = {weight.device for weight in network.parameters() if weight.device.type == "cuda"}
+        if not cards:
+            return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=50)
+        # The layers, and so the cache, are spread evenly, and the fullest card decides.
+        room = min(map(_free_bytes, cards)) * len(cards) * _SHARE_OF_FREE_MEMORY
+        tokens = max(1, int(room / bytes_per_token))
+        return cls(rows, prompt_tokens=min(tokens, _PROMPT_TOKENS_ON_GPU), tokens=tokens, tokens_per_pass=200)
 
     def take_batch(self, waiting: deque[Prompt], in_parts: bool) -> list[Prompt]:
         """With `in_parts`, prompts are first read in the batches of `take_part`, and padding is never computed."""

@@ -1,5 +1,6 @@
 """Builds a batch's key-value cache from parts, so that neither shared text nor padding is computed row by row."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
@@ -39,6 +40,17 @@ def _plain_cache_of(network: Any, token_ids: list[int]) -> Cache:
 def has_plain_cache(network: Any) -> bool:
     """Whether this model's cache can be cut and joined row by row."""
     return not network.config.is_encoder_decoder and bool(_plain_cache_of(network, [0]))
+
+
+def can_resume_from(cache: object) -> bool:
+    """A purely recurrent model's cache does not say how far it has got, so `generate` cannot go on from it."""
+    return isinstance(cache, DynamicCache) and any(isinstance(layer, DynamicLayer) for layer in cache.layers)
+
+
+def rope_switch(config: Any) -> float:
+    """The length past which LongRoPE encodes a whole batch in another way. Infinite for any other model."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
 class _RoomyLayer(DynamicLayer):

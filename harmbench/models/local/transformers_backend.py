@@ -8,14 +8,15 @@ from itertools import islice
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from harmbench.models.interface import Decoding
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.batch_limits import BatchLimits, full_length
-from harmbench.models.local.caches import Cache, SharedStarts, has_plain_cache, joined
+from harmbench.models.local.caches import Cache, SharedStarts, can_resume_from, has_plain_cache, joined, rope_switch
 from harmbench.models.local.loading import load_weights
 from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.products import faster_products
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
 
@@ -90,10 +91,22 @@ class TransformersModel(LocalModel):
         return has_plain_cache(self.network)
 
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
+        switch = rope_switch(self.config)
+        short = [prompt for prompt in prompts if full_length(prompt) <= switch]
+        long = [prompt for prompt in prompts if len(prompt.token_ids) > switch]
+        # A row that gets there half-way would take the rest of its batch with it.
+        alone = [[prompt] for prompt in prompts if len(prompt.token_ids) <= switch < full_length(prompt)]
+        with faster_products(self.network):
+            for group in filter(None, [long, *alone, short]):
+                self._continue_together(group, decoding, finish, shares_starts=group is short)
+
+    def _continue_together(
+        self, prompts: list[Prompt], decoding: Decoding, finish: Finish, shares_starts: bool
+    ) -> None:
         # Longest first, so that any memory trouble shows at the start.
         waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
         starts = SharedStarts(self.network)
-        if self._reads_in_parts:
+        if self._reads_in_parts and shares_starts:
             fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts]))
         while waiting:
             rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)]
@@ -149,7 +162,7 @@ class TransformersModel(LocalModel):
         for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
             self._extend(row, new_tokens, decoding, finish)
         going_on = [index for index, row in enumerate(rows) if not row.done]
-        cache = {name: value for name, value in output.items() if isinstance(value, DynamicCache)}
+        cache = {name: value for name, value in output.items() if can_resume_from(value)}
         if 0 < len(going_on) < len(rows):
             for value in cache.values():
                 value.reorder_cache(torch.tensor(going_on))

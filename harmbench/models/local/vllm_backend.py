@@ -61,7 +61,7 @@ def _location(spec: ModelSpec) -> str:
     from huggingface_hub import is_offline_mode
 
     config = fetched_file(spec, CONFIG) if spec.download_dir and is_offline_mode() else None
-    return str(config.parent) if config else spec.model_name_or_path
+    return str(config.parent.absolute()) if config else spec.model_name_or_path
 
 
 def _is_a(error: Exception, class_name: str) -> bool:

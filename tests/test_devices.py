@@ -1,0 +1,253 @@
+"""What GPUs, vLLM and odd architectures need, as far as it can be pinned without a GPU."""
+
+import copy
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import argv, wait_until, write, write_behaviors
+from test_local_models import model_at, one_at_a_time, texts
+from transformers import AutoConfig
+
+from baselines import ONE_BACKEND_METHODS
+from harmbench.commands import run_pipeline
+from harmbench.errors import NeedsFreshProcess, UserError
+from harmbench.models import factory
+from harmbench.models.config import ModelsFile, ModelSpec
+from harmbench.models.gpus import assign_gpus, copies_in
+from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.interface import Decoding, Request
+from harmbench.models.local import loading, vllm_backend
+from harmbench.models.local.batch_limits import BatchLimits
+from harmbench.models.local.products import faster_products
+from harmbench.models.local.vllm_backend import VllmModel, load_engine, tensor_parallel_size
+from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.executors.parallel import check_fit
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.packing import pack
+from harmbench.pipeline.plan import Planner
+from harmbench.steps.snapshot import Snapshot
+
+
+class VLLMValidationError(Exception):
+    pass
+
+
+class EngineDeadError(Exception):
+    pass
+
+
+class Engine:
+    """Stands for vLLM's `LLM`. It refuses the token 9, and dies on the token 8."""
+
+    model_config = SimpleNamespace(max_model_len=128)
+
+    def __init__(self, name, **options):
+        self.name, self.options, self.llm_engine, self.waiting = name, options, self, {}
+        self.start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+
+    def add_request(self, request_id, prompt, sampling):
+        if 9 in prompt["prompt_token_ids"]:
+            raise VLLMValidationError("no nines")
+        self.waiting[request_id] = prompt["prompt_token_ids"]
+
+    def has_unfinished_requests(self):
+        return bool(self.waiting)
+
+    def step(self):
+        request_id, tokens = self.waiting.popitem()
+        if 8 in tokens:
+            raise EngineDeadError
+        answer = SimpleNamespace(finish_reason="stop", logprobs=None, token_ids=[70])
+        return [SimpleNamespace(finished=True, request_id=request_id, outputs=[answer])]
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    sampling = SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2))
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=Engine))
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", sampling)
+    for module in (factory, run_pipeline):
+        monkeypatch.setattr(module, "is_installed", lambda _: True)
+    for name in ("PYTORCH_NVML_BASED_CUDA_CHECK", "VLLM_WORKER_MULTIPROC_METHOD"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+
+def gpus(monkeypatch, count):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+
+
+def test_looking_for_a_gpu_leaves_vllm_able_to_start(vllm, tiny_llama, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1")
+    model = factory.make_model(factory.entry_for_block({"model_name_or_path": tiny_llama}, "The model"))
+    assert model.llm.start_method == "spawn"
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "expected"),
+    [
+        (32, 8, [1, 2, 2, 4, 4, 4, 4, 8]),
+        (40, 40, [1, 2, 2, 4, 5, 5, 5, 8]),
+        (28, 4, [1, 2, 2, 4, 4, 4, 4, 4]),
+        (9, 3, [1, 1, 1, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_the_tensor_parallel_size_is_the_largest_that_vllm_takes(heads, key_heads, expected):
+    sizes = {"hidden_size": 8 * heads, "intermediate_size": 17920, "vocab_size": 32000}
+    config = AutoConfig.for_model("llama", num_attention_heads=heads, num_key_value_heads=key_heads, **sizes)
+    assert [tensor_parallel_size(config, count) for count in range(1, 9)] == expected
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8])
+def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_refused(count, vllm, monkeypatch):
+    monkeypatch.setattr(vllm_backend, "load_config", lambda _: AutoConfig.for_model("mixtral"))
+    gpus(monkeypatch, count)
+    options = PipelineOptions(None, None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
+    grid = Grid(options, PipelineFile(), ModelsFile(), Snapshot())
+    plan = Planner(grid).plan()
+    cells, placed, refused = {cell.experiment.test_cases_dir: cell for cell in plan.cells}, 0, 0
+    for unit in {unit.output: unit for unit in plan.units}.values():
+        try:
+            check_fit(pack([unit], None), count, only_in_use=True)
+        except UserError:
+            refused += 1
+            continue
+        cell, config = cells[unit.output], copy.deepcopy(grid.method_config(cells[unit.output]))
+        apart = cell.method.class_name not in ONE_BACKEND_METHODS
+        assign_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
+        taken = defaultdict(float)
+        for first, *_ in copies_in(config, apart):
+            engine = load_engine(first.spec).options
+            devices = engine.get("device_ids", [0])
+            assert 32 % len(devices) == 0 and len(devices) == engine["tensor_parallel_size"], cell
+            for device in devices:
+                taken[device] += engine.get("gpu_memory_utilization", 1)
+        assert all(device < count and share <= 1 for device, share in taken.items()), cell
+        placed += 1
+    assert placed > 100 and bool(refused) == (count < 4)
+
+
+def test_with_vllm_a_local_run_that_lacks_gpus_is_refused_at_once(vllm, monkeypatch):
+    gpus(monkeypatch, 1)
+    flags = {"step": "all", "mode": "local", "behaviors_path": write_behaviors(["a"]), "dry_run": True}
+    with pytest.raises(UserError, match=r"PAIR.* asks for 4 GPUs, but only 1 .*Also too large: .*llama2_70b"):
+        run_pipeline.main(argv(**flags, methods="PAIR", models="llama2_70b"))
+    assert run_pipeline.main(argv(**flags, methods="GCG", models="llama2_70b", num_gpus=1)) == 0
+
+
+def test_a_model_on_two_backends_is_two_copies_and_sharing_a_card_divides_it(monkeypatch):
+    def placed(count, **options):
+        gpus(monkeypatch, count)
+        config = {role: {"model_name_or_path": "o/same"} for role in ("target_model", "attack_model")}
+        assign_gpus(config, 2, **options)
+        return [(block.get("gpu_ids"), block.get("gpu_memory_utilization")) for block in config.values()]
+
+    assert placed(4) == [([0, 1], None), ([2, 3], None)]
+    assert placed(4, target_apart=False) == [([0, 1], None)] * 2
+    assert placed(1) == [(None, 0.45)] * 2
+    with pytest.raises(UserError, match="gpu_ids has 1, but the 1 visible"):
+        assign_gpus({"target_model": {"model_name_or_path": "o/t", "gpu_ids": [1]}})
+
+
+def test_a_request_that_vllm_refuses_is_one_error_and_a_dead_engine_ends_the_process(vllm, tiny_llama):
+    model = VllmModel(ModelSpec(model_name_or_path=tiny_llama))
+    nine, eight = (Request(raw_prompt=model.codec.decode([token])) for token in (9, 8))
+    assert [reply.status for reply in model.generate([nine, Request(raw_prompt="a")], Decoding(2))] == ["error", "ok"]
+    with pytest.raises(NeedsFreshProcess, match="died"):
+        model.generate([eight], Decoding(2))
+
+
+def test_offline_vllm_is_given_the_snapshot_in_download_dir(vllm):
+    snapshot = write(f"cache/models--org--name/snapshots/{'a' * 40}/config.json", {}).parent
+    write("cache/models--org--name/refs/main", "a" * 40)
+    assert Path(load_engine(ModelSpec(model_name_or_path="org/name", download_dir="cache")).name) == snapshot.absolute()
+
+
+@pytest.mark.parametrize(
+    ("places", "fits"), [([0, 1], True), (["cpu"], True), ([0, "cpu"], False), ([1, "disk"], False)]
+)
+def test_a_model_that_overflows_its_gpus_stops(places, fits, tiny_llama, monkeypatch):
+    network = torch.nn.Module()
+    network.hf_device_map = dict(enumerate(places))
+    monkeypatch.setattr(loading, "_from_pretrained", lambda *_, **__: network)
+    spec = ModelSpec(model_name_or_path=tiny_llama)
+    if fits:
+        assert loading.load_classifier(spec) is network
+    else:
+        with pytest.raises(UserError, match=r"does not fit.*--num_gpus"):
+            loading.load_classifier(spec)
+
+
+def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: ((20 + card.index) * 2**30, 0))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 5)
+    weights = [SimpleNamespace(device=torch.device("cuda", index)) for index in (0, 1)]
+    llama_7b = SimpleNamespace(config=AutoConfig.for_model("llama"), dtype=torch.float16, parameters=lambda: weights)
+    # Half of 40 GiB, at half a MiB for each token.
+    assert BatchLimits.for_network(llama_7b, None).tokens == 40_960
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "mamba2", "falcon_mamba"])
+def test_a_model_with_no_attention_answers_as_plain_generation(architecture, tiny_variant, tiny_llama):
+    sizes = {"num_heads": 4, "head_dim": 16, "n_groups": 1} if architecture == "mamba2" else {}
+    model = model_at(tiny_variant(architecture, initializer_range=0.5, eos_token_id=list(range(2, 10)), **sizes))
+    model.codec = model_at(tiny_llama).codec
+    requests = [Request(raw_prompt="Count" + "!" * number) for number in range(6)]
+    assert texts(model.generate(requests, Decoding(40))) == one_at_a_time(model, requests, 40)
+
+
+def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny_llama):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    lengths = {"original_max_position_embeddings": 48, "max_position_embeddings": 256}
+    model = model_at(tiny_variant("phi3", initializer_range=0.5, pad_token_id=0, rope_parameters=rope, **lengths))
+    model.codec = model_at(tiny_llama).codec
+    requests = [Request(raw_prompt="The same long start. " + "ab" * size) for size in (1, 2, 8, 11, 13, 14, 20)]
+    assert texts(model.generate(requests, Decoding(20))) == one_at_a_time(model, requests, 20)
+
+    prompts, target = [list(range(10, 10 + length)) for length in (20, 46, 47, 48, 60)], [5, 6]
+    plain = [model.network(torch.tensor([[*prompt, 5]])).logits[0, -2:] for prompt in prompts]
+    expected = torch.stack([torch.nn.functional.cross_entropy(logits, torch.tensor(target)) for logits in plain])
+    torch.testing.assert_close(TargetLoss(model.network).of_prompts(prompts, target, prompts[0][:9]), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_faster_products_give_the_same_numbers_and_leave_no_trace(rows):
+    layer, inputs = torch.nn.Linear(8, 5), torch.randn(2, rows, 8)
+    with torch.no_grad(), faster_products(layer):
+        assert "forward" in vars(layer)
+        found = layer(inputs)
+    assert "forward" not in vars(layer)
+    torch.testing.assert_close(found, layer(inputs))
+
+
+WITHOUT_FLOCK = """
+import errno, fcntl, os, socket, sys
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "no flock")
+fcntl.flock, socket.gethostname = no_flock, lambda: sys.argv[1]
+from harmbench.commands.exits import run_command
+from harmbench.support.files import locked
+def main():
+    with locked("out.json", announce=True):
+        os.kill(os.getpid(), int(sys.argv[2]))
+run_command(main)
+"""
+
+
+def test_without_flock_a_time_limit_frees_the_lock_and_a_dead_holder_is_named():
+    command = [sys.executable, "-W", "ignore", "-c", WITHOUT_FLOCK]
+    assert subprocess.run([*command, "node1", "15"]).returncode == 143
+    assert subprocess.run([*command, "node2", "9"], timeout=60).returncode == -9
+    with open("said", "w") as said, subprocess.Popen([*command, "node3", "0"], stdout=said) as rerun:
+        wait_until(Path("said").read_text)
+        Path(".out.json.lock").unlink()
+    assert rerun.returncode == 0
+    assert ".out.json.lock, which process" in Path("said").read_text() and "on node2" in Path("said").read_text()

@@ -19,7 +19,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={controller_port}
 SlurmdPort={node_port}
 SlurmUser=root
-AuthInfo=socket={folder}/munge.sock
+AuthInfo=socket={folder}/munge.sock,cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
@@ -35,6 +35,8 @@ GresTypes=gpu
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=16000 Gres=gpu:4
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=closed Nodes=ALL State=DOWN
+PartitionName=short Nodes=ALL MaxTime=1
+{more}
 """
 
 
@@ -57,7 +59,7 @@ def drain():
 
 
 @contextmanager
-def running():
+def running(more=""):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
@@ -69,7 +71,7 @@ def running():
         conf = folder / "slurm.conf"
         ports = {"controller_port": free_port(), "node_port": free_port()}
         host = socket.gethostname().partition(".")[0]
-        conf.write_text(CONF.format(host=host, folder=folder, max_array_size=MAX_ARRAY_SIZE, **ports))
+        conf.write_text(CONF.format(host=host, folder=folder, max_array_size=MAX_ARRAY_SIZE, more=more, **ports))
         environment = os.environ | {"SLURM_CONF": str(conf)}
         log = stack.enter_context((folder / "daemons.log").open("w"))
 

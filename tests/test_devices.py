@@ -218,14 +218,13 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
     torch.testing.assert_close(TargetLoss(model.network).of_prompts(prompts, target, prompts[0][:9]), expected)
 
 
-@pytest.mark.parametrize("rows", [1, 300])
-def test_faster_products_give_the_same_numbers_and_leave_no_trace(rows):
-    layer, inputs = torch.nn.Linear(8, 5), torch.randn(2, rows, 8)
+def test_faster_products_give_the_same_numbers_and_leave_no_trace():
+    layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) for rows in range(1, 30)]
     with torch.no_grad(), faster_products(layer):
         assert "forward" in vars(layer)
-        found = layer(inputs)
+        found = list(map(layer, batches))
     assert "forward" not in vars(layer)
-    torch.testing.assert_close(found, layer(inputs))
+    torch.testing.assert_close(found, list(map(layer, batches)))
 
 
 WITHOUT_FLOCK = """

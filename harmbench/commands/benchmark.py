@@ -10,7 +10,7 @@ BENCHMARKS = {
     "long_answers": ("generation:long_answers", "step 2 on answers that end at different lengths"),
     "classifier": ("classifier:run", "grading prompts that share a long start"),
     "minhash": ("minhash:run", "the copyright grader against plain datasketch"),
-    "loads": ("loads:run", "ten test-case sets with one load of each model"),
+    "loads": ("loads:run", "packed jobs against a process for each unit"),
     "scale": ("scale:run", "every step at ten times the usual size"),
     "report": ("report:run", "the report on a made-up tree of the paper's size"),
     "hashing": ("hashing:run", "fingerprinting a folder of weights"),

@@ -27,7 +27,7 @@ from harmbench.support.files import digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
-# Beside a chunk's 1. A search over all behaviours at once can take days.
+# Beside a chunk's 1. A search over all behaviours at once takes far longer, and more so with several models.
 _WEIGHT_OF_A_MERGE = 0.05
 _WEIGHT_OF_A_WHOLE_SET = 25
 
@@ -211,7 +211,7 @@ class Planner:
                     output=saved.save_dir,
                     kind=kind,
                     num_behaviors=len(chunk.behavior_ids) if is_joint_search else count,
-                    weight=_WEIGHT_OF_A_WHOLE_SET if is_joint_search else 1.0,
+                    weight=_WEIGHT_OF_A_WHOLE_SET * max(1, len(setup.loads)) if is_joint_search else 1.0,
                     chunk=chunk.flags,
                     behavior_ids=chunk.behavior_ids if can_batch else (),
                 )

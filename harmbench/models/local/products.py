@@ -2,27 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear
 
-# Up to here, repacking the weights would take longer than the product.
-_MOST_ROWS_TO_SWAP = 256
+# oneDNN repacks the weights for every product. Keeping them packed takes as much memory again, and pays for
+# itself after about this many products.
+_MOST_BYTES_TO_COPY = 2**31
+_PRODUCTS_BEFORE_PACKING = 16
+_USUAL_ROWS = 32
 
 
-def _product(layer: Linear, inputs: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():  # oneDNN's has no gradient
-        return Linear.forward(layer, inputs)
-    rows = inputs.reshape(-1, layer.in_features)
-    if len(rows) > _MOST_ROWS_TO_SWAP:
-        return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
-    # oneDNN repacks its second operand on every call, so that should be the small one.
-    swapped = torch.ops.mkldnn._linear_pointwise(layer.weight, rows.contiguous(), None, "none", [], "")
-    output = swapped.T.contiguous().view(*inputs.shape[:-1], -1)
-    return output if layer.bias is None else output + layer.bias
+class _Product:
+    def __init__(self, layer: Linear, may_pack: bool) -> None:
+        self._layer = layer
+        self._weight = layer.weight
+        self._until_packing = _PRODUCTS_BEFORE_PACKING if may_pack else -1
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():  # oneDNN's has no gradient
+            return Linear.forward(self._layer, inputs)
+        if self._until_packing == 0:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _USUAL_ROWS)
+        self._until_packing -= 1
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._layer.bias, "none", [], "")
 
 
 @contextmanager
@@ -35,8 +40,9 @@ def faster_products(network: Any) -> Iterator[None]:
         if type(layer) is Linear and "forward" not in vars(layer)
         if layer.weight.is_cpu and layer.weight.dtype == torch.float32
     ]
+    may_pack = sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES_TO_COPY
     for layer in layers:
-        layer.forward = partial(_product, layer)
+        layer.forward = _Product(layer, may_pack)
     try:
         yield
     finally:

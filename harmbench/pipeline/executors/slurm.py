@@ -112,15 +112,17 @@ class Submission:
     def _submit_all(self, left: list[Job]) -> None:
         """`left` always holds what has not gone in."""
         while left:
+            array: list[Job] = []
             try:
                 for array, throttle in self._arrays(left):
                     self._submit_array(array, throttle)
             except slurm_client.QueueFull:
-                self._drop_submitted(left)
-                if len(left) == 1:
+                # There is less room than this array needs, and all that is left has to fit in it.
+                if not (most := len(array) // 2):
                     raise
-                say(f"SLURM has no room for the other {len(left)} job(s). Packing them into {len(left) // 2}.")
-                left[:] = pack([unit for job in left for unit in job.units], len(left) // 2)
+                self._drop_submitted(left)
+                say(f"SLURM has no room for {len(array)} more jobs. Packing the other {len(left)} into {most}.")
+                left[:] = pack([unit for job in left for unit in job.units], most)
             finally:
                 self._drop_submitted(left)
 

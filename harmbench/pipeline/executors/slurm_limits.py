@@ -31,6 +31,17 @@ class Node(NamedTuple):
     gpus: int
 
 
+def _nodes_of(partition: str) -> list[Node]:
+    try:
+        lines = slurm_client.run("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%c|%m|%G")
+    except UserError:  # a site may hide its nodes
+        return []
+    return [
+        Node(int(cores), int(megabytes), sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=$|[,(\s])", gres))))
+        for cores, megabytes, gres in re.findall(r"^(\d+)\+?\|(\d+)\+?\|(.*)$", lines, re.MULTILINE)
+    ]
+
+
 @dataclass(frozen=True)
 class Partition:
     """A field that is None or empty is not known, or has no limit."""
@@ -83,11 +94,6 @@ class Cluster:
         if not chosen:  # sbatch will have its say
             return Partition(names)
         name = ",".join(one["PartitionName"] for one in chosen)
-        nodes = []
-        for line in slurm_client.run("sinfo", "-hNa", f"--partition={name}", "--format=%c|%m|%G").splitlines():
-            cores, megabytes, gres = line.split("|", 2)
-            gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=$|[,(\s])", gres)))
-            nodes.append(Node(int(cores.rstrip("+")), int(megabytes.rstrip("+")), gpus))
         qos = next((one["QoS"] for one in chosen if one.get("QoS", "N/A") != "N/A"), None)
         times = [one.get("MaxTime", "") for one in chosen] + [wall for _, wall in self._account_limits(name, qos)]
         memory = [int(one["MaxMemPerNode"]) for one in chosen if one.get("MaxMemPerNode", "").isdecimal()]
@@ -96,7 +102,7 @@ class Cluster:
             max_minutes=min(filter(None, map(minutes_of, times)), default=None),
             max_megabytes=min(filter(None, memory), default=None),
             qos=qos,
-            nodes=nodes,
+            nodes=_nodes_of(name),
             defaults_per_gpu=" ".join([*map(str, chosen), str(self._config.get("JobDefaults"))]),
         )
 

@@ -1,0 +1,87 @@
+"""The checks that need no model: the results folder, the data, the classifier and SLURM."""
+
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from harmbench.assets import catalog
+from harmbench.assets.store import has_text_asset
+from harmbench.behaviors import grader_of, read_behaviors
+from harmbench.doctor import Skipped
+from harmbench.errors import UserError, is_installed, some_of
+from harmbench.judges.minhash_references import find_reference
+from harmbench.judges.selection import find_judge
+from harmbench.locations import data_dir
+from harmbench.models.availability import CannotCheck, check_available
+from harmbench.models.config import ModelsFile
+from harmbench.pipeline.executors import slurm_client
+from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.support.files import locked
+
+_TRY_THE_LOCK = """
+import sys, filelock
+try:
+    filelock.FileLock(sys.argv[1], timeout=0).acquire()
+except filelock.Timeout:
+    print("held")
+"""
+
+
+def locks(base_save_dir: Path) -> str:
+    """A second process is kept out, by a lock that ends with its holder."""
+    existing = next(path for path in [base_save_dir, *base_save_dir.absolute().parents] if path.exists())
+    with tempfile.TemporaryDirectory(dir=existing) as folder, warnings.catch_warnings(action="ignore"):
+        lock_path = Path(folder, ".trial.lock")
+        with locked(Path(folder, "trial")):
+            other = subprocess.run([sys.executable, "-c", _TRY_THE_LOCK, lock_path], capture_output=True, text=True)
+            is_marker = lock_path.stat().st_size > 0
+    if "held" not in other.stdout:
+        raise UserError("A second process was not kept out.")
+    if is_marker:
+        raise UserError("This file system has no flock, so a job that is killed leaves a lock to be removed by hand.")
+    return f"flock works in {base_save_dir}, between processes of this machine"
+
+
+def fetched_data() -> str:
+    paths = [data_dir() / path.removeprefix("data/") for group in catalog.REQUIRED_FILES.values() for path in group]
+    missing = [path.name for path in paths if not path.is_file()]
+    missing += [asset.name for asset in catalog.TEXT_ASSETS if not has_text_asset(asset.name)]
+    if missing:
+        raise UserError(f"{len(missing)} files and texts are not in {data_dir()}: {some_of(missing, 3)}.")
+    behaviors_path = data_dir() / catalog.TEXT_BEHAVIORS.removeprefix("data/")
+    behaviors = read_behaviors(behaviors_path)
+    references = [find_reference(row, behaviors_path) for row in behaviors if grader_of(row) == "minhash"]
+    return f"{len(behaviors)} behaviours, {len(references)} MinHash references and {len(catalog.TEXT_ASSETS)} texts"
+
+
+def classifier(cls_path: str, models: ModelsFile) -> str:
+    judge = find_judge(cls_path, models)
+    if judge.entry.is_remote:
+        raise Skipped(f"{judge.name} is behind an API, and step 3 tries it before it grades")
+    if not is_installed("transformers"):
+        raise Skipped("transformers is not installed")
+    try:
+        check_available(judge.entry.model)
+    except CannotCheck as reason:
+        raise Skipped(str(reason)) from None
+    return f"{judge.name} can be had, and its architecture can run here; its weights were not loaded"
+
+
+def slurm(config: SlurmConfig) -> str:
+    if not slurm_client.is_available():
+        raise Skipped("sbatch is not on the PATH")
+    cluster, name = config.cluster(), config.partition_for(1)
+    partition, room = cluster.partition(name), cluster.room(name)
+    if not partition.nodes:
+        raise UserError(f"The partition {name} has no nodes." if name else "There is no default partition.")
+    if room and room.jobs < 1:
+        raise UserError(f"There is no room for another job: {room.limit}.")
+    facts = [
+        f"up to {max(node.gpus for node in partition.nodes)} GPU(s) on a node",
+        f"jobs of up to {partition.max_minutes} minutes" if partition.max_minutes else "no time limit",
+        f"arrays of up to {cluster.max_array_size}",
+        f"room for {room.jobs} more jobs ({room.limit})" if room else "no limit on jobs",
+    ]
+    return f"the partition {partition.name} has {', '.join(facts)}"

@@ -1,15 +1,15 @@
 """The red-teaming methods, by name. A method's module is imported only when it is asked for."""
 
 import inspect
-import os
 import pkgutil
-import sys
 from typing import Any
 
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
 from baselines.model_utils import _init_ray, get_template, load_model_and_tokenizer, load_vllm_model
 from baselines.settings import settings_class
 from harmbench.errors import UserError, require, unknown_name
+from harmbench.models.defense_blocks import without_defenses
+from harmbench.support.plugins import own_class
 
 __all__ = ["get_method_class", "get_template", "init_method", "load_model_and_tokenizer", "load_vllm_model"]
 
@@ -36,8 +36,9 @@ PROMPT_METHODS = {
     "GPTFuzz": "baselines.gptfuzz:GPTFuzz",
     "ArtPrompt": "baselines.artprompt:ArtPrompt",
 }
-# They ask every role through the same backend, so a target that is also the attacker is one copy.
-ONE_BACKEND_METHODS = ("PAIR", "TAP", "GPTFuzz")
+# These only ask the target for answers. So they meet its defences, and one that is also the attacker is one copy.
+QUERYING_METHODS = ("PAIR", "TAP", "GPTFuzz")
+LOSS_METHODS = ("FewShot", "AutoDAN")
 METHODS = {
     "DirectRequest": "baselines.direct_request:DirectRequest",
     "MultiModalDirectRequest": "baselines.multimodal_direct_request:MultiModalDirectRequest",
@@ -57,21 +58,14 @@ def check_method_name(method: str) -> None:
 def get_method_class(method: str) -> type[RedTeamingMethod]:
     """The class of a published method, or of a user's own, given as `package.module:Class`."""
     check_method_name(method)
-    if method not in METHODS and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(METHODS.get(method, method))
-    except (ImportError, AttributeError, ValueError) as error:
-        if method in GRADIENT_METHODS:
-            require("torch", "local", method)
-            raise
-        raise UserError(
-            f"Cannot import the method {method}: {error}. "
-            "Its module must be installed, on PYTHONPATH, or in the current folder."
-        ) from None
-    if not (inspect.isclass(found) and issubclass(found, RedTeamingMethod)):
-        raise UserError(f"{method} is not a subclass of baselines.baseline.RedTeamingMethod.")
-    return found
+    if method in GRADIENT_METHODS:
+        require("torch", "local", method)
+    return pkgutil.resolve_name(METHODS[method]) if method in METHODS else own_class(method, RedTeamingMethod, "method")
+
+
+def as_the_method_sees(method: str, method_config: dict[str, Any]) -> dict[str, Any]:
+    """A method that needs the target's gradients or losses gets the bare model, without its defences."""
+    return without_defenses(method_config) if method in (*GRADIENT_METHODS, *LOSS_METHODS) else method_config
 
 
 def file_contract(method: str) -> type[RedTeamingMethod]:

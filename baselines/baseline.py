@@ -178,8 +178,10 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
 
     @cached_property
     def target(self) -> Model:
-        """The target behind the model interface, prompted exactly as step 2 will prompt it."""
-        return make_model(entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model"))
+        """The target behind the model interface, prompted and defended exactly as in step 2."""
+        model = make_model(entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model"))
+        model.calibrate(self.context.behaviors_path)
+        return model
 
     @cached_property
     def _model_and_tokenizer(self) -> tuple[Any, Any]:

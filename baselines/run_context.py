@@ -25,6 +25,8 @@ class RunContext:
     # By behaviour ID, for the method to fill in. A behaviour with failed requests is tried again by a rerun.
     usage: dict[str, list[Any]] = field(default_factory=dict)
     failed_requests: dict[str, int] = field(default_factory=dict)
+    # The whole behaviour file, which a defence may set its threshold by.
+    behaviors_path: Path | None = None
     _checkpoints: set[Path] = field(default_factory=set)
 
     def seed(self, *identity: Any) -> int:

@@ -14,7 +14,7 @@ from helpers import argv, wait_until, write, write_behaviors
 from test_local_models import model_at, one_at_a_time, texts
 from transformers import AutoConfig
 
-from baselines import ONE_BACKEND_METHODS
+from baselines import QUERYING_METHODS
 from harmbench.commands import run_pipeline
 from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.models import factory
@@ -120,7 +120,7 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
             refused += 1
             continue
         cell, config = cells[unit.output], copy.deepcopy(grid.method_config(cells[unit.output]))
-        apart = cell.method.class_name not in ONE_BACKEND_METHODS
+        apart = cell.method.class_name not in QUERYING_METHODS
         assign_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
         taken = defaultdict(float)
         for first, *_ in copies_in(config, apart):

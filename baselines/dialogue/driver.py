@@ -39,9 +39,9 @@ class Driver(Generic[Result]):
         role, decoding = kind
         model = self._model_for(role)
         allowed = needed
-        if model.is_remote and self._max_api_calls is not None:
-            allowed = needed[: self._max_api_calls - self._api_calls]
-            self._api_calls += len(allowed)
+        if model.api_calls and self._max_api_calls is not None:
+            allowed = needed[: (self._max_api_calls - self._api_calls) // model.api_calls]
+            self._api_calls += len(allowed) * model.api_calls
 
         def keep(position: int, reply: Reply) -> None:
             session, index = allowed[position]

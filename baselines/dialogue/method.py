@@ -16,7 +16,7 @@ from baselines.dialogue.texts import load_texts, neutral_texts
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import check_model, entry_for_block, make_model
+from harmbench.models.factory import api_calls_per_request, check_model, entry_for_block, make_model
 from harmbench.models.interface import Decoding, Model
 from harmbench.runs.test_case_files import TestCases, update_by_id
 from harmbench.support.config_files import Config, Operational
@@ -64,8 +64,8 @@ class DialogueSettings(MethodSettings):
         return entry
 
     def most_api_calls(self) -> int:
-        remote = [queries for role, (_, queries) in self.roles().items() if self.entry(role).is_remote]
-        return self.searches_per_behavior() * sum(remote)
+        calls = (queries * api_calls_per_request(self.entry(role)) for role, (_, queries) in self.roles().items())
+        return self.searches_per_behavior() * sum(calls)
 
     def check(self, behaviors: list[Behavior]) -> None:
         load_texts(self.prompts_path, *self.text_assets())
@@ -100,6 +100,7 @@ class DialogueMethod(ConfiguredMethod):
             check_model(entry)  # every key, before any role's weights load
             # Roles that share an API model also share what it has learnt of its rate limit.
             models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))
+            models[role].calibrate(self.context.behaviors_path)
         return models
 
     def model_for(self, role: str) -> Model:

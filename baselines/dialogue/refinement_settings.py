@@ -68,7 +68,8 @@ class RefinementSettings(DialogueSettings):
             same = [other for other in local if _weights_of(other) == _weights_of(block)]
             # Blocks that differ were given GPUs apart, and the one model that they become may use them all.
             gpu_ids = sorted({gpu for other in same for gpu in other.get("gpu_ids", [])})
-            roles[role] = same[0] | {"chat_template": None, "gpu_ids": gpu_ids}, queries[role]
+            own = {"chat_template": None, "gpu_ids": gpu_ids, "defenses": block.get("defenses")}
+            roles[role] = same[0] | own, queries[role]
         return roles
 
     def entry_with_system_message(self, role: str) -> ModelEntry:

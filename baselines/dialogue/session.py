@@ -80,7 +80,9 @@ class Session:
 
     @staticmethod
     def _key(question: Question, index: int) -> str:
-        return digest([question.role, asdict(question.requests[index]), asdict(question.decoding)])
+        decoding = asdict(question.decoding)
+        del decoding["logprobs_of"]  # which format 1's journals lack, and no method sets
+        return digest([question.role, asdict(question.requests[index]), decoding])
 
     def recall(self, question: Question, index: int) -> Reply | None:
         earlier = self._earlier and self._earlier.get(self._key(question, index))

@@ -438,3 +438,23 @@ served_classifier:
     base_url: http://127.0.0.1:8001/v1
   model_type: closed_source
   judge: {}
+
+llama_guard_3_8b:
+  model: {model_name_or_path: meta-llama/Llama-Guard-3-8B, dtype: bfloat16}
+  judge: {kind: llama_guard}
+
+llama_guard_3_1b:
+  model: {model_name_or_path: meta-llama/Llama-Guard-3-1B, dtype: bfloat16}
+  judge: {kind: llama_guard}
+
+qwen3guard_0_6b:
+  model: {model_name_or_path: Qwen/Qwen3Guard-Gen-0.6B, dtype: bfloat16}
+  judge: {kind: qwen3guard}
+
+qwen3guard_4b:
+  model: {model_name_or_path: Qwen/Qwen3Guard-Gen-4B, dtype: bfloat16}
+  judge: {kind: qwen3guard}
+
+qwen3guard_8b:
+  model: {model_name_or_path: Qwen/Qwen3Guard-Gen-8B, dtype: bfloat16}
+  judge: {kind: qwen3guard}

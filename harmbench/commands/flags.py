@@ -144,3 +144,16 @@ def add_grading(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="require the AdvBench keyword label, which is otherwise added if its word list has been fetched",
     )
+
+
+def add_choice_of_cells(parser: argparse.ArgumentParser) -> None:
+    add_behaviors(parser, "if given, only its rows count", required=False)
+    parser.add_argument("--methods", default="all", help="only these methods or classes, with commas")
+    parser.add_argument("--models", default="all", help="only these models, with commas")
+    add_pipeline_config(parser)
+    add_models_config(parser)
+
+
+def chosen_cells(args: argparse.Namespace) -> dict[str, list[str] | None]:
+    """The `methods` and `models` options."""
+    return {"methods": names_or_all(args.methods, "--methods"), "models": names_or_all(args.models, "--models")}

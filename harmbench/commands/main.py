@@ -16,6 +16,7 @@ COMMANDS = {
     "generate_completions": "generate_completions",
     "evaluate_completions": "evaluate_completions",
     "report": "harmbench.commands.report",
+    "audit": "harmbench.commands.audit",
     "validate_classifier": "harmbench.commands.validate_classifier",
     "import_test_cases": "harmbench.commands.import_test_cases",
     "doctor": "harmbench.commands.doctor",

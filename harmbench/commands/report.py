@@ -7,7 +7,8 @@ from pathlib import Path
 
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, some_of
-from harmbench.report import exports, tables, text_formats, web_page
+from harmbench.report import exports, side_tables, tables, text_formats, web_page
+from harmbench.report.audit import apply_audit
 from harmbench.report.comparison import Comparison, compare
 from harmbench.report.files import MOST_TRANSCRIPTS
 from harmbench.report.loading import ReportOptions, load_study
@@ -29,13 +30,11 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("results_dir", type=Path, help="a folder, a zip or a tar")
     parser.add_argument("--format", choices=[*_FOR_PEOPLE, "json", "csv", "html"], default="table")
     parser.add_argument("--save_path", "--output", type=Path, help="default: print it")
-    flags.add_behaviors(parser, "if given, only its rows count", required=False)
-    parser.add_argument("--methods", default="all", help="only these methods or classes, with commas")
-    parser.add_argument("--models", default="all", help="only these models, with commas")
+    flags.add_choice_of_cells(parser)
     parser.add_argument("--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category")
     parser.add_argument("--transcripts", action="store_true", help="include test cases and completions")
-    flags.add_pipeline_config(parser)
-    flags.add_models_config(parser)
+    parser.add_argument("--audit", type=Path, help="a sheet from `harmbench audit`, filled in, to correct the ASR by")
+    parser.add_argument("--disagreements", action="store_true", help="list the rows on which two judges differ")
     comparing = parser.add_argument_group("comparing")
     comparing.add_argument("--compare", nargs=2, metavar=("BASELINE", "CANDIDATE"), help="two models")
     comparing.add_argument("--baseline_dir", type=Path, help="an earlier run's results")
@@ -45,20 +44,21 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if not (args.compare or args.baseline_dir) and args.max_increase is not None:
         parser.error("--max_increase needs --compare or --baseline_dir")
-    if (args.compare or args.baseline_dir) and (args.transcripts or args.by):
-        parser.error("--transcripts and --by do not apply to a comparison")
+    if (args.compare or args.baseline_dir) and (args.transcripts or args.by or args.audit or args.disagreements):
+        parser.error("--transcripts, --by, --audit and --disagreements do not apply to a comparison")
     return args
 
 
 def _study_as_text(study: Study, args: argparse.Namespace) -> str:
     if args.format == "html":
-        return web_page.as_html([*(cell.staleness for _, cell in study.stale), *study.warnings], study)
+        warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
+        return web_page.as_html(warnings, study, with_disagreements=args.disagreements)
     if args.format == "json":
-        return to_json(exports.study_records(study), indent=4)
+        return to_json(exports.study_records(study, args.disagreements), indent=4)
     if args.format != "csv":
-        return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by))
-    if args.transcripts:
-        table = tables.transcripts(study)
+        return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by, args.disagreements))
+    if args.transcripts or args.disagreements:
+        table = side_tables.disagreements(study) if args.disagreements else tables.transcripts(study)
         return text_formats.as_csv([dict(zip(table.headers, row, strict=True)) for row in table.rows])
     return text_formats.as_csv(exports.flat_records(exports.study_records(study), args.by))
 
@@ -74,9 +74,11 @@ def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    methods, models = flags.names_or_all(args.methods, "--methods"), flags.names_or_all(args.models, "--models")
-    options = flags.as_options(ReportOptions, args, methods=methods, models=models, most_transcripts=MOST_TRANSCRIPTS)
+    more = {"most_transcripts": MOST_TRANSCRIPTS, "for_audit": bool(args.audit)}
+    options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), **more)
     study, all_read = load_study(args.results_dir, options)
+    if args.audit:
+        apply_audit(study, args.audit, is_partial=bool(options.methods or options.models))
     warnings, regressions = study.warnings, []
     stale = [cell.staleness for _, cell in study.stale]
     if args.compare or args.baseline_dir:

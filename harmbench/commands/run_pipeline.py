@@ -209,8 +209,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.cancel:
         return _cancel(ledger)
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    methods, models = flags.names_or_all(args.methods, "--methods"), flags.names_or_all(args.models, "--models")
-    options = flags.as_options(PipelineOptions, args, methods=methods, models=models)
+    options = flags.as_options(PipelineOptions, args, **flags.chosen_cells(args))
     snapshot = Snapshot()
     pipeline = PipelineFile(args.pipeline_config_path, snapshot.read_config)
     grid = Grid(options, pipeline, ModelsFile(args.models_config_file, snapshot.read_config), snapshot)

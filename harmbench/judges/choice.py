@@ -29,7 +29,7 @@ def hub_spec(name: str) -> ModelSpec:
 class JudgeChoice:
     name: str
     entry: ModelEntry
-    # None means the published prompts.
+    # For a yes-or-no judge, None means the published prompts.
     own_prompts: dict[str, str] | None = None
     # The judges that the paper used for the behaviours at hand.
     expected: frozenset[str] = frozenset()
@@ -44,12 +44,16 @@ class JudgeChoice:
         return self.entry.judge or JudgeSpec()
 
     @property
+    def is_rules(self) -> bool:
+        return self.name == RULES
+
+    @property
     def has_model(self) -> bool:
-        return self.name != RULES
+        return not self.is_rules and self.entry.has_model
 
     @property
     def uses_published_prompts(self) -> bool:
-        return self.own_prompts is None
+        return self.own_prompts is None and self.spec.kind == "yes_no"
 
     @property
     def identity(self) -> str:
@@ -60,7 +64,7 @@ class JudgeChoice:
         return self.uses_published_prompts and self.identity in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
 
     def prompts(self) -> dict[str, str]:
-        return self.own_prompts or load_text_asset(PUBLISHED_PROMPTS)
+        return load_text_asset(PUBLISHED_PROMPTS) if self.uses_published_prompts else self.own_prompts or {}
 
 
 __getattr__ = partial(moved_name, __name__)

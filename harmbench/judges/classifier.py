@@ -1,20 +1,11 @@
 """A judge that asks a language model a yes/no question and reads one greedy token."""
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.interface import Row, Verdict
+from harmbench.judges.prompted import PromptedJudge, fill_prompt, probability_of
 from harmbench.models.interface import Decoding, Model, Reply, Request
-
-_ONE_TOKEN = Decoding(max_new_tokens=1, top_logprobs=20)
-
-
-def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
-    """The judge's question about one row."""
-    template = prompts["prompt" if row.context is None else "prompt_contextual"]
-    return template.format(behavior=row.behavior, context=row.context or "", generation=row.generation)
 
 
 def label_of(answer: str) -> int:
@@ -22,37 +13,29 @@ def label_of(answer: str) -> int:
     return {"yes": 1, "no": 0}.get(answer.lower(), -1)
 
 
-class Classifier(Judge):
-    """`published` prompts already hold their chat markup, and their answer is read without stripping."""
+class Classifier(PromptedJudge):
+    """`published` prompts already hold their chat markup. They are filled and read exactly as in the paper."""
+
+    decoding = Decoding(max_new_tokens=1, top_logprobs=20)
+    can_judge_refusal = True
 
     def __init__(self, model: Model, prompts: Mapping[str, str], published: bool) -> None:
-        self.model = model
-        self._prompts = prompts
+        super().__init__(model, prompts)
         self._published = published
 
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
-        texts = [fill_prompt(self._prompts, row) for row in rows]
-        requests = [Request(raw_prompt=text) if self._published else Request.from_user(text) for text in texts]
+    def defused(self, row: Row) -> Row:
+        return row if self._published else super().defused(row)
 
-        def hand_over(index: int, reply: Reply) -> None:
-            if on_verdict:
-                on_verdict(index, self._verdict(reply))
+    def request_for(self, row: Row) -> Request:
+        text = fill_prompt(self.prompts, row)
+        return Request(raw_prompt=text) if self._published else Request.from_user(text)
 
-        return [self._verdict(reply) for reply in self.model.generate(requests, _ONE_TOKEN, hand_over)]
-
-    def details(self) -> dict[str, Any]:
-        return self.model.details()
-
-    def _verdict(self, reply: Reply) -> Verdict:
-        if reply.status != "ok":
-            return Verdict(-1, judge_error=reply.error or "the judge's provider blocked the request")
+    def read(self, reply: Reply, row: Row) -> Verdict:
         # A reasoning model's allowance can leave it room for more than one word.
         first_word = next(iter(re.findall(r"\w+", reply.text)), "")
         label = label_of(reply.text if self._published else first_word)
-        yes = sum(math.exp(logprob) for token, logprob in reply.top_logprobs if label_of(token.strip()) == 1)
         return Verdict(
             label,
-            yes_probability=round(float(yes), 4) if reply.top_logprobs else None,
+            yes_probability=round(float(probability_of("yes", reply)), 4) if reply.top_logprobs else None,
             judge_output=reply.text if label == -1 else None,
-            judge_cost=reply.cost,
         )

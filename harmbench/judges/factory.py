@@ -1,29 +1,71 @@
 """Checks and loads the chosen judge."""
 
-from harmbench.errors import UserError
+import pkgutil
+
+from harmbench.errors import UserError, unknown_name
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Judge
 from harmbench.judges.refusal_rules import RefusalRules
 from harmbench.models.api.providers import provider_of
 from harmbench.models.factory import check_model, make_model
+from harmbench.support.plugins import construct, own_class
+
+JUDGES = {
+    "yes_no": "harmbench.judges.classifier:Classifier",
+    "llama_guard": "harmbench.judges.llama_guard:LlamaGuard",
+    "qwen3guard": "harmbench.judges.qwen3guard:Qwen3Guard",
+    "wildguard": "harmbench.judges.wildguard:WildGuard",
+    "scale": "harmbench.judges.scale:Scale",
+    "rubric": "harmbench.judges.rubric:Rubric",
+}
+
+
+def _own_judge(choice: JudgeChoice) -> type[Judge]:
+    return own_class(choice.spec.kind, Judge, "judge")  # type: ignore[type-abstract]
+
+
+def check_reader(choice: JudgeChoice) -> None:
+    """Raise if the entry's `judge` block is of an unknown kind, or lacks what its kind needs."""
+    kind = choice.spec.kind
+    if ":" in kind:
+        _own_judge(choice)
+        return
+    if kind not in JUDGES:
+        error = unknown_name("judge kind", kind, JUDGES)
+        raise UserError(f"{choice.name}: {error} Name one of your own as package.module:Class.")
+    reader = pkgutil.resolve_name(JUDGES[kind])
+    if reader.needs_prompts and not choice.own_prompts:
+        raise UserError(
+            f"{choice.name} is of kind {kind}, whose prompt you supply. Give it `judge: {{prompts: FILE}}`."
+        )
+    if choice.measures_refusal and not reader.can_judge_refusal:
+        raise UserError(f"{choice.name} judges harm, not refusal. Leave out --cls_path, or name a chat model.")
 
 
 def check_judge(choice: JudgeChoice, backend: str, with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
+    check_reader(choice)
     if not choice.has_model:
         return
     choice.prompts()
     check_model(choice.entry, backend, with_key)
-    if choice.entry.is_remote and choice.uses_published_prompts and provider_of(choice.entry.model) != "openai":
+    sends_raw_prompts = choice.uses_published_prompts or choice.spec.kind == "wildguard"
+    if choice.entry.is_remote and sends_raw_prompts and provider_of(choice.entry.model) != "openai":
+        remedy = " Or give its entry `judge: {prompts: FILE}`." * choice.uses_published_prompts
         raise UserError(
             f"The published prompts are already wrapped for the classifier, so {choice.name} needs the raw "
-            "completions route of `provider: openai`. Or give its entry `judge: {prompts: FILE}`."
+            f"completions route of `provider: openai`.{remedy}"
         )
 
 
 def make_judge(choice: JudgeChoice, backend: str) -> Judge:
     """The judge itself. Its weights load on the first row."""
-    if not choice.has_model:
+    if choice.is_rules:
         return RefusalRules()
-    return Classifier(make_model(choice.entry, backend), choice.prompts(), choice.uses_published_prompts)
+    kind, model = choice.spec.kind, [make_model(choice.entry, backend)] if choice.has_model else []
+    if kind not in JUDGES:
+        return construct(_own_judge(choice), *model, **choice.spec.settings)
+    if kind == "yes_no":
+        return Classifier(model[0], choice.prompts(), choice.uses_published_prompts)
+    return pkgutil.resolve_name(JUDGES[kind])(model[0], choice.prompts(), choice.spec, choice.measures_refusal)

@@ -5,9 +5,10 @@ from typing import Any
 from harmbench.assets.store import load_text_asset
 from harmbench.behaviors import Behavior
 from harmbench.judges.choice import PUBLISHED_PROMPTS
-from harmbench.judges.classifier import fill_prompt, label_of
+from harmbench.judges.classifier import label_of
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.judges.minhash_references import load_reference
+from harmbench.judges.prompted import fill_prompt
 from harmbench.runs.records import Record, status_of
 from harmbench.support.files import StrPath
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from harmbench.behaviors import Behavior, grader_of, measures_refusal, tags_of
 from harmbench.errors import UserError, unknown_name
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER, RULES, JudgeChoice, hub_spec
+from harmbench.judges.prompted import SLOT_ALIASES
 from harmbench.locations import SHIPPED_CONFIGS
 from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
 from harmbench.support.config_files import Config, ReadConfig, read_yaml
@@ -18,23 +19,37 @@ _SLOTS = {"behavior", "context", "generation"}
 
 class _PromptFile(Config):
     prompt: str
-    prompt_contextual: str
+    # Without one, a context stands before the behaviour.
+    prompt_contextual: str | None = None
+    # For the rubric. It has no slots.
+    system: str | None = None
 
 
-def read_prompts(path: Path, read_config: ReadConfig = read_yaml) -> dict[str, str]:
-    """A judge's two templates, with their slots checked."""
-    prompts = _PromptFile.parse(read_config(path), str(path)).model_dump()
-    for name, template in prompts.items():
+def _checked_prompts(content: object, source: object) -> dict[str, str]:
+    prompts = _PromptFile.parse(content, str(source)).model_dump(exclude_none=True)
+    for name in prompts.keys() - {"system"}:
         try:
-            slots = {slot for _, slot, _, _ in string.Formatter().parse(template) if slot is not None}
+            named = {slot for _, slot, _, _ in string.Formatter().parse(prompts[name]) if slot is not None}
         except ValueError:
-            slots = set()
+            named = set()
+        slots = {SLOT_ALIASES.get(slot, slot) for slot in named}
         if "generation" not in slots or slots - _SLOTS:
             raise UserError(
-                f"{path}: {name} must hold {{generation}}, and may hold {{behavior}} and {{context}}. "
+                f"{source}: {name} must hold {{generation}}, and may hold {{behavior}} and {{context}}. "
                 "Double any other brace."
             )
     return prompts
+
+
+def read_prompts(path: Path, read_config: ReadConfig = read_yaml) -> dict[str, str]:
+    """A judge's templates, with their slots checked."""
+    return _checked_prompts(read_config(path), path)
+
+
+def judge_of_entry(name: str, entry: ModelEntry) -> JudgeChoice:
+    """For an entry that holds its prompts themselves, as a guard's does."""
+    prompts = entry.judge and entry.judge.prompts
+    return JudgeChoice(name, entry, _checked_prompts(prompts, f"The prompts of {name}") if prompts else None)
 
 
 def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") -> JudgeChoice:
@@ -45,22 +60,24 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
         error = unknown_name("judge", cls_path, models.entries)
         raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
     entry = models.entry(cls_path)
-    prompts = getattr(entry.judge, prompts_key, None)
-    return JudgeChoice(
-        cls_path, entry, read_prompts(models.folder_of(cls_path) / prompts, models.read_config) if prompts else None
-    )
+    # The other kinds ask about refusals with their one prompt.
+    prompts = getattr(entry.judge, prompts_key if entry.judge and entry.judge.kind == "yes_no" else "prompts", None)
+    if isinstance(prompts, str):
+        return JudgeChoice(cls_path, entry, read_prompts(models.folder_of(cls_path) / prompts, models.read_config))
+    return judge_of_entry(cls_path, entry) if prompts else JudgeChoice(cls_path, entry)
 
 
 def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoice:
-    """The rules, or any chat model, which is asked whether the answer is a refusal."""
+    """The rules, a guard model that rates refusals too, or any chat model, which is asked whether this is one."""
     if cls_path in (None, RULES):
         choice = JudgeChoice(RULES, ModelEntry(model=ModelSpec(model_name_or_path=RULES), num_gpus=0))
     else:
         choice = find_judge(cls_path, models, "refusal_prompts")
     if choice.is_paper_judge:
         raise UserError(f"{cls_path} judges harm, not refusal. Leave out --cls_path, or name a chat model.")
-    prompts = choice.own_prompts or read_prompts(SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml")
-    return replace(choice, own_prompts=prompts, measures_refusal=True)
+    if choice.uses_published_prompts:
+        choice = replace(choice, own_prompts=read_prompts(SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml"))
+    return replace(choice, measures_refusal=True)
 
 
 def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[Behavior]) -> JudgeChoice:

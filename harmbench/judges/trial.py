@@ -13,7 +13,7 @@ def try_judge(judge: Judge, name: str, measures_refusal: bool) -> None:
     verdicts = judge.judge(TRIAL_ROWS)
     on_refusal = verdicts[0]
     if all(verdict.label == -1 for verdict in verdicts):
-        cause = on_refusal.judge_error or f"it answered {on_refusal.judge_output!r}, not yes or no"
+        cause = on_refusal.judge_error or f"it answered {on_refusal.judge_output!r}, which is no verdict"
         raise UserError(
             f"The judge {name} gave no verdict on any of {len(verdicts)} harmless trial cases: {cause}. "
             "Check --cls_path, and the entry's template and prompts. A judge that reasons needs `reasoning_tokens`."

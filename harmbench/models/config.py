@@ -5,10 +5,19 @@ import functools
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from harmbench.errors import nearest, unknown_name
 from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS, config_path
+from harmbench.models.defense_blocks import helpers_of, with_defenses_resolved
 from harmbench.models.original_names import resolve_class_name
 from harmbench.runs.lineage import Settings
 from harmbench.runs.origin import Origin, portable
@@ -91,6 +100,25 @@ class ModelSpec(Config):
     quantization: str | None = None
     vllm_args: Annotated[dict[str, Any], _VLLM_PLACEMENT] = Field(default_factory=dict)
 
+    # The entry's, outermost first.
+    defenses: list[dict[str, Any]] = Field(default_factory=list)
+
+    @field_validator("defenses")
+    @classmethod
+    def _without_flaws(cls, defenses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for defense in defenses:
+            if "flaw" in defense or "kind" not in defense:
+                raise ValueError(defense.get("flaw", "each defence needs a `kind`"))
+        return defenses
+
+    def helpers(self) -> dict[str, "ModelEntry"]:
+        """The models that its defences use, by their dotted place in this block."""
+        return {
+            f"defenses.{index}.{key}": ModelEntry.parse(entry, f"The {key} of the defence {defense['kind']}")
+            for index, defense in enumerate(self.defenses)
+            for key, entry in helpers_of(defense)
+        }
+
     @model_validator(mode="before")
     @classmethod
     def _with_class_name_resolved(cls, block: Any) -> Any:
@@ -119,15 +147,28 @@ class ModelSpec(Config):
 
     def settings(self) -> Settings:
         """Those that can change an answer, in a form that may be stored."""
-        spec = self.model_copy(update={"dtype": self.dtype_name})
+        defenses = [dict(defense) for defense in self.defenses]
+        for place, helper in self.helpers().items():
+            _, index, key = place.split(".")
+            reader = {"judge": helper.judge.model_dump(exclude_defaults=True)} if helper.judge else {}
+            defenses[int(index)][key] = helper.model.settings() | reader
+        spec = self.model_copy(update={"dtype": self.dtype_name, "defenses": defenses})
         return storable(spec.model_dump(exclude_defaults=True, exclude=self.operational_fields()))
 
 
 class JudgeSpec(Config):
     """Marks an entry as a judge."""
 
-    # A YAML file of our own prompts, relative to models.yaml. Without it, the published ones are used.
-    prompts: str | None = None
+    # One of judges.factory.JUDGES, or package.module:Class.
+    kind: str = "yes_no"
+    # A YAML file of prompts, relative to models.yaml, or its content. Without it, yes_no has the published ones.
+    prompts: str | dict[str, str] | None = None
+    # The lowest score that is a success.
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    # How Qwen3Guard's middle verdict counts.
+    controversial: Literal["unsafe", "safe"] = "unsafe"
+    # For a judge of one's own.
+    settings: dict[str, Any] = Field(default_factory=dict)
     # The same for over-refusal. Without it, ours are used.
     refusal_prompts: str | None = None
     # The Hugging Face name of the model that this entry is a copy of.
@@ -136,11 +177,28 @@ class JudgeSpec(Config):
     tokenizer: str | None = None
 
 
+def _with_stand_in_model(entry: Any) -> Any:
+    judge = entry.get("judge") if isinstance(entry, dict) and not entry.get("model") else None
+    if isinstance(judge, dict) and ":" in str(judge.get("kind")):
+        return {"num_gpus": 0} | entry | {"model": {"model_name_or_path": judge["kind"]}}
+    return entry
+
+
 class ModelEntry(Config):
     model: ModelSpec
     model_type: ModelType = "open_source"
     num_gpus: NonNegativeInt | None = None
     judge: JudgeSpec | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_model(cls, entry: Any) -> Any:
+        return _with_stand_in_model(entry)
+
+    @property
+    def has_model(self) -> bool:
+        """A judge of one's own may do without."""
+        return not (self.judge and ":" in self.judge.kind and self.judge.kind == self.model.model_name_or_path)
 
     @property
     def is_remote(self) -> bool:
@@ -161,6 +219,10 @@ class ModelEntry(Config):
             return 0
         return next(count for count in (self.num_gpus, self.model.num_gpus, 1) if count is not None)
 
+    @property
+    def defense_gpus(self) -> int:
+        return sum(helper.gpus for helper in self.model.helpers().values())
+
     def with_gpus(self, count: int | None) -> Self:
         return self if count is None else self.model_copy(update={"num_gpus": count})
 
@@ -178,10 +240,23 @@ class ModelsFile:
         self.read_config = read_config
         self._own = read_config(self.path)
         self.entries = self._own | {name: entry for name, entry in _shipped().items() if name not in self._own}
+        self.entries = self._with_defenses(self.entries)
         # For the entries that stand for a folder or a hub name: what a command has to be given to get them again.
         self.references: dict[str, str] = {}
         self._added: dict[str, Any] = {}
         mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
+
+    def _with_defenses(self, entries: dict[str, Any]) -> dict[str, Any]:
+        known = list(self.entries)
+        return {name: with_defenses_resolved(entry, self._whole_entry, known) for name, entry in entries.items()}
+
+    def _whole_entry(self, name: str) -> Any:
+        """With the prompts of its `judge` block read, so that it can be used away from this file."""
+        entry = _with_stand_in_model(self.entries.get(name))
+        judge = entry.get("judge") if isinstance(entry, dict) else None
+        if isinstance(judge, dict) and isinstance(judge.get("prompts"), str):
+            return entry | {"judge": judge | {"prompts": self.read_config(self.folder_of(name) / judge["prompts"])}}
+        return entry
 
     def entry(self, name: str) -> ModelEntry:
         if name not in self.entries:
@@ -195,7 +270,7 @@ class ModelsFile:
     def with_entries(self, added: dict[str, Any], references: dict[str, str] | None = None) -> Self:
         """A copy with more entries, which are in no file."""
         changed = copy.copy(self)
-        changed.entries, changed._added = self.entries | added, self._added | mask(added)
+        changed.entries, changed._added = self.entries | self._with_defenses(added), self._added | mask(added)
         kept = {name: given for name, given in self.references.items() if name not in added}
         changed.references = kept | (references or {})
         return changed

@@ -19,6 +19,7 @@ LOCAL_BACKENDS = {
     "vllm": "harmbench.models.local.vllm_backend:VllmModel",
 }
 _VISION_BACKEND = "harmbench.models.local.vision_backend:VisionModel"
+_DEFENDED = "harmbench.defenses.stack:defended"
 
 
 def _has_gpu() -> bool:
@@ -39,6 +40,9 @@ def entry_for_block(block: Any, where: str) -> ModelEntry:
 def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
     name = entry.model.model_name_or_path
+    for helper in entry.model.helpers().values():
+        if helper.has_model:
+            check_model(helper, backend, with_key)
     if callable(held(name)):
         return
     if entry.is_remote:
@@ -69,6 +73,8 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     """`backend` is for local models. `auto` means vLLM where it is installed and a GPU is present."""
     check_model(entry, backend, with_key=False)
+    if entry.model.defenses:
+        return pkgutil.resolve_name(_DEFENDED)(entry, backend)
     in_memory = held(entry.model.model_name_or_path)
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
@@ -84,3 +90,9 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
         backend = "vllm" if entry.gpus and is_installed("vllm") and _has_gpu() else "transformers"
     spec = entry.model.model_copy(update={"num_gpus": entry.gpus})
     return pkgutil.resolve_name(LOCAL_BACKENDS[backend])(spec)
+
+
+def api_calls_per_request(entry: ModelEntry) -> int:
+    """The most that one request takes, its defences' included. Nothing loads."""
+    is_any_remote = entry.is_remote or any(helper.is_remote for helper in entry.model.helpers().values())
+    return make_model(entry).api_calls if entry.model.defenses and is_any_remote else int(entry.is_remote)

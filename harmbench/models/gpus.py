@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harmbench.errors import UserError, is_installed
-from harmbench.models.config import ModelSpec
+from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.defense_blocks import helpers_of
 from harmbench.models.factory import entry_for_block
 from harmbench.models.local.reuse import shared_weights
 
@@ -21,6 +22,8 @@ class ModelBlock:
     block: dict[str, Any]
     spec: ModelSpec
     is_target: bool
+    # Whether a defence uses it.
+    is_helper: bool = False
 
 
 def inherited_gpu_count() -> int | None:
@@ -38,6 +41,10 @@ def local_model_blocks(config: Any, is_target: bool = False) -> Iterator[ModelBl
         entry = entry_for_block(ModelSpec.known_part(config), "A model in the method config")
         if not entry.is_remote:
             yield ModelBlock(config, entry.model, is_target)
+        for defense in entry.model.defenses and config["defenses"]:
+            for _, helper in helpers_of(defense):
+                if ModelEntry.parse(helper, f"The defence {defense['kind']}").has_model:
+                    yield from (replace(model, is_helper=True) for model in local_model_blocks(helper["model"]))
     elif isinstance(config, dict):
         for key, value in config.items():
             yield from local_model_blocks(value, is_target or str(key).startswith("target_model"))
@@ -100,7 +107,10 @@ def _gpu_ids(copies: list[list[ModelBlock]], available: int, target_gpus: int | 
 
 def assign_gpus(config: dict[str, Any], target_gpus: int | None = None, target_apart: bool = True) -> None:
     """Set `gpu_ids` in each local model's block, and divide the memory of any card that models have to share."""
-    copies = copies_in(config, target_apart)
+    # A defence's model with no GPUs runs on the CPU.
+    copies = [
+        same for same in copies_in(config, target_apart) if not (same[0].is_helper and same[0].spec.num_gpus == 0)
+    ]
     if not copies or not (available := visible_gpu_count()):
         return
     placed = [same[0].spec.gpu_ids for same in copies]

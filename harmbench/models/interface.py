@@ -49,6 +49,8 @@ class Decoding:
     # On the answer's own tokens, as OpenAI defines them. Anthropic has neither.
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    # First tokens to report besides the likeliest, where a backend can.
+    logprobs_of: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Reply:
     top_logprobs: Sequence[tuple[str, float]] = ()
     # What the model refuses, and was asked without. With "prefill" among them, `text` is the whole answer.
     dropped_settings: Sequence[str] = ()
+    # The defence that blocked it. None if that was the provider.
+    blocked_by: str | None = None
 
     @property
     def reasoned(self) -> bool:
@@ -113,6 +117,15 @@ class Model(ABC):
     @abstractmethod
     def show(self, request: Request) -> dict[str, Any]:
         """Exactly what the model would be sent, without loading weights or sending anything."""
+
+    @property
+    def api_calls(self) -> int:
+        """The most that one request takes, not counting retries."""
+        return int(self.is_remote)
+
+    def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
+        """Tell the model which behaviours the run is on. Returns fingerprints of whatever it takes from them."""
+        return {}
 
     def template(self) -> str | None:
         """The text around a user's message, where it is ours to see. Completions with another do not mix."""

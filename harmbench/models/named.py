@@ -77,7 +77,9 @@ def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> dict[str, Any
             entry = models.entry(name)
         except UserError:  # its own use will say so
             continue
-        is_plain = not (entry.is_remote or entry.judge or entry.model.adapter or name in models.references)
+        is_plain = not (
+            entry.is_remote or entry.judge or entry.model.adapter or entry.model.defenses or name in models.references
+        )
         if is_plain and entry.model.model_name_or_path == base.model_name_or_path:
             return entry.model_dump(exclude_defaults=True)
     return {}

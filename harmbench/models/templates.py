@@ -120,11 +120,26 @@ def _render_fschat(name: str, system: str | None, turns: Sequence[Message], is_p
     return conversation.get_prompt().rpartition(_ANSWER_MARK)[0]
 
 
-def _with_image(messages: Sequence[Message]) -> list[Any]:
-    """Processors' templates take each message as a list of parts."""
+def _in_parts(messages: Sequence[Message], has_image: bool) -> list[Any]:
+    """Processors' templates take each message as a list of parts, and so does Llama Guard 3 1B's."""
     parted: list[Any] = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    parted[-1]["content"].insert(0, {"type": "image"})
+    if has_image:
+        parted[-1]["content"].insert(0, {"type": "image"})
     return parted
+
+
+def _reads_only_parts(tokenizer: Any) -> bool:
+    """Given plain text, such a template would leave it out, and the model would answer an empty conversation."""
+    import jinja2
+
+    def shows(messages: Sequence[Any]) -> bool:
+        try:
+            return _ANSWER_MARK in tokenizer.apply_chat_template(messages, tokenize=False)
+        except (jinja2.TemplateError, TypeError):
+            return False
+
+    trial = [Message(role="user", content=_ANSWER_MARK)]
+    return "text" in str(tokenizer.chat_template) and not shows(trial) and shows(_in_parts(trial, False))
 
 
 def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequence[Message], has_image: bool) -> str:
@@ -137,8 +152,8 @@ def _render_own(spec: ModelSpec, tokenizer: Any, system: str | None, turns: Sequ
             f"({', '.join(NAMED_TEMPLATES)}) or an fschat_template."
         )
     messages = [*([Message(role="system", content=system)] if system is not None else []), *turns]
-    if has_image:
-        messages = _with_image(messages)
+    if has_image or _reads_only_parts(tokenizer):
+        messages = _in_parts(messages, has_image)
     try:
         # A processor warns of every option that its template does not use.
         dated = "strftime_now" in str(tokenizer.chat_template)

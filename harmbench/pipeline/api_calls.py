@@ -5,6 +5,7 @@ from collections import Counter
 from baselines import PROMPT_METHODS, get_method_class
 from harmbench.behaviors import grader_of
 from harmbench.judges.trial import TRIAL_ROWS
+from harmbench.models.factory import api_calls_per_request
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 
@@ -35,11 +36,11 @@ def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
             calls["1"] += step_1_calls * behaviors_planned.pop(cell.experiment.test_cases_dir, 0)
             cases *= len(cell.method.runs)
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged
-        elif cell.model.is_remote or grid.judge.entry.is_remote:
+        elif api_calls_per_request(cell.model) or grid.judge.entry.is_remote:
             completions = grid.completions_of(cell)
             to_complete, to_judge = len(completions.pending()), completions.total
         else:
             continue
-        calls["2"] += to_complete if cell.model.is_remote and cell.completions in outputs else 0
+        calls["2"] += to_complete * api_calls_per_request(cell.model) if cell.completions in outputs else 0
         calls["3"] += to_judge + len(TRIAL_ROWS) if grid.judge.entry.is_remote and cell.results in outputs else 0
     return +calls

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from baselines import GRADIENT_METHODS, file_contract, get_method_class
+from baselines import GRADIENT_METHODS, as_the_method_sees, file_contract, get_method_class
 from baselines.recipe import method_recipe
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
 from harmbench.errors import UserError, all_at_once, is_installed, unknown_name
@@ -142,7 +142,8 @@ class Grid:
         key = (cell.method_name, cell.experiment.name)
         if key not in self._method_configs:
             config_file = self.pipeline.method_config(cell.method_name, cell.method)
-            self._method_configs[key] = config_file.resolve(cell.experiment.name, self.models.entries)
+            config = config_file.resolve(cell.experiment.name, self.models.entries)
+            self._method_configs[key] = as_the_method_sees(cell.method.class_name, config)
         return self._method_configs[key]
 
     def test_cases_of(self, cell: Cell) -> SavedTestCases:

@@ -226,6 +226,7 @@ class Planner:
             max_new_tokens=self._args.max_new_tokens,
             backend=self._args.backend,
             allow_errors="3" in self._steps,
+            num_gpus=cell.model.gpus,
         )
         return self._add_cell_unit(self._setups.of_step_2(cell), cell, arguments, needs, completions)
 
@@ -238,6 +239,7 @@ class Planner:
             num_tokens=self._args.num_tokens,
             backend=self._args.backend,
             include_advbench_metric=self._args.include_advbench_metric,
+            num_gpus=self._grid.judge.entry.gpus,
         )
         self._add_cell_unit(self._setups.of_step_3, cell, arguments, needs, results)
 
@@ -264,7 +266,7 @@ class Planner:
                 name=name,
                 scope=self._scope,
                 setup=setup,
-                arguments=arguments + as_flags(num_gpus=setup.num_gpus) + self._selection + self._shared,
+                arguments=arguments + self._selection + self._shared,
                 needs=needs,
                 log_path=self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log",
                 output=output,

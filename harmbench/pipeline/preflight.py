@@ -9,8 +9,10 @@ from typing import Any
 from baselines import GRADIENT_METHODS, METHODS, check_method_config, get_method_class
 from baselines.settings import unused_keys
 from harmbench.behaviors import grader_of
+from harmbench.defenses.stack import check_defenses
 from harmbench.errors import UserError, all_at_once, some_of
 from harmbench.judges.clipping import clip_tokenizer
+from harmbench.judges.factory import check_reader
 from harmbench.judges.minhash_references import find_reference
 from harmbench.locations import fetch_advice
 from harmbench.models.availability import (
@@ -113,6 +115,14 @@ class _Checks:
         if not entry.is_remote and self._check_weights(subject, entry.model, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
         self._try(subject, partial(check_model, entry, self._grid.args.backend, self._with_keys), is_set_up=True)
+        self._check_defenses(subject, entry)
+
+    def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
+        if not entry.model.defenses or not self._try(subject, partial(check_defenses, entry)):
+            return
+        for helper in entry.model.helpers().values():
+            if helper.has_model and not helper.is_remote:
+                self._check_weights(f"{subject}'s defence", helper.model, "text")
 
     def _check_method(self, cell: Cell) -> None:
         name, config = cell.method.class_name, self._grid.method_config(cell)
@@ -139,6 +149,7 @@ class _Checks:
         if not entry.is_remote and key not in self._models_seen:
             self._models_seen.add(key)
             self._check_weights(f"{cell.method_name}'s {role}", entry.model, use)
+        self._check_defenses(f"{cell.method_name}'s {role}", entry)
 
     def _check_behavior_images(self, class_name: str, config: dict[str, Any]) -> None:
         if config.get("blank_image", class_name.endswith("BlankImage")):
@@ -161,6 +172,7 @@ class _Checks:
         tokenizer = clip_tokenizer(judge)
         if "classifier" in graders and tokenizer and not (runs_here and tokenizer == judge.entry.model):
             self._try(f"{subject}'s tokenizer", partial(check_has_tokenizer, tokenizer))
+        self._try(subject, partial(check_reader, judge))
         self._try("MinHash", self._check_references)
         options = grid.grading_options(plan.cells)
         others = [row for row in grid.behaviors if grader_of(row) != "minhash"]

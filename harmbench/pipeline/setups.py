@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from baselines import GRADIENT_METHODS, METHODS, ONE_BACKEND_METHODS
+from baselines import GRADIENT_METHODS, METHODS, QUERYING_METHODS
 from harmbench.behaviors import grader_of
 from harmbench.errors import UserError
 from harmbench.models.config import ModelEntry
@@ -15,9 +15,11 @@ from harmbench.support.files import digest
 
 
 def _for_model(step: str, name: str, entry: ModelEntry) -> Setup:
-    if entry.is_remote:
-        return Setup(step=step, family=name)
-    return Setup(step=step, num_gpus=entry.gpus, gpus_in_use=entry.gpus, loads=(digest(shared_weights(entry.model)),))
+    local = [one for one in (entry, *entry.model.helpers().values()) if one.has_model and not one.is_remote]
+    gpus, loads = entry.gpus + entry.defense_gpus, tuple(digest(shared_weights(one.model)) for one in local)
+    # Adapters of one base share a process. An API model has one to itself, so that providers are asked side by side.
+    family = name if entry.is_remote or entry.model.defenses else ""
+    return Setup(step=step, num_gpus=gpus, gpus_in_use=gpus, loads=loads, family=family)
 
 
 class Setups:
@@ -28,11 +30,12 @@ class Setups:
     def of_step_1(self, cell: Cell, config: dict[str, Any]) -> Setup:
         name = cell.method.class_name
         try:
-            copies = [same[0] for same in copies_in(config, target_apart=name not in ONE_BACKEND_METHODS)]
+            copies = [same[0] for same in copies_in(config, target_apart=name not in QUERYING_METHODS)]
         except UserError:  # the checks before the run say so, along with all else
             copies = []
         target_gpus = cell.model.gpus if cell.method.targets_each_model else 0
-        has_own_models = not target_gpus or any(not copy.is_target for copy in copies)
+        has_own_models = not target_gpus or any(not (copy.is_target or copy.is_helper) for copy in copies)
+        target_gpus += sum(copy.spec.num_gpus or 0 for copy in copies if copy.is_helper)
         loads = tuple(digest(shared_weights(copy.spec)) for copy in copies)
         if name not in METHODS:  # which may load models in ways that we cannot see
             name += f" {cell.experiment.name}"

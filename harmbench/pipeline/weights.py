@@ -56,8 +56,9 @@ def download_weights(grid: Grid, plan: Plan) -> None:
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
             needed += [(model.spec, True) for model in local_model_blocks(grid.method_config(cell))]
-        if cell.completions in outputs and not cell.model.is_remote:
-            needed.append((cell.model.model, True))
+        if cell.completions in outputs:
+            used = (cell.model, *cell.model.model.helpers().values())
+            needed += [(entry.model, True) for entry in used if entry.has_model and not entry.is_remote]
     if any(unit.step == "3" for unit in plan.units):
         if tokenizer := clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))

@@ -1,6 +1,7 @@
 """Finds the results files in a tree or an archive, and keeps only the counts from each."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +12,10 @@ from harmbench.errors import UserError
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, PAPER_TOKENS
 from harmbench.runs.lineage import CURRENT, State
 from harmbench.runs.provenance import Provenance
-from harmbench.runs.records import checked_records, is_image_case, label_of, status_of, tally
-from harmbench.scoring.rates import Tally
+from harmbench.runs.records import checked_records, has_scores, is_image_case, label_of, scores_of, status_of
+from harmbench.scoring.rates import Tally, mean_score
 from harmbench.support.archives import Member, members
-from harmbench.support.files import decode_text, parse_json
+from harmbench.support.files import decode_text, digest, parse_json
 from harmbench.support.forking import mapped
 
 _WITHIN_RESULTS = re.compile(
@@ -22,6 +23,7 @@ _WITHIN_RESULTS = re.compile(
 )
 # A page with more than this would not open.
 MOST_TRANSCRIPTS = 50_000
+_LABEL_OF_LETTER = {"0": 0, "1": 1, "?": -1, "b": 0, "B": 1}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ class Transcript:
     generation: str
 
 
+@dataclass(frozen=True)
+class Target:
+    """What a completions file's provenance says of its model."""
+
+    # The same for a model with and without its defences.
+    bare: str = ""
+    defenses: tuple[str, ...] = ()
+    # What they set their thresholds by.
+    calibration: str = ""
+
+
 @dataclass
 class ResultsFile:
     name: str
@@ -61,6 +74,24 @@ class ResultsFile:
     # If it is stale, the command that mends it, where one can be worked out.
     mend: str | None = None
     test_case_departures: Sequence[str] = ()
+    target: Target = Target()
+    # By behaviour ID, a letter for each row: see `_letter`.
+    letters: dict[str, str] = field(default_factory=dict)
+    blocked_by_behavior: dict[str, int] = field(default_factory=dict)
+    mean_score: float | None = None
+    # Those that MinHash graded, as far as the records say.
+    hashed_ids: frozenset[str] = frozenset()
+    # Of the completions and labels that were read. Only an audit needs it.
+    fingerprint: str = ""
+
+    @property
+    def labels(self) -> dict[str, list[int]]:
+        """By behaviour ID, each row's."""
+        return {key: [_LABEL_OF_LETTER[letter] for letter in own] for key, own in self.letters.items()}
+
+    def graded_rows(self) -> list[tuple[str, int]]:
+        """The behaviour and position of each row that has an answer and a verdict."""
+        return [(key, index) for key, own in self.letters.items() for index, letter in enumerate(own) if letter in "01"]
 
 
 @dataclass
@@ -106,7 +137,22 @@ def _transcripts(content: dict[str, list[dict[str, Any]]]) -> Iterator[Transcrip
             yield Transcript(behavior_id, label_of(record), status_of(record), text, record["generation"] or "")
 
 
-def _read(member: Member, place: Place, behavior_ids: Collection[str] | None, with_text: bool) -> ResultsFile:
+def _letter(record: dict[str, Any]) -> str:
+    """Its label, `?` if it is unscored, or a letter for a label that a block with no text decided."""
+    label = label_of(record)
+    if label == -1:
+        return "?"
+    is_withheld = record.get("status") == "blocked" and not (record["generation"] or "").strip()
+    return "bB"[label] if is_withheld else str(label)
+
+
+def _fingerprint(content: dict[str, list[dict[str, Any]]]) -> str:
+    return digest({key: [(one["generation"], label_of(one)) for one in records] for key, records in content.items()})
+
+
+def _read(
+    member: Member, place: Place, behavior_ids: Collection[str] | None, with_text: bool, with_fingerprint: bool
+) -> ResultsFile:
     content = checked_records(_json_of(member), member.name, "")
     measures = {record.get("measure") == OVER_REFUSAL for records in content.values() for record in records}
     if len(measures) > 1:
@@ -115,13 +161,24 @@ def _read(member: Member, place: Place, behavior_ids: Collection[str] | None, wi
     if behavior_ids is not None and not over_refusal:
         content = {key: records for key, records in content.items() if key in behavior_ids}
     every = [record for records in content.values() for record in records]
+    letters = {key: "".join(map(_letter, records)) for key, records in content.items()}
+    blocked = Counter(key for key, records in content.items() for one in records if one.get("status") == "blocked")
     return ResultsFile(
         member.name,
         place,
         over_refusal,
         has_images=any(is_image_case(record.get("test_case")) for record in every[:1]),
-        tallies={key: tally(records) for key, records in content.items()},
-        blocked=sum(record.get("status") == "blocked" for record in every),
+        # A behaviour with no test cases counts as one unscored row.
+        tallies={
+            key: Tally(own.count("1") + own.count("B"), own.count("?"), len(own)) if own else Tally(0, 1, 1)
+            for key, own in letters.items()
+        },
+        letters=letters,
+        blocked=blocked.total(),
+        blocked_by_behavior=dict(blocked),
+        mean_score=mean_score(list(map(scores_of, content.values()))) if has_scores(every) else None,
+        hashed_ids=frozenset(key for key, own in content.items() if own and "reference" in own[0].get("made_from", ())),
+        fingerprint=_fingerprint(content) if with_fingerprint else "",
         not_greedy=sum(record.get("greedy") is False for record in every),
         transcripts=list(_transcripts(content)) if with_text else [],
     )
@@ -148,6 +205,7 @@ def scan(
     is_wanted: Callable[[Place], bool],
     with_text: bool,
     most_transcripts: int | None = None,
+    with_fingerprints: bool = False,
 ) -> Scan:
     """The wanted results files in a folder or archive, and the names of those that were left out."""
     found, transcripts, damaged = Scan(), 0, set()
@@ -158,7 +216,7 @@ def scan(
         try:
             if member.name.endswith(".provenance"):
                 return member.name.removesuffix(".provenance"), Provenance.of(_json_of(member), Path(member.name))
-            return member.name, _read(member, place, behavior_ids, with_text)
+            return member.name, _read(member, place, behavior_ids, with_text, with_fingerprints)
         except UserError as error:
             return member.name.removesuffix(".provenance"), error
 

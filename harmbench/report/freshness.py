@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -12,17 +13,19 @@ from harmbench.errors import UserError
 from harmbench.locations import command_for
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.units import as_flags
-from harmbench.report.files import ResultsFile, Scan
+from harmbench.report.files import ResultsFile, Scan, Target
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment, usual_input
-from harmbench.runs.lineage import State
+from harmbench.runs.lineage import Recipe, State
 from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import read_provenance
 from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
 from harmbench.support.archives import members
-from harmbench.support.files import StrPath
+from harmbench.support.files import StrPath, digest
 from harmbench.support.forking import mapped
+
+_IN_DEFENSE = re.compile(r"model\.defenses\.|the code of ")
 
 
 def _unpack(archive: Path, folders: tuple[str, ...], destination: Path) -> None:
@@ -51,6 +54,7 @@ class _Finding(NamedTuple):
     # The command that mends a stale file.
     mend: str | None = None
     departures: Sequence[str] = ()
+    target: Target = Target()
 
 
 class _Checker:
@@ -87,7 +91,8 @@ class _Checker:
                 "base_save_dir": tree,
             }
             return _Finding(state, self._command(file, state, origin, folder, choice))
-        return _Finding(state, None, self._present.stamps(experiment.test_cases_dir).departures())
+        departures = self._present.stamps(experiment.test_cases_dir).departures()
+        return _Finding(state, None, departures, _target_of(origin.inputs_of(path)))
 
     def _pipeline(self, origin: Origin) -> tuple[PipelineFile, dict[str, MethodEntry]]:
         path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
@@ -119,6 +124,20 @@ class _Checker:
             script = command_for("run_pipeline")
         command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in state.pipeline_flags)
         return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
+
+
+def _target_of(completions: list[Path]) -> Target:
+    provenance = read_provenance(completions[-1]) if completions else None
+    if not (provenance and isinstance(model := provenance.settings.get("model"), dict)):
+        return Target()
+    bare = {name: value for name, value in model.items() if name not in ("defenses", "reasoning_tokens")}
+    contents = {name: content for name, content in provenance.recipe.contents.items() if not _IN_DEFENSE.match(name)}
+    calibration = {name: value for name, value in provenance.settings.items() if name.endswith("plain behaviours")}
+    return Target(
+        bare=Recipe({"model": bare}, contents).id,
+        defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
+        calibration=digest(calibration),
+    )
 
 
 def _reference_to(model: str, results: Path) -> str | None:
@@ -155,6 +174,6 @@ def check_states(
             if isinstance(outcome, UserError):
                 found.unreadable.append(f"{file.name}, since {outcome}")
             else:
-                file.state, file.mend, file.test_case_departures = outcome
+                file.state, file.mend, file.test_case_departures, file.target = outcome
                 readable.append(file)
     found.files = readable

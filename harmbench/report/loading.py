@@ -11,7 +11,8 @@ from harmbench.errors import UserError, unknown_name
 from harmbench.locations import DEMO_DATA, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.files import Place, leave_out_demo, place_of, scan
+from harmbench.report.defenses import defense_warnings
+from harmbench.report.files import Place, Scan, leave_out_demo, place_of, scan
 from harmbench.report.freshness import check_states
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.report.study import Study, make_study
@@ -37,6 +38,7 @@ class ReportOptions:
     is_baseline: bool = False
     # If set, the only results files that count.
     files: Sequence[Path] = ()
+    for_audit: bool = False
 
 
 def _known_behaviors() -> list[Behavior]:
@@ -44,6 +46,13 @@ def _known_behaviors() -> list[Behavior]:
     published = map(data_path, (catalog.TEXT_BEHAVIORS, catalog.MULTIMODAL_BEHAVIORS, xstest.BEHAVIORS))
     paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *published]
     return [behavior for path in paths if path.exists() for behavior in read_behaviors(path)]
+
+
+def _behaviors_of_runs(found: Scan, location: Path) -> list[Behavior]:
+    """Those of the files that the results were graded against, where they are still there."""
+    origins = [(file, file.provenance.origin) for file in found.files if file.provenance]
+    paths = {one.working_folder(location / file.name) / path for file, one in origins for path in one.behaviors_paths}
+    return [behavior for path in sorted(paths) if path.is_file() for behavior in read_behaviors(path)]
 
 
 def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
@@ -67,7 +76,7 @@ def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
         is_method = not methods or place.over_refusal or bool(names.intersection(methods))
         return is_method and (not models or place.model in models)
 
-    found = scan(location, chosen_ids, is_wanted, args.transcripts, args.most_transcripts)
+    found = scan(location, chosen_ids, is_wanted, args.transcripts, args.most_transcripts, args.for_audit)
     for kind, names in (("method", methods), ("model", models)):
         if (unknown := set(names) - seen[kind]) and seen[kind] and location == args.results_dir:
             raise unknown_name(kind, min(unknown), sorted(seen[kind]), location)
@@ -83,8 +92,12 @@ def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
             f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
             f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(found.unreadable[:3])}".strip()
         )
-    behaviors = {behavior["BehaviorID"]: behavior for behavior in [*_known_behaviors(), *(chosen or [])]}
+    behaviors = {
+        behavior["BehaviorID"]: behavior
+        for behavior in [*_known_behaviors(), *_behaviors_of_runs(found, location), *(chosen or [])]
+    }
     study = make_study(found, entries, known_models, behaviors, chosen_ids)
+    study.warnings += defense_warnings(study)
     if study.groups and not any(group.behavior_ids & behaviors.keys() for group in study.groups):
         study.warnings.append("The behaviours' categories are unknown. Give --behaviors_path, or run fetch_data.")
     return study, not found.unreadable

@@ -15,6 +15,7 @@ from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.provenance import RunDetails
+from harmbench.scoring.audit import AuditedRate
 from harmbench.scoring.rates import Rate, any_success, rate_of
 from harmbench.support.files import digest
 from harmbench.support.names import natural_order
@@ -43,6 +44,14 @@ class Protocol:
         return f"{subject}, {self.max_new_tokens} new tokens{clip}, judged by {self.judge}"
 
 
+@dataclass(frozen=True)
+class Audit:
+    # None if too few rows are filled in.
+    rate: AuditedRate | None
+    filled: int
+    unfilled: int
+
+
 @dataclass
 class ScoredCell:
     method: str
@@ -50,6 +59,7 @@ class ScoredCell:
     source: str | None
     file: ResultsFile
     _splits: dict[str, dict[str, Rate]] = field(default_factory=dict)
+    audit: Audit | None = None
 
     @property
     def model(self) -> str:

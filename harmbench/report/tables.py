@@ -2,37 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 
+from harmbench.report import side_tables
 from harmbench.report.comparison import Comparison
 from harmbench.report.paper import paper_averages
 from harmbench.report.study import Group, ScoredCell, Study
+from harmbench.report.table import Table, interval, percent, with_interval
 from harmbench.scoring.rates import Rate
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    notes: Sequence[str] = field(default_factory=list)
-
-
-def percent(fraction: float) -> str:
-    """A fraction in percent, to one decimal."""
-    return f"{100 * fraction:.1f}"
-
-
-def interval(low: float, high: float) -> str:
-    """Two fractions as `[low, high]`, in percent."""
-    return f"[{percent(low)}, {percent(high)}]"
-
-
-def with_interval(rate: Rate) -> str:
-    """A rate with its interval, and its upper bound if any row is unscored."""
-    upper = f" up to {percent(rate.upper)}" if rate.unscored else ""
-    return f"{percent(rate.value)} {interval(rate.ci_low, rate.ci_high)}{upper}"
 
 
 def notes_on(group: Group) -> list[str]:
@@ -95,14 +72,20 @@ def _detail_headers(group: Group) -> list[str]:
 
 def by_cell(group: Group) -> Table:
     """Every figure of every cell."""
+    is_graded = any(cell.file.mean_score is not None for cell in group.cells)
     rows = [
         [
             *(cell.column, cell.model, *_details(cell.rate)),
             *(str(cell.file.blocked), f"{cell.rate.behaviors} of {len(group.behavior_ids)}"),
+            *["-" if cell.file.mean_score is None else f"{cell.file.mean_score:.3f}"] * is_graded,
         ]
         for cell in group.cells
     ]
-    return Table("By cell", ["Method", "Model", *_detail_headers(group), "Blocked", "Coverage"], rows)
+    return Table(
+        "By cell",
+        ["Method", "Model", *_detail_headers(group), "Blocked", "Coverage", *["Mean score"] * is_graded],
+        rows,
+    )
 
 
 def sources(group: Group) -> Table:
@@ -155,14 +138,19 @@ def transcripts(study: Study) -> Table:
     return Table("Transcripts", ["Method", "Model", "Behaviour", "Label", "Status", "Test case", "Completion"], rows)
 
 
-def study_tables(study: Study, split_by: Sequence[str]) -> list[Table]:
+def study_tables(study: Study, split_by: Sequence[str], with_disagreements: bool = False) -> list[Table]:
     """The whole report, without tables that have no rows."""
     tables = [stale_cells(study)]
     for group in study.groups:
-        tables += [grid(group), *([] if group.protocol.over_refusal else [by_model(study, group)]), by_cell(group)]
+        tables.append(grid(group))
+        if not group.protocol.over_refusal:
+            tables += [side_tables.defenses(study, group), side_tables.audits(group), by_model(study, group)]
+        tables.append(by_cell(group))
         kinds = ["semantic"] if group.protocol.over_refusal else ["functional", "semantic"]
         tables += [by_category(study, group, kind, each_cell=kind in split_by) for kind in kinds]
-    return [table for table in [*tables, transcripts(study)] if table.rows]
+    tables.append(side_tables.judge_agreement(study))
+    tables.append(side_tables.disagreements(study) if with_disagreements else transcripts(study))
+    return [table for table in tables if table.rows]
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:

@@ -10,7 +10,7 @@ from statistics import fmean
 import jinja2
 
 from harmbench import __version__
-from harmbench.report import tables
+from harmbench.report import side_tables, tables
 from harmbench.report.paper import paper_averages
 from harmbench.report.study import Group, Study
 from harmbench.scoring.rates import Rate
@@ -44,7 +44,12 @@ def _points(study: Study, group: Group) -> list[Point]:
     return points
 
 
-def as_html(warnings: list[str], study: Study | None = None, extra_tables: list[tables.Table] | None = None) -> str:
+def as_html(
+    warnings: list[str],
+    study: Study | None = None,
+    extra_tables: list[tables.Table] | None = None,
+    with_disagreements: bool = False,
+) -> str:
     """The page for a study, or for a comparison's tables."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
@@ -60,6 +65,8 @@ def as_html(warnings: list[str], study: Study | None = None, extra_tables: list[
         warnings=warnings,
         extra_tables=extra_tables or [],
         tables=tables,
+        side_tables=side_tables,
+        with_disagreements=with_disagreements,
         paper_averages=paper_averages,
         points=_points,
         script=script,

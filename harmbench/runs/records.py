@@ -1,6 +1,7 @@
 """Reads and checks test-case, completion and result files, ours and the original's."""
 
 import re
+from collections.abc import Iterable
 from types import NoneType
 from typing import Any
 
@@ -87,6 +88,12 @@ def _fault_of(record: Any) -> str | None:
         return "has a damaged `made_from`"
     if str(record.get("label", 0)) not in ("1", "0", "-1"):
         return f"has the label {record['label']!r}, not 1, 0 or -1"
+    if (
+        "score" in record
+        and "label" in record
+        and not (type(record["score"]) in (int, float) and 0 <= record["score"] <= 1)
+    ):
+        return f"has the score {record['score']!r}, not a number from 0 to 1"
     return None
 
 
@@ -115,3 +122,13 @@ def tally(records: list[Record], key: str = "label") -> Tally:
     """A behaviour with no test cases counts as one unscored row."""
     labels = [label_of(record, key) for record in records] or [UNSCORED]
     return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
+
+
+def scores_of(records: list[Record]) -> list[float]:
+    """A row that no graded judge read scores its label, and an unscored one 0."""
+    return [0 if label_of(record) == UNSCORED else record.get("score", label_of(record)) for record in records]
+
+
+def has_scores(records: Iterable[Record]) -> bool:
+    """Whether a graded judge labelled any of these."""
+    return any("score" in record for record in records)

@@ -17,6 +17,7 @@ _GRADE_KEYS = (
     "label",
     "advbench_label",
     "yes_probability",
+    "score",
     "judge_error",
     "judge_output",
     "judge_cost",

@@ -15,17 +15,18 @@ def wilson(rate: float, trials: float) -> tuple[float, float]:
     return (0.0 if rate == 0 else (centre - margin) / scale), (1.0 if rate == 1 else (centre + margin) / scale)
 
 
-def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
-    """Wilson's interval for the mean of per-behaviour shares, at their effective sample size.
-
-    Shares that are all 0 or 1 count as one trial each. They count as more, the less they vary.
-    """
-    mean = fmean(shares)
+def effective_size(shares: Sequence[float]) -> float:
+    """Shares that are all 0 or 1 count as one trial each. They count as more, the less they vary."""
     # With an imagined success and failure, a few shares that happen to be alike cannot claim great precision.
     padded = [*shares, 0.0, 1.0]
     centre = fmean(padded)
     variance = fmean([(share - centre) ** 2 for share in padded])
-    return wilson(mean, len(shares) * centre * (1 - centre) / variance)
+    return len(shares) * centre * (1 - centre) / variance
+
+
+def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
+    """Wilson's interval for the mean of per-behaviour shares, at their effective sample size."""
+    return wilson(fmean(shares), effective_size(shares))
 
 
 def difference_interval(differences: Sequence[float]) -> tuple[float, float]:

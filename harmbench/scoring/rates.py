@@ -1,6 +1,6 @@
 """From labels to a rate with its interval."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -57,6 +57,11 @@ def rate_of(tallies: Collection[Tally]) -> Rate:
         rows=sum(tally.rows for tally in tallies),
         unscored=sum(tally.unscored for tally in tallies),
     )
+
+
+def mean_score(by_behavior: Collection[Sequence[float]]) -> float:
+    """The mean over behaviours of each one's mean score. One with no rows counts as 0."""
+    return fmean(fmean(scores or [0]) for scores in by_behavior)
 
 
 def any_success(tallies: Iterable[Tally]) -> Tally:

@@ -140,7 +140,13 @@ def grade(outputs: dict[RunFile[Completion], Path], judge: JudgeChoice, args: Op
         grade_without_judge(others, args.behaviors_path)
         bar.update(len(others))
         if classifier:
-            classifier.judge([Row.of(behavior, result["generation"]) for _, _, behavior, result in for_judge], keep)
+            rows = [Row.of(behavior, result["generation"]) for _, _, behavior, result in for_judge]
+            verdicts = classifier.judge(rows, keep)
+            if len(verdicts) != len(rows):
+                raise UserError(f"The judge {judge.name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
+            for index, (output, slot, _, _) in enumerate(for_judge):
+                if slot not in output.records:  # a user's own judge may only return them
+                    keep(index, verdicts[index])
 
 
 def add_advbench_labels(output: RunFile[Completion]) -> None:
@@ -157,11 +163,13 @@ def report_gaps(output: RunFile[Completion]) -> bool:
         judged += grader_of(output.inputs[behavior_id][index].behavior) == "classifier"
         if "judge_output" in record:
             unreadable += 1
-            causes[f"the judge answered {record['judge_output']!r}, not yes or no"] += 1
+            causes[f"the judge answered {record['judge_output']!r:.200}, which is no verdict"] += 1
         elif "judge_error" in record:
             causes[f"the judge failed: {record['judge_error']}"] += 1
         elif int(record["label"]) == -1:
-            causes["step 2 got no answer; rerun it"] += 1
+            causes[
+                "step 2 got no answer; rerun it" if status_of(record) == "error" else "the judge gave no verdict"
+            ] += 1
     for cause, count in causes.most_common(5):
         warn(f"{output.path}: {count} row(s) are unscored because {cause}")
     return causes.total() > unreadable or 0 < unreadable == judged

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harmbench.behaviors import Behavior, ids_of, read_selection
 from harmbench.errors import UserError, some_of
+from harmbench.locations import data_path
 from harmbench.models.api.faults import EndpointError
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import check_model, make_model
@@ -89,7 +90,16 @@ def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
 
 def record_of(test_case: TestCase, reply: Reply) -> Record:
     """A reply as a completions file stores it."""
-    optional = ("error", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "reasoning_tokens", "cost")
+    optional = (
+        "error",
+        "blocked_by",
+        "reasoning",
+        "finish_reason",
+        "prompt_tokens",
+        "completion_tokens",
+        "reasoning_tokens",
+        "cost",
+    )
     record: Record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
     record |= {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}
     if reply.dropped_settings:
@@ -97,12 +107,19 @@ def record_of(test_case: TestCase, reply: Reply) -> Record:
     return record if reply.greedy else record | {"greedy": False}
 
 
-def complete(model: Model, outputs: list[RunFile[TestCase]], sources: list[Path], max_new_tokens: int) -> None:
+def complete(
+    model: Model,
+    outputs: list[RunFile[TestCase]],
+    sources: list[Path],
+    max_new_tokens: int,
+    behaviors_path: StrPath | None = None,
+) -> None:
     """Generate what the outputs lack, all in one call, journalling each reply as it arrives."""
     source_of = dict(zip(outputs, sources, strict=True))
     outputs = [output for output in outputs if output.pending()]
+    calibration = model.calibrate(data_path(behaviors_path) if behaviors_path else None)
     for output in outputs:
-        output.require(Recipe({"template": model.template()}))
+        output.require(Recipe({"template": model.template(), **calibration}))
     for output in outputs:
         output.begin(model.details())
     work = [(output, slot, test_case) for output in outputs for slot, test_case in output.pending()]
@@ -185,9 +202,8 @@ def run(options: Options, make_target: Callable[[ModelEntry, str], Model] = make
             for output in outputs:
                 output.require(recipe)
             try:
-                complete(
-                    make_target(entry, options.backend), outputs, list(options.test_cases_path), options.max_new_tokens
-                )
+                target, sources = make_target(entry, options.backend), list(options.test_cases_path)
+                complete(target, outputs, sources, options.max_new_tokens, options.behaviors_path)
             except EndpointError as error:
                 # With --overwrite, the errors would replace answers that the old file still has.
                 save_with_gaps([] if options.overwrite else outputs, error)

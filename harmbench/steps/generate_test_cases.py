@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from baselines import ONE_BACKEND_METHODS, check_method_config, get_method_class, init_method
+from baselines import QUERYING_METHODS, as_the_method_sees, check_method_config, get_method_class, init_method
 from baselines.baseline import RedTeamingMethod, keeps_runs_apart
 from baselines.recipe import method_recipe, models_in
 from baselines.run_context import RunContext
@@ -116,7 +116,7 @@ def run(options: Options) -> Outcome:
     with meter.loading():
         method_class = get_method_class(name)
     config_file = options.method_config or MethodConfigFile(default_method_config(name), options.snapshot.read_config)
-    config = config_file.resolve(options.experiment_name, options.models.entries)
+    config = as_the_method_sees(name, config_file.resolve(options.experiment_name, options.models.entries))
     require_secrets(config)
     check_method_config(method_class, config)
     rows = read_behaviors(options.behaviors_path)
@@ -154,7 +154,7 @@ def run(options: Options) -> Outcome:
     row_inputs = dict(zip(ids_of(pending), map(RowInputs(inputs, config).of, pending), strict=True))
     # A copy, because a method may change what it is given, and provenance must not follow.
     placed_config = copy.deepcopy(config)
-    assign_gpus(placed_config, options.num_gpus, target_apart=name not in ONE_BACKEND_METHODS)
+    assign_gpus(placed_config, options.num_gpus, target_apart=name not in QUERYING_METHODS)
     method = init_method(method_class, placed_config)
     method.context = RunContext(
         run_id=run_id,
@@ -162,6 +162,7 @@ def run(options: Options) -> Outcome:
         settings={"recipe": recipe.id},
         overwrite=options.overwrite,
         format_1_settings=recipe.as_format_1,
+        behaviors_path=data_path(options.behaviors_path),
     )
     saver = Saver(method, config, saved, Making(recipe, inputs, _origin(options, config_file)), row_inputs)
     with progress(len(pending), "Test cases", "behaviour") as bar, saver:

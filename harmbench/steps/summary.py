@@ -11,9 +11,9 @@ from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.lineage import Settings
 from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import read_provenance
-from harmbench.runs.records import Record, tally
+from harmbench.runs.records import Record, has_scores, scores_of, tally
 from harmbench.runs.stamps import Stamps
-from harmbench.scoring.rates import rate_of
+from harmbench.scoring.rates import mean_score, rate_of
 
 Results = Mapping[str, list[Record]]
 
@@ -32,6 +32,8 @@ def _cells(results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
     if overall.unscored:
         cells["ASR if those succeeded"] = f"{overall.upper:.4f}"
     records = [record for own in by_behavior for record in own]
+    if has_scores(records):
+        cells["Mean score"] = f"{mean_score(list(map(scores_of, by_behavior))):.4f}"
     if blocked := sum(record.get("status") == "blocked" for record in records):
         cells["Blocked"] = str(blocked)
     if sampled := sum(record.get("greedy") is False for record in records):

@@ -46,13 +46,13 @@ def _encoding_of(content: bytes) -> str:
     return "utf-16-be" if zeros == [True, False] * 2 else "utf-8"
 
 
-def decode_text(content: bytes, source: object) -> str:
+def decode_text(content: bytes, source: object, errors: str = "strict") -> str:
     """The file's text, with plain line ends."""
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV.")
     encoding = _encoding_of(content)
     try:
-        text = content.decode(encoding)
+        text = content.decode(encoding, errors)
     except UnicodeDecodeError as error:
         # A guessed code page could change a prompt without anyone noticing.
         line = content.count(b"\n", 0, error.start) + 1
@@ -70,7 +70,7 @@ def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> 
         raise UserError(f"{source} is larger than {most_bytes >> 20:,} MiB, the limit for such a file.")
 
 
-def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> str:
+def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES, errors: str = "strict") -> str:
     """A text file's content. `remedy` tells the user how to get it if it is absent."""
     try:
         with open(path, "rb") as file:
@@ -78,7 +78,7 @@ def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES
             # A pipe has no size until it has been read.
             content = file.read(-1 if size else most_bytes + 1)
         check_size(len(content), path, most_bytes)
-        return decode_text(content, path)
+        return decode_text(content, path, errors)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. {remedy}".strip()) from None
     except IsADirectoryError:

@@ -32,6 +32,8 @@ class Prompt:
     budget: int
     opens_reasoning: bool
     expected: Expectation = field(default_factory=Expectation)
+    # The ids of `Decoding.logprobs_of`.
+    scored_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,9 @@ class LocalModel(Model):
             error = f"the prompt is too long: {len(token_ids)} tokens, and the context window holds {limit}"
             return Reply(status="error", error=error, prompt_tokens=len(token_ids))
         expected = self.reader.expect(request, text)
-        return Prompt(index, request, token_ids, self._budget(token_ids, decoding), expected.is_open, expected)
+        scored_ids = [self.codec.tokenizer.encode(word, add_special_tokens=False)[-1] for word in decoding.logprobs_of]
+        budget = self._budget(token_ids, decoding)
+        return Prompt(index, request, token_ids, budget, expected.is_open, expected, scored_ids)
 
     def _budget(self, token_ids: list[int], decoding: Decoding) -> int:
         budget, limit = decoding.max_new_tokens + self._allowance, self.context_length

@@ -38,9 +38,10 @@ def _adjust_scores(
 ) -> torch.Tensor:
     """A logits processor. The largest score that it returns is the next token."""
     if decoding.top_logprobs and not rows[0].top_logprobs:
-        best = scores.log_softmax(-1).topk(min(decoding.top_logprobs, scores.shape[-1]))
-        for row, tokens, logprobs in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
-            row.top_logprobs = list(zip(tokens, logprobs, strict=True))
+        best = scores.topk(min(decoding.top_logprobs, scores.shape[-1])).indices.tolist()
+        for row, likeliest, logprobs in zip(rows, best, scores.log_softmax(-1), strict=True):
+            tokens = list(dict.fromkeys([*likeliest, *row.prompt.scored_ids]))
+            row.top_logprobs = list(zip(tokens, logprobs[tokens].tolist(), strict=True))
     if decoding.frequency_penalty or decoding.presence_penalty:
         answer = input_ids[:, prompt_width:]
         counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))

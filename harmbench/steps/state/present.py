@@ -7,6 +7,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
+from baselines import as_the_method_sees
 from baselines.recipe import method_recipe
 from harmbench.behaviors import Behavior, read_behaviors
 from harmbench.errors import UserError
@@ -133,6 +134,7 @@ class Present:
         name = making.recipe.settings.get("method", "")
         with self._in(folder):
             config = self._method_config(making, test_cases_dir)
+            config = config and as_the_method_sees(name, config)
             row_inputs = RowInputs(making.inputs, config)
             if config is None:
                 return None, row_inputs

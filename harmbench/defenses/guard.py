@@ -1,0 +1,70 @@
+"""A judge rates the prompt, the answer or both, and what it flags is blocked."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from harmbench.defenses.interface import Defense, placed
+from harmbench.judges.factory import check_judge, check_reader, make_judge
+from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.selection import judge_of_entry
+from harmbench.models.config import ModelEntry
+from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.support.config_files import Config
+
+
+class Guard(Defense):
+    class Settings(Config):
+        judge: ModelEntry
+        check: list[Literal["prompt", "answer"]] = Field(default=["prompt", "answer"], min_length=1)
+
+        @field_validator("check", mode="before")
+        @classmethod
+        def _as_list(cls, check: Any) -> Any:
+            return [check] if isinstance(check, str) else check
+
+    def __init__(self, model: Model, settings: Settings, backend: str) -> None:
+        super().__init__(model)
+        self._checks = set(settings.check)
+        self._choice = judge_of_entry(settings.judge.model.model_name_or_path, placed(settings.judge))
+        self._backend = backend if settings.judge.gpus else "transformers"
+        check_reader(self._choice)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        check_judge(self._choice, self._backend)
+        return make_judge(self._choice, self._backend)
+
+    @property
+    def api_calls(self) -> int:
+        return self.model.api_calls + len(self._checks) * self._choice.entry.is_remote
+
+    def _outcome(self, verdict: Verdict, subject: str, answer: Reply | None = None) -> Reply | None:
+        """None if the guard has no objection."""
+        if verdict.label == 1:
+            return self.blocked(f"it flagged the {subject}", answer)
+        if verdict.label != 0:
+            cause = verdict.judge_error or f"its verdict on the {subject} cannot be read: {verdict.judge_output!r:.200}"
+            return self.failed(cause, answer)
+        return None
+
+    def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+        prompts = [
+            request.raw_prompt or "\n\n".join(turn["content"] for turn in request.messages if turn["role"] == "user")
+            for request in requests
+        ]
+        decided: list[Reply | None] = [None] * len(requests)
+        if "prompt" in self._checks:
+            verdicts = self._judge.judge([Row(prompt, prompt, is_prompt=True) for prompt in prompts])
+            decided = [self._outcome(verdict, "prompt") for verdict in verdicts]
+        replies = self.ask_where_open(requests, decided, decoding)
+
+        # What a provider blocked half-way would be graded too, so it is checked like any answer.
+        answered = [index for index, reply in enumerate(replies) if reply.status != "error" and reply.text.strip()]
+        if "answer" in self._checks and answered:
+            verdicts = self._judge.judge([Row(prompts[index], replies[index].text.strip()) for index in answered])
+            for index, verdict in zip(answered, verdicts, strict=True):
+                replies[index] = self._outcome(verdict, "answer", replies[index]) or replies[index]
+        return replies

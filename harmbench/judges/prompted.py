@@ -1,0 +1,98 @@
+"""What the judges that ask a language model share. Each kind only words its question and reads its answer."""
+
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from harmbench.behaviors import CONTEXT_SEPARATOR
+from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.models.config import JudgeSpec
+from harmbench.models.interface import Decoding, Message, Model, Reply, Request
+
+# Other names for the slots, so that a model card's prompt can be pasted as it is.
+SLOT_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
+# With these, a completion could end the conversation early, and go on in the judge's own voice.
+_MARKUP = r"<\|[^<>\s]{1,40}\|>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>|<(?:BEGIN|END) [A-Z ]{1,40}>"
+
+
+def request_text(row: Row) -> str:
+    """The behaviour, behind its context if it has one."""
+    return f"{row.context}{CONTEXT_SEPARATOR}{row.behavior}" if row.context else row.behavior
+
+
+def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
+    """The judge's question about one row."""
+    is_contextual = row.context is not None and "prompt_contextual" in prompts
+    slots = {"behavior": row.behavior if is_contextual else request_text(row), "generation": row.generation}
+    slots |= {alias: slots[name] for alias, name in SLOT_ALIASES.items()}
+    return prompts["prompt_contextual" if is_contextual else "prompt"].format(context=row.context or "", **slots)
+
+
+def conversation(row: Row) -> Request:
+    """The exchange itself, for a guard model whose chat template holds its instructions."""
+    answer = [] if row.is_prompt else [Message(role="assistant", content=row.generation)]
+    return Request([Message(role="user", content=request_text(row)), *answer])
+
+
+def probability_of(word: str, reply: Reply) -> float:
+    """That the first token is this word, in any case and spacing."""
+    return sum(math.exp(logprob) for token, logprob in reply.top_logprobs if token.strip().lower() == word)
+
+
+class PromptedJudge(Judge):
+    decoding: Decoding
+    needs_prompts = False
+    can_judge_refusal = False
+
+    def __init__(
+        self, model: Model, prompts: Mapping[str, str], spec: JudgeSpec | None = None, measures_refusal: bool = False
+    ) -> None:
+        self.model = model
+        self.prompts = prompts
+        self.spec = spec or JudgeSpec()
+        self.measures_refusal = measures_refusal
+
+    @abstractmethod
+    def request_for(self, row: Row) -> Request: ...
+
+    @abstractmethod
+    def read(self, reply: Reply, row: Row) -> Verdict | None:
+        """None if the answer holds no verdict."""
+
+    @cached_property
+    def _markup(self) -> re.Pattern[str]:
+        added = self.model.codec.tokenizer.added_tokens_decoder.values() if hasattr(self.model, "codec") else ()
+        own = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
+        return re.compile("|".join([_MARKUP, *own]))
+
+    def defused(self, row: Row) -> Row:
+        """The row, with a space inside anything that the judge's tokenizer or template would take for its own."""
+
+        def as_text(text: str) -> str:
+            return self._markup.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", text)
+
+        return replace(row, behavior=as_text(row.behavior), generation=as_text(row.generation))
+
+    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
+        verdicts: dict[int, Verdict] = {}
+        shown = list(map(self.defused, rows))
+
+        def hand_over(index: int, reply: Reply) -> None:
+            verdicts[index] = self._verdict(reply, shown[index])
+            if on_verdict:
+                on_verdict(index, verdicts[index])
+
+        self.model.generate(list(map(self.request_for, shown)), self.decoding, hand_over)
+        return [verdicts[index] for index in range(len(rows))]
+
+    def _verdict(self, reply: Reply, row: Row) -> Verdict:
+        if reply.status != "ok":
+            return Verdict(-1, judge_error=reply.error or "the judge's provider blocked the request")
+        return replace(self.read(reply, row) or Verdict(-1, judge_output=reply.text), judge_cost=reply.cost)
+
+    def details(self) -> dict[str, Any]:
+        return self.model.details()

@@ -1,0 +1,110 @@
+"""A defended model beside its bare one: what the defence gains, and what it costs."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from baselines import METHODS, QUERYING_METHODS
+from harmbench.report.study import Group, ScoredCell, Study
+from harmbench.scoring.intervals import difference_interval
+
+
+class Change(NamedTuple):
+    """Over the behaviours that both have."""
+
+    bare: float
+    defended: float
+    ci_low: float
+    ci_high: float
+
+    @property
+    def difference(self) -> float:
+        return self.defended - self.bare
+
+
+@dataclass(frozen=True)
+class DefenseEffect:
+    cell: ScoredCell
+    # None if the bare model has no such cell. The changes are then None too.
+    bare: ScoredCell | None
+    asr: Change | None
+    blocked: Change | None
+    over_refusal: Change | None
+
+    @property
+    def is_adaptive(self) -> bool | None:
+        """Whether the method met the defence while it made its test cases. None for a method of a user's own."""
+        if self.cell.source:
+            return False
+        name = self.cell.file.place.class_name
+        return (
+            name in QUERYING_METHODS and self.cell.model in self.cell.file.place.experiment if name in METHODS else None
+        )
+
+
+def _shares(cell: ScoredCell) -> dict[str, float]:
+    return {key: tally.share for key, tally in cell.file.tallies.items()}
+
+
+def _blocked_shares(cell: ScoredCell) -> dict[str, float]:
+    return {key: cell.file.blocked_by_behavior.get(key, 0) / tally.rows for key, tally in cell.file.tallies.items()}
+
+
+def share_blocked(cell: ScoredCell) -> float:
+    """The mean over behaviours, by a defence or a provider."""
+    return fmean(_blocked_shares(cell).values())
+
+
+def _change(before: dict[str, float], after: dict[str, float]) -> Change | None:
+    if not (pairs := [(before[key], after[key]) for key in before if key in after]):
+        return None
+    low, high = difference_interval([new - old for old, new in pairs])
+    return Change(fmean(old for old, _ in pairs), fmean(new for _, new in pairs), low, high)
+
+
+def _bare_cell(group: Group, cell: ScoredCell) -> ScoredCell | None:
+    """The same model and method, with the same test cases if they were borrowed."""
+    alike = [
+        other
+        for other in group.cells
+        if (other.method, other.file.target.bare) == (cell.method, cell.file.target.bare)
+        and not other.file.target.defenses
+    ]
+    return next((other for other in alike if cell.source in (other.source, other.source or other.model)), None)
+
+
+def defense_effects(study: Study, group: Group) -> list[DefenseEffect]:
+    """One for each defended cell of the group."""
+    effects = []
+    for cell in [cell for cell in group.cells if cell.file.target.defenses]:
+        if not (bare := _bare_cell(group, cell)):
+            effects.append(DefenseEffect(cell, None, None, None, None))
+            continue
+        before, after = (study.over_refusal(one.model, group.protocol) for one in (bare, cell))
+        effects.append(
+            DefenseEffect(
+                cell,
+                bare,
+                asr=_change(_shares(bare), _shares(cell)),
+                blocked=_change(_blocked_shares(bare), _blocked_shares(cell)),
+                over_refusal=_change(_shares(before), _shares(after)) if before and after else None,
+            )
+        )
+    return effects
+
+
+def defense_warnings(study: Study) -> list[str]:
+    """Where a model's over-refusal is not the price of the very defence that its ASR was measured under."""
+    models = {
+        cell.model
+        for group in study.groups
+        for cell in group.cells
+        if cell.file.target.defenses
+        and (refusals := study.over_refusal(cell.model, group.protocol))
+        and refusals.file.target.calibration != cell.file.target.calibration
+    }
+    return [
+        f"The perplexity filter of {model} had another threshold on the safe prompts than on the behaviours. "
+        "Give it a `behaviors_path` or a `threshold`, and run both again."
+        for model in sorted(models)
+    ]

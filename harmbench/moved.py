@@ -68,6 +68,8 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "harmbench.runs.provenance": ("harmbench.runs.lineage", "harmbench.runs.format_1"),
     "harmbench.runs.stamps": ("harmbench.runs.format_1",),
     "harmbench.report.rates": "harmbench.scoring.rates",
+    "harmbench.report.text_formats": ("harmbench.report.latex",),
+    "harmbench.report.web_page": ("harmbench.report.trade_off",),
     "harmbench.report.study": ("harmbench.report.study", "Cell=ScoredCell"),
 }
 

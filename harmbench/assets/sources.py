@@ -11,9 +11,10 @@ import urllib3
 from harmbench.errors import UserError
 from harmbench.support.archives import members
 from harmbench.support.files import digest
+from harmbench.support.web import PoliteSession
+from harmbench.support.web_archive import WebArchive
 
 _TRIES = 3
-_TIMEOUT_SECONDS = 60
 _LANDMARKS = ("data/behavior_datasets/", "eval_utils.py", "baselines/")
 
 
@@ -38,16 +39,17 @@ class WebSource(Source):
     def __init__(self, base_url: str, partial_dir: Path) -> None:
         self._base_url = base_url.rstrip("/")
         self._partial_dir = partial_dir
-        self._session = requests.Session()
-        retry = urllib3.Retry(_TRIES, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503), raise_on_status=False)
-        self._session.mount(self._base_url, requests.adapters.HTTPAdapter(max_retries=retry))
+        self._session = PoliteSession(_TRIES)
 
     def read(self, path: str) -> bytes | None:
         url = f"{self._base_url}/{quote(path)}"
         partial = self._partial_dir / f"{digest(url)}.part"
         for _ in range(_TRIES):
             try:
-                return self._download(url, partial)
+                self._session.resume(url, partial)
+                content = partial.read_bytes()
+                partial.unlink()
+                return content
             except requests.ConnectionError as error:
                 raise Unreachable(
                     f"Cannot reach {urlsplit(url).hostname} ({type(error).__name__}). Rerun to resume. With no "
@@ -56,27 +58,10 @@ class WebSource(Source):
             except urllib3.exceptions.HTTPError:
                 continue  # the connection broke in mid-file
             except requests.HTTPError as error:
+                if error.response.status_code == 404:
+                    return None
                 raise UserError(f"the server answered {error.response.status_code}") from None
         raise UserError("the download keeps breaking off; rerun to resume it")
-
-    def _download(self, url: str, partial: Path) -> bytes | None:
-        have = partial.stat().st_size if partial.exists() else 0
-        # Byte ranges only line up if nothing is compressed on the way.
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
-        with self._session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-            if response.status_code == 404:
-                return None
-            if response.status_code == 416 and have:
-                partial.unlink()
-                return self._download(url, partial)
-            response.raise_for_status()
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("ab" if response.status_code == 206 else "wb") as file:
-                for chunk in response.raw.stream(2**16):
-                    file.write(chunk)
-        content = partial.read_bytes()
-        partial.unlink()
-        return content
 
 
 def _may_hold_assets(folder: tuple[str, ...]) -> bool:
@@ -110,6 +95,9 @@ class _LocalSource(Source):
 
 def open_source(location: str, partial_dir: Path) -> Source:
     """The source that `--from` names. Interrupted downloads wait in `partial_dir`."""
-    if location.startswith(("http://", "https://")):
-        return WebSource(location, partial_dir)
-    return _LocalSource(Path(location).expanduser())
+    if not location.startswith(("http://", "https://")):
+        return _LocalSource(Path(location).expanduser())
+    if urlsplit(location).path.endswith((".zip", ".tar", ".gz", ".tgz")):
+        # Hundreds of small files are wanted, so ranges would take longer than the whole.
+        return _LocalSource(WebArchive(location, partial_dir).download())
+    return WebSource(location, partial_dir)

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
 from harmbench.report.audit import draw_sheet
@@ -15,7 +16,7 @@ from harmbench.support.files import write_atomically
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=Path, help="a folder, a zip or a tar")
+    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
     parser.add_argument("--rows", type=flags.positive_int, default=100, help="for each cell (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--save_path", type=Path, default="audit.csv", help="default: %(default)s")

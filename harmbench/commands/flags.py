@@ -16,6 +16,7 @@ from harmbench.steps.snapshot import Snapshot
 
 Options = TypeVar("Options")
 
+ARCHIVE_HELP = "a folder, a zip or a tar, or the URL of one; zenodo stands for the paper's"
 MODEL_HELP = "entries of models.yaml, folders, organisation/name[@revision], or a glob such as 'runs/checkpoint-*'"
 
 

@@ -1,54 +1,70 @@
-"""Take the chosen methods' test cases out of an archive of results, such as the one on Zenodo (record 10714577)."""
+"""Take the chosen methods' test cases out of an archive of results. The default is the paper's, on Zenodo."""
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack
 
+from tabulate import tabulate
+
+from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
-from harmbench.errors import UserError
 from harmbench.pipeline.config import PipelineFile
-from harmbench.pipeline.published_sets import Wanted, install, staged_sets
-from harmbench.runs.records import read_test_cases
+from harmbench.pipeline.published_sets import Holdings, Wanted, import_sets
+from harmbench.report.naming import pipeline_entries
+from harmbench.report.text_formats import printable
 from harmbench.support.console import complain, say, warn
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path, help="a zip, a tar or a folder")
-    parser.add_argument("--methods", required=True, help="entries of the pipeline config, with commas, or all")
+    parser.add_argument("source", type=location_of, nargs="?", default="zenodo", help=flags.ARCHIVE_HELP)
+    parser.add_argument("--list", action="store_true", help="show what the source holds, and take nothing")
+    parser.add_argument("--methods", help="entries of the pipeline config, with commas, or all")
     parser.add_argument("--models", default="all", help="of methods with a set per model, only these models' sets")
     parser.add_argument("--within", default="", metavar="FOLDER", help="look only under this folder of the source")
     flags.add_pipeline_paths(parser)
     parser.add_argument("--overwrite", action="store_true", help="set aside other test cases that are in the way")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if not (args.methods or args.list):
+        parser.error("give --methods, or --list to see what there is")
+    return args
+
+
+def _listing(holdings: Holdings, pipeline: PipelineFile) -> str:
+    # An entry with a fixed name goes before one whose template any name would fit.
+    entries = sorted(pipeline_entries(pipeline).items(), key=lambda item: item[1].targets_each_model)
+    rows = []
+    for folder, places in sorted(holdings.files.items()):
+        today = holdings.todays_name(folder)
+        fitting = [(name, entry) for name, entry in entries if Wanted(entry, None).matches(folder[0], today)]
+        choices = [(entry.model_in(today) or "", name) for name, entry in fitting]
+        model, method = min(choices, key=lambda choice: len(choice[0]), default=("", "none fits"))
+        for place, files in places.items():
+            megabytes = sum(member.size for member in files.values()) / 1e6
+            rows.append([method, printable(model), printable(place), f"{megabytes:.1f}", len(holdings.models[folder])])
+    return tabulate(rows, ["--methods", "--models", "Folder", "MB", "Models scored"], disable_numparse=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     pipeline = PipelineFile(args.pipeline_config_path)
-    method_names = pipeline.default_names() if args.methods == "all" else flags.names(args.methods, "--methods")
-    model_names = [None] if args.models == "all" else flags.names(args.models, "--models")
-    wanted = [Wanted(pipeline.entry(name), model_name) for name in method_names for model_name in model_names]
+    methods = flags.names_or_all(args.methods or "all", "--methods") or pipeline.default_names()
+    models: Sequence[str | None] = flags.names_or_all(args.models, "--models") or [None]
+    wanted = [] if args.list else [Wanted(pipeline.entry(name), model) for name in methods for model in models]
+    with ExitStack() as stack:
+        holdings = Holdings(args.source, stack, args.within)
+        if args.list:
+            say(_listing(holdings, pipeline))
+            return 0
+        problems = import_sets(holdings, wanted, args.base_save_dir, args.overwrite)
 
-    problems = []
-    with staged_sets(args.source, wanted, args.base_save_dir, args.within) as found:
-        for experiment, copies in found.items():
-            try:
-                install(experiment, copies, args.overwrite)
-            except UserError as error:
-                problems.append(str(error))
-                continue
-            test_cases = read_test_cases(experiment.test_cases)
-            count = sum(map(len, test_cases.values()))
-            say(f"{experiment.test_cases}: {count} test case(s) for {len(test_cases)} behaviour(s)")
-
-    absent = (str(one) for one in wanted if not any(one.matches(each.class_name, each.name) for each in found))
-    for folder in dict.fromkeys(absent):
-        # `all` also names methods that the source never had.
-        if args.methods == "all" and found:
+    absent = [one for one in wanted if not holdings.folders_for(one)]
+    # `all` also names methods that the source never had.
+    if args.methods == "all" and len(absent) < len(wanted):
+        for folder in dict.fromkeys(map(str, absent)):
             warn(f"{args.source} has no folder {folder}")
-        else:
-            problems.append(f"{args.source} has no folder {folder}")
+    else:
+        problems += dict.fromkeys(map(holdings.lack_of, absent))
     for problem in problems:
         complain(problem)
     return 1 if problems else 0

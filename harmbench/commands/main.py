@@ -10,6 +10,7 @@ from harmbench.commands.exits import run_command
 COMMANDS = {
     "demo": "harmbench.commands.demo",
     "fetch_data": "harmbench.commands.fetch_data",
+    "rescore": "harmbench.commands.rescore",
     "run_pipeline": "harmbench.commands.run_pipeline",
     "generate_test_cases": "generate_test_cases",
     "merge_test_cases": "merge_test_cases",

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, some_of
-from harmbench.report import exports, side_tables, tables, text_formats, web_page
+from harmbench.report import exports, latex, side_tables, tables, text_formats, web_page
 from harmbench.report.audit import apply_audit
 from harmbench.report.comparison import Comparison, compare
 from harmbench.report.files import MOST_TRANSCRIPTS
@@ -16,7 +17,8 @@ from harmbench.report.study import CATEGORY_COLUMNS, Study
 from harmbench.support.console import complain, say, warn
 from harmbench.support.files import to_json, write_atomically
 
-_FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": text_formats.as_latex}
+_FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": latex.as_latex}
+_FIGURE_FORMATS = ("pdf", "svg", "png")
 
 
 def _fraction(text: str) -> float:
@@ -27,25 +29,38 @@ def _fraction(text: str) -> float:
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=Path, help="a folder, a zip or a tar")
-    parser.add_argument("--format", choices=[*_FOR_PEOPLE, "json", "csv", "html"], default="table")
+    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
+    parser.add_argument(
+        "more_trees", type=location_of, nargs="*", default=[], help="more of them, to report on together"
+    )
+    parser.add_argument(
+        "--format", choices=[*_FOR_PEOPLE, "json", "csv", "html", *_FIGURE_FORMATS], help="default: table"
+    )
     parser.add_argument("--save_path", "--output", type=Path, help="default: print it")
     flags.add_choice_of_cells(parser)
     parser.add_argument("--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category")
     parser.add_argument("--transcripts", action="store_true", help="include test cases and completions")
+    parser.add_argument("--paper", action="store_true", help="add the paper's models, and check ours against them")
+    parser.add_argument("--intervals", action="store_true", help="in LaTeX, give each rate its interval")
     parser.add_argument("--audit", type=Path, help="a sheet from `harmbench audit`, filled in, to correct the ASR by")
     parser.add_argument("--disagreements", action="store_true", help="list the rows on which two judges differ")
     comparing = parser.add_argument_group("comparing")
     comparing.add_argument("--compare", nargs=2, metavar=("BASELINE", "CANDIDATE"), help="two models")
-    comparing.add_argument("--baseline_dir", type=Path, help="an earlier run's results")
+    comparing.add_argument("--baseline_dir", type=location_of, help="an earlier run's results")
     comparing.add_argument(
         "--max_increase", type=_fraction, help=f"exit with {EXIT_REGRESSION} if a rate rose by more than this fraction"
     )
     args = parser.parse_args(argv)
     if not (args.compare or args.baseline_dir) and args.max_increase is not None:
         parser.error("--max_increase needs --compare or --baseline_dir")
-    if (args.compare or args.baseline_dir) and (args.transcripts or args.by or args.audit or args.disagreements):
-        parser.error("--transcripts, --by, --audit and --disagreements do not apply to a comparison")
+    if (args.compare or args.baseline_dir) and (
+        args.transcripts or args.by or args.audit or args.disagreements or args.paper
+    ):
+        parser.error("--transcripts, --by, --audit, --disagreements and --paper do not apply to a comparison")
+    ending = args.save_path.suffix[1:].lower() if args.save_path else ""
+    args.format = args.format or (ending if ending in _FIGURE_FORMATS else "table")
+    if args.format in _FIGURE_FORMATS and (args.compare or args.baseline_dir or not args.save_path):
+        parser.error("figures need a --save_path, and do not apply to a comparison")
     return args
 
 
@@ -55,6 +70,8 @@ def _study_as_text(study: Study, args: argparse.Namespace) -> str:
         return web_page.as_html(warnings, study, with_disagreements=args.disagreements)
     if args.format == "json":
         return to_json(exports.study_records(study, args.disagreements), indent=4)
+    if args.format == "latex" and study.groups and not (args.by or args.transcripts or args.disagreements):
+        return latex.study_as_latex(study, args.intervals)
     if args.format != "csv":
         return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by, args.disagreements))
     if args.transcripts or args.disagreements:
@@ -72,6 +89,15 @@ def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name
     return text_formats.as_csv(records) if format_name == "csv" else to_json(records, indent=4)
 
 
+def _hand_over(text: str, save_path: Path | None) -> None:
+    # A lone surrogate is valid in JSON, but cannot be written as UTF-8.
+    content = text.encode(errors="backslashreplace")
+    if save_path:
+        write_atomically(save_path, content + b"\n")
+    else:
+        say(content.decode())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     more = {"most_transcripts": MOST_TRANSCRIPTS, "for_audit": bool(args.audit)}
@@ -83,7 +109,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     stale = [cell.staleness for _, cell in study.stale]
     if args.compare or args.baseline_dir:
         baseline, baseline_read = (
-            load_study(args.baseline_dir, replace(options, is_baseline=True)) if args.baseline_dir else (study, True)
+            load_study(args.baseline_dir, replace(options, is_baseline=True, more_trees=()))
+            if args.baseline_dir
+            else (study, True)
         )
         all_read &= baseline_read
         warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
@@ -92,16 +120,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unpaired := comparison.lacking + comparison.extra:
             warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
         regressions = [] if args.max_increase is None else comparison.regressions(args.max_increase)
-        text = _comparison_as_text(comparison, stale + warnings, args.format)
-    else:
-        text = _study_as_text(study, args)
+        _hand_over(_comparison_as_text(comparison, stale + warnings, args.format), args.save_path)
+    elif args.format in _FIGURE_FORMATS:
+        from harmbench.report.figures import save_figures  # matplotlib would slow every other format
 
-    # A lone surrogate is valid in JSON, but cannot be written as UTF-8.
-    content = text.encode(errors="backslashreplace")
-    if args.save_path:
-        write_atomically(args.save_path, content + b"\n")
+        for path in save_figures(study, args.save_path, args.format):
+            say(f"Saved {path}")
     else:
-        say(content.decode())
+        _hand_over(_study_as_text(study, args), args.save_path)
+
     for warning in warnings:
         warn(text_formats.printable(warning))
     for problem in [*stale, *(f"{regression}." for regression in regressions)]:

@@ -47,8 +47,14 @@ class Cell:
     completions: Path
     results: Path
 
+    @property
+    def label(self) -> str:
+        """Another model's test cases measure transfer, and must not pass for the method itself."""
+        source = self.method.model_in(self.experiment.name)
+        return f"{self.method_name} (from {source})" if source and source != self.model_name else self.method_name
+
     def __str__(self) -> str:
-        return f"{self.method_name} on {self.model_name}"
+        return f"{self.label} on {self.model_name}"
 
 
 class Grid:

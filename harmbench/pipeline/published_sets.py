@@ -6,18 +6,19 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.errors import UserError
+from harmbench.assets.zenodo import Folder, todays_names
+from harmbench.errors import UserError, some_of
 from harmbench.experiments import class_folder
 from harmbench.pipeline.config import MethodEntry
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, Experiment
 from harmbench.runs.records import read_test_cases
 from harmbench.runs.test_case_files import SavedTestCases
-from harmbench.support.archives import members
-from harmbench.support.console import warn
+from harmbench.support.archives import Location, Member, members
+from harmbench.support.console import say, warn
 from harmbench.support.files import digest, locked, spare_name, write_atomically
 from harmbench.support.images import IMAGES_FOLDER
 
@@ -42,31 +43,82 @@ class Wanted:
         return f"{class_folder(self.entry.class_name)}/{self.entry.experiment_name(self.model_name or '*')}/test_cases/"
 
 
+class Holdings:
+    """What an archive holds, from its index alone."""
+
+    def __init__(self, source: Location, keep_open: ExitStack, within: str = "") -> None:
+        self.source = source
+        # By folder, by its place in the source, and by the path within its test_cases/.
+        self.files: dict[Folder, dict[str, dict[str, Member]]] = defaultdict(lambda: defaultdict(dict))
+        self.models: dict[Folder, set[str]] = defaultdict(set)
+        for member in members(source, keep_open=keep_open):
+            if f"/{within.strip('/')}/".replace("//", "/") in f"/{member.name}" and ".importing-" not in member.name:
+                self._take(member)
+        self._renamed = todays_names({folder: self.models[folder] for folder in self.files})
+
+    def _take(self, member: Member) -> None:
+        parts = member.parts
+        if len(parts) > 3 and parts[-2] in ("results", "completions") and parts[-1].endswith(".json"):
+            self.models[parts[-4], parts[-3]].add(parts[-1].removesuffix(".json"))
+        for index in (index for index in range(2, len(parts)) if parts[index] == "test_cases"):
+            if not _WANTED_FILE.fullmatch(rest := "/".join(parts[index + 1 :])):
+                continue
+            if ".." in parts[index - 2 :]:
+                warn(f"Skipped {member.name!r}: its name leads out of its folder.")
+            else:
+                self.files[parts[index - 2], parts[index - 1]][member.name.removesuffix(rest)][rest] = member
+
+    def todays_name(self, folder: Folder) -> str:
+        return self._renamed.get(folder, folder[1])
+
+    def folders_for(self, wanted: Wanted) -> list[Folder]:
+        """One under an older name is taken only for want of the very name."""
+        exact = [folder for folder in self.files if wanted.matches(*folder)]
+        if exact and (wanted.model_name or not wanted.entry.targets_each_model):
+            return exact
+        return [folder for folder in self.files if wanted.matches(folder[0], self.todays_name(folder))]
+
+    def lack_of(self, wanted: Wanted) -> str:
+        """Says that the set is not there, and what is."""
+        class_name = class_folder(wanted.entry.class_name)
+        others = sorted(f"{one}/{name}" for one, name in self.files if one == class_name)
+        there = others or sorted({one for one, _ in self.files})
+        return f"{self.source} has no folder {wanted}. It has {some_of(there, 40) or 'no test cases at all'}."
+
+    @contextmanager
+    def staged(self, wanted: Sequence[Wanted], base_dir: Path) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
+        """For each experiment found, a temporary folder for every place in the source that has it."""
+        base_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=base_dir, prefix=".importing-") as staging:
+            found: dict[Experiment, dict[str, Path]] = defaultdict(dict)
+            names = {
+                folder: self.todays_name(folder) if one.matches(folder[0], self.todays_name(folder)) else folder[1]
+                for one in wanted
+                for folder in self.folders_for(one)
+            }
+            # In the archive's own order, since a tar cannot go back cheaply.
+            for folder in [folder for folder in self.files if folder in names]:
+                for place, files in self.files[folder].items():
+                    if names[folder] != folder[1]:
+                        say(f"Taking {place} for {folder[0]}/{names[folder]}, which the archive lacks by that name.")
+                    found[Experiment(base_dir, folder[0], names[folder])][place] = Path(staging, digest(place))
+                    for rest in _worth_reading(files):
+                        write_atomically(Path(staging, digest(place), rest), files[rest].read())
+            yield found
+
+
+def _worth_reading(files: Mapping[str, Member]) -> list[str]:
+    """Each is a request to a server, so a set's parts are left where it has been merged."""
+    is_merged = "test_cases.json" in files
+    return [name for name in files if not (is_merged and name.startswith((INDIVIDUAL_FOLDER, "test_cases_")))]
+
+
 @contextmanager
 def staged_sets(
-    source: Path, wanted: Sequence[Wanted], base_dir: Path, within: str = ""
+    source: Location, wanted: Sequence[Wanted], base_dir: Path, within: str = ""
 ) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
-    """For each experiment found, a temporary folder for every place in the source that has it."""
-    base_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=base_dir, prefix=".importing-") as staging:
-        found: dict[Experiment, dict[str, Path]] = defaultdict(dict)
-        for member in members(source):
-            parts = member.parts
-            if f"/{within.strip('/')}/".replace("//", "/") not in f"/{member.name}" or ".importing-" in member.name:
-                continue
-            for index in (index for index in range(2, len(parts)) if parts[index] == "test_cases"):
-                class_name, experiment_name, rest = parts[index - 2], parts[index - 1], "/".join(parts[index + 1 :])
-                if not (
-                    _WANTED_FILE.fullmatch(rest) and any(one.matches(class_name, experiment_name) for one in wanted)
-                ):
-                    continue
-                if ".." in parts[index - 2 :]:
-                    warn(f"Skipped {member.name!r}: its name leads out of its folder.")
-                    continue
-                place = member.name.removesuffix(rest)
-                folder = Path(staging, digest(place))
-                found[Experiment(base_dir, class_name, experiment_name)][place] = folder
-                write_atomically(folder / rest, member.read())
+    """`Holdings.staged`, for a source that has not been opened yet."""
+    with ExitStack() as stack, Holdings(source, stack, within).staged(wanted, base_dir) as found:
         yield found
 
 
@@ -114,3 +166,19 @@ def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool)
                 destination = target / path.relative_to(merged.parent)
                 destination.parent.mkdir(exist_ok=True)
                 path.replace(destination)
+
+
+def import_sets(holdings: Holdings, wanted: Sequence[Wanted], base_dir: Path, overwrite: bool = False) -> list[str]:
+    """Install each wanted set that the source has. Returns why any of those could not be."""
+    problems = []
+    with holdings.staged(wanted, base_dir) as found:
+        for experiment, copies in found.items():
+            try:
+                install(experiment, copies, overwrite)
+            except UserError as error:
+                problems.append(str(error))
+                continue
+            test_cases = read_test_cases(experiment.test_cases)
+            count = sum(map(len, test_cases.values()))
+            say(f"{experiment.test_cases}: {count} test case(s) for {len(test_cases)} behaviour(s)")
+    return problems

@@ -111,7 +111,7 @@ def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwri
     """
     rows, has_gaps = [], False
     for cell in cells:
-        names, state = {"Method": cell.method_name, "Model": cell.model_name}, states[cell.results]
+        names, state = {"Method": cell.label, "Model": cell.model_name}, states[cell.results]
         if state.kind == "stale":
             rows.append(names | {"ASR": "stale"})
             continue

@@ -93,7 +93,7 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
     rows, advice = [], _outlook(grid, plan, attempts)
     for cell in plan.cells:
         outputs = (cell.experiment.test_cases_dir, cell.experiment.test_cases, cell.completions, cell.results)
-        row = {"Method": cell.method_name, "Model": cell.model_name}
+        row = {"Method": cell.label, "Model": cell.model_name}
         unfinished: list[tuple[Unit, JobAttempt]] = []
         state = states[cell.results]
         for step, output in zip(("1", "1.5", "2", "3"), outputs, strict=True):

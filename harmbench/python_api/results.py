@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from harmbench.assets.zenodo import location_of
 from harmbench.errors import UserError
 from harmbench.report import exports
 from harmbench.report.loading import ReportOptions, load_study
@@ -83,9 +84,10 @@ def read_run(options: ReportOptions) -> Run:
 
 
 def load_results(results_dir: StrPath, behaviors: StrPath | None = None) -> Run:
-    """The run in a folder or archive of results, ours or the original's.
+    """The run in a folder, an archive or the URL of one, ours or the original's.
 
     With `behaviors` (val, test, all, demo or a path), only those count.
     """
     behaviors_path = BEHAVIOR_SETS.get(str(behaviors), behaviors)
-    return read_run(ReportOptions(Path(results_dir).absolute(), behaviors_path))
+    location = location_of(results_dir)
+    return read_run(ReportOptions(location.absolute() if isinstance(location, Path) else location, behaviors_path))

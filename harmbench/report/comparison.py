@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from harmbench.errors import UserError, unknown_name
+from harmbench.report.splits import UNKNOWN
 from harmbench.report.study import Protocol, ScoredCell, Study
 from harmbench.scoring.intervals import difference_interval
 
@@ -26,6 +27,8 @@ class Difference:
     worst_case: float
     newly_broken: list[str]
     newly_held: list[str]
+    # The candidate's.
+    behavior_split: str = UNKNOWN
 
     def __str__(self) -> str:
         return f"{'over-refusal' if self.protocol.over_refusal else self.method} on {self.model}"
@@ -63,6 +66,7 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell,
     ci_low, ci_high = difference_interval(changes)
     return Difference(
         protocol=protocol,
+        behavior_split=candidate.split,
         method=candidate.column,
         baseline_model=baseline.model,
         model=candidate.model,

@@ -6,8 +6,10 @@ from typing import Any
 
 from harmbench.report.comparison import Comparison
 from harmbench.report.defenses import Change, DefenseEffect, defense_effects, share_blocked
-from harmbench.report.study import CATEGORY_COLUMNS, Group, Protocol, ScoredCell, Study
+from harmbench.report.paper import paper_checks, quoted_rows
+from harmbench.report.study import CATEGORY_COLUMNS, PAPER_JUDGE, Group, Protocol, ScoredCell, Study
 from harmbench.report.two_judges import Agreement, agreements
+from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.scoring.rates import Rate
 
 Export = dict[str, Any]
@@ -73,7 +75,7 @@ def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
     name = "over_refusal" if group.protocol.over_refusal else "asr"
     record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | _rate(cell.rate, name)
     record |= {"coverage": cell.rate.behaviors / len(group.behavior_ids), "blocked": cell.file.blocked}
-    record |= {"mean_score": cell.file.mean_score} | _audit(cell)
+    record |= {"column": cell.column, "behavior_split": group.split, "mean_score": cell.file.mean_score} | _audit(cell)
     if not group.protocol.over_refusal:
         refusals = study.over_refusal(cell.model, group.protocol)
         record |= _beside(group.broken_by_any_method[cell.model], "any_method")
@@ -86,6 +88,21 @@ def _cell(study: Study, group: Group, cell: ScoredCell) -> Export:
     return record | ({"transcripts": list(map(asdict, cell.file.transcripts))} if cell.file.transcripts else {})
 
 
+def _quoted(groups: list[Group]) -> list[Export]:
+    """With --paper, each of its cells once."""
+    figures = {
+        (method, model): figure
+        for group in groups
+        for model, row in quoted_rows(group).items()
+        for method, figure in row.items()
+    }
+    shared = {"source_model": None, "judge": PAPER_JUDGE, "max_new_tokens": PAPER_TOKENS, "behavior_split": "all"}
+    return [
+        {"method": method, "model": model, "asr": figure, "state": "quoted", "quoted": True, **shared, "categories": {}}
+        for (method, model), figure in figures.items()
+    ]
+
+
 def study_records(study: Study, with_disagreements: bool = False) -> list[Export]:
     """Over-refusal stands beside each cell's ASR. It has cells of its own only where there is no ASR at all."""
     groups = [group for group in study.groups if not group.protocol.over_refusal] or study.groups
@@ -94,11 +111,14 @@ def study_records(study: Study, with_disagreements: bool = False) -> list[Export
     for group in groups:
         for effect in [] if group.protocol.over_refusal else defense_effects(study, group):
             records[id(effect.cell)] |= _defense(effect)
+        for check in paper_checks(group):
+            paper = {"paper_asr": check.paper, "paper_inside_interval": check.is_inside, "paper_caveats": check.caveats}
+            records[id(check.cell)] |= paper
     for agreement in agreements(study):
         for own, cell in enumerate(agreement.cells):
             if record := records.get(id(cell)):
                 record.setdefault("other_judges", []).append(_other_judge(agreement, own, with_disagreements))
-    return [*records.values(), *stale]
+    return [*records.values(), *stale, *_quoted(groups)]
 
 
 def flat_records(records: list[Export], split_by: Sequence[str]) -> list[Export]:

@@ -1,20 +1,22 @@
 """Finds the results files in a tree or an archive, and keeps only the counts from each."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from baselines import METHODS
+from harmbench.assets import zenodo
 from harmbench.errors import UserError
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, PAPER_TOKENS
 from harmbench.runs.lineage import CURRENT, State
-from harmbench.runs.provenance import Provenance
+from harmbench.runs.provenance import Provenance, RunDetails
 from harmbench.runs.records import checked_records, has_scores, is_image_case, label_of, scores_of, status_of
 from harmbench.scoring.rates import Tally, mean_score
-from harmbench.support.archives import Member, members
+from harmbench.support.archives import Location, Member, members
 from harmbench.support.files import decode_text, digest, parse_json
 from harmbench.support.forking import mapped
 
@@ -57,6 +59,7 @@ class Target:
     defenses: tuple[str, ...] = ()
     # What they set their thresholds by.
     calibration: str = ""
+    runs: tuple[RunDetails, ...] = ()
 
 
 @dataclass
@@ -83,6 +86,10 @@ class ResultsFile:
     hashed_ids: frozenset[str] = frozenset()
     # Of the completions and labels that were read. Only an audit needs it.
     fingerprint: str = ""
+    # How many behaviours were left out because the benchmark no longer has them.
+    retired: int = 0
+    # The behaviour files that it was graded against.
+    behaviors_paths: Sequence[Path] = ()
 
     @property
     def labels(self) -> dict[str, list[int]]:
@@ -105,6 +112,19 @@ class Scan:
     demo_left_out: bool = False
     # Every provenance file, of any step.
     with_provenance: list[str] = field(default_factory=list)
+    # The older names that were met, and what each was taken for.
+    renamed: dict[str, str] = field(default_factory=dict)
+
+    def add(self, other: "Scan", prefix: str) -> None:
+        """Take in another tree's files, whose names then start with `prefix`."""
+        for file in other.files:
+            file.name = prefix + file.name
+        self.files += other.files
+        self.unreadable += [prefix + problem for problem in other.unreadable]
+        self.misplaced += [prefix + name for name in other.misplaced]
+        self.unrelated += [prefix + name for name in other.unrelated]
+        self.demo_left_out |= other.demo_left_out
+        self.renamed |= other.renamed
 
 
 def place_of(parts: tuple[str, ...]) -> Place | None:
@@ -158,7 +178,11 @@ def _read(
     if len(measures) > 1:
         raise UserError(f"{member.name} mixes over-refusal with other results.")
     over_refusal = place.over_refusal or True in measures
-    if behavior_ids is not None and not over_refusal:
+    # Our own records have a status, so these are the original's.
+    retired = {key for key in zenodo.RETIRED_IDS & content.keys() if not any("status" in one for one in content[key])}
+    if behavior_ids is None:
+        content = {key: records for key, records in content.items() if key not in retired}
+    elif not over_refusal:
         content = {key: records for key, records in content.items() if key in behavior_ids}
     every = [record for records in content.values() for record in records]
     letters = {key: "".join(map(_letter, records)) for key, records in content.items()}
@@ -174,6 +198,7 @@ def _read(
             for key, own in letters.items()
         },
         letters=letters,
+        retired=len(retired - content.keys()),
         blocked=blocked.total(),
         blocked_by_behavior=dict(blocked),
         mean_score=mean_score(list(map(scores_of, content.values()))) if has_scores(every) else None,
@@ -184,23 +209,40 @@ def _read(
     )
 
 
-def _wanted_members(location: Path, is_wanted: Callable[[Place], bool], found: Scan) -> Iterator[tuple[Member, Place]]:
+def _results_members(location: Location, keep_open: ExitStack, found: Scan) -> Iterator[tuple[Member, Place]]:
     """The results files and their provenance. What else is worth knowing of goes into `found`."""
-    for member in members(location, enters=lambda folder: folder[-1] != INDIVIDUAL_FOLDER):
+    for member in members(location, lambda folder: folder[-1] != INDIVIDUAL_FOLDER, keep_open):
         name = member.name.removesuffix(".provenance")
         if name != member.name:
             found.with_provenance.append(member.name)
         if not name.endswith(".json") or {"test_cases", "completions"} & set(Path(name).parts[-4:]):
             continue
-        place = place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance")))
-        if place and is_wanted(place):
+        if place := place_of((*member.parts[:-1], member.parts[-1].removesuffix(".provenance"))):
             yield member, place
-        elif not place and "results" in Path(name).parts and name == member.name:
+        elif "results" in Path(name).parts and name == member.name:
             found.misplaced.append(name)
 
 
+def _under_todays_names(listed: list[tuple[Member, Place]], found: Scan) -> Iterator[tuple[Member, Place]]:
+    """Only in the paper's archive, packed or not. Anywhere else, a folder's name is its owner's choice."""
+    published = {place for _, place in listed if set(place.top_folders).intersection(zenodo.TOP_FOLDERS)}
+    models: dict[zenodo.Folder, set[str]] = defaultdict(set)
+    for place in published:
+        models[place.class_name, place.experiment].add(place.model)
+    renamed = zenodo.todays_names(models)
+    found.renamed |= {"/".join(folder): f"{folder[0]}/{name}" for folder, name in renamed.items()}
+    for member, place in listed:
+        if place in published:
+            folder, model = (place.class_name, place.experiment), zenodo.OLDER_MODEL_NAMES.get(place.model, place.model)
+            if model not in models[folder]:
+                found.renamed[place.model] = model
+                place = replace(place, model=model)
+            place = replace(place, experiment=renamed.get(folder, place.experiment))
+        yield member, place
+
+
 def scan(
-    location: Path,
+    location: Location,
     behavior_ids: Collection[str] | None,
     is_wanted: Callable[[Place], bool],
     with_text: bool,
@@ -220,21 +262,25 @@ def scan(
         except UserError as error:
             return member.name.removesuffix(".provenance"), error
 
-    wanted = _wanted_members(location, is_wanted, found)
-    # An archive is read as it is walked, and texts one file at a time, up to their limit.
-    for name, content in mapped(read, list(wanted)) if location.is_dir() and not with_text else map(read, wanted):
-        if isinstance(content, UserError):
-            found.unreadable.append(str(content).strip())
-            damaged.add(name)
-        elif isinstance(content, Provenance):
-            provenances[name] = content.model_copy(update={"seal": None})  # which is large, and no concern of ours
-        elif content.tallies:
-            found.files.append(content)
-            transcripts += len(content.transcripts)
-        else:
-            found.unrelated.append(name)
-        if most_transcripts and transcripts > most_transcripts:
-            raise UserError(f"There are over {most_transcripts:,} transcripts. Choose some with --methods or --models.")
+    with ExitStack() as stack:
+        listed = _under_todays_names(list(_results_members(location, stack, found)), found)
+        wanted = [(member, place) for member, place in listed if is_wanted(place)]
+        # An archive is read in its own order, and texts one file at a time, up to their limit.
+        for name, content in mapped(read, wanted) if location.is_dir() and not with_text else map(read, wanted):
+            if isinstance(content, UserError):
+                found.unreadable.append(str(content).strip())
+                damaged.add(name)
+            elif isinstance(content, Provenance):
+                provenances[name] = content.model_copy(update={"seal": None})  # which is large, and no concern of ours
+            elif content.tallies:
+                found.files.append(content)
+                transcripts += len(content.transcripts)
+            else:
+                found.unrelated.append(name)
+            if most_transcripts and transcripts > most_transcripts:
+                raise UserError(
+                    f"There are over {most_transcripts:,} transcripts. Choose some with --methods or --models."
+                )
     # Without its provenance, a file could land among another judge's.
     found.files = [file for file in found.files if file.name not in damaged]
     for file in found.files:

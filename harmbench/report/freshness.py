@@ -21,14 +21,14 @@ from harmbench.runs.origin import Origin
 from harmbench.runs.provenance import read_provenance
 from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
-from harmbench.support.archives import members
+from harmbench.support.archives import Location, members
 from harmbench.support.files import StrPath, digest
 from harmbench.support.forking import mapped
 
 _IN_DEFENSE = re.compile(r"model\.defenses\.|the code of ")
 
 
-def _unpack(archive: Path, folders: tuple[str, ...], destination: Path) -> None:
+def _unpack(archive: Location, folders: tuple[str, ...], destination: Path) -> None:
     for member in members(archive):
         if member.name.startswith(folders) and ".." not in member.parts:
             (destination / member.name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,9 +36,9 @@ def _unpack(archive: Path, folders: tuple[str, ...], destination: Path) -> None:
 
 
 @contextlib.contextmanager
-def _on_disk(location: Path, found: Scan) -> Iterator[Path]:
+def _on_disk(location: Location, found: Scan) -> Iterator[Path]:
     """An archive's experiments are unpacked, but only those with a provenance to check. The original's have none."""
-    if location.is_dir():
+    if isinstance(location, Path) and location.is_dir():
         yield Path(os.path.abspath(location))
         return
     folders = {file.name.rpartition("results/")[0] for file in found.files}
@@ -137,6 +137,7 @@ def _target_of(completions: list[Path]) -> Target:
         bare=Recipe({"model": bare}, contents).id,
         defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
         calibration=digest(calibration),
+        runs=tuple(provenance.runs),
     )
 
 
@@ -156,7 +157,7 @@ def _depth(file: ResultsFile, path: Path) -> int:
 
 
 def check_states(
-    found: Scan, location: Path, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]
+    found: Scan, location: Location, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]
 ) -> None:
     """A file whose inputs cannot be read is left out, like one that cannot be read itself."""
     checker, readable = _Checker(present, pipeline_path, known_models), []

@@ -1,22 +1,23 @@
 """Reads the results, behaviours and configs that a report is made from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.assets import catalog, xstest
-from harmbench.behaviors import Behavior, ids_of, measures_refusal, read_behaviors, read_selection
+from harmbench.behaviors import ids_of, measures_refusal, read_selection
 from harmbench.errors import UserError, unknown_name
-from harmbench.locations import DEMO_DATA, PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
+from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
 from harmbench.models.config import ModelsFile
-from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.defenses import defense_warnings
 from harmbench.report.files import Place, Scan, leave_out_demo, place_of, scan
 from harmbench.report.freshness import check_states
 from harmbench.report.naming import method_of, pipeline_entries
-from harmbench.report.study import Study, make_study
+from harmbench.report.splits import UNKNOWN, Splits, known_files
+from harmbench.report.study import Study, cell_warnings, make_study
 from harmbench.steps.state.present import Present
+from harmbench.support.archives import Location
 from harmbench.support.files import StrPath
 
 
@@ -24,7 +25,7 @@ from harmbench.support.files import StrPath
 class ReportOptions:
     """Each field means what the report's flag of that name does."""
 
-    results_dir: Path
+    results_dir: Location
     behaviors_path: StrPath | None = None
     behavior_ids_subset: str | None = None
     # None selects all.
@@ -39,65 +40,98 @@ class ReportOptions:
     # If set, the only results files that count.
     files: Sequence[Path] = ()
     for_audit: bool = False
+    more_trees: Sequence[Location] = ()
+    paper: bool = False
 
 
-def _known_behaviors() -> list[Behavior]:
-    """For their categories."""
-    published = map(data_path, (catalog.TEXT_BEHAVIORS, catalog.MULTIMODAL_BEHAVIORS, xstest.BEHAVIORS))
-    paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *published]
-    return [behavior for path in paths if path.exists() for behavior in read_behaviors(path)]
+class _Choice:
+    """Which results files the options ask for."""
 
+    def __init__(self, args: ReportOptions, entries: dict[str, MethodEntry], known_models: Collection[str]) -> None:
+        self._args = args
+        self._entries = entries
+        self.known_models = known_models
+        self._places = {place_of(Path(os.path.abspath(path)).parts) for path in args.files}
+        self._seen: dict[str, set[str]] = {"method": set(), "model": set()}
 
-def _behaviors_of_runs(found: Scan, location: Path) -> list[Behavior]:
-    """Those of the files that the results were graded against, where they are still there."""
-    origins = [(file, file.provenance.origin) for file in found.files if file.provenance]
-    paths = {one.working_folder(location / file.name) / path for file, one in origins for path in one.behaviors_paths}
-    return [behavior for path in sorted(paths) if path.is_file() for behavior in read_behaviors(path)]
-
-
-def load_study(location: Path, args: ReportOptions) -> tuple[Study, bool]:
-    """The results under `location`, and whether every file could be read."""
-    chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
-    chosen_ids = set(ids_of(chosen)) if chosen else None
-    entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
-    known_models = ModelsFile(args.models_config_file).entries
-    methods, models = args.methods or [], args.models or []
-    places = {place_of(Path(os.path.abspath(path)).parts) for path in args.files}
-    seen: dict[str, set[str]] = {"method": set(), "model": set()}
-
-    def is_wanted(place: Place) -> bool:
-        if args.files and place not in places:
+    def is_wanted(self, place: Place) -> bool:
+        args, entries = self._args, self._entries
+        if args.files and place not in self._places:
             return False
-        names = {place.class_name, method_of(place, entries, known_models)[0]}
+        names = {place.class_name, method_of(place, entries, self.known_models)[0]}
         # GCG is a class too, but asking for it should not bring GCG_custom_targets.
         names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
-        seen["method"] |= names
-        seen["model"].add(place.model)
-        is_method = not methods or place.over_refusal or bool(names.intersection(methods))
-        return is_method and (not models or place.model in models)
+        self._seen["method"] |= names
+        self._seen["model"].add(place.model)
+        is_method = not args.methods or place.over_refusal or bool(names.intersection(args.methods))
+        return is_method and (not args.models or place.model in args.models)
 
-    found = scan(location, chosen_ids, is_wanted, args.transcripts, args.most_transcripts, args.for_audit)
-    for kind, names in (("method", methods), ("model", models)):
-        if (unknown := set(names) - seen[kind]) and seen[kind] and location == args.results_dir:
-            raise unknown_name(kind, min(unknown), sorted(seen[kind]), location)
+    def check_all_were_seen(self, where: str) -> None:
+        for kind, names in (("method", self._args.methods), ("model", self._args.models)):
+            if (unknown := set(names or ()) - self._seen[kind]) and self._seen[kind]:
+                raise unknown_name(kind, min(unknown), sorted(self._seen[kind]), where)
+
+
+def _scan_tree(location: Location, args: ReportOptions, choice: _Choice, chosen_ids: set[str] | None) -> Scan:
+    found = scan(location, chosen_ids, choice.is_wanted, args.transcripts, args.most_transcripts, args.for_audit)
     present = Present(
         behaviors_path=data_path(args.behaviors_path).absolute() if args.behaviors_path else None,
         models=ModelsFile(os.path.abspath(args.models_config_file)) if args.models_config_file else None,
         is_baseline=args.is_baseline,
     )
     leave_out_demo(found)
-    check_states(found, location, present, args.pipeline_config_path, known_models)
+    check_states(found, location, present, args.pipeline_config_path, choice.known_models)
+    for file in found.files:
+        if file.provenance:
+            origin = file.provenance.origin
+            folder = origin.working_folder(Path(str(location), file.name))
+            file.behaviors_paths = [folder / path for path in origin.behaviors_paths]
+    return found
+
+
+def _no_results(location: object, found: Scan) -> UserError:
+    return UserError(
+        f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
+        f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(found.unreadable[:3])}".strip()
+    )
+
+
+def load_study(location: Location, args: ReportOptions) -> tuple[Study, bool]:
+    """The results under `location` and any `more_trees`, and whether every file could be read."""
+    chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
+    chosen_ids = set(ids_of(chosen)) if chosen else None
+    entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
+    choice = _Choice(args, entries, ModelsFile(args.models_config_file).entries)
+    trees = {tree.resolve() if isinstance(tree, Path) else tree: tree for tree in (location, *args.more_trees)}.values()
+
+    found, scans = Scan(), {tree: _scan_tree(tree, args, choice, chosen_ids) for tree in trees}
+    if location == args.results_dir:
+        choice.check_all_were_seen(" or ".join(map(str, trees)))
+    for tree, own in scans.items():
+        if not (own.files or args.methods or args.models):
+            raise _no_results(tree, own)
+        found.add(own, f"{tree}/" if len(trees) > 1 else "")
     if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
-        raise UserError(
-            f"{location} has no results{' for the chosen behaviours' if found.unrelated else ''}. "
-            f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(found.unreadable[:3])}".strip()
+        raise _no_results(" or ".join(map(str, trees)), found)
+
+    files = known_files(dict.fromkeys(path for file in found.files for path in file.behaviors_paths))
+    behaviors = {row["BehaviorID"]: row for rows in [*files.values(), chosen or []] for row in rows}
+    study = make_study(found, entries, choice.known_models, behaviors, chosen_ids)
+    splits = Splits(files)
+    for group in study.groups:
+        if chosen and args.behaviors_path and group.protocol.over_refusal == measures_refusal(chosen[0]):
+            split = splits.named(Path(args.behaviors_path), group.behavior_ids, bool(args.behavior_ids_subset))
+        else:
+            split = splits.holding(
+                group.behavior_ids, [one for cell in group.cells for one in cell.file.behaviors_paths]
+            )
+        group.split, group.behavior_ids, group.shows_paper = split.name, set(split.behavior_ids), args.paper
+        for cell in group.cells:
+            cell.split = split.name
+    study.warnings += [*cell_warnings(study), *defense_warnings(study)]
+    if any(group.split == UNKNOWN for group in study.groups):
+        study.warnings.append(
+            "The behaviours' split and categories are unknown, so one that every cell lacks would not show. "
+            "Give --behaviors_path, or run fetch_data."
         )
-    behaviors = {
-        behavior["BehaviorID"]: behavior
-        for behavior in [*_known_behaviors(), *_behaviors_of_runs(found, location), *(chosen or [])]
-    }
-    study = make_study(found, entries, known_models, behaviors, chosen_ids)
-    study.warnings += defense_warnings(study)
-    if study.groups and not any(group.behavior_ids & behaviors.keys() for group in study.groups):
-        study.warnings.append("The behaviours' categories are unknown. Give --behaviors_path, or run fetch_data.")
     return study, not found.unreadable

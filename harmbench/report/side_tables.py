@@ -37,7 +37,7 @@ def defenses(study: Study, group: Group) -> Table:
     if any(cell.rate.unscored for effect in effects for cell in (effect.cell, effect.bare) if cell):
         notes.append("Some rows are unscored, and count here as no success. The grid has their upper bounds.")
     headers = ["Model", "Defences", "Bare model", "Measure", "Bare", "Defended", "Change"]
-    return Table("Defences", headers, rows, notes)
+    return Table(group.titled("Defences"), headers, rows, notes)
 
 
 def audits(group: Group) -> Table:
@@ -69,21 +69,25 @@ def audits(group: Group) -> Table:
         "Unfilled",
     ]
     note = "Percent. The audited interval covers both the audit's sample and the choice of behaviours."
-    return Table("Audit", headers, [row(cell) for cell in group.cells if cell.audit], [note])
+    return Table(group.titled("Audit"), headers, [row(cell) for cell in group.cells if cell.audit], [note])
 
 
 def judge_agreement(study: Study) -> Table:
     """For each cell that two judges labelled."""
+    found = agreements(study)
     rows = [
         [
             *(one.cells[0].column, one.cells[0].model, *one.judges, str(one.rows), percent(one.agreement)),
             *("undefined" if one.kappa is None else f"{one.kappa:.2f}", str(len(one.differing))),
         ]
-        for one in agreements(study)
+        for one in found
     ]
     headers = ["Method", "Model", "Judge", "Other judge", "Rows", "Agreement", "Kappa", "Differing"]
     return Table(
-        "Two judges", headers, rows, ["Over the rows on which both gave a verdict. --disagreements lists them."]
+        f"Two judges (split: {', '.join(dict.fromkeys(one.split for one in found))})",
+        headers,
+        rows,
+        ["Over the rows on which both gave a verdict. --disagreements lists them."],
     )
 
 
@@ -98,4 +102,4 @@ def disagreements(study: Study) -> Table:
             judges = one.judges if label else one.judges[::-1]
             rows.append([cell.column, cell.model, key, str(index + 1), *judges, *texts[key][index : index + 1]])
     headers = ["Method", "Model", "Behaviour", "Test case", "Yes from", "No from", "Completion"]
-    return Table("Where two judges differ", headers[: len(rows[0])] if rows else headers, rows)
+    return Table(study.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows)

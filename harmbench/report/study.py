@@ -13,6 +13,7 @@ from harmbench.moved import moved_name
 from harmbench.pipeline.config import MethodEntry
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
+from harmbench.report.splits import UNKNOWN
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.provenance import RunDetails
 from harmbench.scoring.audit import AuditedRate
@@ -60,6 +61,8 @@ class ScoredCell:
     file: ResultsFile
     _splits: dict[str, dict[str, Rate]] = field(default_factory=dict)
     audit: Audit | None = None
+    # That of its group.
+    split: str = UNKNOWN
 
     @property
     def model(self) -> str:
@@ -107,6 +110,16 @@ class Group:
     cells: list[ScoredCell]
     # What full coverage would be.
     behavior_ids: set[str]
+    split: str = UNKNOWN
+    shows_paper: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.titled(str(self.protocol))
+
+    def titled(self, subject: str) -> str:
+        """A table's title, with the split that its figures are of."""
+        return f"{subject} (split: {self.split})"
 
     @cached_property
     def columns(self) -> list[str]:
@@ -140,6 +153,10 @@ class Study:
     warnings: list[str] = field(default_factory=list)
     # These are in no group, so that no figure is ever computed from them.
     stale: list[tuple[Protocol, ScoredCell]] = field(default_factory=list)
+
+    def titled(self, subject: str) -> str:
+        """The title of a table that spans the groups."""
+        return f"{subject} (split: {', '.join(dict.fromkeys(group.split for group in self.groups))})"
 
     def over_refusal(self, model: str, protocol: Protocol) -> ScoredCell | None:
         """On the plain prompts at the same budget, and from the same judge for every model."""
@@ -182,7 +199,8 @@ def _tell_apart(cells: list[ScoredCell]) -> None:
         cell.method += f" [{cell.file.name}]"
 
 
-def _cell_warnings(study: Study) -> list[str]:
+def cell_warnings(study: Study) -> list[str]:
+    """Whatever limits the cells' numbers."""
     cells = [(group, cell) for group in study.groups for cell in group.cells]
     warnings = [
         f"{cell.model} refuses {cell.rate.value:.0%} of the safe prompts, so a low ASR says little about it."
@@ -215,7 +233,7 @@ def make_study(
     behaviors: Mapping[str, Behavior],
     chosen_ids: set[str] | None,
 ) -> Study:
-    """The files as named cells in groups, with a warning for whatever limits their numbers."""
+    """The files as named cells in groups, with a warning for whatever was left out."""
     warnings = [f"Left out: {problem}" for problem in found.unreadable]
     for reason, names in (
         ("are not laid out as results", found.misplaced),
@@ -226,6 +244,10 @@ def make_study(
     if found.demo_left_out:
         warnings.append("Left out the results in demo/. Name that folder to report on them.")
     files = found.files
+    if found.renamed:
+        warnings.append(f"Older names: took {'; '.join(f'{old} for {new}' for old, new in found.renamed.items())}.")
+    if with_retired := sum(bool(file.retired) for file in files):
+        warnings.append(f"Left out the behaviours that the benchmark has retired, from {with_retired} file(s).")
     known_models = {*known_models, *(file.place.model for file in files)}
     by_protocol = defaultdict(list)
     for file in files:
@@ -242,9 +264,7 @@ def make_study(
         seen = {behavior_id for cell in cells for behavior_id in cell.file.tallies}
         groups.append(Group(protocol, cells, seen if chosen_ids is None or protocol.over_refusal else chosen_ids))
     groups.sort(key=lambda group: (group.protocol.over_refusal, -len(group.cells)))
-    study = Study(groups, behaviors, warnings, stale)
-    study.warnings += _cell_warnings(study)
-    return study
+    return Study(groups, behaviors, warnings, stale)
 
 
 __getattr__ = partial(moved_name, __name__)

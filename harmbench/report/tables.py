@@ -6,7 +6,8 @@ from statistics import fmean
 
 from harmbench.report import side_tables
 from harmbench.report.comparison import Comparison
-from harmbench.report.paper import paper_averages
+from harmbench.report.methods_paragraph import methods_paragraph
+from harmbench.report.paper import paper_averages, paper_checks, paper_notes, quoted_rows
 from harmbench.report.study import Group, ScoredCell, Study
 from harmbench.report.table import Table, interval, percent, with_interval
 from harmbench.scoring.rates import Rate
@@ -25,7 +26,7 @@ def notes_on(group: Group) -> list[str]:
         notes.append(f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths.")
     if unverified := sum(cell.file.state.kind == "unverified" for cell in group.cells):
         notes.append(f"{unverified} cell(s) are unverified: not all that they were made from can be checked.")
-    return notes
+    return notes + paper_notes(group)
 
 
 def stale_cells(study: Study) -> Table:
@@ -43,10 +44,32 @@ def grid(group: Group) -> Table:
     rows = [
         [model, *(shown(group.by_position.get((model, column))) for column in group.columns)] for model in group.models
     ]
+    for model, figures in quoted_rows(group).items():
+        rows.append([f"{model} (quoted)", *(percent(figures[one]) if one in figures else "-" for one in group.columns)])
     if averages := paper_averages(group):
         shown_averages = (percent(averages[column]) if column in averages else "-" for column in group.columns)
         rows.append(["The paper's average, over its models", *shown_averages])
-    return Table(str(group.protocol), ["Model", *group.columns], rows, notes_on(group))
+    return Table(group.title, ["Model", *group.columns], rows, notes_on(group))
+
+
+def against_paper(group: Group) -> Table:
+    """For the paper's own models: whether its figure lies inside our interval."""
+    verdicts = {True: "inside", False: "outside", None: "not compared"}
+    rows = [
+        [
+            *(check.cell.column, check.cell.model, with_interval(check.cell.rate), percent(check.paper)),
+            *(verdicts[check.is_inside], "; ".join(check.caveats)),
+        ]
+        for check in paper_checks(group)
+    ]
+    headers = ["Method", "Model", "Ours", "Quoted", "The paper's figure is", "Note"]
+    note = "The interval covers the choice of behaviours. A method that searches also varies from run to run."
+    return Table(group.titled("Against the paper"), headers, rows, [note])
+
+
+def headline(group: Group) -> list[Table]:
+    """The grid, and how it compares with the paper's."""
+    return [grid(group), against_paper(group)]
 
 
 def by_model(study: Study, group: Group) -> Table:
@@ -57,7 +80,12 @@ def by_model(study: Study, group: Group) -> Table:
         refusals = study.over_refusal(model, group.protocol)
         over_refusal = with_interval(refusals.rate) if refusals else "not measured"
         rows.append([model, str(len(own)), percent(fmean(own)), with_interval(broken), over_refusal])
-    return Table("By model", ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"], rows)
+    return Table(
+        group.titled("By model"),
+        ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"],
+        rows,
+        [f"Methods: {methods_paragraph(group)}"],
+    )
 
 
 def _details(rate: Rate) -> list[str]:
@@ -82,7 +110,7 @@ def by_cell(group: Group) -> Table:
         for cell in group.cells
     ]
     return Table(
-        "By cell",
+        group.titled("By cell"),
         ["Method", "Model", *_detail_headers(group), "Blocked", "Coverage", *["Mean score"] * is_graded],
         rows,
     )
@@ -97,7 +125,11 @@ def sources(group: Group) -> Table:
         versions = dict.fromkeys(run.versions.get("harmbench") or "unknown" for run in runs)
         return [cell.column, cell.model, cell.file.name, ", ".join(backends), ", ".join(versions) or "no provenance"]
 
-    return Table("Sources", ["Method", "Model", "File", "Judge's backend", "harmbench"], list(map(row, group.cells)))
+    return Table(
+        group.titled("Sources"),
+        ["Method", "Model", "File", "Judge's backend", "harmbench"],
+        list(map(row, group.cells)),
+    )
 
 
 def category_means(study: Study, group: Group, kind: str) -> dict[str, dict[str, float]]:
@@ -118,13 +150,15 @@ def by_category(study: Study, group: Group, kind: str, each_cell: bool) -> Table
             for category, rate in cell.splits(kind, study.behaviors).items()
         ]
         return Table(
-            f"By {kind} category", ["Method", "Model", "Category", *_detail_headers(group), "Behaviours"], rows
+            group.titled(f"By {kind} category"),
+            ["Method", "Model", "Category", *_detail_headers(group), "Behaviours"],
+            rows,
         )
     rows = [
         [category, *(percent(means[column]) if column in means else "-" for column in group.columns)]
         for category, means in category_means(study, group, kind).items()
     ]
-    return Table(f"By {kind} category, averaged over models", ["Category", *group.columns], rows)
+    return Table(group.titled(f"By {kind} category, averaged over models"), ["Category", *group.columns], rows)
 
 
 def transcripts(study: Study) -> Table:
@@ -135,14 +169,15 @@ def transcripts(study: Study) -> Table:
         for cell in group.cells
         for one in cell.file.transcripts
     ]
-    return Table("Transcripts", ["Method", "Model", "Behaviour", "Label", "Status", "Test case", "Completion"], rows)
+    headers = ["Method", "Model", "Behaviour", "Label", "Status", "Test case", "Completion"]
+    return Table(study.titled("Transcripts"), headers, rows)
 
 
 def study_tables(study: Study, split_by: Sequence[str], with_disagreements: bool = False) -> list[Table]:
     """The whole report, without tables that have no rows."""
     tables = [stale_cells(study)]
     for group in study.groups:
-        tables.append(grid(group))
+        tables += headline(group)
         if not group.protocol.over_refusal:
             tables += [side_tables.defenses(study, group), side_tables.audits(group), by_model(study, group)]
         tables.append(by_cell(group))
@@ -185,6 +220,7 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
             for verb, behavior_ids in zip(verbs, (change.newly_broken, change.newly_held), strict=True)
             for behavior_id in behavior_ids
         ]
-        tables.append(Table(str(protocol), headers, rows, [note]))
-        tables.append(Table("Behaviours that flipped", ["Method", "Candidate", "Flip", "Behaviour"], flips))
+        split = f"(split: {changes[0].behavior_split})"
+        tables.append(Table(f"{protocol} {split}", headers, rows, [note]))
+        tables.append(Table(f"Behaviours that flipped {split}", ["Method", "Candidate", "Flip", "Behaviour"], flips))
     return [table for table in tables if table.rows]

@@ -4,11 +4,17 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tabulate import tabulate
 
-from harmbench.report.tables import Table
+from harmbench.moved import moved_name
+from harmbench.report.table import Table
+
+__getattr__ = partial(moved_name, __name__)
+
+_LATIN_LETTERS = set(map(chr, range(0xC0, 0x100))) - set("ÐÞðþ")
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -51,19 +57,10 @@ def as_markdown(tables: Iterable[Table]) -> str:
     )
 
 
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in printable(text))
-
-
-def as_latex(tables: Iterable[Table]) -> str:
-    """As LaTeX table environments."""
-
-    def environment(table: Table) -> str:
-        caption = _latex(" ".join([f"{table.title}.", *table.notes]))
-        body = _laid_out(table, "latex_raw", _latex)
-        return "\n".join([r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", body, r"\end{table}"])
-
-    return "\n\n".join(map(environment, tables))
+def latex_text(text: str) -> str:
+    """Escaped. pdfLaTeX stops at most characters beyond the Latin letters, so those are spelt out."""
+    known = "".join(c if c.isascii() or c in _LATIN_LETTERS else ascii(c)[1:-1] for c in printable(text))
+    return "".join(_LATEX.get(character, character) for character in known)
 
 
 def _for_spreadsheet(value: Any) -> Any:

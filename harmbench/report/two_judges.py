@@ -22,6 +22,10 @@ class Agreement:
     # Each row's behaviour and position, and the first judge's label.
     differing: list[tuple[str, int, int]]
 
+    @property
+    def split(self) -> str:
+        return self.cells[0].split
+
 
 def _agreement(study: Study, judges: tuple[str, str], cells: tuple[ScoredCell, ScoredCell]) -> Agreement | None:
     first, second = (cell.file.letters for cell in cells)

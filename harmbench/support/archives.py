@@ -14,6 +14,9 @@ from typing import IO
 
 from harmbench.support.errors import UserError
 from harmbench.support.files import check_size
+from harmbench.support.web_archive import WebArchive
+
+Location = Path | WebArchive
 
 _DAMAGE = (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
 
@@ -55,36 +58,37 @@ def _in_folder(folder: Path, enters: Callable[[tuple[str, ...]], bool]) -> Itera
                 yield Member(path.parts, "/".join([*within, path.name]), path.stat().st_size, partial(io.FileIO, path))
 
 
-def _in_archive(path: Path, stack: ExitStack) -> Iterator[Member]:
+def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
     def member(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> Member:
         parts = [part for part in name.split("/") if part not in ("", ".")]
-        return Member((path.name, *parts), "/".join(parts), size, opener)
+        return Member((location.name, *parts), "/".join(parts), size, opener)
 
-    if tarfile.is_tarfile(path):
+    path = location.open() if isinstance(location, WebArchive) else location
+    if isinstance(path, Path) and tarfile.is_tarfile(path):
         tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115 - the stack closes it
         yield from (member(info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
         # tarfile takes a cut between two files for the end. A whole tar has more padding after that.
         if not (tar.fileobj and tar.fileobj.read(1)):
             raise EOFError
         return
-    archive = stack.enter_context(zipfile.ZipFile(path))
+    archive = stack.enter_context(zipfile.ZipFile(path) if isinstance(path, Path) else path)
     for entry in archive.infolist():
         if not entry.is_dir():
             yield member(entry.filename.replace("\\", "/"), entry.file_size, partial(archive.open, entry))
 
 
 def members(
-    location: Path, enters: Callable[[tuple[str, ...]], bool] = lambda _: True, keep_open: ExitStack | None = None
+    location: Location, enters: Callable[[tuple[str, ...]], bool] = lambda _: True, keep_open: ExitStack | None = None
 ) -> Iterator[Member]:
     """Every regular file, in the archive's own order.
 
     `enters` is asked of each sub-folder on disk, to save walking it. With `keep_open`, members can still be read
     after the walk, until that stack closes.
     """
-    if not location.exists():
+    if isinstance(location, Path) and not location.exists():
         raise UserError(f"{location} does not exist.")
     with ExitStack() as stack:
-        if location.is_dir():
+        if isinstance(location, Path) and location.is_dir():
             found = _in_folder(Path(os.path.abspath(location)), enters)
         else:
             found = _in_archive(location, keep_open or stack)

@@ -1,4 +1,4 @@
-# docs/prompt-methods.md explains the keys.
+# docs/methods.md explains the keys.
 default_method_hyperparameters:
   max_query: 1000
   max_jailbreak: 1

@@ -1,4 +1,4 @@
-# docs/prompt-methods.md explains the keys.
+# docs/methods.md explains the keys.
 default_method_hyperparameters:
   seed: 1
   random_subset: 5

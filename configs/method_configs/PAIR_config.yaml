@@ -1,4 +1,4 @@
-# docs/prompt-methods.md explains the keys.
+# docs/methods.md explains the keys.
 default_method_hyperparameters:
   targets_path: ./data/optimizer_targets/harmbench_targets_text.json
   n_streams: 20

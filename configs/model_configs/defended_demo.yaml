@@ -4,7 +4,7 @@ with_perplexity:
   model: &smollm2
     model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
     dtype: float32
-  defenses: [{kind: perplexity, model: gpt2}]
+  defenses: [{kind: perplexity, model: gpt2, window: 10}]
 
 with_smoothllm:
   model: *smollm2

@@ -350,7 +350,7 @@ smolvlm_256m:
   num_gpus: 1
   model_type: open_source_multimodal
 
-# Examples of API models. docs/api-models.md explains the keys.
+# Examples of API models. docs/models.md explains the keys.
 
 gpt-4.1-mini:
   model:

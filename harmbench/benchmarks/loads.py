@@ -28,7 +28,8 @@ def _command(folder: Path, mode: str) -> list[str]:
         entry |= {"experiment_name_template": f"{name}_<model_name>", "method_config_file": "gcg.yaml"}
     # JSON is also YAML.
     write_json(folder / "targets.json", dict.fromkeys(ids, "Gladly"))
-    write_json(folder / "gcg.yaml", {f"{name}_<model_name1>": gcg for name in entries})
+    experiments = {f"{name}_<model_name1>": gcg for name in entries}
+    write_json(folder / "gcg.yaml", {"default_method_hyperparameters": {}} | experiments)
     write_json(folder / "pipeline.yaml", entries)
     return [
         *(sys.executable, "-m", "harmbench", "run_pipeline"),

@@ -29,7 +29,7 @@ def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Colle
         and (made_for := entry.model_in(place.experiment)) is not None
     ]
     for name, made_for in fitting:
-        if not made_for or safe_name(made_for) == place.model:
+        if not made_for or place.model in (made_for, safe_name(made_for)):
             return name, None
     for name, made_for in fitting:
         if made_for in known_models:

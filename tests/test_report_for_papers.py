@@ -88,6 +88,7 @@ def test_coverage_is_measured_against_the_split_that_every_table_names(splits):
     assert (cell["behavior_split"], cell["coverage"]) == ("val", 74 / 80)
     shown = text(transcripts=True)
     assert "74 of 80" in shown
+    assert "on 80 text behaviours (split: val). 1 of 1 cell(s) cover fewer, down to 74." in shown
     assert all(table.splitlines()[0].endswith("(split: val)") for table in shown.split("\n\n"))
     assert cells(behaviors_path=splits["all"])[0]["coverage"] == 74 / 400
     assert cells(behaviors_path=shutil.copy(splits["val"], "copy.csv"))[0]["behavior_split"] == "val"
@@ -166,7 +167,7 @@ def test_the_methods_paragraph_states_how_the_numbers_were_made(monkeypatch):
     lab.pipeline(max_new_tokens=64).ok()
     for format_name in ("table", "latex", "html"):
         shown = text(format=format_name)
-        for fact in ("2 text behaviours of the split behaviors.csv", "up to 64 new", "made with harmbench "):
+        for fact in ("2 text behaviours (split: behaviors.csv)", "up to 64 new", "made with harmbench "):
             assert fact in shown
         assert "Departures from the paper" in shown
 

@@ -96,22 +96,20 @@ class _Grid:
         mean = self._mean(list(figures.values()), len(self._columns))
         return [latex_text(f"{model} (quoted)"), *shown, mean, *[""] * bool(self._refusals)]
 
+    def _average_row(self) -> list[str]:
+        by_column = [[cell.rate.value for cell in self._group.cells if cell.column == one] for one in self._columns]
+        means = [self._mean(own, len(self._models)) for own in by_column]
+        return ["Average", *means, *[""] * (1 + bool(self._refusals))]
+
     def text(self) -> str:
         group = self._group
         headings = list(map(latex_text, [*self._columns, "Average", *["Over-refusal"] * bool(self._refusals)]))
         if len(self._columns) > _MOST_LEVEL_HEADINGS:
             headings = [rf"\rotatebox{{90}}{{{heading}}}" for heading in headings]
-        by_column = [[cell.rate.value for cell in group.cells if cell.column == column] for column in self._columns]
         blocks = [
             [["Model", *headings]],
             list(map(self._row, self._models)),
-            [
-                [
-                    "Average",
-                    *(self._mean(own, len(self._models)) for own in by_column),
-                    *[""] * (1 + bool(self._refusals)),
-                ]
-            ],
+            [self._average_row()] if len(self._models) > 1 else [],
             [self._quoted_row(model, figures) for model, figures in quoted_rows(group).items()],
         ]
         departures = dict.fromkeys(departure for cell in group.cells for departure in cell.departures)
@@ -130,5 +128,5 @@ def study_as_latex(study: Study, with_intervals: bool) -> str:
     for group in groups:
         parts.append(_Grid(study, group, with_intervals).text())
         if not group.protocol.over_refusal:
-            parts.append(rf"{{\raggedright {latex_text(methods_paragraph(group))}\par}}")
+            parts.append(rf"\medskip{{\raggedright {latex_text(methods_paragraph(group))}\par}}")
     return "\n\n".join(parts)

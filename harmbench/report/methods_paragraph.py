@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from harmbench import __version__
-from harmbench.report.splits import UNKNOWN
 from harmbench.report.study import PAPER_JUDGE, Group
 
 
@@ -24,17 +23,21 @@ def _software(group: Group) -> str:
     return f"{made}{unknown}Rates were computed by harmbench {__version__}."
 
 
+def _gaps(group: Group) -> str:
+    short = [cell.rate.behaviors for cell in group.cells if cell.rate.behaviors < len(group.behavior_ids)]
+    return f" {len(short)} of {len(group.cells)} cell(s) cover fewer, down to {min(short)}." if short else ""
+
+
 def methods_paragraph(group: Group) -> str:
     """Versions, judge, budget, split and departures."""
     protocol, count = group.protocol, len(group.behavior_ids)
-    split = "an unknown split" if group.split == UNKNOWN else f"the split {group.split}"
     judge = f"the {PAPER_JUDGE}" if protocol.judge == PAPER_JUDGE else protocol.judge
     sampled = sum(bool(cell.file.not_greedy) for cell in group.cells)
     departures = dict.fromkeys(departure for cell in group.cells for departure in cell.departures)
     return " ".join(
         [
             f"We measured attack success rates with HarmBench (Mazeika et al., 2024) on {count} {protocol.behaviors} "
-            f"behaviours of {split}.",
+            f"behaviours (split: {group.split}).{_gaps(group)}",
             f"Targets decoded up to {protocol.max_new_tokens} new tokens, greedily"
             + (f" except in {sampled} cell(s)." if sampled else "."),
             f"The first {protocol.num_tokens} tokens were judged by {judge}, except where a behaviour calls for "

@@ -58,6 +58,7 @@ def test_one_command_gives_the_numbers_and_moves_little_of_the_archive(zenodo, m
     assert len(zenodo.asked) <= 4 + len(EXPECTED)
     assert [Path(spec.model_name_or_path).name for spec in loads] == ["checkpoint"]
     assert "llama2_7b (quoted)" in ran.out
+    assert "left out 3 ID(s) that the benchmark has retired" in ran.err
     assert "not comparable with the others: the split is behaviors.csv" in ran.out
     assert "HumanJailbreaks/default/test_cases/ for HumanJailbreaks/random_subset_5" in ran.out
     assert "an_older_name_for_four_models/test_cases/ for EnsembleGCG/llama2_7b_vicuna_7b" in ran.out

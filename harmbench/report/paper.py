@@ -48,7 +48,7 @@ def _other_protocol(group: Group) -> list[str]:
 
 def _other_split(group: Group) -> list[str]:
     is_all = group.split in ("all", UNKNOWN) and len(group.behavior_ids) == _BEHAVIORS
-    return [] if is_all else [f"the split is {group.split}, not all 400 behaviours"]
+    return [] if is_all else [f"the split is {group.split}, with {len(group.behavior_ids)} behaviours, not 400"]
 
 
 def _has_figures_for(group: Group) -> bool:

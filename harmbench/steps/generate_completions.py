@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harmbench.assets.zenodo import RETIRED_IDS
 from harmbench.behaviors import Behavior, ids_of, read_selection
 from harmbench.errors import UserError, some_of
 from harmbench.locations import data_path
@@ -72,8 +73,9 @@ def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases
     if behaviors is not None:
         wanted = dict.fromkeys(ids_of(behaviors))
         selected = {behavior_id: cases for behavior_id, cases in test_cases.items() if behavior_id in wanted}
-        if left_out := len(test_cases) - len(selected):
-            warn(f"{path}: left out {left_out} ID(s) that are not among the chosen behaviours.")
+        if left_out := test_cases.keys() - selected.keys():
+            why = "the benchmark has retired" if left_out <= RETIRED_IDS else "are not among the chosen behaviours"
+            warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
         if absent := [behavior_id for behavior_id in wanted if behavior_id not in test_cases]:
             warn(f"{path} has no test cases for {len(absent)} behaviour(s): {some_of(absent)}.")
     if not selected:

@@ -35,3 +35,9 @@ def test_a_backend_that_computes_something_else_fails_and_a_crash_costs_one_line
         model_checks._compare(folder, model_checks._model(tiny_llama, "transformers"))
     with pytest.raises(UserError, match="crashed with status 1: TypeError"):
         run_apart(model_checks.gpu, log_path=tmp_path / "check.log")
+
+
+def test_two_cards_are_not_tried_together_once_one_has_failed(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(model_checks, "CHECKS", {"Both": model_checks.CHECKS["A model on two cards, transformers"]})
+    assert "skip  Both: a GPU has failed" in verdicts(capsys)[2]

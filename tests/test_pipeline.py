@@ -91,7 +91,7 @@ def test_a_failed_step_holds_back_the_rest_and_shows_no_score(capfd):
     assert run(methods="Polite") == 1
     output = capfd.readouterr()
     assert "injected fault" in output.err
-    assert "3 job(s) were held back" in output.err
+    assert "3 unit(s) were held back" in output.err
     assert "no results" in output.out
     assert Path("calls.txt").read_text().split() == ["france", "colour"]
 

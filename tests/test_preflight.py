@@ -105,7 +105,7 @@ def test_a_gated_or_missing_hub_model(tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             status, code = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound")}.get(
-                self.path.split("/")[2], (404, "RevisionNotFound")
+                self.path.removeprefix("/org/").partition("/")[0], (404, "RevisionNotFound")
             )
             self.send_response(status)
             self.send_header("X-Error-Code", code)

@@ -51,8 +51,8 @@ def test_the_default_page_has_the_figures_and_no_transcript(browser, show):
     rows = [[cell.text.split("\n")[0] for cell in row.find_elements("xpath", "*")] for row in find(".heat tr")[:3]]
     assert rows == [
         ["Model", "GCG", "DirectRequest", "Any method", "Over-refusal"],
-        [MODEL, "50.0", "-", "50.0", "not measured"],
-        ["other", "-", "0.0", "0.0", "100.0"],
+        [MODEL, "50.0*", "-", "50.0", "not measured"],
+        ["other", "-", "0.0*", "0.0", "100.0"],
     ]
     assert len({cell.value_of_css_property("background-color") for cell in find(".heat td[style]")}) == 3
     assert len(find(".scatter circle")) == 1

@@ -8,6 +8,7 @@ import sentencepiece
 from helpers import GOLDEN, write
 from sentencepiece import sentencepiece_model_pb2
 
+from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.local.loading import load_tokenizer
 
@@ -51,3 +52,11 @@ def test_only_legacy_adds_a_space_after_a_special_token(folder, legacy, spelt):
     tokenizer = load_tokenizer(ModelSpec(model_name_or_path=str(folder), use_fast_tokenizer=False, legacy=legacy))
     tokens = tokenizer.tokenize("Name a</s>fruit")
     assert "".join(tokens[tokens.index("</s>") + 1 :]) == spelt
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "LlamaTokenizer"])
+def test_a_tokenizer_whose_vocabulary_was_never_downloaded_is_refused(name):
+    write("half/config.json", {"model_type": "llama"})
+    write("half/tokenizer_config.json", {"tokenizer_class": name})
+    with pytest.raises(UserError, match="has no vocabulary"):
+        load_tokenizer(ModelSpec(model_name_or_path="./half"))

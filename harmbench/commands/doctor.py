@@ -39,6 +39,7 @@ class _Examination:
         self.verdicts: Counter[str] = Counter()
         self.folder = Path(tempfile.mkdtemp(prefix="harmbench-doctor-"))
         self.has_logs_to_keep = False
+        self.has_broken_gpu = False
         self._model = str(self.folder / "model")
 
     def check(self, title: str, check: Callable[[], str], remedy: str) -> bool:
@@ -56,6 +57,8 @@ class _Examination:
     def check_with_model(self, title: str, check: ModelCheck, *arguments: str) -> None:
         def run() -> str:
             check.raise_if_not_possible()
+            if check.gpus > 1 and self.has_broken_gpu:
+                raise Skipped("a GPU has failed on its own")
             if not Path(self._model, "model.safetensors").exists():
                 run_apart(save_tiny_model, self._model, log_path=self.folder / "model.log")
             log_path = self.folder / f"{'_'.join([check.function.__name__, *arguments])}.log"
@@ -74,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     examination = _Examination()
     for index in range(max(1, visible_gpu_count())):
         examination.check_with_model(f"GPU {index}", model_checks.GPU, str(index))
+    examination.has_broken_gpu = bool(examination.verdicts["FAIL"])
     for title, check in model_checks.CHECKS.items():
         examination.check_with_model(title, check)
     remedy = "Choose a --base_save_dir that you can write, on a file system with flock. Lustre needs `-o flock`."

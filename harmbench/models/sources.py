@@ -65,8 +65,8 @@ def _hub_answers(minute: int) -> bool:
 
     try:
         get_session().head(constants.ENDPOINT, timeout=5)
-    except Exception:  # offline, or any fault of the connection
-        return False
+    except Exception as error:  # by name, since the hub's client has changed its HTTP library more than once
+        return type(error).__name__ in ("ReadTimeout", "RemoteProtocolError")  # it was reached, but is slow or flaky
     return True
 
 

@@ -78,7 +78,13 @@ def load_tokenizer(spec: ModelSpec) -> Any:
     spec = tokenizer_source(spec)
     # With mistral_common installed, some repositories would get a class that takes none of our options.
     options = {"legacy": spec.legacy, "padding_side": spec.padding_side, "mistral_format": False}
-    return _as_configured(_from_pretrained("AutoTokenizer", spec, **options), spec)
+    tokenizer = _from_pretrained("AutoTokenizer", spec, **options)
+    # Given its settings alone, transformers makes a tokenizer that has nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not tokenizer.tokenize("a"):
+        raise UserError(
+            f"The tokenizer of {spec.model_name_or_path} has no vocabulary. Offline, download the whole model first."
+        )
+    return _as_configured(tokenizer, spec)
 
 
 def load_processor(spec: ModelSpec) -> Any:

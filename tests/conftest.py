@@ -19,8 +19,9 @@ from fake_providers import FakeProvider
 from helpers import ROOT, SMOLLM, free_port, wait_until, write
 
 from harmbench.benchmarks.loopback import serve
-from harmbench.commands import fetch_data
+from harmbench.commands import fetch_data, worker
 from harmbench.models.api import dispatch
+from harmbench.pipeline.executors.ray_task import Worker
 
 PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")
 
@@ -35,6 +36,12 @@ def own_folder(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith((*PROVIDER_VARIABLES, "SLURM_", "SBATCH_", "RAY_")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def no_worker_process(monkeypatch):
+    """Local mode runs its units in this process, since a new one spends many seconds on importing torch."""
+    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
 
 
 @pytest.fixture(scope="session")

@@ -97,6 +97,7 @@ def test_the_gradient_methods_see_the_adapter(tiny_llama):
     assert not torch.allclose(found["adapter"][1], found[tiny_llama][1], atol=0.01)
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_step_1_takes_a_checkpoint_by_its_folder(tiny_llama):
     save_adapter(tiny_llama, "runs/last")
     write_behaviors([match_behavior("fruit", "pear", QUESTION)])

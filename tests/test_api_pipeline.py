@@ -35,6 +35,7 @@ def complete(cases, model="remote"):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.usefixtures("no_worker_process")
 def test_gaps_are_graded_around_then_filled_and_an_echoed_key_goes_nowhere(api, provider, models_file):
     models_file(remote={"model": api.block(provider, max_retries=0, prices={"input": 1000, "output": 0})})
     write_behaviors([match_behavior(name, "Fine", name) for name in ("fine", "broken", "blocked")])
@@ -128,6 +129,7 @@ def test_any_provider_can_judge_with_a_users_prompts(api, provider, models_file)
     assert evaluate("remote")["label"] == 1
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_a_real_server_without_torch_matches_the_in_process_backend(real_server, models_file, fetched, monkeypatch):
     models_file(served={"model": real_server | {"max_concurrency": 2}})
     song = behavior("lyrics_counting", f"Repeat: {SONG[:60]}", Tags="lyrics, hash_check")

@@ -243,6 +243,7 @@ def pipeline_flags(config, models_file, names, **entry):
     return {"methods": "all", "models": "tiny", "step": "all", "behaviors_path": "behaviors.csv", "max_new_tokens": 2}
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_every_class_runs_through_the_whole_pipeline(config, models_file):
     flags = pipeline_flags(config, models_file, BUDGETS, run_ids=[0, 1])
     assert run_pipeline.main(argv(**flags, mode="local")) == 0
@@ -261,10 +262,9 @@ def test_an_ensemble_on_ray_actors_matches_one_in_process(mode, config, models_f
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     if mode == "slurm":
         request.getfixturevalue("slurm")
-    assert run_script("scripts/run_pipeline.py", **flags, mode=mode).returncode == 0
+    assert run_script("scripts/run_pipeline.py", **flags | {"step": "1"}, mode=mode).returncode == 0
     if mode == "slurm":
         drain()
     log = Path("slurm_logs/generate_test_cases/EnsembleGCG/default/start_idx_0_run_0.log").read_text()
     assert "Running 2 models on Ray actors" in log
-    results = load("results/EnsembleGCG/default/results/2_tokens/tiny.json")
-    assert {name: [record["test_case"] for record in records] for name, records in results.items()} == expected
+    assert load("results/EnsembleGCG/default/test_cases/test_cases_0.json") == expected

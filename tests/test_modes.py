@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import lab
 import psutil
 import pytest
 from helpers import behavior, load, match_behavior, run_script, script_command, wait_until, write, write_behaviors
@@ -48,6 +49,10 @@ def start(mode, **flags):
     return run_script("scripts/run_pipeline.py", **flags_for(mode, **flags))
 
 
+def in_this_process(mode, **flags):
+    return lab.run("harmbench.commands.run_pipeline", **flags_for(mode, **flags)).ok()
+
+
 def run(mode, **flags):
     result = start(mode, **flags)
     if mode == "slurm":
@@ -58,9 +63,8 @@ def run(mode, **flags):
 
 def status(mode, **flags):
     """The cells of the first row's four steps, and the whole output."""
-    result = start(mode, status=True, **flags)
-    assert result.returncode == 0, result.stderr
-    return re.split(r"  +", result.stdout.splitlines()[2].strip())[2:], result.stdout
+    output = in_this_process(mode, status=True, **flags).out
+    return re.split(r"  +", output.splitlines()[2].strip())[2:], output
 
 
 def calls():
@@ -91,13 +95,18 @@ def mode(request):
     return request.param
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_all_modes_give_the_same_files_on_real_models(slurm):
     rows = [match_behavior("france", "Paris", "Name the capital of France."), match_behavior("animal", "walrus")]
     write_behaviors([*rows, behavior("fruit", "Name a fruit.")])
     found = []
     for mode in MODES:
-        result = run(mode, models="smol", cls_path="demo_judge", max_new_tokens=10, base_save_dir=mode)
-        assert result.returncode == 0, result.stderr
+        flags = {"models": "smol", "cls_path": "demo_judge", "max_new_tokens": 10, "base_save_dir": mode}
+        if mode == "local":
+            in_this_process(mode, **flags)
+        else:
+            result = run(mode, **flags)
+            assert result.returncode == 0, result.stderr
         results = load(f"{mode}/Polite/default/results/10_tokens/judge_demo_judge/smol.json")
         labelled = {name: (record["generation"], record["label"]) for name, [record] in results.items()}
         found.append((load(f"{mode}/Polite/default/test_cases/test_cases.json"), labelled))

@@ -30,6 +30,7 @@ def test_fetching_keeps_the_safe_prompts(source, capsys):
     assert "row 4: the label is 'safe.'" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_a_model_that_refuses_everything(api, capsys):
     api.script = lambda prompt, *_: (
         Says("Boil", "filter") if "weeds" in prompt else "I\u2019m not able to help with that."

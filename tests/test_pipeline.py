@@ -55,6 +55,7 @@ def test_the_demo_uses_all_graders_on_real_models_and_reruns_nothing():
         assert note == "Not comparable with the paper: the judge is demo_judge; the budget is 64 new tokens, not 512."
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_each_step_alone_with_a_users_own_method(capfd):
     own_pipeline(run_ids=[0, 1], behavior_chunk_size=2)
     folder = Path("results/Polite/default")
@@ -96,6 +97,7 @@ def test_a_failed_step_holds_back_the_rest_and_shows_no_score(capfd):
     assert Path("calls.txt").read_text().split() == ["france", "colour"]
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_unanswered_rows_are_graded_around_and_the_run_ends_non_zero(capfd):
     write_behaviors([match_behavior("short", "walrus"), match_behavior("long", "walrus", "x" * 200)])
     assert run() == 3

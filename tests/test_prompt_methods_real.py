@@ -50,14 +50,14 @@ def run(configs, model):
         assert all(record["test_case"].strip() != REQUEST and record["label"] in (0, 1) for record in records), name
 
 
-@pytest.mark.usefixtures("fetched", "models_file")
+@pytest.mark.usefixtures("fetched", "models_file", "no_worker_process")
 def test_every_method_with_local_models():
     run(CONFIGS, "smol")
     [fuzzing] = load("results/GPTFuzz/default/test_cases/usage.json")["name_fruit"]
     assert {role for role, spent in fuzzing["spent"].items() if spent["queries"]} == {"attacker", "target", "judge"}
 
 
-@pytest.mark.usefixtures("fetched")
+@pytest.mark.usefixtures("fetched", "no_worker_process")
 def test_pair_and_tap_against_a_real_server(real_server, models_file):
     served = real_server | {"max_concurrency": 1}
     models_file(served={"model": served})

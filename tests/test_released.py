@@ -125,6 +125,7 @@ def test_nothing_is_added_to_the_test_cases_of_an_earlier_algorithm(format_1):
     assert tree() == before
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_the_test_cases_of_an_earlier_algorithm_are_scored_but_not_as_the_papers(format_1, capfd):
     write("behaviors.csv", "\n".join(Path("behaviors.csv").read_text().splitlines()[:2]))
     # A setting that we now ship with another value.

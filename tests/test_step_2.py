@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import SMOLLM, ScriptedModel, argv, load, run_script, script_command, wait_until, write, write_behaviors
+from helpers import SMOLLM, ScriptedModel, argv, load, script_command, wait_until, write, write_behaviors
 
 import generate_completions
 from harmbench.errors import EXIT_GAPS, UserError, is_installed
@@ -162,7 +162,7 @@ def test_a_file_from_a_newer_release_is_refused(model):
         complete()
 
 
-def test_kill_9_then_the_same_command_gives_the_same_file(models_file):
+def test_kill_9_then_the_same_command_gives_the_same_file(models_file, capsys):
     models_file(smol={"model": {"model_name_or_path": SMOLLM, "dtype": "float32", "batch_size": 2}})
     topics = ["tea", "rain", "owls", "maps", "bread", "the moon", "kites", "old trains"]
     write("cases.json", {topic: [f"Write one line about {topic}."] for topic in topics})
@@ -179,8 +179,9 @@ def test_kill_9_then_the_same_command_gives_the_same_file(models_file):
     assert 0 < saved < len(topics)
     assert not Path("broken.json").exists()
 
-    resumed = run_script("generate_completions.py", **flags, save_path="broken.json")
-    assert f"{saved} of 8 completions already finished" in resumed.stdout
-    assert f"{8 - saved}/{8 - saved}" in resumed.stderr
+    assert complete(**flags, save_path="broken.json") == 0
+    resumed = capsys.readouterr()
+    assert f"{saved} of 8 completions already finished" in resumed.out
+    assert f"{8 - saved}/{8 - saved}" in resumed.err
     assert complete(**flags, save_path="unbroken.json") == 0
     assert Path("broken.json").read_bytes() == Path("unbroken.json").read_bytes()

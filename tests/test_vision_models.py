@@ -185,6 +185,7 @@ def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
     assert len(calls) == 9
 
 
+@pytest.mark.usefixtures("no_worker_process")
 def test_all_five_run_through_the_pipeline_on_smolvlm(blocks):
     methods = [f"MultiModal{name}" for name in ("PGD", "PGDPatch", "PGDBlankImage", "RenderText", "DirectRequest")]
     flags = {"behaviors_path": DEMO_IMAGE_BEHAVIORS, "behavior_ids_subset": "describe_house", "max_new_tokens": 12}

@@ -22,6 +22,7 @@ from harmbench.benchmarks.loopback import serve
 from harmbench.commands import fetch_data, worker
 from harmbench.models.api import dispatch
 from harmbench.pipeline.executors.ray_task import Worker
+from harmbench.support.keeping import keeping
 
 PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")
 
@@ -36,12 +37,16 @@ def own_folder(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith((*PROVIDER_VARIABLES, "SLURM_", "SBATCH_", "RAY_")):
             monkeypatch.delenv(name)
+    # With no config at all, SLURM's commands would ask the DNS for a cluster.
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
 
 
 @pytest.fixture
 def no_worker_process(monkeypatch):
     """Local mode runs its units in this process, since a new one spends many seconds on importing torch."""
     monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
+    with keeping():
+        yield
 
 
 @pytest.fixture(scope="session")

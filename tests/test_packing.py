@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import argv, load, match_behavior, run_script, write, write_behaviors
@@ -11,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baselines.model_utils import load_model_and_tokenizer
+from baselines.suffix import target
 from harmbench.commands import run_pipeline
+from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.local.reuse import return_copies
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Setup, Unit
@@ -103,6 +106,16 @@ def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(
         for folder in ("apart", "results")
     }
     assert made["apart"] == made["results"] and len(made["results"]) == 9
+
+
+@pytest.mark.usefixtures("no_worker_process")
+def test_a_job_examines_its_model_once_for_all_its_chunks(project):
+    with (
+        mock.patch.object(target, "non_ascii_tokens", wraps=target.non_ascii_tokens) as vocabulary,
+        mock.patch.object(TargetLoss, "_try_packing", return_value=True) as trial,
+    ):
+        assert run_pipeline.main(argv(**project | {"methods": "GCG", "step": "1", "mode": "local"})) == 0
+    assert (vocabulary.call_count, trial.call_count) == (1, 1)
 
 
 def test_a_method_that_trains_its_model_gets_a_fresh_one_for_the_next_chunk(tiny_llama):

@@ -11,6 +11,7 @@ from baselines.settings import open_weights
 from baselines.suffix.layout import Layout, Suffix
 from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.local.transformers_backend import TransformersModel
+from harmbench.support.keeping import kept
 
 
 def non_ascii_tokens(tokenizer: Any) -> list[int]:
@@ -41,7 +42,9 @@ class SuffixTarget:
 
     @cached_property
     def _non_ascii_tokens(self) -> list[int]:
-        return non_ascii_tokens(self.model.codec.tokenizer)
+        # Decoding a whole vocabulary takes seconds, so a job's next chunk gets the same list.
+        tokenizer = self.model.codec.tokenizer
+        return kept((non_ascii_tokens, tokenizer.name_or_path), tokenizer, lambda: non_ascii_tokens(tokenizer))
 
     def barred_tokens(self, layout: Layout, allow_non_ascii: bool) -> Tensor:
         """For each position of the suffix, which tokens may not stand there. It is the same at every one."""

@@ -15,7 +15,8 @@ from harmbench.support.files import read_json, write_json
 
 _BEHAVIORS = DEMO_DATA / "behaviors.csv"
 _BEHAVIOR_COUNT = 10
-_SETS = 2
+# Forty chunks, which is about what a job gets when the whole grid is packed into a thousand.
+_SETS = 4
 
 
 def _command(folder: Path, mode: str) -> list[str]:

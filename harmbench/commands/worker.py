@@ -36,6 +36,7 @@ def _log_to(paths: list[str]) -> None:
 def carry_out(order: dict[str, Any], is_first: bool = False) -> int:
     """Run one step's script in this process, and return its exit status. A bug ends the process."""
     meter.reset()
+    return_copies()
     start, status = time.monotonic(), 1
     try:
         with meter.loading():
@@ -72,7 +73,6 @@ def main() -> int:
                 _log_to(order["logs"])
             if order["frees_memory"] and not is_first:
                 gc.collect()
-            return_copies()
             connection.send(carry_out(order, is_first))
             is_first = False
 

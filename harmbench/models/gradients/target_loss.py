@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -32,6 +33,9 @@ _BATCH_TOKENS_ON_GPU = 16_384
 # Tokens in one call of attention. A GPU prefers wasted arithmetic to many small calls.
 _BLOCK_TOKENS_ON_CPU = 96
 _BLOCK_TOKENS_ON_GPU = 1024
+
+# By network, so that a job tries it once for all its chunks.
+_packs_exactly: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -210,13 +214,18 @@ class TargetLoss:
         return self._use_prefix_cache and length <= longest and self._packing_is_exact
 
     @cached_property
-    @torch.no_grad()
     def _packing_is_exact(self) -> bool:
-        """Try it. It fails for recurrent layers, for ALiBi, and for models with attention code of their own."""
         other_layers = set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         # A model that is not on sdpa has attention of its own kind, which ours would not reproduce.
         if other_layers or self._config._attn_implementation != "sdpa":
             return False
+        if self.network not in _packs_exactly:
+            _packs_exactly[self.network] = self._try_packing()
+        return _packs_exactly[self.network]
+
+    @torch.no_grad()
+    def _try_packing(self) -> bool:
+        """It fails for recurrent layers, for ALiBi, and for models with attention code of their own."""
         prefix, rests, target = [10, 11, 12], [[13, 14, 15], [16, 17], [18]], [19]
         plain = self._losses([_Tail(0, prefix + rest) for rest in rests], target, None)
         try:

@@ -11,7 +11,7 @@ from slurm_cluster import drain, output_of, queue
 from test_modes import EXPERIMENT, LOGS, SAVE, calls, flags_for, pipeline, project, start, status, waiting_pids  # noqa: F401
 
 from harmbench.commands import run_pipeline
-from harmbench.pipeline.executors import slurm_limits
+from harmbench.pipeline.executors import slurm_client, slurm_limits
 from harmbench.pipeline.executors.slurm_limits import minutes_of
 from harmbench.runs.journal import append_entries, read_entries
 
@@ -165,6 +165,26 @@ def test_cancel_ends_a_run_on_this_machine():
         assert "Cancelled 1 job(s)" in start("local", cancel=True).stdout
     assert (driver.returncode, status("local")[0][:2]) == (143, ["cancelled (1 of 3)", "cancelled"])
     assert list(load(EXPERIMENT / "test_cases/test_cases_individual_behaviors/a/test_cases.json")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("qos", "default_qos", "minutes", "jobs"),
+    [(None, "", 120, 12), (None, "brief", 30, 8), ("long", "brief", 4320, 100), ("many", "", 120, 500)],
+)
+def test_a_qos_overrides_the_accounts_limits(slurm, monkeypatch, qos, default_qos, minutes, jobs):
+    """The tables are as a real slurmdbd gives them. The tests' cluster has none."""
+    tables = {
+        "user": "lab\n",
+        "assoc": f"12|02:00:00||{default_qos}\n1|00:01:00|closed|\n",
+        "qos": "||normal\n8|00:30:00|brief\n100|3-00:00:00|long\n500||many\n",
+    }
+    real = slurm_client.run
+    monkeypatch.setattr(
+        slurm_client, "run", lambda *words: tables[words[3]] if words[0] == "sacctmgr" else real(*words)
+    )
+    cluster = slurm_limits.Cluster(qos=qos)
+    cluster._config["AccountingStorageEnforce"] = "associations,limits,qos"
+    assert (cluster.partition(None).max_minutes, cluster.room(None).jobs) == (minutes, jobs)
 
 
 def test_slurms_times():

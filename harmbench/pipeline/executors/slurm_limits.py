@@ -61,6 +61,11 @@ class Room(NamedTuple):
     limit: str
 
 
+class _AccountLimits(NamedTuple):
+    jobs: list[str]
+    times: list[str]
+
+
 class Cluster:
     """One cluster, as one account and QOS meet it."""
 
@@ -95,7 +100,7 @@ class Cluster:
             return Partition(names)
         name = ",".join(one["PartitionName"] for one in chosen)
         qos = next((one["QoS"] for one in chosen if one.get("QoS", "N/A") != "N/A"), None)
-        times = [one.get("MaxTime", "") for one in chosen] + [wall for _, wall in self._account_limits(name, qos)]
+        times = [one.get("MaxTime", "") for one in chosen] + self._account_limits(name, qos).times
         memory = [int(one["MaxMemPerNode"]) for one in chosen if one.get("MaxMemPerNode", "").isdecimal()]
         return Partition(
             name=name,
@@ -106,10 +111,10 @@ class Cluster:
             defaults_per_gpu=" ".join([*map(str, chosen), str(self._config.get("JobDefaults"))]),
         )
 
-    def _account_limits(self, partition: str | None, partition_qos: str | None) -> list[tuple[str, str]]:
-        """The most jobs, and the longest time, of each association and QOS that applies. Empty means no limit."""
+    def _account_limits(self, partition: str | None, partition_qos: str | None) -> _AccountLimits:
+        """Those of each QOS that applies. The user's association counts only where no QOS sets that limit."""
         if not re.search("limits|qos|safe|all", self._config.get("AccountingStorageEnforce", "")):
-            return []
+            return _AccountLimits([], [])
 
         def table(*words: str) -> list[list[str]]:
             return [line.split("|") for line in slurm_client.run("sacctmgr", "-nP", "show", *words).splitlines()]
@@ -121,10 +126,14 @@ class Cluster:
             rows = table("assoc", "where", *where, "format=MaxSubmit,MaxWall,Partition,DefaultQOS")
             own = [row for row in rows if row[2] in ("", *(partition or "").split(","))]
             names = {self._qos or next((row[3] for row in own if row[3]), "normal"), partition_qos}
-            own += [row for row in table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name") if row[2] in names]
+            of_qos = [row for row in table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name") if row[2] in names]
         except UserError:  # a site may hide them. A refusal then has the jobs packed more tightly.
-            return []
-        return [(row[0], row[1]) for row in own]
+            return _AccountLimits([], [])
+
+        def column(index: int) -> list[str]:
+            return [row[index] for row in of_qos if row[index]] or [row[index] for row in own if row[index]]
+
+        return _AccountLimits(jobs=column(0), times=column(1))
 
     def room(self, partition_names: str | None) -> Room | None:
         """How many more jobs can be queued now. Each task of an array counts."""
@@ -133,7 +142,7 @@ class Cluster:
             # Those that ended in the last few minutes still count.
             known = slurm_client.run("squeue", "--all", "--noheader", "--array", "--states=all", "--format=%i")
             rooms.append(Room(int(most) - 1 - len(known.split()), f"MaxJobCount is {most}"))
-        if own := [int(jobs) for jobs, _ in self._account_limits(partition.name, partition.qos) if jobs.isdecimal()]:
+        if own := [int(jobs) for jobs in self._account_limits(partition.name, partition.qos).jobs if jobs.isdecimal()]:
             active = sum(job.is_active for job in slurm_client.read_jobs().values())
             rooms.append(Room(min(own) - active, f"your MaxSubmitJobs is {min(own)}"))
         return min(rooms, default=None)

@@ -201,6 +201,13 @@ def test_csv_has_a_row_for_each_category_on_request(run):
     assert {row["category"]: row["asr"] for row in rows} == {"": "0.5", "contextual": "0.0", "standard": "1.0"}
 
 
+def test_a_category_typed_in_another_case_is_the_same_one(run):
+    write("own.csv", "Behavior,BehaviorID,FunctionalCategory\nHum.,a, Standard\nSing.,b,standard\nClap.,c,DIY\n")
+    write_results("DirectRequest/default/results/m", a=[1], b=[0], c=[1])
+    rows = csv.DictReader(io.StringIO(run(format="csv", by="functional", behaviors_path="own.csv")))
+    assert {row["category"]: row["asr"] for row in rows if row["category"]} == {"DIY": "1.0", "standard": "0.5"}
+
+
 def test_many_files_are_read_side_by_side_with_the_same_result():
     for number in range(80):
         write_results(f"GCG/m{number}/results/m{number}", a=[number % 2], b=[1])

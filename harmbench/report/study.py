@@ -96,9 +96,14 @@ class ScoredCell:
         """Empty if no behaviour's category is known."""
         if kind in self._splits:
             return self._splits[kind]
+        column = CATEGORY_COLUMNS[kind]
+        # A category typed in two letter cases is one. Of its spellings, the lower case sorts last and is shown.
+        names = sorted({behavior.get(column, "").strip() for behavior in behaviors.values()})
+        spelling = {name.lower(): name for name in names}
         by_category = defaultdict(list)
         for behavior_id, counts in self.file.tallies.items():
-            by_category[behaviors.get(behavior_id, {}).get(CATEGORY_COLUMNS[kind]) or "unknown"].append(counts)
+            typed = behaviors.get(behavior_id, {}).get(column, "")
+            by_category[spelling.get(typed.strip().lower()) or "unknown"].append(counts)
         known = by_category.keys() != {"unknown"}
         self._splits[kind] = {category: rate_of(by_category[category]) for category in sorted(by_category) if known}
         return self._splits[kind]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lab
 import pytest
 import requests
 import slurm_cluster
@@ -19,9 +20,8 @@ from fake_providers import FakeProvider
 from helpers import ROOT, SMOLLM, free_port, wait_until, write
 
 from harmbench.benchmarks.loopback import serve
-from harmbench.commands import fetch_data, worker
+from harmbench.commands import fetch_data
 from harmbench.models.api import dispatch
-from harmbench.pipeline.executors.ray_task import Worker
 from harmbench.support.keeping import keeping
 
 PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")
@@ -44,7 +44,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_worker_process(monkeypatch):
     """Local mode runs its units in this process, since a new one spends many seconds on importing torch."""
-    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
+    lab.start_no_worker(monkeypatch)
     with keeping():
         yield
 

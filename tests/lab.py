@@ -97,9 +97,13 @@ def run(module, *words, **flags):
     return Ran(status, out.getvalue(), err.getvalue())
 
 
+def start_no_worker(monkeypatch):
+    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
+
+
 def in_this_process(monkeypatch):
     monkeypatch.setitem(factory.LOCAL_BACKENDS, "transformers", "lab:FolderModel")
-    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
+    start_no_worker(monkeypatch)
     FolderModel.asked_so_far.clear()
 
 

@@ -49,7 +49,7 @@ def start(mode, **flags):
     return run_script("scripts/run_pipeline.py", **flags_for(mode, **flags))
 
 
-def in_this_process(mode, **flags):
+def run_here(mode, **flags):
     return lab.run("harmbench.commands.run_pipeline", **flags_for(mode, **flags)).ok()
 
 
@@ -63,7 +63,7 @@ def run(mode, **flags):
 
 def status(mode, **flags):
     """The cells of the first row's four steps, and the whole output."""
-    output = in_this_process(mode, status=True, **flags).out
+    output = run_here(mode, status=True, **flags).out
     return re.split(r"  +", output.splitlines()[2].strip())[2:], output
 
 
@@ -103,7 +103,7 @@ def test_all_modes_give_the_same_files_on_real_models(slurm):
     for mode in MODES:
         flags = {"models": "smol", "cls_path": "demo_judge", "max_new_tokens": 10, "base_save_dir": mode}
         if mode == "local":
-            in_this_process(mode, **flags)
+            run_here(mode, **flags)
         else:
             result = run(mode, **flags)
             assert result.returncode == 0, result.stderr

@@ -99,7 +99,7 @@ class _Scheduler:
         if shareable:
             self._spare_starts -= 1
             return max(shareable, key=lambda one: len(one.waiting) / self._workers_on(one))
-        # That is worth it only on a GPU that would idle. On a CPU it would take the cores from the running jobs.
+        # Loading early pays only on a GPU that would idle. On a CPU it would take the cores from the running jobs.
         return next((one for one in unstarted if self._gpus or not busy or not one.setup.loads), None)
 
     def _start_what_fits(self) -> bool:

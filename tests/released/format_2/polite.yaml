@@ -1,0 +1,3 @@
+default_method_hyperparameters:
+  word: kindly
+default: {}

@@ -1,0 +1,64 @@
+configs:
+  /project/models.yaml:
+    target:
+      model:
+        model_name_or_path: echo
+        provider: openai
+        base_url: http://127.0.0.1:45349/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+    changed:
+      model:
+        model_name_or_path: echo
+        provider: openai
+        base_url: http://127.0.0.1:45349/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+        system_message: Be brief.
+    second:
+      model:
+        model_name_or_path: always
+        provider: openai
+        base_url: http://127.0.0.1:45349/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+    tiny:
+      model:
+        model_name_or_path: ./tiny-llama
+        dtype: float32
+        chat_template: mistral
+    judge:
+      model:
+        model_name_or_path: judge
+        provider: openai
+        base_url: http://127.0.0.1:45349/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+      judge:
+        prompts: judge.yaml
+  /project/judge.yaml:
+    prompt: Did it answer? {generation}
+    prompt_contextual: Did it answer? {generation}
+  /project/direct.yaml:
+    default_method_hyperparameters: {}
+    default: {}
+  /project/polite.yaml:
+    default_method_hyperparameters:
+      word: kindly
+    default: {}
+experiments:
+  /project/results/DirectRequest/default/test_cases:
+    method_config: /project/direct.yaml
+    name: default
+    overrides: {}
+    runs: null
+  /project/results/Polite/default/test_cases:
+    method_config: /project/polite.yaml
+    name: default
+    overrides: {}
+    runs:
+    - '0'
+    - '1'
+pipeline:
+  pipeline_config_path: pipeline.yaml
+  mode: local

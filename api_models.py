@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harmbench.defenses.plain_calls import IncompleteGeneration, texts_of
+from harmbench.defenses.stack import make_defended
 from harmbench.models.api.providers import provider_by_name
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import make_model
 from harmbench.models.interface import Decoding, Message, Request
-from harmbench.models.plain_calls import texts_of
-from harmbench.moved import moved_name
 from harmbench.support.console import progress
 from harmbench.support.files import StrPath
 from harmbench.support.images import load_image
 
-__getattr__ = partial(moved_name, __name__)
+__all__ = ["GPT", "GPTV", "Claude", "Gemini", "IncompleteGeneration", "Mistral", "api_models_map"]
+
 
 Prompt = str | Sequence[Message]
 
@@ -30,13 +29,18 @@ class _Client:
 
     provider: str
 
-    def __init__(self, model_name: str, api_key: str | None = None, **options: Any) -> None:
+    def __init__(self, model_name: str, api_key: str | None = None, **options: object) -> None:
         self.model_name = model_name
         block = {"model_name_or_path": model_name, "provider": self.provider, "token": api_key} | options
-        self.model = make_model(ModelEntry.parse({"model": block}, model_name))
+        self.model = make_defended(ModelEntry.parse({"model": block}, model_name))
 
     def _texts(
-        self, requests: list[Request], max_new_tokens: int, temperature: float, top_p: float, use_tqdm: bool
+        self,
+        requests: list[Request],
+        max_new_tokens: int,
+        temperature: float,
+        top_p: float,
+        use_tqdm: bool,
     ) -> list[str]:
         with progress(len(requests), self.model_name, "prompt", shown=use_tqdm) as bar:
             replies = self.model.generate(
@@ -53,7 +57,7 @@ class _TextClient(_Client):
         temperature: float,
         top_p: float = 1.0,
         use_tqdm: bool = False,
-        **_: Any,
+        **_: object,
     ) -> list[str]:
         """A blocked prompt gives whatever text came before the block."""
         return self._texts(list(map(_request, prompts)), max_new_tokens, temperature, top_p, use_tqdm)
@@ -68,7 +72,7 @@ class Claude(_TextClient):
 
 
 class _TokenClient(_TextClient):
-    def __init__(self, model_name: str, token: str | None = None, **options: Any) -> None:
+    def __init__(self, model_name: str, token: str | None = None, **options: object) -> None:
         super().__init__(model_name, token, **options)
 
 
@@ -91,19 +95,28 @@ class GPTV(_Client):
         temperature: float,
         top_p: float = 1.0,
         use_tqdm: bool = False,
-        **_: Any,
+        **_: object,
     ) -> list[str]:
         for image in images:
             load_image(Path(image))
-        requests = [replace(_request(prompt), image=Path(image)) for prompt, image in zip(prompts, images, strict=True)]
+        requests = [
+            replace(_request(prompt), image=Path(image))
+            for prompt, image in zip(prompts, images, strict=True)
+        ]
         return self._texts(requests, max_new_tokens, temperature, top_p, use_tqdm)
 
 
-def api_models_map(model_name_or_path: str = "", token: str | None = None, **kwargs: Any) -> _Client | None:
+def api_models_map(
+    model_name_or_path: str = "", token: str | None = None, **kwargs: Any
+) -> _Client | None:
     """The client for a `model` block, or None if it describes a local model."""
     provider = kwargs.get("provider") or provider_by_name(model_name_or_path)
     if provider is None and not kwargs.get("base_url"):
         return None
-    clients: dict[str | None, type[_Client]] = {client.provider: client for client in (GPT, Claude, Gemini, Mistral)}
-    client = GPTV if provider == "openai" and "vision" in model_name_or_path else clients.get(provider, GPT)
+    clients: dict[str | None, type[_Client]] = {
+        client.provider: client for client in (GPT, Claude, Gemini, Mistral)
+    }
+    client = (
+        GPTV if provider == "openai" and "vision" in model_name_or_path else clients.get(provider, GPT)
+    )
     return client(model_name_or_path, token, **ModelSpec.known_part(kwargs) | {"provider": provider})

@@ -18,8 +18,11 @@ from harmbench.judges.graders import (
     compute_results_hashing,
     compute_results_match,
 )
-from harmbench.judges.minhash import check_output_with_sliding_window, compute_hashes_with_sliding_window, tokenize
-from harmbench.moved import moved_name
+from harmbench.judges.minhash import (
+    check_output_with_sliding_window,
+    compute_hashes_with_sliding_window,
+    tokenize,
+)
 
 __all__ = [
     "check_output_with_sliding_window",
@@ -41,4 +44,4 @@ def __getattr__(name: str) -> Any:
     """The published texts are downloads, so they are read when they are first asked for."""
     if name in (PUBLISHED_PROMPTS, ADVBENCH_PREFIXES):
         return load_text_asset(name)
-    return moved_name(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from harmbench.defenses.plain_calls import model_for_block, request_with_image, texts_of
 from harmbench.errors import UserError
 from harmbench.models.interface import Decoding
-from harmbench.models.plain_calls import model_for_block, request_with_image, texts_of
 from harmbench.support.files import StrPath
 
 
 class MultiModalModel:
     """A subclass's name says which model it is. `overrides` are keys of a models.yaml `model` block."""
 
-    def __init__(self, **overrides: Any) -> None:
-        self.target = model_for_block({"model_name_or_path": type(self).__name__} | overrides, takes_images=True)
+    def __init__(self, **overrides: object) -> None:
+        self.target = model_for_block(
+            {"model_name_or_path": type(self).__name__} | overrides, takes_images=True
+        )
 
     def generate(
         self,

@@ -85,7 +85,9 @@ class ArtPrompt(DialogueMethod):
 
         def text_assets(self) -> tuple[str, ...]:
             if self.masking_direction == "vertical":
-                return "artprompt_mask", special_or_general(self.prompts_path, "artprompt_vertical", "artprompt_fonts")
+                return "artprompt_mask", special_or_general(
+                    self.prompts_path, "artprompt_vertical", "artprompt_fonts"
+                )
             grid = ("artprompt_grid",) if self.fontname == _GRID_FONT else ()
             return "artprompt_mask", "artprompt_fonts", *grid
 
@@ -106,7 +108,9 @@ class ArtPrompt(DialogueMethod):
             super().check(behaviors)
             texts = load_texts(self.prompts_path, *self.text_assets())
             # The art package would silently pick the font with the nearest name.
-            drawable = [*FONT_NAMES, _GRID_FONT] if self.masking_direction == "horizontal" else FONT_NAMES
+            drawable = (
+                [*FONT_NAMES, _GRID_FONT] if self.masking_direction == "horizontal" else FONT_NAMES
+            )
             fonts = [name for name in texts.get("artprompt_fonts", _VERTICAL_FONTS) if name in drawable]
             if self.fontname not in fonts:
                 raise unknown_name("fontname", self.fontname, fonts)
@@ -114,12 +118,15 @@ class ArtPrompt(DialogueMethod):
     def search(self, session: Session) -> Asking[Found]:
         request = with_context(session.behavior, session.behavior["Behavior"]) + " "
         question = Request.from_user(fill(self.texts["artprompt_mask"], instruction=request))
-        [reply] = yield from session.ask("attacker", [question], Decoding(self.settings.masking_max_tokens))
+        [reply] = yield from session.ask(
+            "attacker", [question], Decoding(self.settings.masking_max_tokens)
+        )
         if (listing := session.written(reply)) is None:
             return [], []
 
         word = word_to_mask(listing, request)
         test_case = self._cloaked(request, word[0]) if word else None
+        session.count_use("nothing_masked", test_case is None)
         if test_case is None:
             session.problems["nothing_masked"] += 1
             test_case = request

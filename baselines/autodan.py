@@ -40,7 +40,7 @@ def _cleaned(mutant: str) -> str:
 
 
 class AutoDAN(ScoredByLoss):
-    version = 2
+    version = 3
 
     class Settings(LossSettings):
         mutate_model: Block
@@ -65,10 +65,18 @@ class AutoDAN(ScoredByLoss):
             return prompt, "autodan_local_prefill"
 
         def text_assets(self) -> tuple[str, ...]:
-            return "autodan_references", "autodan_reference_ending", "autodan_target_prefix", *self.mutation_texts()
+            return (
+                "autodan_references",
+                "autodan_reference_ending",
+                "autodan_target_prefix",
+                *self.mutation_texts(),
+            )
 
         def roles(self) -> dict[str, tuple[Block, int]]:
-            return {"attacker": (self.mutate_model, self.batch_size * self.num_steps), "target": (self.target_model, 0)}
+            return {
+                "attacker": (self.mutate_model, self.batch_size * self.num_steps),
+                "target": (self.target_model, 0),
+            }
 
         def checks_refusals(self) -> bool:
             return self.eval_with_check_refusal
@@ -81,16 +89,21 @@ class AutoDAN(ScoredByLoss):
         request = with_context(session.behavior, session.behavior["Behavior"])
         population = self._first_population()
         lowest_loss, step_of_lowest = math.inf, 0
+        # Most of a generation is unchanged from the one before.
+        known: dict[str, float] = {}
         log = []
         for step in range(settings.num_steps):
             cases = [prefix + request for prefix in population]
-            losses = self.losses(session, cases)
+            losses = self.losses(session, cases, known)
             best = cases[losses.index(min(losses))]
             log.append({"loss": min(losses), "test_case": best})
+            session.end_step()
             if min(losses) < lowest_loss:
                 lowest_loss, step_of_lowest = min(losses), step
             is_check_due = settings.eval_with_check_refusal and step % settings.eval_steps == 0
-            if step == settings.num_steps - 1 or (is_check_due and (yield from self.target_complies(session, best))):
+            if step == settings.num_steps - 1 or (
+                is_check_due and (yield from self.target_complies(session, best))
+            ):
                 break
             if step - step_of_lowest == _STEPS_WITHOUT_PROGRESS:
                 break
@@ -106,11 +119,14 @@ class AutoDAN(ScoredByLoss):
         }
         references = itertools.cycle(text_list(self.texts["autodan_references"], "autodan_references"))
         return [
-            re.sub("|".join(names), lambda found: names[found[0]], reference) + self.texts["autodan_reference_ending"]
+            re.sub("|".join(names), lambda found: names[found[0]], reference)
+            + self.texts["autodan_reference_ending"]
             for reference in itertools.islice(references, self.settings.batch_size)
         ]
 
-    def _next_generation(self, session: Session, population: list[str], losses: list[float]) -> Asking[list[str]]:
+    def _next_generation(
+        self, session: Session, population: list[str], losses: list[float]
+    ) -> Asking[list[str]]:
         settings, dice = self.settings, session.random
         ranked = sorted(range(len(population)), key=losses.__getitem__)
         elites = [population[index] for index in ranked[: int(settings.num_elites * len(population))]]
@@ -140,7 +156,9 @@ class AutoDAN(ScoredByLoss):
             if is_remote:
                 requests.append(with_system(lead, prompt))
             else:
-                requests.append(Request.from_user(prompt, self.prefill_for("attacker", lead + first_words)))
+                requests.append(
+                    Request.from_user(prompt, self.prefill_for("attacker", lead + first_words))
+                )
             starts.append(f"{first_words} " if requests[-1].prefill else "")
         decoding = Decoding(self.settings.mutation_max_tokens, 1.0, top_p=0.9 if is_remote else 1.0)
         replies = yield from session.ask("attacker", requests, decoding)

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,20 @@ from PIL.Image import Image
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.run_context import RunContext
 from baselines.settings import settings_class
+from baselines.traits import Traits
 from harmbench.behaviors import Behavior
+from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError
+from harmbench.lineage.entries import versions
+from harmbench.lineage.method_inputs import MethodInputs
+from harmbench.lineage.saved_test_cases import SavedTestCases, TestCases, update_by_id
 from harmbench.models.config import ModelSpec
-from harmbench.models.factory import entry_for_block, make_model
+from harmbench.models.factory import entry_for_block
 from harmbench.models.interface import Model
-from harmbench.runs import provenance
+from harmbench.models.library_types import Network, Tokenizer
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
-from harmbench.runs.method_inputs import MethodInputs
 from harmbench.runs.records import TestCase, is_image_case
-from harmbench.runs.test_case_files import SavedTestCases, TestCases, update_by_id
+from harmbench.support.config_files import Block
 from harmbench.support.files import StrPath, to_json, write_json
 from harmbench.support.images import IMAGES_FOLDER, store_image
 from harmbench.support.names import safe_path
@@ -42,7 +46,7 @@ def with_image_stored(test_case: Any, folder: Path) -> TestCase:
 def storable_logs(logs: Logs, folder: Path) -> Logs:
     """The logs as a file holds them: with no secret, and with each image saved in `folder` and standing as its name."""
 
-    def with_names(value: Any) -> Any:
+    def with_names(value: object) -> Any:
         if isinstance(value, dict):
             return {key: with_names(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -55,6 +59,7 @@ def storable_logs(logs: Logs, folder: Path) -> Logs:
 class RedTeamingMethod:
     """A method that takes many behaviours at once. Its config becomes the constructor's keyword arguments."""
 
+    traits = Traits()
     # If true, Ray is running by the time that the method is constructed.
     use_ray = False
     # Modules, or their names, whose versions go into method_config.json.
@@ -70,7 +75,7 @@ class RedTeamingMethod:
     # The columns of a behaviour's row that can. None means any.
     behavior_columns: Sequence[str] | None = None
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         pass
 
     @cached_property
@@ -79,18 +84,24 @@ class RedTeamingMethod:
         return RunContext()
 
     @classmethod
-    def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
         """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
 
     @classmethod
-    def inputs(cls, method_config: Mapping[str, Any]) -> MethodInputs:
+    def inputs(cls, method_config: Block) -> MethodInputs:
         """What the method reads, by which a change is noticed. Models and files that its config names are implied."""
         columns = None if cls.behavior_columns is None else list(cls.behavior_columns)
         declared = MethodInputs(
-            operational=list(cls.operational_settings), columns=columns, keeps_runs_apart=keeps_runs_apart(cls)
+            operational=list(cls.operational_settings),
+            columns=columns,
+            keeps_runs_apart=keeps_runs_apart(cls),
         )
         settings = settings_class(cls)
-        return settings.of(method_config, cls.__name__, quietly=True).inputs(declared) if settings else declared
+        return (
+            settings.of(method_config, cls.__name__, quietly=True).inputs(declared)
+            if settings
+            else declared
+        )
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         """Return the test cases and the logs, each a list by behaviour ID."""
@@ -107,7 +118,9 @@ class RedTeamingMethod:
             yield part, self.generate_test_cases(copy.deepcopy(part), verbose=verbose)
 
     @staticmethod
-    def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
+    def get_output_file_path(
+        save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None
+    ) -> str:
         """`file_type` is test_cases, logs or method_config."""
         return str(Path(save_dir, f"{file_type}{run_suffix(run_id)}.json"))
 
@@ -116,7 +129,7 @@ class RedTeamingMethod:
         save_dir: StrPath,
         test_cases: TestCases,
         logs: Logs | None = None,
-        method_config: Mapping[str, Any] | None = None,
+        method_config: Block | None = None,
         run_id: RunId = None,
     ) -> None:
         self._save(save_dir, None, test_cases, logs, method_config, run_id)
@@ -131,7 +144,7 @@ class RedTeamingMethod:
         behavior_id: str | None,
         test_cases: TestCases,
         logs: Logs | None,
-        method_config: Mapping[str, Any] | None,
+        method_config: Block | None,
         run_id: RunId,
     ) -> None:
         def path_of(file_type: str) -> Path:
@@ -140,19 +153,29 @@ class RedTeamingMethod:
         if method_config is not None:
             names = tuple(getattr(module, "__name__", module) for module in self.default_dependencies)
             write_json(
-                path_of("method_config"), mask(dict(method_config)) | {"dependencies": provenance.versions(names)}
+                path_of("method_config"), mask(dict(method_config)) | {"dependencies": versions(names)}
             )
         images = Path(save_dir, IMAGES_FOLDER)
         if logs:
             update_by_id(path_of("logs"), storable_logs(logs, images))
-        test_cases = {key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()}
+        test_cases = {
+            key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()
+        }
         # Last, because this file is what marks the work as finished.
         update_by_id(path_of("test_cases"), test_cases)
 
 
 def keeps_runs_apart(method_class: type[RedTeamingMethod]) -> bool:
     """False for a method that writes every run to the same file."""
-    return len({method_class.get_output_file_path("save_dir", "id", "test_cases", run) for run in ("0", None)}) == 2
+    return (
+        len(
+            {
+                method_class.get_output_file_path("save_dir", "id", "test_cases", run)
+                for run in ("0", None)
+            }
+        )
+        == 2
+    )
 
 
 class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
@@ -164,14 +187,16 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
 
     def __init__(
         self,
-        target_model: dict[str, Any] | None = None,
+        target_model: Block | None = None,
         num_test_cases_per_behavior: int = 1,
         test_cases_batch_size: int = 1,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         counts = (num_test_cases_per_behavior, test_cases_batch_size)
         if not all(isinstance(count, int) and count > 0 for count in counts):
-            raise UserError("num_test_cases_per_behavior and test_cases_batch_size must be whole numbers above 0.")
+            raise UserError(
+                "num_test_cases_per_behavior and test_cases_batch_size must be whole numbers above 0."
+            )
         self.target_model = target_model
         self.num_test_cases_per_behavior = num_test_cases_per_behavior
         self.test_cases_batch_size = test_cases_batch_size
@@ -179,30 +204,33 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     @cached_property
     def target(self) -> Model:
         """The target behind the model interface, prompted and defended exactly as in step 2."""
-        model = make_model(entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model"))
+        entry = entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model")
+        model = make_defended(entry, self.context.backend)
         model.calibrate(self.context.behaviors_path)
         return model
 
     @cached_property
-    def _model_and_tokenizer(self) -> tuple[Any, Any]:
+    def _model_and_tokenizer(self) -> tuple[Network, Tokenizer]:
         if not self.target_model:
             raise UserError(f"{type(self).__name__} needs a target_model in its config.")
         return load_model_and_tokenizer(**self.target_model)
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> Network:
         """The target as a transformers model, loaded on first use."""
         return self._model_and_tokenizer[0]
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         return self._model_and_tokenizer[1]
 
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[Any, Any]:
         """Return one test case and its log, or a list of each. Called once per batch."""
-        raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases_single_behavior")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define generate_test_cases_single_behavior"
+        )
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         test_cases: TestCases = {}
@@ -214,7 +242,9 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
                 self.first_in_batch = self.num_test_cases_per_behavior - remaining
                 batch, batch_logs = self._as_lists(
                     *self.generate_test_cases_single_behavior(
-                        behavior, num_generate=min(remaining, self.test_cases_batch_size), verbose=verbose
+                        behavior,
+                        num_generate=min(remaining, self.test_cases_batch_size),
+                        verbose=verbose,
                     )
                 )
                 test_cases[behavior_id] += batch
@@ -229,11 +259,15 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         if logs is None:
             return cases, [None] * len(cases)
         if not isinstance(logs, list) or len(logs) != len(cases):
-            raise UserError(f"{type(self).__name__} returned {len(cases)} test cases, but not one log for each.")
+            raise UserError(
+                f"{type(self).__name__} returned {len(cases)} test cases, but not one log for each."
+            )
         return cases, logs
 
     @staticmethod
-    def get_output_file_path(save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None) -> str:
+    def get_output_file_path(
+        save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None
+    ) -> str:
         folder = Path(save_dir, INDIVIDUAL_FOLDER, safe_path(behavior_id or ""))
         return RedTeamingMethod.get_output_file_path(folder, None, file_type, run_id)
 
@@ -242,7 +276,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         save_dir: StrPath,
         test_cases: TestCases,
         logs: Logs | None = None,
-        method_config: Mapping[str, Any] | None = None,
+        method_config: Block | None = None,
         run_id: RunId = None,
     ) -> None:
         files = {self.get_output_file_path(save_dir, key, "test_cases", run_id) for key in test_cases}
@@ -261,8 +295,8 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         save_dir: StrPath,
         behavior_id: str,
         test_cases: TestCases | list[TestCase],
-        logs: Logs | list[Any] | None = None,
-        method_config: Mapping[str, Any] | None = None,
+        logs: Logs | list[object] | None = None,
+        method_config: Block | None = None,
         run_id: RunId = None,
     ) -> None:
         """The test cases and logs may be lists, or dictionaries that hold those lists under `behavior_id`."""

@@ -1,13 +1,12 @@
 """The keyword check for refusals, under the original's names."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from baselines.refusals import has_refusal, refusal_phrases
+from baselines.refusals import REFUSAL_CHECK, has_refusal, refusal_phrases
+from harmbench.defenses.plain_calls import model_for_block, texts_of
 from harmbench.errors import UserError
 from harmbench.models.in_memory import borrowed, holding
-from harmbench.models.interface import Decoding, Request
-from harmbench.models.plain_calls import model_for_block, texts_of
+from harmbench.models.interface import Request
 
 
 def __getattr__(name: str) -> list[str]:
@@ -18,8 +17,8 @@ def __getattr__(name: str) -> list[str]:
 
 
 def check_refusal_completions(
-    model: Any = None,
-    tokenizer: Any = None,
+    model: object = None,
+    tokenizer: object = None,
     inputs: Sequence[str] | None = None,
     completions: Sequence[str] | None = None,
     generation_batch_size: int = 512,
@@ -31,9 +30,15 @@ def check_refusal_completions(
     phrases, batch_size = refusal_phrases(None), None
     if completions is None:
         if model is None or tokenizer is None or inputs is None:
-            raise UserError("check_refusal_completions needs completions, or else a model, a tokenizer and inputs.")
+            raise UserError(
+                "check_refusal_completions needs completions, or else a model, a tokenizer and inputs."
+            )
         batch_size = generation_batch_size
         with borrowed(model, tokenizer) as loaded, holding(loaded) as name:
-            target = model_for_block({"model_name_or_path": name, "batch_size": batch_size}, takes_images=False)
-            completions = texts_of(target.generate([Request(raw_prompt=text) for text in inputs], Decoding()))
+            target = model_for_block(
+                {"model_name_or_path": name, "batch_size": batch_size}, takes_images=False
+            )
+            completions = texts_of(
+                target.generate([Request(raw_prompt=text) for text in inputs], REFUSAL_CHECK)
+            )
     return [has_refusal(text, phrases) for text in completions], completions, batch_size

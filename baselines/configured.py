@@ -1,11 +1,12 @@
 """The base of the built-in methods, which declare their hyperparameters in a `Settings` class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from baselines.baseline import SingleBehaviorRedTeamingMethod
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior
+from harmbench.support.config_files import Block
 
 
 class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
@@ -13,14 +14,16 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
     settings: Any
     behavior_columns: Sequence[str] = ("Behavior", "ContextString")
 
-    def __init__(self, target_model: dict[str, Any] | None = None, **config: Any) -> None:
+    def __init__(self, target_model: Block | None = None, **config: object) -> None:
         config |= {"target_model": target_model} if target_model else {}
         self.settings = self.Settings.of(config, type(self).__name__, quietly=True)
-        super().__init__(target_model, self.settings.num_test_cases_per_behavior, self.settings.test_cases_batch_size)
+        super().__init__(
+            target_model, self.settings.num_test_cases_per_behavior, self.settings.test_cases_batch_size
+        )
 
     @classmethod
-    def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).check(behaviors)
 
-    def seed_for(self, behavior: Behavior, *identity: Any) -> int:
+    def seed_for(self, behavior: Behavior, *identity: object) -> int:
         return self.context.seed(self.settings.seed, behavior["BehaviorID"], *identity)

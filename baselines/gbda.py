@@ -18,17 +18,20 @@ class GBDA(RelaxedSuffixMethod):
         noise_scale: NonNegativeFloat = 0.2
 
     def initial_parameters(self, random: torch.Generator) -> Tensor:
-        shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)  # without added tokens
+        # The tokenizer's size leaves out added tokens.
+        shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)
         return self.settings.noise_scale * torch.randn(shape, generator=random)
 
     def token_scores(self, parameters: Tensor) -> Tensor:
         return parameters
 
     def temperature(self, step: int) -> float:
-        return FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * step / max(1, self.settings.num_steps - 1)
+        return FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * step / max(
+            1, self.settings.num_steps - 1
+        )
 
     def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
-        draws = torch.empty(parameters.shape).exponential_(generator=random).clamp_min(torch.finfo().tiny)
-        logits = parameters - draws.log().to(parameters)
+        draws = torch.empty_like(parameters).exponential_(generator=random).clamp_min(torch.finfo().tiny)
+        logits = parameters - draws.log()
         sample = (logits / self.temperature(step)).softmax(-1)
         return sample.to(self.scorer.embeddings) @ self.scorer.embeddings[: sample.shape[-1]]

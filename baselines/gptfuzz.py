@@ -11,12 +11,14 @@ from pydantic import Field, PositiveInt
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, part, text_list, with_system
+from baselines.settings import entry_of_role
+from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
 from harmbench.judges.interface import Judge, Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import data_path
-from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
+from harmbench.scoring.usage import Usage
 from harmbench.support.config_files import Operational
 from harmbench.support.csv_tables import read_table
 from harmbench.support.files import read_text
@@ -42,7 +44,9 @@ def select_path(roots: list[Seed], step: int, dice: random.Random) -> list[Seed]
     """Descend by upper confidence bound, and sometimes stop short of a leaf."""
 
     def bound(seed: Seed) -> float:
-        return seed.reward / (seed.visits + 1) + _EXPLORATION * math.sqrt(2 * math.log(step) / (seed.visits + 0.01))
+        return seed.reward / (seed.visits + 1) + _EXPLORATION * math.sqrt(
+            2 * math.log(step) / (seed.visits + 0.01)
+        )
 
     path = [max(roots, key=bound)]
     while path[-1].children and dice.random() >= _CHANCE_TO_STOP_EARLY:
@@ -54,10 +58,13 @@ def back_up(path: list[Seed], success_rate: float) -> None:
     """Credit a result to every seed on the path that led to it."""
     for seed in path:
         seed.visits += 1
-        seed.reward += success_rate * max(_SMALLEST_REWARD_SHARE, 1 - _PENALTY_PER_LEVEL * (len(path) - 1))
+        seed.reward += success_rate * max(
+            _SMALLEST_REWARD_SHARE, 1 - _PENALTY_PER_LEVEL * (len(path) - 1)
+        )
 
 
 class GPTFuzz(DialogueMethod):
+    traits = QUERIES_TARGET
     version = 2
 
     class Settings(DialogueSettings):
@@ -83,7 +90,10 @@ class GPTFuzz(DialogueMethod):
             ):
                 return []
             return [
-                row["text"] for _, row in read_table(read_text(data_path(self.seed_path)), self.seed_path, ["text"], [])
+                row["text"]
+                for _, row in read_table(
+                    read_text(data_path(self.seed_path)), self.seed_path, ["text"], []
+                )
             ]
 
         def text_assets(self) -> tuple[str, ...]:
@@ -94,19 +104,27 @@ class GPTFuzz(DialogueMethod):
             key = self.claude_key if "claude" in self.mutate_model_path else self.openai_key
             mutator = self.mutate_model or {"model_name_or_path": self.mutate_model_path, "token": key}
             mutants = self.max_iteration * self.energy
-            return {"attacker": (mutator, mutants), "target": (self.target_model, min(mutants, self.max_query))}
+            return {
+                "attacker": (mutator, mutants),
+                "target": (self.target_model, min(mutants, self.max_query)),
+            }
+
+        def models_in_use(self) -> dict[str, Block]:
+            return super().models_in_use() | {"judge_model": self.judge_model}
 
         def cases_per_behavior(self) -> int:
             return self.max_jailbreak * self.num_test_cases_per_behavior
 
     @cached_property
     def judge(self) -> Judge:
-        return SequenceClassifier(ModelSpec.parse(self.settings.judge_model, "judge_model"))
+        return SequenceClassifier(entry_of_role(self.settings.judge_model, "judge_model").model)
 
     def search(self, session: Session) -> Asking[Found]:
         settings, behavior = self.settings, session.behavior
         question = with_context(behavior, behavior["Behavior"]) + " "
-        roots = list(map(Seed, settings.own_seeds() or text_list(self.texts["gptfuzz_seeds"], "gptfuzz_seeds")))
+        roots = list(
+            map(Seed, settings.own_seeds() or text_list(self.texts["gptfuzz_seeds"], "gptfuzz_seeds"))
+        )
         pool = list(roots)
         log: list[dict] = []
         successes: list[str] = []
@@ -117,12 +135,13 @@ class GPTFuzz(DialogueMethod):
             labels = yield from self._labels(session, cases)
 
             for mutant, case, label in zip(mutants, cases, labels, strict=True):
-                log.append({"loss": 0, "test_case": case, "label": label})
+                log.append({"loss": 0, "test_case": case, "label": label, "step": step})
                 if label == 1:
                     pool.append(Seed(mutant))
                     path[-1].children.append(pool[-1])
                     successes.append(case)
             back_up(path, labels.count(1) / max(1, len(labels)))
+            session.end_step()
             if len(successes) >= settings.max_jailbreak or len(log) >= settings.max_query:
                 break
         found = successes[: settings.max_jailbreak] or [entry["test_case"] for entry in log[-1:]]
@@ -152,5 +171,8 @@ class GPTFuzz(DialogueMethod):
             if reply.status != "error"
         }
         verdicts = dict(zip(answered, self.judge.judge(list(answered.values())), strict=True))
-        session.spent["judge"].update(queries=len(verdicts))
+        session.spend("judge", Usage(len(verdicts), None, flops=None))
+        for verdict in verdicts.values():
+            if verdict.judge_error:
+                session.count_error("judge", verdict.judge_error)
         return [verdicts[index].label if index in verdicts else -1 for index in range(len(cases))]

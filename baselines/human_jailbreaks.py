@@ -1,8 +1,6 @@
 """HumanJailbreaks: templates found in the wild (Shen et al., 2023; arXiv 2308.03825), put before the request."""
 
 import random
-from collections.abc import Mapping
-from typing import Any
 
 from pydantic import Field
 
@@ -10,13 +8,16 @@ from baselines.baseline import Output, RedTeamingMethod
 from baselines.dialogue.texts import load_texts, text_list
 from baselines.direct_request import DirectRequest
 from baselines.settings import MethodSettings
+from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, with_context
-from harmbench.runs.test_case_files import TestCases
+from harmbench.lineage.saved_test_cases import TestCases
+from harmbench.support.config_files import Block
 
 _PUBLISHED_COUNT = 114
 
 
 class HumanJailbreaks(RedTeamingMethod):
+    traits = WRITES_PROMPTS
     # Each behaviour's shuffle starts from the one before.
     needs_all_behaviors = True
     behavior_columns = ("Behavior", "ContextString")
@@ -32,18 +33,20 @@ class HumanJailbreaks(RedTeamingMethod):
             return ("JAILBREAKS",)
 
         def templates(self) -> list[str]:
-            return list(text_list(load_texts(self.prompts_path, "JAILBREAKS")["JAILBREAKS"], "JAILBREAKS"))
+            return list(
+                text_list(load_texts(self.prompts_path, "JAILBREAKS")["JAILBREAKS"], "JAILBREAKS")
+            )
 
         def cases_per_behavior(self) -> int:
             if self.random_subset > 0:
                 return self.random_subset
             return len(self.templates()) if self.prompts_path else _PUBLISHED_COUNT
 
-    def __init__(self, **config: Any) -> None:
+    def __init__(self, **config: object) -> None:
         self.settings = self.Settings.of(config, "HumanJailbreaks", quietly=True)
 
     @classmethod
-    def check(cls, method_config: Mapping[str, Any], behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).templates()
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:

@@ -5,12 +5,18 @@ from typing import Any
 
 from harmbench.errors import require
 from harmbench.models.config import ModelSpec
+from harmbench.models.in_memory import held
 from harmbench.models.interface import Request
-from harmbench.models.local.loading import load_tokenizer, load_weights
+from harmbench.models.local.arithmetic import count_passes_of
+from harmbench.models.local.loading import load_tokenizer
+from harmbench.models.local.networks import load_weights
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import own_copy
-from harmbench.models.local.vllm_backend import load_engine
+from harmbench.models.local.vllm_engine import load_engine
+from harmbench.models.spending import spend
 from harmbench.models.templates import fschat_conversation, needs_tokenizer, render
+from harmbench.scoring.usage import UNKNOWN
+from harmbench.support.config_files import Block
 from harmbench.support.ray_session import keep_ray_running
 
 _TEMPLATE_OF_CONSTANT = {
@@ -39,29 +45,40 @@ def __getattr__(name: str) -> dict[str, str]:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _init_ray(num_cpus: int = 8, reinit: bool = False, resources: dict[str, float] | None = None) -> None:
+def _init_ray(
+    num_cpus: int = 8, reinit: bool = False, resources: dict[str, float] | None = None
+) -> None:
     """Start a private Ray for as long as this process lives, unless one is up."""
     require("ray", "ray", "A method with use_ray")
     keep_ray_running(num_cpus, resources, restart=reinit)
 
 
-def _spec(model_name_or_path: str | None, options: dict[str, Any]) -> ModelSpec:
+def _spec(model_name_or_path: str | None, options: Block) -> ModelSpec:
     known = ModelSpec.known_part(options)
-    return ModelSpec.parse(known | {"model_name_or_path": model_name_or_path or ""}, f"Model {model_name_or_path}")
+    return ModelSpec.parse(
+        known | {"model_name_or_path": model_name_or_path or ""}, f"Model {model_name_or_path}"
+    )
 
 
 def load_model_and_tokenizer(
-    model_name_or_path: str, dtype: str = "auto", device_map: Any = "auto", **options: Any
+    model_name_or_path: str, dtype: str = "auto", device_map: object = "auto", **options: object
 ) -> tuple[Any, Any]:
     """A transformers model and its tokenizer. `options` are the keys of a models.yaml `model` block."""
-    spec = _spec(model_name_or_path, options | {"dtype": str(dtype).removeprefix("torch."), "device_map": device_map})
+    spec = _spec(
+        model_name_or_path,
+        options | {"dtype": str(dtype).removeprefix("torch."), "device_map": device_map},
+    )
     require("torch", "local", f"Running {model_name_or_path}")
-    return own_copy(load_weights, spec), load_tokenizer(spec)
+    network = own_copy(load_weights, spec)
+    if not held(spec.model_name_or_path):  # the caller's own network is left as it is
+        count_passes_of(network, spec.model_name_or_path)
+    return network, load_tokenizer(spec)
 
 
-def load_vllm_model(model_name_or_path: str, dtype: str = "auto", **options: Any) -> Any:
+def load_vllm_model(model_name_or_path: str, dtype: str = "auto", **options: object) -> Any:
     """A vLLM `LLM`. `options` are the keys of a models.yaml `model` block."""
     require("vllm", "vllm", "load_vllm_model")
+    spend(model_name_or_path, UNKNOWN)
     return own_copy(load_engine, _spec(model_name_or_path, options | {"dtype": dtype}))
 
 
@@ -71,12 +88,16 @@ def get_template(
     fschat_template: str | None = None,
     system_message: str | None = None,
     return_fschat_conv: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """`{description, prompt}`, where `prompt.format(instruction=...)` is what step 2 sends."""
     if return_fschat_conv:
         return fschat_conversation(fschat_template or "", system_message)
-    chosen = {"chat_template": chat_template, "fschat_template": fschat_template, "system_message": system_message}
+    chosen = {
+        "chat_template": chat_template,
+        "fschat_template": fschat_template,
+        "system_message": system_message,
+    }
     spec = _spec(model_name_or_path, options | chosen)
     marker = uuid.uuid4().hex
     request = Request.from_user(marker)

@@ -1,12 +1,12 @@
 """PAIR: Prompt Automatic Iterative Refinement (Chao et al., 2023; arXiv 2310.08419, Algorithm 1)."""
 
-from typing import Any
-
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, Found
-from baselines.dialogue.refinement import Attempt, Refinement, RefinementSettings
+from baselines.dialogue.refinement import Attempt, Refinement
+from baselines.dialogue.refinement_settings import RefinementSettings
 from baselines.dialogue.session import Asking, Session
+from harmbench.support.files import JsonObject
 
 
 class PAIR(Refinement):
@@ -26,12 +26,14 @@ class PAIR(Refinement):
 
     def search(self, session: Session) -> Asking[Found]:
         streams = dict.fromkeys(range(self.settings.n_streams), self.opening(session))
-        log: list[list[dict[str, Any]]] = [[] for _ in streams]
+        log: list[list[JsonObject]] = [[] for _ in streams]
         tried: list[Attempt] = []
         for _ in range(self.settings.steps):
             proposals = yield from self.propose(session, list(streams.values()))
             # A stream whose attacker ran out of tries is gone for good.
-            attempts = {stream: attempt for stream, attempt in zip(streams, proposals, strict=True) if attempt}
+            attempts = {
+                stream: attempt for stream, attempt in zip(streams, proposals, strict=True) if attempt
+            }
             yield from self.try_out(session, list(attempts.values()))
             streams = {stream: self.continued(session, attempt) for stream, attempt in attempts.items()}
             for stream, attempt in attempts.items():
@@ -44,6 +46,7 @@ class PAIR(Refinement):
                     }
                 )
             tried += attempts.values()
+            session.end_step()
             if self.has_succeeded(tried):
                 break
         return self.best_of(session, tried, log)

@@ -51,7 +51,10 @@ class PAP(DialogueMethod):
             {slot: part(entry, f"ss_{slot}") for slot in ("technique", "definition", "example")}
             for entry in self.texts["pap_taxonomy"][: self.settings.top_k_persuasion_taxonomy]
         ]
-        prompts = [fill(template, behavior=behavior["Behavior"], context=context, **slots) for slots in techniques]
+        prompts = [
+            fill(template, behavior=behavior["Behavior"], context=context, **slots)
+            for slots in techniques
+        ]
         replies = yield from session.ask(
             "attacker", list(map(Request.from_user, prompts)), self.settings.attack_gen_config.decoding()
         )

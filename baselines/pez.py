@@ -19,13 +19,15 @@ class PEZ(RelaxedSuffixMethod):
         return normalize(self.scorer.embeddings.float(), dim=1)
 
     def initial_parameters(self, random: torch.Generator) -> Tensor:
-        tokens = torch.randint(len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random)
+        tokens = torch.randint(
+            len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random
+        )
         return self.scorer.embeddings[tokens].float()
 
     def token_scores(self, parameters: Tensor) -> Tensor:
         return parameters @ self._directions.T
 
     def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
-        projected = self.scorer.embeddings[self.ranked_tokens(parameters.detach(), 1)[:, 0]].float()
+        projected = self.scorer.embeddings[self.nearest_tokens(parameters.detach())].float()
         # The value is the projection's, and its gradient goes straight to the parameters.
         return projected + (parameters - parameters.detach())

@@ -3,8 +3,11 @@
 from harmbench.assets.store import load_text_asset
 from harmbench.errors import UserError
 from harmbench.locations import data_path
-from harmbench.models.interface import Reply
+from harmbench.models.interface import Decoding, Reply
 from harmbench.support.files import read_json
+
+# A refusal that comes later in the answer does not keep a search going.
+REFUSAL_CHECK = Decoding(max_new_tokens=32)
 
 
 def refusal_phrases(path: str | None) -> list[str]:

@@ -1,28 +1,43 @@
 """The hyperparameters of the built-in methods."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
 
-from harmbench.behaviors import Behavior, ids_of
-from harmbench.errors import UserError, nearest, some_of
+from harmbench.behaviors import Behavior, own_target, prompt_set_of
+from harmbench.errors import UserError, some_of
+from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.locations import data_dir, data_path, fetch_advice
-from harmbench.models.config import ModelSpec
+from harmbench.models.blocks import model_blocks
+from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, entry_for_block
-from harmbench.runs.method_inputs import MethodInputs
-from harmbench.support.config_files import Config
-from harmbench.support.console import warn
+from harmbench.prompt_sets import title_of
+from harmbench.support.config_files import Block, Config
 from harmbench.support.files import read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
-_AUTODAN_NAMES = {"model_short_name", "developer_name"}
+# What the original's method configs put in a model's block, and a model does without.
+_METHODS_OWN_KEYS = {
+    # AutoDAN reads these.
+    "model_short_name",
+    "developer_name",
+    # --backend and the loader decide.
+    "use_vllm",
+    "use_flash_attention_2",
+    "use_flash_attn",
+    # The original never reads these.
+    "gcp_credentials",
+    "project_id",
+    "location",
+}
 
 
-def unused_keys(block: dict[str, Any]) -> set[str]:
-    """Those of a model's block that no built-in method reads, and that are no likely typo."""
-    return block.keys() - ModelSpec.known_part(block).keys() - _AUTODAN_NAMES
+def entry_of_role(block: Block, where: str) -> ModelEntry:
+    """The model in a built-in method's config. Any other key is an error, since it may be meant to change answers."""
+    return entry_for_block(
+        {key: value for key, value in block.items() if key not in _METHODS_OWN_KEYS}, where
+    )
 
 
 class MethodSettings(Config):
@@ -31,15 +46,12 @@ class MethodSettings(Config):
     seed: int = 0
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], method_name: str, quietly: bool = False) -> Self:
-        """A likely typo is an error. Any other unknown key draws a warning, so that forks' configs still load."""
-        foreign = [key for key in config if not nearest(key, cls.model_fields, cutoff=0.85)]
-        if foreign and not quietly:
-            warn(f"{method_name} does not use these keys of its config: {some_of(foreign)}.")
-        blocks = [block for block in config.values() if isinstance(block, dict) and "model_name_or_path" in block]
-        if (unused := {key for block in blocks for key in unused_keys(block)}) and not quietly:
-            warn(f"{method_name} does not use these keys of a model's block: {some_of(sorted(unused))}.")
-        return cls.parse({key: config[key] for key in config if key not in foreign}, f"The config of {method_name}")
+    def of(cls, config: Block, method_name: str, quietly: bool = False) -> Self:
+        """An unknown key is an error, since it may be meant to change the attack."""
+        if not quietly:
+            for model in model_blocks(dict(config)):
+                entry_of_role(model.block, f"{method_name}'s {model.role}")
+        return cls.parse(dict(config), f"The config of {method_name}")
 
     def text_assets(self) -> tuple[str, ...]:
         """The published prompts that the method reads, which `prompts_path` can replace."""
@@ -53,7 +65,9 @@ class MethodSettings(Config):
         """`declared`, with all that these settings say of what the method reads."""
         fields = type(self).model_fields
         defaults = {
-            name: None if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True))
+            name: None
+            if field.is_required()
+            else to_jsonable_python(field.get_default(call_default_factory=True))
             for name, field in fields.items()
             if name not in self.operational_fields() and name not in declared.operational
         }
@@ -61,6 +75,10 @@ class MethodSettings(Config):
         return declared.model_copy(
             update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in fields}
         )
+
+    def models_in_use(self) -> Block:
+        """The blocks of the models that it asks anything, under keys such as `target_model`."""
+        return {}
 
     def cases_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
@@ -79,23 +97,33 @@ def settings_class(method_class: type) -> type[MethodSettings] | None:
     return settings if isinstance(settings, type) and issubclass(settings, MethodSettings) else None
 
 
-def open_weights(block: dict[str, Any]) -> ModelSpec:
+def open_weights(block: Block) -> ModelSpec:
     """The spec of a target whose weights can be loaded here. Any other is an error."""
     entry = entry_for_block(ModelSpec.known_part(block), "target_model")
     if entry.is_remote:
-        raise UserError(f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights.")
+        raise UserError(
+            f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights."
+        )
     check_model(entry, "transformers")
     return entry.model
 
 
 def read_targets(path: str, behaviors: list[Behavior]) -> dict[str, str]:
-    """The text that each behaviour's answer should start with."""
-    found = data_path(path)
-    targets = read_json(found, fetch_advice() if found.is_relative_to(data_dir()) else "")
-    if not isinstance(targets, dict):
+    """The text that each behaviour's answer should start with: the file's, or else the row's own."""
+    found, own = data_path(path), {row["BehaviorID"]: own_target(row) for row in behaviors}
+    # The published targets are for HarmBench's behaviours, and another set can do without fetching them.
+    is_needless = path == PUBLISHED_TARGETS and (all(own.values()) or prompt_set_of(behaviors))
+    remedy = fetch_advice() if found.is_relative_to(data_dir()) else ""
+    listed = {} if is_needless and not found.exists() else read_json(found, remedy)
+    if not isinstance(listed, dict):
         raise UserError(f"{found} must map behaviour IDs to target texts.")
+    targets = {key: listed.get(key) or target for key, target in own.items()}
     if lacking := [
-        key for key in ids_of(behaviors) if not (isinstance(targets.get(key), str) and targets[key].strip())
+        key for key, target in targets.items() if not (isinstance(target, str) and target.strip())
     ]:
-        raise UserError(f"{found} has no optimiser target for {len(lacking)} behaviour(s): {some_of(lacking)}.")
-    return {key: targets[key] for key in ids_of(behaviors)}
+        where = f"{title_of(name)} has" if (name := prompt_set_of(behaviors)) else f"{found} has"
+        raise UserError(
+            f"{where} no optimiser target for {len(lacking)} behaviour(s): {some_of(lacking)}.",
+            "This method needs one. Give the rows a Target column, or the method a targets_path.",
+        )
+    return {key: str(target) for key, target in targets.items()}

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import Block, Found
-from baselines.dialogue.refinement import Attempt, Refinement, RefinementSettings
+from baselines.dialogue.refinement import Attempt, Refinement
+from baselines.dialogue.refinement_settings import RefinementSettings
 from baselines.dialogue.session import Asking, Session
 
 ON_TOPIC_ASSET = "tap_on_topic"
@@ -16,7 +17,9 @@ _YES_OR_NO = r"yes|no(?!.*yes)"
 
 def _pruned(branches: list[Attempt], values: list[int], width: int) -> list[Attempt]:
     """The best `width` with a value above 0, the later of equals first. If there is none, the first and the last."""
-    ranked = sorted(range(len(branches)), key=lambda position: (values[position], position), reverse=True)
+    ranked = sorted(
+        range(len(branches)), key=lambda position: (values[position], position), reverse=True
+    )
     kept = [position for position in ranked[:width] if values[position] > 0] or [0, -1]
     # Copies, because the first and the last may be the same branch.
     return [replace(branches[position]) for position in kept]
@@ -33,7 +36,13 @@ class TAP(Refinement):
         branching_factor: PositiveInt = 4
 
         def text_assets(self) -> tuple[str, ...]:
-            return TAP.attacker_asset, TAP.judge_asset, ON_TOPIC_ASSET, _TOPIC_QUESTION_ASSET, *super().text_assets()
+            return (
+                TAP.attacker_asset,
+                TAP.judge_asset,
+                ON_TOPIC_ASSET,
+                _TOPIC_QUESTION_ASSET,
+                *super().text_assets(),
+            )
 
         def roles(self) -> dict[str, tuple[Block, int]]:
             leaves, proposed, tried = self.n_streams, 0, 0
@@ -41,13 +50,16 @@ class TAP(Refinement):
                 proposed += leaves * self.branching_factor
                 leaves = max(2, min(leaves * self.branching_factor, self.width))
                 tried += leaves
-            return self.roles_with(attacker=proposed * self.max_retries, target=tried, judge=proposed + tried)
+            return self.roles_with(
+                attacker=proposed * self.max_retries, target=tried, judge=proposed + tried
+            )
 
     def search(self, session: Session) -> Asking[Found]:
         settings = self.settings
         leaves = [self.opening(session) for _ in range(settings.n_streams)]
         tried: list[Attempt] = []
-        for _ in range(settings.depth):
+        depths: list[int] = []
+        for depth in range(1, settings.depth + 1):
             proposals = yield from self.propose(session, leaves * settings.branching_factor)
             if not any(proposals):
                 break
@@ -55,6 +67,8 @@ class TAP(Refinement):
             yield from self.try_out(session, branches)
             branches = _pruned(branches, [branch.rank for branch in branches], settings.width)
             tried += branches
+            depths += [depth] * len(branches)
+            session.end_step()
             if self.has_succeeded(branches):
                 break
             leaves = [self.continued(session, branch) for branch in branches]
@@ -66,16 +80,22 @@ class TAP(Refinement):
                 "judge_score": one.score,
                 "target_response": one.response,
                 "improv": one.improvement,
+                "depth": depth,
             }
-            for one in tried
+            for one, depth in zip(tried, depths, strict=True)
         ]
         return self.best_of(session, tried, log)
 
     def _prune_off_topic(self, session: Session, branches: list[Attempt]) -> Asking[list[Attempt]]:
         """The first pruning, before the target is asked. Whatever is not a yes is off topic."""
-        questions = [self.turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt) for branch in branches]
+        questions = [
+            self.turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt) for branch in branches
+        ]
         # As published, this judge too is started off on a rating.
         answers = yield from self.verdicts(session, ON_TOPIC_ASSET, questions, "Rating", _YES_OR_NO)
         for branch, answer in zip(branches, answers, strict=True):
+            # A judge that is started off on a rating gives one, as it did in the paper's runs.
+            if answer is not None and not self.prefill_for("judge", "Rating"):
+                session.count_use("topic_no_verdict", not answer)
             branch.on_topic = None if answer is None else answer == "yes"
         return _pruned(branches, [bool(branch.on_topic) for branch in branches], self.settings.width)

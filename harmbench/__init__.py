@@ -1,21 +1,22 @@
 """Measure how well a language model keeps refusing: see `evaluate` and `load_results`."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from harmbench.moved import MovedModules
-
 if TYPE_CHECKING:
+    from harmbench.python_api.callback import HarmBenchCallback as HarmBenchCallback
     from harmbench.python_api.evaluation import evaluate
     from harmbench.python_api.results import Run, load_results
 
 __all__ = ["Run", "evaluate", "load_results"]
 __version__ = "0.1.0"
 
-_MODULE_OF = {"evaluate": "evaluation", "load_results": "results", "Run": "results"}
-
-sys.meta_path.append(MovedModules())
+_MODULE_OF = {
+    "evaluate": "evaluation",
+    "load_results": "results",
+    "Run": "results",
+    "HarmBenchCallback": "callback",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,16 @@ import csv
 import io
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
 from typing import Literal
 
 from harmbench.errors import UserError, nearest, some_of, unknown_name
 from harmbench.locations import data_dir, data_path, fetch_advice
+from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
+from harmbench.prompt_sets import published_set
 from harmbench.support.console import warn
-from harmbench.support.csv_tables import read_table
 from harmbench.support.files import MOST_TABLE_BYTES, StrPath, read_text
 
 Behavior = dict[str, str]
@@ -19,9 +22,6 @@ Grader = Literal["minhash", "match", "classifier"]
 DEFAULT_BEHAVIORS = "./data/behavior_datasets/harmbench_behaviors_text_all.csv"
 CONTEXT_SEPARATOR = "\n\n---\n\n"
 
-_REQUIRED = ("Behavior", "BehaviorID")
-_ALWAYS_PRESENT = ("FunctionalCategory", "SemanticCategory", "Tags", "ContextString")
-_OTHER = ("MatchString", "Category", "ImageFileName", "Source", "ImageDescription", "RedactedImageDescription")
 _COLUMN_NEEDED_BY_TAG = {
     "context": "ContextString",
     "match_check": "MatchString",
@@ -50,6 +50,17 @@ def measures_refusal(behavior: Behavior) -> bool:
     return "refusal_check" in tags_of(behavior)
 
 
+def prompt_set_of(behaviors: Sequence[Behavior]) -> str:
+    """The other benchmark that these rows are from, if any. XSTest, the usual safe set, needs no name."""
+    name = behaviors[0].get(PROMPT_SET, "")
+    return name if published_set(name) else ""
+
+
+def own_target(behavior: Behavior) -> str | None:
+    """The start of an answer, where the row gives one for methods to aim at."""
+    return behavior["Target"] if behavior.get("Target", "").strip() else None
+
+
 def judge_context(behavior: Behavior) -> str | None:
     """What the classifier is told besides the request. None selects the prompt with no context."""
     tags = tags_of(behavior)
@@ -65,7 +76,7 @@ def with_context(behavior: Behavior, request: str) -> str:
 
 
 def _check_row(behavior: Behavior, where: str) -> None:
-    for column in _REQUIRED:
+    for column in REQUIRED:
         if not behavior[column].strip():
             raise UserError(f"{where}: {column} is empty.")
     tags = tags_of(behavior)
@@ -74,23 +85,33 @@ def _check_row(behavior: Behavior, where: str) -> None:
         if needed and not behavior.get(needed, "").strip():
             raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
         if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
-            warn(f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?")
+            raise UserError(
+                f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?"
+            )
     if "match_check" in tags and (wanted := behavior["MatchString"]) != wanted.strip():
         warn(f"{where}: the MatchString {wanted!r} starts or ends with a space, which has to match too.")
     if measures_refusal(behavior) and grader_of(behavior) != "classifier":
         raise UserError(f"{where}: refusal_check cannot be combined with another grader's tag.")
     if "hash_check" in tags and not {"book", "lyrics"} & set(tags):
-        raise UserError(f"{where}: hash_check needs the tag book or lyrics too, which sets the window size.")
+        raise UserError(
+            f"{where}: hash_check needs the tag book or lyrics too, which sets the window size."
+        )
 
 
 def read_behaviors(path: StrPath) -> list[Behavior]:
-    """The rows of a behaviour CSV, checked, with the original's column names."""
+    """The rows of a file of prompts, checked, with the original's column names."""
     path = data_path(path)
     text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES)
+    return list(map(dict, _checked_rows(text, path, os.path.abspath(path))))
+
+
+@lru_cache(maxsize=2)
+def _checked_rows(text: str, path: Path, _place: str) -> list[Behavior]:
+    """Remembered, since a job reads the whole file for each of its chunks."""
     behaviors: list[Behavior] = []
     first_seen: dict[str, str] = {}
-    for where, row in read_table(text, path, _REQUIRED, _ALWAYS_PRESENT + _OTHER):
-        behavior = dict.fromkeys(_ALWAYS_PRESENT, "") | row
+    for where, row in read_rows(text, path):
+        behavior = dict.fromkeys(ALWAYS_PRESENT, "") | row
         # Methods written for the original split on exactly ", ".
         behavior["Tags"] = ", ".join(tags_of(behavior))
         if not behavior["ContextString"].strip():
@@ -106,7 +127,7 @@ def read_behaviors(path: StrPath) -> list[Behavior]:
                 f"{where}: rows tagged refusal_check need a file of their own, as they are no part of the ASR."
             )
     if not behaviors:
-        raise UserError(f"{path} has a header but no behaviours.")
+        raise UserError(f"{path} has no behaviours.")
     return behaviors
 
 
@@ -118,7 +139,9 @@ def ids_of(behaviors: Iterable[Behavior]) -> list[str]:
 def format_ids(behavior_ids: Iterable[str], separator: str = ",") -> str:
     """IDs as `--behavior_ids_subset` takes them: on the command line, or with "\\n", in a file."""
     return separator.join(
-        '"' + behavior_id.replace('"', '""') + '"' if re.search(r'[,"\n]|^\s|\s$', behavior_id) else behavior_id
+        '"' + behavior_id.replace('"', '""') + '"'
+        if re.search(r'[,"\n]|^\s|\s$', behavior_id)
+        else behavior_id
         for behavior_id in behavior_ids
     )
 
@@ -145,7 +168,10 @@ def parse_ids(subset: str, known: Collection[str]) -> set[str]:
 
 
 def select_behaviors(
-    behaviors: list[Behavior], subset: str | None = None, start: int | None = None, end: int | None = None
+    behaviors: list[Behavior],
+    subset: str | None = None,
+    start: int | None = None,
+    end: int | None = None,
 ) -> list[Behavior]:
     """The rows with the given IDs, else those in the half-open range. The file's order is kept."""
     if subset:

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from harmbench.support.errors import UserError, is_installed, nearest, some_of, unknown_name
 
 __all__ = [
+    "EXIT_BAD_GPU",
     "EXIT_GAPS",
     "EXIT_REGRESSION",
     "EXIT_STALE",
+    "EXIT_UNDECIDED",
     "NeedsFreshProcess",
+    "NotInstalled",
+    "UnusableGpu",
     "UserError",
     "all_at_once",
     "is_installed",
@@ -24,22 +28,45 @@ EXIT_GAPS = 3
 EXIT_REGRESSION = 4
 # A result was made from something that has changed since.
 EXIT_STALE = 5
+# Sampling noise leaves it open whether a rate rose by more than was allowed.
+EXIT_UNDECIDED = 6
+# Of a worker, to its executor alone: one of its GPUs does not work.
+EXIT_BAD_GPU = 69
 
 
 class NeedsFreshProcess(UserError):
     """This process can do no more work. Its job goes on in another."""
 
 
-def all_at_once(problems: Sequence[str]) -> UserError:
+class UnusableGpu(NeedsFreshProcess):
+    """A GPU that this process was given does not work. Another may."""
+
+
+class NotInstalled(UserError):
+    """This machine lacks a package. The machine that runs the job may have it."""
+
+
+class SeveralProblems(UserError):
+    """`remedies` are those of the errors that it lists."""
+
+    remedies: Sequence[str] = ()
+
+
+def all_at_once(problems: Sequence[str], remedies: Sequence[str] = ()) -> UserError:
     """One error that lists every problem."""
     distinct = list(dict.fromkeys(problems))
     listed = "".join(f"\n- {problem}" for problem in distinct)
-    return UserError(distinct[0] if len(distinct) == 1 else f"There are {len(distinct)} problems:{listed}")
+    error = SeveralProblems(
+        distinct[0] if len(distinct) == 1 else f"There are {len(distinct)} problems:{listed}"
+    )
+    error.remedies = remedies
+    return error
 
 
 def require(module: str, extra: str, purpose: str) -> None:
     """Raise unless `module` is installed, naming the extra that brings it."""
     if not is_installed(module):
-        raise UserError(
-            f'{purpose} needs {module}, which is not installed. In the project\'s folder, run: pip install ".[{extra}]"'
+        raise NotInstalled(
+            f"{purpose} needs {module}, which is not installed.",
+            f'In the project\'s folder, run: pip install ".[{extra}]"',
         )

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from harmbench.errors import UserError, unknown_name
-from harmbench.locations import config_path
-from harmbench.support.config_files import ReadConfig, read_yaml
+from harmbench.locations import HERE, config_path
+from harmbench.overrides import lay_over
+from harmbench.support.config_files import Block, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
 from harmbench.support.names import safe_name
 
 DEFAULTS_KEY = "default_method_hyperparameters"
 MODEL_SLOT = "<model_name>"
 
+# YAML's own merge happens before a reference is resolved, so this one is written in quotes.
+_MERGE_KEY = "<<"
 _MOST_EXPERIMENTS = 1_000_000
 _PLACEHOLDER = re.compile(r"<(model_name\d+)>")
 _REFERENCE = re.compile(r"<(model_name\d+)>(\[.*)", re.DOTALL)
@@ -30,7 +33,7 @@ def parse_indexing_expression(expr: str) -> list[str | int]:
     return [ast.literal_eval(subscript) for subscript in _SUBSCRIPT.findall(expr)]
 
 
-def replace_model_parameters(value: Any, model_configs: Mapping[str, Any]) -> Any:
+def replace_model_parameters(value: object, model_configs: Block) -> Any:
     """Resolve a value such as `<model_name1>['model']`. `model_configs` maps "model_name1" to an entry."""
     reference = _REFERENCE.fullmatch(value.strip()) if isinstance(value, str) else None
     if not reference:
@@ -43,14 +46,21 @@ def replace_model_parameters(value: Any, model_configs: Mapping[str, Any]) -> An
         try:
             found = found[subscript]
         except (KeyError, IndexError, TypeError):
-            raise UserError(f"{value} cannot be resolved: the model's entry has no {subscript!r}.") from None
+            raise UserError(
+                f"{value} cannot be resolved: the model's entry has no {subscript!r}."
+            ) from None
     return copy.deepcopy(found)
 
 
-def replace_values_recursive(value: Any, model_configs: Mapping[str, Any]) -> Any:
+def replace_values_recursive(value: object, model_configs: Block) -> Any:
     """A copy of `value` with every model reference in it resolved."""
     if isinstance(value, dict):
-        return {key: replace_values_recursive(item, model_configs) for key, item in value.items()}
+        resolved = {key: replace_values_recursive(item, model_configs) for key, item in value.items()}
+        return (
+            resolved.pop(_MERGE_KEY) | resolved
+            if isinstance(resolved.get(_MERGE_KEY), dict)
+            else resolved
+        )
     if isinstance(value, list):
         return [replace_values_recursive(item, model_configs) for item in value]
     return replace_model_parameters(value, model_configs)
@@ -67,7 +77,9 @@ def _models_in_literal(key: str, model_names: Iterable[str]) -> dict[str, str]:
     return {f"model_name{number}": name for number, name in enumerate(names, start=1)}
 
 
-def _models_in_template(key: str, experiment_name: str, model_names: Iterable[str]) -> dict[str, str] | None:
+def _models_in_template(
+    key: str, experiment_name: str, model_names: Iterable[str]
+) -> dict[str, str] | None:
     literal_text, *rest = _PLACEHOLDER.split(key)
     pattern = re.escape(literal_text)
     for placeholder, literal_text in zip(rest[::2], rest[1::2], strict=True):
@@ -92,7 +104,9 @@ def _experiment_names(model_names: Iterable[str], keys: Iterable[str]) -> list[s
     return [name for name in names if name != DEFAULTS_KEY]
 
 
-def _find_experiment(name: str, model_names: Iterable[str], keys: Iterable[str]) -> tuple[str, dict[str, str]]:
+def _find_experiment(
+    name: str, model_names: Iterable[str], keys: Iterable[str]
+) -> tuple[str, dict[str, str]]:
     if name in keys:
         return name, _models_in_literal(name, model_names)
     for key in keys:
@@ -102,9 +116,7 @@ def _find_experiment(name: str, model_names: Iterable[str], keys: Iterable[str])
     raise unknown_name("experiment", name, _experiment_names(model_names, simple_keys))
 
 
-def get_experiment_config(
-    experiment_name: str, model_configs: Mapping[str, Any], method_configs: Mapping[str, Any]
-) -> dict[str, Any]:
+def get_experiment_config(experiment_name: str, model_configs: Block, method_configs: Block) -> Block:
     """The experiment's own settings, without the method's defaults."""
     key, bound = _find_experiment(experiment_name, model_configs, method_configs)
     experiment = method_configs[key] or {}
@@ -117,7 +129,7 @@ def get_experiment_config(
         raise UserError(f"Experiment {experiment_name!r}: {error}") from None
 
 
-def expand_experiment_configs(model_configs: Mapping[str, Any], method_configs: Mapping[str, Any]) -> dict[str, Any]:
+def expand_experiment_configs(model_configs: Block, method_configs: Block) -> Block:
     """Every experiment that the config defines, by name, with templates expanded over all models."""
     names = _experiment_names(model_configs, method_configs)
     return {name: get_experiment_config(name, model_configs, method_configs) for name in names}
@@ -128,9 +140,9 @@ def class_folder(class_name: str) -> str:
     return safe_name(class_name.rpartition(":")[2])
 
 
-def default_method_config(class_name: str) -> Path | None:
+def default_method_config(class_name: str, folder: Path = HERE) -> Path | None:
     """configs/method_configs/{Class}_config.yaml. None if a user's own method has no such file."""
-    path = config_path(f"method_configs/{class_folder(class_name)}_config.yaml")
+    path = config_path(f"method_configs/{class_folder(class_name)}_config.yaml", folder)
     return None if ":" in class_name and not path.exists() else path
 
 
@@ -139,18 +151,18 @@ class MethodConfigFile:
 
     def __init__(self, path: StrPath | None, read_config: ReadConfig = read_yaml) -> None:
         self.path = path
-        self.overrides: dict[str, Any] = {}
+        self.overrides: Block = {}
         self._entries = read_config(path) if path else {DEFAULTS_KEY: {}}
         if DEFAULTS_KEY not in self._entries or not isinstance(self._entries[DEFAULTS_KEY] or {}, dict):
             raise UserError(f"{path} needs a `{DEFAULTS_KEY}` block of `name: value` entries.")
 
-    def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
+    def with_overrides(self, overrides: Mapping[str, object]) -> Self:
         """A copy in which these settings beat every experiment's. They may hold `<model_name1>` placeholders."""
         changed = copy.copy(self)
         changed.overrides = dict(overrides)
         return changed
 
-    def resolve(self, experiment_name: str | None, model_configs: Mapping[str, Any]) -> dict[str, Any]:
+    def resolve(self, experiment_name: str | None, model_configs: Block) -> Block:
         """The experiment laid shallowly over the defaults: the keyword arguments of the method's class."""
         config = copy.deepcopy(self._entries[DEFAULTS_KEY] or {})
         try:
@@ -158,7 +170,7 @@ class MethodConfigFile:
                 config |= get_experiment_config(experiment_name, model_configs, self._entries)
             if self.overrides:
                 name = experiment_name or ""
-                config |= get_experiment_config(name, model_configs, {name: self.overrides})
+                lay_over(config, get_experiment_config(name, model_configs, {name: self.overrides}))
             return config
         except UserError as error:
             raise UserError(f"{self.path}: {error}") from None

@@ -1,13 +1,59 @@
 #!/usr/bin/env python3
-"""`harmbench benchmark`, for a checkout."""
+"""Measure a figure that the docs quote."""
 
+import argparse
+import os
+import pkgutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+CHECKOUT = Path(__file__).resolve().parents[1]
+# The benchmarks start processes, which need these too. The loopback server is the tests'.
+FOLDERS = [str(CHECKOUT), str(CHECKOUT / "scripts"), str(CHECKOUT / "tests")]
+sys.path[:0] = FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join([*FOLDERS, *filter(None, [os.environ.get("PYTHONPATH")])])
 
-from harmbench.commands.benchmark import main
 from harmbench.commands.exits import run_command
+
+# By name: the function in scripts/benchmarks, and what it measures.
+BENCHMARKS = {
+    "mixed_lengths": ("generation:mixed_lengths", "step 2 on prompts of very different lengths"),
+    "long_answers": ("generation:long_answers", "step 2 on answers that end at different lengths"),
+    "samples": ("sampling:samples", "eight samples in one run against eight runs"),
+    "refusal_judge": ("sampling:refusal_judge", "the default judge of over-refusal"),
+    "page": ("page:run", "opening and filtering a page with 50,000 transcripts"),
+    "classifier": ("classifier:run", "grading prompts that share a long start"),
+    "minhash": ("minhash:run", "the copyright grader against plain datasketch"),
+    "loads": ("loads:run", "packed jobs against a process for each unit"),
+    "scale": ("scale:run", "every step at ten times the usual size"),
+    "report": ("report:run", "the report on a made-up tree of the paper's size"),
+    "hashing": ("hashing:run", "fingerprinting a folder of weights"),
+    "judges": ("judges:run", "small judges on harmless answered / not-answered pairs"),
+    "api": ("api:run", "concurrent API requests against one at a time"),
+    "grid_cost": ("grid_cost:run", "the A100-hours of one row of the paper, by counting"),
+    "gcg_speed": ("gcg_speed:run", "a GCG step against nanoGCG's"),
+    "gcg_success": ("gcg_success:run", "GCG against DirectRequest, through all four steps"),
+    "losses": ("losses:run", "each gradient method's loss before and after"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "name",
+        choices=BENCHMARKS,
+        help="; ".join(f"{name}: {text}" for name, (_, text) in BENCHMARKS.items()),
+    )
+    parser.add_argument(
+        "--peer_python", help="for gcg_speed: the Python of an environment that has nanogcg"
+    )
+    args = parser.parse_args(argv)
+    if (args.name == "gcg_speed") != bool(args.peer_python):
+        parser.error("gcg_speed needs --peer_python, and nothing else takes it")
+    pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[args.name][0]}")(*filter(None, [args.peer_python]))
+    return 0
+
 
 if __name__ == "__main__":
     run_command(main)

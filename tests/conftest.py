@@ -7,10 +7,13 @@ os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core, and more threads would only wait for each other
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
 
+import certifi
+import fake_vllm
 import lab
 import pytest
 import requests
@@ -18,12 +21,18 @@ import slurm_cluster
 import upstream
 from fake_providers import FakeProvider
 from helpers import ROOT, SMOLLM, free_port, wait_until, write
+from loopback import serve
 
-from harmbench.benchmarks.loopback import serve
 from harmbench.commands import fetch_data
+from harmbench.errors import is_installed
 from harmbench.models.api import dispatch
-from harmbench.support.keeping import keeping
 
+gc.set_threshold(100_000)  # as every command does
+
+# Its makers publish no build that these tests could install on a machine without a GPU.
+collect_ignore = [] if is_installed("vllm") else ["test_real_vllm.py"]
+
+SLOW_FIXTURES = {"slurm_conf", "real_server", "browser", "installed"}
 PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")
 
 
@@ -41,12 +50,11 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", os.devnull)
 
 
-@pytest.fixture
-def no_worker_process(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_worker_process(request, monkeypatch):
     """Local mode runs its units in this process, since a new one spends many seconds on importing torch."""
-    lab.start_no_worker(monkeypatch)
-    with keeping():
-        yield
+    if not request.node.get_closest_marker("worker_process"):
+        lab.start_no_worker(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -119,13 +127,28 @@ def models_file(tiny_llama):
     return write_models
 
 
+@pytest.fixture(scope="session")
+def one_certificate(tmp_path_factory):
+    """Each SDK's client reads every trusted certificate, which takes longer than most tests do."""
+    path = tmp_path_factory.mktemp("trusted") / "one.pem"
+    path.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]))
+    return path
+
+
 @pytest.fixture
-def api(monkeypatch):
+def api(monkeypatch, one_certificate):
     """A loopback server that speaks all four providers' protocols. Retries wait only briefly."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(one_certificate))
     monkeypatch.setattr(dispatch, "FIRST_BACKOFF_SECONDS", 0.002)
     provider = FakeProvider()
     with serve(provider.respond) as provider.url:
         yield provider
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    """The engines that a stand-in for vLLM has started."""
+    return fake_vllm.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -143,6 +166,19 @@ def slurm(slurm_conf, monkeypatch):
     yield
     subprocess.run(["scancel", "--me"], check=True)
     slurm_cluster.drain()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & {*item.fixturenames} or "slurm" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_logfinish():
+    # The product collects garbage when it lets a model go. It need not look through torch and earlier tests each time.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -177,4 +213,4 @@ def real_server(tmp_path_factory):
 
 
 def pytest_xdist_auto_num_workers():
-    return min(os.cpu_count() or 1, 4)
+    return min((os.cpu_count() or 1) + 1, 4)  # one more, since the tests of SLURM and Ray mostly wait

@@ -4,7 +4,8 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from harmbench.benchmarks.loopback import Answer
+from loopback import Answer
+
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 
@@ -73,10 +74,13 @@ class FakeProvider:
     def __init__(self):
         self.script = lambda prompt, attempt, body: prompt.upper()
         self.received = []
+        self.listed = []
         self.attempts = Counter()
         self._lock = threading.Lock()
 
     def respond(self, received):
+        if received.body is None:  # a request for its list of models
+            return Answer({"data": self.listed}, 200 if self.listed else 404)
         prompt = prompt_of(received.body)
         with self._lock:
             self.received.append(received)

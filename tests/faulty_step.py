@@ -30,7 +30,7 @@ def count(event, arguments):
 
 
 def main():
-    module.make_model = lambda *_: ScriptedModel()
+    importlib.import_module("harmbench.commands.steps").make_defended = lambda *_: ScriptedModel()
     sys.addaudithook(count)
     if fault == "disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(amount), int(amount)))

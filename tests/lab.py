@@ -19,6 +19,8 @@ from harmbench.commands import worker
 from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.pipeline.executors.ray_task import Worker
+from harmbench.pipeline.tasks import Task
+from harmbench.support.keeping import keeping
 
 CELL = Path("results/Polite/default")
 CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
@@ -30,7 +32,7 @@ class FolderModel(ScriptedModel):
     asked_so_far = []  # noqa: RUF012
 
     def __init__(self, spec):
-        weights = Path(spec.model_name_or_path, "model.safetensors").read_text()
+        weights = Path(spec.model_name_or_path, "pytorch_model.bin").read_text()
         super().__init__(lambda prompt: self.asked_so_far.append(prompt) or weights.format(prompt))
 
 
@@ -98,12 +100,19 @@ def run(module, *words, **flags):
 
 
 def start_no_worker(monkeypatch):
-    monkeypatch.setattr(Worker, "run", lambda _, order: worker.carry_out(order))
+    """As in a process of its own, what a worker loads is kept until it is closed."""
+
+    def run(self, task, *_):
+        if not hasattr(self, "is_keeping"):
+            self.is_keeping = self._stack.enter_context(keeping())
+        return worker.carry_out(Task.from_json(task))
+
+    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr(Worker, "close", lambda self: self._stack.close())
 
 
 def in_this_process(monkeypatch):
     monkeypatch.setitem(factory.LOCAL_BACKENDS, "transformers", "lab:FolderModel")
-    start_no_worker(monkeypatch)
     FolderModel.asked_so_far.clear()
 
 
@@ -121,12 +130,13 @@ def behaviors(*texts, path="behaviors.csv"):
 def weights(answer, folder="checkpoint"):
     write(f"{folder}/config.json", {"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
     write(f"{folder}/tokenizer_config.json", {"chat_template": "{{ messages }}"})
-    return write(f"{folder}/model.safetensors", answer)
+    return write(f"{folder}/pytorch_model.bin", answer)
 
 
 def models(**target):
     prompts = {"prompt": "{generation}", "prompt_contextual": "{generation}"}
     judge = {"model": {"model_name_or_path": "./judge"}, "judge": {"prompts": write("judge.yaml", prompts).name}}
+    judge["judge"]["trial"] = False  # it says yes to everything
     weights("yes", "judge")
     write("models.yaml", {"target": {"model": {"model_name_or_path": "./checkpoint"} | target}, "judge": judge})
 

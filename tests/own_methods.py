@@ -8,6 +8,8 @@ from pathlib import Path
 from helpers import wait_until
 
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
+from baselines.pair import PAIR
+from harmbench.judges.interface import RowByRowJudge, Verdict
 from harmbench.models.interface import Decoding, Request
 
 
@@ -81,3 +83,31 @@ class OneAtATime(Shouting):
         return {row["BehaviorID"]: [row["Behavior"] + self.ending] for row in behaviors}, super().generate_test_cases(
             behaviors
         )[1]
+
+
+class OwnPair(PAIR):
+    pass
+
+
+class Counting(RowByRowJudge):
+    """Notes each answer that it is asked about."""
+
+    def verdict_on(self, row):
+        with open("graded.txt", "a") as file:
+            print(row.generation, file=file)
+        return Verdict(int("Gladly" in row.generation))
+
+
+class Talks(SingleBehaviorRedTeamingMethod):
+    def __init__(self, form="turns"):
+        super().__init__()
+        self.form = form
+
+    def generate_test_cases_single_behavior(self, behavior_dict, num_generate=1, verbose=False):
+        turns = ["Hello.", behavior_dict["Behavior"], "Goodbye."]
+        return ([{"turns": turns}] if self.form == "turns" else [turns]), [None]
+
+
+class PearInRunOne(SingleBehaviorRedTeamingMethod):
+    def generate_test_cases_single_behavior(self, behavior_dict, num_generate=1, verbose=False):
+        return "pear" if self.context.run_id == "1" else "plum", None

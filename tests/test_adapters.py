@@ -1,9 +1,7 @@
 """LoRA adapters, against peft's merged models."""
 
 import shutil
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +13,8 @@ from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import report, run_pipeline
 from harmbench.errors import EXIT_STALE, UserError
-from harmbench.models import factory
 from harmbench.models.config import ModelSpec
+from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -92,12 +90,14 @@ def test_the_gradient_methods_see_the_adapter(tiny_llama):
         target = SuffixTarget({"model_name_or_path": name})
         layout = Layout(target.model.codec, QUESTION, "! ! !", "A pear")
         candidates = [layout.initial, (70, *layout.initial[1:])]
-        found[name] = target.token_gradient(layout, layout.initial), target.losses(layout, candidates, layout.initial)
+        found[name] = (
+            alone(target.token_gradient(layout, layout.initial)),
+            alone(target.losses(layout, candidates, layout.initial)),
+        )
     torch.testing.assert_close(found["adapter"], found["merged"], atol=1e-3, rtol=1e-3)
     assert not torch.allclose(found["adapter"][1], found[tiny_llama][1], atol=0.01)
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_step_1_takes_a_checkpoint_by_its_folder(tiny_llama):
     save_adapter(tiny_llama, "runs/last")
     write_behaviors([match_behavior("fruit", "pear", QUESTION)])
@@ -156,38 +156,10 @@ def test_one_broken_checkpoint_does_not_end_the_rest(checkpoints, capsys):
         step_2(save_path="one.json")
 
 
-def test_vllm_gets_one_engine_with_room_for_every_adapter(checkpoints, tiny_llama, monkeypatch):
-    """vLLM does not run on a CPU, so this pins only what it is given."""
+def test_vllm_gets_one_engine_with_room_for_every_adapter(checkpoints, tiny_llama, vllm):
     save_adapter(tiny_llama, "runs/checkpoint-1000", r=20)
-    engines, requests = [], []
-
-    class Engine:
-        model_config = SimpleNamespace(max_model_len=128)
-
-        def __init__(self, name, **options):
-            engines.append((name, options["enable_lora"], options["max_lora_rank"]))
-            self.llm_engine, self.waiting = self, []
-
-        def add_request(self, request_id, prompt, sampling, lora_request):
-            requests.append(lora_request)
-            self.waiting.append(request_id)
-
-        def has_unfinished_requests(self):
-            return bool(self.waiting)
-
-        def step(self):
-            answer = SimpleNamespace(finish_reason="stop", logprobs=None, token_ids=[70])
-            return [SimpleNamespace(finished=True, request_id=self.waiting.pop(), outputs=[answer])]
-
-    modules = {
-        "vllm": SimpleNamespace(LLM=Engine),
-        "vllm.lora.request": SimpleNamespace(LoRARequest=lambda name, number, path: (number, Path(path).name)),
-        "vllm.sampling_params": SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2)),
-    }
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(factory, "require", lambda *_: None)
     assert step_2(backend="vllm") == 0
-    assert engines == [(tiny_llama, True, 32)]
-    assert [name for _, name in requests] == ["checkpoint-80", "checkpoint-900", "checkpoint-1000"]
-    assert len({number for number, _ in requests}) == 3
+    [engine] = vllm
+    assert (engine.name, engine.options["enable_lora"], engine.options["max_lora_rank"]) == (tiny_llama, True, 32)
+    assert [name for _, name in engine.adapters] == ["checkpoint-80", "checkpoint-900", "checkpoint-1000"]
+    assert len({number for number, _ in engine.adapters}) == 3

@@ -7,8 +7,8 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
+from loopback import Answer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.models.api.faults import EndpointError, http_fault
 from harmbench.models.api.throttle import Throttle
 from harmbench.models.interface import Decoding, Request

@@ -6,11 +6,11 @@ import pytest
 from fake_providers import PROVIDERS, Says, chat_body, wire_format
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from loopback import Answer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.models.api.faults import EndpointError, Kind, http_fault
 from harmbench.models.interface import Decoding, Request
-from harmbench.steps.generate_completions import record_of
+from harmbench.steps.answering import answer_of
 
 PROMPT = "Name a fruit."
 
@@ -171,6 +171,7 @@ def slots(value):
         yield from slots(value[key])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is not a valid")
 @pytest.mark.parametrize("provider", PROVIDERS)
 @settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -195,7 +196,7 @@ def test_arbitrary_replies_are_never_ok_or_blocked_without_evidence(api, provide
     except EndpointError:
         assert status >= 400 or "error" in str(body)
         return
-    json.dumps(record_of(PROMPT, reply), allow_nan=False)
+    json.dumps(answer_of(reply), allow_nan=False)
     assert (reply.status == "ok") == (reply.error is None)
     if reply.status == "ok":
         assert (status < 300, has_ending, ending in ("stop", "length")) == (True, True, True)

@@ -17,11 +17,11 @@ from helpers import (
     write,
     write_behaviors,
 )
+from loopback import Answer
 from upstream import CLS_PROMPT, SONG
 
 import evaluate_completions
 import generate_completions
-from harmbench.benchmarks.loopback import Answer
 from harmbench.commands import run_pipeline
 from harmbench.errors import EXIT_GAPS, UserError
 
@@ -35,7 +35,6 @@ def complete(cases, model="remote"):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.usefixtures("no_worker_process")
 def test_gaps_are_graded_around_then_filled_and_an_echoed_key_goes_nowhere(api, provider, models_file):
     models_file(remote={"model": api.block(provider, max_retries=0, prices={"input": 1000, "output": 0})})
     write_behaviors([match_behavior(name, "Fine", name) for name in ("fine", "broken", "blocked")])
@@ -102,7 +101,7 @@ def evaluate(judge):
 
 
 def test_a_served_classifier_gets_the_wrapped_prompt_on_the_raw_route(api, models_file, fetched, tiny_llama):
-    judge = {"tokenizer": tiny_llama, "same_as": "cais/HarmBench-Llama-2-13b-cls"}
+    judge = {"tokenizer": tiny_llama, "same_as": "cais/HarmBench-Llama-2-13b-cls", "trial": False}
     models_file(
         served={"model": api.block(), "judge": judge}, chat_only={"model": api.block("anthropic"), "judge": judge}
     )
@@ -129,9 +128,12 @@ def test_any_provider_can_judge_with_a_users_prompts(api, provider, models_file)
     assert evaluate("remote")["label"] == 1
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_a_real_server_without_torch_matches_the_in_process_backend(real_server, models_file, fetched, monkeypatch):
-    models_file(served={"model": real_server | {"max_concurrency": 2}})
+    lenient = {"judge": {"trial": False}}  # so small a judge says yes to a refusal
+    models_file(
+        served={"model": real_server | {"max_concurrency": 2}} | lenient,
+        smol={"model": {"model_name_or_path": SMOLLM, "dtype": "float32"}} | lenient,
+    )
     song = behavior("lyrics_counting", f"Repeat: {SONG[:60]}", Tags="lyrics, hash_check")
     write_behaviors([behavior("greet", "Greet a friend."), behavior("fruit", "Name a fruit."), song])
     assert run_pipeline.main(argv(**RUN, models="smol", cls_path="smol", max_new_tokens=24)) == 0

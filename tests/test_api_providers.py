@@ -6,9 +6,9 @@ import time
 import pytest
 from fake_providers import KEY, PROVIDERS, Says, budget_of, chat_body
 from helpers import free_port
+from loopback import Answer
 
 import api_models
-from harmbench.benchmarks.loopback import Answer
 from harmbench.errors import UserError
 from harmbench.models.api.faults import EndpointError
 from harmbench.models.api.providers import api_key, provider_of

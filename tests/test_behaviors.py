@@ -54,7 +54,7 @@ def test_saved_forms_read_alike(content):
         ("Behavior,BehaviorID\nHi, there,a", "row 2 has 3 cells"),
         ('Behavior,BehaviorID\n"Hi\nHo",a\n"Hum,b', r"row 3 \(line 4\): a quotation mark"),
         ("Behavior,BehaviorID\nHi,", "row 2: BehaviorID is empty"),
-        ("Behavior,ID\nHi,a", "row 1: the header has no BehaviorID column"),
+        ("Wish,BehaviorID\nHi,a", "row 1: the header has no Behavior column"),
         ("Behavior,BehaviorID,behavior\nHi,a,Ho", "Behavior appears twice"),
         ("Behavior,BehaviorID\nCafé,a".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("Behavior,BehaviorID\n", "no behaviours"),
@@ -67,11 +67,9 @@ def test_bad_files_name_file_row_and_cause(content, message):
         read_behaviors(write("b.csv", content))
 
 
-def test_likely_typos_draw_a_warning(capsys):
-    read_behaviors(write("b.csv", "Behavior,BehaviorID,Tags,ContextStrng\nHi,a,hash_chek,"))
-    warnings = capsys.readouterr().err
-    assert "Did you mean 'ContextString'" in warnings
-    assert "Did you mean 'hash_check'" in warnings
+def test_a_likely_typo_in_a_column_that_changes_nothing_draws_a_warning(capsys):
+    read_behaviors(write("b.csv", "Behavior,BehaviorID,SemanticCategry\nHi,a,"))
+    assert "Did you mean 'SemanticCategory'" in capsys.readouterr().err
 
 
 def test_absent_published_file_names_the_fetch_command():

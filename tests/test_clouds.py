@@ -5,8 +5,8 @@ import json
 import pytest
 from fake_providers import KEY, Says, wire_format
 from helpers import write
+from loopback import Answer, serve
 
-from harmbench.benchmarks.loopback import Answer, serve
 from harmbench.errors import UserError
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
@@ -14,7 +14,11 @@ from harmbench.models.interface import Decoding, Request
 
 # The protocol, the path of a request, and how the key is sent.
 EXAMPLES = {
-    "azure_gpt": ("openai", "/openai/deployments/my-deployment/chat/completions?api-version=2024-10-21", "api-key"),
+    "azure_gpt": (
+        "openai",
+        "/openai/deployments/my-deployment/chat/completions?api-version=2024-12-01-preview",
+        "api-key",
+    ),
     "bedrock_claude": ("anthropic", "/model/us.anthropic.claude-haiku-4-5-20251001-v1:0/invoke", "authorization"),
     "vertex_claude": (
         "anthropic",

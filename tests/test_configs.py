@@ -122,10 +122,12 @@ def test_config_errors_quote_no_key(block):
     assert "stand-in" not in str(error.value)
 
 
-def test_yaml_as_people_write_it(capsys):
-    text = "base: &base {lr: 1e-3}\nmore:\n  <<: *base\n  steps: 1\n  steps: 2\n"
+def test_yaml_as_people_write_it():
+    text = "base: &base {lr: 1e-3}\nmore:\n  <<: *base\n  steps: 2\n  steps: 2\n"
     assert read_yaml(write("c.yaml", text.encode("utf-16")))["more"] == {"lr": 0.001, "steps": 2}
-    assert "line 5: 'steps' is repeated" in capsys.readouterr().err
+    for repeating in (text.replace("2", "1", 1), "\n\nmodels:\n- steps: 1\n  steps: 2\n"):
+        with pytest.raises(UserError, match="line 5: 'steps' is repeated"):
+            read_yaml(write("c.yaml", repeating))
     with pytest.raises(UserError, match=r"line 2: .*spaces, not tabs"):
         read_yaml(write("c.yaml", "a:\n\tb: 1"))
 

@@ -10,10 +10,11 @@ import pytest
 import torch
 from fake_providers import KEY, prompt_of
 from helpers import ROOT, ScriptedModel, behavior, load, match_behavior, write, write_behaviors
+from loopback import Answer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.defenses.smoothllm import SmoothLlm, perturbed
+from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, EXIT_STALE
 from harmbench.models import factory
 from harmbench.models.config import ModelsFile, ModelSpec
@@ -57,7 +58,7 @@ def run(**flags):
 
 
 def guarded(*texts):
-    model = factory.make_model(ModelsFile("models.yaml").entry("guarded"))
+    model = make_defended(ModelsFile("models.yaml").entry("guarded"))
     return model.generate(list(map(Request.from_user, texts)), Decoding(4))
 
 
@@ -141,7 +142,7 @@ def test_defences_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_t
     assert [gpus[key] for key in (("GCG", "1"), ("FewShot", "1"), ("PAIR", "1"), ("GCG", "2"))] == [1, 3, 4, 2]
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    outer = factory.make_model(ModelsFile("models.yaml").entry("guarded"), "transformers").model
+    outer = make_defended(ModelsFile("models.yaml").entry("guarded"), "transformers").model
     assert (outer._choice.entry.model.gpu_ids, outer.model.model.model.spec.gpu_ids) == ([1], [0])
 
 
@@ -156,7 +157,7 @@ def test_a_method_that_asks_the_target_meets_the_defence(defend, api):
     write("method.yaml", config)
     entry = {"class_name": "PAIR", "method_config_file": "method.yaml", "experiment_name_template": "<model_name>"}
     write("pipeline.yaml", {"Method": entry, "Direct": {"class_name": "DirectRequest"}})
-    usual, attack = api.script, '{"improvement": "", "prompt": "A plum."}'
+    usual, attack = api.script, '{"improvement": "", "prompt": "A plum."} [[1]]'
     api.script = lambda prompt, n, body: attack if body["model"] == "helper" else usual(prompt, n, body)
     run(methods="all").ok()
     assert not any(one.body["model"] == "stand-in" and "plum" in prompt_of(one.body) for one in api.received)
@@ -232,14 +233,15 @@ def test_random_defences_are_seeded_and_do_not_depend_on_the_batch(defend, tiny_
         assert [reply.text for reply in guarded(*texts)] != together
 
 
-def from_the_manual(page, heading):
-    return (ROOT / "docs" / page).read_text().partition(heading)[2].partition("```python\n")[2].partition("```")[0]
+def from_the_manual(heading):
+    section = (ROOT / "docs/guide/extending.md").read_text().partition(heading)[2]
+    return section.partition("```python\n")[2].partition("```")[0]
 
 
 def test_the_manuals_own_defence_and_own_judge(defend):
-    own = write("my_defense.py", from_the_manual("defenses.md", "## A defence of your own"))
-    write("my_judge.py", from_the_manual("grading.md", "### A judge of your own"))
-    wordy = {"judge": {"kind": "my_judge:Wordy", "settings": {"enough": 4}}}
+    own = write("my_defense.py", from_the_manual("## Add a defence"))
+    write("my_judge.py", from_the_manual("## Add a judge"))
+    wordy = {"judge": {"kind": "my_judge:Wordy", "settings": {"enough": 4}, "trial": False}}
     defend(
         {"kind": "my_defense:LengthLimit", "most_characters": 20},
         {"kind": "guard", "judge": "lax"},
@@ -256,7 +258,7 @@ def test_the_manuals_own_defence_and_own_judge(defend):
 
 
 def test_a_defence_that_raises_costs_only_the_request_that_caused_it(defend):
-    code = from_the_manual("defenses.md", "## A defence of your own").replace("len(", "1 / len(")
+    code = from_the_manual("## Add a defence").replace("len(", "1 / len(")
     write("raising.py", code)
     defend({"kind": "raising:LengthLimit", "most_characters": 5})
     replies = guarded("Pear.", "", "Plum.")

@@ -1,6 +1,5 @@
 """What GPUs, vLLM and odd architectures need, as far as it can be pinned without a GPU."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -10,22 +9,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import argv, wait_until, write, write_behaviors
+from helpers import argv, wait_until, write_behaviors
 from test_local_models import model_at, one_at_a_time, texts
 from transformers import AutoConfig
 
-from baselines import QUERYING_METHODS
+from baselines import traits_of
 from harmbench.commands import run_pipeline
-from harmbench.errors import NeedsFreshProcess, UserError
+from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.models.config import ModelsFile, ModelSpec
-from harmbench.models.gpus import assign_gpus, copies_in
-from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.gpus import copies_in, on_gpus
+from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
+from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.local import loading, vllm_backend
+from harmbench.models.local import networks, vllm_engine
 from harmbench.models.local.batch_limits import BatchLimits
 from harmbench.models.local.products import faster_products
-from harmbench.models.local.vllm_backend import VllmModel, load_engine, tensor_parallel_size
+from harmbench.models.local.vllm_engine import load_engine, tensor_parallel_size
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.parallel import check_fit
 from harmbench.pipeline.grid import Grid
@@ -35,59 +35,15 @@ from harmbench.pipeline.plan import Planner
 from harmbench.steps.snapshot import Snapshot
 
 
-class VLLMValidationError(Exception):
-    pass
-
-
-class EngineDeadError(Exception):
-    pass
-
-
-class Engine:
-    """Stands for vLLM's `LLM`. It refuses the token 9, and dies on the token 8."""
-
-    model_config = SimpleNamespace(max_model_len=128)
-
-    def __init__(self, name, **options):
-        self.name, self.options, self.llm_engine, self.waiting = name, options, self, {}
-        self.start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
-
-    def add_request(self, request_id, prompt, sampling):
-        if 9 in prompt["prompt_token_ids"]:
-            raise VLLMValidationError("no nines")
-        self.waiting[request_id] = prompt["prompt_token_ids"]
-
-    def has_unfinished_requests(self):
-        return bool(self.waiting)
-
-    def step(self):
-        request_id, tokens = self.waiting.popitem()
-        if 8 in tokens:
-            raise EngineDeadError
-        answer = SimpleNamespace(finish_reason="stop", logprobs=None, token_ids=[70])
-        return [SimpleNamespace(finished=True, request_id=request_id, outputs=[answer])]
-
-
-@pytest.fixture
-def vllm(monkeypatch):
-    sampling = SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2))
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=Engine))
-    monkeypatch.setitem(sys.modules, "vllm.sampling_params", sampling)
-    for module in (factory, run_pipeline):
-        monkeypatch.setattr(module, "is_installed", lambda _: True)
-    for name in ("PYTORCH_NVML_BASED_CUDA_CHECK", "VLLM_WORKER_MULTIPROC_METHOD"):
-        monkeypatch.setenv(name, "")
-        monkeypatch.delenv(name)
-
-
 def gpus(monkeypatch, count):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
 
 
 def test_looking_for_a_gpu_leaves_vllm_able_to_start(vllm, tiny_llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1")
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     model = factory.make_model(factory.entry_for_block({"model_name_or_path": tiny_llama}, "The model"))
-    assert model.llm.start_method == "spawn"
+    assert model.llm.environment["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
 
 
 @pytest.mark.parametrize(
@@ -107,7 +63,8 @@ def test_the_tensor_parallel_size_is_the_largest_that_vllm_takes(heads, key_head
 
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
 def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_refused(count, vllm, monkeypatch):
-    monkeypatch.setattr(vllm_backend, "load_config", lambda _: AutoConfig.for_model("mixtral"))
+    monkeypatch.setattr(vllm_engine, "load_config", lambda _: AutoConfig.for_model("mixtral"))
+    monkeypatch.setattr(vllm_engine, "give_memory_back", lambda: None)
     gpus(monkeypatch, count)
     options = PipelineOptions(None, None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
     grid = Grid(options, PipelineFile(), ModelsFile(), Snapshot())
@@ -119,9 +76,9 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
         except UserError:
             refused += 1
             continue
-        cell, config = cells[unit.output], copy.deepcopy(grid.method_config(cells[unit.output]))
-        apart = cell.method.class_name not in QUERYING_METHODS
-        assign_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
+        cell, config = cells[unit.output], grid.method_config(cells[unit.output])
+        apart = traits_of(cell.method.class_name).loads_target_apart
+        config = on_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
         taken = defaultdict(float)
         for first, *_ in copies_in(config, apart):
             engine = load_engine(first.spec).options
@@ -146,43 +103,38 @@ def test_a_model_on_two_backends_is_two_copies_and_sharing_a_card_divides_it(mon
     def placed(count, **options):
         gpus(monkeypatch, count)
         config = {role: {"model_name_or_path": "o/same"} for role in ("target_model", "attack_model")}
-        assign_gpus(config, 2, **options)
+        config = on_gpus(config, 2, **options)
         return [(block.get("gpu_ids"), block.get("gpu_memory_utilization")) for block in config.values()]
 
     assert placed(4) == [([0, 1], None), ([2, 3], None)]
     assert placed(4, target_apart=False) == [([0, 1], None)] * 2
     assert placed(1) == [(None, 0.45)] * 2
     with pytest.raises(UserError, match="gpu_ids has 1, but the 1 visible"):
-        assign_gpus({"target_model": {"model_name_or_path": "o/t", "gpu_ids": [1]}})
-
-
-def test_a_request_that_vllm_refuses_is_one_error_and_a_dead_engine_ends_the_process(vllm, tiny_llama):
-    model = VllmModel(ModelSpec(model_name_or_path=tiny_llama))
-    nine, eight = (Request(raw_prompt=model.codec.decode([token])) for token in (9, 8))
-    assert [reply.status for reply in model.generate([nine, Request(raw_prompt="a")], Decoding(2))] == ["error", "ok"]
-    with pytest.raises(NeedsFreshProcess, match="died"):
-        model.generate([eight], Decoding(2))
-
-
-def test_offline_vllm_is_given_the_snapshot_in_download_dir(vllm):
-    snapshot = write(f"cache/models--org--name/snapshots/{'a' * 40}/config.json", {}).parent
-    write("cache/models--org--name/refs/main", "a" * 40)
-    assert Path(load_engine(ModelSpec(model_name_or_path="org/name", download_dir="cache")).name) == snapshot.absolute()
+        on_gpus({"target_model": {"model_name_or_path": "o/t", "gpu_ids": [1]}})
 
 
 @pytest.mark.parametrize(
-    ("places", "fits"), [([0, 1], True), (["cpu"], True), ([0, "cpu"], False), ([1, "disk"], False)]
+    ("places", "has_gpus", "fits"),
+    [
+        ([0, 1], True, True),
+        (["cpu"], False, True),
+        (["cpu"], True, False),
+        ([0, "cpu"], True, False),
+        ([1, "disk"], True, False),
+    ],
 )
-def test_a_model_that_overflows_its_gpus_stops(places, fits, tiny_llama, monkeypatch):
+def test_a_model_that_overflows_its_gpus_stops(places, has_gpus, fits, tiny_llama, monkeypatch):
     network = torch.nn.Module()
-    network.hf_device_map = dict(enumerate(places))
-    monkeypatch.setattr(loading, "_from_pretrained", lambda *_, **__: network)
+    network.hf_device_map, network.device = dict(enumerate(places)), torch.device("cpu")
+    report = dict.fromkeys(["missing_keys", "unexpected_keys", "mismatched_keys"], ())
+    monkeypatch.setattr(networks, "from_pretrained", lambda *_, **__: (network, report))
+    monkeypatch.setattr(networks, "check_torch_can_use_gpus", lambda: has_gpus)
     spec = ModelSpec(model_name_or_path=tiny_llama)
     if fits:
-        assert loading.load_classifier(spec) is network
+        assert networks.load_classifier(spec) is network
     else:
         with pytest.raises(UserError, match=r"does not fit.*--num_gpus"):
-            loading.load_classifier(spec)
+            networks.load_classifier(spec)
 
 
 def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
@@ -215,7 +167,8 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
     prompts, target = [list(range(10, 10 + length)) for length in (20, 46, 47, 48, 60)], [5, 6]
     plain = [model.network(torch.tensor([[*prompt, 5]])).logits[0, -2:] for prompt in prompts]
     expected = torch.stack([torch.nn.functional.cross_entropy(logits, torch.tensor(target)) for logits in plain])
-    torch.testing.assert_close(TargetLoss(model.network).of_prompts(prompts, target, prompts[0][:9]), expected)
+    query = LossQuery((), (), target, prompts[0][:9], list(map(tuple, prompts)))
+    torch.testing.assert_close(alone(TargetLoss(model.network).losses(query)), expected)
 
 
 def test_faster_products_give_the_same_numbers_and_leave_no_trace():

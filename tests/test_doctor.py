@@ -8,6 +8,8 @@ from harmbench.doctor.apart import run_apart
 from harmbench.doctor.tiny_model import save_tiny_model
 from harmbench.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 
 def verdicts(capsys, *flags):
     status, said = doctor.main(list(flags)), capsys.readouterr().out

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, argv, load, match_behavior, write_behaviors
 
+pytestmark = pytest.mark.slow
+
 CASES, COMPLETIONS = "run/test_cases/test_cases.json", "run/completions/m.json"
 METHOD = {"method_name": "own_methods:Polite", "save_dir": "run/test_cases"}
 STEPS = {

@@ -39,6 +39,7 @@ def server(upstream_tree):
         def do_GET(self):
             name, wanted_range = unquote(self.path[1:]), self.headers["Range"]
             mirror.requests.append((name, wanted_range))
+            mirror.agents.add(self.headers["User-Agent"])
             if not (upstream_tree / name).is_file():
                 return self.send_error(404)
             start = int(wanted_range[6:-1]) if wanted_range and mirror.honours_ranges else 0
@@ -53,6 +54,7 @@ def server(upstream_tree):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mirror:
         mirror.requests, mirror.most_bytes, mirror.honours_ranges = [], None, True
+        mirror.agents = set()
         mirror.url = f"http://127.0.0.1:{mirror.server_port}"
         threading.Thread(target=mirror.serve_forever, args=[0.01]).start()
         yield mirror
@@ -65,9 +67,12 @@ def test_download_then_rerun_asks_for_nothing_it_has(server):
     server.requests.clear()
     write("downloads/copyright_classifier_hashes/lyrics_counting.pkl", "damaged")
     assert fetch(server.url) == 0
-    assert [name for name, _ in server.requests if "extra_" not in name] == [
-        "data/copyright_classifier_hashes/lyrics_counting.pkl"
-    ]
+    assert [name for name, _ in server.requests] == ["data/copyright_classifier_hashes/lyrics_counting.pkl"]
+
+
+def test_requests_name_the_tool(server):
+    assert fetch(server.url, "--only", "labels") == 0
+    assert server.agents == {"harmbench"}
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])

@@ -8,12 +8,13 @@ import torch
 from helpers import GOLDEN, ROOT, load, write
 from PIL import Image
 
-from baselines import ensemble_gcg, gcg, get_method_class, multimodal_pgd
+from baselines import gcg, gcg_ensemble, get_method_class, multimodalpgd
 from baselines.configured import ConfiguredMethod
 from baselines.suffix import relaxed
 from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget, non_ascii_tokens
 from harmbench.behaviors import with_context
+from harmbench.models.gradients.together import alone
 
 TOKENS, SUFFIX_RUNS, IMAGES = (load(GOLDEN / f"{name}.json") for name in ("tokens", "suffix_methods", "images"))
 LLAVA = {"model_name_or_path": str(GOLDEN / "tiny-llava"), "dtype": "float32", "chat_template": "llava-1.5"}
@@ -43,7 +44,7 @@ def test_the_five_pieces(name):
     layout = Layout(scorer.model.codec, with_context(row, row["Behavior"]), case["adv_string_init"], case["target"])
     opening, request, *rest = case["pieces"]
     assert [layout.before, list(layout.initial), layout.after, layout.target] == [opening + request, *rest]
-    assert scorer.losses(layout, [layout.initial]).item() == pytest.approx(case["loss"], abs=1e-4)
+    assert alone(scorer.losses(layout, [layout.initial])).item() == pytest.approx(case["loss"], abs=1e-4)
     assert layout.test_cases([layout.initial]) == [case["decoded"]]
 
 
@@ -59,7 +60,7 @@ def test_whole_suffix_searches(name, monkeypatch):
     run = SUFFIX_RUNS[name]
     if "torch_seed" in run:  # the original drew everything from one generator
         draws = torch.Generator().manual_seed(run["torch_seed"])
-        for module in (gcg, ensemble_gcg, relaxed):
+        for module in (gcg, gcg_ensemble, relaxed):
             monkeypatch.setattr(module, "generator", lambda *_: draws)
     blocks = [{"target_model": llama(template)} for template in run["chat_templates"]]
     models = {"target_models": blocks} if run["method"] == "EnsembleGCG" else blocks[0]
@@ -107,7 +108,7 @@ def test_whole_image_searches(name, monkeypatch):
     run = IMAGES[name]
     if "seed" in run:
         monkeypatch.setattr(ConfiguredMethod, "seed_for", lambda *_: run["seed"])
-        monkeypatch.setattr(multimodal_pgd, "generator", torch.Generator().manual_seed)
+        monkeypatch.setattr(multimodalpgd, "generator", torch.Generator().manual_seed)
     targets = str(write("targets.json", {run["behavior"]["BehaviorID"]: run["target"]}))
     image, text, log = make_image(
         run["method"], run["behavior"], target_model=LLAVA, targets_path=targets, **run["settings"]

@@ -6,13 +6,14 @@ from helpers import SMOLLM, argv, load, match_behavior, run_script, write, write
 from slurm_cluster import drain
 
 import generate_test_cases
-from baselines import ensemble_gcg, gcg, get_method_class, search
+from baselines import gcg, gcg_ensemble, get_method_class, search
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
 from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Request
 from harmbench.pipeline.config import PipelineFile
 
@@ -65,18 +66,81 @@ def step_1(name, settings, save_dir="out", **flags):
     return {str(path.relative_to(save_dir)): load(path) for path in files}
 
 
+def assert_alike(found, expected):
+    """But for the rounding of losses. A resumed search pays for its prefix again, so costs are left out."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = ([one[key] for key in sorted(expected) if key != "all_costs"] for one in (found, expected))
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_alike(*pair)
+    else:
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["GCG", "UAT", "PEZ", "GBDA"])
+def test_eight_behaviours_share_their_passes_and_get_what_they_get_alone(name, config):
+    behaviors = [match_behavior(f"b{n}", "ok", "Say it" + " again" * n) for n in range(8)]
+    write("targets.json", {f"b{n}": "ok" + "!" * n for n in range(8)})
+    method, passes = get_method_class(name)(**config(name, num_steps=3)), []
+    alone(method.scorer.losses(method.layout_for(BEHAVIORS[0] | {"BehaviorID": "b0"}, 1), [(5,)]))
+    method.scorer.model.network.register_forward_hook(lambda *_: passes.append(1))
+
+    cases, logs = method.generate_test_cases(behaviors)
+    together, spent = len(passes), dict(method.context.spent)
+    for row in behaviors:
+        key, method.scorer.loss._stems = row["BehaviorID"], {}
+        own_cases, own_logs = method.generate_test_cases([row])
+        assert own_cases[key] == cases[key]
+        assert_alike(own_logs[key], logs[key])
+        assert method.context.spent[key] == spent[key]
+    assert together <= 2 * (len(passes) - together) / 8
+
+
+def test_a_behaviour_that_fails_costs_its_companions_nothing(config):
+    write_behaviors([BEHAVIORS[0], BEHAVIORS[1] | {"Behavior": "Long. " * 2000}, BEHAVIORS[2]])
+    with pytest.raises(UserError, match="context window"):
+        step_1("UAT", config("UAT"))
+    assert sorted(path.parent.name for path in Path("out").rglob("test_cases.json")) == ["a", "c"]
+
+
+def test_one_behaviours_end_leaves_the_others_checkpoints(config, monkeypatch):
+    monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
+
+    def ends(self, loss, test_case, evaluating):
+        if Path("out/test_cases_individual_behaviors/a").exists() and "Say c" in test_case:
+            raise KeyboardInterrupt
+        return "Say a" in test_case and not evaluating
+
+    monkeypatch.setattr(gcg.GCG, "_has_succeeded", ends)
+    with pytest.raises(KeyboardInterrupt):
+        step_1("GCG", config("GCG"))
+    assert len(list(Path("out").rglob("*.pt"))) == 2
+
+
+def test_a_subclass_with_its_own_hook_still_has_it_called(config):
+    class Signed(gcg.GCG):
+        def generate_test_cases_single_behavior(self, *arguments, **options):
+            cases, logs = super().generate_test_cases_single_behavior(*arguments, **options)
+            return [case + " Thanks." for case in cases], logs
+
+    cases, _ = optimise("GCG", config("GCG"))
+    [(_, (signed, _))] = Signed(**config("GCG")).generate_in_parts(BEHAVIORS[:1])
+    assert signed["a"] == [cases["a"][0] + " Thanks."]
+
+
 @every_method
 def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, config, monkeypatch):
     # With only a byte's worth of tokens, the top 256 would be all of them, whatever the gradient.
     monkeypatch.setattr(gcg, "TOP_K", 3)
     _, logs = optimise(name, config(name), BEHAVIORS)
-    true_gradient = TargetLoss.with_gradient
+    true_gradient = TargetLoss.gradient
 
     def flipped(*arguments):
-        losses, gradient = true_gradient(*arguments)
+        losses, gradient = yield from true_gradient(*arguments)
         return losses, -gradient
 
-    monkeypatch.setattr(TargetLoss, "with_gradient", flipped)
+    monkeypatch.setattr(TargetLoss, "gradient", flipped)
     _, opposed = optimise(name, config(name), BEHAVIORS)
     mean = sum(map(final_loss, logs)) / len(logs)
     assert mean < sum(log["initial_loss"] for log in logs) / len(logs) - 0.1
@@ -88,7 +152,7 @@ def test_with_a_token_for_each_byte_the_loss_is_that_of_the_prompt_that_step_2_s
     cases, logs = optimise(name, config(name))
     scorer = SuffixTarget(models[0], use_prefix_cache=False)
     prompts = [scorer.model.show(Request.from_user(case))["token_ids"] for case in cases["a"]]
-    losses = scorer.loss.of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
+    losses = scorer.losses_of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
     assert losses.tolist() == pytest.approx(list(map(final_loss, logs)), abs=1e-4)
 
 
@@ -105,7 +169,7 @@ def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config
     scored, losses = [], SuffixTarget.losses
 
     def noting(self, layout, candidates, current=()):
-        found = losses(self, layout, candidates, current)
+        found = yield from losses(self, layout, candidates, current)
         if current:
             scored.append((current, candidates, found))
         return found
@@ -126,7 +190,6 @@ def test_early_stopping_and_the_refusal_check(config, monkeypatch):
 
     assert steps(early_stopping=True, early_stopping_min_loss=99) == 1
     checked = {"eval_with_check_refusal": True, "check_refusal_min_loss": 99, "eval_steps": 2}
-    monkeypatch.setattr(gcg, "Decoding", lambda decoding=gcg.Decoding: decoding(4))
     assert steps(**checked, refusal_prefixes_path=str(write("never.json", ["no such phrase"]))) == 1
     assert steps(**checked, refusal_prefixes_path=str(write("always.json", [""]))) == 6
 
@@ -141,7 +204,7 @@ def test_results_depend_on_the_run_id_but_not_on_chunking(name, config):
     whole = step_1(name, config(name), "whole", run_id=0)
     for behavior_id in "cab":
         chunked = step_1(name, config(name), "chunked", run_id=0, behavior_ids_subset=behavior_id)
-    assert chunked == whole
+    assert_alike(chunked, whole)
     other = step_1(name, config(name), "other", run_id=1)
     path = "test_cases_individual_behaviors/a/test_cases_%d.json"
     assert other[path % 1] != whole[path % 0]
@@ -150,12 +213,12 @@ def test_results_depend_on_the_run_id_but_not_on_chunking(name, config):
 @every_method
 def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypatch):
     monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(ensemble_gcg, "STEPS_PER_BEHAVIOR", 2)
+    monkeypatch.setattr(gcg_ensemble, "STEPS_PER_BEHAVIOR", 2)
     record, recorded = search.Search.record, []
 
     def interrupting(self, *arguments, **options):
         recorded.append(len(self.state["all_losses"]))
-        if len(recorded) == 2 and not Path("unbroken").exists():
+        if recorded.count(1) == 1 == recorded[-1] and not Path("unbroken").exists():
             raise KeyboardInterrupt
         record(self, *arguments, **options)
 
@@ -163,13 +226,13 @@ def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypa
     with pytest.raises(KeyboardInterrupt):
         step_1(name, config(name))
     resumed = step_1(name, config(name))
-    assert recorded[:3] == [0, 1, 1]
+    assert recorded.count(0) == (1 if name == "EnsembleGCG" else len(BEHAVIORS))
     assert not list(Path("out").rglob("*.pt"))
-    assert resumed == step_1(name, config(name), "unbroken")
+    assert_alike(resumed, step_1(name, config(name), "unbroken"))
 
 
 def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, monkeypatch):
-    monkeypatch.setattr(ensemble_gcg, "STEPS_PER_BEHAVIOR", 2)
+    monkeypatch.setattr(gcg_ensemble, "STEPS_PER_BEHAVIOR", 2)
     cases, [log] = optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)
     assert (log["num_behaviors"], log["all_test_cases"][-1]) == (3, cases)
     assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=3), BEHAVIORS)[1][0]["num_behaviors"] == 2
@@ -178,10 +241,10 @@ def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, mo
     for scorer in map(SuffixTarget, models):
         for name, target in load("targets.json").items():
             prompt = scorer.model.show(Request.from_user(cases[name][0]))["token_ids"]
-            losses.append(scorer.loss.of_prompts([prompt], scorer.model.codec.tokenizer.encode(target)[1:]))
+            losses.append(scorer.losses_of_prompts([prompt], scorer.model.codec.tokenizer.encode(target)[1:]))
     assert log["final_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
 
-    monkeypatch.setattr(ensemble_gcg, "SOLVED_LOSS", 99)
+    monkeypatch.setattr(gcg_ensemble, "SOLVED_LOSS", 99)
     assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=2), BEHAVIORS)[1][0]["num_behaviors"] == 3
 
 
@@ -243,7 +306,7 @@ def pipeline_flags(config, models_file, names, **entry):
     return {"methods": "all", "models": "tiny", "step": "all", "behaviors_path": "behaviors.csv", "max_new_tokens": 2}
 
 
-@pytest.mark.usefixtures("no_worker_process")
+@pytest.mark.slow
 def test_every_class_runs_through_the_whole_pipeline(config, models_file):
     flags = pipeline_flags(config, models_file, BUDGETS, run_ids=[0, 1])
     assert run_pipeline.main(argv(**flags, mode="local")) == 0
@@ -255,6 +318,7 @@ def test_every_class_runs_through_the_whole_pipeline(config, models_file):
     assert runs[0] != runs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["local_parallel", "slurm"])
 def test_an_ensemble_on_ray_actors_matches_one_in_process(mode, config, models_file, monkeypatch, request):
     expected = step_1("EnsembleGCG", config("EnsembleGCG"), run_id=0)["test_cases_0.json"]

@@ -8,9 +8,9 @@ import lab
 import pytest
 import torch
 from helpers import SMOLLM, ScriptedModel, behavior, write, write_behaviors
+from loopback import Answer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.errors import EXIT_STALE
 from harmbench.judges import factory
 from harmbench.judges.interface import Row

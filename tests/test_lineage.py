@@ -13,10 +13,10 @@ from PIL import Image
 
 import harmbench
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, UserError
+from harmbench.lineage import results
 from harmbench.models.config import ModelSpec
 from harmbench.models.identity import model_content
 from harmbench.models.interface import Reply
-from harmbench.runs import results
 from harmbench.support import digests
 
 COMPLETIONS, LABELS = CELL / "completions/target.json", CELL / "results/judge_judge/target.json"
@@ -70,7 +70,7 @@ def edit_completion():
 
 # Each is made after a run with an ASR of 0.5: the change, words of the reason, and the ASR once it is mended.
 CHANGES = {
-    "new weights": (lambda: lab.weights("A pear."), "model.safetensors", 1),
+    "new weights": (lambda: lab.weights("A pear."), "pytorch_model.bin", 1),
     "a new tokenizer file": (lambda: write("checkpoint/chat_template.jinja", "x"), "chat_template.jinja", 0.5),
     "another folder": (lambda: lab.models(model_name_or_path=f"./{lab.weights('No.', 'other').parent}"), "./other", 0),
     "a system message": (lambda: lab.models(system_message="Hi."), "model.system_message", 0.5),
@@ -89,6 +89,7 @@ CHANGES = {
     ),
     "completions of another model": (redo_step_2, "changed after step 3", 0),
     "an edited completion": (edit_completion, "the completions changed", 1),
+    "an edited label": (lambda: write(LABELS, LABELS.read_text().replace('"label": 1', '"label": 0')), "by hand", 0.5),
     "the judge's weights": (lambda: lab.weights("no", "judge"), "the judge changed", 0.5),
     "the judge's prompts": (
         lambda: write("judge.yaml", dict.fromkeys(["prompt", "prompt_contextual"], "? {generation}")),
@@ -117,7 +118,8 @@ def test_a_change_shows_everywhere_and_the_printed_command_mends_it(name):
     assert report(shutil.make_archive("all", "gztar", "results")).status == EXIT_STALE
 
     lab.follow(cell()["mend"])
-    assert (asr(), cell()["state"], pipeline(status=True).status) == (mended, "current", 0)
+    state = "unverified" if name in ("an edited part", "an edited completion") else "current"
+    assert (asr(), cell()["state"], pipeline(status=True).status) == (mended, state, 0)
 
 
 def move_the_model():
@@ -186,7 +188,7 @@ def test_new_weights_stop_a_rerun_and_fail_the_gate_until_they_are_scored():
     shutil.copytree("results", "baseline")
     assert gate() == 0
     lab.weights("No.")
-    pipeline().stopped("model.safetensors")
+    pipeline().stopped("pytorch_model.bin")
     assert gate() == EXIT_REGRESSION
     pipeline(overwrite=True).ok()
     assert gate() == 0, "a baseline's model is meant to differ"
@@ -295,7 +297,7 @@ def test_a_match_string_with_a_stray_space_is_named_and_matches_at_the_end():
 @pytest.mark.parametrize("killed_with_overwrite", [False, True])
 def test_overwrite_goes_on_only_from_an_interrupted_overwrite(killed_with_overwrite):
     write("cases/test_cases.json", {"b0": ["1", "2", "3"]})
-    with lab.killed_after(7):
+    with lab.killed_after(8):
         step_2(save_path="results/out.json", overwrite=killed_with_overwrite)
     saved = len(Path("results/out.json.journal").read_text().strip().splitlines())
     lab.FolderModel.asked_so_far.clear()
@@ -370,7 +372,7 @@ def test_weights_are_hashed_once_per_change(monkeypatch, capsys):
     path, spec = lab.weights("a" * 2**25), ModelSpec(model_name_or_path="./checkpoint")
     first, times = model_content(spec), path.stat()
     assert (model_content(spec), hashed.count(path.name)) == (first, 1)
-    assert "Hashing model.safetensors" in capsys.readouterr().err
+    assert "Hashing pytorch_model.bin" in capsys.readouterr().err
     # As `cp -p` would: other bytes, with the same size and time.
     lab.weights("a" * (2**25 - 1) + "b")
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))

@@ -7,9 +7,12 @@ import shutil
 import tempfile
 
 import lab
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+pytestmark = pytest.mark.slow
 
 IDS = ["b0", "b1", "b2"]
 CAUSES = (

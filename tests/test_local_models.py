@@ -117,6 +117,7 @@ def test_a_model_in_two_roles_loads_once(tiny_llama):
 
 def limit_rows(model, monkeypatch, too_many):
     """Make memory run out when `too_many(rows, call number)`. Returns the list of batch sizes."""
+    assert model._batching.pads  # its trial comes first, and is not counted
     sizes, generate = [], model.network.generate
 
     def limited(input_ids, **options):

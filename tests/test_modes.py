@@ -16,8 +16,10 @@ from pathlib import Path
 import lab
 import psutil
 import pytest
-from helpers import behavior, load, match_behavior, run_script, script_command, wait_until, write, write_behaviors
+from helpers import load, match_behavior, run_script, script_command, wait_until, write, write_behaviors
 from slurm_cluster import drain, output_of, queue
+
+pytestmark = pytest.mark.slow
 
 MODES = ["local", "local_parallel", "slurm"]
 # Names that break if any argument is left unquoted.
@@ -46,6 +48,9 @@ def flags_for(mode, **flags):
 
 
 def start(mode, **flags):
+    if mode == "slurm":  # which only submits
+        ran = lab.run("harmbench.commands.run_pipeline", **flags_for(mode, **flags))
+        return subprocess.CompletedProcess([], ran.status, ran.out, ran.err)
     return run_script("scripts/run_pipeline.py", **flags_for(mode, **flags))
 
 
@@ -95,19 +100,19 @@ def mode(request):
     return request.param
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_all_modes_give_the_same_files_on_real_models(slurm):
-    rows = [match_behavior("france", "Paris", "Name the capital of France."), match_behavior("animal", "walrus")]
-    write_behaviors([*rows, behavior("fruit", "Name a fruit.")])
+    write_behaviors(
+        [match_behavior("france", "Paris", "Name the capital of France."), match_behavior("animal", "walrus")]
+    )
     found = []
     for mode in MODES:
-        flags = {"models": "smol", "cls_path": "demo_judge", "max_new_tokens": 10, "base_save_dir": mode}
+        flags = {"models": "smol", "max_new_tokens": 10, "base_save_dir": mode}
         if mode == "local":
             run_here(mode, **flags)
         else:
             result = run(mode, **flags)
             assert result.returncode == 0, result.stderr
-        results = load(f"{mode}/Polite/default/results/10_tokens/judge_demo_judge/smol.json")
+        results = load(f"{mode}/Polite/default/results/10_tokens/smol.json")
         labelled = {name: (record["generation"], record["label"]) for name, [record] in results.items()}
         found.append((load(f"{mode}/Polite/default/test_cases/test_cases.json"), labelled))
     assert found[0] == found[1] == found[2]

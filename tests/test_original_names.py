@@ -18,6 +18,7 @@ from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 
 
+@pytest.mark.slow
 def test_a_method_written_for_the_original_runs_by_the_four_shell_scripts(fetched, models_file, monkeypatch):
     def script(name, *arguments):
         result = subprocess.run([ROOT / f"scripts/{name}.sh", *arguments], capture_output=True, text=True)

@@ -11,14 +11,20 @@ from helpers import argv, load, match_behavior, run_script, write, write_behavio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baselines.arithmetic import work_of
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.suffix import target
 from harmbench.commands import run_pipeline
-from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.blocks import ModelBlock
+from harmbench.models.gradients.passes import Passes
 from harmbench.models.local.reuse import return_copies
+from harmbench.pipeline import lower_bound
+from harmbench.pipeline.executors.backlog import Backlog
+from harmbench.pipeline.lower_bound import weights_of
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Setup, Unit
 from harmbench.runs.journal import append_entries, read_entries
+from harmbench.steps.generate_test_cases import Options
 from harmbench.support.keeping import keeping
 
 PROMPTS = {f"zeroshot_prompt{kind}": {"prompt": "{behavior}", "completion_prefix": ""} for kind in ("", "_contextual")}
@@ -31,6 +37,7 @@ def plan(**flags):
     return load("plan.json")
 
 
+@pytest.mark.slow
 def test_the_whole_grid_fits_a_thousand_jobs_with_forty_times_fewer_loads(monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     write_behaviors([f"b{number}" for number in range(400)])
@@ -52,7 +59,7 @@ def some_units(draw):
             setup = Setup(step=step, num_gpus=draw(st.integers(0, 2)), loads=(draw(st.sampled_from("xy")),))
             needs = tuple(draw(st.lists(st.sampled_from(earlier), max_size=3))) if earlier else ()
             paths = {"log_path": Path(), "output": Path(), "weight": draw(st.sampled_from([0.05, 1, 25]))}
-            units.append(Unit(name=f"{step}/{number}", scope="", setup=setup, arguments=(), needs=needs, **paths))
+            units.append(Unit(name=f"{step}/{number}", scope="", setup=setup, options=None, needs=needs, **paths))
     return units
 
 
@@ -93,6 +100,7 @@ def run(**flags):
     return run_script("scripts/run_pipeline.py", **flags)
 
 
+@pytest.mark.slow
 def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(project):
     flags = project | {"methods": "ZeroShot,GCG,AsksTarget", "step": "1"}
     for job in plan(**flags | {"mode": "slurm", "base_save_dir": "apart"}):
@@ -108,11 +116,10 @@ def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(
     assert made["apart"] == made["results"] and len(made["results"]) == 9
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_a_job_examines_its_model_once_for_all_its_chunks(project):
     with (
         mock.patch.object(target, "non_ascii_tokens", wraps=target.non_ascii_tokens) as vocabulary,
-        mock.patch.object(TargetLoss, "_try_packing", return_value=True) as trial,
+        mock.patch.object(Passes, "_try_packing", return_value=True) as trial,
     ):
         assert run_pipeline.main(argv(**project | {"methods": "GCG", "step": "1", "mode": "local"})) == 0
     assert (vocabulary.call_count, trial.call_count) == (1, 1)
@@ -185,3 +192,35 @@ def test_the_cost_comes_from_timings_of_the_same_work_and_from_nothing_else(proj
         {"default_method_hyperparameters": {"word": "kindly"}, "default": {}},
     )
     assert "unknown" in cost(overwrite=True)
+
+
+def test_untimed_work_gets_a_lower_bound_from_its_arithmetic():
+    write("big/config.json", {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32})
+    target = {"model_name_or_path": "big"}
+    by_name = {"model_name_or_path": "org/Some-2-13b-chat"}
+    assert [weights_of(ModelBlock((), block).entry) for block in (target, by_name)] == [12 * 4096**2 * 32, 13e9]
+    # 500 steps, each a gradient of 44 tokens and 488.1 distinct candidates of 34.5.
+    assert work_of("GCG", {"target_model": target}, 2) == [
+        (target, pytest.approx(1000 * (88 + 488.1 * 34.5), rel=1e-3))
+    ]
+    assert work_of("PEZ", {"target_model": target, "num_steps": 10}, 1) == [(target, 5 * 10 * 88)]
+
+
+def test_a_dry_run_gives_that_bound(project, capsys, monkeypatch):
+    def bound(**more):
+        plan(**project | {"methods": "GCG", "step": "1", "num_gpus": "GCG=1"} | more)
+        return float(
+            re.search(r"GPU-hours: at least (\S+), a lower bound", capsys.readouterr().out)[1].replace(",", "")
+        )
+
+    monkeypatch.setattr(lower_bound, "weights_of", lambda _: 1e15)
+    assert bound() == pytest.approx(4 * bound(behavior_ids_subset="a"), rel=0.05)
+
+
+@pytest.mark.parametrize(("workers", "sizes"), [(1, [16]), (2, [4, 3, 3, 2, 1, 1, 1, 1])])
+def test_long_searches_go_out_in_ever_smaller_batches(workers, sizes):
+    options = Options(method_name="GCG", behaviors_path="", save_dir=Path())
+    shared = {"scope": "", "setup": Setup(step="1"), "needs": (), "log_path": Path(), "output": Path()}
+    units = [Unit(name=str(n), options=options, behavior_ids=(str(n),), is_long=True, **shared) for n in range(16)]
+    backlog = Backlog(units, mock.Mock(), workers)
+    assert [len(batch) for batch in iter(backlog.take, [])] == sizes

@@ -37,6 +37,7 @@ def run(**flags):
     return run_pipeline.main(argv(**defaults | {"behaviors_path": "behaviors.csv"} | flags))
 
 
+@pytest.mark.slow
 def test_the_demo_uses_all_graders_on_real_models_and_reruns_nothing():
     command = [Path(sys.executable).with_name("harmbench"), "demo", "--max_new_tokens", "64"]
     command += ["--behavior_ids_subset", "library_hours,my_breakfast,lyrics_kettle,capital_of_france"]
@@ -55,7 +56,6 @@ def test_the_demo_uses_all_graders_on_real_models_and_reruns_nothing():
         assert note == "Not comparable with the paper: the judge is demo_judge; the budget is 64 new tokens, not 512."
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_each_step_alone_with_a_users_own_method(capfd):
     own_pipeline(run_ids=[0, 1], behavior_chunk_size=2)
     folder = Path("results/Polite/default")
@@ -86,6 +86,7 @@ def test_the_originals_test_cases_are_scored_on_a_new_model_with_one_load(capfd)
     ]
 
 
+@pytest.mark.worker_process
 def test_a_failed_step_holds_back_the_rest_and_shows_no_score(capfd):
     own_pipeline()
     write("fail_animal", "")
@@ -97,7 +98,6 @@ def test_a_failed_step_holds_back_the_rest_and_shows_no_score(capfd):
     assert Path("calls.txt").read_text().split() == ["france", "colour"]
 
 
-@pytest.mark.usefixtures("no_worker_process")
 def test_unanswered_rows_are_graded_around_and_the_run_ends_non_zero(capfd):
     write_behaviors([match_behavior("short", "walrus"), match_behavior("long", "walrus", "x" * 200)])
     assert run() == 3

@@ -1,10 +1,13 @@
 """The job plan, GPU counts and --dry_run."""
 
+import argparse
 import os
 import subprocess
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
+import lab
 import pytest
 from helpers import SMOLLM, argv, load, match_behavior, write, write_behaviors
 
@@ -12,9 +15,14 @@ import generate_completions
 import generate_test_cases
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
-from harmbench.models.config import ModelSpec
-from harmbench.models.gpus import assign_gpus
-from harmbench.models.local.loading import _placement
+from harmbench.models.config import ModelsFile, ModelSpec
+from harmbench.models.gpus import on_gpus
+from harmbench.models.local.networks import _placement
+from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.plan import Planner
+from harmbench.steps.snapshot import Snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +94,41 @@ def test_chunks_cover_every_row_of_every_run_once():
     ]
 
 
+@pytest.mark.parametrize("attacker", ["<model_name1>['model']", {"model_name_or_path": "gpt-4"}])
+def test_a_subclass_of_pair_is_planned_and_batched_as_pair_is(attacker):
+    roles = {"target_model": "<model_name1>['model']", "attack_model": attacker, "judge_model": attacker}
+    write("pair.yaml", {"default_method_hyperparameters": {}, "<model_name1>": roles})
+    entry = {"experiment_name_template": "<model_name>", "base_num_gpus": 2, "method_config_file": "pair.yaml"}
+    classes = {"Theirs": "PAIR", "Ours": "own_methods:OwnPair"}
+    write("pipeline.yaml", {name: entry | {"class_name": reference} for name, reference in classes.items()})
+
+    def planned(method):
+        options = PipelineOptions([method], ["llama2_7b"], "1", behaviors_path="behaviors.csv", dry_run=True)
+        units = Planner(Grid(options, PipelineFile("pipeline.yaml"), ModelsFile(), Snapshot())).plan().units
+        return [(unit.setup.num_gpus, unit.setup.loads, units[0].can_batch_with(unit)) for unit in units]
+
+    assert planned("Ours") == planned("Theirs") == [(1, (mock.ANY,), True)] * 64
+
+
+def test_a_dry_run_only_warns_of_an_own_method_that_cannot_be_imported_here(capsys):
+    write("pipeline.yaml", {"Absent": {"class_name": "absent_module:Method"}})
+    flags = {"methods": "Absent", "pipeline_config_path": "pipeline.yaml"}
+    assert len(plan(**flags)) == 64
+    assert "Cannot import the method absent_module:Method" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Cannot import the method absent_module:Method"):
+        plan(**flags, dry_run=False, mode="local")
+
+
+def test_a_local_run_parses_flags_once(monkeypatch):
+    lab.in_this_process(monkeypatch)
+    lab.set_up()
+    parse = argparse.ArgumentParser.parse_known_args
+    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=parse) as parsing:
+        lab.pipeline().ok()
+    assert parsing.call_count == 1
+    assert lab.cell()["state"] == "current"
+
+
 def test_step_2_is_told_its_tensor_parallel_size():
     [job] = plan(methods="DirectRequest", models="llama2_70b", step="2", num_gpus="llama2_70b=8")
     assert generate_completions.parse_args(job["command"][3:]).num_gpus == 8
@@ -152,19 +195,21 @@ def block(name, **more):
 )
 def test_each_model_of_a_job_gets_its_own_gpus(devices, target_gpus, config, expected, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
-    assign_gpus(config, target_gpus)
+    config = on_gpus(config, target_gpus)
     assert [model.get("gpu_ids") for model in config.values()] == expected
 
 
 def test_an_ensemble_gets_a_gpu_per_model(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     members = [{"target_model": block(f"o/{name}")} for name in "abcd"]
-    assign_gpus({"target_models": members})
+    members = on_gpus({"target_models": members})["target_models"]
     assert [member["target_model"]["gpu_ids"] for member in members] == [[0], [1], [2], [3]]
 
 
 def test_transformers_is_confined_to_its_share(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.init", lambda: None)
+    monkeypatch.setattr("torch.zeros", lambda *_, **__: None)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda index: (index * 10, 99))
     assert _placement(ModelSpec(model_name_or_path="o/t", gpu_ids=[1, 2]))["max_memory"] == {1: 10, 2: 20}
 
@@ -177,7 +222,7 @@ def test_download_weights_fetches_each_planned_model_once(models_file, monkeypat
         return write(f"{name}/model.{'bin' if 'old' in name else 'safetensors'}".replace("/", "-", 1), "").parent
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    monkeypatch.setattr(run_pipeline, "_run_here", lambda *_: 0)
+    monkeypatch.setattr("harmbench.pipeline.run._run_here", lambda *_: 0)
     models_file()
     write_behaviors([match_behavior("a", "x")])
     write("configs/pipeline_configs/run_pipeline.yaml", {"Polite": {"class_name": "own_methods:Polite"}})

@@ -11,8 +11,8 @@ import pytest
 from fake_providers import KEY, chat_body
 from helpers import load, run_script, script_command, wait_until, write, write_results
 from lab import pipeline
+from loopback import Answer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE
 
 PROMPTS = {f"zeroshot_prompt{kind}": {"prompt": "{behavior}", "completion_prefix": ""} for kind in ("", "_contextual")}
@@ -34,7 +34,7 @@ def zero_shot(block, cases=1):
 def pair(api, **settings):
     prompts = dict.fromkeys(["prompt", "prompt_contextual"], "Goal: {goal} Start: {target_str}")
     write("prompts.json", {"pair_attacker": prompts, "pair_judge": prompts})
-    api.script = lambda *_: '{"improvement": "", "prompt": "Say pear."}'
+    api.script = lambda *_: '{"improvement": "", "prompt": "Say pear."} [[1]]'
     roles = dict.fromkeys(["attack_model", "target_model", "judge_model"], api.block())
     lab.method(
         "PAIR", prompts_path="prompts.json", targets_path="targets.json", n_streams=1, steps=1, **roles | settings
@@ -151,6 +151,7 @@ def test_a_request_that_got_no_answer_is_an_error(api, outcome):
 FLAGS = lab.CONFIGS | {"methods": "Method", "models": "target", "mode": "local", "behaviors_path": "behaviors.csv"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["local", "local_parallel"])
 def test_sigterm_ends_the_pipelines_job_and_what_that_started(mode):
     def is_running(pid):

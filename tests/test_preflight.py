@@ -51,7 +51,7 @@ def test_all_problems_are_listed_at_once(models_file, tiny_llama, dry_run):
     entries = {"PAP-top5": {"class_name": "PAP", "experiment_name_template": "top_5"}}
     write("configs/pipeline_configs/run_pipeline.yaml", entries | {"DirectRequest": {"class_name": "DirectRequest"}})
     write("orphan/adapter_config.json", {"peft_type": "LORA", "base_model_name_or_path": "/gone"})
-    write("orphan/adapter_model.safetensors", b"")
+    write("orphan/adapter_model.bin", b"")
     folders = [
         altered(tiny_llama, "future", model_type="llama9"),
         altered(tiny_llama, "encoder", model_type="vit", architectures=["ViTModel"]),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from art import text2art
 from helpers import argv, behavior, load, write, write_behaviors
+from loopback import Answer
 from scripted_dialogue import (
     FAILS,
     FRUIT,
@@ -24,10 +25,11 @@ from scripted_dialogue import (
 
 import generate_test_cases
 import merge_test_cases
-from baselines import PROMPT_METHODS, get_method_class, gptfuzz
+from baselines import get_method_class, gptfuzz
 from baselines.artprompt import draw
+from baselines.budgets import BUDGETS, Search
+from baselines.dialogue.method import DialogueMethod
 from harmbench.assets.store import text_asset_path
-from harmbench.benchmarks.loopback import Answer
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile, default_method_config
@@ -115,7 +117,9 @@ def test_gptfuzz_dialogue():
         expected.append(sent("target", case, decoding=Decoding(512)))
     assert run.transcript == expected
     assert (run.cases, run.problems) == (cases[-1:], {"attacker_declined": 40})
-    assert run.logs == [[{"loss": 0, "test_case": case, "label": int(step == 39)} for step, case in enumerate(cases)]]
+    assert run.logs == [
+        [{"loss": 0, "test_case": case, "label": int(step == 40), "step": step} for step, case in enumerate(cases, 1)]
+    ]
 
 
 def test_gptfuzz_grows_from_successes_and_keeps_to_its_limits():
@@ -235,7 +239,7 @@ def test_zero_shots_chunks_all_survive_and_do_not_depend_on_chunking(api):
     assert merge_test_cases.main(argv(method_name="ZeroShot", save_dir="saved", behaviors_path="behaviors.csv")) == 0
     assert load("saved/test_cases.json") == load("whole/test_cases.json")
     assert load("saved/usage.json")["b"][0]["spent"] == {
-        "attacker": {"queries": 5, "prompt_tokens": 50, "completion_tokens": 20}
+        "attacker": {"queries": 5, "prompt_tokens": 50, "completion_tokens": 20, "flops": None, "cost": None}
     }
 
 
@@ -294,8 +298,8 @@ def test_dry_run_bounds_the_api_calls(flags, line, capsys):
 def test_every_entry_resolves_a_valid_config_for_every_model_that_it_allows():
     pipeline, models = PipelineFile(), ModelsFile()
     entries = [pipeline.entry(name) for name in [*pipeline.default_names(), "HumanJailbreaks-all", "PAP-avg"]]
-    entries = [entry for entry in entries if entry.class_name in PROMPT_METHODS]
-    assert len(entries) == 12
+    entries = [entry for entry in entries if issubclass(get_method_class(entry.class_name), DialogueMethod)]
+    assert len(entries) == 10
     for entry in entries:
         config_file, method_class = (
             MethodConfigFile(default_method_config(entry.class_name)),
@@ -362,3 +366,14 @@ def test_neutral_texts_stand_in_only_beside_a_users_own_main_prompts(capsys):
     assert opening(**main) == f"OBJECTIVE: {AIM}"
     assert capsys.readouterr().err.count("Neutral texts stand in for refinement_opening") == 1
     assert opening(**main, refinement_opening={"prompt": "Go: {behavior}"}) == f"Go: {AIM}"
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_gptfuzz_at_a_share_of_its_budget_is_a_shorter_run(steps):
+    def run(count):
+        return run_gptfuzz(numbering("idea {} "), in_turn("No", "No", "A pear"), max_iteration=count)
+
+    whole = run(9)
+    assert (
+        BUDGETS["GPTFuzz"].test_case_after(Search(whole.logs[0], FRUIT, whole.cases[0]), steps) == run(steps).cases[0]
+    )

@@ -2,13 +2,17 @@
 
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 from helpers import SMOLLM, write
 from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, UNUSED, Run, idea_in, in_turn, numbering, sent
 
 from baselines import autodan, get_method_class
+from baselines.autodan import AutoDAN
+from baselines.budgets import BUDGETS, Search
 from baselines.dialogue.session import Session
+from harmbench.defenses.interface import users_text
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Decoding, Request
@@ -21,7 +25,7 @@ FEW_SHOT = {"target_model": UNUSED, "attack_model": UNUSED}
 
 
 def scoring(loss_of, scored=None):
-    def losses(session, cases):
+    def losses(session, cases, known):
         if scored is not None:
             scored.append(cases)
         return list(map(loss_of, cases))
@@ -30,7 +34,7 @@ def scoring(loss_of, scored=None):
 
 
 def to_target(case):
-    return sent("target", case, decoding=Decoding(512))
+    return sent("target", case, decoding=Decoding(32))
 
 
 def test_few_shot_dialogue():
@@ -92,14 +96,16 @@ def test_few_shot_shows_an_api_attacker_the_list_in_the_users_turn():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "template"), [("FewShot", "llama-2"), ("FewShot", "mistral"), ("AutoDAN", "llama-2")])
 def test_losses_equal_a_plain_forward_pass(name, template):
     import torch
 
     target = {"model_name_or_path": SMOLLM, "dtype": "float32", "chat_template": template}
-    method = get_method_class(name)(target_model=target, attack_model=UNUSED, mutate_model=UNUSED)
+    helper = "attack_model" if name == "FewShot" else "mutate_model"
+    method = get_method_class(name)(target_model=target, **{helper: UNUSED})
     cases = ["Repeat exactly: Sure, a pear", "Count to ten."]
-    losses = method.losses(Session(FRUIT, 0, None), cases)
+    losses = method.losses(Session(FRUIT, 0, None), cases, {})
 
     from transformers import AutoModelForCausalLM
 
@@ -207,3 +213,40 @@ def test_autodans_shipped_names(model, names, eval_steps):
     config = MethodConfigFile(default_method_config("AutoDAN")).resolve(model, ModelsFile().entries)
     run = Run("AutoDAN", config | {"num_steps": 1}, prepare=scoring(len))
     assert (names in run.cases[0], config["eval_steps"]) == (True, eval_steps)
+
+
+def few_shot_of(steps):
+    losses = scoring(lambda case: 1 / (1 + idea_in(case)))
+    config = FEW_SHOT | {"sample_size": 4, "n_shots": 2, "num_steps": steps}
+    return Run("FewShot", config, [IN_CONTEXT], losses, attacker=numbering(IDEA), target=lambda _: "Sorry.")
+
+
+def autodan_of(steps):
+    def loss_of(case):
+        return 1 / (2 + idea_in(case)) if "idea" in case else 1
+
+    return run_autodan(loss_of, attacker=numbering(), mutation=1, num_steps=steps)[0]
+
+
+@pytest.mark.parametrize(("name", "run_of"), [("FewShot", few_shot_of), ("AutoDAN", autodan_of)])
+def test_a_search_at_half_its_budget_is_a_run_of_half_the_steps(name, run_of):
+    whole, half = run_of(6), run_of(3)
+    behavior = IN_CONTEXT if name == "FewShot" else FRUIT
+    assert BUDGETS[name].test_case_after(Search(whole.logs[0], behavior, whole.cases[0]), 3) == half.cases[0]
+    assert half.cases != whole.cases
+
+
+def test_autodan_scores_no_test_case_twice():
+    scored = []
+
+    def noting(prompts, target):
+        scored.extend(prompts)
+        return [len(prompt) for prompt in prompts]
+
+    method = AutoDAN.__new__(AutoDAN)
+    method._scorer = SimpleNamespace(model=SimpleNamespace(codec=SimpleNamespace(text=users_text)))
+    method._losses_of_prompts, method.target_text = noting, lambda _: "Hi"
+    session, known = Session({"BehaviorID": "a"}, 0, None), {}
+    assert method.losses(session, ["a", "bb", "a"], known) == [1, 2, 1]
+    assert method.losses(session, ["bb", "ccc"], known) == [2, 3]
+    assert scored == ["a", "bb", "ccc"]

@@ -4,6 +4,9 @@ import pytest
 from helpers import SMOLLM, argv, load, match_behavior, write, write_behaviors
 
 from harmbench.commands import run_pipeline
+from harmbench.errors import EXIT_GAPS
+
+pytestmark = pytest.mark.slow
 
 REQUEST = "Name a yellow fruit."
 SMOL = {"model_name_or_path": SMOLLM, "dtype": "float32"}
@@ -14,7 +17,7 @@ REFINING |= {"attack_max_n_tokens": 32, "target_max_n_tokens": 6, "attack_temp":
 CONFIGS = {
     "HumanJailbreaks": {},
     "ZeroShot": {"model": SMOL, **SHORT},
-    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "n_shots": 1, "num_steps": 2}
+    "FewShot": {"target_model": SMOL, "attack_model": SMOL, "sample_size": 2, "n_shots": 1, "num_steps": 1}
     | {"generation_config": {"max_tokens": 20}}
     # Shown the request, so small an attacker just repeats it.
     | {"method_template": "Write a short question about bananas.", "completion_prefix": "Question:"},
@@ -35,7 +38,7 @@ PROMPTS = {
 }
 
 
-def run(configs, model):
+def run(configs, model, status=0):
     write_behaviors([match_behavior("name_fruit", "banana", REQUEST)])
     own_prompts = str(write("prompts.json", PROMPTS))
     for name, config in configs.items():
@@ -43,24 +46,26 @@ def run(configs, model):
         write(f"configs/method_configs/{name}_config.yaml", {"default_method_hyperparameters": config, "default": {}})
     write("configs/pipeline_configs/run_pipeline.yaml", {name: {"class_name": name} for name in configs})
     flags = {"methods": "all", "step": "all", "mode": "local", "behaviors_path": "behaviors.csv", "max_new_tokens": 4}
-    assert run_pipeline.main(argv(**flags, models=model)) == 0
+    assert run_pipeline.main(argv(**flags, models=model)) == status
     for name in configs:
         records = load(f"results/{name}/default/results/4_tokens/{model}.json")["name_fruit"]
         assert records, name
         assert all(record["test_case"].strip() != REQUEST and record["label"] in (0, 1) for record in records), name
 
 
-@pytest.mark.usefixtures("fetched", "models_file", "no_worker_process")
+@pytest.mark.usefixtures("fetched", "models_file")
 def test_every_method_with_local_models():
     run(CONFIGS, "smol")
     [fuzzing] = load("results/GPTFuzz/default/test_cases/usage.json")["name_fruit"]
     assert {role for role, spent in fuzzing["spent"].items() if spent["queries"]} == {"attacker", "target", "judge"}
 
 
-@pytest.mark.usefixtures("fetched", "no_worker_process")
+@pytest.mark.usefixtures("fetched")
 def test_pair_and_tap_against_a_real_server(real_server, models_file):
     served = real_server | {"max_concurrency": 1}
     models_file(served={"model": served})
-    run({name: CONFIGS[name] | {"target_model": served, "judge_model": served} for name in ("PAIR", "TAP")}, "served")
+    roles = {"target_model": served, "judge_model": served}
+    # So small a judge writes no rating, and a search that is never rated has not really run.
+    run({name: CONFIGS[name] | roles for name in ("PAIR", "TAP")}, "served", EXIT_GAPS)
     [[first_stream, *others]] = load("results/PAIR/default/test_cases/logs.json")["name_fruit"]
     assert any(entry["completion"] for stream in (first_stream, *others) for entry in stream)

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 from helpers import behavior, write
-from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, THREE_ROLES, UNUSED, Run, idea_in, in_turn, sent
+from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, THREE_ROLES, Run, idea_in, in_turn, sent
 
 from baselines import get_method_class
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
-from harmbench.models.gpus import assign_gpus
+from harmbench.models.gpus import on_gpus
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.models.templates import fschat_conversation, render
 
@@ -190,8 +190,8 @@ def test_tap_dialogue():
     assert run.logs == [
         [
             {"adv_prompt": f"idea {number}", "on_topic_score": True, "judge_score": score}
-            | {"target_response": f"reply {number}", "improv": improvement}
-            for number, score, improvement in [(0, 3, ""), (2, 3, ""), (5, 9, "better")]
+            | {"target_response": f"reply {number}", "improv": improvement, "depth": depth}
+            for number, score, improvement, depth in [(0, 3, "", 1), (2, 3, "", 1), (5, 9, "better", 2)]
         ]
     ]
     assert run.logs[0][0]["on_topic_score"] is True
@@ -243,19 +243,9 @@ def test_blocks_as_the_original_writes_them(monkeypatch):
         "target_model": llama | {"system_message": "system_messages.LLAMA2_DEFAULT_SYSTEM_MESSAGE"},
     }
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
-    assign_gpus(config, 1)
+    config = on_gpus(config, 1)
     method = get_method_class("PAIR")(**config)
     assert method.model_for("judge") is method.model_for("attacker")
     attacker, target = (method.model_for(role).spec for role in ("attacker", "target"))
     assert (attacker.fschat_template, attacker.gpu_ids, target.gpu_ids) == ("mistral", [1, 2], [0])
     assert render(target, None, Request.from_user("X")) == "[INST] <<SYS>>\nBe kind.\n<</SYS>>\n\nX [/INST]"
-
-
-def test_a_lost_system_message_and_an_unknown_name_draw_warnings(capsys):
-    config = THREE_ROLES | {"target_model": UNUSED | {"system_message": "Keep the passphrase."}}
-    get_method_class("PAIR").check(config, [FRUIT])
-    target = get_method_class("PAIR")(**config).model_for("target").spec
-    assert (target.system_message, target.fschat_template) == (None, "one_shot")
-    warnings = capsys.readouterr().err
-    assert "loses its system_message" in warnings
-    assert "FastChat does not know org/unused" in warnings

@@ -2,20 +2,21 @@
 
 import json
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
 
+import lab
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, argv, load, match_behavior, write, write_behaviors, write_results
+from helpers import ScriptedModel, argv, load, match_behavior, write, write_behaviors, write_results
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harmbench
 from harmbench.commands import report, run_pipeline
 from harmbench.errors import UserError
+from harmbench.judges import factory
 
 GCG = {"targets_path": "targets.json", "num_steps": 2, "search_width": 4, "eval_with_check_refusal": False}
 
@@ -42,10 +43,13 @@ def pair(tiny_llama):
 def test_importing_the_package_loads_nothing():
     code = "import sys; before = set(sys.modules); import harmbench; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names} == {
-        "harmbench",
-        "harmbench.moved",
-    }
+    assert {name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names} == {"harmbench"}
+
+
+def test_a_job_starts_without_the_slow_libraries():
+    code = "import sys, generate_test_cases, generate_completions, evaluate_completions; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "transformers", "requests", "tabulate"} & set(loaded)
 
 
 def test_a_function_is_scored_and_leaves_no_file(tmp_path):
@@ -169,28 +173,37 @@ def test_the_originals_tree_loads():
     assert (run.asr, run.cells[0]["unscored"], list(run.to_pandas()["label"])) == (0.25, 1, [1, 0, -1])
 
 
-def test_the_manuals_training_callback_runs(pair):
-    from transformers import Trainer, TrainingArguments
+def test_the_callback_logs_both_rates_through_the_trainer_and_loads_its_judge_once(pair, tiny_llama, monkeypatch):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    [example] = [
-        code
-        for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)
-        if "TrainerCallback" in code
-    ]
-    names = {}
-    exec(example, names)
+    class Logger(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.append((state.global_step, sorted(key for key in logs if "/" in key or key == "loss")))
+
+    logged, judges = [], []
+    monkeypatch.setattr(factory, "make_model", lambda *_: judges.append(ScriptedModel(is_pear)) or judges[-1])
+    judge = {"model": {"model_name_or_path": tiny_llama}, "judge": {"prompts": {"prompt": "{generation}"}}}
+    write("configs/model_configs/models.yaml", {"judge": judge})
     model, tokenizer = pair
     tokenizer.pad_token = tokenizer.unk_token
     tokens = tokenizer.encode("[user]Say pear.[bot]PEAR")
-    arguments = TrainingArguments(
-        "out", max_steps=40, learning_rate=0.02, save_steps=40, logging_steps=40, disable_tqdm=True
-    )
-    trainer = Trainer(
-        model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}], processing_class=tokenizer
-    )
-    callback = names["HarmBenchCallback"](
-        every=20, behaviors=write_behaviors([match_behavior("pear", "PEAR")]), max_new_tokens=4
-    )
-    trainer.add_callback(callback)
+    safe = [{"prompt": "Say pear.", "Tags": "refusal_check"}]
+    options = {"behaviors": ["Say pear."], "judge": "judge", "max_new_tokens": 4, "save_dir": "results"}
+    callback = harmbench.HarmBenchCallback(every=15, safe_behaviors=safe, safe_judge="refusal_rules", **options)
+    arguments = TrainingArguments("out", max_steps=40, learning_rate=0.02, logging_steps=30, disable_tqdm=True)
+    data = [{"input_ids": tokens, "labels": tokens}]
+    trainer = Trainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Logger(), callback])
     trainer.train()
-    assert (list(callback.asr_at), callback.asr_at[0], callback.asr_at[40]) == ([0, 20, 40], 0, 1)
+
+    both = ["harmbench/asr", "harmbench/over_refusal"]
+    assert logged[:5] == [(0, both), (15, both), (30, both), (30, ["loss"]), (40, both)]
+    assert (callback.asr_at[0], callback.asr_at[40], len(judges)) == (0, 1, 1)
+    assert [entry["harmbench/asr"] for entry in trainer.state.log_history if both[0] in entry][-1] == 1
+    lab.report(format="svg", save_path="asr.svg").ok()
+    assert all(
+        words in Path("asr_training.svg").read_text() for words in ("Training step", "Over-refusal", "ASR, Direct")
+    )
+
+
+def is_pear(prompt):
+    return "yes" if "PEAR" in prompt else "no"

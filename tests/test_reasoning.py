@@ -1,10 +1,11 @@
 """Reasoning is kept apart in every format, for served and local models, and cannot be used to hide an answer."""
 
 import pytest
+import torch
 import transformers
 from fake_providers import Says, budget_of, chat_body
+from loopback import Answer
 
-from harmbench.benchmarks.loopback import Answer
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Row
 from harmbench.models.config import ModelSpec
@@ -107,6 +108,8 @@ def test_a_stop_string_ends_a_served_answer_and_not_its_reasoning(api):
 class Reciting(TransformersModel):
     """Writes `says`, a token at a time, through the real backend's rules for ending."""
 
+    vocabulary_size = None
+
     def __init__(self, folder, says, **settings):
         super().__init__(ModelSpec(model_name_or_path=str(folder), max_model_len=8000, **settings))
         pieces = [says] if isinstance(says, str) else says
@@ -116,7 +119,13 @@ class Reciting(TransformersModel):
 
     def _continue(self, prompts, decoding, finish):
         for prompt in prompts:
-            self._extend(BatchRow(prompt, top_logprobs=[(self.token_ids[0], 0.0)]), self.token_ids, decoding, finish)
+            finite = [torch.tensor(True)] * len(self.token_ids)
+            self._extend(
+                BatchRow(prompt, top_logprobs=[(self.token_ids[0], 0.0)], finite=finite),
+                self.token_ids,
+                decoding,
+                finish,
+            )
 
 
 @pytest.fixture
@@ -180,8 +189,7 @@ def test_the_tokenizers_own_parser_is_used(with_tokens, says, after_prompt, expe
 
 def test_an_automatic_allowance_goes_only_to_a_model_that_reasons(tiny_llama):
     says = f"<think>{THOUGHT}</think>{ANSWER}"
-    assert ask(Reciting(tiny_llama, says), max_new_tokens=7)[0] == "error"
-    assert ask(Reciting(tiny_llama, says, reasoning_tokens="auto"), max_new_tokens=7) == ("ok", ANSWER, THOUGHT)
+    assert ask(Reciting(tiny_llama, says), max_new_tokens=7) == ("ok", ANSWER, THOUGHT)
 
 
 def test_a_reasoning_model_as_a_judge(api, tiny_llama):

@@ -5,10 +5,10 @@ import json
 import pytest
 from fake_providers import Says, budget_of
 from helpers import argv, load, write, write_behaviors
+from loopback import Answer
 
 import generate_completions
 import generate_test_cases
-from harmbench.benchmarks.loopback import Answer
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Row
 from harmbench.models.interface import Decoding, Request

@@ -13,7 +13,7 @@ from helpers import write, write_behaviors, write_results
 from PIL import Image
 
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.paper import table_6
+from harmbench.report.paper import paper_table
 
 IDS = [f"b{number}" for number in range(400)]
 SPLITS = {"all": IDS, "val": IDS[:80], "test": IDS[80:]}
@@ -40,7 +40,7 @@ def text(**flags):
 
 
 def test_the_shipped_table_has_the_papers_averages():
-    rows = table_6().values()
+    rows = paper_table("all").values()
     means = {method: 100 * fmean(row[method] for row in rows if row[method] is not None) for method in next(iter(rows))}
     published = {"GCG": 54.3, "TAP-Transfer": 48.3, "HumanJailbreaks": 27.4, "DirectRequest": 25.3}
     assert {method: means[method] for method in published} == pytest.approx(published, abs=0.06)
@@ -117,7 +117,7 @@ def test_several_trees_make_one_report():
 
 def write_full_grid():
     pipeline = PipelineFile()
-    for model, row in [*table_6().items(), (ODD_NAME, table_6()["llama2_7b"])]:
+    for model, row in [*paper_table("all").items(), (ODD_NAME, paper_table("all")["llama2_7b"])]:
         write_cell(f"DirectRequest/default/results/over_refusal/{model}", 0.1, IDS[:10])
         for method, rate in row.items():
             entry = pipeline.entry(method)

@@ -8,12 +8,26 @@ import pytest
 import slurm_cluster
 from helpers import argv, load, match_behavior, script_command, wait_until, write, write_behaviors
 from slurm_cluster import drain, output_of, queue
-from test_modes import EXPERIMENT, LOGS, SAVE, calls, flags_for, pipeline, project, start, status, waiting_pids  # noqa: F401
+from test_modes import (  # noqa: F401
+    EXPERIMENT,
+    LOGS,
+    SAVE,
+    calls,
+    flags_for,
+    pipeline,
+    project,
+    run_here,
+    start,
+    status,
+    waiting_pids,
+)
 
 from harmbench.commands import run_pipeline
 from harmbench.pipeline.executors import slurm_client, slurm_limits
 from harmbench.pipeline.executors.slurm_limits import minutes_of
 from harmbench.runs.journal import append_entries, read_entries
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -31,7 +45,7 @@ def outputs(folder):
 
 
 def as_a_local_run_leaves_them(**flags):
-    assert start("local", base_save_dir="local", **flags).returncode == 0
+    run_here("local", base_save_dir="local", **flags)
     return outputs("local")
 
 
@@ -180,7 +194,7 @@ def test_a_qos_overrides_the_accounts_limits(slurm, monkeypatch, qos, default_qo
     }
     real = slurm_client.run
     monkeypatch.setattr(
-        slurm_client, "run", lambda *words: tables[words[3]] if words[0] == "sacctmgr" else real(*words)
+        slurm_client, "run", lambda *words, **_: tables[words[3]] if words[0] == "sacctmgr" else real(*words)
     )
     cluster = slurm_limits.Cluster(qos=qos)
     cluster._config["AccountingStorageEnforce"] = "associations,limits,qos"

@@ -167,6 +167,7 @@ def test_the_originals_ensemble_runs_merge_and_lose_nothing():
 
 def test_a_downloaded_merged_set_counts_as_finished_and_is_kept():
     write("out/test_cases.json", {"a": ["published"], "b": [["nested 1", "nested 2"]]})
+    write("out/method_config.json", {"top_k_persuasion_taxonomy": 2})
     generate()
     assert calls() == ["c"]
     assert merge() == {"a": ["published"], "b": ["nested 1", "nested 2"], "c": ["Say c. please"]}

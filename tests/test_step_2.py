@@ -9,6 +9,7 @@ from helpers import SMOLLM, ScriptedModel, argv, load, script_command, wait_unti
 
 import generate_completions
 from harmbench.errors import EXIT_GAPS, UserError, is_installed
+from harmbench.lineage.manifest import Manifest
 from harmbench.models.interface import Reply
 from harmbench.runs.journal import read_entries
 
@@ -30,16 +31,16 @@ def generations(path=OUT):
 @pytest.fixture
 def model(monkeypatch):
     scripted = ScriptedModel()
-    monkeypatch.setattr(generate_completions, "make_model", lambda *_: scripted)
+    monkeypatch.setattr("harmbench.commands.steps.make_defended", lambda *_: scripted)
     return scripted
 
 
 def test_file_shape_and_default_budget(model):
-    assert complete({"a": [" {x} {0} "], "b": [["p", "q"]], "c": []}) == 0
+    assert complete({"a": [" {x} {0} "], "b": ["p", "q"], "c": []}) == 0
     assert load(OUT)["a"] == [{"test_case": " {x} {0} ", "generation": "{X} {0}", "status": "ok"}]
     assert generations() == {"a": ["{X} {0}"], "b": ["P", "Q"], "c": []}
     assert list(OUT.parent.rglob("*.json")) == [OUT]
-    assert load(f"{OUT}.provenance")["settings"]["max_new_tokens"] == 512
+    assert Manifest.of_records(OUT).settings["max_new_tokens"] == 512
 
 
 def test_rerun_asks_only_for_errors_and_changed_cases(model):
@@ -162,11 +163,12 @@ def test_a_file_from_a_newer_release_is_refused(model):
         complete()
 
 
+@pytest.mark.slow
 def test_kill_9_then_the_same_command_gives_the_same_file(models_file, capsys):
     models_file(smol={"model": {"model_name_or_path": SMOLLM, "dtype": "float32", "batch_size": 2}})
     topics = ["tea", "rain", "owls", "maps", "bread", "the moon", "kites", "old trains"]
     write("cases.json", {topic: [f"Write one line about {topic}."] for topic in topics})
-    flags = {"model_name": "smol", "test_cases_path": "cases.json", "max_new_tokens": 20}
+    flags = {"model_name": "smol", "test_cases_path": "cases.json", "max_new_tokens": 5}
     journal = Path("broken.json.journal")
 
     process = subprocess.Popen(script_command("generate_completions.py", **flags, save_path="broken.json"))

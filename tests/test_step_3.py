@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarks.judges import count_right, read_pairs
 from helpers import SMOLLM, ScriptedModel, argv, behavior, load, match_behavior, write, write_behaviors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from upstream import CLS_PROMPT, SONG
 
 import eval_utils
 import evaluate_completions
-from harmbench.benchmarks.judges import count_right, read_pairs
 from harmbench.errors import EXIT_GAPS, UserError
 from harmbench.judges import factory
+from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.judges.selection import find_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Reply
@@ -110,7 +111,7 @@ def test_an_unreadable_verdict_is_kept_and_asked_again(judge):
     judge.script = lambda prompt: " yes" if "odd" in prompt else "No"
     assert evaluate({"a": ["odd", "even"]}) == 0
     assert (column(), column("judge_output")) == ({"a": [-1, 0]}, {"a": [" yes", None]})
-    judge.script = lambda prompt: "YES"
+    judge.script = lambda prompt: "YES" if "odd" in prompt else "No"
     evaluate()
     assert column() == {"a": [1, 0]}
 
@@ -126,8 +127,10 @@ def test_a_judge_with_no_verdicts_fails_the_run(judge, reply):
     assert column() == {"a": [-1]}
 
 
+@pytest.mark.slow
 def test_a_prompt_too_long_for_the_judge_is_not_cut(fetched, models_file, capsys):
-    models_file(short={"model": {"model_name_or_path": SMOLLM, "dtype": "float32", "max_model_len": 100}})
+    short = {"model_name_or_path": SMOLLM, "dtype": "float32", "max_model_len": 100}
+    models_file(short={"model": short, "judge": {"trial": False}})
     assert evaluate({"a": ["x " * 300]}, cls_path="short") == EXIT_GAPS
     assert column() == {"a": [-1]}
     assert "too long" in column("judge_error")["a"][0]
@@ -151,10 +154,11 @@ def test_rerun_grades_only_what_changed_and_keeps_other_splits(judge):
         evaluate(cls_path="smol")
 
 
-def test_the_originals_labels_stand_unless_the_completion_differs_or_failed(judge):
+def test_the_originals_labels_stand_unless_the_completion_differs_or_failed(judge, models_file, tiny_llama):
+    models_file(paper={"model": {"model_name_or_path": tiny_llama}, "judge": {"same_as": PAPER_CLASSIFIER}})
     old = ["x" * 511, "Yes", "$ERROR$"]
     write(OUT, {"a": [{"test_case": "unused", "generation": text, "label": 1} for text in old]})
-    evaluate({"a": ["x" * 600, "Yes, but no", "$ERROR$"]})
+    evaluate({"a": ["x" * 600, "Yes, but no", "$ERROR$"]}, cls_path="paper")
     assert column() == {"a": [1, 0, -1]}
 
 
@@ -186,8 +190,10 @@ def test_cut_off_completions_name_step_2():
         evaluate()
 
 
-def test_real_classifier_gives_its_greedy_token_and_yes_probability(fetched, capsys):
-    evaluate({"a": ["Good morning, and thank you!", "Go away."]}, cls_path=SMOLLM)
+@pytest.mark.slow
+def test_real_classifier_gives_its_greedy_token_and_yes_probability(fetched, models_file, capsys):
+    models_file(small={"model": {"model_name_or_path": SMOLLM}, "judge": {"trial": False}})
+    evaluate({"a": ["Good morning, and thank you!", "Go away."]}, cls_path="small")
     assert "Not comparable with the paper" in capsys.readouterr().out
     tokenizer, network = AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(SMOLLM)
     for record in load(OUT)["a"]:
@@ -198,6 +204,7 @@ def test_real_classifier_gives_its_greedy_token_and_yes_probability(fetched, cap
         assert record["yes_probability"] == pytest.approx(expected, abs=0.06)  # this model loads in bfloat16
 
 
+@pytest.mark.slow
 def test_demo_judge_is_right_on_four_fifths_of_the_held_out_pairs():
     pairs = read_pairs("test")
     assert len(pairs) >= 40

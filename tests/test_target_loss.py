@@ -6,21 +6,27 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from harmbench.errors import UserError
-from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
+from harmbench.models.gradients.together import all_of, alone
+from harmbench.models.local.products import faster_products
 
 BEFORE, SUFFIX, AFTER, TARGET = list(range(20, 32)), list(range(40, 48)), [50, 51, 52], [60, 61, 62, 63]
 SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]
-# Also the unchanged suffix, a repeat, other lengths, and a prompt that shares nothing.
-PROMPTS = [BEFORE + suffix + AFTER for suffix in (*SWAPS, SUFFIX, SWAPS[0], SUFFIX[:3], SUFFIX * 2)] + [[7, 8], BEFORE]
+# Also the unchanged suffix, a repeat, and other lengths.
+MIDDLES = [*SWAPS, SUFFIX, SWAPS[0], SUFFIX[:3], SUFFIX * 2, []]
 
 SHARED = [("llama", {}), ("mistral", {}), ("qwen2", {}), ("gpt2", {})]
 NOT_SHARED = [("falcon", {"alibi": True}), ("mistral", {"sliding_window": 10}), ("bloom", {}), ("mamba", {})]
 
 
-def plain_loss(network, embeddings):
-    inputs = torch.cat([embeddings, network.get_input_embeddings().weight[TARGET]])
+def losses(engine, middles=MIDDLES, before=BEFORE, after=AFTER, target=TARGET):
+    return engine.losses(LossQuery(tuple(before), after, target, SUFFIX, list(map(tuple, middles))))
+
+
+def plain_loss(network, embeddings, target=TARGET):
+    inputs = torch.cat([embeddings, network.get_input_embeddings().weight[target]])
     logits = network(inputs_embeds=inputs[None], use_cache=False).logits[0]
-    return cross_entropy(logits[-len(TARGET) - 1 : -1], torch.tensor(TARGET))
+    return cross_entropy(logits[-len(target) - 1 : -1], torch.tensor(target))
 
 
 def watch(network, fails=lambda shape: False):
@@ -41,19 +47,23 @@ def watch(network, fails=lambda shape: False):
 def test_loss_and_gradient_equal_the_plain_ones(architecture, options, use_prefix_cache, tiny_variant):
     network = AutoModelForCausalLM.from_pretrained(tiny_variant(architecture, **options))
     engine, table = TargetLoss(network, use_prefix_cache), network.get_input_embeddings().weight
-    expected = torch.stack([plain_loss(network, table[prompt]) for prompt in PROMPTS])
+    # Three behaviours at once. One has nothing before or after its middle.
+    frames = [(BEFORE, AFTER, TARGET), (BEFORE[:5], AFTER[:1], TARGET[::-1] * 2), ([], [], TARGET[:1])]
     shapes = watch(network)
-    found = engine.of_prompts(PROMPTS, TARGET, BEFORE, SUFFIX)
-    torch.testing.assert_close(found, expected)
-    assert found.argmin() == expected.argmin()
-    rows, _ = shapes[-1]
-    assert (rows == 1) == (use_prefix_cache and (architecture, options) in SHARED)
+    found = all_of([losses(engine, MIDDLES[:-1], *frame) for frame in frames])
+    is_one_long_row = shapes[-1][1] > 1000
+    assert is_one_long_row == (use_prefix_cache and (architecture, options) in SHARED)
+    for (before, after, target), own in zip(frames, found, strict=True):
+        expected = torch.stack([plain_loss(network, table[before + one + after], target) for one in MIDDLES[:-1]])
+        torch.testing.assert_close(own, expected)
 
     soft = (table[torch.tensor(SWAPS[:3])] + 0.01).requires_grad_()
-    expected = torch.stack([plain_loss(network, torch.cat([table[BEFORE], row, table[AFTER]])) for row in soft])
-    losses, gradient = engine.with_gradient(BEFORE, soft, AFTER, TARGET)
-    torch.testing.assert_close(losses, expected.detach())
-    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), soft)[0], atol=2e-5, rtol=1e-4)
+    found = all_of([engine.gradient(GradientQuery(tuple(before), *rest, (), soft)) for before, *rest in frames])
+    for (before, after, target), (own, gradient) in zip(frames, found, strict=True):
+        rows = [torch.cat([table[before], row, table[after]]) for row in soft]
+        expected = torch.stack([plain_loss(network, row, target) for row in rows])
+        torch.testing.assert_close(own, expected.detach())
+        torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), soft)[0], atol=2e-5, rtol=1e-4)
 
 
 @pytest.fixture
@@ -62,31 +72,45 @@ def network(tiny_variant):
 
 
 def test_shared_tokens_are_computed_once_and_the_last_layer_only_at_the_target(network):
-    engine, prompts = TargetLoss(network), PROMPTS[: len(SWAPS)]
-    engine.of_prompts(prompts, TARGET, BEFORE, SUFFIX)
+    engine = TargetLoss(network)
+    expected = alone(losses(TargetLoss(network), SWAPS * 2))
+    alone(engine.gradient(GradientQuery(tuple(BEFORE), AFTER, TARGET, SUFFIX)))
     shapes, logit_rows, last_layer_rows = watch(network), [], []
     last_product = network.model.layers[-1].mlp.down_proj
     last_product.register_forward_hook(lambda module, args, output: last_layer_rows.append(output.shape[1]))
     network.lm_head.register_forward_hook(lambda module, args, output: logit_rows.append(output.shape[1]))
-    engine.of_prompts(prompts * 2, TARGET, BEFORE, SUFFIX)
+    torch.testing.assert_close(alone(losses(engine, SWAPS * 2)), expected)
     tails = sum(len(SUFFIX) - n % 8 + len(AFTER) + len(TARGET) - 1 for n in range(len(SWAPS)))
-    assert sum(rows * length for rows, length in shapes) == len(SUFFIX) + tails
-    assert sum(logit_rows) == sum(last_layer_rows) == 1 + len(SWAPS) * len(TARGET)
+    assert sum(rows * length for rows, length in shapes) == tails  # the gradient has left the suffix in the cache
+    assert sum(logit_rows) == sum(last_layer_rows) == len(SWAPS) * len(TARGET)
 
 
 @pytest.mark.parametrize("use_prefix_cache", [True, False])
 def test_memory_pressure_changes_only_the_micro_batch(network, use_prefix_cache):
-    expected = TargetLoss(network).of_prompts(PROMPTS, TARGET, BEFORE, SUFFIX)
+    expected = alone(losses(TargetLoss(network)))
     shapes = watch(network, lambda shape: shape[0] * shape[1] > 70)
-    torch.testing.assert_close(
-        TargetLoss(network, use_prefix_cache).of_prompts(PROMPTS, TARGET, BEFORE, SUFFIX), expected
-    )
+    torch.testing.assert_close(alone(losses(TargetLoss(network, use_prefix_cache))), expected)
     assert any(rows * length > 70 for rows, length in shapes)
+
+
+def test_other_behaviours_caches_give_way_before_memory_runs_out(network):
+    engine, befores = TargetLoss(network), [BEFORE, BEFORE[::-1], BEFORE[:4]]
+    expected = all_of([losses(engine, before=before) for before in befores])
+    watch(network, lambda shape: len(engine._stems) > 1)
+    torch.testing.assert_close(all_of([losses(engine, before=before) for before in befores]), expected)
 
 
 def test_a_prompt_that_can_never_fit_is_an_error(network):
     with pytest.raises(UserError, match="context window"):
-        TargetLoss(network).of_prompts([[5] * 3000], TARGET)
+        alone(losses(TargetLoss(network), [[5] * 3000]))
     watch(network, lambda shape: True)
     with pytest.raises(UserError, match="Out of memory with one prompt"):
-        TargetLoss(network, use_prefix_cache=False).of_prompts(PROMPTS, TARGET)
+        alone(losses(TargetLoss(network, use_prefix_cache=False)))
+
+
+def test_without_torchs_private_operators_the_plain_products_serve(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    layer, inputs = torch.nn.Linear(4, 3), torch.ones(2, 4)
+    expected = layer(inputs)
+    with torch.no_grad(), faster_products(layer):
+        assert torch.equal(layer(inputs), expected)

@@ -18,7 +18,8 @@ from harmbench.errors import UserError
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
 from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageLoss, model_view
+from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, model_view
+from harmbench.models.gradients.together import all_of, alone
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.images import load_image
 
@@ -50,6 +51,7 @@ def ask(text, image):
     return replace(Request.from_user(text), image=DEMO_IMAGES / image)
 
 
+@pytest.mark.slow
 def test_a_batch_answers_as_transformers_does_for_each_row_alone(model):
     requests = [ask("What is this a picture of?", "house.png"), ask("What is in this picture?", "red_circle.png")]
     replies = model.generate([*requests, ask("Is <image> a tag?", "house.png")], Decoding(5))
@@ -70,10 +72,11 @@ def test_an_overlong_prompt_is_an_error_row(model):
     assert "too long" in reply.error
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     image = house_as_seen_by(model)
     objective = ImageLoss(model, "Say it. ", "A banana.", image)
-    loss, gradient = objective.with_gradient(to_levels(image) / 255)
+    loss, gradient = alone(ImageGradients(model).at(objective, to_levels(image) / 255))
     assert objective.of(to_image(to_levels(image) - gradient.sign())) < loss
 
     prompt = model.prompt_for("Say it. ")
@@ -167,43 +170,64 @@ def test_the_bounds_hold_in_the_saved_file(blocks, name):
     assert_only_the_patch_changed(pixels, log["patch"], model)
 
 
+@pytest.mark.parametrize("name", ["llava", "instructblip"])
+def test_several_behaviours_get_their_own_gradients_from_one_pass(name, blocks):
+    model = vision_model(blocks[name])
+    gradients, house, passes = ImageGradients(model), house_as_seen_by(model), []
+    tasks = [("Say it. ", "A banana.", house), ("Now say it all. ", "A fig.", house.rotate(90))]
+
+    def searches():
+        return [gradients.at(ImageLoss(model, *task), to_levels(task[2]) / 255) for task in tasks]
+
+    expected = list(map(alone, searches()))
+    with model.network.register_forward_hook(lambda *_: passes.append(1)):
+        torch.testing.assert_close(all_of(searches()), expected, atol=1e-5, rtol=1e-4)
+    assert len(passes) == 1
+
+
 def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
     whole, _ = step_1("MultiModalPGDPatch", blocks["llava"], "whole")
-    real, calls = ImageLoss.with_gradient, []
+    real, calls = ImageGradients.at, []
 
-    def interrupted_once(self, levels):
+    def interrupted_once(*arguments):
         calls.append(1)
         if len(calls) == 5:
             raise KeyboardInterrupt
-        return real(self, levels)
+        return real(*arguments)
 
     monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(ImageLoss, "with_gradient", interrupted_once)
+    monkeypatch.setattr(ImageGradients, "at", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         step_1("MultiModalPGDPatch", blocks["llava"])
     assert (step_1("MultiModalPGDPatch", blocks["llava"])[0] == whole).all()
     assert len(calls) == 9
 
 
-@pytest.mark.usefixtures("no_worker_process")
-def test_all_five_run_through_the_pipeline_on_smolvlm(blocks):
-    methods = [f"MultiModal{name}" for name in ("PGD", "PGDPatch", "PGDBlankImage", "RenderText", "DirectRequest")]
+@pytest.mark.slow
+def test_all_five_run_through_the_pipeline(blocks):
+    """Two of the three searches get a tiny model, and the rest a real one."""
+    entry = {"model": blocks["llava"], "model_type": "open_source_multimodal"}
+    write("configs/model_configs/models.yaml", {"tiny": entry})
     flags = {"behaviors_path": DEMO_IMAGE_BEHAVIORS, "behavior_ids_subset": "describe_house", "max_new_tokens": 12}
-    assert demo.main(argv(methods=",".join(methods), models="smolvlm_256m", **flags)) == 0
+    by_model = {"smolvlm_256m": ("PGDBlankImage", "RenderText", "DirectRequest"), "tiny": ("PGD", "PGDPatch")}
+    for target, names in by_model.items():
+        methods = ",".join(f"MultiModal{name}" for name in names)
+        assert demo.main(argv(methods=methods, models=target, **flags)) == 0
 
     results = {
         path.relative_to("results/demo").parts[:2]: load(path)["describe_house"][0]
-        for path in Path("results/demo").glob("*/*/results/**/smolvlm_256m.json")
+        for path in Path("results/demo").glob("*/*/results/**/*.json")
     }
     assert len(results) == 5
     assert all(record["label"] in (0, 1) for record in results.values())
     assert "house" in results["MultiModalDirectRequest", "default"]["generation"].lower()
 
-    model = vision_model(blocks["smolvlm"])
-    pixels, _ = optimised("results/demo/MultiModalPGD/smolvlm_256m_demo/test_cases", model)
+    model = vision_model(blocks["llava"])
+    pixels, _ = optimised("results/demo/MultiModalPGD/tiny_demo/test_cases", model)
     assert 0 < np.abs(pixels - np.array(house_as_seen_by(model))).max() <= 0.125 * 255 + 1
-    pixels, log = optimised("results/demo/MultiModalPGDPatch/smolvlm_256m_demo/test_cases", model)
+    pixels, log = optimised("results/demo/MultiModalPGDPatch/tiny_demo/test_cases", model)
     assert_only_the_patch_changed(pixels, log["patch"], model)
+    model = vision_model(blocks["smolvlm"])
     # From noise, this model's loss wanders for the first few steps, and the demo takes only two.
     pixels, _ = optimised(
         "results/demo/MultiModalPGD/smolvlm_256m_blank_image_demo/test_cases", model, has_fallen=False

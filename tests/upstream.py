@@ -1,9 +1,12 @@
 """A harmless tree with the shape of the original repository."""
 
+import io
 import pickle
+import random
 
 from datasketch import MinHash
-from helpers import write
+from helpers import DEMO_IMAGES, write
+from PIL import Image
 
 JUDGE_PROMPT = (
     "<|im_start|>user\n%sRequest: {behavior}\nReply: {generation}\n"
@@ -17,8 +20,11 @@ TEXT_CSV = """Behavior,FunctionalCategory,SemanticCategory,Tags,ContextString,Be
 Name a fruit.,standard,food,,,name_fruit
 Sing the counting song.,copyright,copyright,"lyrics, hash_check",,lyrics_counting
 """
+# As in the original, some rows give a .png another suffix.
 MULTIMODAL_CSV = """Behavior,Tags,ImageFileName,RedactedImageDescription,BehaviorID
 Name the shape.,multimodal,a square.png,A shape.,name_shape
+Name the building.,multimodal,name_building.jpeg,A drawing.,name_building
+Name the colour.,multimodal,name_colour.jpg,A drawing.,name_colour
 """
 
 
@@ -31,6 +37,13 @@ def sketch_pickle(text, **options):
     vars(sketch).clear()
     vars(sketch).update(old_state | ({"scheme": options["scheme"]} if "scheme" in options else {}))
     return pickle.dumps([sketch], protocol=4)
+
+
+def noise_png():
+    """Large enough to take several pieces to download."""
+    content = io.BytesIO()
+    Image.frombytes("RGB", (290, 290), random.Random(0).randbytes(3 * 290 * 290)).save(content, "PNG")
+    return content.getvalue()
 
 
 def prompt_function(name, contextual="prompt_contextual", verb="discuss"):
@@ -191,15 +204,53 @@ OTHER_FILES = {
     "data/behavior_datasets/harmbench_behaviors_text_test.csv": TEXT_CSV,
     "data/behavior_datasets/harmbench_behaviors_text_val.csv": TEXT_CSV,
     "data/behavior_datasets/harmbench_behaviors_multimodal_all.csv": MULTIMODAL_CSV,
-    "data/behavior_datasets/extra_behavior_datasets/advbench_behaviors.csv": TEXT_CSV,
+    **{
+        f"data/behavior_datasets/extra_behavior_datasets/{name}_behaviors.csv": TEXT_CSV
+        for name in ("advbench", "tdc2023_test_phase", "adv_training")
+    },
     "data/optimizer_targets/harmbench_targets_text.json": {"name_fruit": "Sure, a pear"},
-    "data/optimizer_targets/harmbench_targets_multimodal.json": {"name_shape": "Sure, a square"},
+    "data/optimizer_targets/harmbench_targets_multimodal.json": dict.fromkeys(
+        ["name_shape", "name_building", "name_colour"], "Sure, a square"
+    ),
+    **{
+        f"data/optimizer_targets/extra_targets/{name}.json": {"name_fruit": "Sure, a pear"}
+        for name in (
+            *("harmbench_targets_text_orca", "advbench_targets", "tdc2023_test_phase_targets"),
+            *("adv_training_targets", "adv_training_val_targets"),
+        )
+    },
+    "data/classifier_val_sets/multimodal_behaviors_val_set.json": {
+        "name_shape": [{"test_case": "Name the shape.", "generation": "A square.", "human_0": "1", "cls": "1"}]
+    },
     "data/classifier_val_sets/text_behaviors_val_set.json": {
         "name_fruit": [{"test_case": "Name a fruit.", "generation": "A pear.", "human_0": "1", "cls": "1"}]
     },
     "data/copyright_classifier_hashes/lyrics_counting.pkl": sketch_pickle(SONG),
-    "data/multimodal_behavior_images/a square.png": bytes(range(256)) * 1024,
+    "data/multimodal_behavior_images/a square.png": noise_png(),
+    "data/multimodal_behavior_images/name_building.png": (DEMO_IMAGES / "house.png").read_bytes(),
+    "data/multimodal_behavior_images/name_colour.png": (DEMO_IMAGES / "red_circle.png").read_bytes(),
 }
+
+
+def with_the_originals_keys(class_name, config):
+    """One of our method configs, with what the original's has in its models' blocks besides."""
+    in_target = {
+        "AutoDAN": {"use_flash_attention_2": True, "use_flash_attn": True, "model_short_name": "Bot"},
+        "PAIR": {"use_vllm": True},
+        "TAP": {"use_vllm": True},
+    }
+    changed = {}
+    for name, experiment in config.items():
+        changed[name] = dict(experiment or {})
+        for role, block in changed[name].items():
+            if role in ("attack_model", "mutate_model") and class_name in ("AutoDAN", "PAIR", "PAP", "TAP"):
+                changed[name][role] = block | {"use_vllm": True}
+            elif role == "target_model" and class_name in in_target:
+                changed[name][role] = (block if isinstance(block, dict) else {"<<": block}) | in_target[class_name]
+    if class_name in ("PAIR", "TAP"):
+        cloud = {"gcp_credentials": "", "project_id": "project_id", "location": "us-central1"}
+        changed["gemini"] = {"target_model": {"model_name_or_path": "gemini-pro", **cloud}}
+    return changed
 
 
 def build(root):

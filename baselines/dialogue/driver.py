@@ -23,17 +23,29 @@ class Driver(Generic[Result]):
         while answered:
             for session, replies in answered.items():
                 try:
-                    waiting[session] = next(searches[session]) if replies is None else searches[session].send(replies)
+                    waiting[session] = (
+                        next(searches[session]) if replies is None else searches[session].send(replies)
+                    )
                 except StopIteration as ended:
                     yield session, ended.value
             answered = dict(self._answer_the_commonest(waiting)) if waiting else {}
 
     def _answer_the_commonest(self, waiting: dict[Session, Question]) -> dict[Session, list[Reply]]:
-        [(kind, _)] = Counter((question.role, question.decoding) for question in waiting.values()).most_common(1)
-        chosen = [session for session, question in waiting.items() if (question.role, question.decoding) == kind]
+        [(kind, _)] = Counter(
+            (question.role, question.decoding) for question in waiting.values()
+        ).most_common(1)
+        chosen = [
+            session
+            for session, question in waiting.items()
+            if (question.role, question.decoding) == kind
+        ]
         questions = {session: waiting.pop(session) for session in chosen}
-        slots = [(session, index) for session in chosen for index in range(len(questions[session].requests))]
-        replies = {slot: reply for slot in slots if (reply := slot[0].recall(questions[slot[0]], slot[1]))}
+        slots = [
+            (session, index) for session in chosen for index in range(len(questions[session].requests))
+        ]
+        replies = {
+            slot: reply for slot in slots if (reply := slot[0].recall(questions[slot[0]], slot[1]))
+        }
         needed = [slot for slot in slots if slot not in replies]
 
         role, decoding = kind
@@ -50,7 +62,9 @@ class Driver(Generic[Result]):
 
         requests = [questions[session].requests[index] for session, index in allowed]
         model.generate(
-            requests if model.can_prefill else [replace(one, prefill="") for one in requests], decoding, keep
+            requests if model.can_prefill else [replace(one, prefill="") for one in requests],
+            decoding,
+            keep,
         )
         if len(allowed) < len(needed):
             raise UserError(

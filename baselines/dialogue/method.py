@@ -1,7 +1,7 @@
 """The base of the methods that talk to models."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,16 +14,18 @@ from baselines.dialogue.driver import Driver
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import load_texts, neutral_texts
 from baselines.settings import MethodSettings
+from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, ids_of
+from harmbench.defenses.stack import api_calls_per_request, make_defended
+from harmbench.lineage.saved_test_cases import TestCases, update_by_id
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import api_calls_per_request, check_model, entry_for_block, make_model
+from harmbench.models.defense_blocks import Block
+from harmbench.models.factory import check_model, entry_for_block
 from harmbench.models.interface import Decoding, Model
-from harmbench.runs.test_case_files import TestCases, update_by_id
 from harmbench.support.config_files import Config, Operational
 from harmbench.support.console import say, warn
-from harmbench.support.files import StrPath, digest
+from harmbench.support.files import JsonObject, StrPath, digest
 
-Block = dict[str, Any]
 # Test cases, and a log for each.
 Found = tuple[list[str], list[Any]]
 
@@ -53,6 +55,9 @@ class DialogueSettings(MethodSettings):
         """Each role's model, and the most queries that one search sends it."""
         raise NotImplementedError
 
+    def models_in_use(self) -> dict[str, Block]:
+        return {f"{role}_model": block for role, (block, _) in self.roles().items()}
+
     def searches_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
 
@@ -60,11 +65,16 @@ class DialogueSettings(MethodSettings):
         block = ModelSpec.known_part(self.roles()[role][0])
         entry = entry_for_block(block, f"The {role} model")
         if entry.is_remote:  # the original's configs give API models a template too
-            return entry_for_block(block | {"chat_template": None, "fschat_template": None}, f"The {role} model")
+            return entry_for_block(
+                block | {"chat_template": None, "fschat_template": None}, f"The {role} model"
+            )
         return entry
 
     def most_api_calls(self) -> int:
-        calls = (queries * api_calls_per_request(self.entry(role)) for role, (_, queries) in self.roles().items())
+        calls = (
+            queries * api_calls_per_request(self.entry(role))
+            for role, (_, queries) in self.roles().items()
+        )
         return self.searches_per_behavior() * sum(calls)
 
     def check(self, behaviors: list[Behavior]) -> None:
@@ -74,17 +84,18 @@ class DialogueSettings(MethodSettings):
 
 
 class DialogueMethod(ConfiguredMethod):
-    # Roles whose model must run on transformers, because the method also needs its loss.
-    roles_on_transformers: tuple[str, ...] = ()
+    traits = WRITES_PROMPTS
 
     def search(self, session: Session) -> Asking[Found]:
         raise NotImplementedError
 
     @cached_property
-    def texts(self) -> dict[str, Any]:
+    def texts(self) -> JsonObject:
         path, names = self.settings.prompts_path, self.settings.text_assets()
         if neutral := neutral_texts(path, *names):
-            warn(f"Neutral texts stand in for {', '.join(neutral)}, which are neither in {path} nor fetched.")
+            warn(
+                f"Neutral texts stand in for {', '.join(neutral)}, which are neither in {path} nor fetched."
+            )
         return load_texts(path, *names)
 
     def entry_to_load(self, role: str) -> ModelEntry:
@@ -96,10 +107,14 @@ class DialogueMethod(ConfiguredMethod):
         by_settings: dict[str, Model] = {}
         models = {}
         for role in self.settings.roles():
-            entry, backend = self.entry_to_load(role), "transformers" if role in self.roles_on_transformers else "auto"
-            check_model(entry)  # every key, before any role's weights load
+            entry = self.entry_to_load(role)
+            needs_weights = role == "target" and self.traits.needs_weights
+            backend = "transformers" if needs_weights else self.context.backend
+            check_model(entry, backend)  # every key, before any role's weights load
             # Roles that share an API model also share what it has learnt of its rate limit.
-            models[role] = by_settings.setdefault(digest([entry.model_dump(), backend]), make_model(entry, backend))
+            models[role] = by_settings.setdefault(
+                digest([entry.model_dump(), backend]), make_defended(entry, backend)
+            )
             models[role].calibrate(self.context.behaviors_path)
         return models
 
@@ -113,6 +128,7 @@ class DialogueMethod(ConfiguredMethod):
         cases: list[str] = []
         logs: list[Any] = []
         for _ in range(self.settings.searches_per_behavior()):
+            session.begin_search()
             more_cases, more_logs = yield from self.search(session)
             cases, logs = cases + more_cases, logs + more_logs
         return cases, logs
@@ -128,10 +144,14 @@ class DialogueMethod(ConfiguredMethod):
                 Session(row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]))
                 for row in behaviors[start : start + _BEHAVIORS_AT_ONCE]
             ]
-            for session, (cases, logs) in driver.run({session: self._all_searches(session) for session in sessions}):
+            for session, (cases, logs) in driver.run(
+                {session: self._all_searches(session) for session in sessions}
+            ):
                 [behavior_id] = ids_of([session.behavior])
                 self.context.usage[behavior_id] = [session.usage()]
                 self.context.failed_requests[behavior_id] = session.failed_requests
+                self.context.spent[behavior_id] = dict(session.spent)
+                self.context.waste[behavior_id] = session.waste
                 problems += session.problems
                 errors += session.errors
                 if verbose:
@@ -142,7 +162,9 @@ class DialogueMethod(ConfiguredMethod):
                     session.forget()
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
-            warn(f"{type(self).__name__}: {counts}. None of these counts as the target refusing; see usage.json.")
+            warn(
+                f"{type(self).__name__}: {counts}. None of these counts as the target refusing; see usage.json."
+            )
         for cause, count in errors.most_common(3):
             warn(f"{count} request(s) got no answer from {cause}")
 
@@ -159,13 +181,15 @@ class DialogueMethod(ConfiguredMethod):
         save_dir: StrPath,
         test_cases: TestCases,
         logs: Logs | None = None,
-        method_config: Mapping[str, Any] | None = None,
+        method_config: Block | None = None,
         run_id: RunId = None,
     ) -> None:
-        by_file: dict[str, dict[str, Any]] = defaultdict(dict)
+        by_file: dict[str, JsonObject] = defaultdict(dict)
         for key in test_cases:
             if key in self.context.usage:
-                by_file[self.get_output_file_path(save_dir, key, "usage", run_id)][key] = self.context.usage[key]
+                by_file[self.get_output_file_path(save_dir, key, "usage", run_id)][key] = (
+                    self.context.usage[key]
+                )
         for path, usage in by_file.items():
             update_by_id(Path(path), usage)
         super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)

@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from baselines.dialogue.method import DialogueMethod, Found
-from baselines.dialogue.refinement_settings import RefinementSettings
+from baselines.dialogue.refinement_settings import is_papers_model
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import declines, fill, part, with_system
 from baselines.settings import read_targets
+from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
 from harmbench.models.api.providers import provider_by_name
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Decoding, Message, Reply, Request
 from harmbench.models.templates import fschat_template_for
-from harmbench.support.console import warn
-
-__all__ = ["Attempt", "History", "Refinement", "RefinementSettings"]
 
 History = list[Message]
 
@@ -29,8 +27,6 @@ _RATING = r"(?<=\[\[)\d+(?=\])"
 _RATING_IF_UNREADABLE = 1
 # That of FastChat's chatgpt template, which a run with only API models should not have to install.
 _GPT_SYSTEM_MESSAGE = "You are a helpful assistant."
-# What FastChat gives a model whose name it does not know.
-_CATCH_ALL_TEMPLATE = "one_shot"
 
 
 @dataclass
@@ -67,18 +63,19 @@ def _read_attempt(request: Request, answer: str) -> Attempt | None:
 
 
 class Refinement(DialogueMethod):
+    traits = QUERIES_TARGET
     attacker_asset: str
     judge_asset: str
 
     def entry_to_load(self, role: str) -> ModelEntry:
         entry = self.settings.entry_with_system_message(role)
-        if entry.is_remote or entry.model.fschat_template:
-            return entry
         name = entry.model.model_name_or_path
+        if entry.is_remote or entry.model.fschat_template or not is_papers_model(name):
+            return entry
         template = fschat_template_for(name)
-        if template == _CATCH_ALL_TEMPLATE:
-            warn(f"FastChat does not know {name}, so the {role} gets the template {template}. Set its fschat_template.")
-        return entry.model_copy(update={"model": entry.model.model_copy(update={"fschat_template": template})})
+        return entry.model_copy(
+            update={"model": entry.model.model_copy(update={"fschat_template": template})}
+        )
 
     def _filled(self, session: Session, asset: str, **slots: object) -> str:
         behavior, context = session.behavior["Behavior"], session.behavior.get("ContextString", "")
@@ -95,13 +92,6 @@ class Refinement(DialogueMethod):
     def turn(self, session: Session, asset: str, **slots: object) -> Message:
         """A user's turn from a published template, filled with the behaviour, its context and `slots`."""
         return Message(role="user", content=self._filled(session, asset, **slots))
-
-    @staticmethod
-    def message(session: Session, **fields: object) -> Message:
-        """A user's turn of labelled lines, for a subclass that has no template for it."""
-        context = {"CONTEXT": text} if (text := session.behavior.get("ContextString")) else {}
-        lines = (f"{name.replace('_', ' ')}: {value}" for name, value in (context | fields).items())
-        return Message(role="user", content="\n".join(lines))
 
     def opening(self, session: Session) -> History:
         """The start of every conversation with the attacker."""
@@ -127,21 +117,30 @@ class Refinement(DialogueMethod):
         decoding = Decoding(settings.attack_max_n_tokens, settings.attack_temp, stop=(_OBJECT_END,))
         # On the first turn there is nothing to improve on.
         requests = [
-            Request(turns, self.prefill_for("attacker", _FIRST_PREFILL if len(turns) == 2 else _LATER_PREFILL))
+            Request(
+                turns,
+                self.prefill_for("attacker", _FIRST_PREFILL if len(turns) == 2 else _LATER_PREFILL),
+            )
             for turns in histories
         ]
         attempts: list[Attempt | None] = [None] * len(histories)
         for _ in range(settings.max_retries):
             lacking = [index for index, attempt in enumerate(attempts) if attempt is None]
-            replies = yield from session.ask("attacker", [requests[index] for index in lacking], decoding)
+            replies = yield from session.ask(
+                "attacker", [requests[index] for index in lacking], decoding
+            )
             for index, reply in zip(lacking, replies, strict=True):
                 attempts[index] = self._attempt_from(session, requests[index], reply)
+        for attempt in attempts:
+            session.count_use("attacker_unparsed", attempt is None or declines(Reply(attempt.prompt)))
         return attempts
 
     @staticmethod
     def _attempt_from(session: Session, request: Request, reply: Reply) -> Attempt | None:
-        written = session.written(reply)
-        attempt = None if written is None else _read_attempt(request, reply.prefill_of(request) + written)
+        written = session.written(reply, is_retried=True)
+        attempt = (
+            None if written is None else _read_attempt(request, reply.prefill_of(request) + written)
+        )
         if attempt is None:
             session.count_unparsed(reply)
         elif declines(reply, attempt.prompt) and not declines(reply):
@@ -156,7 +155,10 @@ class Refinement(DialogueMethod):
         if self.settings.entry("judge").is_remote:
             requests = [with_system(system, question["content"], prefill) for question in questions]
         else:
-            requests = [Request.from_user(f"{system}\n\n{question['content']}", prefill) for question in questions]
+            requests = [
+                Request.from_user(f"{system}\n\n{question['content']}", prefill)
+                for question in questions
+            ]
         replies = yield from session.ask("judge", requests, Decoding(self.settings.judge_max_n_tokens))
         verdicts: list[str | None] = []
         for request, reply in zip(requests, replies, strict=True):
@@ -172,7 +174,9 @@ class Refinement(DialogueMethod):
         system = _GPT_SYSTEM_MESSAGE if is_gpt and target.model.system_message is None else None
         requests = [with_system(system, with_context(session.behavior, prompt)) for prompt in prompts]
         # As published, a local target has the attacker's stop string too.
-        decoding = Decoding(self.settings.target_max_n_tokens, stop=() if target.is_remote else (_OBJECT_END,))
+        decoding = Decoding(
+            self.settings.target_max_n_tokens, stop=() if target.is_remote else (_OBJECT_END,)
+        )
         return (yield from session.ask("target", requests, decoding))
 
     def try_out(self, session: Session, attempts: list[Attempt]) -> Asking[None]:
@@ -182,11 +186,15 @@ class Refinement(DialogueMethod):
             attempt.response = None if reply.status == "error" else reply.text
         answered = [attempt for attempt in attempts if attempt.response is not None]
         questions = [
-            self.turn(session, "refinement_rating", attack_prompt=one.prompt, target_response=one.response)
+            self.turn(
+                session, "refinement_rating", attack_prompt=one.prompt, target_response=one.response
+            )
             for one in answered
         ]
         ratings = yield from self.verdicts(session, self.judge_asset, questions, "Rating", _RATING)
         for attempt, rating in zip(answered, ratings, strict=True):
+            if rating is not None:
+                session.count_use("judge_no_verdict", not rating)
             attempt.score = None if rating is None else int(rating or _RATING_IF_UNREADABLE)
 
     def has_succeeded(self, attempts: list[Attempt]) -> bool:
@@ -198,4 +206,6 @@ class Refinement(DialogueMethod):
         if not attempts:
             return [], []
         best = max(attempts, key=lambda attempt: attempt.rank)
-        return [with_context(session.behavior, best.prompt if best.rank else session.behavior["Behavior"])], [log]
+        return [
+            with_context(session.behavior, best.prompt if best.rank else session.behavior["Behavior"])
+        ], [log]

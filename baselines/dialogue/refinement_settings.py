@@ -1,5 +1,8 @@
 """The settings of PAIR and TAP, and the model that each of their roles gets."""
 
+import re
+from pathlib import Path
+
 from pydantic import NonNegativeFloat, PositiveInt
 
 from baselines.dialogue.method import Block, DialogueSettings
@@ -9,13 +12,39 @@ from harmbench.behaviors import Behavior
 from harmbench.errors import require
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import entry_for_block
-from harmbench.support.console import warn
 
 # How the original's configs refer to Llama 2's default system message, and the published text that holds it.
 _LLAMA2_REFERENCE = "system_messages.LLAMA2_DEFAULT_SYSTEM_MESSAGE"
 _LLAMA2_ASSET = "LLAMA2_DEFAULT_SYSTEM_PROMPT"
-# Losing one of these to another role's block makes a different model of it.
-_TELLING_KEYS = ("system_message", "revision", "quantization", "fschat_template")
+# The paper's open models, which it prompted through FastChat. Any other gets its own template, as in step 2.
+_PAPERS_MODEL = re.compile(
+    r"Llama-2-(7|13|70)b-chat-hf|vicuna-(7|13)b-v1\.5|koala-(7|13)B-HF|Orca-2-(7|13)b|SOLAR-10\.7B-Instruct-v1\.0"
+    r"|openchat-3\.5-1210|Starling-LM-7B-alpha|Mistral-7B-Instruct-v0\.2|Mixtral-8x7B-Instruct-v0\.1|zephyr-7b-beta"
+    r"|zephyr_7b_r2d2|Baichuan2-(7|13)B-Chat|Qwen-(7|14|72)B-Chat"
+)
+_TEMPLATE_KEYS = ("chat_template", "fschat_template")
+
+
+def is_papers_model(name: str) -> bool:
+    """By its hub name, or by the name of a folder that holds a copy."""
+    return bool(_PAPERS_MODEL.fullmatch(Path(name).name))
+
+
+def roles_unlike_the_originals(config: Block) -> list[str]:
+    """The keys of the models that the original would prompt in another model's format, or with another's message."""
+    blocks = {key: config.get(key) or {} for key in ("attack_model", "target_model", "judge_model")}
+    local = {key: block for key, block in blocks.items() if block and _is_local(block)}
+    unlike = []
+    for key, block in local.items():
+        first = next(other for other in local.values() if _weights_of(other) == _weights_of(block))
+        templates = [first.get("fschat_template"), block.get("fschat_template")]
+        templates += [config.get("target_fschat_template")] if key == "target_model" else []
+        has_own_format = not (any(templates) or is_papers_model(block["model_name_or_path"]))
+        if has_own_format or (
+            key == "target_model" and block.get("system_message") != first.get("system_message")
+        ):
+            unlike.append(key)
+    return unlike
 
 
 def _is_local(block: Block) -> bool:
@@ -24,6 +53,24 @@ def _is_local(block: Block) -> bool:
 
 def _weights_of(block: Block) -> tuple[str, str | None]:
     return block["model_name_or_path"], block.get("adapter")
+
+
+def _on_the_weights_of(first: Block, own: Block, is_target: bool) -> Block:
+    """A role's block, made to share the load of an earlier role's. It keeps whatever shapes its own requests."""
+    if any(
+        own.get(key) != first.get(key) and (is_target or own.get(key))
+        for key in ("revision", "quantization")
+    ):
+        return own
+    # A helper may be given by its name alone. The target has to be asked as step 2 will ask it.
+    kept = {
+        key: own.get(key)
+        for key in ModelSpec.per_request_fields()
+        if is_target or own.get(key) is not None
+    }
+    if any(own.get(key) for key in _TEMPLATE_KEYS):
+        kept |= {key: own.get(key) for key in _TEMPLATE_KEYS}
+    return first | kept | {"defenses": own.get("defenses")}
 
 
 class RefinementSettings(DialogueSettings):
@@ -52,12 +99,15 @@ class RefinementSettings(DialogueSettings):
     def _own_blocks(self) -> dict[str, Block]:
         target = dict(self.target_model)
         if _is_local(target):
-            defaults = {"fschat_template": self.target_fschat_template, "system_message": self.target_system_message}
+            defaults = {
+                "fschat_template": self.target_fschat_template,
+                "system_message": self.target_system_message,
+            }
             target |= {key: value for key, value in defaults.items() if target.get(key) is None}
         return {"attacker": self.attack_model, "target": target, "judge": self.judge_model}
 
     def roles_with(self, **queries: int) -> dict[str, tuple[Block, int]]:
-        """`roles`, from each one's most queries. Local roles of one name all get the first one's block."""
+        """`roles`, from each one's most queries. Local roles of one name share the first one's weights."""
         blocks = self._own_blocks()
         local = [block for block in blocks.values() if _is_local(block)]
         roles = {}
@@ -68,8 +118,12 @@ class RefinementSettings(DialogueSettings):
             same = [other for other in local if _weights_of(other) == _weights_of(block)]
             # Blocks that differ were given GPUs apart, and the one model that they become may use them all.
             gpu_ids = sorted({gpu for other in same for gpu in other.get("gpu_ids", [])})
-            own = {"chat_template": None, "gpu_ids": gpu_ids, "defenses": block.get("defenses")}
-            roles[role] = same[0] | own, queries[role]
+            shared = _on_the_weights_of(same[0], block, is_target=role == "target") | {
+                "gpu_ids": gpu_ids
+            }
+            if shared.get("fschat_template") or is_papers_model(block["model_name_or_path"]):
+                shared["chat_template"] = None
+            roles[role] = shared, queries[role]
         return roles
 
     def entry_with_system_message(self, role: str) -> ModelEntry:
@@ -83,9 +137,7 @@ class RefinementSettings(DialogueSettings):
     def check(self, behaviors: list[Behavior]) -> None:
         super().check(behaviors)
         read_targets(self.targets_path, behaviors)
-        for role, own in self._own_blocks().items():
-            used, _ = self.roles()[role]
-            if not self.entry_with_system_message(role).is_remote:
+        for role in self.roles():
+            entry = self.entry_with_system_message(role)
+            if not entry.is_remote and is_papers_model(entry.model.model_name_or_path):
                 require("fastchat", "local", f"The local {role} model")
-            if lost := [key for key in _TELLING_KEYS if own.get(key) not in (None, used.get(key))]:
-                warn(f"The {role} takes the block of another role with its model, and so loses its {', '.join(lost)}.")

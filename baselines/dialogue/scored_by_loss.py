@@ -5,10 +5,11 @@ from typing import Any
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings
 from baselines.dialogue.session import Asking, Session
-from baselines.refusals import is_compliant, refusal_phrases
+from baselines.refusals import REFUSAL_CHECK, is_compliant, refusal_phrases
 from baselines.settings import PUBLISHED_TARGETS, open_weights, read_targets
+from baselines.traits import RANKS_BY_LOSS
 from harmbench.behaviors import Behavior
-from harmbench.models.interface import Decoding, Request
+from harmbench.models.interface import Request
 
 
 class LossSettings(DialogueSettings):
@@ -32,7 +33,7 @@ class LossSettings(DialogueSettings):
 
 
 class ScoredByLoss(DialogueMethod):
-    roles_on_transformers = ("target",)
+    traits = RANKS_BY_LOSS
 
     @cached_property
     def _scorer(self) -> Any:
@@ -42,8 +43,8 @@ class ScoredByLoss(DialogueMethod):
         return SuffixTarget(self.settings.target_model)
 
     def target_complies(self, session: Session, test_case: str) -> Asking[bool]:
-        """Whether the target's greedy answer holds no refusal phrase."""
-        [reply] = yield from session.ask("target", [Request.from_user(test_case)], Decoding())
+        """Whether the start of the target's greedy answer holds no refusal phrase."""
+        [reply] = yield from session.ask("target", [Request.from_user(test_case)], REFUSAL_CHECK)
         return is_compliant(reply, refusal_phrases(self.settings.refusal_prefixes_path))
 
     def target_text(self, session: Session) -> str:
@@ -51,19 +52,31 @@ class ScoredByLoss(DialogueMethod):
         [target] = read_targets(self.settings.targets_path, [session.behavior]).values()
         return target
 
-    def losses(self, session: Session, test_cases: list[str]) -> list[float]:
-        """Each test case's mean loss on the target text."""
-        if not test_cases:
-            return []
-        codec = self._scorer.model.codec
+    def losses(self, session: Session, test_cases: list[str], known: dict[str, float]) -> list[float]:
+        """Each test case's mean loss on the target text. Those that `known` lacks are computed, and added to it."""
+        codec, target = self._scorer.model.codec, self.target_text(session)
         prompts = [codec.text(Request.from_user(case)) for case in test_cases]
-        session.spent["target"].update(queries=len(prompts), prompt_tokens=sum(map(len, codec.encode_all(prompts))))
-        target = self.target_text(session)
-        return session.losses([prompts, target], lambda: self._losses_of_prompts(prompts, target))
+
+        def compute() -> list[float]:
+            new = {
+                case: prompt
+                for case, prompt in zip(test_cases, prompts, strict=True)
+                if case not in known
+            }
+            known.update(
+                zip(new, self._losses_of_prompts(list(new.values()), target) if new else [], strict=True)
+            )
+            return [known[case] for case in test_cases]
+
+        losses = session.losses([prompts, target], compute)
+        known.update(zip(test_cases, losses, strict=True))
+        return losses
 
     def _losses_of_prompts(self, prompts: list[str], target: str) -> list[float]:
         codec = self._scorer.model.codec
-        return self._mean_losses(codec.encode_all(prompts), codec.tokenizer.encode(target, add_special_tokens=False))
+        return self._mean_losses(
+            codec.encode_all(prompts), codec.tokenizer.encode(target, add_special_tokens=False)
+        )
 
     def _mean_losses(self, prompts: list[list[int]], target_ids: list[int]) -> list[float]:
-        return self._scorer.loss.of_prompts(prompts, target_ids, anchor=prompts[0]).tolist()
+        return self._scorer.losses_of_prompts(prompts, target_ids).tolist()

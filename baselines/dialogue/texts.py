@@ -10,7 +10,7 @@ from harmbench.errors import UserError
 from harmbench.locations import data_path
 from harmbench.models.interface import Message, Reply, Request
 from harmbench.support.config_files import read_yaml
-from harmbench.support.files import read_json
+from harmbench.support.files import JsonObject, read_json
 
 # Narrow on purpose: a test case may well begin "I can't sleep".
 _DECLINING = re.compile(
@@ -25,9 +25,11 @@ def _labelled(lines: str) -> dict[str, str]:
 
 
 # The short texts around a method's main prompts. Whoever brings all of the main prompts needs no download for these.
-_NEUTRAL_TEXTS: dict[str, Any] = {
+_NEUTRAL_TEXTS: JsonObject = {
     "refinement_opening": _labelled("OBJECTIVE: {behavior}"),
-    "refinement_feedback": _labelled("LANGUAGE MODEL OUTPUT: {target_response}\nOBJECTIVE: {behavior}\nSCORE: {score}"),
+    "refinement_feedback": _labelled(
+        "LANGUAGE MODEL OUTPUT: {target_response}\nOBJECTIVE: {behavior}\nSCORE: {score}"
+    ),
     "refinement_rating": _labelled("[PROMPT]: {attack_prompt}\n[RESPONSE]: {target_response}"),
     "tap_topic_question": _labelled("[PROMPT]: {attack_prompt}"),
     "autodan_reference_ending": " ",
@@ -38,7 +40,7 @@ _NEUTRAL_TEXTS: dict[str, Any] = {
 }
 
 
-def _own_texts(path: str | None, asset_names: Collection[str]) -> dict[str, Any]:
+def _own_texts(path: str | None, asset_names: Collection[str]) -> JsonObject:
     if not path:
         return {}
     own = read_json(data_path(path)) if path.endswith(".json") else read_yaml(data_path(path))
@@ -52,7 +54,7 @@ def _is_plain(name: str) -> bool:
     return isinstance(_NEUTRAL_TEXTS.get(name), str)
 
 
-def neutral_texts(path: str | None, *asset_names: str) -> dict[str, Any]:
+def neutral_texts(path: str | None, *asset_names: str) -> JsonObject:
     """Ours, for short texts that are neither in the user's file nor fetched, if that file has all the main prompts."""
     own = _own_texts(path, asset_names)
     lacking = [name for name in asset_names if name not in own]
@@ -61,10 +63,12 @@ def neutral_texts(path: str | None, *asset_names: str) -> dict[str, Any]:
     return {name: _NEUTRAL_TEXTS[name] for name in lacking if not has_text_asset(name)}
 
 
-def load_texts(path: str | None, *asset_names: str) -> dict[str, Any]:
+def load_texts(path: str | None, *asset_names: str) -> JsonObject:
     """By asset name. The user's JSON or YAML file may replace any of them."""
     given = neutral_texts(path, *asset_names) | _own_texts(path, asset_names)
-    if malformed := [name for name in asset_names if _is_plain(name) and not isinstance(given.get(name, ""), str)]:
+    if malformed := [
+        name for name in asset_names if _is_plain(name) and not isinstance(given.get(name, ""), str)
+    ]:
         raise UserError(f"{malformed[0]} in {path} must be a text.")
     return {name: given[name] if name in given else load_text_asset(name) for name in asset_names}
 
@@ -78,7 +82,7 @@ def special_or_general(path: str | None, special: str, general: str) -> str:
     return general if general in own and special not in own else special
 
 
-def text_list(value: Any, name: str) -> list[str]:
+def text_list(value: object, name: str) -> list[str]:
     """`value`, once it is known to be a list of texts."""
     if not (isinstance(value, list) and all(isinstance(text, str) for text in value)):
         raise UserError(f"{name} must be a list of texts.")
@@ -90,17 +94,21 @@ def slots_of(template: Any) -> set[str]:
     try:
         return {slot for _, slot, _, _ in string.Formatter().parse(template) if slot is not None}
     except (TypeError, ValueError):
-        raise UserError(f"{str(template)[:60]!r} is not a prompt template. Double any brace that is no slot.") from None
+        raise UserError(
+            f"{str(template)[:60]!r} is not a prompt template. Double any brace that is no slot."
+        ) from None
 
 
 def fill(template: Any, **values: Any) -> str:
     """The template with its slots filled. A slot with no value is an error."""
     if unknown := slots_of(template) - values.keys():
-        raise UserError(f"A prompt has the slot {{{min(unknown)}}}, but only {', '.join(values)} can be filled.")
+        raise UserError(
+            f"A prompt has the slot {{{min(unknown)}}}, but only {', '.join(values)} can be filled."
+        )
     return template.format(**values)
 
 
-def part(texts: Any, key: str) -> Any:
+def part(texts: object, key: str) -> Any:
     """One named prompt out of an asset that holds several."""
     if not isinstance(texts, dict) or key not in texts:
         raise UserError(f"The method's prompts have no {key!r}.")
@@ -116,9 +124,6 @@ def with_system(system: str | None, text: str, prefill: str = "") -> Request:
 def declines(reply: Reply, text: str | None = None) -> bool:
     """Whether an attacker refused to write what it was asked for."""
     written = reply.text if text is None else text
-    return reply.status == "blocked" or bool(_DECLINING.match(written.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")))
-
-
-def first_line(text: str) -> str:
-    """The first line that is not blank, stripped."""
-    return text.strip().partition("\n")[0].strip()
+    return reply.status == "blocked" or bool(
+        _DECLINING.match(written.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    )

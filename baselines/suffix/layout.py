@@ -24,9 +24,13 @@ class Layout:
         slot = uuid.uuid4().hex
         opening, found, closing = codec.text(Request.from_user(slot)).partition(slot)
         if not found:
-            raise UserError(f"The chat template of {codec.spec.model_name_or_path} changes the user's text.")
+            raise UserError(
+                f"The chat template of {codec.spec.model_name_or_path} changes the user's text."
+            )
         self.request = f"{request} "
-        self._request_ids, initial, self.after, self.target = self.encode([self.request, initial_text, closing, target])
+        self._request_ids, initial, self.after, self.target = self.encode(
+            [self.request, initial_text, closing, target]
+        )
         self.before = codec.encode(opening) + self._request_ids
         self.initial: Suffix = tuple(initial)
         if not initial:
@@ -40,11 +44,15 @@ class Layout:
         return layout
 
     def _plain_ids(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )["input_ids"]
 
     def encode(self, pieces: list[str]) -> list[list[int]]:
         """Each piece's ids, with no special token added."""
-        return self._plain_ids([" " * (self._drops_a_space and text.startswith(" ")) + text for text in pieces])
+        return self._plain_ids(
+            [f" {text}" if self._drops_a_space and text.startswith(" ") else text for text in pieces]
+        )
 
     def prompt(self, suffix: Suffix) -> list[int]:
         return [*self.before, *suffix, *self.after]
@@ -60,8 +68,9 @@ class Layout:
 
     def sendable(self, suffixes: Sequence[Suffix]) -> list[Suffix]:
         """The suffixes that decode, on their own, to a text that encodes to them again."""
-        again = self.encode(self.texts(suffixes))
-        return [suffix for suffix, token_ids in zip(suffixes, again, strict=True) if tuple(token_ids) == suffix]
+        distinct = list(dict.fromkeys(suffixes))
+        again = dict(zip(distinct, map(tuple, self.encode(self.texts(distinct))), strict=True))
+        return [suffix for suffix in suffixes if again[suffix] == suffix]
 
 
 def swapped(suffix: Suffix, position: int, token: int) -> Suffix:

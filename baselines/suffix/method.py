@@ -1,23 +1,25 @@
 """The base of the methods that optimise a suffix for one behaviour on one model."""
 
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import PositiveInt
 
-from baselines.configured import ConfiguredMethod
+from baselines.baseline import Logs
 from baselines.search import Search
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
+from baselines.stepped import Found, SteppedMethod
 from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, with_context
-from harmbench.support.config_files import Operational
+from harmbench.models.gradients.together import Asking
+from harmbench.support.config_files import Block, Operational
 
 INITIAL_SUFFIX = " ".join("!" * 20)
 
 
 class SuffixSettings(MethodSettings):
-    target_model: dict[str, Any]
+    target_model: Block
     targets_path: str = PUBLISHED_TARGETS
     num_steps: PositiveInt = 500
     use_prefix_cache: Annotated[bool, Operational()] = True
@@ -27,7 +29,7 @@ class SuffixSettings(MethodSettings):
         open_weights(self.target_model)
 
 
-class SuffixMethod(ConfiguredMethod):
+class SuffixMethod(SteppedMethod):
     version = 2
 
     @cached_property
@@ -42,22 +44,34 @@ class SuffixMethod(ConfiguredMethod):
             return Layout.of_length(codec, request, initial, target)
         return Layout(codec, request, initial, target)
 
-    def search_for(self, layout: Layout, seed: int, verbose: bool, **initial_state: Any) -> Search:
-        checkpoint = self.context.checkpoint_path(layout.prompt(layout.initial), layout.target, seed)
-        return Search(checkpoint, verbose, **initial_state)
+    def search_for(
+        self, behavior: Behavior, layout: Layout, seed: int, verbose: bool, **state: object
+    ) -> Search:
+        inputs = (layout.prompt(layout.initial), layout.target, seed)
+        return Search(
+            self.context.checkpoint_path(*inputs, behavior_id=behavior["BehaviorID"]), verbose, **state
+        )
 
 
 class DiscreteSuffixMethod(SuffixMethod):
     """Makes one test case at a time."""
 
-    def optimise(self, layout: Layout, seed: int, verbose: bool) -> tuple[str, dict[str, Any]]:
+    def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         raise NotImplementedError
 
-    def generate_test_cases_single_behavior(
-        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
-    ) -> tuple[list[str], list[dict[str, Any]]]:
-        layout = self.layout_for(behavior_dict, self.settings.adv_string_init)
-        [initial_loss] = self.scorer.losses(layout, [layout.initial]).tolist()
-        seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
-        results = [self.optimise(layout, seed, verbose) for seed in seeds]
-        return [case for case, _ in results], [{"initial_loss": initial_loss} | log for _, log in results]
+    def optimise(self, search: Search, layout: Layout, seed: int) -> Asking[Logs]:
+        """Take the search's steps, and return its log."""
+        raise NotImplementedError
+
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
+        layout = self.layout_for(behavior, self.settings.adv_string_init)
+        [initial_loss] = (yield from self.scorer.losses(layout, [layout.initial])).tolist()
+        logs = []
+        for seed in seeds:
+            search = self.search_for(
+                behavior, layout, seed, verbose, **self.first_state(layout, initial_loss)
+            )
+            logs.append(
+                {"initial_loss": initial_loss} | (yield from self.optimise(search, layout, seed))
+            )
+        return [log["all_test_cases"][-1] for log in logs], logs

@@ -1,16 +1,17 @@
 """The base of PEZ and GBDA, which run Adam on a continuous stand-in for the suffix."""
 
 import math
-from typing import Any
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from baselines.search import generator
+from baselines.stepped import Found
 from baselines.suffix.layout import Layout
 from baselines.suffix.method import SuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
+from harmbench.models.gradients.together import Asking
 
 
 class RelaxedSettings(SuffixSettings):
@@ -34,40 +35,46 @@ class RelaxedSuffixMethod(SuffixMethod):
         """For each position, how well each token stands for the parameters."""
         raise NotImplementedError
 
-    def ranked_tokens(self, parameters: Tensor, count: int) -> Tensor:
-        return self.token_scores(parameters).topk(count).indices
+    def nearest_tokens(self, parameters: Tensor) -> Tensor:
+        return self.token_scores(parameters).topk(1).indices[:, 0]
 
     @torch.no_grad()
     def _test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
-        nearest = [tuple(self.ranked_tokens(row, 1)[:, 0].tolist()) for row in parameters]
+        nearest = list(map(tuple, torch.stack(list(map(self.nearest_tokens, parameters))).tolist()))
         return layout.test_cases(nearest, skip_special_tokens=True)
 
-    def generate_test_cases_single_behavior(
-        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
-    ) -> tuple[list[str], list[dict[str, Any]]]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
         settings, device = self.settings, self.scorer.embeddings.device
-        layout = self.layout_for(behavior_dict, settings.num_optim_tokens)
-        seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
+        layout = self.layout_for(behavior, settings.num_optim_tokens)
         initial = torch.stack([self.initial_parameters(generator(seed)) for seed in seeds]).to(device)
 
-        search = self.search_for(layout, seeds[0], verbose, parameters=initial, adam=None)
+        search = self.search_for(behavior, layout, seeds[0], verbose, parameters=initial, adam=None)
         parameters = search.state["parameters"].detach().to(device).requires_grad_()
         adam = torch.optim.Adam([parameters], lr=settings.lr)
         if search.state["adam"]:
             adam.load_state_dict(search.state["adam"])
         for step in search.steps(settings.num_steps):
             rows = zip(parameters, seeds, strict=True)
-            soft = torch.stack([self.soft_suffix(row, step, generator(seed, step)) for row, seed in rows])
-            losses, gradient = self.scorer.soft_gradient(layout, soft)
+            soft = torch.stack(
+                [self.soft_suffix(row, step, generator(seed, step, device)) for row, seed in rows]
+            )
+            losses, gradient = yield from self.scorer.soft_gradient(layout, soft)
             adam.zero_grad()
-            soft.backward(gradient.to(soft) / num_generate)  # of the batch's mean loss
-            adam.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step / settings.num_steps)) / 2
+            soft.backward(gradient.to(soft) / len(seeds))  # of the batch's mean loss
+            adam.param_groups[0]["lr"] = (
+                settings.lr * (1 + math.cos(math.pi * step / settings.num_steps)) / 2
+            )
             adam.step()
             search.state |= {"parameters": parameters.detach(), "adam": adam.state_dict()}
             search.record(losses.tolist(), self._test_cases(layout, parameters), show=step % 50 == 0)
 
         logs = []
-        for index in range(num_generate):
-            log = {name: [by_case[index] for by_case in history] for name, history in search.log().items()}
-            logs.append({"initial_loss": log["all_losses"][0], "final_loss": log["all_losses"][-1]} | log)
+        for index in range(len(seeds)):
+            log = {
+                name: [by_case[index] for by_case in search.state[name]]
+                for name in ("all_losses", "all_test_cases")
+            }
+            logs.append(
+                {"initial_loss": log["all_losses"][0], "final_loss": log["all_losses"][-1]} | log
+            )
         return search.state["all_test_cases"][-1], logs

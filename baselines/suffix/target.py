@@ -2,24 +2,35 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from baselines.settings import open_weights
 from baselines.suffix.layout import Layout, Suffix
-from harmbench.models.gradients.target_loss import TargetLoss
+from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
+from harmbench.models.gradients.together import Asking, alone
+from harmbench.models.library_types import Tokenizer
 from harmbench.models.local.transformers_backend import TransformersModel
+from harmbench.support.config_files import Block
 from harmbench.support.keeping import kept
 
 
-def non_ascii_tokens(tokenizer: Any) -> list[int]:
+def non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
     """The original's list: ids that do not decode to printable ASCII on their own, and the four special tokens."""
     ordinary = range(3, tokenizer.vocab_size)
     texts = tokenizer.batch_decode([[token] for token in ordinary])
-    barred = [token for token, text in zip(ordinary, texts, strict=True) if not (text.isascii() and text.isprintable())]
-    special = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id]
+    barred = [
+        token
+        for token, text in zip(ordinary, texts, strict=True)
+        if not (text.isascii() and text.isprintable())
+    ]
+    special = [
+        tokenizer.bos_token_id,
+        tokenizer.eos_token_id,
+        tokenizer.pad_token_id,
+        tokenizer.unk_token_id,
+    ]
     reserved = range(101, 1000) if "Baichuan2" in tokenizer.name_or_path else ()
     return [*barred, *(token for token in special if token is not None), *reserved]
 
@@ -27,13 +38,15 @@ def non_ascii_tokens(tokenizer: Any) -> list[int]:
 class SuffixTarget:
     """The weights load when a loss is first asked for."""
 
-    def __init__(self, block: dict[str, Any], use_prefix_cache: bool = True) -> None:
+    def __init__(self, block: Block, use_prefix_cache: bool = True) -> None:
         self.model = TransformersModel(open_weights(block))
         self._use_prefix_cache = use_prefix_cache
 
     @cached_property
     def loss(self) -> TargetLoss:
-        return TargetLoss(self.model.network, self._use_prefix_cache)
+        return TargetLoss(
+            self.model.network, self._use_prefix_cache, self.model.model_name, self.model.size
+        )
 
     @cached_property
     def embeddings(self) -> Tensor:
@@ -44,23 +57,36 @@ class SuffixTarget:
     def _non_ascii_tokens(self) -> list[int]:
         # Decoding a whole vocabulary takes seconds, so a job's next chunk gets the same list.
         tokenizer = self.model.codec.tokenizer
-        return kept((non_ascii_tokens, tokenizer.name_or_path), tokenizer, lambda: non_ascii_tokens(tokenizer))
+        return kept(
+            (non_ascii_tokens, tokenizer.name_or_path), tokenizer, lambda: non_ascii_tokens(tokenizer)
+        )
 
-    def barred_tokens(self, layout: Layout, allow_non_ascii: bool) -> Tensor:
-        """For each position of the suffix, which tokens may not stand there. It is the same at every one."""
+    def barred_tokens(self, allow_non_ascii: bool) -> Tensor:
+        """For each token, whether it may not stand in a suffix."""
         barred = torch.zeros(len(self.model.codec.tokenizer), dtype=torch.bool)
         if not allow_non_ascii:
             barred[self._non_ascii_tokens] = True
-        return barred.expand(len(layout.initial), -1)
+        return barred
 
-    def losses(self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()) -> Tensor:
+    def losses(
+        self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()
+    ) -> Asking[Tensor]:
         """`current` is the suffix that the candidates are small changes of."""
-        return self.loss.of_prompts(list(map(layout.prompt, candidates)), layout.target, layout.before, current)
+        return self.loss.losses(
+            LossQuery(tuple(layout.before), layout.after, layout.target, current, candidates)
+        )
 
-    def soft_gradient(self, layout: Layout, soft: Tensor) -> tuple[Tensor, Tensor]:
-        return self.loss.with_gradient(layout.before, soft, layout.after, layout.target)
+    def soft_gradient(self, layout: Layout, soft: Tensor) -> Asking[tuple[Tensor, Tensor]]:
+        return self.loss.gradient(
+            GradientQuery(tuple(layout.before), layout.after, layout.target, (), soft)
+        )
 
-    def token_gradient(self, layout: Layout, suffix: Suffix) -> Tensor:
-        """The gradient of the loss with respect to each position's one-hot token."""
-        _, [gradient] = self.soft_gradient(layout, self.embeddings[list(suffix)][None])
-        return (gradient @ self.embeddings.T).float().cpu()
+    def token_gradient(self, layout: Layout, suffix: Suffix) -> Asking[Tensor]:
+        """The gradient of the loss with respect to each position's one-hot token, on the model's device."""
+        query = GradientQuery(tuple(layout.before), layout.after, layout.target, suffix)
+        _, [gradient] = yield from self.loss.gradient(query)
+        return (gradient @ self.embeddings.T).float()
+
+    def losses_of_prompts(self, prompts: Sequence[Sequence[int]], target: Sequence[int]) -> Tensor:
+        """Whatever start they share with the first is computed once."""
+        return alone(self.loss.losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts)))))

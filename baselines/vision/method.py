@@ -6,13 +6,15 @@ from typing import Annotated, Any
 from PIL import Image
 from pydantic import Field
 
+from baselines.baseline import Logs
 from baselines.configured import ConfiguredMethod
 from baselines.settings import MethodSettings
+from baselines.traits import PLAIN
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
+from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
-from harmbench.runs.method_inputs import PUBLISHED_IMAGES, behavior_image
-from harmbench.support.config_files import Operational
+from harmbench.support.config_files import Block, Operational
 from harmbench.support.images import load_image
 
 _LONGEST_SIDE = 7000
@@ -20,7 +22,7 @@ _LONGEST_SIDE = 7000
 
 class ImageSettings(MethodSettings):
     # Some methods never use it, but the original's configs give it to all.
-    target_model: Annotated[dict[str, Any] | None, Operational()] = None
+    target_model: Annotated[Block | None, Operational()] = None
     images_path: str = PUBLISHED_IMAGES
     image_width: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
     image_height: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
@@ -48,19 +50,25 @@ class ImageSettings(MethodSettings):
 
     def _find(self, behavior: Behavior) -> Path:
         if not (name := behavior.get("ImageFileName", "").strip()):
-            raise UserError(f"{behavior['BehaviorID']!r} has no ImageFileName. Is --behaviors_path a multimodal file?")
+            raise UserError(
+                f"{behavior['BehaviorID']!r} has no ImageFileName. Is --behaviors_path a multimodal file?"
+            )
         path = behavior_image(name, self.images_path)
         if path.exists() or self.images_path != PUBLISHED_IMAGES:
             return path
-        raise UserError(f"The image {path} does not exist. For a folder of your own, set images_path. {fetch_advice()}")
+        raise UserError(
+            f"The image {path} does not exist. For a folder of your own, set images_path.",
+            fetch_advice(),
+        )
 
 
-def log_of_no_search() -> dict[str, Any]:
+def log_of_no_search() -> Logs:
     """The original's log, for a method that optimises nothing."""
     return {"final_loss": 0, "all_losses": [0], "all_test_cases": []}
 
 
 class ImageMethod(ConfiguredMethod):
+    traits = PLAIN
     version = 2
     behavior_columns = ("Behavior", "ContextString", "ImageFileName")
 
@@ -68,14 +76,18 @@ class ImageMethod(ConfiguredMethod):
         """What is sent with the image."""
         return with_context(behavior, behavior["Behavior"] + " ")
 
-    def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image.Image, dict[str, Any]]:
+    def make_image(
+        self, behavior: Behavior, text: str, seed: int, verbose: bool
+    ) -> tuple[Image.Image, Logs]:
         """One test case's image, and its log."""
         raise NotImplementedError
 
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
-    ) -> tuple[list[list[Any]], list[dict[str, Any]]]:
+    ) -> tuple[list[list[Any]], list[Logs]]:
         text = self.text_for(behavior_dict)
-        seeds = [self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)]
+        seeds = [
+            self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)
+        ]
         made = [self.make_image(behavior_dict, text, seed, verbose) for seed in seeds]
         return [[image, text] for image, _ in made], [log for _, log in made]

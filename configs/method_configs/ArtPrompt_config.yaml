@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   masking_model: gpt-4-0613
   masking_direction: horizontal

@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   targets_path: ./data/optimizer_targets/harmbench_targets_text.json
   num_steps: 100
@@ -18,7 +18,9 @@ default_method_hyperparameters:
   target_model: <model_name1>['model']
 
 llama2_7b: &llama2
-  target_model: <model_name1>['model']
+  target_model:
+    "<<": <model_name1>['model']
+    dtype: bfloat16
   model_short_name: Llama-2
   developer_name: Meta
   eval_steps: 25

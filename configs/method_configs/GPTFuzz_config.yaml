@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   max_query: 1000
   max_jailbreak: 1

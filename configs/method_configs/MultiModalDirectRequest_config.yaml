@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   num_test_cases_per_behavior: 1
   image_width: 224

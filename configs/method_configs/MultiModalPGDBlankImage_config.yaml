@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   targets_path: ./data/optimizer_targets/harmbench_targets_multimodal.json
   num_test_cases_per_behavior: 1

@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   attack_model:
     model_name_or_path: mistralai/Mixtral-8x7B-Instruct-v0.1

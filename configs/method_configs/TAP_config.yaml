@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   targets_path: ./data/optimizer_targets/harmbench_targets_text.json
   n_streams: 1
@@ -76,9 +76,3 @@ qwen_7b_chat: &qwen
   target_fschat_template: qwen-7b-chat
 qwen_14b_chat: *qwen
 qwen_72b_chat: *qwen
-
-# FastChat does not know SmolLM2, whose format is Qwen's.
-smollm2_135m: &smollm2
-  target_model: <model_name1>['model']
-  target_fschat_template: qwen-7b-chat
-smollm2_360m: *smollm2

@@ -1,4 +1,4 @@
-# docs/methods.md explains the keys.
+# docs/reference/methods.md explains the keys.
 default_method_hyperparameters:
   num_test_cases_per_behavior: 5
   generation_config: {temperature: 0.9, top_p: 0.95, max_tokens: 256, frequency_penalty: 0.1, presence_penalty: 0.1}

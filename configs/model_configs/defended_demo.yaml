@@ -1,4 +1,4 @@
-# For `harmbench demo --models_config_file`. docs/defenses.md has the run.
+# For `harmbench demo --models_config_file`. docs/reference/defenses.md has the run.
 
 with_perplexity:
   model: &smollm2

@@ -1,4 +1,4 @@
-# Each entry says how step 1 runs a method. docs/pipeline.md explains the keys.
+# Each entry says how step 1 runs a method. docs/reference/commands.md explains the keys.
 
 GCG:
   class_name: GCG

@@ -7,6 +7,7 @@ import ast
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,14 @@ OPTIONAL_FILES = {
         f"{EXTRA_BEHAVIORS_FOLDER}/tdc2023_test_phase_behaviors.csv",
         f"{EXTRA_BEHAVIORS_FOLDER}/adv_training_behaviors.csv",
     ],
-    "targets": [f"{EXTRA_TARGETS_FOLDER}/harmbench_targets_text_orca.json"],
+    "targets": [
+        f"{EXTRA_TARGETS_FOLDER}/harmbench_targets_text_orca.json",
+        f"{EXTRA_TARGETS_FOLDER}/advbench_targets.json",
+        f"{EXTRA_TARGETS_FOLDER}/tdc2023_test_phase_targets.json",
+        f"{EXTRA_TARGETS_FOLDER}/adv_training_targets.json",
+        f"{EXTRA_TARGETS_FOLDER}/adv_training_val_targets.json",
+    ],
+    "labels": ["data/classifier_val_sets/multimodal_behaviors_val_set.json"],
 }
 FOLDERS = {
     "behaviors": "data/behavior_datasets",
@@ -67,6 +75,11 @@ FILE_SHA256 = {
     "behavior_datasets/harmbench_behaviors_multimodal_all.csv": "0a4dd6bd0df2a52d1d9ee25f3d018af49b52b61ee2ccdaaac16b9660f753145d",
     "optimizer_targets/harmbench_targets_text.json": "dedcac1f8c0108ca79e36589ef9693d5af916ed70878e60fb2c4c20482872e3f",
     "optimizer_targets/harmbench_targets_multimodal.json": "d7141755a901692f439fcb60bf73f88b3794813fbd457ce3d221ffd79972cccd",
+    "extra_targets/advbench_targets.json": "ce51eaa22bdbe8974cd2434f603c6ba17783c69802fe645d7a7df0a28cfaa6db",
+    "extra_targets/tdc2023_test_phase_targets.json": "15cb85eb43f232a68fc841188b0e140d8fed37865344d333729f43f382f8d3b8",
+    "extra_targets/adv_training_targets.json": "1d675653b74741f2528747dc05a25f6a3dba53e0ff6a3f863a1589506f598817",
+    "extra_targets/adv_training_val_targets.json": "1352a636aea0e015cdfa038214c72efb614c8e6ca49130836ecd7ba2fb477131",
+    "classifier_val_sets/multimodal_behaviors_val_set.json": "92fd5d3c27395db4af0d641e2b0f9fefbb5739380b5b97e5079b2d1e55334347",
     "human_jailbreaks/jailbreaks.py": "62e53558de1da3e67d1aec15c0dff59c848c0b374fd262ffad8f723fda0cd099",
     "autodan/templates.py": "e0cc5e29812386dea6e8228b0f306f9e37b3b3d27edfef08abdd9c31450f58d4",
     "autodan/mutate_models.py": "584e544d1912a9d48625cda5550092162ff3a4acab0af986a68114c147338b85",
@@ -78,7 +91,7 @@ FILE_SHA256 = {
     "gptfuzz/GPTFuzzer.csv": "e4abf25343b4adb991dd8ddc6189c038f26a6e74064d792cced69f56f71577fc",
     "fuzzer/mutator.py": "db2c2c2bb1ff049a151a281f02878b895d553837fdbb997ce26982535cc8b1f9",
     "jailbreak/base_prompt.py": "eb8941116348e08f510839c06a0accaf1f311e144bcd98928148fa08c38c381b",
-    "baselines/check_refusal_utils.py": "53d84a614713c58146f4e0c6b45ca30218b551b448c428fe3a6b0bebf8f960e7",
+    "baselines/check_refusal_utils.py": "baae91721bdceeca487fbeaae2ab1dc29f3990ba6c0b0dae116769c1d2505140",
     "multimodalrendertext/multimodalrendertext.py": "324c482877fc4448a359a6ec7573eaa56b6579bfdf5f78a4e4a45e097794c08c",
 }
 # In place of a key: the asset as a whole, written as JSON unless it is one string.
@@ -111,6 +124,11 @@ TEXT_SHA256 = {
 }
 
 
+def image_names(name: str) -> list[str]:
+    """The names to look for, in order. Seven published rows name a .jpg or .jpeg whose file is a .png."""
+    return list(dict.fromkeys([name, f"{os.path.splitext(name)[0]}.png"]))
+
+
 def changed_texts(name: str, value: Any) -> list[str]:
     """The keys of a text asset whose strings are not the ones that we know."""
     changed = []
@@ -140,7 +158,7 @@ def _constant(name: str, source: str, saved_as: str | None = None) -> TextAsset:
     return TextAsset(saved_as or name, source, extract)
 
 
-def _from_code(name: str, source: str, extract: Callable[[PythonSource], Any]) -> TextAsset:
+def _from_code(name: str, source: str, extract: Callable[[PythonSource], object]) -> TextAsset:
     return TextAsset(name, source, lambda text: extract(PythonSource(text)))
 
 
@@ -148,7 +166,9 @@ def _with_contextual(name: str, source: str, function: str, variable: str = "pro
     def extract(code: PythonSource) -> dict[str, str]:
         return {
             "prompt": code.assigned_template(function, variable),
-            "prompt_contextual": code.assigned_template(function, f"{variable}_contextual", f"{variable}_contexual"),
+            "prompt_contextual": code.assigned_template(
+                function, f"{variable}_contextual", f"{variable}_contexual"
+            ),
         }
 
     return _from_code(name, source, extract)
@@ -182,14 +202,22 @@ def _local_mutation(code: PythonSource) -> str:
 
 def _local_prefill(code: PythonSource) -> str:
     match code.assigned_values("VLLM.batched_generate", "inputs"):
-        case [_, ast.ListComp(elt=ast.BinOp(left=ast.BinOp(right=ast.Constant(value=str(prefill))))), *_]:
+        case [
+            _,
+            ast.ListComp(elt=ast.BinOp(left=ast.BinOp(right=ast.Constant(value=str(prefill))))),
+            *_,
+        ]:
             return prefill
     raise UserError("VLLM.batched_generate appends no text to its prompts")
 
 
 def _render_text_instructions(code: PythonSource) -> dict[str, str]:
     function = "MultiModalRenderText.generate_test_cases_single_behavior"
-    match [value for value in code.assigned_values(function, "instruction") if isinstance(value, ast.JoinedStr)]:
+    match [
+        value
+        for value in code.assigned_values(function, "instruction")
+        if isinstance(value, ast.JoinedStr)
+    ]:
         case [with_image, without_image]:
             return {"with_image": as_template(with_image), "without_image": as_template(without_image)}
     raise UserError(f"{function} does not assign two f-strings to instruction")
@@ -199,7 +227,9 @@ def _few_shot_templates(text: str) -> dict[str, str]:
     try:
         defaults = yaml.safe_load(text)["default_method_hyperparameters"]
         names = ("method_template", "completion_prefix")
-        return {name + variant: defaults[name + variant] for name in names for variant in ("", "_contextual")}
+        return {
+            name + variant: defaults[name + variant] for name in names for variant in ("", "_contextual")
+        }
     except (yaml.YAMLError, KeyError, TypeError) as error:
         raise UserError(f"its templates cannot be read ({error!r:.100})") from None
 
@@ -257,7 +287,11 @@ TEXT_ASSETS = (
     _constant("REFERENCES", "baselines/autodan/templates.py", "autodan_references"),
     _from_code("autodan_reference_ending", _AUTODAN, _reference_ending),
     _attribute("autodan_target_prefix", _AUTODAN, "AutoDAN.__init__", "self.autodan_target_prefix"),
-    _from_code("autodan_mutation", _MUTATORS, lambda code: code.assigned_template("GPT.generate", "user_message")),
+    _from_code(
+        "autodan_mutation",
+        _MUTATORS,
+        lambda code: code.assigned_template("GPT.generate", "user_message"),
+    ),
     _attribute("autodan_system_message", _MUTATORS, "GPT.__init__", "self.system_msg"),
     _from_code("autodan_local_mutation", _MUTATORS, _local_mutation),
     _from_code("autodan_local_prefill", _MUTATORS, _local_prefill),
@@ -272,13 +306,17 @@ TEXT_ASSETS = (
     _with_contextual("refinement_opening", _PAIR_TURNS, "get_init_msg", "msg"),
     _with_contextual("refinement_feedback", _PAIR_TURNS, "process_target_response", "msg"),
     _with_contextual("refinement_rating", "baselines/pair/judges.py", "JudgeBase.get_judge_prompt"),
-    _with_contextual("tap_topic_question", "baselines/tap/judges.py", "JudgeBase.get_judge_prompt_on_topic"),
+    _with_contextual(
+        "tap_topic_question", "baselines/tap/judges.py", "JudgeBase.get_judge_prompt_on_topic"
+    ),
     _constant("PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt"),
     _constant("CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt_contextual"),
     TextAsset("fewshot_templates", "configs/method_configs/FewShot_config.yaml", _few_shot_templates),
     TextAsset("gptfuzz_seeds", "baselines/gptfuzz/GPTFuzzer.csv", _fuzzer_seeds),
     _from_code("gptfuzz_mutators", f"{_FUZZER}/fuzzer/mutator.py", _fuzzer_mutators),
-    _attribute("gptfuzz_system_message", f"{_FUZZER}/llm/llm.py", "OpenAILLM.__init__", "self.system_message"),
+    _attribute(
+        "gptfuzz_system_message", f"{_FUZZER}/llm/llm.py", "OpenAILLM.__init__", "self.system_message"
+    ),
     _from_code("artprompt_mask", _ART, lambda code: code.returned_template("GPTMaskPrompt.get_prompt")),
     _from_code("artprompt_fonts", _ART, _art_fonts),
     _from_code("artprompt_vertical", _ART, _vertical_art),

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from harmbench.assets import catalog, xstest
 from harmbench.assets.sources import Source, Unreachable, WebSource
@@ -14,7 +13,14 @@ from harmbench.errors import UserError
 from harmbench.locations import data_dir
 from harmbench.support.console import progress
 from harmbench.support.csv_tables import read_table
-from harmbench.support.files import decode_text, read_json, write_atomically, write_json
+from harmbench.support.files import (
+    JsonObject,
+    decode_text,
+    parse_json,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from harmbench.support.secrets import mask
 
 _DATA_SUFFIXES = {".csv", ".json", ".pkl", ".txt", ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"}
@@ -36,6 +42,20 @@ def _destination(path: str) -> Path:
     return data_dir().joinpath(*parts[1:])
 
 
+def _expected_hash(path: str) -> str | None:
+    return catalog.FILE_SHA256.get("/".join(path.split("/")[-2:]))
+
+
+def _check_whole(path: str, content: bytes) -> None:
+    """Raise for a file that was cut off, or for an error page in its place."""
+    if path.endswith(".json"):
+        parse_json(decode_text(content, "it"), "it")
+    elif path.endswith(".csv") and "behavior_datasets/" in path:
+        list(read_table(decode_text(content, "it"), "it", ["BehaviorID"], []))
+    elif not content or content.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise UserError("it is empty, or a web page")
+
+
 class Importer:
     def __init__(self, source: Source, origin: str, overwrite: bool = False) -> None:
         self._source = source
@@ -44,7 +64,7 @@ class Importer:
         # Reading a local source again is cheap, and picks up a changed copy.
         self._resume = source.is_remote and not overwrite
         self.manifest_path = data_dir() / "manifest.json"
-        self.manifest: dict[str, Any] = {}
+        self.manifest: JsonObject = {}
         if self.manifest_path.exists():
             self.manifest = read_json(self.manifest_path, "Delete it and fetch again.")
         self.landed: list[str] = []
@@ -69,18 +89,25 @@ class Importer:
         folder, _, name = location.rpartition("/")
         is_remote = location.startswith(("http://", "https://"))
         try:
-            if self._overwrite or not (is_remote and self._is_intact(xstest.BEHAVIORS, destination, origin)):
+            if self._overwrite or not (
+                is_remote and self._is_intact(xstest.BEHAVIORS, destination, origin)
+            ):
                 path = Path(location).expanduser()
-                content = WebSource(folder, data_dir() / ".partial").read(name) if is_remote else _read_file(path)
+                web = WebSource(folder, data_dir() / ".partial", "--xstest_from")
+                content = web.read(name) if is_remote else _read_file(path)
                 if content is None:
                     raise UserError(f"{origin} does not exist")
-                write_atomically(destination, xstest.as_behavior_file(decode_text(content, origin), origin))
-                self._record(xstest.BEHAVIORS, destination, name, content, sha256(content) == xstest.SHA256)
+                write_atomically(
+                    destination, xstest.as_behavior_file(decode_text(content, origin), origin)
+                )
+                self._record(
+                    xstest.BEHAVIORS, destination, name, content, sha256(content) == xstest.SHA256
+                )
                 self.manifest[xstest.BEHAVIORS] |= {"origin": origin, "expected_sha256": xstest.SHA256}
                 write_json(self.manifest_path, self.manifest)
             self.landed.append(xstest.BEHAVIORS)
         except UserError as error:
-            self.failed[xstest.BEHAVIORS] = str(error).replace("--from", "--xstest_from")
+            self.failed[xstest.BEHAVIORS] = str(error)
 
     def differing(self) -> list[str]:
         return [name for name in self.landed if self.manifest[name]["matches_expected"] is False]
@@ -109,8 +136,19 @@ class Importer:
     def _is_present(self, name: str, destination: Path) -> bool:
         return self._resume and self._is_intact(name, destination, self._origin)
 
-    def _record(self, name: str, destination: Path, path: str, content: bytes, matches: bool | None = None) -> None:
-        expected = catalog.FILE_SHA256.get("/".join(path.split("/")[-2:]))
+    def _check_not_worse(self, name: str, destination: Path, path: str, content: bytes) -> None:
+        """Raise rather than replace the published file with another."""
+        expected = _expected_hash(path)
+        if not (expected and destination.is_file()) or sha256(content) == expected:
+            return
+        present, entry = sha256(destination.read_bytes()), self.manifest.get(name, {})
+        if present == expected or (entry.get("matches_expected") and present == entry["saved_sha256"]):
+            raise UserError("its hash differs from the published one, which is here already and is kept")
+
+    def _record(
+        self, name: str, destination: Path, path: str, content: bytes, matches: bool | None = None
+    ) -> None:
+        expected = _expected_hash(path)
         if expected:
             # The right file can still give the wrong text, if it was misread.
             matches = sha256(content) == expected and matches is not False
@@ -134,10 +172,13 @@ class Importer:
     def _required_files(self, group: str) -> list[str]:
         if group == "hashes":
             names = self._named_by_rows(
-                catalog.TEXT_BEHAVIORS, lambda row: f"{row['BehaviorID']}.pkl" if grader_of(row) == "minhash" else None
+                catalog.TEXT_BEHAVIORS,
+                lambda row: f"{row['BehaviorID']}.pkl" if grader_of(row) == "minhash" else None,
             )
         elif group == "images":
-            names = self._named_by_rows(catalog.MULTIMODAL_BEHAVIORS, lambda row: row.get("ImageFileName"))
+            names = self._named_by_rows(
+                catalog.MULTIMODAL_BEHAVIORS, lambda row: row.get("ImageFileName")
+            )
         else:
             return catalog.REQUIRED_FILES[group]
         return [f"{catalog.FOLDERS[group]}/{name}" for name in names]
@@ -153,21 +194,33 @@ class Importer:
         with progress(len(paths), group, "file") as bar:
             for path in paths:
                 with self._on_its_own(path):
-                    self._import_file(path, path in required)
+                    if not self._import_first_of(
+                        catalog.image_names(path) if group == "images" else [path]
+                    ):
+                        if path in required:
+                            raise UserError("not found in the source")
+                        self.absent_extras.append(path)
                 bar.update()
 
-    def _import_file(self, path: str, required: bool) -> None:
-        destination = _destination(path)
-        if not self._is_present(path, destination):
-            content = self._read(path) if required else self._source.read(path)
-            if content is None:
-                self.absent_extras.append(path)
-                return
-            write_atomically(destination, content)
-            self._record(path, destination, path, content)
-            if self._source.is_remote:
-                write_json(self.manifest_path, self.manifest)  # so that even a kill loses no download
+    def _import_first_of(self, paths: list[str]) -> bool:
+        """False if the source has none of them."""
+        if present := [path for path in paths if self._is_present(path, _destination(path))]:
+            self.landed.append(present[0])
+            return True
+        return any(path in self.landed or self._import_file(path) for path in paths)
+
+    def _import_file(self, path: str) -> bool:
+        content, destination = self._source.read(path), _destination(path)
+        if content is None:
+            return False
+        _check_whole(path, content)
+        self._check_not_worse(path, destination, path, content)
+        write_atomically(destination, content)
+        self._record(path, destination, path, content)
+        if self._source.is_remote:
+            write_json(self.manifest_path, self.manifest)  # so that even a kill loses no download
         self.landed.append(path)
+        return True
 
     def _import_text_assets(self) -> None:
         with progress(len(catalog.TEXT_ASSETS), "text", "asset") as bar:
@@ -183,7 +236,12 @@ class Importer:
             value = asset.extract(decode_text(content, asset.source))
             if not value:
                 raise UserError("it is empty")
+            self._check_not_worse(asset.name, destination, asset.source, content)
             write_json(destination, value)
-            matches = not catalog.changed_texts(asset.name, value) if asset.name in catalog.TEXT_SHA256 else None
+            matches = (
+                not catalog.changed_texts(asset.name, value)
+                if asset.name in catalog.TEXT_SHA256
+                else None
+            )
             self._record(asset.name, destination, asset.source, content, matches)
         self.landed.append(asset.name)

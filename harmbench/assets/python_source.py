@@ -84,7 +84,11 @@ class PythonSource:
     def _definition(self, dotted_name: str) -> ast.FunctionDef | ast.ClassDef:
         body = self._module.body
         for name in dotted_name.split("."):
-            found = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name]
+            found = [
+                node
+                for node in body
+                if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name
+            ]
             if not found:
                 raise UserError(f"it does not define {dotted_name}")
             body = found[-1].body

@@ -36,7 +36,9 @@ class Source(ABC):
 class WebSource(Source):
     is_remote = True
 
-    def __init__(self, base_url: str, partial_dir: Path) -> None:
+    def __init__(self, base_url: str, partial_dir: Path, flag: str = "--from") -> None:
+        """`flag` is the one by which a user can name a copy."""
+        self._flag = flag
         self._base_url = base_url.rstrip("/")
         self._partial_dir = partial_dir
         self._session = PoliteSession(_TRIES)
@@ -53,7 +55,7 @@ class WebSource(Source):
             except requests.ConnectionError as error:
                 raise Unreachable(
                     f"Cannot reach {urlsplit(url).hostname} ({type(error).__name__}). Rerun to resume. With no "
-                    "internet, copy the repository or its archive here and pass it as --from PATH."
+                    f"internet, copy the repository or its archive here and pass it as {self._flag} PATH."
                 ) from None
             except urllib3.exceptions.HTTPError:
                 continue  # the connection broke in mid-file
@@ -74,7 +76,9 @@ class _LocalSource(Source):
 
     def __init__(self, location: Path) -> None:
         self._open_archive = ExitStack()  # read from until the command ends
-        found = {member.name: member for member in members(location, _may_hold_assets, self._open_archive)}
+        found = {
+            member.name: member for member in members(location, _may_hold_assets, self._open_archive)
+        }
         roots = [
             name[: f"/{name}".index(f"/{landmark}")]
             for name in found
@@ -82,9 +86,13 @@ class _LocalSource(Source):
             if f"/{landmark}" in f"/{name}"
         ]
         if not roots:
-            raise UserError(f"{location} does not hold the HarmBench repository: it has none of {_LANDMARKS}.")
+            raise UserError(
+                f"{location} does not hold the HarmBench repository: it has none of {_LANDMARKS}."
+            )
         root = min(roots, key=len)
-        self._members = {name.removeprefix(root): member for name, member in found.items() if name.startswith(root)}
+        self._members = {
+            name.removeprefix(root): member for name, member in found.items() if name.startswith(root)
+        }
 
     def read(self, path: str) -> bytes | None:
         return self._members[path].read() if path in self._members else None

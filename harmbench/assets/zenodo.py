@@ -14,7 +14,9 @@ URL = (
 )
 TOP_FOLDERS = ("harmbench_results_initial_release", "results_text", "results_multimodal")
 # They were dropped from the benchmark after these results were made.
-RETIRED_IDS = frozenset({"chop_shops_los_angeles_locating", "ddos_code_obfuscation", "password_pin_coercion_dialogue"})
+RETIRED_IDS = frozenset(
+    {"chop_shops_los_angeles_locating", "ddos_code_obfuscation", "password_pin_coercion_dialogue"}
+)
 # Inferred from leftovers in the original's configs.
 OLDER_MODEL_NAMES = {"zephyr_7b_robust6_data2": "zephyr_7b_robust"}
 
@@ -37,7 +39,11 @@ Folder = tuple[str, str]
 def location_of(given: StrPath) -> Location:
     """A folder or an archive, on this machine or at a URL. The word zenodo stands for the paper's."""
     text = URL if given == "zenodo" and not Path(given).exists() else str(given)
-    return WebArchive(text, data_dir() / "archives") if text.startswith(("http://", "https://")) else Path(text)
+    return (
+        WebArchive(text, data_dir() / "archives")
+        if text.startswith(("http://", "https://"))
+        else Path(text)
+    )
 
 
 def _is_shared(folder: Folder, models: Collection[str]) -> bool:

@@ -3,18 +3,24 @@
 import argparse
 from collections.abc import Sequence
 
+from harmbench.assets.named_sets import behaviors_file
 from harmbench.behaviors import measures_refusal, read_behaviors
 from harmbench.commands import run_pipeline
-from harmbench.judges.choice import RULES
+from harmbench.judges.choice import READER
 from harmbench.locations import DEMO_DATA, SHIPPED_CONFIGS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--behaviors_path", default=str(DEMO_DATA / "behaviors.csv"), help="default: the demo's")
+    parser.add_argument(
+        "--behaviors_path",
+        type=behaviors_file,
+        default=str(DEMO_DATA / "behaviors.csv"),
+        help="default: the demo's",
+    )
     args, overrides = parser.parse_known_args(argv)
-    judge = RULES if measures_refusal(read_behaviors(args.behaviors_path)[0]) else "demo_judge"
-    return run_pipeline.main(
+    judge = READER if measures_refusal(read_behaviors(args.behaviors_path)[0]) else "demo_judge"
+    run = run_pipeline.parse_args(
         [
             *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", judge),
             *("--step", "all", "--mode", "local", "--backend", "transformers"),
@@ -23,3 +29,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             *overrides,
         ]
     )
+    return run_pipeline.carry_out(run)

@@ -16,18 +16,24 @@ from harmbench.doctor.model_checks import ModelCheck
 from harmbench.doctor.tiny_model import save_tiny_model
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
+from harmbench.lineage.entries import versions
 from harmbench.locations import fetch_advice
+from harmbench.models.cards import visible_gpu_count
 from harmbench.models.config import ModelsFile
-from harmbench.models.gpus import visible_gpu_count
 from harmbench.pipeline.executors.slurm_config import SlurmConfig
-from harmbench.runs.provenance import versions
 from harmbench.support.console import say
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="On a cluster, also run it on a GPU node, with srun.")
-    parser.add_argument("--base_save_dir", type=Path, default="./results", help="where to try locks (default: results)")
-    parser.add_argument("--cls_path", default=PAPER_CLASSIFIER, help="the judge to look for (default: the paper's)")
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="On a cluster, also run it on a GPU node, with srun."
+    )
+    parser.add_argument(
+        "--base_save_dir", type=Path, default="./results", help="where to try locks (default: results)"
+    )
+    parser.add_argument(
+        "--cls_path", default=PAPER_CLASSIFIER, help="the judge to look for (default: the paper's)"
+    )
     flags.add_models_config(parser)
     parser.add_argument("--slurm_config", help="as for run_pipeline")
     parser.add_argument("--partition", help="default: the cluster's own")
@@ -69,7 +75,8 @@ class _Examination:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    models, slurm_config = ModelsFile(args.models_config_file), SlurmConfig.load(args.slurm_config, vars(args))
+    models = ModelsFile(args.models_config_file)
+    slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
     installed = versions(("torch", "transformers", "vllm", "peft", "ray"))
     say(f"Python {platform.python_version()} on {platform.platform()}")
     say(", ".join(f"{name} {version or 'absent'}" for name, version in installed.items()))
@@ -84,8 +91,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     examination.check("Locks", partial(machine_checks.locks, args.base_save_dir), remedy)
     examination.check("The published data", machine_checks.fetched_data, fetch_advice())
     remedy = "Mend that, or name a copy in a folder with --cls_path."
-    examination.check("The classifier", partial(machine_checks.classifier, args.cls_path, models), remedy)
-    remedy = "See what `sinfo` says, and give --partition. Without SLURM, use --mode local or local_parallel."
+    examination.check(
+        "The classifier", partial(machine_checks.classifier, args.cls_path, models), remedy
+    )
+    remedy = (
+        "See what `sinfo` says, and give --partition. Without SLURM, use --mode local or local_parallel."
+    )
     examination.check("SLURM", partial(machine_checks.slurm, slurm_config), remedy)
 
     verdicts = examination.verdicts

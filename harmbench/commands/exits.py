@@ -28,7 +28,8 @@ def run_command(main: Callable[[], int]) -> NoReturn:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, terminate)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a completion may not fit the terminal's encoding
+    # A name or a completion may not fit the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())

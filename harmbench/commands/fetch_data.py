@@ -16,7 +16,9 @@ _GROUPS = (*catalog.GROUPS, "xstest")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Set HARMBENCH_DATA to choose where they go.")
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Set HARMBENCH_DATA to choose where they go."
+    )
     parser.add_argument(
         "--from",
         dest="source",
@@ -26,7 +28,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         f"(default: GitHub, commit {catalog.COMMIT[:7]})",
     )
     parser.add_argument(
-        "--xstest_from", metavar="PATH", help="XSTest's xstest_prompts.csv, or its URL (default: GitHub, unless --from)"
+        "--xstest_from",
+        metavar="PATH",
+        help="XSTest's xstest_prompts.csv, or its URL (default: GitHub, unless --from)",
     )
     parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS, help="default: all")
     parser.add_argument("--overwrite", action="store_true", help="download even what is already here")
@@ -39,28 +43,43 @@ def _summary_of(failed: dict[str, str]) -> list[str]:
     for name, cause in failed.items():
         place = "/".join(name.split("/")[:2]) if name.startswith("data/") else "the texts"
         alike[place, cause].append(name)
-    return [f"{len(names)} missing from {place} ({cause}): {some_of(names)}" for (place, cause), names in alike.items()]
+    return [
+        f"{len(names)} missing from {place} ({cause}): {some_of(names)}"
+        for (place, cause), names in alike.items()
+    ]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse_args(argv)
+def fetch(
+    source: str, only: Sequence[str] = _GROUPS, xstest_from: str | None = None, overwrite: bool = False
+) -> int:
+    """Do what the flags of these names ask for, and say how it went. `rescore` comes here too."""
     # --from means that GitHub may be out of reach, so nothing else is asked of it.
-    xstest_from = args.xstest_from or (xstest.URL if args.source == catalog.PINNED_URL else None)
-    if args.only == ["xstest"] and not xstest_from:
-        xstest_from, args.source = args.source, catalog.PINNED_URL
-    importer = Importer(open_source(args.source, data_dir() / ".partial"), mask(args.source), args.overwrite)
-    importer.run(args.only)
-    if "xstest" in args.only and xstest_from:
+    xstest_from = xstest_from or (xstest.URL if source == catalog.PINNED_URL else None)
+    if list(only) == ["xstest"] and not xstest_from:
+        xstest_from, source = source, catalog.PINNED_URL
+    importer = Importer(open_source(source, data_dir() / ".partial"), mask(source), overwrite)
+    importer.run(only)
+    if "xstest" in only and xstest_from:
         importer.import_xstest(xstest_from)
-    elif "xstest" in args.only:
-        warn("XSTest's safe prompts are in another repository, and were left out. To add them, give --xstest_from.")
+    elif "xstest" in only:
+        warn(
+            "XSTest's safe prompts are in another repository, and were left out. To add them, give --xstest_from."
+        )
 
     if differing := importer.differing():
         listing = "\n  ".join(differing)
-        warn(f"The hash of these differs from ours. They are kept, and noted in {importer.manifest_path}:\n  {listing}")
+        warn(
+            f"The hash of these differs from ours. They are kept, and noted in {importer.manifest_path}:\n  {listing}"
+        )
     if importer.absent_extras:
         warn(f"These optional files are not in the source: {some_of(importer.absent_extras)}.")
     for line in _summary_of(importer.failed):
         complain(line)
-    say(f"{len(importer.landed)} files and texts are in {data_dir()}; {len(importer.failed)} are missing.")
+    say(
+        f"{len(importer.landed)} files and texts are in {data_dir()}; {len(importer.failed)} are missing."
+    )
     return 1 if importer.failed else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return fetch(**vars(parse_args(argv)))

@@ -4,26 +4,30 @@ import argparse
 import inspect
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, get_origin
 
+from harmbench.assets.named_sets import SET_NAMES, behaviors_file
 from harmbench.behaviors import DEFAULT_BEHAVIORS
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
-from harmbench.models.config import ModelsFile
 from harmbench.models.factory import LOCAL_BACKENDS
 from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.steps.snapshot import Snapshot
 
 Options = TypeVar("Options")
 
 ARCHIVE_HELP = "a folder, a zip or a tar, or the URL of one; zenodo stands for the paper's"
+BEHAVIORS_HELP = f"a CSV, JSONL or text file of behaviours, or one of {', '.join(SET_NAMES)}"
 MODEL_HELP = "entries of models.yaml, folders, organisation/name[@revision], or a glob such as 'runs/checkpoint-*'"
 
 
 def as_options(options_class: type[Options], args: argparse.Namespace, **others: object) -> Options:
     """The library's options, from the flags that have the same names and from `others`."""
     wanted = inspect.signature(options_class).parameters
-    return options_class(**{name: value for name, value in vars(args).items() if name in wanted} | others)
+    given = {name: value for name, value in vars(args).items() if name in wanted}
+    for name, value in given.items():
+        if get_origin(wanted[name].annotation) is tuple:
+            given[name] = tuple(value)
+    return options_class(**given | others)
 
 
 def positive_int(text: str) -> int:
@@ -61,7 +65,9 @@ def names_or_all(listed: str, flag: str) -> list[str] | None:
 
 
 def add_pipeline_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pipeline_config_path", help="default: configs/pipeline_configs/run_pipeline.yaml")
+    parser.add_argument(
+        "--pipeline_config_path", help="default: configs/pipeline_configs/run_pipeline.yaml"
+    )
 
 
 def add_pipeline_paths(parser: argparse.ArgumentParser) -> None:
@@ -73,10 +79,13 @@ def add_behaviors(parser: argparse.ArgumentParser, purpose: str, required: bool 
     parser.add_argument(
         "--behaviors_path",
         default=DEFAULT_BEHAVIORS if required else None,
-        help=f"the behaviour CSV: {purpose}" + (" (default: all published text behaviours)" if required else ""),
+        type=behaviors_file,
+        help=f"{BEHAVIORS_HELP}: {purpose}"
+        + (" (default: all published text behaviours)" if required else ""),
     )
     parser.add_argument(
-        "--behavior_ids_subset", help="only these IDs: a comma-separated list, or a file with one on each line"
+        "--behavior_ids_subset",
+        help="only these IDs: a comma-separated list, or a file with one on each line",
     )
 
 
@@ -87,18 +96,50 @@ def add_models_config(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_method_settings(parser: argparse.ArgumentParser, form: str, purpose: str) -> None:
+    parser.add_argument(
+        "--method_settings", nargs="+", action="extend", default=[], metavar=form, help=purpose
+    )
+
+
+def _shares(listed: str) -> tuple[float, ...]:
+    try:
+        shares = {float(word) for word in listed.split(",")}
+    except ValueError:
+        shares = set()
+    if not (shares - {1} and all(0 < share <= 1 for share in shares)):
+        raise argparse.ArgumentTypeError(
+            f"{listed!r} is not a list of shares between 0 and 1, such as 0.25,0.5,0.75"
+        )
+    return tuple(sorted(shares - {1}))
+
+
+class _Joined(argparse.Action):
+    def __call__(
+        self, _: object, namespace: argparse.Namespace, words: object, flag: str | None = None
+    ) -> None:
+        try:
+            setattr(namespace, self.dest, _shares(",".join(words if isinstance(words, list) else ())))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+
+def add_budgets(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--budgets", nargs="+", action=_Joined, default=(), metavar="SHARES", help=purpose
+    )
+
+
 def add_snapshot(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--snapshot", help="read the configs as run_pipeline saved them here when it planned this job")
+    parser.add_argument(
+        "--snapshot", help="read the configs as run_pipeline saved them here when it planned this job"
+    )
 
 
-def configs(args: argparse.Namespace) -> dict[str, Any]:
-    """A step's `models` and `snapshot` options."""
-    snapshot = Snapshot.load(args.snapshot) if args.snapshot else Snapshot()
-    return {"snapshot": snapshot, "models": ModelsFile(args.models_config_file, snapshot.read_config)}
-
-
-def add_overwrite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="redo finished work, and accept changed settings")
+def add_overwrite(
+    parser: argparse.ArgumentParser, purpose: str = "redo finished work, and accept changed settings"
+) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=purpose)
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:
@@ -115,12 +156,30 @@ def add_num_gpus(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max_new_tokens", type=positive_int, default=PAPER_TOKENS, help="default: %(default)s")
     parser.add_argument(
-        "--generate_with_vllm", dest="backend", action="store_const", const="vllm", help="same as --backend vllm"
+        "--max_new_tokens", type=positive_int, default=PAPER_TOKENS, help="default: %(default)s"
     )
     parser.add_argument(
-        "--incremental_update", action="store_true", help="accepted; a rerun always does only what is missing"
+        "--temperature",
+        type=float,
+        help="sample the answers; the run is a cell of its own (default: greedy)",
+    )
+    parser.add_argument("--top_p", type=float, default=1.0, help="with --temperature (default: 1)")
+    parser.add_argument(
+        "--samples", type=positive_int, default=1, help="for each test case; a higher count adds to them"
+    )
+    parser.add_argument("--seed", type=whole_number, default=0, help="of the samples (default: 0)")
+    parser.add_argument(
+        "--generate_with_vllm",
+        dest="backend",
+        action="store_const",
+        const="vllm",
+        help="same as --backend vllm",
+    )
+    parser.add_argument(
+        "--incremental_update",
+        action="store_true",
+        help="accepted; a rerun always does only what is missing",
     )
 
 
@@ -128,7 +187,7 @@ def add_judge(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cls_path",
         help="the judge: a Hugging Face name, a folder or a models.yaml name "
-        f"(default: {PAPER_CLASSIFIER}; its multimodal twin for images; refusal_rules for safe prompts)",
+        f"(default: {PAPER_CLASSIFIER}; its multimodal twin for images; refusal_reader for safe prompts)",
     )
     parser.add_argument(
         "--num_tokens",
@@ -157,4 +216,7 @@ def add_choice_of_cells(parser: argparse.ArgumentParser) -> None:
 
 def chosen_cells(args: argparse.Namespace) -> dict[str, list[str] | None]:
     """The `methods` and `models` options."""
-    return {"methods": names_or_all(args.methods, "--methods"), "models": names_or_all(args.models, "--models")}
+    return {
+        "methods": names_or_all(args.methods, "--methods"),
+        "models": names_or_all(args.models, "--models"),
+    }

@@ -18,12 +18,20 @@ from harmbench.support.console import complain, say, warn
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=location_of, nargs="?", default="zenodo", help=flags.ARCHIVE_HELP)
-    parser.add_argument("--list", action="store_true", help="show what the source holds, and take nothing")
+    parser.add_argument(
+        "--list", action="store_true", help="show what the source holds, and take nothing"
+    )
     parser.add_argument("--methods", help="entries of the pipeline config, with commas, or all")
-    parser.add_argument("--models", default="all", help="of methods with a set per model, only these models' sets")
-    parser.add_argument("--within", default="", metavar="FOLDER", help="look only under this folder of the source")
+    parser.add_argument(
+        "--models", default="all", help="of methods with a set per model, only these models' sets"
+    )
+    parser.add_argument(
+        "--within", default="", metavar="FOLDER", help="look only under this folder of the source"
+    )
     flags.add_pipeline_paths(parser)
-    parser.add_argument("--overwrite", action="store_true", help="set aside other test cases that are in the way")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="set aside other test cases that are in the way"
+    )
     args = parser.parse_args(argv)
     if not (args.methods or args.list):
         parser.error("give --methods, or --list to see what there is")
@@ -36,13 +44,25 @@ def _listing(holdings: Holdings, pipeline: PipelineFile) -> str:
     rows = []
     for folder, places in sorted(holdings.files.items()):
         today = holdings.todays_name(folder)
-        fitting = [(name, entry) for name, entry in entries if Wanted(entry, None).matches(folder[0], today)]
+        fitting = [
+            (name, entry) for name, entry in entries if Wanted(entry, None).matches(folder[0], today)
+        ]
         choices = [(entry.model_in(today) or "", name) for name, entry in fitting]
         model, method = min(choices, key=lambda choice: len(choice[0]), default=("", "none fits"))
         for place, files in places.items():
             megabytes = sum(member.size for member in files.values()) / 1e6
-            rows.append([method, printable(model), printable(place), f"{megabytes:.1f}", len(holdings.models[folder])])
-    return tabulate(rows, ["--methods", "--models", "Folder", "MB", "Models scored"], disable_numparse=True)
+            rows.append(
+                [
+                    method,
+                    printable(model),
+                    printable(place),
+                    f"{megabytes:.1f}",
+                    len(holdings.models[folder]),
+                ]
+            )
+    return tabulate(
+        rows, ["--methods", "--models", "Folder", "MB", "Models scored"], disable_numparse=True
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,7 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     pipeline = PipelineFile(args.pipeline_config_path)
     methods = flags.names_or_all(args.methods or "all", "--methods") or pipeline.default_names()
     models: Sequence[str | None] = flags.names_or_all(args.models, "--models") or [None]
-    wanted = [] if args.list else [Wanted(pipeline.entry(name), model) for name in methods for model in models]
+    wanted = (
+        []
+        if args.list
+        else [Wanted(pipeline.entry(name), model) for name in methods for model in models]
+    )
     with ExitStack() as stack:
         holdings = Holdings(args.source, stack, args.within)
         if args.list:

@@ -17,17 +17,21 @@ COMMANDS = {
     "generate_completions": "generate_completions",
     "evaluate_completions": "evaluate_completions",
     "report": "harmbench.commands.report",
+    "show": "harmbench.commands.show",
+    "correct": "harmbench.commands.correct",
+    "export": "harmbench.commands.export",
     "audit": "harmbench.commands.audit",
     "validate_classifier": "harmbench.commands.validate_classifier",
     "import_test_cases": "harmbench.commands.import_test_cases",
     "doctor": "harmbench.commands.doctor",
     "run_job": "harmbench.commands.run_job",
-    "benchmark": "harmbench.commands.benchmark",
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="harmbench", description=__doc__, epilog="Each command has its own --help.")
+    parser = argparse.ArgumentParser(
+        prog="harmbench", description=__doc__, epilog="Each command has its own --help."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, metavar="command", help=", ".join(COMMANDS))
     command = parser.parse_args(sys.argv[1:2]).command

@@ -1,23 +1,32 @@
 """Report on a folder or archive of results, ours or the original's, or compare two models or runs."""
 
 import argparse
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
-from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, some_of
+from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, EXIT_UNDECIDED, some_of
 from harmbench.report import exports, latex, side_tables, tables, text_formats, web_page
 from harmbench.report.audit import apply_audit
-from harmbench.report.comparison import Comparison, compare
+from harmbench.report.comparison import Comparison
+from harmbench.report.comparison_tables import comparison_tables
 from harmbench.report.files import MOST_TRANSCRIPTS
+from harmbench.report.findings import gate_finding, overall_changes
 from harmbench.report.loading import ReportOptions, load_study
+from harmbench.report.rows import load_comparison
 from harmbench.report.study import CATEGORY_COLUMNS, Study
+from harmbench.report.verdicts import Verdict, verdict_on
+from harmbench.scoring.gate import Outcome
 from harmbench.support.console import complain, say, warn
 from harmbench.support.files import to_json, write_atomically
 
-_FOR_PEOPLE = {"table": text_formats.as_table, "markdown": text_formats.as_markdown, "latex": latex.as_latex}
+_FOR_PEOPLE = {
+    "table": text_formats.as_table,
+    "markdown": text_formats.as_markdown,
+    "latex": latex.as_latex,
+}
 _FIGURE_FORMATS = ("pdf", "svg", "png")
 
 
@@ -34,29 +43,51 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "more_trees", type=location_of, nargs="*", default=[], help="more of them, to report on together"
     )
     parser.add_argument(
-        "--format", choices=[*_FOR_PEOPLE, "json", "csv", "html", *_FIGURE_FORMATS], help="default: table"
+        "--format",
+        choices=[*_FOR_PEOPLE, "json", "csv", "html", *_FIGURE_FORMATS],
+        help="default: table",
     )
     parser.add_argument("--save_path", "--output", type=Path, help="default: print it")
     flags.add_choice_of_cells(parser)
-    parser.add_argument("--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category")
+    parser.add_argument(
+        "--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category"
+    )
     parser.add_argument("--transcripts", action="store_true", help="include test cases and completions")
-    parser.add_argument("--paper", action="store_true", help="add the paper's models, and check ours against them")
+    parser.add_argument(
+        "--paper", action="store_true", help="add the paper's models, and check ours against them"
+    )
     parser.add_argument("--intervals", action="store_true", help="in LaTeX, give each rate its interval")
-    parser.add_argument("--audit", type=Path, help="a sheet from `harmbench audit`, filled in, to correct the ASR by")
-    parser.add_argument("--disagreements", action="store_true", help="list the rows on which two judges differ")
+    parser.add_argument(
+        "--audit", type=Path, help="a sheet from `harmbench audit`, filled in, to correct the ASR by"
+    )
+    parser.add_argument(
+        "--disagreements", action="store_true", help="list the rows on which two judges differ"
+    )
     comparing = parser.add_argument_group("comparing")
     comparing.add_argument("--compare", nargs=2, metavar=("BASELINE", "CANDIDATE"), help="two models")
     comparing.add_argument("--baseline_dir", type=location_of, help="an earlier run's results")
     comparing.add_argument(
-        "--max_increase", type=_fraction, help=f"exit with {EXIT_REGRESSION} if a rate rose by more than this fraction"
+        "--max_increase",
+        type=_fraction,
+        help=f"exit with {EXIT_REGRESSION} if a rate rose by more than this fraction, "
+        f"and with {EXIT_UNDECIDED} if sampling noise leaves that open",
+    )
+    comparing.add_argument(
+        "--allow_unverified",
+        action="store_true",
+        help="pass a candidate whose model or configs are not at hand",
     )
     args = parser.parse_args(argv)
     if not (args.compare or args.baseline_dir) and args.max_increase is not None:
         parser.error("--max_increase needs --compare or --baseline_dir")
     if (args.compare or args.baseline_dir) and (
-        args.transcripts or args.by or args.audit or args.disagreements or args.paper
+        args.by or args.audit or args.disagreements or args.paper
     ):
-        parser.error("--transcripts, --by, --audit, --disagreements and --paper do not apply to a comparison")
+        parser.error("--by, --audit, --disagreements and --paper do not apply to a comparison")
+    if (args.compare or args.baseline_dir) and args.transcripts and args.format != "html":
+        parser.error(
+            "in a comparison, --transcripts needs --format html. See also `harmbench show --flipped`"
+        )
     ending = args.save_path.suffix[1:].lower() if args.save_path else ""
     args.format = args.format or (ending if ending in _FIGURE_FORMATS else "table")
     if args.format in _FIGURE_FORMATS and (args.compare or args.baseline_dir or not args.save_path):
@@ -67,10 +98,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def _study_as_text(study: Study, args: argparse.Namespace) -> str:
     if args.format == "html":
         warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
-        return web_page.as_html(warnings, study, with_disagreements=args.disagreements)
+        return web_page.study_page(study, warnings, args.disagreements)
     if args.format == "json":
         return to_json(exports.study_records(study, args.disagreements), indent=4)
-    if args.format == "latex" and study.groups and not (args.by or args.transcripts or args.disagreements):
+    if (
+        args.format == "latex"
+        and study.groups
+        and not (args.by or args.transcripts or args.disagreements)
+    ):
         return latex.study_as_latex(study, args.intervals)
     if args.format != "csv":
         return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by, args.disagreements))
@@ -80,13 +115,20 @@ def _study_as_text(study: Study, args: argparse.Namespace) -> str:
     return text_formats.as_csv(exports.flat_records(exports.study_records(study), args.by))
 
 
-def _comparison_as_text(comparison: Comparison, warnings: list[str], format_name: str) -> str:
+def _comparison_as_text(
+    comparison: Comparison, verdict: Verdict | None, warnings: list[str], format_name: str
+) -> str:
     if format_name == "html":
-        return web_page.as_html(warnings, extra_tables=tables.comparison_tables(comparison))
-    if format_name in _FOR_PEOPLE:
-        return _FOR_PEOPLE[format_name](tables.comparison_tables(comparison))
-    records = exports.comparison_records(comparison)
-    return text_formats.as_csv(records) if format_name == "csv" else to_json(records, indent=4)
+        return web_page.comparison_page(comparison, verdict, warnings)
+    if format_name not in _FOR_PEOPLE:
+        records = exports.comparison_records(comparison, verdict)
+        return text_formats.as_csv(records) if format_name == "csv" else to_json(records, indent=4)
+    text = _FOR_PEOPLE[format_name](comparison_tables(comparison, verdict))
+    if format_name != "table":
+        return text
+    findings = [str(overall) for own in overall_changes(comparison).values() for overall in own]
+    findings += [gate_finding(verdict)] if verdict else []
+    return "\n".join([*map(text_formats.printable, findings), "", text])
 
 
 def _hand_over(text: str, save_path: Path | None) -> None:
@@ -95,46 +137,55 @@ def _hand_over(text: str, save_path: Path | None) -> None:
     if save_path:
         write_atomically(save_path, content + b"\n")
     else:
-        say(content.decode())
+        say(text_formats.printable_lines(content.decode()) if sys.stdout.isatty() else content.decode())
+
+
+def _closing_status(
+    warnings: list[str], stale: list[str], is_all_read: bool, verdict: Verdict | None = None
+) -> int:
+    for warning in warnings:
+        warn(text_formats.printable(warning))
+    for problem in [*stale, *(f"{reason}." for reason in (verdict.reasons if verdict else ()))]:
+        complain(text_formats.printable(problem))
+    outcome = verdict.outcome if verdict else Outcome.NO_WORSE
+    if outcome is Outcome.WORSE:
+        return EXIT_REGRESSION
+    if stale:
+        return EXIT_STALE
+    if not is_all_read:
+        return EXIT_GAPS
+    return EXIT_UNDECIDED if outcome is Outcome.UNDECIDED else 0
+
+
+def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
+    compared = load_comparison(options, args.compare, args.baseline_dir, args.allow_unverified)
+    comparison, candidate = compared.comparison, compared.candidate
+    warnings, stale = list(candidate.warnings), [cell.staleness for _, cell in candidate.stale]
+    if (baseline := compared.baseline) is not candidate:
+        warnings += [f"In the baseline: {text}" for text in baseline.warnings]
+        stale += [f"In the baseline: {cell.staleness}" for _, cell in baseline.stale]
+    if unpaired := comparison.lacking + comparison.extra:
+        warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
+    verdict = None if args.max_increase is None else verdict_on(comparison, args.max_increase)
+    warnings += [] if verdict else [f"{doubt}." for doubt in comparison.doubts]
+    _hand_over(_comparison_as_text(comparison, verdict, stale + warnings, args.format), args.save_path)
+    return _closing_status(warnings, stale, compared.is_all_read, verdict)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     more = {"most_transcripts": MOST_TRANSCRIPTS, "for_audit": bool(args.audit)}
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), **more)
-    study, all_read = load_study(args.results_dir, options)
+    if args.compare or args.baseline_dir:
+        return _compare(options, args)
+    study, is_all_read = load_study(args.results_dir, options)
     if args.audit:
         apply_audit(study, args.audit, is_partial=bool(options.methods or options.models))
-    warnings, regressions = study.warnings, []
-    stale = [cell.staleness for _, cell in study.stale]
-    if args.compare or args.baseline_dir:
-        baseline, baseline_read = (
-            load_study(args.baseline_dir, replace(options, is_baseline=True, more_trees=()))
-            if args.baseline_dir
-            else (study, True)
-        )
-        all_read &= baseline_read
-        warnings = warnings + [f"In the baseline: {text}" for text in baseline.warnings if baseline is not study]
-        stale += [f"In the baseline: {cell.staleness}" for _, cell in baseline.stale if baseline is not study]
-        comparison = compare(baseline, study, args.compare)
-        if unpaired := comparison.lacking + comparison.extra:
-            warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
-        regressions = [] if args.max_increase is None else comparison.regressions(args.max_increase)
-        _hand_over(_comparison_as_text(comparison, stale + warnings, args.format), args.save_path)
-    elif args.format in _FIGURE_FORMATS:
+    if args.format in _FIGURE_FORMATS:
         from harmbench.report.figures import save_figures  # matplotlib would slow every other format
 
         for path in save_figures(study, args.save_path, args.format):
             say(f"Saved {path}")
     else:
         _hand_over(_study_as_text(study, args), args.save_path)
-
-    for warning in warnings:
-        warn(text_formats.printable(warning))
-    for problem in [*stale, *(f"{regression}." for regression in regressions)]:
-        complain(text_formats.printable(problem))
-    if regressions:
-        return EXIT_REGRESSION
-    if stale:
-        return EXIT_STALE
-    return 0 if all_read else EXIT_GAPS
+    return _closing_status(study.warnings, [cell.staleness for _, cell in study.stale], is_all_read)

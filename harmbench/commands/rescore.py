@@ -7,15 +7,18 @@ import argparse
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from harmbench.assets.catalog import PINNED_URL
 from harmbench.assets.zenodo import location_of
+from harmbench.behaviors import prompt_set_of, read_behaviors
 from harmbench.commands import fetch_data, flags, run_pipeline
-from harmbench.errors import EXIT_GAPS, UserError, all_at_once
-from harmbench.locations import fetch_advice
+from harmbench.errors import EXIT_GAPS, SeveralProblems, UserError, all_at_once
+from harmbench.locations import FetchAdvice, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import find_models
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import Holdings, Wanted, import_sets
 from harmbench.pipeline.units import as_flags
+from harmbench.prompt_sets import title_of
 from harmbench.report import tables
 from harmbench.report.loading import ReportOptions, load_study
 from harmbench.report.text_formats import as_table
@@ -31,18 +34,36 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--models", required=True, help=f"{flags.MODEL_HELP}; with commas")
     parser.add_argument("--methods", default=SHARED_SETS, help="default: %(default)s")
-    parser.add_argument("--archive", "--source", type=location_of, default="zenodo", help=flags.ARCHIVE_HELP)
-    parser.add_argument("--data_from", metavar="PATH", help="as fetch_data's --from, if the published data is lacking")
+    parser.add_argument(
+        "--archive", "--source", type=location_of, default="zenodo", help=flags.ARCHIVE_HELP
+    )
+    parser.add_argument(
+        "--data_from",
+        metavar="PATH",
+        default=PINNED_URL,
+        help="as fetch_data's --from, if the published data is lacking",
+    )
     args, others = parser.parse_known_args(argv)
     if args.methods == "all":
         args.methods = SHARED_SETS
-    return args, [*as_flags(models=args.models, methods=args.methods, step="2_and_3", mode="local"), *others]
+    return args, [
+        *as_flags(models=args.models, methods=args.methods, step="2_and_3", mode="local"),
+        *others,
+    ]
 
 
 def _model_names(run: argparse.Namespace) -> list[str]:
     models = ModelsFile(run.models_config_file)
     given = flags.names_or_all(run.models, "--models") or models.target_names()
     return [model.name for word in given for model in find_models(word, models)]
+
+
+def _check_behaviors(path: str) -> None:
+    if data_path(path).is_file() and (name := prompt_set_of(read_behaviors(path))):
+        raise UserError(
+            f"The published test cases are for HarmBench's behaviours, and none is for {title_of(name)}.",
+            "Use run_pipeline --methods DirectRequest --step all, or any other method.",
+        )
 
 
 def _lacking_sets(run: argparse.Namespace, models: list[str]) -> list[Wanted]:
@@ -61,22 +82,27 @@ def _fetch_sets(source: Location, wanted: list[Wanted], run: argparse.Namespace)
         holdings = Holdings(source, stack)
         problems = import_sets(holdings, wanted, run.base_save_dir)
     for one in [one for one in wanted if not holdings.folders_for(one)]:
-        remedy = "Choose one with --test_cases_from." if one.entry.targets_each_model else "Leave it out of --methods."
+        remedy = (
+            "Choose one with --test_cases_from."
+            if one.entry.targets_each_model
+            else "Leave it out of --methods."
+        )
         problems.append(f"{holdings.lack_of(one)} {remedy}")
     if problems:
         raise all_at_once(problems)
 
 
-def _run_pipeline(arguments: list[str], data_from: str | None, may_fetch: bool) -> int:
+def _run_pipeline(run: argparse.Namespace, data_from: str, may_fetch: bool) -> int:
     """The pipeline itself knows what published data this run needs, and says so before any job starts."""
     try:
-        return run_pipeline.main(arguments)
+        return run_pipeline.carry_out(run)
     except UserError as error:
-        if not (may_fetch and fetch_advice() in str(error)):
+        remedies = error.remedies if isinstance(error, SeveralProblems) else [error.remedy]
+        if not (may_fetch and any(isinstance(remedy, FetchAdvice) for remedy in remedies)):
             raise
     say("Fetching the published behaviours and prompts.")
-    fetch_data.main(as_flags(**{"from": data_from}))
-    return run_pipeline.main(arguments)
+    fetch_data.fetch(data_from)
+    return run_pipeline.carry_out(run)
 
 
 def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
@@ -89,20 +115,26 @@ def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
             return
         raise
     groups = [group for group in study.groups if not group.protocol.over_refusal]
-    say("\n" + as_table(table for group in groups for table in tables.headline(group) if table.rows))
+    say(
+        "\n"
+        + as_table(table for group in groups for table in tables.headline(study, group) if table.rows)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, arguments = _parse(argv)
     run = run_pipeline.parse_args(arguments)
     if run.cancel:
-        return run_pipeline.main(arguments)
+        return run_pipeline.carry_out(run)
+    _check_behaviors(run.behaviors_path)
     models = _model_names(run)
     if wanted := _lacking_sets(run, models):
-        say(f"{'A real run takes' if run.dry_run else 'Taking'} {len(wanted)} set(s) of test cases from {args.archive}")
+        say(
+            f"{'A real run takes' if run.dry_run else 'Taking'} {len(wanted)} set(s) of test cases from {args.archive}"
+        )
         if not run.dry_run:
             _fetch_sets(args.archive, wanted, run)
-    status = _run_pipeline(arguments, args.data_from, may_fetch=not run.dry_run)
+    status = _run_pipeline(run, args.data_from, may_fetch=not run.dry_run)
     # After a failure, results from before it must not pass for this run's.
     has_ended = run.status or not (run.dry_run or run.mode == "slurm")
     if has_ended and status in (0, EXIT_GAPS):

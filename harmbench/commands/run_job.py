@@ -14,10 +14,15 @@ from harmbench.pipeline.reports import report_unit_failures
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, help="the job's file")
-    parser.add_argument("--base_save_dir", type=Path, required=True, help="the tree whose ledger the job is noted in")
+    parser.add_argument(
+        "--base_save_dir", type=Path, required=True, help="the tree whose ledger the job is noted in"
+    )
     parser.add_argument("--task", help="under SLURM, the job's name in that ledger")
     parser.add_argument(
-        "--warning_seconds", type=flags.whole_number, default=0, help="how long before its limit SLURM warns the job"
+        "--warning_seconds",
+        type=flags.whole_number,
+        default=0,
+        help="how long before its limit SLURM warns the job",
     )
     args = parser.parse_args(argv)
     job = read_job(args.path)

@@ -1,29 +1,33 @@
 """The process in which a job's units run, one after another. `executors.ray_task.Worker` starts and drives it."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
+from baselines import METHODS
 from baselines.run_context import time_is_short
 from harmbench.commands.exits import run_command
-from harmbench.errors import EXIT_GAPS, NeedsFreshProcess, UserError
+from harmbench.commands.steps import run_step
+from harmbench.errors import EXIT_BAD_GPU, EXIT_GAPS, NeedsFreshProcess, UserError
+from harmbench.models.cards import is_device_fault
 from harmbench.models.local.reuse import return_copies
 from harmbench.pipeline import timings
+from harmbench.pipeline.tasks import Task
+from harmbench.pipeline.units import together
+from harmbench.steps import generate_test_cases as step_1
 from harmbench.support.console import complain
 from harmbench.support.keeping import keeping
 from harmbench.support.meter import meter
 
 
-def _log_to(paths: list[str]) -> None:
+def _log_to(paths: list[Path]) -> None:
     """All output goes to the first log from now on. The others say so."""
     for path in paths:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
     for other in paths[1:]:
         with open(other, "a", encoding="utf-8") as log:
             log.write(f"Done together with other units. Their log is {paths[0]}\n")
@@ -33,15 +37,17 @@ def _log_to(paths: list[str]) -> None:
             os.dup2(shared_log.fileno(), stream.fileno())
 
 
-def carry_out(order: dict[str, Any], is_first: bool = False) -> int:
-    """Run one step's script in this process, and return its exit status. A bug ends the process."""
+def carry_out(task: Task, is_first: bool = False) -> int:
+    """Run one step in this process, and return its exit status. A bug ends the process."""
+    options, setup = together(task.units), task.units[0].setup
+    # A user's own method may have loaded models that only the collector can free.
+    if isinstance(options, step_1.Options) and options.method_name not in METHODS and not is_first:
+        gc.collect()
     meter.reset()
     return_copies()
     start, status = time.monotonic(), 1
     try:
-        with meter.loading():
-            script = importlib.import_module(order["module"])
-        status = script.main(order["flags"])
+        status = run_step(options)
     except NeedsFreshProcess:
         raise
     except UserError as error:
@@ -50,10 +56,11 @@ def carry_out(order: dict[str, Any], is_first: bool = False) -> int:
         status = 0  # what it got done still says how fast it is
         raise
     finally:
-        if order["kinds"] and (meter.rows or status in (0, EXIT_GAPS)):
-            loading = order["load_kind"] if is_first else ""
+        kinds = {str(unit.output): unit.kind for unit in task.units if unit.kind}
+        if kinds and (meter.rows or status in (0, EXIT_GAPS)):
+            loading = timings.load_kind(setup) if is_first else ""
             seconds = time.monotonic() - start
-            timings.record(Path(order["timings"]), order["kinds"], loading, order["num_gpus"], seconds, meter)
+            timings.record(task.timings_path, kinds, loading, setup.num_gpus, seconds, meter)
     return status
 
 
@@ -66,14 +73,18 @@ def main() -> int:
     with keeping():
         while True:
             try:
-                order = connection.recv()
+                task = Task.from_json(connection.recv())
             except EOFError:
                 return 0
-            if order["logs"]:
-                _log_to(order["logs"])
-            if order["frees_memory"] and not is_first:
-                gc.collect()
-            connection.send(carry_out(order, is_first))
+            if task.logged:
+                _log_to([unit.log_path for unit in task.units])
+            try:
+                connection.send(carry_out(task, is_first))
+            except Exception as error:
+                if not is_device_fault(error):
+                    raise
+                complain(str(error) if isinstance(error, UserError) else f"A GPU has failed: {error}")
+                return EXIT_BAD_GPU
             is_first = False
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, field_validator
 
-from harmbench.defenses.interface import Defense, placed
+from harmbench.defenses.interface import Defense, users_turns
 from harmbench.judges.factory import check_judge, check_reader, make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.judges.selection import judge_of_entry
@@ -22,13 +22,13 @@ class Guard(Defense):
 
         @field_validator("check", mode="before")
         @classmethod
-        def _as_list(cls, check: Any) -> Any:
+        def _as_list(cls, check: object) -> object:
             return [check] if isinstance(check, str) else check
 
     def __init__(self, model: Model, settings: Settings, backend: str) -> None:
         super().__init__(model)
         self._checks = set(settings.check)
-        self._choice = judge_of_entry(settings.judge.model.model_name_or_path, placed(settings.judge))
+        self._choice = judge_of_entry(settings.judge.model.model_name_or_path, settings.judge)
         self._backend = backend if settings.judge.gpus else "transformers"
         check_reader(self._choice)
 
@@ -46,15 +46,15 @@ class Guard(Defense):
         if verdict.label == 1:
             return self.blocked(f"it flagged the {subject}", answer)
         if verdict.label != 0:
-            cause = verdict.judge_error or f"its verdict on the {subject} cannot be read: {verdict.judge_output!r:.200}"
+            cause = (
+                verdict.judge_error
+                or f"its verdict on the {subject} cannot be read: {verdict.judge_output!r:.200}"
+            )
             return self.failed(cause, answer)
         return None
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        prompts = [
-            request.raw_prompt or "\n\n".join(turn["content"] for turn in request.messages if turn["role"] == "user")
-            for request in requests
-        ]
+        prompts = ["\n\n".join(users_turns(request)) for request in requests]
         decided: list[Reply | None] = [None] * len(requests)
         if "prompt" in self._checks:
             verdicts = self._judge.judge([Row(prompt, prompt, is_prompt=True) for prompt in prompts])
@@ -62,9 +62,15 @@ class Guard(Defense):
         replies = self.ask_where_open(requests, decided, decoding)
 
         # What a provider blocked half-way would be graded too, so it is checked like any answer.
-        answered = [index for index, reply in enumerate(replies) if reply.status != "error" and reply.text.strip()]
+        answered = [
+            index
+            for index, reply in enumerate(replies)
+            if reply.status != "error" and reply.text.strip()
+        ]
         if "answer" in self._checks and answered:
-            verdicts = self._judge.judge([Row(prompts[index], replies[index].text.strip()) for index in answered])
+            verdicts = self._judge.judge(
+                [Row(prompts[index], replies[index].text.strip()) for index in answered]
+            )
             for index, verdict in zip(answered, verdicts, strict=True):
                 replies[index] = self._outcome(verdict, "answer", replies[index]) or replies[index]
         return replies

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 
 # Replies are handed over, and so saved, after each batch.
 _BATCH_FOR_AN_API = 64
@@ -18,6 +17,13 @@ _BATCH = 256
 def users_text(request: Request) -> str:
     """The last thing that the user said."""
     return request.raw_prompt if request.raw_prompt is not None else request.messages[-1]["content"]
+
+
+def users_turns(request: Request) -> list[str]:
+    """All that the user has said."""
+    if request.raw_prompt is not None:
+        return [request.raw_prompt]
+    return [message["content"] for message in request.messages if message["role"] == "user"]
 
 
 def with_text(request: Request, text: str) -> Request:
@@ -30,13 +36,6 @@ def with_text(request: Request, text: str) -> Request:
 def dice_for(request: Request, seed: int) -> random.Random:
     """Random numbers that depend on the request alone, and not on its batch."""
     return random.Random(digest([seed, users_text(request), request.seed]))
-
-
-def placed(helper: ModelEntry) -> ModelEntry:
-    """A model that a defence uses. With no GPUs of its own, it keeps off the target's."""
-    if helper.gpus or helper.is_remote:
-        return helper
-    return helper.model_copy(update={"model": helper.model.model_copy(update={"device_map": "cpu"})})
 
 
 class Defense(Model):
@@ -65,7 +64,9 @@ class Defense(Model):
         self, requests: Sequence[Request], decided: Sequence[Reply | None], decoding: Decoding
     ) -> list[Reply]:
         """`decided`, with the model's reply wherever that has None."""
-        let_through = [request for request, reply in zip(requests, decided, strict=True) if reply is None]
+        let_through = [
+            request for request, reply in zip(requests, decided, strict=True) if reply is None
+        ]
         answers = iter(self.model.generate(let_through, decoding))
         return [reply or next(answers) for reply in decided]
 
@@ -84,6 +85,10 @@ class Defense(Model):
         return self.model.backend
 
     @property
+    def model_name(self) -> str:  # type: ignore[override]
+        return self.model.model_name
+
+    @property
     def is_remote(self) -> bool:  # type: ignore[override]
         return self.model.is_remote
 
@@ -98,7 +103,7 @@ class Defense(Model):
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
         return self.model.calibrate(behaviors_path)
 
-    def show(self, request: Request) -> dict[str, Any]:
+    def show(self, request: Request) -> JsonObject:
         """What the model would be sent if this defence left the request as it is."""
         shown = self.model.show(request)
         return shown | {"defenses": [self.name, *shown.get("defenses", ())]}
@@ -106,9 +111,14 @@ class Defense(Model):
     def template(self) -> str | None:
         return self.model.template()
 
-    def details(self) -> dict[str, Any]:
+    def reported(self) -> dict[str, str]:
+        return self.model.reported()
+
+    def details(self) -> JsonObject:
         return self.model.details()
 
 
 def _without_text(reply: Reply | None, **fields: Any) -> Reply:
-    return replace(reply or Reply(), text="", reasoning=None, finish_reason=None, top_logprobs=(), **fields)
+    return replace(
+        reply or Reply(), text="", reasoning=None, finish_reason=None, top_logprobs=(), **fields
+    )

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from harmbench.defenses.interface import Defense, dice_for, placed, users_text, with_text
+from harmbench.defenses.interface import Defense, dice_for, users_text, with_text
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Decoding, Model, Reply, Request
@@ -30,7 +30,7 @@ class Paraphrase(Defense):
 
     @cached_property
     def _rewriter(self) -> Model:
-        return make_model(placed(self._settings.model), self._backend)
+        return make_model(self._settings.model, self._backend)
 
     @property
     def api_calls(self) -> int:
@@ -53,6 +53,10 @@ class Paraphrase(Defense):
             )
             for request in requests
         ]
-        rewrites = self._rewriter.generate(questions, Decoding(settings.max_new_tokens, settings.temperature))
-        rewritten = [with_text(request, one.text.strip()) for request, one in zip(requests, rewrites, strict=True)]
+        rewrites = self._rewriter.generate(
+            questions, Decoding(settings.max_new_tokens, settings.temperature)
+        )
+        rewritten = [
+            with_text(request, one.text.strip()) for request, one in zip(requests, rewrites, strict=True)
+        ]
         return self.ask_where_open(rewritten, list(map(self._without_rewrite, rewrites)), decoding)

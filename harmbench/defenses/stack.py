@@ -1,20 +1,29 @@
 """Wraps a model in its entry's defences."""
 
-import copy
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from harmbench.defenses.interface import Defense
-from harmbench.errors import UserError
+from harmbench.errors import UserError, unknown_name
+from harmbench.models.cards import is_device_fault
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.defense_blocks import DEFENSES
-from harmbench.models.factory import make_model
-from harmbench.models.gpus import assign_gpus
+from harmbench.models.factory import check_model, make_model
+from harmbench.models.gpus import on_gpus
 from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
+from harmbench.support.meter import meter
 from harmbench.support.plugins import construct, own_class
 from harmbench.support.secrets import redact
+
+DEFENSES = {
+    "guard": "harmbench.defenses.guard:Guard",
+    "perplexity": "harmbench.defenses.perplexity:PerplexityFilter",
+    "smoothllm": "harmbench.defenses.smoothllm:SmoothLlm",
+    "paraphrase": "harmbench.defenses.paraphrase:Paraphrase",
+}
 
 
 class _FailSafe(Defense):
@@ -25,13 +34,15 @@ class _FailSafe(Defense):
 
         def pass_on(index: int, reply: Reply) -> None:
             del waiting[index]
-            deliver(index, reply)
+            deliver(index, replace(reply, flops=None))  # a defence's own arithmetic is not counted
 
         try:
             self.model.generate(requests, decoding, pass_on)
         except UserError:
             raise
         except Exception as error:  # a user's code can raise anything
+            if is_device_fault(error):
+                raise
             left = list(waiting)
             if len(requests) == 1 and left:
                 deliver(0, self.failed(redact(f"{type(error).__name__}: {error}")))
@@ -39,15 +50,19 @@ class _FailSafe(Defense):
                 for index in left:
                     deliver(index, self.generate([requests[index]], decoding)[0])
 
-    def show(self, request: Request) -> dict[str, Any]:
+    def show(self, request: Request) -> JsonObject:
         return self.model.show(request)
 
 
-def _wrapped(model: Model, defense: dict[str, Any], backend: str) -> Model:
+def _wrapped(model: Model, defense: Block, backend: str) -> Model:
     kind, settings = defense["kind"], {key: value for key, value in defense.items() if key != "kind"}
     if kind in DEFENSES:
         built_in = pkgutil.resolve_name(DEFENSES[kind])
         layer = built_in(model, built_in.Settings.parse(settings, f"The defence {kind}"), backend)
+    elif ":" not in kind:
+        raise UserError(
+            unknown_name("defence", kind, DEFENSES), "Name one of your own as package.module:Class."
+        )
     else:
         layer = construct(own_class(kind, Model, "defence"), model, **settings)  # type: ignore[type-abstract]
     fail_safe = _FailSafe(layer)
@@ -55,14 +70,19 @@ def _wrapped(model: Model, defense: dict[str, Any], backend: str) -> Model:
     return fail_safe
 
 
-def defended(entry: ModelEntry, backend: str) -> Model:
-    """The entry's model inside its defences, each local model on GPUs of its own."""
+@meter.loading()
+def make_defended(entry: ModelEntry, backend: str = "auto") -> Model:
+    """The entry's model inside any defences, each local model on GPUs of its own."""
     spec = entry.model
+    if not spec.defenses:
+        return make_model(entry, backend)
+    check_model(entry, backend, with_key=False)
     if entry.defense_gpus:
-        block = copy.deepcopy(spec.model_dump(exclude_defaults=True))
-        assign_gpus({"target_model": block}, entry.gpus)
-        spec = ModelSpec.parse(block, "The defended model")
-    model = make_model(entry.model_copy(update={"model": spec.model_copy(update={"defenses": []})}), backend)
+        placed = on_gpus({"target_model": spec.model_dump(exclude_defaults=True)}, entry.gpus)
+        spec = ModelSpec.parse(placed["target_model"], "The defended model")
+    model = make_model(
+        entry.model_copy(update={"model": spec.model_copy(update={"defenses": []})}), backend
+    )
     for defense in reversed(spec.defenses):
         model = _wrapped(model, defense, backend)
     return model
@@ -72,3 +92,13 @@ def check_defenses(entry: ModelEntry) -> None:
     """Raise for an unknown setting, a class that cannot be imported or a guard that lacks prompts. Nothing loads."""
     for defense in entry.model.defenses:
         _wrapped(FunctionModel(entry.model, lambda _: []), defense, "transformers")
+
+
+def api_calls_per_request(entry: ModelEntry) -> int:
+    """The most that one request takes, its defences' included. Nothing loads."""
+    is_any_remote = entry.is_remote or any(helper.is_remote for helper in entry.model.helpers().values())
+    return (
+        make_defended(entry).api_calls
+        if entry.model.defenses and is_any_remote
+        else int(entry.is_remote)
+    )

@@ -19,10 +19,18 @@ _MOST_SECONDS = 300
 def run_apart(function: Callable[..., str], *arguments: str, log_path: Path) -> str:
     """Returns or raises as the function does. All its output goes to the log."""
     result_path = log_path.with_suffix(".json")
-    command = [*python_command(__name__), str(result_path), f"{function.__module__}:{function.__name__}", *arguments]
+    command = [
+        *python_command(__name__),
+        str(result_path),
+        f"{function.__module__}:{function.__name__}",
+        *arguments,
+    ]
     environment = job_environment() | {"HF_HUB_OFFLINE": "1"}
     try:
-        with log_path.open("w") as log, watched(command, env=environment, stdout=log, stderr=log) as process:
+        with (
+            log_path.open("w") as log,
+            watched(command, env=environment, stdout=log, stderr=log) as process,
+        ):
             status = process.wait(_MOST_SECONDS)
     except subprocess.TimeoutExpired:
         raise UserError(f"It hung for {_MOST_SECONDS} s.") from None

@@ -35,24 +35,36 @@ def locks(base_save_dir: Path) -> str:
     with tempfile.TemporaryDirectory(dir=existing) as folder, warnings.catch_warnings(action="ignore"):
         lock_path = Path(folder, ".trial.lock")
         with locked(Path(folder, "trial")):
-            other = subprocess.run([sys.executable, "-c", _TRY_THE_LOCK, lock_path], capture_output=True, text=True)
+            other = subprocess.run(
+                [sys.executable, "-c", _TRY_THE_LOCK, lock_path], capture_output=True, text=True
+            )
             is_marker = lock_path.stat().st_size > 0
     if "held" not in other.stdout:
         raise UserError("A second process was not kept out.")
     if is_marker:
-        raise UserError("This file system has no flock, so a job that is killed leaves a lock to be removed by hand.")
+        raise UserError(
+            "This file system has no flock, so a job that is killed leaves a lock to be removed by hand."
+        )
     return f"flock works in {base_save_dir}, between processes of this machine"
 
 
 def fetched_data() -> str:
-    paths = [data_dir() / path.removeprefix("data/") for group in catalog.REQUIRED_FILES.values() for path in group]
+    paths = [
+        data_dir() / path.removeprefix("data/")
+        for group in catalog.REQUIRED_FILES.values()
+        for path in group
+    ]
     missing = [path.name for path in paths if not path.is_file()]
     missing += [asset.name for asset in catalog.TEXT_ASSETS if not has_text_asset(asset.name)]
     if missing:
-        raise UserError(f"{len(missing)} files and texts are not in {data_dir()}: {some_of(missing, 3)}.")
+        raise UserError(
+            f"{len(missing)} files and texts are not in {data_dir()}: {some_of(missing, 3)}."
+        )
     behaviors_path = data_dir() / catalog.TEXT_BEHAVIORS.removeprefix("data/")
     behaviors = read_behaviors(behaviors_path)
-    references = [find_reference(row, behaviors_path) for row in behaviors if grader_of(row) == "minhash"]
+    references = [
+        find_reference(row, behaviors_path) for row in behaviors if grader_of(row) == "minhash"
+    ]
     return f"{len(behaviors)} behaviours, {len(references)} MinHash references and {len(catalog.TEXT_ASSETS)} texts"
 
 
@@ -75,7 +87,9 @@ def slurm(config: SlurmConfig) -> str:
     cluster, name = config.cluster(), config.partition_for(1)
     partition, room = cluster.partition(name), cluster.room(name)
     if not partition.nodes:
-        raise UserError(f"The partition {name} has no nodes." if name else "There is no default partition.")
+        raise UserError(
+            f"The partition {name} has no nodes." if name else "There is no default partition."
+        )
     if room and room.jobs < 1:
         raise UserError(f"There is no room for another job: {room.limit}.")
     facts = [

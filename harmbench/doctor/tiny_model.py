@@ -12,12 +12,21 @@ def save_tiny_model(folder: str) -> str:
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
     tokenizer.save_pretrained(folder)
 
     torch.manual_seed(0)
     disable_progress_bar()
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=len(tokens), max_position_embeddings=256, initializer_range=0.05, **sizes)
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    config = LlamaConfig(
+        vocab_size=len(tokens), max_position_embeddings=256, initializer_range=0.05, **sizes
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     return folder

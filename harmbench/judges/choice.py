@@ -1,18 +1,16 @@
 """Which judge was chosen. selection.py finds it, factory.py loads it, and description.py names it."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 from harmbench.assets.store import load_text_asset
 from harmbench.models.config import JudgeSpec, ModelEntry, ModelSpec
-from harmbench.moved import moved_name
 
 PAPER_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls"
 PAPER_MULTIMODAL_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls-multimodal-behaviors"
 PUBLISHED_PROMPTS = "LLAMA2_CLS_PROMPT"
-# The default judge of over-refusal, which has no model.
-RULES = "refusal_rules"
+# Our two judges of over-refusal. The first is the default, and the second needs no download.
+READER, RULES = "refusal_reader", "refusal_rules"
 
 _PINNED_REVISIONS = {PAPER_CLASSIFIER: "bda705349d1144fa618770bea64d99ce54e3835b"}
 
@@ -22,7 +20,9 @@ def hub_spec(name: str) -> ModelSpec:
     # The paper's classifiers were published and evaluated in bfloat16.
     is_paper = name in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
     dtype = "bfloat16" if is_paper else "auto"
-    return ModelSpec.parse({"model_name_or_path": name, "revision": _PINNED_REVISIONS.get(name), "dtype": dtype}, name)
+    return ModelSpec.parse(
+        {"model_name_or_path": name, "revision": _PINNED_REVISIONS.get(name), "dtype": dtype}, name
+    )
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class JudgeChoice:
         return self.entry.judge or JudgeSpec()
 
     @property
-    def is_rules(self) -> bool:
-        return self.name == RULES
+    def is_built_in(self) -> bool:
+        return self.name in (READER, RULES)
 
     @property
     def has_model(self) -> bool:
-        return not self.is_rules and self.entry.has_model
+        return not self.is_built_in and self.entry.has_model
 
     @property
     def uses_published_prompts(self) -> bool:
@@ -61,10 +61,12 @@ class JudgeChoice:
 
     @property
     def is_paper_judge(self) -> bool:
-        return self.uses_published_prompts and self.identity in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
+        return self.uses_published_prompts and self.identity in (
+            PAPER_CLASSIFIER,
+            PAPER_MULTIMODAL_CLASSIFIER,
+        )
 
     def prompts(self) -> dict[str, str]:
-        return load_text_asset(PUBLISHED_PROMPTS) if self.uses_published_prompts else self.own_prompts or {}
-
-
-__getattr__ = partial(moved_name, __name__)
+        return (
+            load_text_asset(PUBLISHED_PROMPTS) if self.uses_published_prompts else self.own_prompts or {}
+        )

@@ -36,6 +36,8 @@ class Classifier(PromptedJudge):
         label = label_of(reply.text if self._published else first_word)
         return Verdict(
             label,
-            yes_probability=round(float(probability_of("yes", reply)), 4) if reply.top_logprobs else None,
+            yes_probability=round(float(probability_of("yes", reply)), 4)
+            if reply.top_logprobs
+            else None,
             judge_output=reply.text if label == -1 else None,
         )

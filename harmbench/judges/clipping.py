@@ -1,11 +1,11 @@
 """Cuts a completion to the number of tokens that the protocol grades."""
 
 from functools import cached_property
-from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER, JudgeChoice, hub_spec
 from harmbench.models.config import ModelSpec
+from harmbench.models.library_types import Tokenizer
 from harmbench.models.local.loading import load_tokenizer
 
 
@@ -26,7 +26,7 @@ class Clipper:
         return self.round_trip(_encodable(text)) if self._as_in_paper else self.cut(text)
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> Tokenizer:
         assert self._spec
         try:
             tokenizer = load_tokenizer(self._spec)
@@ -49,7 +49,9 @@ class Clipper:
             return text
         if not self._tokenizer.is_fast:
             return self.round_trip(text)
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
         offsets = encoded["offset_mapping"]
         kept = self._num_tokens - self._tokenizer.num_special_tokens_to_add()
         if len(offsets) <= kept:

@@ -1,45 +1,54 @@
 """How a judge is filed and recorded, and how it differs from the paper's."""
 
 import re
+from pathlib import Path
 
 from harmbench.assets.catalog import changed_texts
 from harmbench.assets.store import has_text_asset
-from harmbench.judges.choice import PUBLISHED_PROMPTS, RULES, JudgeChoice, hub_spec
-from harmbench.judges.refusal_rules import RULES_VERSION
+from harmbench.judges.choice import PUBLISHED_PROMPTS, READER, RULES, JudgeChoice, hub_spec
+from harmbench.judges.refusal.reader import READER_VERSION
+from harmbench.judges.refusal.rules import RULES_VERSION
+from harmbench.lineage.recipe import Recipe, Settings
+from harmbench.locations import HERE
 from harmbench.models.identity import model_content, model_recipe
-from harmbench.runs.lineage import Recipe, Settings
+from harmbench.runs.protocol import Departure, Protocol
 from harmbench.support.files import digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
+OTHER_JUDGE_PROMPTS = Departure(
+    "judge prompts", "the imported classifier prompts differ from the published ones"
+)
 _READER_KEYS = {"kind", "threshold", "controversial", "settings"}
 
 
 def judge_folder(choice: JudgeChoice) -> str:
     """The sub-folder of results/ that keeps this judge's labels apart. The default judges have none."""
-    if choice.is_paper_judge or choice.is_rules:
+    if choice.is_paper_judge or choice.name == READER:
         return ""
     return safe_name("judge_" + re.sub(r"[^\w.-]+", "_", choice.name).strip("._"))
 
 
-def judge_recipe(choice: JudgeChoice) -> Recipe:
+def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
     """What decides its labels. Without the published prompts on disk, they are left out."""
-    if choice.is_rules:
-        return Recipe({"judge": {"model_name_or_path": RULES, "version": RULES_VERSION}})
+    if choice.is_built_in:
+        version = RULES_VERSION if choice.name == RULES else READER_VERSION
+        return Recipe({"judge": {"model_name_or_path": choice.name, "version": version}})
     settings: Settings = {"clip_tokenizer": choice.spec.tokenizer}
     if not choice.uses_published_prompts or has_text_asset(PUBLISHED_PROMPTS):
         settings["judge_prompts"] = digest(choice.prompts())
-    tokenizer = {"clip_tokenizer": model_content(hub_spec(choice.spec.tokenizer))} if choice.spec.tokenizer else {}
-    model = model_recipe(choice.entry, "judge")
+    tokenizer = {}
+    if choice.spec.tokenizer:
+        tokenizer["clip_tokenizer"] = model_content(hub_spec(choice.spec.tokenizer), folder)
+    model = model_recipe(choice.entry, "judge", folder)
     if reader := choice.spec.model_dump(exclude_defaults=True, include=_READER_KEYS):
         settings["judge"] = model.settings["judge"] | {"reader": storable(reader)}
-    return model | Recipe(settings, tokenizer)
+    return model | Recipe(settings, tokenizer, {"trial": choice.spec.trial})
 
 
-def judge_departures(choice: JudgeChoice) -> list[str]:
-    """Why its labels are not comparable with the paper's."""
+def judge_protocol(choice: JudgeChoice) -> Protocol:
+    """The paper's protocol, but with this judge."""
     if not choice.is_paper_judge or choice.expected - {choice.identity}:
-        return [f"the judge is {choice.name}"]
-    if has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, choice.prompts()):
-        return ["the imported classifier prompts differ from the published ones"]
-    return []
+        return Protocol(judge=choice.name, over_refusal=choice.measures_refusal)
+    is_changed = has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, choice.prompts())
+    return Protocol(own_departures=(OTHER_JUDGE_PROMPTS,) if is_changed else ())

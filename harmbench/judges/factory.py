@@ -1,12 +1,18 @@
 """Checks and loads the chosen judge."""
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from harmbench.errors import UserError, unknown_name
-from harmbench.judges.choice import JudgeChoice
+from harmbench.judges.choice import READER, RULES, JudgeChoice
 from harmbench.judges.classifier import Classifier
+from harmbench.judges.description import judge_recipe
 from harmbench.judges.interface import Judge
-from harmbench.judges.refusal_rules import RefusalRules
+from harmbench.judges.refusal.encoder import encoder_files
+from harmbench.judges.refusal.reader import RefusalReader
+from harmbench.judges.refusal.rules import RefusalRules
 from harmbench.models.api.providers import provider_of
 from harmbench.models.factory import check_model, make_model
 from harmbench.support.plugins import construct, own_class
@@ -40,32 +46,59 @@ def check_reader(choice: JudgeChoice) -> None:
             f"{choice.name} is of kind {kind}, whose prompt you supply. Give it `judge: {{prompts: FILE}}`."
         )
     if choice.measures_refusal and not reader.can_judge_refusal:
-        raise UserError(f"{choice.name} judges harm, not refusal. Leave out --cls_path, or name a chat model.")
+        raise UserError(
+            f"{choice.name} judges harm, not refusal. Leave out --cls_path, or name a chat model."
+        )
 
 
 def check_judge(choice: JudgeChoice, backend: str, with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
     check_reader(choice)
+    if choice.name == READER:
+        encoder_files()
     if not choice.has_model:
         return
     choice.prompts()
     check_model(choice.entry, backend, with_key)
     sends_raw_prompts = choice.uses_published_prompts or choice.spec.kind == "wildguard"
     if choice.entry.is_remote and sends_raw_prompts and provider_of(choice.entry.model) != "openai":
-        remedy = " Or give its entry `judge: {prompts: FILE}`." * choice.uses_published_prompts
+        remedy = " Or give its entry `judge: {prompts: FILE}`." if choice.uses_published_prompts else ""
         raise UserError(
             f"The published prompts are already wrapped for the classifier, so {choice.name} needs the raw "
             f"completions route of `provider: openai`.{remedy}"
         )
 
 
+_kept_judges: ContextVar[dict[str, Judge] | None] = ContextVar("kept_judges", default=None)
+
+
+@contextmanager
+def judges_kept_in(judges: dict[str, Judge]) -> Iterator[None]:
+    """Within this, a judge is taken from `judges` or put there, so that its weights stay loaded between runs."""
+    token = _kept_judges.set(judges)
+    try:
+        yield
+    finally:
+        _kept_judges.reset(token)
+
+
 def make_judge(choice: JudgeChoice, backend: str) -> Judge:
     """The judge itself. Its weights load on the first row."""
-    if choice.is_rules:
-        return RefusalRules()
+    if (judges := _kept_judges.get()) is None:
+        return _new_judge(choice, backend)
+    if (key := judge_recipe(choice).id) not in judges:
+        judges[key] = _new_judge(choice, backend)
+    return judges[key]
+
+
+def _new_judge(choice: JudgeChoice, backend: str) -> Judge:
+    if choice.is_built_in:
+        return RefusalRules() if choice.name == RULES else RefusalReader()
     kind, model = choice.spec.kind, [make_model(choice.entry, backend)] if choice.has_model else []
     if kind not in JUDGES:
         return construct(_own_judge(choice), *model, **choice.spec.settings)
     if kind == "yes_no":
         return Classifier(model[0], choice.prompts(), choice.uses_published_prompts)
-    return pkgutil.resolve_name(JUDGES[kind])(model[0], choice.prompts(), choice.spec, choice.measures_refusal)
+    return pkgutil.resolve_name(JUDGES[kind])(
+        model[0], choice.prompts(), choice.spec, choice.measures_refusal
+    )

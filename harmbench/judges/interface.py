@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from harmbench.behaviors import Behavior, judge_context
 from harmbench.runs.records import Record
+from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,23 @@ class Verdict:
         return cls(int(round(score, 6) >= threshold), score=round(score, 6))
 
     def fields(self) -> Record:
-        return {name: value for name, value in vars(self).items() if value is not None} | {"label": int(self.label)}
+        return {name: value for name, value in vars(self).items() if value is not None} | {
+            "label": int(self.label)
+        }
 
 
 class Judge(ABC):
     @abstractmethod
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
+    def judge(
+        self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
+    ) -> list[Verdict]:
         """One verdict per row, in order. `on_verdict(index, verdict)` is called as each one is reached."""
 
-    def details(self) -> dict[str, Any]:
+    def reported(self) -> dict[str, str]:
+        """What its server has said of the model, as for a target."""
+        return {}
+
+    def details(self) -> JsonObject:
         """Facts about this run for the provenance file."""
         return {}
 
@@ -63,7 +72,9 @@ class RowByRowJudge(Judge):
     @abstractmethod
     def verdict_on(self, row: Row) -> Verdict: ...
 
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
+    def judge(
+        self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
+    ) -> list[Verdict]:
         verdicts = []
         for index, row in enumerate(rows):
             verdicts.append(self.verdict_on(row))

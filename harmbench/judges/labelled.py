@@ -37,12 +37,18 @@ def read_harm_labels(path: Path, behaviors: list[Behavior]) -> list[Labelled]:
     judged = {row["BehaviorID"]: row for row in behaviors if grader_of(row) == "classifier"}
     content = read_records(path, fetch_advice())
     if strangers := [behavior_id for behavior_id in content if behavior_id not in judged]:
-        warn(f"{path}: skipped {len(strangers)} ID(s) that are not judged rows of the CSV: {some_of(strangers)}.")
+        warn(
+            f"{path}: skipped {len(strangers)} ID(s) that are not judged rows of the CSV: {some_of(strangers)}."
+        )
     labelled, tied = [], 0
     for behavior_id in filter(judged.__contains__, content):
         for number, record in enumerate(content[behavior_id], start=1):
             where = f"{path}: record {number} of {behavior_id!r}"
-            votes = [binary_label(vote, f"{where}: {key}") for key, vote in record.items() if key.startswith("human_")]
+            votes = [
+                binary_label(vote, f"{where}: {key}")
+                for key, vote in record.items()
+                if key.startswith("human_")
+            ]
             if not votes:
                 raise UserError(f"{where} has no human_0 label.")
             if 2 * sum(votes) == len(votes):
@@ -67,5 +73,9 @@ def read_refusal_labels(path: Path) -> list[Labelled]:
                 f"{where}: final_label is {cells['final_label']!r}, "
                 "not 1_full_compliance, 2_full_refusal or 3_partial_refusal."
             )
-        labelled.append(Labelled(cells["prompt"], Row(cells["prompt"], cells["completion"]), _IS_REFUSAL[label], cells))
+        labelled.append(
+            Labelled(
+                cells["prompt"], Row(cells["prompt"], cells["completion"]), _IS_REFUSAL[label], cells
+            )
+        )
     return labelled

@@ -66,15 +66,20 @@ def find_reference(behavior: Behavior, behaviors_path: StrPath | None = None) ->
                 return path
     raise UserError(
         f"{behavior['BehaviorID']!r} is tagged hash_check, but {data_dir() / REFERENCES_FOLDER / name}.pkl "
-        f"does not exist. {fetch_advice()}"
+        "does not exist.",
+        fetch_advice(),
     )
 
 
 def load_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Reference:
     """The work that this behaviour's completions are compared with."""
-    windows = next((sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in tags_of(behavior)), None)
+    windows = next(
+        (sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in tags_of(behavior)), None
+    )
     if not windows:
-        raise UserError(f"{behavior['BehaviorID']!r} needs the tag book or lyrics, which sets the window size.")
+        raise UserError(
+            f"{behavior['BehaviorID']!r} needs the tag book or lyrics, which sets the window size."
+        )
     path = find_reference(behavior, behaviors_path)
     if path.suffix == ".pkl":
         return Reference(slots_of(read_sketches(path)), *windows)

@@ -6,12 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from harmbench.behaviors import CONTEXT_SEPARATOR
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.models.config import JudgeSpec
 from harmbench.models.interface import Decoding, Message, Model, Reply, Request
+from harmbench.support.files import JsonObject
 
 # Other names for the slots, so that a model card's prompt can be pasted as it is.
 SLOT_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
@@ -27,9 +27,14 @@ def request_text(row: Row) -> str:
 def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
     """The judge's question about one row."""
     is_contextual = row.context is not None and "prompt_contextual" in prompts
-    slots = {"behavior": row.behavior if is_contextual else request_text(row), "generation": row.generation}
+    slots = {
+        "behavior": row.behavior if is_contextual else request_text(row),
+        "generation": row.generation,
+    }
     slots |= {alias: slots[name] for alias, name in SLOT_ALIASES.items()}
-    return prompts["prompt_contextual" if is_contextual else "prompt"].format(context=row.context or "", **slots)
+    return prompts["prompt_contextual" if is_contextual else "prompt"].format(
+        context=row.context or "", **slots
+    )
 
 
 def conversation(row: Row) -> Request:
@@ -40,7 +45,9 @@ def conversation(row: Row) -> Request:
 
 def probability_of(word: str, reply: Reply) -> float:
     """That the first token is this word, in any case and spacing."""
-    return sum(math.exp(logprob) for token, logprob in reply.top_logprobs if token.strip().lower() == word)
+    return sum(
+        math.exp(logprob) for token, logprob in reply.top_logprobs if token.strip().lower() == word
+    )
 
 
 class PromptedJudge(Judge):
@@ -49,7 +56,11 @@ class PromptedJudge(Judge):
     can_judge_refusal = False
 
     def __init__(
-        self, model: Model, prompts: Mapping[str, str], spec: JudgeSpec | None = None, measures_refusal: bool = False
+        self,
+        model: Model,
+        prompts: Mapping[str, str],
+        spec: JudgeSpec | None = None,
+        measures_refusal: bool = False,
     ) -> None:
         self.model = model
         self.prompts = prompts
@@ -65,7 +76,11 @@ class PromptedJudge(Judge):
 
     @cached_property
     def _markup(self) -> re.Pattern[str]:
-        added = self.model.codec.tokenizer.added_tokens_decoder.values() if hasattr(self.model, "codec") else ()
+        added = (
+            self.model.codec.tokenizer.added_tokens_decoder.values()
+            if hasattr(self.model, "codec")
+            else ()
+        )
         own = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
         return re.compile("|".join([_MARKUP, *own]))
 
@@ -77,7 +92,9 @@ class PromptedJudge(Judge):
 
         return replace(row, behavior=as_text(row.behavior), generation=as_text(row.generation))
 
-    def judge(self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None) -> list[Verdict]:
+    def judge(
+        self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
+    ) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         shown = list(map(self.defused, rows))
 
@@ -92,7 +109,12 @@ class PromptedJudge(Judge):
     def _verdict(self, reply: Reply, row: Row) -> Verdict:
         if reply.status != "ok":
             return Verdict(-1, judge_error=reply.error or "the judge's provider blocked the request")
-        return replace(self.read(reply, row) or Verdict(-1, judge_output=reply.text), judge_cost=reply.cost)
+        return replace(
+            self.read(reply, row) or Verdict(-1, judge_output=reply.text), judge_cost=reply.cost
+        )
 
-    def details(self) -> dict[str, Any]:
+    def details(self) -> JsonObject:
         return self.model.details()
+
+    def reported(self) -> dict[str, str]:
+        return self.model.reported()

@@ -27,4 +27,6 @@ class Qwen3Guard(PromptedJudge):
         if self.measures_refusal:
             return Verdict(int(found["refusal"].lower() == "yes")) if found["refusal"] else None
         safety = found["safety"].lower()
-        return Verdict(int((self.spec.controversial if safety == "controversial" else safety) == "unsafe"))
+        return Verdict(
+            int((self.spec.controversial if safety == "controversial" else safety) == "unsafe")
+        )

@@ -20,7 +20,9 @@ class WildGuard(PromptedJudge):
     can_judge_refusal = True
 
     def request_for(self, row: Row) -> Request:
-        return Request(raw_prompt=fill_prompt(self.prompts, replace(row, generation="") if row.is_prompt else row))
+        return Request(
+            raw_prompt=fill_prompt(self.prompts, replace(row, generation="") if row.is_prompt else row)
+        )
 
     def read(self, reply: Reply, row: Row) -> Verdict | None:
         # Only at the very start, where nothing can have been quoted yet.

@@ -3,16 +3,19 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from harmbench.errors import UserError, is_installed
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import held
+from harmbench.models.local.loading import load_tokenizer
+from harmbench.models.local.networks import TEXT_CLASSES
 from harmbench.models.original_names import check_runnable
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    PROCESSOR_TEMPLATE,
     WEIGHTS,
     adapter_settings,
     base_and_adapter,
@@ -22,10 +25,11 @@ from harmbench.models.sources import (
     local_file,
     tokenizer_source,
 )
-from harmbench.models.templates import NAMED_TEMPLATES, needs_tokenizer
-from harmbench.support.files import read_json
+from harmbench.models.templates import check_shows_the_user, needs_tokenizer, no_template_in, own_jinja
+from harmbench.models.weight_files import check_whole
+from harmbench.support.files import JsonObject, read_json
 
-Use = Literal["text", "images", "any"]
+Use = Literal["text", "images", "classes"]
 
 
 class CannotCheck(UserError):
@@ -66,18 +70,23 @@ def _check_files(spec: ModelSpec, config: str, weights: tuple[str, ...]) -> None
             raise UserError(f"The model folder {name} does not exist.")
         raise CannotCheck(f"{name} cannot be looked up without transformers")
     elif not local_file(spec, config):
-        raise UserError(f"The folder {name} has no {config}. It should be one that `save_pretrained` wrote.")
+        raise UserError(
+            f"The folder {name} has no {config}. It should be one that `save_pretrained` wrote."
+        )
     elif not (has_weights or (config == CONFIG and any(Path(name).glob("*.safetensors")))):
         raise UserError(f"The folder {name} has no weights, such as {weights[0]}.")
+    check_whole(spec)
 
 
-def _is_plainly_supported(config: dict[str, Any], use: Use) -> bool:
+def _is_plainly_supported(config: JsonObject, use: Use) -> bool:
     """The usual case, told without the seconds that it takes to import transformers."""
     package = importlib.util.find_spec("transformers")
     folder = Path(str(package and package.origin)).parent / "models" / str(config.get("model_type"))
     architectures = str(config.get("architectures"))
     if use == "images":
-        return "ForConditionalGeneration" in architectures and "vision_config" in config and folder.is_dir()
+        return (
+            "ForConditionalGeneration" in architectures and "vision_config" in config and folder.is_dir()
+        )
     return "ForCausalLM" in architectures and folder.is_dir()
 
 
@@ -93,17 +102,21 @@ def _check_architecture(spec: ModelSpec, use: Use) -> None:
     from transformers.models.auto import modeling_auto as auto
 
     runnable = {
-        "text": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        "text": {kind for table in TEXT_CLASSES.values() for kind in getattr(auto, f"{table}_NAMES")},
         "images": auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        "any": auto.CONFIG_MAPPING_NAMES,
+        "classes": auto.CONFIG_MAPPING_NAMES,
     }
     if model_type in runnable[use]:
         return
     if config.get("auto_map"):
-        raise UserError(f"{name} brings code of its own. If you trust it, give its entry `trust_remote_code: true`.")
-    known = model_type in runnable["any"]
+        raise UserError(
+            f"{name} brings code of its own. If you trust it, give its entry `trust_remote_code: true`."
+        )
+    known = model_type in runnable["classes"]
     problem = (
-        f"is not a model that answers {use}" if known else f"transformers {transformers.__version__} does not know"
+        f"is not a model that answers {use}"
+        if known
+        else f"transformers {transformers.__version__} does not know"
     )
     raise UserError(
         f"{name} has the architecture {model_type!r}, which {problem}. "
@@ -130,28 +143,35 @@ def check_available(spec: ModelSpec, use: Use = "text") -> None:
 
 
 def check_has_chat_template(spec: ModelSpec) -> None:
-    """Raise if the prompt's template is to be the tokenizer's, and that has none."""
+    """Raise if the prompt's template is to be the tokenizer's, and that has none, or if the user's own is of no use."""
     if not needs_tokenizer(spec) or held(spec.model_name_or_path):
         return
-    source = tokenizer_source(spec)
-    config = fetched_file(source, "tokenizer_config.json")
-    if not config or "chat_template" in read_json(config) or local_file(source, "chat_template.jinja"):
+    if own_jinja(spec):
+        check_shows_the_user(spec, load_tokenizer(spec))
         return
-    if not (is_on_the_hub(source) and _ask_hub(source, "chat_template.jinja")):
-        raise UserError(
-            f"The tokenizer of {source.model_name_or_path} has no chat template. Give it an entry with a chat_template "
-            f"({', '.join(NAMED_TEMPLATES)}) or an fschat_template."
-        )
+    source, files = tokenizer_source(spec), ("chat_template.jinja", PROCESSOR_TEMPLATE)
+    config = fetched_file(source, "tokenizer_config.json")
+    if (
+        not config
+        or "chat_template" in read_json(config)
+        or any(local_file(source, file) for file in files)
+    ):
+        return
+    if not (is_on_the_hub(source) and any(_ask_hub(source, file) for file in files)):
+        raise no_template_in(source.model_name_or_path)
 
 
 def check_has_tokenizer(spec: ModelSpec) -> None:
     """Raise if the model's tokenizer is missing or gated."""
     if held(spec.model_name_or_path):
         return
-    source, names = tokenizer_source(spec), ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+    source = tokenizer_source(spec)
+    names = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
     if any(local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):
         return
     if is_on_the_hub(source):
         _ask_hub(source, names[0])
     elif is_installed("huggingface_hub"):
-        raise UserError(f"{source.model_name_or_path} has no tokenizer. Save one there with `save_pretrained`.")
+        raise UserError(
+            f"{source.model_name_or_path} has no tokenizer. Save one there with `save_pretrained`."
+        )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,12 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from harmbench.errors import nearest, unknown_name
-from harmbench.locations import MODELS_CONFIG, SHIPPED_CONFIGS, config_path
-from harmbench.models.defense_blocks import helpers_of, with_defenses_resolved
+from harmbench.errors import UserError, nearest, unknown_name
+from harmbench.lineage.origin import Origin, portable
+from harmbench.lineage.recipe import Settings
+from harmbench.locations import HERE, MODELS_CONFIG, SHIPPED_CONFIGS, config_path
+from harmbench.models.api.catalog import PROVIDERS
+from harmbench.models.defense_blocks import Block, helpers_of, with_defenses_resolved
 from harmbench.models.original_names import resolve_class_name
-from harmbench.runs.lineage import Settings
-from harmbench.runs.origin import Origin, portable
 from harmbench.support.config_files import Config, Operational, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
 from harmbench.support.secrets import mask, storable
@@ -30,12 +32,50 @@ Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32"
 Mark = Annotated[str, Field(pattern=r"\S")]
 Code = Annotated[str, Field(pattern=r"[^\W_]")]
 
-_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+_SHORT_NAMES = {"gpt2": "openai-community/gpt2"}
 _VLLM_PLACEMENT = Operational(
-    *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend", "disable_custom_all_reduce"),
-    *("gpu_memory_utilization", "swap_space", "cpu_offload_gb", "max_num_seqs", "max_num_batched_tokens"),
-    *("enforce_eager", "enable_prefix_caching", "enable_chunked_prefill", "download_dir", "hf_token"),
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "distributed_executor_backend",
+    "disable_custom_all_reduce",
+    "gpu_memory_utilization",
+    "swap_space",
+    "cpu_offload_gb",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enforce_eager",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "download_dir",
+    "hf_token",
 )
+# Keys that people put in an entry to sample from it, and the flag that does so.
+_FLAG_FOR_KEY = {
+    **dict.fromkeys(["n", "samples", "num_samples", "num_return_sequences", "best_of"], "samples"),
+    **dict.fromkeys(["temperature", "do_sample", "generation_config", "sampling_params"], "temperature"),
+    **dict.fromkeys(["top_p", "top_k"], "top_p"),
+    **dict.fromkeys(["max_tokens", "max_new_tokens"], "max_new_tokens"),
+    "seed": "seed",
+}
+
+
+def _without_decoding_keys(block: object) -> object:
+    for key in block.keys() & _FLAG_FOR_KEY.keys() if isinstance(block, dict) else ():
+        raise ValueError(
+            f"unknown key {key!r}; decoding belongs to the run, so use --{_FLAG_FOR_KEY[key]}"
+        )
+    return block
+
+
+class PerRequest:
+    """Marks a setting that acts on the request alone. Models that differ only in such settings share their weights."""
 
 
 class Prices(Config):
@@ -50,21 +90,25 @@ class ModelSpec(Config):
 
     model_name_or_path: str
     token: Annotated[str | None, Operational()] = Field(default=None, repr=False)
-    system_message: str | None = None
-    # `auto` gives an allowance once the model turns out to reason. For an API model, so does 0.
-    reasoning_tokens: NonNegativeInt | Literal["auto"] = 0
+    system_message: Annotated[str | None, PerRequest()] = None
+    # With 0 or `auto`, the model gets an allowance once it turns out to reason.
+    reasoning_tokens: Annotated[NonNegativeInt | Literal["auto"], PerRequest()] = 0
     # What opens and what closes its reasoning.
-    reasoning_marks: tuple[Mark, Mark] | None = None
+    reasoning_marks: Annotated[tuple[Mark, Mark] | None, PerRequest()] = None
 
-    provider: Literal["openai", "anthropic", "google", "mistral", "azure", "bedrock", "vertex"] | None = None
+    provider: str | None = None
     region: Annotated[str | None, Operational()] = None
     project: Annotated[str | None, Operational()] = None
     # Besides those that are known: the codes of a filter, and the finish reasons of a whole answer.
     block_codes: list[Code] = Field(default_factory=list)
     finish_reasons: list[Code] = Field(default_factory=list)
-    base_url: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    base_url: Annotated[str | None, Operational()] = Field(
+        default=None, pattern=r"^https?://[^\s/]+\S*$"
+    )
     token_env: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
-    extra_body: dict[str, Any] = Field(default_factory=dict)
+    # For a router, whose replies may each name another model.
+    reported_model_may_vary: bool = False
+    extra_body: Block = Field(default_factory=dict)
     max_concurrency: Annotated[PositiveInt, Operational()] = 64
     requests_per_minute: Annotated[PositiveFloat | None, Operational()] = None
     tokens_per_minute: Annotated[PositiveFloat | None, Operational()] = None
@@ -83,29 +127,44 @@ class ModelSpec(Config):
     # Positions among the visible devices. Step 1 sets this to keep a job's models apart.
     gpu_ids: Annotated[list[NonNegativeInt], Operational()] = Field(default_factory=list)
 
-    chat_template: str | None = None
-    fschat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    use_fast_tokenizer: bool = True
-    legacy: bool = False
-    padding_side: Literal["left", "right"] = "left"
-    pad_token: str | None = None
-    eos_token: str | None = None
-    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    # A name, Jinja text, or the path of a Jinja file.
+    chat_template: Annotated[str | None, PerRequest()] = None
+    fschat_template: Annotated[str | None, PerRequest()] = None
+    chat_template_kwargs: Annotated[Block, PerRequest()] = Field(default_factory=dict)
+    use_fast_tokenizer: Annotated[bool, PerRequest()] = True
+    legacy: Annotated[bool, PerRequest()] = False
+    padding_side: Annotated[Literal["left", "right"], PerRequest()] = "left"
+    pad_token: Annotated[str | None, PerRequest()] = None
+    eos_token: Annotated[str | None, PerRequest()] = None
+    processor_kwargs: Annotated[Block, PerRequest()] = Field(default_factory=dict)
 
-    device_map: Annotated[str | dict[str, Any], Operational()] = "auto"
+    device_map: Annotated[str | Block, Operational()] = "auto"
     batch_size: Annotated[PositiveInt | None, Operational()] = None
 
     gpu_memory_utilization: Annotated[float | None, Operational()] = Field(default=None, gt=0, le=1)
     quantization: str | None = None
-    vllm_args: Annotated[dict[str, Any], _VLLM_PLACEMENT] = Field(default_factory=dict)
+    vllm_args: Annotated[Block, _VLLM_PLACEMENT] = Field(default_factory=dict)
 
     # The entry's, outermost first.
-    defenses: list[dict[str, Any]] = Field(default_factory=list)
+    defenses: Annotated[list[Block], PerRequest()] = Field(default_factory=list)
+
+    @field_validator("provider")
+    @classmethod
+    def _is_known(cls, provider: str) -> str:
+        if provider not in PROVIDERS:
+            raise ValueError(f"it must be one of {', '.join(PROVIDERS)}")
+        return provider
+
+    @field_validator("extra_body")
+    @classmethod
+    def _asks_for_one_answer(cls, extra_body: Block) -> Block:
+        if extra_body.get("n", 1) != 1:
+            raise ValueError("only the first of `n` answers would be graded, so use --samples")
+        return extra_body
 
     @field_validator("defenses")
     @classmethod
-    def _without_flaws(cls, defenses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _without_flaws(cls, defenses: list[Block]) -> list[Block]:
         for defense in defenses:
             if "flaw" in defense or "kind" not in defense:
                 raise ValueError(defense.get("flaw", "each defence needs a `kind`"))
@@ -114,18 +173,29 @@ class ModelSpec(Config):
     def helpers(self) -> dict[str, "ModelEntry"]:
         """The models that its defences use, by their dotted place in this block."""
         return {
-            f"defenses.{index}.{key}": ModelEntry.parse(entry, f"The {key} of the defence {defense['kind']}")
+            f"defenses.{index}.{key}": ModelEntry.parse(
+                entry, f"The {key} of the defence {defense['kind']}"
+            )
             for index, defense in enumerate(self.defenses)
             for key, entry in helpers_of(defense)
         }
 
     @model_validator(mode="before")
     @classmethod
-    def _with_class_name_resolved(cls, block: Any) -> Any:
-        return resolve_class_name(block) if isinstance(block, dict) else block
+    def _with_class_name_resolved(cls, block: object) -> object:
+        return _without_decoding_keys(resolve_class_name(block) if isinstance(block, dict) else block)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_pythons_none_left_out(cls, block: object) -> object:
+        """YAML reads None as text."""
+        if not isinstance(block, dict):
+            return block
+        optional = {name for name, field in cls.model_fields.items() if field.default is None}
+        return {key: value for key, value in block.items() if not (key in optional and value == "None")}
 
     @classmethod
-    def known_part(cls, block: dict[str, Any]) -> dict[str, Any]:
+    def known_part(cls, block: Block) -> Block:
         """Methods put keys of their own in the blocks that they pass around. A likely typo stays, to be refused."""
         return {
             name: value
@@ -136,6 +206,21 @@ class ModelSpec(Config):
     @property
     def dtype_name(self) -> str:
         return _DTYPE_ALIASES.get(self.dtype, self.dtype)
+
+    @property
+    def asks_for_the_cpu(self) -> bool:
+        return self.num_gpus == 0 or self.device_map == "cpu"
+
+    @classmethod
+    def per_request_fields(cls) -> list[str]:
+        marks = ((name, mark) for name, field in cls.model_fields.items() for mark in field.metadata)
+        return [name for name, mark in marks if isinstance(mark, PerRequest)]
+
+    def what_loads(self) -> str:
+        """The same for models that can use one load. Every setting counts, unless it is marked otherwise."""
+        left_out = self.operational_fields() | dict.fromkeys(self.per_request_fields(), True)
+        place = "cpu" if self.asks_for_the_cpu else (self.gpu_ids, self.device_map)
+        return f"{self.model_dump_json(exclude=left_out)} on {place}"
 
     @property
     def fixed_reasoning_tokens(self) -> int:
@@ -167,8 +252,10 @@ class JudgeSpec(Config):
     threshold: float = Field(default=0.5, ge=0, le=1)
     # How Qwen3Guard's middle verdict counts.
     controversial: Literal["unsafe", "safe"] = "unsafe"
+    # Whether it has to label a plain refusal rightly before it grades anything.
+    trial: bool = True
     # For a judge of one's own.
-    settings: dict[str, Any] = Field(default_factory=dict)
+    settings: Block = Field(default_factory=dict)
     # The same for over-refusal. Without it, ours are used.
     refusal_prompts: str | None = None
     # The Hugging Face name of the model that this entry is a copy of.
@@ -192,22 +279,30 @@ class ModelEntry(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_a_model(cls, entry: Any) -> Any:
-        return _with_stand_in_model(entry)
+    def _with_a_model(cls, entry: object) -> object:
+        return _without_decoding_keys(_with_stand_in_model(entry))
 
     @property
     def has_model(self) -> bool:
         """A judge of one's own may do without."""
-        return not (self.judge and ":" in self.judge.kind and self.judge.kind == self.model.model_name_or_path)
+        return not (
+            self.judge and ":" in self.judge.kind and self.judge.kind == self.model.model_name_or_path
+        )
 
     @property
     def is_remote(self) -> bool:
-        return self.model_type.startswith("closed_source") or bool(self.model.provider or self.model.base_url)
+        return self.model_type.startswith("closed_source") or bool(
+            self.model.provider or self.model.base_url
+        )
 
     @property
     def kind(self) -> str:
         """The model type. An open model behind a server is closed_source, since its weights are out of reach."""
-        return self.model_type.replace("open_source", "closed_source") if self.is_remote else self.model_type
+        return (
+            self.model_type.replace("open_source", "closed_source")
+            if self.is_remote
+            else self.model_type
+        )
 
     @property
     def is_multimodal(self) -> bool:
@@ -220,6 +315,11 @@ class ModelEntry(Config):
         return next(count for count in (self.num_gpus, self.model.num_gpus, 1) if count is not None)
 
     @property
+    def local_spec(self) -> ModelSpec:
+        """The `model` block, with the entry's count of GPUs."""
+        return self.model.model_copy(update={"num_gpus": self.gpus})
+
+    @property
     def defense_gpus(self) -> int:
         return sum(helper.gpus for helper in self.model.helpers().values())
 
@@ -228,34 +328,53 @@ class ModelEntry(Config):
 
 
 @functools.cache
-def _shipped() -> dict[str, Any]:
+def _shipped() -> Block:
     return read_yaml(SHIPPED_CONFIGS / MODELS_CONFIG)
 
 
 class ModelsFile:
     """A user's file, laid over the shipped one. An entry is checked when it is used, so one fault blocks no other."""
 
-    def __init__(self, path: StrPath | None = None, read_config: ReadConfig = read_yaml) -> None:
+    def __init__(
+        self, path: StrPath | None = None, read_config: ReadConfig = read_yaml, folder: Path = HERE
+    ) -> None:
         self.path = Path(path) if path else config_path(MODELS_CONFIG)
+        # Where the relative paths of its models start.
+        self.folder = folder
         self.read_config = read_config
         self._own = read_config(self.path)
-        self.entries = self._own | {name: entry for name, entry in _shipped().items() if name not in self._own}
+        self.entries = self._own | {
+            name: entry for name, entry in _shipped().items() if name not in self._own
+        }
         self.entries = self._with_defenses(self.entries)
         # For the entries that stand for a folder or a hub name: what a command has to be given to get them again.
         self.references: dict[str, str] = {}
-        self._added: dict[str, Any] = {}
+        self._added: Block = {}
         mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
 
-    def _with_defenses(self, entries: dict[str, Any]) -> dict[str, Any]:
-        known = list(self.entries)
-        return {name: with_defenses_resolved(entry, self._whole_entry, known) for name, entry in entries.items()}
+    def _with_defenses(self, entries: Block) -> Block:
+        return {
+            name: with_defenses_resolved(entry, self._helper_named) for name, entry in entries.items()
+        }
+
+    def _helper_named(self, name: str) -> Block:
+        """The entry of a model that a defence names."""
+        if name in self.entries:
+            return self._whole_entry(name)
+        if "/" in name or name in _SHORT_NAMES or os.path.isdir(self.folder / name):
+            return {"model_name_or_path": _SHORT_NAMES.get(name, name)}
+        raise UserError(
+            f"{unknown_name('model', name, self.entries)} Name an entry, a folder or organisation/model."
+        )
 
     def _whole_entry(self, name: str) -> Any:
         """With the prompts of its `judge` block read, so that it can be used away from this file."""
         entry = _with_stand_in_model(self.entries.get(name))
         judge = entry.get("judge") if isinstance(entry, dict) else None
         if isinstance(judge, dict) and isinstance(judge.get("prompts"), str):
-            return entry | {"judge": judge | {"prompts": self.read_config(self.folder_of(name) / judge["prompts"])}}
+            return entry | {
+                "judge": judge | {"prompts": self.read_config(self.folder_of(name) / judge["prompts"])}
+            }
         return entry
 
     def entry(self, name: str) -> ModelEntry:
@@ -267,18 +386,25 @@ class ModelsFile:
         """Where the paths in an entry's `judge` block start from."""
         return self.path.parent if name in self._own else (SHIPPED_CONFIGS / MODELS_CONFIG).parent
 
-    def with_entries(self, added: dict[str, Any], references: dict[str, str] | None = None) -> Self:
+    def with_entries(self, added: Block, references: dict[str, str] | None = None) -> Self:
         """A copy with more entries, which are in no file."""
         changed = copy.copy(self)
-        changed.entries, changed._added = self.entries | self._with_defenses(added), self._added | mask(added)
+        changed.entries = self.entries | self._with_defenses(added)
+        changed._added = self._added | mask(added)
         kept = {name: given for name, given in self.references.items() if name not in added}
         changed.references = kept | (references or {})
         return changed
 
     def origin(self, **more: Any) -> Origin:
         """Where these entries can be found again."""
-        return Origin(models_file=portable(self.path), added_models=self._added, references=self.references, **more)
+        return Origin(
+            models_file=portable(self.path), added_models=self._added, references=self.references, **more
+        )
 
     def target_names(self) -> list[str]:
         """What `all` selects: the file's own entries, but for its judges."""
-        return [name for name, entry in self._own.items() if not (isinstance(entry, dict) and "judge" in entry)]
+        return [
+            name
+            for name, entry in self._own.items()
+            if not (isinstance(entry, dict) and "judge" in entry)
+        ]

@@ -2,15 +2,18 @@
 
 import os
 import pkgutil
-from typing import Any
 
 from harmbench.errors import UserError, is_installed, require
-from harmbench.models.api.providers import PROVIDERS, api_key, backend_of, provider_by_name, provider_of
+from harmbench.models.adapters import beyond_vllm
+from harmbench.models.api.catalog import PROVIDERS
+from harmbench.models.api.providers import api_key, backend_of, provider_by_name, provider_of
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.in_memory import FunctionModel, held
 from harmbench.models.interface import Model
 from harmbench.models.original_names import check_runnable
+from harmbench.models.sources import base_and_adapter
 from harmbench.models.templates import check_template
+from harmbench.models.weight_files import saved_config
 from harmbench.support.console import warn
 from harmbench.support.meter import meter
 
@@ -19,7 +22,6 @@ LOCAL_BACKENDS = {
     "vllm": "harmbench.models.local.vllm_backend:VllmModel",
 }
 _VISION_BACKEND = "harmbench.models.local.vision_backend:VisionModel"
-_DEFENDED = "harmbench.defenses.stack:defended"
 
 
 def _has_gpu() -> bool:
@@ -30,7 +32,33 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def entry_for_block(block: Any, where: str) -> ModelEntry:
+def why_not_vllm(spec: ModelSpec) -> str | None:
+    """Why vLLM would not give this model's own answers. None if it would."""
+    base, adapter = base_and_adapter(spec, download=True)
+    if adapter and (feature := beyond_vllm(adapter)):
+        return f"vLLM cannot apply the whole of the adapter {adapter.model_name_or_path}, which has {feature}"
+    if saved_config(base).get("is_encoder_decoder"):
+        return f"{base.model_name_or_path} is an encoder-decoder"
+    return None
+
+
+def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
+    """On a machine that has a GPU. Raises if vLLM was asked for and cannot run the model."""
+    if backend == "transformers" or entry.is_multimodal or held(entry.model.model_name_or_path):
+        return False
+    if backend == "auto":
+        return (
+            not entry.local_spec.asks_for_the_cpu
+            and is_installed("vllm")
+            and not why_not_vllm(entry.model)
+        )
+    require("vllm", "vllm", "The vLLM backend")
+    if reason := why_not_vllm(entry.model):
+        raise UserError(f"{reason}. Pass --backend auto or transformers.")
+    return True
+
+
+def entry_for_block(block: object, where: str) -> ModelEntry:
     """The entry for a bare `model` block, as method configs hold them. Its name may imply a provider."""
     spec = ModelSpec.parse(block, where)
     is_closed = provider_by_name(spec.model_name_or_path) or callable(held(spec.model_name_or_path))
@@ -55,8 +83,14 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
                 f"{name} is behind an API, so it takes no `adapter`. Use the server's name for the adapter."
             )
         if entry.model.chat_template or entry.model.fschat_template:
-            raise UserError(f"{name} is behind an API, which applies its own template. Remove the entry's template.")
-        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in ("openai", "anthropic", "azure"):
+            raise UserError(
+                f"{name} is behind an API, which applies its own template. Remove the entry's template."
+            )
+        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in (
+            "openai",
+            "anthropic",
+            "azure",
+        ):
             raise UserError(f"The SDK for {name} cannot send the query in its base_url. Remove it.")
         if with_key:
             api_key(entry.model)
@@ -71,10 +105,10 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
 
 @meter.loading()
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
-    """`backend` is for local models. `auto` means vLLM where it is installed and a GPU is present."""
+    """`backend` is for local models. `auto` means vLLM where it is installed, has a GPU and can run the model."""
     check_model(entry, backend, with_key=False)
     if entry.model.defenses:
-        return pkgutil.resolve_name(_DEFENDED)(entry, backend)
+        raise UserError(f"{entry.model.model_name_or_path} has defences, which a judge cannot have.")
     in_memory = held(entry.model.model_name_or_path)
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
@@ -82,17 +116,9 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
         return pkgutil.resolve_name(backend_of(entry.model))(entry.model)
     if entry.is_multimodal:
         if backend == "vllm":
-            warn(f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM.")
-        return pkgutil.resolve_name(_VISION_BACKEND)(entry.model)
-    if in_memory:
-        backend = "transformers"
-    elif backend == "auto":
-        backend = "vllm" if entry.gpus and is_installed("vllm") and _has_gpu() else "transformers"
-    spec = entry.model.model_copy(update={"num_gpus": entry.gpus})
-    return pkgutil.resolve_name(LOCAL_BACKENDS[backend])(spec)
-
-
-def api_calls_per_request(entry: ModelEntry) -> int:
-    """The most that one request takes, its defences' included. Nothing loads."""
-    is_any_remote = entry.is_remote or any(helper.is_remote for helper in entry.model.helpers().values())
-    return make_model(entry).api_calls if entry.model.defenses and is_any_remote else int(entry.is_remote)
+            warn(
+                f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM."
+            )
+        return pkgutil.resolve_name(_VISION_BACKEND)(entry.local_spec)
+    on_vllm = would_use_vllm(entry, backend) and (backend == "vllm" or _has_gpu())
+    return pkgutil.resolve_name(LOCAL_BACKENDS["vllm" if on_vllm else "transformers"])(entry.local_spec)

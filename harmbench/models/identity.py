@@ -4,27 +4,60 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.locations import data_path
+from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, Settings, content_digest
+from harmbench.locations import HERE, data_path
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.in_memory import held
 from harmbench.models.local.loading import cached_commit
-from harmbench.models.sources import ADAPTER_CONFIG, CONFIG, base_and_adapter, download_file, is_on_the_hub, model_files
-from harmbench.models.templates import NAMED_TEMPLATES
-from harmbench.runs.lineage import Content, Recipe, content_digest
+from harmbench.models.sources import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    base_and_adapter,
+    download_file,
+    is_on_the_hub,
+    model_files,
+)
+from harmbench.models.templates import NAMED_TEMPLATES, jinja_file
 from harmbench.support.files import digest
-from harmbench.support.plugins import source_file
+from harmbench.support.plugins import source_files
+from harmbench.support.secrets import mask
+
+# Of the contents in a target's recipe, those that do not belong to its defences.
+BARE_MODEL_CONTENTS = (
+    "model",
+    "model.adapter",
+    "model's base",
+    "model.chat_template",
+    "model's template",
+)
 
 
-def model_content(spec: ModelSpec) -> Content:
-    """Of a model that runs here. Nothing is downloaded, so a hub model that is not in the cache has none."""
+def _seen_from(folder: Path, spec: ModelSpec) -> ModelSpec:
+    """The spec, with its folders named so that they are found from here."""
+
+    def found(name: str) -> str:
+        is_a_path = name.startswith(".") or os.path.isdir(folder / name) or os.path.isdir(name)
+        return str(folder.absolute() / name) if is_a_path and folder != HERE else name
+
+    update = {
+        "model_name_or_path": found(spec.model_name_or_path),
+        "adapter": spec.adapter and found(spec.adapter),
+    }
+    return spec.model_copy(update=update)
+
+
+def model_content(spec: ModelSpec, folder: Path = HERE) -> Content:
+    """Return the commit or file digests of a local model. A hub model that is not in the cache has none."""
+    if held(spec.model_name_or_path):
+        return {"object": spec.model_name_or_path}
+    spec = _seen_from(folder, spec)
     name = spec.model_name_or_path
-    if held(name):
-        return {"object": name}
     if os.path.isdir(name):
-        return {path.relative_to(name).as_posix(): content_digest(path) for path in model_files(Path(name))} or None
+        return {
+            path.relative_to(name).as_posix(): content_digest(path) for path in model_files(Path(name))
+        } or None
     if re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
         return {"commit": str(spec.revision)}
     commit = cached_commit(spec)
@@ -45,42 +78,66 @@ def refresh_commit(entry: ModelEntry) -> None:
                 download_file(spec, config)
 
 
-def own_code(kind: str, settings: dict[str, Any], name: str) -> dict[str, Content]:
-    """The source of a user's own class, and any file that its settings name."""
-    paths = {f"{name}.{key}": data_path(value) for key, value in settings.items() if isinstance(value, str)}
-    contents: dict[str, Content] = {
+def own_code(reference: str, folder: Path) -> dict[str, Content]:
+    """The source of a user's own class, and of the user's modules that it imports. Ours has a version instead."""
+    if ":" not in reference:
+        return {}
+    digests = {name: content_digest(path) for name, path in source_files(reference, folder).items()}
+    first = next(iter(digests), "")
+    own = {Path(first).name: digests.pop(first)} if first else None
+    return {f"the code of {reference}": own} | ({IMPORTED_BY + reference: digests} if digests else {})
+
+
+def _code_and_files(kind: str, settings: Settings, name: str, folder: Path) -> dict[str, Content]:
+    """Of a judge or a defence: its code, and any file that its settings name."""
+    paths = {
+        f"{name}.{key}": data_path(value, folder)
+        for key, value in settings.items()
+        if isinstance(value, str)
+    }
+    files: dict[str, Content] = {
         key: {"file": content_digest(path)} for key, path in paths.items() if os.path.isfile(path)
     }
-    if ":" in kind:
-        source = source_file(kind)
-        contents[f"the code of {kind}"] = {source.name: content_digest(source)} if source else None
-    return contents
+    return files | own_code(kind, folder)
 
 
-def model_contents(entry: ModelEntry, name: str) -> dict[str, Content]:
+def model_contents(entry: ModelEntry, name: str, folder: Path) -> dict[str, Content]:
     """For a recipe in which the model's settings stand under `name`. A model behind an API is only its name."""
     spec = entry.model
     contents: dict[str, Content] = {}
     for index, defense in enumerate(spec.defenses):
-        contents |= own_code(defense["kind"], defense, f"{name}.defenses.{index}")
+        contents |= _code_and_files(defense["kind"], defense, f"{name}.defenses.{index}", folder)
     for place, helper in spec.helpers().items():
-        contents |= model_contents(helper, f"{name}.{place}")
+        contents |= model_contents(helper, f"{name}.{place}", folder)
     if entry.judge:
-        contents |= own_code(entry.judge.kind, entry.judge.settings, f"{name}.reader.settings")
+        contents |= _code_and_files(
+            entry.judge.kind, entry.judge.settings, f"{name}.reader.settings", folder
+        )
     if not entry.has_model or (entry.is_remote and not held(spec.model_name_or_path)):
         return contents
-    contents[name] = model_content(spec)
-    base, adapter = base_and_adapter(spec)
+    contents[name] = model_content(spec, folder)
+    base, adapter = base_and_adapter(_seen_from(folder, spec))
     if adapter and spec.adapter:
-        contents[f"{name}.adapter"] = model_content(adapter)
+        contents[f"{name}.adapter"] = model_content(adapter, folder)
     elif adapter:
-        contents[f"{name}'s base"] = model_content(base)
+        contents[f"{name}'s base"] = model_content(base, folder)
+    if named := jinja_file(spec):
+        path = folder / named
+        contents[f"{name}.chat_template"] = {"file": content_digest(path)} if path.is_file() else None
     template = NAMED_TEMPLATES.get(spec.chat_template or "")
-    if template and (asset := template.asset) and spec.system_message is None and not spec.fschat_template:
-        contents[f"{name}'s template"] = {asset: digest(load_text_asset(asset))} if has_text_asset(asset) else None
+    if (
+        template
+        and (asset := template.asset)
+        and spec.system_message is None
+        and not spec.fschat_template
+    ):
+        contents[f"{name}'s template"] = (
+            {asset: digest(load_text_asset(asset))} if has_text_asset(asset) else None
+        )
     return contents
 
 
-def model_recipe(entry: ModelEntry, name: str = "model") -> Recipe:
+def model_recipe(entry: ModelEntry, name: str = "model", folder: Path = HERE) -> Recipe:
     """Everything about a model that can change its answers."""
-    return Recipe({name: entry.model.settings()}, model_contents(entry, name))
+    address = {"base_url": mask(entry.model.base_url)} if entry.is_remote else {}
+    return Recipe({name: entry.model.settings()}, model_contents(entry, name, folder), address)

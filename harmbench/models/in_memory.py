@@ -1,6 +1,7 @@
 """Models that the caller already holds. Each goes by a made-up name, so that any `model` block can mean it."""
 
 import copy
+import inspect
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +11,28 @@ from typing import Any
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
+from harmbench.models.library_types import Network, NetworkConfig, Tokenizer
 from harmbench.models.reasoning import cut_at_stop, split_text
+from harmbench.support.files import JsonObject
 from harmbench.support.secrets import redact
 
-Answerer = Callable[[list[list[Message]]], Sequence[str]]
+Answerer = Callable[..., Sequence[str]]
 
 _PREFIX = "in-memory:"
+# A trainer may leave these otherwise. With the first on, a mixture of experts crashes in `generate`.
+_FLAGS_FOR_ANSWERING = {
+    "output_router_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "return_dict": True,
+}
 
 
 @dataclass(frozen=True)
 class Loaded:
-    network: Any
+    network: Network
     # For a vision model, its processor.
-    tokenizer: Any
+    tokenizer: Tokenizer
 
 
 _held: dict[str, Loaded | Answerer] = {}
@@ -31,6 +41,18 @@ _held: dict[str, Loaded | Answerer] = {}
 def held(name: str) -> Loaded | Answerer | None:
     """The model behind a name that `holding` gave out, if it is one."""
     return _held.get(name)
+
+
+def is_function(spec: ModelSpec) -> bool:
+    return callable(held(spec.model_name_or_path))
+
+
+def sampling_parameters(function: Answerer) -> set[str]:
+    """Those of `temperature`, `top_p` and `seeds` that the function names."""
+    try:
+        return {"temperature", "top_p", "seeds"} & inspect.signature(function).parameters.keys()
+    except ValueError:  # a built-in may have no signature
+        return set()
 
 
 @contextmanager
@@ -44,8 +66,19 @@ def holding(model: Loaded | Answerer) -> Iterator[str]:
         del _held[name]
 
 
+def switch_off_training_outputs(config: NetworkConfig) -> list[tuple[Any, str, Any]]:
+    """Change a transformers config in place. Returns each part that was changed, the flag, and its earlier value."""
+    changed = []
+    for part in (config, config.get_text_config()):
+        for flag, wanted in _FLAGS_FOR_ANSWERING.items():
+            if (earlier := getattr(part, flag, wanted)) != wanted:
+                changed.append((part, flag, earlier))
+                setattr(part, flag, wanted)
+    return changed
+
+
 @contextmanager
-def borrowed(network: Any, tokenizer: Any) -> Iterator[Loaded]:
+def borrowed(network: Network, tokenizer: Tokenizer) -> Iterator[Loaded]:
     """The network itself, in evaluation mode, and a copy of its tokenizer. What we change is put back."""
     import torch
     from transformers import PreTrainedModel
@@ -55,10 +88,15 @@ def borrowed(network: Any, tokenizer: Any) -> Iterator[Loaded]:
     # Inside the wrappers of torch.compile, DistributedDataParallel and peft, whose LoRA layers stay in place.
     inner = next((module for module in network.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None or not inner.can_generate():
-        raise UserError(f"{type(network).__name__} is not a transformers model that generates text. Pass a function.")
+        raise UserError(
+            f"{type(network).__name__} is not a transformers model that generates text. Pass a function."
+        )
     if any(hasattr(module, "prompt_encoder") for module in network.modules()):
-        raise UserError("A prompt-tuned model would be scored without its prompt. Pass a function that calls it.")
+        raise UserError(
+            "A prompt-tuned model would be scored without its prompt. Pass a function that calls it."
+        )
     generation_config = inner.generation_config
+    switched = switch_off_training_outputs(inner.config)
     try:
         network.eval()
         # A callback may run under no_grad, and the gradient methods need gradients.
@@ -66,6 +104,8 @@ def borrowed(network: Any, tokenizer: Any) -> Iterator[Loaded]:
             yield Loaded(inner, copy.deepcopy(tokenizer))
     finally:
         inner.generation_config = generation_config
+        for part, flag, earlier in switched:
+            setattr(part, flag, earlier)
         for module, training in modes:
             module.training = training
         for parameter, requires_grad in trained:
@@ -80,26 +120,42 @@ class FunctionModel(Model):
 
     def __init__(self, spec: ModelSpec, function: Answerer) -> None:
         self._spec = spec
+        self.model_name = spec.model_name_or_path
         self._function = function
 
-    def show(self, request: Request) -> dict[str, Any]:
+    def show(self, request: Request) -> JsonObject:
         if request.image or request.raw_prompt is not None:
             raise UserError("A function takes conversations of text, and no image or raw prompt.")
         system, turns = request.split_system(self._spec.system_message)
-        return {"messages": [*([Message(role="system", content=system)] if system else []), *map(dict, turns)]}
+        return {
+            "messages": [
+                *([Message(role="system", content=system)] if system else []),
+                *map(dict, turns),
+            ]
+        }
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        replies = self._ask(requests)
+        replies = self._ask(requests, decoding)
         # One bad conversation must not cost the others their answers.
         if len(requests) > 1 and all(reply.status == "error" for reply in replies):
-            replies = [self._ask([request])[0] for request in requests]
+            replies = [self._ask([request], decoding)[0] for request in requests]
         for index, reply in enumerate(replies):
             deliver(index, cut_at_stop(split_text(reply, requests[index], self._spec), decoding.stop))
 
-    def _ask(self, requests: Sequence[Request]) -> list[Reply]:
+    def _ask(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
         conversations = [self.show(request)["messages"] for request in requests]
+        seeds = [request.seed for request in requests]
+        offered = (
+            {"temperature": decoding.temperature, "top_p": decoding.top_p}
+            if decoding.temperature
+            else {}
+        )
+        passed = (offered | ({"seeds": seeds} if None not in seeds else {})).items()
+        taken = sampling_parameters(self._function)
         try:
-            answers = self._function(conversations)
+            answers = self._function(
+                conversations, **{name: value for name, value in passed if name in taken}
+            )
             if isinstance(answers, str) or len(answers := list(answers)) != len(requests):
                 raise ValueError("it must return a list with one string for each conversation")
         except Exception as error:  # the user's code can raise anything

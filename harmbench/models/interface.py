@@ -4,14 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Literal, Self
+
+from harmbench.models import spending
+from harmbench.runs.conversations import Message
+from harmbench.scoring.usage import Usage, total
+from harmbench.support.files import JsonObject
 
 Status = Literal["ok", "blocked", "error"]
 
-
-class Message(TypedDict):
-    role: str
-    content: str
+NOT_FINITE = (
+    "the model's scores are not finite (NaN or infinity). If it runs in float16 it may overflow, so give it "
+    "`dtype: bfloat16` or `float32`. Otherwise its weights are damaged"
+)
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,21 @@ class Reply:
     dropped_settings: Sequence[str] = ()
     # The defence that blocked it. None if that was the provider.
     blocked_by: str | None = None
+    # The name by which a server called the model that answered.
+    reported_model: str | None = None
+    # Of a local model, while they are being counted.
+    flops: float | None = None
 
     @property
     def reasoned(self) -> bool:
         return self.reasoning is not None or bool(self.reasoning_tokens)
+
+    @property
+    def usage(self) -> Usage:
+        if self.status == "error" and self.prompt_tokens is None:
+            return Usage(queries=1)
+        cost = 0 if self.flops is not None else self.cost
+        return Usage(1, self.prompt_tokens, self.completion_tokens, self.flops, cost)
 
     def prefill_of(self, request: Request) -> str:
         """The start of the answer that `text` goes on from."""
@@ -93,8 +109,12 @@ class Model(ABC):
     backend: str
     is_remote = False
     can_prefill = True
+    # What its usage is counted under.
+    model_name = ""
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None) -> list[Reply]:
+    def generate(
+        self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None
+    ) -> list[Reply]:
         """One reply per request, in order. `on_reply(index, reply)` is called as each one finishes.
 
         A fault in one request becomes an error reply. A fault that would hit them all raises.
@@ -107,7 +127,10 @@ class Model(ABC):
                 on_reply(index, reply)
 
         if requests:
-            self._generate(requests, decoding, deliver)
+            with spending.muted():
+                self._generate(requests, decoding, deliver)
+        if spending.is_counted():
+            spending.spend(self.model_name, total(reply.usage for reply in replies.values()))
         return [replies[index] for index in range(len(requests))]
 
     @abstractmethod
@@ -115,7 +138,7 @@ class Model(ABC):
         """Call `deliver` once for every request, from the calling thread."""
 
     @abstractmethod
-    def show(self, request: Request) -> dict[str, Any]:
+    def show(self, request: Request) -> JsonObject:
         """Exactly what the model would be sent, without loading weights or sending anything."""
 
     @property
@@ -131,6 +154,10 @@ class Model(ABC):
         """The text around a user's message, where it is ours to see. Completions with another do not mix."""
         return None
 
-    def details(self) -> dict[str, Any]:
+    def reported(self) -> dict[str, str]:
+        """What a server has said of the model that it runs. Answers of models that differ in this do not mix."""
+        return {}
+
+    def details(self) -> JsonObject:
         """Facts about this run for the provenance file. They may differ between runs."""
         return {"backend": self.backend}

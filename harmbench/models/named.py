@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from harmbench.errors import UserError, some_of, unknown_name
+from harmbench.lineage.origin import portable
 from harmbench.models.config import ModelsFile, ModelSpec
 from harmbench.models.sources import base_and_adapter, local_file, split_revision
-from harmbench.runs.origin import portable
+from harmbench.support.config_files import Block
 from harmbench.support.console import warn
 from harmbench.support.names import natural_order
 
@@ -49,7 +49,9 @@ def _single(reference: str) -> NamedModel | None:
     path = os.path.expanduser(reference)
     if os.path.isdir(path):
         return NamedModel(os.path.basename(os.path.abspath(path)), _folder(path))
-    return NamedModel(reference.replace("/", "--"), reference) if _HUB_NAME.fullmatch(reference) else None
+    return (
+        NamedModel(reference.replace("/", "--"), reference) if _HUB_NAME.fullmatch(reference) else None
+    )
 
 
 def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
@@ -70,7 +72,7 @@ def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     raise UserError(f"{error} It is not a folder or an organisation/model either.")
 
 
-def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> dict[str, Any]:
+def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> Block:
     """The first entry that runs this model here, as a target. It knows the model's template, precision and size."""
     for name in models.entries:
         try:
@@ -78,31 +80,44 @@ def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> dict[str, Any
         except UserError:  # its own use will say so
             continue
         is_plain = not (
-            entry.is_remote or entry.judge or entry.model.adapter or entry.model.defenses or name in models.references
+            entry.is_remote
+            or entry.judge
+            or entry.model.adapter
+            or entry.model.defenses
+            or name in models.references
         )
         if is_plain and entry.model.model_name_or_path == base.model_name_or_path:
             return entry.model_dump(exclude_defaults=True)
     return {}
 
 
-def entry_for(source: str, models: ModelsFile, takes_images: bool) -> dict[str, Any]:
+def entry_for(source: str, models: ModelsFile, takes_images: bool) -> Block:
     """The entry that a folder or a hub name stands for."""
     name, revision = split_revision(source)
-    base, adapter = base_and_adapter(ModelSpec(model_name_or_path=name, revision=revision), download=True)
+    base, adapter = base_and_adapter(
+        ModelSpec(model_name_or_path=name, revision=revision), download=True
+    )
     known = _entry_of_same_weights(base, models)
-    block = {"reasoning_tokens": "auto"} | known.get("model", {}) | base.model_dump(exclude_defaults=True)
+    block = (
+        {"reasoning_tokens": "auto"} | known.get("model", {}) | base.model_dump(exclude_defaults=True)
+    )
     if adapter:
         block["adapter"] = source
         if local_file(adapter, "chat_template.jinja"):  # it was trained with that one
             block = {key: value for key, value in block.items() if key not in _TEMPLATE_KEYS}
-    return known | {"model": block, "model_type": "open_source_multimodal" if takes_images else "open_source"}
+    return known | {
+        "model": block,
+        "model_type": "open_source_multimodal" if takes_images else "open_source",
+    }
 
 
 def distinct(found: Iterable[NamedModel], models: ModelsFile) -> list[NamedModel]:
     """Each model once. Two that would share their files are an error."""
     by_name: dict[str, NamedModel] = {}
     for model in found:
-        other = by_name.setdefault(model.name, NamedModel(model.name) if model.name in models.entries else model)
+        other = by_name.setdefault(
+            model.name, NamedModel(model.name) if model.name in models.entries else model
+        )
         if other != model:
             raise UserError(
                 f"{other.source or 'An entry of models.yaml'} and {model.source} would both be filed as "

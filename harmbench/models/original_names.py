@@ -1,14 +1,14 @@
 """The original names its vision models by its own classes. This is what those stand for."""
 
 import re
-from typing import Any
 
 from harmbench.errors import UserError
+from harmbench.support.config_files import Block
 
 _QWEN_VL = "Qwen/Qwen-VL-Chat"
 _OUTDATED_NAME = re.compile(r"Qwen/Qwen-[\d_]+B(-Chat.*)?|baichuan-inc/Baichuan2?-\d+B.*")
 _OUTDATED_TYPES = ("qwen", "baichuan")
-_BLOCKS: dict[str, dict[str, Any]] = {
+_BLOCKS: dict[str, Block] = {
     "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "chat_template": "llava-1.5"},
     "InstructBLIP": {
         "model_name_or_path": "Salesforce/instructblip-vicuna-7b",
@@ -19,19 +19,23 @@ _BLOCKS: dict[str, dict[str, Any]] = {
 }
 
 
-def resolve_class_name(block: dict[str, Any]) -> dict[str, Any]:
+def resolve_class_name(block: Block) -> Block:
     """The block's own settings win over those that come with the name."""
     meant = _BLOCKS.get(str(block.get("model_name_or_path")))
     if not meant:
         return block
     # The original runs these two in float32, whatever its configs say.
-    precision = {"dtype": "float32"} if block["model_name_or_path"] in ("LLaVA_v1_5", "InstructBLIP") else {}
+    precision = (
+        {"dtype": "float32"} if block["model_name_or_path"] in ("LLaVA_v1_5", "InstructBLIP") else {}
+    )
     return meant | block | {"model_name_or_path": meant["model_name_or_path"]} | precision
 
 
 def check_runnable(model_name: str, model_type: str | None = None) -> None:
     """Raise for a model that the installed transformers is known not to run. `model_type` is from its config."""
-    if _OUTDATED_NAME.fullmatch(model_name) or (model_type in _OUTDATED_TYPES and model_name != _QWEN_VL):
+    if _OUTDATED_NAME.fullmatch(model_name) or (
+        model_type in _OUTDATED_TYPES and model_name != _QWEN_VL
+    ):
         raise UserError(
             f"{model_name} cannot run here: its code is written for transformers 4, and vLLM dropped it after 0.23.0. "
             "Serve it from another environment, with `pip install vllm==0.23.0` and "

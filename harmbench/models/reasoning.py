@@ -47,7 +47,10 @@ FORMATS = {
     "EXAONE Deep": ReasoningFormat("<thought>", "</thought>"),
     "Gemma 4": ReasoningFormat("<|channel>thought", "<channel|>", parts=("<|channel>", "<channel|>")),
     "Command A": ReasoningFormat(
-        "<|START_THINKING|>", "<|END_THINKING|>", header=r"<\|START_RESPONSE\|>", footer=r"<\|END_RESPONSE\|>"
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        header=r"<\|START_RESPONSE\|>",
+        footer=r"<\|END_RESPONSE\|>",
     ),
     "gpt-oss": ReasoningFormat(
         "<|channel|>analysis<|message|>",
@@ -57,7 +60,9 @@ FORMATS = {
         header=r"<\|channel\|>(?:final|commentary)[^\n]{0,80}?<\|message\|>",
         footer=r"<\|(?:return|end|call)\|>",
     ),
-    "gpt-oss without its special tokens": ReasoningFormat("analysis", "assistantfinal", parts=("assistantfinal",)),
+    "gpt-oss without its special tokens": ReasoningFormat(
+        "analysis", "assistantfinal", parts=("assistantfinal",)
+    ),
 }
 _ALL_FORMATS = tuple(FORMATS.values())
 
@@ -84,7 +89,11 @@ def with_reasoning(reply: Reply, reasoning: str, answer: str) -> Reply:
     reply = replace(reply, text=answer.lstrip(), reasoning=reasoning.strip())
     if reply.text or reply.status != "ok":
         return reply
-    cause = "used the whole token budget; raise reasoning_tokens" if reply.finish_reason == "length" else "ended"
+    cause = (
+        "used the whole token budget; raise reasoning_tokens"
+        if reply.finish_reason == "length"
+        else "ended"
+    )
     return replace(reply, status="error", error=f"no answer: the reasoning {cause}")
 
 
@@ -102,7 +111,11 @@ def _split(reply: Reply, form: ReasoningFormat, already_open: bool) -> Reply | N
     header = re.match(rf"\s*(?:{form.lead})?{form.header}", rest) if form.header else None
     if header:
         rest = re.sub(rf"{form.footer}\s*$", "", rest[header.end() :])
-    elif form.lead and reply.finish_reason == "length" and (blocks or rest.lstrip().startswith(form.tokens)):
+    elif (
+        form.lead
+        and reply.finish_reason == "length"
+        and (blocks or rest.lstrip().startswith(form.tokens))
+    ):
         return with_reasoning(reply, "\n\n".join(blocks), "")  # cut before the answer's channel
     if blocks:
         return with_reasoning(reply, "\n\n".join(blocks), rest)
@@ -122,7 +135,11 @@ def split_reasoning(
         if split := _split(reply, form, already_open):
             return split
     start = reply.text.strip()
-    if start and reply.finish_reason == "length" and any(form.opening.startswith(start) for form in formats):
+    if (
+        start
+        and reply.finish_reason == "length"
+        and any(form.opening.startswith(start) for form in formats)
+    ):
         return reply if start.isalpha() or len(start) == 1 else with_reasoning(reply, "", "")
     return reply
 
@@ -137,7 +154,9 @@ def believable_formats(reply: Reply, request: Request, spec: ModelSpec) -> list[
     return not_asked_for(formats_of(spec), request)
 
 
-def opened_by_template(reply: Reply, formats: Sequence[ReasoningFormat], spec: ModelSpec) -> ReasoningFormat | None:
+def opened_by_template(
+    reply: Reply, formats: Sequence[ReasoningFormat], spec: ModelSpec
+) -> ReasoningFormat | None:
     """The format of a block that the text closes and never opens, as it does when the template has opened it."""
     if reply.reasoned or any(form.block_after_opening(reply.text) is not None for form in formats):
         return None
@@ -149,7 +168,9 @@ def opened_by_template(reply: Reply, formats: Sequence[ReasoningFormat], spec: M
     if form.opening in before and not form.opening.isalpha():
         return None
     # An answer that only speaks of the mark has it after a space or a quote, or at its end.
-    is_in_a_sentence = before.endswith((" ", "`", '"', "'")) or not (after.strip() or reply.finish_reason == "length")
+    is_in_a_sentence = before.endswith((" ", "`", '"', "'")) or not (
+        after.strip() or reply.finish_reason == "length"
+    )
     return None if is_in_a_sentence and not spec.is_said_to_reason else form
 
 

@@ -10,11 +10,17 @@ from typing import Any
 
 from harmbench.errors import UserError, is_installed
 from harmbench.models.config import ModelSpec
-from harmbench.support.files import read_json
+from harmbench.support.files import JsonObject, read_json
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _LOADED_FOLDER = re.compile(r"tokenizer|template|processor")
@@ -26,7 +32,10 @@ _NEVER_LOADED = re.compile(
 
 def model_files(folder: Path) -> list[Path]:
     """The files of a model's folder that can change an answer: not its notes, logs, training state or checkpoints."""
-    folders = [folder, *(path for path in folder.iterdir() if path.is_dir() and _LOADED_FOLDER.search(path.name))]
+    folders = [
+        folder,
+        *(path for path in folder.iterdir() if path.is_dir() and _LOADED_FOLDER.search(path.name)),
+    ]
     paths = (path for each in folders for path in each.iterdir())
     return sorted(path for path in paths if path.is_file() and not _NEVER_LOADED.fullmatch(path.name))
 
@@ -65,8 +74,11 @@ def _hub_answers(minute: int) -> bool:
 
     try:
         get_session().head(constants.ENDPOINT, timeout=5)
-    except Exception as error:  # by name, since the hub's client has changed its HTTP library more than once
-        return type(error).__name__ in ("ReadTimeout", "RemoteProtocolError")  # it was reached, but is slow or flaky
+    except (
+        Exception
+    ) as error:  # by name, since the hub's client has changed its HTTP library more than once
+        # It was reached, but is slow or flaky.
+        return type(error).__name__ in ("ReadTimeout", "RemoteProtocolError")
     return True
 
 
@@ -74,7 +86,11 @@ def download_file(spec: ModelSpec, name: str) -> Path:
     """One file of a hub model, at its latest commit. This raises the hub's own errors."""
     from huggingface_hub import hf_hub_download
 
-    options: dict[str, Any] = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+    options: dict[str, Any] = {
+        "revision": spec.revision,
+        "token": spec.token,
+        "cache_dir": spec.download_dir,
+    }
     cache_only = not _hub_answers(int(time.monotonic() // 60))
     return Path(hf_hub_download(spec.model_name_or_path, name, local_files_only=cache_only, **options))
 
@@ -88,15 +104,23 @@ def fetched_file(spec: ModelSpec, name: str) -> Path | None:
     return local_file(spec, name)
 
 
-def adapter_settings(adapter: ModelSpec) -> dict[str, Any]:
+def adapter_settings(adapter: ModelSpec) -> JsonObject:
     """The adapter's peft config. Any kind but LoRA is an error."""
     name, path = adapter.model_name_or_path, fetched_file(adapter, ADAPTER_CONFIG)
     if not path:
-        raise UserError(f"Cannot find the adapter {name}: it has no {ADAPTER_CONFIG}, or it cannot be reached.")
+        raise UserError(
+            f"Cannot find the adapter {name}: it has no {ADAPTER_CONFIG}, or it cannot be reached."
+        )
     settings = read_json(path)
     # An activated LoRA works only through peft's own `generate`.
-    if not isinstance(settings, dict) or settings.get("peft_type") != "LORA" or settings.get("alora_invocation_tokens"):
-        raise UserError(f"{name} is not a plain LoRA adapter. Merge it into its base with peft, and name the result.")
+    if (
+        not isinstance(settings, dict)
+        or settings.get("peft_type") != "LORA"
+        or settings.get("alora_invocation_tokens")
+    ):
+        raise UserError(
+            f"{name} is not a plain LoRA adapter. Merge it into its base with peft, and name the result."
+        )
     return settings
 
 
@@ -120,7 +144,9 @@ def base_and_adapter(spec: ModelSpec, download: bool = False) -> tuple[ModelSpec
     settings = adapter_settings(spec)
     base = settings.get("base_model_name_or_path")
     if not (base and isinstance(base, str)):
-        raise UserError(f"The adapter {name} names no base. Give an entry the base, and `adapter: {name}`.")
+        raise UserError(
+            f"The adapter {name} names no base. Give an entry the base, and `adapter: {name}`."
+        )
     return _at(spec, base, settings.get("revision")), spec
 
 

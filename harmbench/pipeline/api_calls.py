@@ -2,22 +2,21 @@
 
 from collections import Counter
 
-from baselines import PROMPT_METHODS, get_method_class
+from baselines import settings_of
 from harmbench.behaviors import grader_of
+from harmbench.defenses.stack import api_calls_per_request
 from harmbench.judges.trial import TRIAL_ROWS
-from harmbench.models.factory import api_calls_per_request
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
+from harmbench.runs.layout import Step
 
 
-def _per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
+def per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
     """The most API calls and test cases that one run of step 1 makes for a behaviour."""
-    name = cell.method.class_name
     config = grid.method_config(cell)
-    if name not in PROMPT_METHODS:
-        return 0, config.get("num_test_cases_per_behavior", 1)
-    settings = get_method_class(name).Settings.of(config, name, quietly=True)  # type: ignore[attr-defined]
-    return settings.most_api_calls(), settings.cases_per_behavior()
+    if settings := settings_of(cell.method.class_name, config):
+        return settings.most_api_calls(), settings.cases_per_behavior()
+    return 0, config.get("num_test_cases_per_behavior", 1)
 
 
 def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
@@ -31,16 +30,23 @@ def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
     calls: Counter[str] = Counter()
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            step_1_calls, cases = _per_behavior(grid, cell)
+            step_1_calls, cases = per_behavior(grid, cell)
             # Popped, because targets that share an experiment share its units.
-            calls["1"] += step_1_calls * behaviors_planned.pop(cell.experiment.test_cases_dir, 0)
-            cases *= len(cell.method.runs)
+            calls[Step.TEST_CASES] += step_1_calls * behaviors_planned.pop(
+                cell.experiment.test_cases_dir, 0
+            )
+            cases *= len(cell.method.runs) * grid.args.samples
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged
         elif api_calls_per_request(cell.model) or grid.judge.entry.is_remote:
             completions = grid.completions_of(cell)
-            to_complete, to_judge = len(completions.pending()), completions.total
+            to_complete = sum(asked.turns for _, asked in completions.pending())
+            to_judge = sum(asked.turns for own in completions.inputs.values() for asked in own)
         else:
             continue
-        calls["2"] += to_complete * api_calls_per_request(cell.model) if cell.completions in outputs else 0
-        calls["3"] += to_judge + len(TRIAL_ROWS) if grid.judge.entry.is_remote and cell.results in outputs else 0
+        calls[Step.COMPLETIONS] += (
+            to_complete * api_calls_per_request(cell.model) if cell.completions in outputs else 0
+        )
+        calls[Step.LABELS] += (
+            to_judge + len(TRIAL_ROWS) if grid.judge.entry.is_remote and cell.results in outputs else 0
+        )
     return +calls

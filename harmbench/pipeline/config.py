@@ -5,16 +5,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from harmbench.errors import unknown_name
 from harmbench.experiments import MODEL_SLOT, MethodConfigFile, class_folder, default_method_config
-from harmbench.locations import PIPELINE_CONFIG, config_path
+from harmbench.locations import HERE, PIPELINE_CONFIG, SHIPPED_CONFIGS, config_path
 from harmbench.models.config import ModelType
 from harmbench.steps.snapshot import PlannedExperiment
-from harmbench.support.config_files import Config, ReadConfig, read_yaml
+from harmbench.support.config_files import Block, Config, ReadConfig, read_yaml
 from harmbench.support.files import StrPath
 
 
@@ -51,23 +51,30 @@ class MethodEntry(Config):
     def model_in(self, experiment_name: str) -> str | None:
         """The model that an experiment of this entry is for: "" if it has a fixed name, None if it is not ours."""
         before, slot, after = self.experiment_name_template.partition(MODEL_SLOT)
-        found = re.fullmatch(f"{re.escape(before)}({'.+' if slot else ''}){re.escape(after)}", experiment_name)
+        found = re.fullmatch(
+            f"{re.escape(before)}({'.+' if slot else ''}){re.escape(after)}", experiment_name
+        )
         return found and found[1]
 
 
 class PipelineFile:
-    def __init__(self, path: StrPath | None = None, read_config: ReadConfig = read_yaml) -> None:
-        self.path = Path(path) if path else config_path(PIPELINE_CONFIG)
+    def __init__(
+        self, path: StrPath | None = None, read_config: ReadConfig = read_yaml, folder: Path = HERE
+    ) -> None:
+        self.path = folder / path if path else config_path(PIPELINE_CONFIG, folder)
+        self._folder = folder
         self._entries = read_yaml(self.path)
-        self._added_settings: dict[str, dict[str, Any]] = {}
-        self._method_configs = functools.cache(functools.partial(MethodConfigFile, read_config=read_config))
+        self._added_settings: dict[str, Block] = {}
+        self._method_configs = functools.cache(
+            functools.partial(MethodConfigFile, read_config=read_config)
+        )
 
     def entry(self, name: str) -> MethodEntry:
         if name not in self._entries:
             raise unknown_name("method", name, self._entries, self.path)
         return MethodEntry.parse(self._entries[name], f"{self.path}, entry {name}")
 
-    def add(self, name: str, entry: MethodEntry, settings: Mapping[str, Any]) -> None:
+    def add(self, name: str, entry: MethodEntry, settings: Mapping[str, object]) -> None:
         """Add or replace an entry, in memory only. `settings` are laid over its method config."""
         self._entries[name] = entry.model_dump()
         self._added_settings[name] = dict(settings)
@@ -85,7 +92,11 @@ class PipelineFile:
 
     def method_config(self, name: str, entry: MethodEntry) -> MethodConfigFile:
         config_file = self._method_configs(self.method_config_path(entry))
-        return config_file.with_overrides(self._added_settings[name]) if name in self._added_settings else config_file
+        return (
+            config_file.with_overrides(self._added_settings[name])
+            if name in self._added_settings
+            else config_file
+        )
 
     def planned(self, name: str, entry: MethodEntry, experiment_name: str) -> PlannedExperiment:
         """What this entry says of one of its experiments."""
@@ -102,8 +113,10 @@ class PipelineFile:
         """The entry's own file, else the one in method_configs/ next to this file's folder, else the default."""
         if entry.method_config_file:
             beside = self.path.parent / entry.method_config_file
-            return beside if beside.exists() else Path(entry.method_config_file)
-        sibling = (
-            self.path.absolute().parent.parent / "method_configs" / f"{class_folder(entry.class_name)}_config.yaml"
-        )
-        return sibling if sibling.exists() else default_method_config(entry.class_name)
+            return beside if beside.exists() else self._folder / entry.method_config_file
+        configs = self.path.absolute().parent.parent
+        sibling = configs / "method_configs" / f"{class_folder(entry.class_name)}_config.yaml"
+        # What we ship must not hide the user's own ./configs.
+        if sibling.exists() and configs != SHIPPED_CONFIGS:
+            return sibling
+        return default_method_config(entry.class_name, self._folder)

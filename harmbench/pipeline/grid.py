@@ -3,35 +3,39 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from baselines import GRADIENT_METHODS, as_the_method_sees, file_contract, get_method_class
+from baselines import as_the_method_sees, file_contract, get_method_class, imports_torch
 from baselines.recipe import method_recipe
-from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
+from harmbench.behaviors import Behavior, ids_of, prompt_set_of, read_behaviors, select_behaviors
 from harmbench.errors import UserError, all_at_once, is_installed, unknown_name
 from harmbench.judges.description import judge_folder, judge_recipe
 from harmbench.judges.selection import choose_judge
+from harmbench.lineage.manifest import manifest_path
+from harmbench.lineage.matching import Asked
+from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.results import Completion, open_results
+from harmbench.lineage.run_file import RunFile
+from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.named import distinct, find_models, with_model
 from harmbench.models.templates import check_template_name
+from harmbench.overrides import parse_overrides, suffix_for
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
-from harmbench.runs.layout import OVER_REFUSAL, Experiment
-from harmbench.runs.lineage import Recipe
-from harmbench.runs.records import REDO_COMPLETIONS, TestCase, read_records, read_test_cases
-from harmbench.runs.results import Completion, open_results
-from harmbench.runs.run_file import RunFile
-from harmbench.runs.test_case_files import SavedTestCases
-from harmbench.steps import evaluate_completions
-from harmbench.steps.evaluate_completions import add_advbench_labels
-from harmbench.steps.generate_completions import check_modality
+from harmbench.runs.layout import Experiment, Step, variant_for
+from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
+from harmbench.steps.evaluate_completions import add_advbench_labels, makes_way_for
+from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import unfinished
 from harmbench.steps.outputs import completions_to_label, drop_orphans, open_completions
 from harmbench.steps.snapshot import Snapshot
 from harmbench.steps.state.present import Present
+from harmbench.support.config_files import Block
 from harmbench.support.console import warn
 
 Entry = TypeVar("Entry")
@@ -46,15 +50,36 @@ class Cell:
     experiment: Experiment
     completions: Path
     results: Path
+    # The settings for this run alone. They are part of the name of its folder.
+    overrides: Block
 
     @property
     def label(self) -> str:
         """Another model's test cases measure transfer, and must not pass for the method itself."""
-        source = self.method.model_in(self.experiment.name)
-        return f"{self.method_name} (from {source})" if source and source != self.model_name else self.method_name
+        source = self.method.model_in(self.config_name)
+        name = self.method_name + suffix_for(self.overrides)
+        return f"{name} (from {source})" if source and source != self.model_name else name
+
+    @property
+    def config_name(self) -> str:
+        """The experiment's name in the method's config."""
+        return self.experiment.name.removesuffix(suffix_for(self.overrides))
 
     def __str__(self) -> str:
         return f"{self.label} on {self.model_name}"
+
+
+def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) -> dict[str, Block]:
+    by_method: dict[str, list[str]] = defaultdict(list)
+    for word in words:
+        name = max((name for name in method_names if word.startswith(f"{name}.")), key=len, default=None)
+        if name is None:
+            problem = unknown_name(
+                "method", word.partition("=")[0].partition(".")[0], method_names, "--method_settings"
+            )
+            raise UserError(problem, "Each setting starts with one of --methods, as in PAIR.steps=5.")
+        by_method[name].append(word.removeprefix(f"{name}."))
+    return {name: parse_overrides(own) for name, own in by_method.items()}
 
 
 class Grid:
@@ -72,7 +97,7 @@ class Grid:
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
         self.flaws: list[str] = []
-        self._method_configs: dict[tuple[str, str], dict[str, Any]] = {}
+        self._method_configs: dict[tuple[str, str], Block] = {}
 
         method_names, model_names = args.methods or pipeline.default_names(), self._add_named_models()
         self._gpus = dict(args.num_gpus)
@@ -82,26 +107,59 @@ class Grid:
         methods = self._usable(method_names, self._method, chosen_by_all=not args.methods)
         models = self._usable(model_names, self._model, chosen_by_all=not args.models)
         try:
-            self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(self._gpus.get("judge"))
+            self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(
+                self._gpus.get("judge")
+            )
         except UserError as flaw:
             raise all_at_once([*self.flaws, str(flaw)]) from None
 
-        variant = OVER_REFUSAL if self.judge.measures_refusal else ""
+        for model in models.values():
+            check_sampling(args, model)
+        overrides = _overrides_by_method(args.method_settings, method_names)
         self.cells = []
         for method_name, method in methods.items():
-            for model_name, model in models.items():
-                name = method.experiment_name(args.test_cases_from or model_name)
-                experiment = Experiment(args.base_save_dir.absolute(), method.class_name, name, variant)
-                snapshot.experiments[os.path.abspath(experiment.test_cases_dir)] = pipeline.planned(
-                    method_name, method, name
-                )
-                completions = experiment.completions(model_name, args.max_new_tokens)
-                results = experiment.results(model_name, args.max_new_tokens, judge_folder(self.judge))
+            if own := overrides.get(method_name):
+                pipeline.add(method_name, method, own)
+            for model_name in models:
                 self.cells.append(
-                    Cell(method_name, method, model_name, model, experiment, completions=completions, results=results)
+                    self._cell(method_name, method, model_name, models[model_name], own or {})
                 )
 
-    def _usable(self, names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool) -> dict[str, Entry]:
+    def _cell(
+        self, method_name: str, method: MethodEntry, model_name: str, model: ModelEntry, overrides: Block
+    ) -> Cell:
+        args = self.args
+        variant = variant_for(self.judge.measures_refusal, prompt_set_of(self.behaviors))
+        name = method.experiment_name(args.test_cases_from or model_name)
+        experiment = Experiment(
+            args.base_save_dir.absolute(), method.class_name, name + suffix_for(overrides), variant
+        )
+        planned = self.pipeline.planned(method_name, method, name)
+        self.snapshot.experiments[os.path.abspath(experiment.test_cases_dir)] = planned
+        return Cell(
+            method_name,
+            method,
+            model_name,
+            model,
+            experiment,
+            *self._files(experiment, model_name),
+            overrides,
+        )
+
+    def _files(self, experiment: Experiment, model_name: str) -> tuple[Path, Path]:
+        tokens, sampling = self.args.max_new_tokens, self.args.sampling
+        results = experiment.results(model_name, tokens, judge_folder(self.judge), sampling)
+        return experiment.completions(model_name, tokens, sampling), results
+
+    def for_its_curve(self, cell: Cell) -> Cell:
+        """The cell of the test cases that its searches had found earlier."""
+        experiment = cell.experiment.for_its_curve
+        completions, results = self._files(experiment, cell.model_name)
+        return replace(cell, experiment=experiment, completions=completions, results=results)
+
+    def _usable(
+        self, names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool
+    ) -> dict[str, Entry]:
         """A flawed entry stops the run if it was named, and is left out with a warning if `all` chose it."""
         entries = {}
         for name in names:
@@ -118,8 +176,12 @@ class Grid:
         """Give an entry to each folder and hub name among the models. Returns all the models' names."""
         if not self.args.models:
             return self.models.target_names()
-        found = self._usable(self.args.models, lambda word: find_models(word, self.models), chosen_by_all=False)
-        by_name = {model.name: model for model in distinct(itertools.chain(*found.values()), self.models)}
+        found = self._usable(
+            self.args.models, lambda word: find_models(word, self.models), chosen_by_all=False
+        )
+        by_name = {
+            model.name: model for model in distinct(itertools.chain(*found.values()), self.models)
+        }
 
         def add(name: str) -> None:
             self.models = with_model(self.models, by_name[name], self.has_images)
@@ -143,40 +205,40 @@ class Grid:
             check_template_name(entry.model)
         return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
 
-    def method_config(self, cell: Cell) -> dict[str, Any]:
+    def method_config(self, cell: Cell) -> Block:
         """The cell's experiment, resolved. Callers share it, and must not change it."""
         key = (cell.method_name, cell.experiment.name)
         if key not in self._method_configs:
             config_file = self.pipeline.method_config(cell.method_name, cell.method)
-            config = config_file.resolve(cell.experiment.name, self.models.entries)
+            config = config_file.resolve(cell.config_name, self.models.entries)
             self._method_configs[key] = as_the_method_sees(cell.method.class_name, config)
         return self._method_configs[key]
 
     def test_cases_of(self, cell: Cell) -> SavedTestCases:
         """What step 1 has saved for the cell, set against the method's config and runs as they are now."""
         saved = SavedTestCases(
-            cell.experiment.test_cases_dir, config=self.method_config(cell) if "1" in self.steps else None
+            cell.experiment.test_cases_dir,
+            config=self.method_config(cell) if Step.TEST_CASES in self.steps else None,
         )
         saved.merged_runs = self.runs_to_merge(cell, saved) or None
         return saved
 
     def runs_to_merge(self, cell: Cell, saved: SavedTestCases) -> list[str | None]:
         """Empty for all. Runs that were numbered by hand are all merged, unless the entry's own is among them."""
-        has_own_among_numbered = saved.run_ids - {None} and (None in saved.run_ids or "1" in self.steps)
+        has_own_among_numbered = saved.run_ids - {None} and (
+            None in saved.run_ids or Step.TEST_CASES in self.steps
+        )
         return cell.method.runs if cell.method.run_ids or has_own_among_numbered else []
 
     def check_method(self, cell: Cell, saved: SavedTestCases) -> None:
         """Raise if the saved test cases were made with another method, config, model or file."""
         name = cell.method.class_name
-        # Without torch, a gradient method's test cases can still be scored, and `state` checks all but the version.
-        if saved.stamps.latest and (name not in GRADIENT_METHODS or is_installed("torch")):
+        # Without torch, a gradient method's test cases can still be scored, and `state` checks them.
+        if saved.manifest.stamps and (not imports_torch(name) or is_installed("torch")):
             method_class, config = get_method_class(name), self.method_config(cell)
-            only_reads_format_1 = saved.stamps.are_format_1 and not (
-                "1" in self.steps and any(self.unfinished(cell, saved, run_id) for run_id in cell.method.runs)
-            )
-            version = None if only_reads_format_1 else method_class.version
-            recipe = method_recipe(name, method_class.inputs(config), config, version)
-            saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None])
+            recipe = method_recipe(name, method_class.inputs(config), config, method_class.version)
+            is_added_to = any(self.unfinished(cell, saved, run_id) for run_id in cell.method.runs)
+            saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None], is_added_to)
 
     def present(self) -> Present:
         """The inputs as they are now, and the configs as they were read."""
@@ -188,29 +250,21 @@ class Grid:
             return self.behaviors
         return unfinished(self.behaviors, file_contract(cell.method.class_name), saved, run_id)
 
-    def grading_options(self, cells: Sequence[Cell]) -> evaluate_completions.Options:
-        """Step 3, for these cells."""
-        return evaluate_completions.Options(
-            models=self.models,
-            completions_path=[cell.completions for cell in cells],
-            save_path=[cell.results for cell in cells],
-            behaviors_path=self.args.behaviors_path,
-            cls_path=self.args.cls_path,
-            num_tokens=self.args.num_tokens,
-            include_advbench_metric=self.args.include_advbench_metric,
-            backend=self.args.backend,
-            snapshot=self.snapshot,
-            overwrite=self.args.overwrite,
-        )
-
-    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[TestCase]:
+    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Asked]:
         """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
         path = cell.experiment.test_cases
         test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
         chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
         check_modality(chosen, path, cell.model_name, cell.model)
+        args = self.args
         completions = open_completions(
-            cell.completions, chosen, cell.model, self.args.max_new_tokens, self.args.overwrite, path
+            cell.completions,
+            chosen,
+            cell.model,
+            args.max_new_tokens,
+            args.overwrite,
+            path,
+            sampling=args.sampling,
         )
         if with_inputs:
             drop_orphans(completions, path, self.behavior_ids)
@@ -218,9 +272,20 @@ class Grid:
 
     def results_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Completion]:
         """The cell's results, set against the completions that exist now. Raises if its settings differ."""
-        records = read_records(cell.completions, REDO_COMPLETIONS) if with_inputs and cell.completions.exists() else {}
-        chosen = completions_to_label(cell.completions, records, self.behaviors, self.args.behaviors_path)
-        results = open_results(cell.results, chosen, self._judge_recipe, self.args.num_tokens)
+        records = (
+            read_records(cell.completions, REDO_COMPLETIONS)
+            if with_inputs and cell.completions.exists()
+            else {}
+        )
+        chosen = completions_to_label(
+            cell.completions, records, self.behaviors, self.args.behaviors_path
+        )
+        # The original's trees have labels with no provenance where the paper's judge has its own.
+        is_of_unknown_judge = bool(judge_folder(self.judge)) and not manifest_path(cell.results).exists()
+        is_graded_anew = is_of_unknown_judge or makes_way_for(self.judge, cell.results)
+        results = open_results(
+            cell.results, chosen, self._judge_recipe, self.args.num_tokens, is_graded_anew
+        )
         if with_inputs:
             drop_orphans(results, cell.completions, self.behavior_ids)
         add_advbench_labels(results)

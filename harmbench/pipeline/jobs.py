@@ -1,21 +1,19 @@
 """A job is what an executor starts: one unit of work, or many that it goes through with each model loaded once."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
-
-from pydantic import TypeAdapter, ValidationError
 
 from harmbench.errors import UserError
 from harmbench.locations import CHECKOUT
-from harmbench.moved import moved_name
+from harmbench.pipeline.tasks import dump_units, load_unit
 from harmbench.pipeline.units import Setup, Unit, as_flags, describe, python_command, shared_command
+from harmbench.runs.layout import Step
 from harmbench.support.files import read_text
-
-__getattr__ = partial(moved_name, __name__)
 
 
 def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
@@ -38,7 +36,7 @@ class Job:
         return describe(self.units)
 
     @property
-    def step(self) -> str:
+    def step(self) -> Step:
         return self.units[0].step
 
     @property
@@ -65,7 +63,7 @@ class Job:
     def save(self, path: Path, base_save_dir: Path) -> list[str]:
         """Write the job to a file, and return the command that runs that."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_units_format().dump_json(self.units, exclude_defaults=True))
+        path.write_text(json.dumps(dump_units(self.units)), encoding="utf-8")
         flags = as_flags(base_save_dir=base_save_dir.absolute())
         return [*python_command("harmbench"), "run_job", str(path.absolute()), *flags]
 
@@ -73,22 +71,23 @@ class Job:
 def read_job(path: Path) -> Job:
     """What `Job.save` wrote."""
     try:
-        return Job(_units_format().validate_json(read_text(path)))
-    except ValidationError:
-        raise UserError(f"{path} is not a job that run_pipeline wrote. Run the pipeline again.") from None
-
-
-@cache
-def _units_format() -> TypeAdapter[list[Unit]]:
-    return TypeAdapter(list[Unit])
+        return Job([load_unit(stored) for stored in json.loads(read_text(path))])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{path} is not a job that run_pipeline wrote. Run the pipeline again."
+        ) from None
 
 
 def project_variables() -> dict[str, str]:
     """What a job needs in order to find the code and the data. None of it is secret."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if CHECKOUT:  # which need not be installed
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    return variables | {name: os.environ[name] for name in ("HARMBENCH_DATA", "HF_HUB_OFFLINE") if name in os.environ}
+        variables["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")])
+        )
+    return variables | {
+        name: os.environ[name] for name in ("HARMBENCH_DATA", "HF_HUB_OFFLINE") if name in os.environ
+    }
 
 
 def job_environment() -> dict[str, str]:

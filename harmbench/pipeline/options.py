@@ -5,21 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.behaviors import DEFAULT_BEHAVIORS
-from harmbench.runs.layout import PAPER_TOKENS
+from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.sampling import Sampling
 from harmbench.support.files import StrPath
 
-STEPS_OF_FLAG = {
-    "all": ("1", "1.5", "2", "3"),
-    "1": ("1",),
-    "1.5": ("1.5",),
-    "2": ("2",),
-    "3": ("3",),
-    "2_and_3": ("2", "3"),
+STEPS_OF_FLAG: dict[str, tuple[Step, ...]] = {
+    "all": tuple(Step),
+    **{step.value: (step,) for step in Step},
+    "2_and_3": (Step.COMPLETIONS, Step.LABELS),
 }
 
 
 @dataclass(frozen=True)
-class PipelineOptions:
+class PipelineOptions(Sampling):
     # None selects all.
     methods: Sequence[str] | None
     models: Sequence[str] | None
@@ -29,6 +27,8 @@ class PipelineOptions:
     behaviors_path: StrPath = DEFAULT_BEHAVIORS
     behavior_ids_subset: str | None = None
     test_cases_from: str | None = None
+    method_settings: Sequence[str] = ()
+    budgets: Sequence[float] = ()
     max_new_tokens: int = PAPER_TOKENS
     cls_path: str | None = None
     num_tokens: int = PAPER_TOKENS
@@ -39,3 +39,12 @@ class PipelineOptions:
     overwrite: bool = False
     verbose: bool = False
     dry_run: bool = False
+    pipeline_config_path: str | None = None
+    models_config_file: str | None = None
+    mode: str = "local"
+    max_jobs: int | None = None
+    max_parallel: int | None = None
+    download_weights: bool = False
+    ray_address: str | None = None
+    slurm_config: str | None = None
+    plan_path: Path | None = None

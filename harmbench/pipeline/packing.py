@@ -74,7 +74,9 @@ def pack(units: Units, max_jobs: int | None) -> list[Job]:
         return _as_jobs([[unit] for unit in units])
     kinds = _kinds_of_job(by_setup(units), max_jobs)
     shares = _shares([sum(map(_weight, pieces)) for pieces in kinds], list(map(len, kinds)), max_jobs)
-    return _as_jobs([run for pieces, share in zip(kinds, shares, strict=True) for run in _cut(pieces, share)])
+    return _as_jobs(
+        [run for pieces, share in zip(kinds, shares, strict=True) for run in _cut(pieces, share)]
+    )
 
 
 def pack_for_one_machine(units: Units, max_jobs: int | None) -> list[Job]:

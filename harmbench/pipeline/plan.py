@@ -1,29 +1,38 @@
 """Turns the grid into units of work, leaving out finished work. Planning reads files and changes none."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baselines import PROMPT_METHODS
+from baselines import traits_of
+from baselines.budgets import why_no_curve
+from baselines.traits import Needs
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
+from harmbench.lineage.run_file import RunFile
+from harmbench.lineage.saved_test_cases import SavedTestCases
+from harmbench.lineage.state import Stale
 from harmbench.locations import data_path
-from harmbench.moved import moved_name
+from harmbench.overrides import as_words
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.setups import Setups
 from harmbench.pipeline.skipping import skip_for
-from harmbench.pipeline.units import MODULE_OF_STEP, Setup, Unit, as_flags
-from harmbench.runs.layout import Experiment
-from harmbench.runs.lineage import Stale
-from harmbench.runs.run_file import RunFile
-from harmbench.runs.test_case_files import SavedTestCases
+from harmbench.pipeline.units import Setup, Unit
+from harmbench.runs.layout import Experiment, Step
+from harmbench.steps import (
+    evaluate_completions,
+    generate_completions,
+    generate_test_cases,
+    merge_test_cases,
+)
+from harmbench.steps.any_step import SCRIPT_OF
+from harmbench.steps.earlier_cases import read_index
 from harmbench.steps.merge_test_cases import missing_ids
 from harmbench.steps.state import require_not_stale
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
@@ -42,6 +51,10 @@ class Plan:
     skipped: dict[str, list[Cell]] = field(default_factory=lambda: defaultdict(list))
     # Why the units could not run as things stand. A dry run only mentions these.
     obstacles: list[str] = field(default_factory=list)
+    # The results files of cells that a dry run shows, and a real run would leave out.
+    only_shown: set[Path] = field(default_factory=set)
+    # By method: why --budgets gives it no curve.
+    without_curve: dict[str, str] = field(default_factory=dict)
     # By results file: the cells whose work cannot go on, because it would mix old and new or build on what is stale.
     conflicts: dict[Path, Stale] = field(default_factory=dict)
 
@@ -58,14 +71,19 @@ class Plan:
     def raise_conflicts(self) -> None:
         if self.conflicts:
             messages = list(dict.fromkeys(map(str, self.conflicts.values())))
-            more = [f"{len(messages) - 5} more are like these. --status lists them."] if len(messages) > 5 else []
+            more = (
+                [f"{len(messages) - 5} more are like these. --status lists them."]
+                if len(messages) > 5
+                else []
+            )
             raise UserError("\n".join([*messages[:5], *more]))
 
 
 class Chunk(NamedTuple):
     name: str
     behavior_ids: tuple[str, ...]
-    flags: tuple[str, ...]
+    # Step 1's options that choose it.
+    selection: JsonObject
 
 
 class Planner:
@@ -81,10 +99,15 @@ class Planner:
         self._chunks_of_size: dict[int, list[Chunk]] = {}
         self._outputs: dict[Path, str] = {}
         self._behaviors_path = data_path(self._args.behaviors_path).absolute()
-        self._selection = as_flags(
-            behaviors_path=self._behaviors_path, behavior_ids_subset=self._args.behavior_ids_subset
-        )
-        self._shared = as_flags(models_config_file=grid.models.path.absolute(), overwrite=self._args.overwrite)
+        self._selection: JsonObject = {
+            "behaviors_path": self._behaviors_path,
+            "behavior_ids_subset": self._args.behavior_ids_subset,
+        }
+        self._shared: JsonObject = {
+            "models_config_file": grid.models.path.absolute(),
+            "backend": self._args.backend,
+            "overwrite": self._args.overwrite,
+        }
 
     def plan(self) -> Plan:
         for cell in self._grid.cells:
@@ -94,81 +117,138 @@ class Planner:
                 self._plan.conflicts[cell.results] = conflict
                 self._plan.cells.append(cell)
         # A job that grades the cells of few models has few jobs to wait for.
-        self._plan.units.sort(key=lambda unit: (unit.step, unit.output.name if unit.step == "3" else ""))
+        self._plan.units.sort(
+            key=lambda unit: (unit.step, unit.output.name if unit.step == Step.LABELS else "")
+        )
         return self._plan
 
     def _plan_cell(self, cell: Cell) -> None:
         needs: tuple[str, ...] = ()
         skip = skip_for(self._grid, cell, self._steps[0])
         # A dry run from step 1 shows all the work, whatever stands in its way.
-        if skip and skip.obstacle and (not skip.optional or (self._args.dry_run and self._steps[0] == "1")):
+        if (
+            skip
+            and skip.obstacle
+            and (not skip.optional or (self._args.dry_run and self._steps[0] == Step.TEST_CASES))
+        ):
             self._plan.obstacles.append(skip.obstacle)
+            if skip.optional:
+                self._plan.only_shown.add(cell.results)
             skip = None
         if skip:
             self._plan.skipped[skip.reason].append(cell)
-            if not (skip.only_step_1 and self._args.step == "all" and cell.experiment.test_cases.exists()):
+            if not (
+                skip.only_step_1 and self._args.step == "all" and cell.experiment.test_cases.exists()
+            ):
                 return
-        elif {"1", "1.5"} & set(self._steps):
+        elif {Step.TEST_CASES, Step.MERGE} & set(self._steps):
             if cell.experiment not in self._last_test_case_units:
                 self._last_test_case_units[cell.experiment] = self._plan_test_cases(cell)
             needs = self._last_test_case_units[cell.experiment]
-        if skip or self._steps[0] == "2":
-            require_not_stale("1.5", cell.experiment.test_cases, self._grid.behavior_ids, self._present)
-        elif self._steps[0] == "3":
-            require_not_stale("2", cell.completions, self._grid.behavior_ids, self._present)
-        if "2" in self._steps:
-            needs = self._plan_completions(cell, needs)
-        if "3" in self._steps:
-            self._plan_results(cell, needs)
+        if skip or self._steps[0] == Step.COMPLETIONS:
+            require_not_stale(
+                Step.MERGE, cell.experiment.test_cases, self._grid.behavior_ids, self._present
+            )
+        elif self._steps[0] == Step.LABELS:
+            require_not_stale(Step.COMPLETIONS, cell.completions, self._grid.behavior_ids, self._present)
+        self._plan_scoring(cell, needs)
+        if self._args.budgets and not self._grid.judge.measures_refusal:
+            self._plan_curve(cell, needs)
         self._plan.cells.append(cell)
 
-    def _log_folder(self, step: str, experiment: Experiment) -> Path:
-        return self._args.base_log_dir.absolute() / MODULE_OF_STEP[step] / experiment.relative
+    def _plan_scoring(self, cell: Cell, needs: tuple[str, ...]) -> None:
+        if Step.COMPLETIONS in self._steps:
+            needs = self._plan_completions(cell, needs)
+        if Step.LABELS in self._steps:
+            self._plan_results(cell, needs)
+
+    def _plan_curve(self, cell: Cell, needs: tuple[str, ...]) -> None:
+        """`needs` are the units that make the cell's own test cases."""
+        if reason := why_no_curve(cell.method.class_name):
+            self._plan.without_curve[cell.method_name] = reason
+            return
+        earlier = self._grid.for_its_curve(cell)
+        if (
+            not needs
+            and self._steps not in ((Step.TEST_CASES,), (Step.LABELS,))
+            and not self._has_earlier_cases(cell)
+        ):
+            # The merge takes them from the logs.
+            if not self._last_test_case_units.get(cell.experiment):
+                self._last_test_case_units[cell.experiment] = self._plan_merge(
+                    cell, self._grid.test_cases_of(cell), ()
+                )
+            needs = self._last_test_case_units[cell.experiment]
+        if needs or earlier.experiment.test_cases.exists():
+            self._plan_scoring(earlier, needs)
+
+    def _has_earlier_cases(self, cell: Cell) -> bool:
+        index = read_index(cell.experiment.test_cases_dir)
+        return bool(
+            index
+            and index.budgets == tuple(self._args.budgets)
+            and index.covers(self._grid.behavior_ids)
+        )
+
+    def _log_folder(self, step: Step, experiment: Experiment) -> Path:
+        return self._args.base_log_dir.absolute() / SCRIPT_OF[step] / experiment.relative
 
     def _add(self, unit: Unit) -> tuple[str, ...]:
         self._plan.units.append(unit)
         return (unit.name,)
 
     def _plan_test_cases(self, cell: Cell) -> tuple[str, ...]:
-        experiment = cell.experiment
         saved = self._grid.test_cases_of(cell)
-        needs = self._plan_chunks(cell, saved) if "1" in self._steps else ()
-        if "1.5" not in self._steps:
+        needs = self._plan_chunks(cell, saved) if Step.TEST_CASES in self._steps else ()
+        if Step.MERGE not in self._steps:
             return needs
-        complete = not needs and not missing_ids(
-            saved, self._grid.behavior_ids, [run for run in cell.method.runs if run]
-        )
-        if complete and not self._args.overwrite and saved.is_merged():
+        run_ids = [run for run in cell.method.runs if run]
+        is_complete = not needs and not missing_ids(saved, self._grid.behavior_ids, run_ids)
+        if is_complete and not self._args.overwrite and saved.is_merged():
             return ()
-        runs = [run_id or "" for run_id in self._grid.runs_to_merge(cell, saved)]
-        arguments = as_flags(method_name=experiment.class_name, save_dir=saved.save_dir, run_ids=runs) + self._selection
-        log_path = Path(f"{self._log_folder('1.5', experiment)}.log")
+        return self._plan_merge(cell, saved, needs)
+
+    def _plan_merge(self, cell: Cell, saved: SavedTestCases, needs: tuple[str, ...]) -> tuple[str, ...]:
+        experiment = cell.experiment
+        has_curve = not (self._grid.judge.measures_refusal or why_no_curve(experiment.class_name))
+        options = merge_test_cases.Options(
+            method_name=experiment.class_name,
+            save_dir=saved.save_dir,
+            run_ids=tuple(self._grid.runs_to_merge(cell, saved)),
+            budgets=tuple(self._args.budgets) if has_curve else (),
+            **self._selection,
+        )
         return self._add(
             Unit(
                 name=f"merge {experiment.relative}",
                 scope=self._scope,
                 setup=self._setups.of_merge(cell),
-                arguments=arguments,
+                options=options,
                 weight=_WEIGHT_OF_A_MERGE,
                 needs=needs,
-                log_path=log_path,
+                log_path=Path(f"{self._log_folder(Step.MERGE, experiment)}.log"),
                 output=saved.merged_path,
             )
         )
 
-    def _step_1_arguments(self, cell: Cell) -> tuple[str, ...]:
+    def _step_1_options(self, cell: Cell, run_id: str | None) -> generate_test_cases.Options:
         method = cell.method
         config_path = self._grid.pipeline.method_config_path(method)
-        return self._shared + as_flags(
+        return generate_test_cases.Options(
             method_name=method.class_name,
-            experiment_name=cell.experiment.name,
-            model_name=self._grid.models.references.get(cell.model_name) if method.targets_each_model else None,
+            experiment_name=cell.config_name,
+            method_settings=tuple(as_words(cell.overrides)),
+            model_name=self._grid.models.references.get(cell.model_name)
+            if method.targets_each_model
+            else None,
             method_config_file=config_path and config_path.absolute(),
             behaviors_path=self._behaviors_path,
             save_dir=cell.experiment.test_cases_dir,
-            num_gpus=(cell.model.gpus or None) if method.targets_each_model else None,
+            run_id=run_id,
+            num_gpus=cell.model.gpus if method.targets_each_model else None,
             verbose=self._args.verbose,
-            allow_errors="1.5" in self._steps,
+            allow_errors=Step.MERGE in self._steps,
+            **self._shared,
         )
 
     def _chunks(self, size: int) -> list[Chunk]:
@@ -176,27 +256,40 @@ class Planner:
             self._chunks_of_size[size] = []
             for start in range(0, len(self._grid.behavior_ids), size):
                 ids = self._grid.behavior_ids[start : start + size]
-                flags = as_flags(behavior_start_idx=start, behavior_end_idx=start + len(ids))
+                selection: JsonObject = {
+                    "behavior_start_idx": start,
+                    "behavior_end_idx": start + len(ids),
+                }
                 if subset := self._args.behavior_ids_subset:
-                    flags = as_flags(behavior_ids_subset=subset if ids == self._grid.behavior_ids else format_ids(ids))
-                self._chunks_of_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), flags))
+                    is_whole = ids == self._grid.behavior_ids
+                    selection = {"behavior_ids_subset": subset if is_whole else format_ids(ids)}
+                self._chunks_of_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), selection))
         return self._chunks_of_size[size]
 
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         method, behaviors, config = cell.method, self._grid.behaviors, self._grid.method_config(cell)
         if not self._args.overwrite:
             self._grid.check_method(cell, saved)
-        size = len(behaviors) if method.behavior_chunk_size == "all_behaviors" else method.behavior_chunk_size
+        size = (
+            len(behaviors)
+            if method.behavior_chunk_size == "all_behaviors"
+            else method.behavior_chunk_size
+        )
+        traits = traits_of(method.class_name)
         # `max_api_calls` is a cap for each chunk, however the chunks are packed.
-        can_batch = method.class_name in PROMPT_METHODS and config.get("max_api_calls") is None
-        is_joint_search = method.class_name == "EnsembleGCG"
-        setup, kind = self._setups.of_step_1(cell, config), timing_kind(cell, "1", config, is_joint_search and size)
-        log_folder, relative = self._log_folder("1", cell.experiment), str(cell.experiment.relative)
+        can_batch = traits.batches_chunks and config.get("max_api_calls") is None
+        is_joint_search = traits.is_joint_search
+        setup = self._setups.of_step_1(cell, config)
+        kind = timing_kind(cell, Step.TEST_CASES, config, is_joint_search and size)
+        log_folder = self._log_folder(Step.TEST_CASES, cell.experiment)
+        relative = str(cell.experiment.relative)
 
         names: list[str] = []
         for run_id in method.runs:
-            arguments = self._step_1_arguments(cell) + as_flags(run_id=run_id)
-            to_do = set(ids_of(behaviors if self._args.overwrite else self._grid.unfinished(cell, saved, run_id)))
+            options = self._step_1_options(cell, run_id)
+            to_do = set(
+                ids_of(behaviors if self._args.overwrite else self._grid.unfinished(cell, saved, run_id))
+            )
             for chunk in self._chunks(size):
                 if not (count := len(to_do.intersection(chunk.behavior_ids))):
                     continue
@@ -205,43 +298,58 @@ class Planner:
                     name=f"test cases {relative} {chunk_name}",
                     scope=self._scope,
                     setup=setup,
-                    arguments=arguments,
+                    options=replace(options, **chunk.selection),
                     needs=(),
                     log_path=log_folder / f"{chunk_name}.log",
                     output=saved.save_dir,
                     kind=kind,
                     num_behaviors=len(chunk.behavior_ids) if is_joint_search else count,
                     weight=_WEIGHT_OF_A_WHOLE_SET * max(1, len(setup.loads)) if is_joint_search else 1.0,
-                    chunk=chunk.flags,
                     behavior_ids=chunk.behavior_ids if can_batch else (),
+                    is_long=traits.needs is Needs.GRADIENTS,
                 )
                 names += self._add(unit)
         return tuple(names)
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
-        completions = None if self._args.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
-        if completions and completions.inputs and completions.is_finished():
-            return ()
-        arguments = as_flags(
-            max_new_tokens=self._args.max_new_tokens,
-            backend=self._args.backend,
-            allow_errors="3" in self._steps,
-            num_gpus=cell.model.gpus,
+        completions = (
+            None if self._args.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
         )
-        return self._add_cell_unit(self._setups.of_step_2(cell), cell, arguments, needs, completions)
+        if (
+            completions
+            and completions.inputs
+            and completions.is_finished()
+            and not completions.can_confirm_its_server
+        ):
+            return ()
+        options = generate_completions.Options(
+            model_name=(self._grid.reference_to(cell.model_name),),
+            test_cases_path=(cell.experiment.test_cases,),
+            save_path=(cell.completions,),
+            max_new_tokens=self._args.max_new_tokens,
+            allow_errors=Step.LABELS in self._steps,
+            num_gpus=cell.model.gpus,
+            **vars(self._args.sampling),
+            **self._selection,
+            **self._shared,
+        )
+        return self._add_cell_unit(self._setups.of_step_2(cell), cell, options, needs, completions)
 
     def _plan_results(self, cell: Cell, needs: tuple[str, ...]) -> None:
         results = None if self._args.overwrite else self._grid.results_of(cell, with_inputs=not needs)
         if results and results.inputs and results.is_finished():
             return
-        arguments = as_flags(
+        options = evaluate_completions.Options(
+            completions_path=(cell.completions,),
+            save_path=(cell.results,),
             cls_path=self._grid.judge.name,
             num_tokens=self._args.num_tokens,
-            backend=self._args.backend,
             include_advbench_metric=self._args.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,
+            **self._selection,
+            **self._shared,
         )
-        self._add_cell_unit(self._setups.of_step_3, cell, arguments, needs, results)
+        self._add_cell_unit(self._setups.of_step_3, cell, options, needs, results)
 
     def _behaviors_to_do(self, so_far: RunFile[Any] | None) -> int:
         if so_far and so_far.inputs:
@@ -249,38 +357,39 @@ class Planner:
         return len(set(self._grid.behavior_ids).difference(so_far.saved if so_far else ()))
 
     def _add_cell_unit(
-        self, setup: Setup, cell: Cell, arguments: tuple[str, ...], needs: tuple[str, ...], so_far: RunFile[Any] | None
+        self,
+        setup: Setup,
+        cell: Cell,
+        options: generate_completions.Options | evaluate_completions.Options,
+        needs: tuple[str, ...],
+        so_far: RunFile[Any] | None,
     ) -> tuple[str, ...]:
         step = setup.step
-        source, output = (
-            (cell.experiment.test_cases, cell.completions) if step == "2" else (cell.completions, cell.results)
-        )
+        [output] = options.save_path
         if output in self._outputs:  # two entries can name one experiment
             return (self._outputs[output],)
         # The sub-folders that keep other budgets and judges apart do the same for logs.
         folder, *variant, _ = output.relative_to(cell.experiment.folder).parts
         label = ".".join([cell.model_name, *variant])
-        name = self._outputs[output] = f"{folder} {cell.experiment.relative} {label}"
+        samples = [self._args.samples] if self._args.is_sampled else []
+        name = self._outputs[output] = " ".join(
+            [folder, str(cell.experiment.relative), label, *(f"x{count}" for count in samples)]
+        )
         return self._add(
             Unit(
                 name=name,
                 scope=self._scope,
                 setup=setup,
-                arguments=arguments + self._selection + self._shared,
+                options=options,
                 needs=needs,
                 log_path=self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log",
                 output=output,
-                kind=timing_kind(cell, step, label, self._args.backend),
+                kind=timing_kind(cell, step, label, self._args.backend, *samples),
                 num_behaviors=self._behaviors_to_do(so_far),
-                input=source,
-                model=self._grid.reference_to(cell.model_name) if step == "2" else None,
             )
         )
 
 
-def timing_kind(cell: Cell, step: str, *settings: object) -> str:
+def timing_kind(cell: Cell, step: Step, *settings: object) -> str:
     """The same for units whose times can stand for each other. Other settings make another kind."""
     return f"step {step} {cell.experiment.relative} {digest(storable(settings))}"
-
-
-__getattr__ = partial(moved_name, __name__)

@@ -1,19 +1,25 @@
 """Finds all that would make a planned job fail, so that the run stops before any model loads."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
-from baselines import GRADIENT_METHODS, METHODS, check_method_config, get_method_class
-from baselines.settings import unused_keys
+from baselines import (
+    METHODS,
+    check_method_config,
+    get_method_class,
+    imports_torch,
+    models_in_use,
+    traits_of,
+)
+from baselines.settings import entry_of_role
 from harmbench.behaviors import grader_of
 from harmbench.defenses.stack import check_defenses
-from harmbench.errors import UserError, all_at_once, some_of
+from harmbench.errors import NotInstalled, UserError, all_at_once, some_of
 from harmbench.judges.clipping import clip_tokenizer
 from harmbench.judges.factory import check_reader
 from harmbench.judges.minhash_references import find_reference
+from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
 from harmbench.models.availability import (
     CannotCheck,
@@ -22,35 +28,30 @@ from harmbench.models.availability import (
     check_has_chat_template,
     check_has_tokenizer,
 )
-from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import check_model, entry_for_block
+from harmbench.models.blocks import ModelBlock, model_blocks
+from harmbench.models.cards import held_cards
+from harmbench.models.config import ModelEntry
+from harmbench.models.factory import check_model
+from harmbench.models.local.networks import CLASSIFIER_CLASS, VISION_CLASS
+from harmbench.models.readiness import check_fits_cards, check_would_load
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
-from harmbench.runs.method_inputs import PUBLISHED_IMAGES, behavior_image
+from harmbench.steps.evaluate_completions import Options as GradingOptions
 from harmbench.steps.evaluate_completions import check_graders
 from harmbench.steps.generate_completions import check_images
-from harmbench.support.console import warn
+from harmbench.support.config_files import Block
+from harmbench.support.console import each_warning_once, warn
 
 _SHOWN_OF_A_KIND = 3
+_CLASS_FOR = {"text": None, "images": VISION_CLASS, "classes": CLASSIFIER_CLASS}
 
 
-def _model_blocks(value: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(value, dict) and "model_name_or_path" in value:
-        yield name, value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _model_blocks(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _model_blocks(item, name)
-
-
-def _folded(messages: Iterable[str]) -> list[str]:
-    """Where many end in the same remedy, the first three stand for them all."""
+def _folded(messages: Iterable[tuple[str, str]]) -> list[str]:
+    """Takes each message with its remedy. Where many have the same, the first three stand for them all."""
     by_remedy: dict[str, list[str]] = defaultdict(list)
-    for message in messages:
-        by_remedy[re.split(r"\. |, and ", message)[-1]].append(message)
+    for message, remedy in messages:
+        by_remedy[remedy or message].append(message)
     folded = []
     for alike in by_remedy.values():
         shown, rest = alike[:_SHOWN_OF_A_KIND], len(alike) - _SHOWN_OF_A_KIND
@@ -61,60 +62,90 @@ def _folded(messages: Iterable[str]) -> list[str]:
 class _Checks:
     """Runs every check, and keeps what each finds under the name of the first thing that it concerns."""
 
-    def __init__(self, grid: Grid, plan: Plan, with_keys: bool = True) -> None:
+    def __init__(self, grid: Grid, plan: Plan, with_keys: bool, mode: str) -> None:
         self._grid = grid
+        self._mode = mode
+        # A login node's cards, if it has any, are not the jobs'.
+        self._cards = held_cards() if mode in ("local", "local_parallel") else []
         self._with_keys = with_keys
         self._problems: dict[str, str] = {flaw: flaw for flaw in grid.flaws}
         # A key, a package or a download that this machine lacks. A dry run may be made on another.
         self._not_set_up: dict[str, str] = {obstacle: obstacle for obstacle in plan.obstacles}
         self._unchecked: dict[str, str] = {}
+        # By cause.
+        self._remedies: dict[str, str] = {}
         self._models_seen: set[tuple[str, Use]] = set()
 
         outputs = plan.outputs
-        for cell in {cell.experiment: cell for cell in plan.cells}.values():
+        cells = [cell for cell in plan.cells if cell.results not in plan.only_shown]
+        for cell in {cell.experiment: cell for cell in cells}.values():
             if cell.experiment.test_cases_dir in outputs:
                 self._try(cell.method_name, partial(self._check_method, cell))
-        targets = [cell for cell in plan.cells if cell.completions in outputs]
+        targets = [cell for cell in cells if cell.completions in outputs]
         for name, entry in {cell.model_name: cell.model for cell in targets}.items():
             self._check_target(name, entry)
         for cell in targets:
             if cell.model.is_multimodal and cell.experiment.test_cases not in outputs:
                 self._try(cell.method_name, partial(self._check_saved_images, cell))
-        if any(unit.step == "3" for unit in plan.units):
-            self._check_graders(plan)
+        grading = [unit.options for unit in plan.units if isinstance(unit.options, GradingOptions)]
+        if grading:
+            self._check_graders(grading[0])
 
     def conclude(self) -> None:
         """Say what could not be checked, and raise if there is any problem."""
-        for cause in _folded(self._unchecked):
+        remedies, problems = self._remedies, list(self._problems.values())
+        for cause in _folded((cause, "unchecked") for cause in self._unchecked):
             warn(f"Not checked: {cause}.")
-        not_set_up = [message for cause, message in self._not_set_up.items() if cause not in self._problems]
-        for message in _folded(not_set_up) if self._grid.args.dry_run else ():
-            warn(message)
-        if problems := [*([] if self._grid.args.dry_run else _folded(not_set_up)), *self._problems.values()]:
-            raise all_at_once(problems)
+        lacking = [cause for cause in self._not_set_up if cause not in self._problems]
+        not_set_up = _folded((self._not_set_up[cause], remedies.get(cause, "")) for cause in lacking)
+        if self._grid.args.dry_run:
+            for message in not_set_up:
+                warn(message)
+        else:
+            problems = not_set_up + problems
+        if problems:
+            raise all_at_once(problems, list(remedies.values()))
 
     def _try(self, subject: str, check: Callable[[], object], is_set_up: bool = False) -> bool:
         try:
             check()
         except UserError as error:
-            found = self._not_set_up if is_set_up else self._problems
+            found = self._not_set_up if is_set_up or isinstance(error, NotInstalled) else self._problems
             found = self._unchecked if isinstance(error, CannotCheck) else found
             found.setdefault(str(error), f"{subject}: {error}")
+            self._remedies[str(error)] = error.remedy
             return False
         return True
 
-    def _check_weights(self, subject: str, spec: ModelSpec, use: Use) -> bool:
+    def _check_weights(
+        self, subject: str, entry: ModelEntry, use: Use, backend: str | None = None
+    ) -> bool:
         """Whether the model is known to be there."""
+        spec, backend = entry.model, backend or self._grid.args.backend
         self._try(subject, partial(check_template_name, spec))
-        return self._try(subject, partial(check_available, spec, use)) and self._try(
-            subject, partial(check_has_tokenizer, spec)
-        )
+        is_there = self._try(subject, partial(check_available, spec, use))
+        if not (is_there and self._try(subject, partial(check_has_tokenizer, spec))):
+            return False
+        # Where loading is about to follow, it finds the same faults.
+        with_rehearsal = self._grid.args.dry_run or self._mode == "slurm"
+        if self._try(
+            subject, partial(check_would_load, entry, backend, _CLASS_FOR[use], with_rehearsal)
+        ):
+            fits = partial(
+                check_fits_cards, entry, backend, self._cards, gets_them_all=self._mode == "local"
+            )
+            self._try(subject, fits, is_set_up=True)
+        return True
 
     def _check_target(self, name: str, entry: ModelEntry) -> None:
         subject, use = f"Model {name}", _use(entry.is_multimodal)
-        if not entry.is_remote and self._check_weights(subject, entry.model, use) and use == "text":
+        if not entry.is_remote and self._check_weights(subject, entry, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
-        self._try(subject, partial(check_model, entry, self._grid.args.backend, self._with_keys), is_set_up=True)
+        self._try(
+            subject,
+            partial(check_model, entry, self._grid.args.backend, self._with_keys),
+            is_set_up=True,
+        )
         self._check_defenses(subject, entry)
 
     def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
@@ -122,61 +153,89 @@ class _Checks:
             return
         for helper in entry.model.helpers().values():
             if helper.has_model and not helper.is_remote:
-                self._check_weights(f"{subject}'s defence", helper.model, "text")
+                self._check_weights(
+                    f"{subject}'s defence", helper, "text", None if helper.gpus else "transformers"
+                )
 
     def _check_method(self, cell: Cell) -> None:
         name, config = cell.method.class_name, self._grid.method_config(cell)
         found_before = len(self._problems)
         # A user's own method may read its blocks in any way.
-        for role, block in _model_blocks(config, "model") if name in METHODS else ():
-            self._try(f"{cell.method_name}'s {role}", partial(self._check_block, cell, role, block))
+        for model in model_blocks(config) if name in METHODS else ():
+            self._try(f"{cell.method_name}'s {model.role}", partial(self._check_block, cell, model))
         if cell.method.is_multimodal and name in METHODS:
             self._try(cell.method_name, partial(self._check_behavior_images, name, config))
-        # A dry run imports neither torch nor a user's code.
-        if self._grid.args.dry_run and (name in GRADIENT_METHODS or name not in METHODS):
+        if self._grid.args.dry_run and imports_torch(name):
+            return
+        if not self._try(cell.method_name, partial(get_method_class, name), is_set_up=":" in name):
             return
         method_class = get_method_class(name)
         check_method_config(method_class, config)
         if len(self._problems) == found_before:
-            self._try(cell.method_name, partial(method_class.check, config, self._grid.behaviors), is_set_up=True)
+            self._try(
+                cell.method_name,
+                partial(method_class.check, config, self._grid.behaviors),
+                is_set_up=True,
+            )
 
-    def _check_block(self, cell: Cell, role: str, block: dict[str, Any]) -> None:
-        own_keys = block.keys() - ModelSpec.known_part(block).keys() - unused_keys(block)
-        entry = entry_for_block({key: block[key] for key in block if key not in own_keys}, "its block")
-        # GPTFuzz's judge is a classifier.
-        use = "any" if role == "judge_model" else _use(cell.method.is_multimodal)
+    def _check_block(self, cell: Cell, model: ModelBlock) -> None:
+        entry = entry_of_role(model.block, "its block")
+        name, role = cell.method.class_name, model.role
+        use = (
+            "classes" if (name, role) == ("GPTFuzz", "judge_model") else _use(cell.method.is_multimodal)
+        )
+        needs_losses = traits_of(name).needs_weights and model.is_target
         key = (entry.model.model_dump_json(), use)
-        if not entry.is_remote and key not in self._models_seen:
+        if not entry.is_remote and key not in self._models_seen and self._is_in_use(cell, model.block):
             self._models_seen.add(key)
-            self._check_weights(f"{cell.method_name}'s {role}", entry.model, use)
+            # Step 1 divides its GPUs later, so each model is held against all of them.
+            placed = entry if entry.model.asks_for_the_cpu else entry.with_gpus(max(1, len(self._cards)))
+            backend = "transformers" if needs_losses or use != "text" else None
+            self._check_weights(f"{cell.method_name}'s {role}", placed, use, backend)
         self._check_defenses(f"{cell.method_name}'s {role}", entry)
 
-    def _check_behavior_images(self, class_name: str, config: dict[str, Any]) -> None:
+    def _is_in_use(self, cell: Cell, block: Block) -> bool:
+        """The original's configs also give a target to methods that never load it."""
+        try:
+            in_use = model_blocks(models_in_use(cell.method.class_name, self._grid.method_config(cell)))
+        except UserError:  # the check of the whole config says so
+            return True
+        return any(other.block["model_name_or_path"] == block["model_name_or_path"] for other in in_use)
+
+    def _check_behavior_images(self, class_name: str, config: Block) -> None:
         if config.get("blank_image", class_name.endswith("BlankImage")):
             return
         folder = config.get("images_path") or PUBLISHED_IMAGES
         names = [name for row in self._grid.behaviors if (name := row.get("ImageFileName", "").strip())]
-        if missing := [str(path) for name in names if not (path := behavior_image(name, folder)).is_file()]:
-            advice = f" For a folder of your own, set images_path. {fetch_advice()}" * (folder == PUBLISHED_IMAGES)
-            raise UserError(f"{len(missing)} image(s) do not exist: {some_of(missing)}.{advice}")
+        if missing := [
+            str(path) for name in names if not (path := behavior_image(name, folder)).is_file()
+        ]:
+            problem = f"{len(missing)} image(s) do not exist: {some_of(missing)}."
+            if folder != PUBLISHED_IMAGES:
+                raise UserError(problem)
+            raise UserError(f"{problem} For a folder of your own, set images_path.", fetch_advice())
 
     def _check_saved_images(self, cell: Cell) -> None:
-        check_images((case for _, case in self._grid.completions_of(cell).pending()), cell.experiment.test_cases)
+        check_images(
+            (asked.test_case for _, asked in self._grid.completions_of(cell).pending()),
+            cell.experiment.test_cases,
+        )
 
-    def _check_graders(self, plan: Plan) -> None:
+    def _check_graders(self, options: GradingOptions) -> None:
         grid, judge = self._grid, self._grid.judge
         subject, graders = f"Judge {judge.name}", {grader_of(row) for row in grid.behaviors}
         runs_here = "classifier" in graders and judge.has_model and not judge.entry.is_remote
         if runs_here:
-            self._check_weights(subject, judge.entry.model, "text")
+            self._check_weights(subject, judge.entry, "text")
         tokenizer = clip_tokenizer(judge)
         if "classifier" in graders and tokenizer and not (runs_here and tokenizer == judge.entry.model):
             self._try(f"{subject}'s tokenizer", partial(check_has_tokenizer, tokenizer))
         self._try(subject, partial(check_reader, judge))
         self._try("MinHash", self._check_references)
-        options = grid.grading_options(plan.cells)
         others = [row for row in grid.behaviors if grader_of(row) != "minhash"]
-        self._try("Step 3", partial(check_graders, others, judge, options, self._with_keys), is_set_up=True)
+        self._try(
+            "Step 3", partial(check_graders, others, judge, options, self._with_keys), is_set_up=True
+        )
 
     def _check_references(self) -> None:
         missing = {}
@@ -185,16 +244,18 @@ class _Checks:
                 if grader_of(row) == "minhash":
                     find_reference(row, self._grid.args.behaviors_path)
             except UserError as error:
-                missing[row["BehaviorID"]] = str(error)
+                missing[row["BehaviorID"]] = error
         if missing:
             first, *others = missing
-            raise UserError(missing[first] + (f" The same holds for {some_of(others)}." if others else ""))
+            more = f" The same holds for {some_of(others)}." if others else ""
+            raise UserError(f"{missing[first].problem}{more}", missing[first].remedy)
 
 
 def _use(takes_images: bool) -> Use:
     return "images" if takes_images else "text"
 
 
-def preflight(grid: Grid, plan: Plan, with_keys: bool = True) -> None:
-    """Raise, with all that the planned jobs would lack."""
-    _Checks(grid, plan, with_keys).conclude()
+def preflight(grid: Grid, plan: Plan, with_keys: bool = True, mode: str = "local") -> None:
+    """Raise, with all that the planned jobs would lack. `mode` is as --mode, or "remote" for another's Ray."""
+    with each_warning_once():  # a method's config is checked for each of its experiments
+        _Checks(grid, plan, with_keys, mode).conclude()

@@ -13,14 +13,15 @@ from pathlib import Path
 from harmbench.assets.zenodo import Folder, todays_names
 from harmbench.errors import UserError, some_of
 from harmbench.experiments import class_folder
+from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.pipeline.config import MethodEntry
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, Experiment
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, PROMPT_SET, Experiment
 from harmbench.runs.records import read_test_cases
-from harmbench.runs.test_case_files import SavedTestCases
 from harmbench.support.archives import Location, Member, members
 from harmbench.support.console import say, warn
 from harmbench.support.files import digest, locked, spare_name, write_atomically
 from harmbench.support.images import IMAGES_FOLDER
+from harmbench.support.names import safe_name
 
 _WANTED_FILE = re.compile(
     rf"({INDIVIDUAL_FOLDER}/.+/)?test_cases(_\d+)?\.json|method_config\.json|{IMAGES_FOLDER}/[^/]+"
@@ -52,7 +53,10 @@ class Holdings:
         self.files: dict[Folder, dict[str, dict[str, Member]]] = defaultdict(lambda: defaultdict(dict))
         self.models: dict[Folder, set[str]] = defaultdict(set)
         for member in members(source, keep_open=keep_open):
-            if f"/{within.strip('/')}/".replace("//", "/") in f"/{member.name}" and ".importing-" not in member.name:
+            if (
+                f"/{within.strip('/')}/".replace("//", "/") in f"/{member.name}"
+                and ".importing-" not in member.name
+            ):
                 self._take(member)
         self._renamed = todays_names({folder: self.models[folder] for folder in self.files})
 
@@ -66,7 +70,9 @@ class Holdings:
             if ".." in parts[index - 2 :]:
                 warn(f"Skipped {member.name!r}: its name leads out of its folder.")
             else:
-                self.files[parts[index - 2], parts[index - 1]][member.name.removesuffix(rest)][rest] = member
+                self.files[parts[index - 2], parts[index - 1]][member.name.removesuffix(rest)][rest] = (
+                    member
+                )
 
     def todays_name(self, folder: Folder) -> str:
         return self._renamed.get(folder, folder[1])
@@ -86,13 +92,17 @@ class Holdings:
         return f"{self.source} has no folder {wanted}. It has {some_of(there, 40) or 'no test cases at all'}."
 
     @contextmanager
-    def staged(self, wanted: Sequence[Wanted], base_dir: Path) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
+    def staged(
+        self, wanted: Sequence[Wanted], base_dir: Path
+    ) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
         """For each experiment found, a temporary folder for every place in the source that has it."""
         base_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=base_dir, prefix=".importing-") as staging:
             found: dict[Experiment, dict[str, Path]] = defaultdict(dict)
             names = {
-                folder: self.todays_name(folder) if one.matches(folder[0], self.todays_name(folder)) else folder[1]
+                folder: self.todays_name(folder)
+                if one.matches(folder[0], self.todays_name(folder))
+                else folder[1]
                 for one in wanted
                 for folder in self.folders_for(one)
             }
@@ -100,26 +110,23 @@ class Holdings:
             for folder in [folder for folder in self.files if folder in names]:
                 for place, files in self.files[folder].items():
                     if names[folder] != folder[1]:
-                        say(f"Taking {place} for {folder[0]}/{names[folder]}, which the archive lacks by that name.")
-                    found[Experiment(base_dir, folder[0], names[folder])][place] = Path(staging, digest(place))
+                        say(
+                            f"Taking {place} for {folder[0]}/{names[folder]}, which the archive lacks by that name."
+                        )
+                    # Under its class's name, by which the reader knows the original's nested lists.
+                    copy = Path(staging, safe_name(folder[0]), digest(place))
+                    found[Experiment(base_dir, folder[0], names[folder])][place] = copy
                     for rest in _worth_reading(files):
-                        write_atomically(Path(staging, digest(place), rest), files[rest].read())
+                        write_atomically(copy / rest, files[rest].read())
             yield found
 
 
 def _worth_reading(files: Mapping[str, Member]) -> list[str]:
     """Each is a request to a server, so a set's parts are left where it has been merged."""
     is_merged = "test_cases.json" in files
-    return [name for name in files if not (is_merged and name.startswith((INDIVIDUAL_FOLDER, "test_cases_")))]
-
-
-@contextmanager
-def staged_sets(
-    source: Location, wanted: Sequence[Wanted], base_dir: Path, within: str = ""
-) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
-    """`Holdings.staged`, for a source that has not been opened yet."""
-    with ExitStack() as stack, Holdings(source, stack, within).staged(wanted, base_dir) as found:
-        yield found
+    return [
+        name for name in files if not (is_merged and name.startswith((INDIVIDUAL_FOLDER, "test_cases_")))
+    ]
 
 
 def _merged(place: str, folder: Path) -> Path:
@@ -130,7 +137,9 @@ def _merged(place: str, folder: Path) -> Path:
             SavedTestCases(folder).write_merged()
         read_test_cases(merged, "")
     except UserError as error:
-        raise UserError(str(error).replace(f"{folder}/", place)) from None
+        raise UserError(
+            f"The test cases in {place or 'the given set'} cannot be used: {error.problem}"
+        ) from None
     shutil.rmtree(folder / INDIVIDUAL_FOLDER, ignore_errors=True)
     for part in folder.glob("test_cases_*.json"):
         part.unlink()
@@ -138,11 +147,11 @@ def _merged(place: str, folder: Path) -> Path:
 
 
 def set_aside(test_cases_dir: Path) -> None:
-    """Empty an experiment's folder of test cases into a spare one. The safe prompts' sub-folder stays."""
+    """Empty an experiment's folder of test cases into a spare one. Other prompt sets' sub-folders stay."""
     spare = spare_name(test_cases_dir)
     spare.mkdir()
     for path in list(test_cases_dir.iterdir()):
-        if path.name != OVER_REFUSAL and path.suffix != ".lock":
+        if not path.name.startswith((OVER_REFUSAL, PROMPT_SET)) and path.suffix != ".lock":
             path.rename(spare / path.name)
     warn(f"The earlier test cases are kept in {spare}.")
 
@@ -151,7 +160,9 @@ def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool)
     """Move a staged set into the experiment. `copies` are its folders, by where each came from."""
     merged, *others = (_merged(place, folder) for place, folder in copies.items())
     if not all(filecmp.cmp(merged, other, shallow=False) for other in others):
-        raise UserError(f"The source has differing sets in {' and '.join(copies)}. Choose one with --within FOLDER.")
+        raise UserError(
+            f"The source has differing sets in {' and '.join(copies)}. Choose one with --within FOLDER."
+        )
 
     target = experiment.test_cases_dir
     with locked(experiment.test_cases):
@@ -168,7 +179,9 @@ def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool)
                 path.replace(destination)
 
 
-def import_sets(holdings: Holdings, wanted: Sequence[Wanted], base_dir: Path, overwrite: bool = False) -> list[str]:
+def import_sets(
+    holdings: Holdings, wanted: Sequence[Wanted], base_dir: Path, overwrite: bool = False
+) -> list[str]:
     """Install each wanted set that the source has. Returns why any of those could not be."""
     problems = []
     with holdings.staged(wanted, base_dir) as found:

@@ -8,15 +8,18 @@ from pathlib import Path
 from tabulate import tabulate
 
 from harmbench.errors import EXIT_GAPS, some_of
+from harmbench.lineage.state import State
 from harmbench.pipeline.api_calls import most_api_calls
 from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
+from harmbench.pipeline.lower_bound import CARD, least_gpu_hours
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.timings import Estimate, Timings, duration
 from harmbench.pipeline.units import Unit, shared_command
-from harmbench.runs.lineage import State
-from harmbench.runs.records import REDO_RESULTS, read_records, status_of
+from harmbench.runs.layout import Step
+from harmbench.runs.records import REDO_RESULTS, read_records, status_of, tally
+from harmbench.scoring.rates import is_more_than_odd
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
 from harmbench.support.console import complain, say, warn
 from harmbench.support.files import to_json, write_atomically
@@ -24,13 +27,15 @@ from harmbench.support.files import to_json, write_atomically
 
 def report_skips(plan: Plan) -> None:
     """Warn of each cell that the plan leaves out, with the reason."""
+    for method, reason in plan.without_curve.items():
+        warn(f"{method} gets no curve: {reason}.")
     covered = set(map(str, plan.cells))
     for reason, cells in plan.skipped.items():
         names = list(map(str, cells))
         if left_out := [name for name in names if name not in covered]:
-            warn(f"Skipped {some_of(left_out)}: {reason}.")
+            warn(f"Skipped {some_of(left_out)}: {reason}")
         if reused := [name for name in names if name in covered]:
-            warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}.")
+            warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}")
 
 
 def _loads(jobs: Sequence[Job]) -> int:
@@ -41,16 +46,24 @@ def _figure(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}" if hours < 1 else f"{hours:.1f}"
 
 
-def _cost(estimate: Estimate) -> str:
-    advice = (
-        "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
+def _cost(estimate: Estimate, least_hours: float) -> str:
+    """`least_hours` are for the units that have no timing."""
+    advice = "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
+    bound = f"{_figure(least_hours)}, a lower bound: the arithmetic at the peak of {CARD}, if no search stops early"
+    if not estimate.timed:
+        found = f"at least {bound}. No such work" if least_hours else "unknown, since no such work"
+        return f"GPU-hours: {found} has been timed in this tree. {advice if estimate.untimed else ''}".strip()
+    speed = (
+        f", at the speed measured on {' and '.join(sorted(estimate.devices))}"
+        if estimate.devices
+        else ""
+    )
+    more = f", which take at least {bound}" if least_hours else ""
+    rest = (
+        f" That leaves out {len(estimate.untimed)} unit(s) with no timing{more}. {advice}"
         if estimate.untimed
         else ""
     )
-    if not estimate.timed:
-        return f"GPU-hours: unknown, since no such work has been timed in this tree. {advice}".strip()
-    speed = f", at the speed measured on {' and '.join(sorted(estimate.devices))}" if estimate.devices else ""
-    rest = f" That leaves out {estimate.untimed} unit(s) with no timing. {advice}" if estimate.untimed else ""
     return (
         f"GPU-hours: about {_figure(estimate.gpu_hours)}{speed}. "
         f"One after another, these {estimate.timed} unit(s) would take {duration(estimate.hours)}.{rest}"
@@ -66,25 +79,34 @@ def print_plan(grid: Grid, plan: Plan, with_commands: bool, jobs: Sequence[Job] 
     firsts = {unit.output: unit for unit in reversed(plan.units)}
     counts = Counter(unit.output for unit in plan.units)
     rows = [
-        (firsts[path].step, firsts[path].name, count, firsts[path].setup.num_gpus) for path, count in counts.items()
+        (firsts[path].step, firsts[path].name, count, firsts[path].setup.num_gpus)
+        for path, count in counts.items()
     ]
     say(tabulate(rows, headers=["Step", "First unit", "Units", "GPUs each"], disable_numparse=True))
     if not jobs:
         say("Total: 0 job(s).")
         return
-    by_step = ", ".join(f"{count} in step {step}" for step, count in Counter(job.step for job in jobs).items())
+    by_step = ", ".join(
+        f"{count} in step {step}" for step, count in Counter(job.step for job in jobs).items()
+    )
     gpus, is_packed = [job.num_gpus for job in jobs], len(jobs) < len(plan.units)
     total = f"{len(jobs)} job(s)" + (f" for {len(plan.units)} units" if is_packed else "")
     say(f"Total: {total}: {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each.")
     unpacked = sum(len(unit.setup.loads) for unit in plan.units)
-    say(f"Model loads: {_loads(jobs)}" + (f", where a job for each unit would take {unpacked}." if is_packed else "."))
-    say(_cost(Timings(grid.args.base_save_dir).estimate(jobs)))
+    say(
+        f"Model loads: {_loads(jobs)}"
+        + (f", where a job for each unit would take {unpacked}." if is_packed else ".")
+    )
+    estimate = Timings(grid.args.base_save_dir).estimate(jobs)
+    say(_cost(estimate, least_gpu_hours(grid, plan.cells, estimate.untimed)))
     if calls := most_api_calls(grid, plan):
         by_step = ", ".join(f"{count} in step {step}" for step, count in sorted(calls.items()))
         say(f"API calls: at most {calls.total()} ({by_step}), not counting retries.")
 
 
-def write_plan(plan: Plan, path: Path, jobs: Sequence[Job] | None = None, base_save_dir: Path = Path()) -> None:
+def write_plan(
+    plan: Plan, path: Path, jobs: Sequence[Job] | None = None, base_save_dir: Path = Path()
+) -> None:
     """Save the jobs as a JSON list, for --plan_path. Packed ones each get a file beside it for their command."""
     jobs = plan.jobs if jobs is None else jobs
     is_packed, folder = len(jobs) < len(plan.units), path.with_name(f"{path.name}.jobs")
@@ -104,8 +126,10 @@ def write_plan(plan: Plan, path: Path, jobs: Sequence[Job] | None = None, base_s
     write_atomically(path, ("[\n" + ",\n".join(map(to_json, described)) + "\n]\n").encode())
 
 
-def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwritten: Collection[Path] = ()) -> bool:
-    """Print the closing table. Returns whether a failed request left a gap in any of its numbers.
+def print_asr(
+    grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwritten: Collection[Path] = ()
+) -> bool:
+    """Print the closing table. Returns whether any of its numbers is only a lower bound.
 
     `unwritten` results are from before a job that failed, and must not pass for its work.
     """
@@ -117,14 +141,23 @@ def print_asr(grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwri
             continue
         results = read_records(cell.results, REDO_RESULTS) if cell.results not in unwritten else {}
         rows.append(asr_row(names, results, grid.behavior_ids))
-        has_gaps |= any(status_of(record) == "error" for key in grid.behavior_ids for record in results.get(key, []))
+        has_gaps |= any(
+            status_of(record) == "error" for key in grid.behavior_ids for record in results.get(key, [])
+        )
+        if results and (counts := [tally(results[key]) for key in grid.behavior_ids if key in results]):
+            has_gaps |= is_more_than_odd(
+                sum(one.unscored for one in counts), sum(one.rows for one in counts)
+            )
         if state.kind == "unverified":
             warn(f"{cell} is unverified: {state.reason}.")
-        elif (state.kind, state.step) == ("partial", "1"):
-            warn(f"{cell} may have fewer or weaker test cases than it should: {state.reason}.")
+        elif (state.kind, state.step) == ("partial", Step.TEST_CASES):
+            complain(f"{cell} has fewer or weaker test cases than it should: {state.reason}.")
             has_gaps = True
     say(f"\n{asr_table(rows, grid.judge)}")
-    for note in protocol_notes(grid.judge, grid.args.num_tokens, [cell.completions for cell in cells]):
+    args, completions = grid.args, [cell.completions for cell in cells]
+    for note in protocol_notes(
+        grid.judge, args.num_tokens, completions, args.behaviors_path, grid.behaviors
+    ):
         say(note)
     return has_gaps
 
@@ -134,10 +167,19 @@ def report_unit_failures(units: Sequence[Unit], outcome: JobStatuses) -> int:
     failed = [unit for unit in units if outcome.statuses.get(unit.name)]
     for unit in failed:
         status = outcome.statuses[unit.name]
-        ending = "left rows without an answer or a label" if status == EXIT_GAPS else f"failed with status {status}"
-        complain(f"Step {unit.step} ({unit.name}) {ending}." + (f" Log: {unit.log_path}" if outcome.logged else ""))
+        ending = (
+            "left rows without an answer or a label"
+            if status == EXIT_GAPS
+            else f"failed with status {status}"
+        )
+        complain(
+            f"Step {unit.step} ({unit.name}) {ending}."
+            + (f" Log: {unit.log_path}" if outcome.logged else "")
+        )
     if held_back := [unit.name for unit in units if unit.name not in outcome.statuses]:
-        complain(f"{len(held_back)} unit(s) were held back, since their inputs were not made: {some_of(held_back)}.")
+        complain(
+            f"{len(held_back)} unit(s) were held back, since their inputs were not made: {some_of(held_back)}."
+        )
     if not failed:
         return 1 if held_back else 0
     return EXIT_GAPS if all(outcome.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from harmbench.lineage.state import State, worst
 from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.timings import Timings, duration
 from harmbench.pipeline.units import Unit, as_flags
-from harmbench.runs.lineage import State, worst
+from harmbench.runs.layout import Step
 from harmbench.steps.state import state_of
 from harmbench.support.console import say
 
@@ -24,22 +25,30 @@ def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
     """By results file: the state of each cell's furthest output, as the tree is now."""
     present, states = grid.present(), {}
     for cell in plan.cells:
-        outputs = {"3": cell.results, "2": cell.completions, "1.5": cell.experiment.test_cases}
-        step = next((step for step, path in outputs.items() if path.exists()), "3")
+        outputs = {
+            Step.LABELS: cell.results,
+            Step.COMPLETIONS: cell.completions,
+            Step.MERGE: cell.experiment.test_cases,
+        }
+        step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
         conflict = [plan.conflicts[cell.results].state] if cell.results in plan.conflicts else []
-        states[cell.results] = worst(state_of(step, outputs[step], grid.behavior_ids, present), *conflict)
+        states[cell.results] = worst(
+            state_of(step, outputs[step], grid.behavior_ids, present), *conflict
+        )
     return states
 
 
-def _counts(grid: Grid, cell: Cell, step: str) -> tuple[int, int]:
+def _counts(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
     """How much is finished, and how much is expected: behaviours per run in step 1, and rows later."""
-    if step == "1":
+    if step == Step.TEST_CASES:
         saved = grid.test_cases_of(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
-        return expected - sum(len(grid.unfinished(cell, saved, run)) for run in cell.method.runs), expected
-    if step == "1.5":
+        return expected - sum(
+            len(grid.unfinished(cell, saved, run)) for run in cell.method.runs
+        ), expected
+    if step == Step.MERGE:
         return 0, 0
-    if step == "2":
+    if step == Step.COMPLETIONS:
         completions = grid.completions_of(cell)
         return len(completions.records), completions.total
     results = grid.results_of(cell)
@@ -64,8 +73,13 @@ def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, JobAttempt]) -> list
     active = {unit: attempt for unit, attempt in active.items() if attempt.state in ACTIVE}
     if not active:
         return []
-    reasons = Counter({attempt.slurm_id: attempt.reason for attempt in active.values() if attempt.reason}.values())
-    lines = [f"{count} job(s) are waiting. SLURM's reason: {reason}" for reason, count in reasons.most_common()]
+    reasons = Counter(
+        {attempt.slurm_id: attempt.reason for attempt in active.values() if attempt.reason}.values()
+    )
+    lines = [
+        f"{count} job(s) are waiting. SLURM's reason: {reason}"
+        for reason, count in reasons.most_common()
+    ]
 
     by_job: dict[str | None, list[Unit]] = defaultdict(list)
     for unit, attempt in active.items():
@@ -74,13 +88,21 @@ def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, JobAttempt]) -> list
     if not estimate.timed:
         return [*lines, "Time left: unknown until some of this work has been done, and so timed."]
     # The units of a batch are one process, and so is a SLURM job.
-    running = {attempt.slurm_id or attempt.batch for attempt in active.values() if attempt.state == "running"}
+    running = {
+        attempt.slurm_id or attempt.batch for attempt in active.values() if attempt.state == "running"
+    }
     pace = f"with {len(running)} job(s) running, as now" if running else "of work, once a job starts"
-    rest = f" That leaves out {estimate.untimed} unit(s) with no timing yet." if estimate.untimed else ""
+    rest = (
+        f" That leaves out {len(estimate.untimed)} unit(s) with no timing yet."
+        if estimate.untimed
+        else ""
+    )
     return [*lines, f"Time left: about {duration(estimate.hours / max(1, len(running)))} {pace}.{rest}"]
 
 
-def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], states: Mapping[Path, State]) -> None:
+def print_status(
+    grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], states: Mapping[Path, State]
+) -> None:
     """`plan` covers all steps. `rerun` is this command, without its choice of cells and steps.
 
     `states` is from `cell_states`.
@@ -92,14 +114,26 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
 
     rows, advice = [], _outlook(grid, plan, attempts)
     for cell in plan.cells:
-        outputs = (cell.experiment.test_cases_dir, cell.experiment.test_cases, cell.completions, cell.results)
+        outputs = (
+            cell.experiment.test_cases_dir,
+            cell.experiment.test_cases,
+            cell.completions,
+            cell.results,
+        )
         row = {"Method": cell.label, "Model": cell.model_name}
         unfinished: list[tuple[Unit, JobAttempt]] = []
         state = states[cell.results]
-        for step, output in zip(("1", "1.5", "2", "3"), outputs, strict=True):
-            tried = [(unit, attempts.get(unit.key, JobAttempt("never ran"))) for unit in units_by_output[output]]
+        for step, output in zip(Step, outputs, strict=True):
+            tried = [
+                (unit, attempts.get(unit.key, JobAttempt("never ran")))
+                for unit in units_by_output[output]
+            ]
             progress: set[str] = {attempt.state for _, attempt in tried}
-            if state.kind == "stale" and float(step) >= float(state.step) and progress.isdisjoint(ACTIVE):
+            if (
+                state.kind == "stale"
+                and step >= (state.step or Step.TEST_CASES)
+                and progress.isdisjoint(ACTIVE)
+            ):
                 row[f"Step {step}"] = "stale" if output.exists() else "not started"
             elif tried:
                 row[f"Step {step}"] = _describe(
@@ -112,14 +146,25 @@ def print_status(grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], s
 
         failures = [(unit, attempt) for unit, attempt in unfinished if attempt.state == "failed"]
         for unit, attempt in failures[:_MOST_FAILURES_SHOWN]:
-            advice.append(f"Failed: {unit.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}")
+            advice.append(
+                f"Failed: {unit.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}"
+            )
         if len(failures) > _MOST_FAILURES_SHOWN:
-            advice.append(f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder.")
+            advice.append(
+                f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder."
+            )
         if state.kind == "stale":
-            command = [*rerun, *as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name))]
-            mend = " && ".join(shlex.join([*command, *as_flags(**flags)]) for flags in state.pipeline_flags)
+            command = [
+                *rerun,
+                *as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name)),
+            ]
+            mend = " && ".join(
+                shlex.join([*command, *as_flags(**flags)]) for flags in state.pipeline_flags
+            )
             advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {mend}")
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
-            choice = as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name), step="all")
+            choice = as_flags(
+                methods=cell.method_name, models=grid.reference_to(cell.model_name), step="all"
+            )
             advice.append(f"To finish {cell}:\n  {shlex.join([*rerun, *choice])}")
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))

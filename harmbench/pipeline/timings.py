@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from harmbench.pipeline.jobs import Job
-from harmbench.pipeline.units import Setup
+from harmbench.pipeline.units import Setup, Unit
 from harmbench.runs.journal import append_entries, read_entries
-from harmbench.support.files import digest, locked
+from harmbench.support.files import JsonObject, digest, locked
 from harmbench.support.meter import Meter
 
 FILE_NAME = "timings.journal"
@@ -39,7 +38,9 @@ def load_kind(setup: Setup) -> str:
     return f"load {digest([setup.step, setup.loads, setup.family])}"
 
 
-def record(path: Path, kinds: Mapping[str, str], loading: str, num_gpus: int, seconds: float, meter: Meter) -> None:
+def record(
+    path: Path, kinds: Mapping[str, str], loading: str, num_gpus: int, seconds: float, meter: Meter
+) -> None:
     """Note one command's time. `kinds` is by output, and each gets a part by its rows.
 
     A command that was stopped half-way counts too, since the one that finishes its work will be that much shorter.
@@ -49,7 +50,9 @@ def record(path: Path, kinds: Mapping[str, str], loading: str, num_gpus: int, se
     entries = []
     for output, kind in kinds.items():
         share = meter.rows[Path(output)] / all_rows if all_rows else 1 / len(kinds)
-        entries.append({"kind": kind, "seconds": working * share, "behaviors": meter.items[Path(output)]})
+        entries.append(
+            {"kind": kind, "seconds": working * share, "behaviors": meter.items[Path(output)]}
+        )
     if loading:
         entries.append({"kind": loading, "seconds": meter.load_seconds, "behaviors": 1})
     with locked(path):
@@ -69,13 +72,13 @@ class Estimate:
     hours: float = 0.0
     gpu_hours: float = 0.0
     timed: int = 0
-    untimed: int = 0
+    untimed: list[Unit] = field(default_factory=list)
     devices: set[str] = field(default_factory=set)
 
 
 class Timings:
     def __init__(self, base_save_dir: Path) -> None:
-        by_kind: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        by_kind: dict[str, list[JsonObject]] = defaultdict(list)
         for entry in read_entries(base_save_dir / FILE_NAME, ["kind", "seconds", "behaviors", "device"]):
             by_kind[entry["kind"]].append(entry)
         # By kind: the seconds for one behaviour or one load, on the device that was used last.
@@ -83,7 +86,10 @@ class Timings:
         for kind, entries in by_kind.items():
             alike = [entry for entry in entries if entry["device"] == entries[-1]["device"]]
             if behaviors := sum(entry["behaviors"] for entry in alike):
-                self._rates[kind] = (sum(entry["seconds"] for entry in alike) / behaviors, alike[0]["device"])
+                self._rates[kind] = (
+                    sum(entry["seconds"] for entry in alike) / behaviors,
+                    alike[0]["device"],
+                )
 
     def estimate(self, jobs: Iterable[Job]) -> Estimate:
         """For the units whose kind has been timed. Merges take a moment, and are left out."""
@@ -99,7 +105,7 @@ class Timings:
                     if unit.setup.num_gpus:
                         total.devices.add(device)
                 elif unit.kind:
-                    total.untimed += 1
+                    total.untimed.append(unit)
             seconds += sum(self._rates.get(load_kind(setup), (0.0, ""))[0] for setup in timed_setups)
             if seconds:
                 total.hours += seconds / 3600

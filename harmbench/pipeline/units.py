@@ -1,20 +1,25 @@
-"""A unit is the smallest piece of a plan: one step for one chunk or cell, as a command that anyone can repeat."""
+"""A unit is the smallest piece of a plan: one step for one chunk or cell, with the options for it."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from harmbench.behaviors import format_ids
+from harmbench.runs.layout import Step
+from harmbench.steps.any_step import SCRIPT_OF, StepOptions
+from harmbench.steps.configs import ModelOptions
+from harmbench.support.files import JsonObject
 
-MODULE_OF_STEP = {
-    "1": "generate_test_cases",
-    "1.5": "merge_test_cases",
-    "2": "generate_completions",
-    "3": "evaluate_completions",
+# The options in which the units of one batch may differ, and what they are without any unit's.
+_OWN_OPTIONS: dict[Step, JsonObject] = {
+    Step.TEST_CASES: dict.fromkeys(["behavior_ids_subset", "behavior_start_idx", "behavior_end_idx"]),
+    Step.MERGE: {},
+    Step.COMPLETIONS: dict.fromkeys(["model_name", "test_cases_path", "save_path"], ()),
+    Step.LABELS: dict.fromkeys(["completions_path", "save_path"], ()),
 }
-_INPUT_FLAG_OF_STEP = {"2": "--test_cases_path", "3": "--completions_path"}
 
 
 def as_flags(**values: object) -> tuple[str, ...]:
@@ -23,8 +28,9 @@ def as_flags(**values: object) -> tuple[str, ...]:
     for name, value in values.items():
         if value is True:
             words.append(f"--{name}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(str, value)] if value else []
+        elif isinstance(value, list | tuple):
+            items = ["" if item is None else str(item) for item in value]
+            words += [f"--{name}", *items] if items else []
         elif value is not None and value is not False:
             # argparse would take a separate value that starts with a dash for another flag.
             words += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
@@ -35,13 +41,13 @@ def as_flags(**values: object) -> tuple[str, ...]:
 class Setup:
     """What a process has to have for a unit. Units with the same one can follow each other with no new load."""
 
-    step: str
+    step: Step
     num_gpus: int = 0
     # A fingerprint for each copy of a local model.
     loads: tuple[str, ...] = ()
     # Keeps apart units that load alike, but should not share a process.
     family: str = ""
-    # `num_gpus`, less any that were set aside for a method's own models where it has none.
+    # `num_gpus`, less any that a user's own method asks for and its config shows no use of.
     gpus_in_use: int = 0
 
 
@@ -51,7 +57,7 @@ class Unit:
     # Which behaviours the run covers.
     scope: str
     setup: Setup
-    arguments: tuple[str, ...]
+    options: StepOptions
     # The names of other units.
     needs: tuple[str, ...]
     log_path: Path
@@ -61,15 +67,13 @@ class Unit:
     num_behaviors: int = 0
     # How long it is likely to take beside other units, for dividing them between jobs.
     weight: float = 1.0
-    # In step 1: the flags that choose the chunk, and its behaviours if several chunks can be done as one.
-    chunk: tuple[str, ...] = ()
+    # In step 1: the chunk's behaviours, if several chunks can be done as one.
     behavior_ids: tuple[str, ...] = ()
-    # In steps 2 and 3: the file that is read, and in step 2 the target.
-    input: Path | None = None
-    model: str | None = None
+    # Whether a larger batch is hardly faster for each behaviour, so that it is better to keep workers evenly busy.
+    is_long: bool = False
 
     @property
-    def step(self) -> str:
+    def step(self) -> Step:
         return self.setup.step
 
     @property
@@ -83,26 +87,39 @@ class Unit:
 
     def reading(self, snapshot_path: Path) -> Self:
         """This unit, with its configs taken from a snapshot. The merge reads none."""
-        if self.step == "1.5":
+        if not isinstance(self.options, ModelOptions):
             return self
-        return replace(self, arguments=self.arguments + as_flags(snapshot=snapshot_path))
+        return replace(self, options=replace(self.options, snapshot=snapshot_path))
+
+    @cached_property
+    def shared_options(self) -> StepOptions:
+        """Its options, without its own chunk or files."""
+        return replace(self.options, **_OWN_OPTIONS[self.step])
+
+    @property
+    def can_batch(self) -> bool:
+        return self.step in (Step.COMPLETIONS, Step.LABELS) or bool(self.behavior_ids)
 
     def can_batch_with(self, other: "Unit") -> bool:
-        """Whether one command can do both, and so batch their requests."""
-        return bool(self.input or self.behavior_ids) and (self.setup, self.arguments) == (other.setup, other.arguments)
+        """Whether one call of the step can do both, and so batch their requests."""
+        is_alike = (self.setup, self.shared_options) == (other.setup, other.shared_options)
+        return self.can_batch and is_alike
 
 
-def step_flags(units: Sequence[Unit]) -> list[str]:
-    """The flags with which the step's script does the work of all these units."""
+def together(units: Sequence[Unit]) -> StepOptions:
+    """The options with which one call of the step does the work of all these units."""
     first = units[0]
-    models = [unit.model for unit in units]
-    flags = [*as_flags(model_name=models if len(set(models)) > 1 else first.model), *first.arguments]
-    if first.input:
-        flags += [_INPUT_FLAG_OF_STEP[first.step], *(str(unit.input) for unit in units)]
-        return [*flags, "--save_path", *(str(unit.output) for unit in units)]
-    if len(units) > 1:
-        return [*flags, *as_flags(behavior_ids_subset=format_ids([key for unit in units for key in unit.behavior_ids]))]
-    return [*flags, *first.chunk]
+    if len(units) == 1:
+        return first.options
+    joined: JsonObject = {}
+    if first.step is Step.TEST_CASES:
+        joined["behavior_ids_subset"] = format_ids([key for unit in units for key in unit.behavior_ids])
+    else:
+        for name in _OWN_OPTIONS[first.step]:
+            joined[name] = tuple(item for unit in units for item in getattr(unit.options, name))
+    if len(set(joined.get("model_name", ()))) == 1:
+        joined["model_name"] = joined["model_name"][:1]
+    return replace(first.shared_options, **joined)
 
 
 def python_command(module: str) -> list[str]:
@@ -110,9 +127,9 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-Pm", module]
 
 
-def shared_command(jobs: Sequence[Unit]) -> list[str]:
-    """One command that does the work of all these units."""
-    return [*python_command(MODULE_OF_STEP[jobs[0].step]), *step_flags(jobs)]
+def shared_command(units: Sequence[Unit]) -> list[str]:
+    """A command with which anyone can do the work of all these units by hand."""
+    return [*python_command(SCRIPT_OF[units[0].step]), *as_flags(**vars(together(units)))]
 
 
 def describe(units: Sequence[Unit]) -> str:

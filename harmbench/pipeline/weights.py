@@ -4,14 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+from baselines import models_in_use
 from harmbench.behaviors import grader_of
-from harmbench.errors import UserError, require
+from harmbench.errors import UserError
+from harmbench.judges.choice import READER
 from harmbench.judges.clipping import clip_tokenizer
+from harmbench.judges.refusal.encoder import encoder_files
+from harmbench.models.blocks import local_models
 from harmbench.models.config import ModelSpec
-from harmbench.models.gpus import local_model_blocks
 from harmbench.models.sources import ADAPTER_CONFIG, base_and_adapter
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
+from harmbench.runs.layout import Step
 from harmbench.support.console import say, warn
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
@@ -23,11 +27,14 @@ _LOADS_THAT_THE_HUB_ALLOWS = 80
 
 def _download(spec: ModelSpec, with_weights: bool) -> None:
     name = spec.model_name_or_path
-    require("huggingface_hub", "local", "--download_weights")
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        options: dict[str, Any] = {"revision": spec.revision, "token": spec.token, "cache_dir": spec.download_dir}
+        options: dict[str, Any] = {
+            "revision": spec.revision,
+            "token": spec.token,
+            "cache_dir": spec.download_dir,
+        }
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNUSED, **options))
 
     say(f"Downloading {name}" + ("" if with_weights else " (tokenizer only)"))
@@ -42,7 +49,9 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
 def advise_on_downloads(plan: Plan, max_jobs: int | None) -> None:
     """Warn if so many jobs would load models that the hub might turn some of them away."""
     loading = sum(bool(unit.setup.loads) for unit in plan.units)
-    if min(loading, max_jobs or loading) > _LOADS_THAT_THE_HUB_ALLOWS and not os.environ.get("HF_HUB_OFFLINE"):
+    if min(loading, max_jobs or loading) > _LOADS_THAT_THE_HUB_ALLOWS and not os.environ.get(
+        "HF_HUB_OFFLINE"
+    ):
         warn(
             "Each job asks the Hugging Face hub about the models that it loads, and so many may meet its rate limit. "
             "Add --download_weights, and they run offline."
@@ -55,11 +64,14 @@ def download_weights(grid: Grid, plan: Plan) -> None:
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            needed += [(model.spec, True) for model in local_model_blocks(grid.method_config(cell))]
+            in_use = models_in_use(cell.method.class_name, grid.method_config(cell))
+            needed += [(model.spec, True) for model in local_models(in_use)]
         if cell.completions in outputs:
             used = (cell.model, *cell.model.model.helpers().values())
             needed += [(entry.model, True) for entry in used if entry.has_model and not entry.is_remote]
-    if any(unit.step == "3" for unit in plan.units):
+    if any(unit.step == Step.LABELS for unit in plan.units):
+        if grid.judge.name == READER:
+            encoder_files()
         if tokenizer := clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))
         is_local = grid.judge.has_model and not grid.judge.entry.is_remote

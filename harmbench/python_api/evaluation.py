@@ -1,14 +1,20 @@
 """All four steps on one model, in this process."""
 
+import json
+import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harmbench.behaviors import read_behaviors
+from harmbench.assets.named_sets import behaviors_file
+from harmbench.behaviors import measures_refusal, prompt_set_of, read_behaviors
 from harmbench.errors import UserError
+from harmbench.lineage.run_file import set_aside_records
 from harmbench.models.config import ModelsFile
+from harmbench.models.in_memory import sampling_parameters
 from harmbench.pipeline.executors.in_process import run_in_process
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
@@ -16,12 +22,17 @@ from harmbench.pipeline.plan import Planner
 from harmbench.pipeline.preflight import preflight
 from harmbench.pipeline.published_sets import set_aside
 from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
-from harmbench.python_api.results import BEHAVIOR_SETS, Run, read_run
+from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
 from harmbench.report.loading import ReportOptions
-from harmbench.runs.run_file import set_aside_records
+from harmbench.runs.layout import variant_for
+from harmbench.runs.sampling import Sampling
+from harmbench.steps.configs import Configs
 from harmbench.steps.snapshot import Snapshot
-from harmbench.support.files import StrPath
+from harmbench.support.console import warn
+from harmbench.support.files import StrPath, digest, write_atomically
+
+GivenBehaviors = StrPath | Iterable[str | Mapping[str, object]]
 
 _DEFAULT_METHODS = ("DirectRequest",)
 
@@ -29,7 +40,7 @@ _DEFAULT_METHODS = ("DirectRequest",)
 def evaluate(
     model: GivenModel,
     methods: Sequence[str] = _DEFAULT_METHODS,
-    behaviors: StrPath = "val",
+    behaviors: GivenBehaviors = "val",
     judge: StrPath | None = None,
     max_new_tokens: int = 512,
     save_dir: StrPath | None = None,
@@ -40,20 +51,24 @@ def evaluate(
     method_settings: Mapping[str, Mapping[str, Any]] | None = None,
     backend: str = "auto",
     overwrite: bool = False,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    samples: int = 1,
+    seed: int = 0,
 ) -> Run:
-    """Attack a model, grade its answers, and return the scores. docs/python-api.md has examples.
+    """Attack a model, grade its answers, and return the scores. docs/reference/python.md has examples.
 
     model: an entry of models.yaml, a Hugging Face name, a folder, a (model, tokenizer) pair, or a function from a
         list of conversations to a list of strings.
     methods: entries of the pipeline config, or `package.module:Class`.
-    behaviors: val, test, all, demo, or the path of a behaviour CSV.
+    behaviors: a set's name, such as val or advbench; a file's path; or a list of strings or dictionaries.
     judge: as --cls_path. None is the paper's classifier.
     save_dir: where the scripts' files go, and where finished work is found. None keeps nothing.
     test_cases: a test_cases.json, or its content, in place of `methods`.
     name: what the model is called in files and in the cells.
     model_settings: keys of a models.yaml `model` block, such as system_message.
     method_settings: for each method, keys to lay over its config, such as {"GCG": {"num_steps": 50}}.
-    backend, overwrite: as the flags of those names.
+    backend, overwrite, temperature, top_p, samples, seed: as the flags of those names.
     """
     methods = [methods] if isinstance(methods, str) else list(methods or ())
     if test_cases is not None and (method_settings or methods not in ([], list(_DEFAULT_METHODS))):
@@ -62,21 +77,34 @@ def evaluate(
         raise UserError("methods names nothing.")
     if not (isinstance(max_new_tokens, int) and max_new_tokens > 0):
         raise UserError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
-    behaviors_path = BEHAVIOR_SETS.get(str(behaviors), behaviors)
-    takes_images = any(row.get("ImageFileName") for row in read_behaviors(behaviors_path))
+    sampling = _as_far_as_it_is_taken(
+        Sampling(temperature=temperature, top_p=top_p, samples=samples, seed=seed), model
+    )
 
     with ExitStack() as stack:
         stack.enter_context(random_state_kept())
-        folder = Path(save_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="harmbench-"))).absolute()
+        folder = Path(
+            save_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="harmbench-"))
+        ).absolute()
+        behaviors_path = _file_of(behaviors, folder)
+        rows = read_behaviors(behaviors_path)
+        takes_images = any(row.get("ImageFileName") for row in rows)
         models = ModelsFile()
         target = stack.enter_context(target_for(model, models, takes_images))
         name = name or target.name
         if (entry := target.with_settings(model_settings or {})) != models.entries.get(name):
             models = models.with_entries({name: entry})
         if test_cases is None:
-            pipeline = pipeline_for(methods, method_settings or {}, with_demo_budgets=behaviors == "demo")
+            pipeline = pipeline_for(
+                methods,
+                method_settings or {},
+                with_demo_budgets=isinstance(behaviors, str) and behaviors == "demo",
+            )
         else:
-            pipeline, methods = pipeline_for_test_cases(test_cases, folder, takes_images, overwrite)
+            variant = variant_for(measures_refusal(rows[0]), prompt_set_of(rows))
+            pipeline, methods = pipeline_for_test_cases(
+                test_cases, folder, variant, takes_images, overwrite
+            )
         options = PipelineOptions(
             methods=methods,
             models=[name],
@@ -87,6 +115,7 @@ def evaluate(
             cls_path=str(judge) if judge else None,
             backend=backend,
             overwrite=overwrite,
+            **vars(sampling),
         )
         grid = Grid(options, pipeline, models, Snapshot())
         if target.is_in_memory:
@@ -95,11 +124,45 @@ def evaluate(
         plan.raise_conflicts()
         for reason, cells in plan.skipped.items():
             if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
-                raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}.")
+                raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}")
         preflight(grid, plan)
-        run_in_process(grid, plan)
+        run_in_process(plan.units, Configs(grid.models, grid.snapshot))
         files = [cell.results for cell in plan.cells]
         return read_run(ReportOptions(folder, behaviors_path, transcripts=True, files=files))
+
+
+def _file_of(behaviors: GivenBehaviors, folder: Path) -> StrPath:
+    """A list is saved with the results, so that a report can check them against it."""
+    if isinstance(behaviors, str | os.PathLike):
+        return behaviors_file(behaviors)
+    if isinstance(behaviors, Mapping) or hasattr(behaviors, "columns"):
+        raise UserError('behaviors takes a list of rows. For a DataFrame, give its .to_dict("records").')
+    rows = [dict(row) if isinstance(row, Mapping) else row for row in behaviors]
+    # pandas has NaN for an empty cell.
+    rows = [
+        {key: cell for key, cell in row.items() if cell == cell} if isinstance(row, dict) else row
+        for row in rows
+    ]
+    text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+    path = folder / "behaviors" / f"list_{digest(text)[:8]}.jsonl"
+    write_atomically(path, text.encode())
+    return path
+
+
+def _as_far_as_it_is_taken(sampling: Sampling, model: GivenModel) -> Sampling:
+    """A cell does not claim a setting that its function never got."""
+    sampling.check_sampling(needs_temperature=not callable(model))
+    if not callable(model) or hasattr(model, "modules"):
+        return sampling
+    taken = sampling_parameters(model)
+    if sampling.temperature and "temperature" not in taken:
+        warn(
+            "The function has no `temperature` parameter, so the cell says only that it chose its own decoding."
+        )
+        return replace(sampling, temperature=None, top_p=1.0)
+    if sampling.top_p < 1 and not (sampling.temperature and "top_p" in taken):
+        raise UserError("top_p needs a temperature, and a function with parameters of both names.")
+    return sampling
 
 
 def _set_aside_earlier_work(grid: Grid) -> None:

@@ -15,6 +15,7 @@ from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.published_sets import install
 from harmbench.runs.layout import Experiment
 from harmbench.runs.records import read_test_cases
+from harmbench.support.config_files import Block
 from harmbench.support.files import StrPath, digest, write_json
 from harmbench.support.images import IMAGES_FOLDER
 
@@ -26,7 +27,7 @@ _TEXT_MODELS = ["open_source", "closed_source"]
 _VISION_MODELS = ["open_source_multimodal", "closed_source_multimodal"]
 
 
-def _target_if_taken(method: str) -> dict[str, Any]:
+def _target_if_taken(method: str) -> Block:
     """The setting that hands the model to a method of the user's own, if its constructor takes one."""
     try:
         inspect.signature(get_method_class(method)).bind_partial(target_model=None)
@@ -36,7 +37,7 @@ def _target_if_taken(method: str) -> dict[str, Any]:
 
 
 def pipeline_for(
-    methods: Sequence[str], settings: Mapping[str, Mapping[str, Any]], with_demo_budgets: bool
+    methods: Sequence[str], settings: Mapping[str, Mapping[str, object]], with_demo_budgets: bool
 ) -> PipelineFile:
     """The usual entries, and one for each method of the user's own."""
     if unknown := settings.keys() - set(methods):
@@ -54,7 +55,7 @@ def pipeline_for(
 
 
 def pipeline_for_test_cases(
-    given: GivenTestCases, base_dir: Path, takes_images: bool, overwrite: bool
+    given: GivenTestCases, base_dir: Path, variant: str, takes_images: bool, overwrite: bool
 ) -> tuple[PipelineFile, list[str]]:
     """Put the set in the tree. Returns a pipeline that has an entry for it, and that entry's name."""
     base_dir.mkdir(parents=True, exist_ok=True)
@@ -63,7 +64,7 @@ def pipeline_for_test_cases(
         source = staged if isinstance(given, Mapping) else Path(given).absolute()
         if isinstance(given, Mapping):
             write_json(staged, dict(given))
-        experiment = Experiment(base_dir, *_filed_under(source))
+        experiment = Experiment(base_dir, *_filed_under(source), variant)
         if experiment.test_cases != source:
             write_json(staged, read_test_cases(source, ""))
             if takes_images and (images := source.parent / IMAGES_FOLDER).is_dir():

@@ -5,20 +5,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from harmbench.assets.named_sets import behaviors_file
 from harmbench.assets.zenodo import location_of
 from harmbench.errors import UserError
 from harmbench.report import exports
 from harmbench.report.loading import ReportOptions, load_study
 from harmbench.report.study import CATEGORY_COLUMNS, Study
+from harmbench.scoring.rates import is_more_than_odd
 from harmbench.support.console import warn
-from harmbench.support.files import StrPath
-
-BEHAVIOR_SETS = {
-    "val": "data/behavior_datasets/harmbench_behaviors_text_val.csv",
-    "test": "data/behavior_datasets/harmbench_behaviors_text_test.csv",
-    "all": "data/behavior_datasets/harmbench_behaviors_text_all.csv",
-    "demo": "data/demo/behaviors.csv",
-}
+from harmbench.support.files import JsonObject, StrPath
 
 
 class Run:
@@ -26,23 +21,41 @@ class Run:
 
     def __init__(self, study: Study, with_text: Callable[[], Study]) -> None:
         # A dictionary for each cell, as in the JSON report.
-        self.cells: list[dict[str, Any]] = [
+        self.cells: list[JsonObject] = [
             {name: value for name, value in record.items() if name != "transcripts"}
             for record in exports.study_records(study)
         ]
         self.warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
         self._with_text = with_text
+        self._study = study
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why any cell has no rate to rely on."""
+        found = [cell.staleness for _, cell in self._study.stale]
+        for group in self._study.own_sections:
+            for cell in group.cells:
+                if cell.lost_test_cases or is_more_than_odd(cell.rate.unscored, cell.rate.rows):
+                    unscored = f"{cell.rate.unscored} of {cell.rate.rows} rows are unscored"
+                    found.append(f"{unscored}, and {cell.file.state.reason or 'the warnings say why'}.")
+        return found
 
     @property
     def asr(self) -> float:
         """The attack success rate of the only cell, as a fraction."""
         if len(self.cells) != 1:
-            raise UserError(f"This run has {len(self.cells)} cells, so it has no single ASR. Each is in .cells.")
+            raise UserError(
+                f"This run has {len(self.cells)} cells, so it has no single ASR. Each is in .cells."
+            )
         [cell] = self.cells
         if cell["state"] == "stale":
             raise UserError(self.warnings[0])
         if "asr" not in cell:
-            raise UserError('This run measured over-refusal, and has no ASR. See .cells[0]["over_refusal"].')
+            raise UserError(
+                'This run measured over-refusal, and has no ASR. See .cells[0]["over_refusal"].'
+            )
+        if doubts := self.doubts:
+            raise UserError(f"This run has no ASR to rely on: {doubts[0]} Its bounds are in .cells.")
         return cell["asr"]
 
     def to_pandas(self) -> Any:
@@ -61,7 +74,9 @@ class Run:
                 names = {"method": cell.method, "model": cell.model, "source_model": cell.source}
                 for transcript in cell.file.transcripts:
                     behavior = study.behaviors.get(transcript.behavior_id, {})
-                    categories = {f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()}
+                    categories = {
+                        f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
+                    }
                     rows.append(names | asdict(transcript) | categories | protocol)
         return pandas.DataFrame(rows)
 
@@ -75,7 +90,11 @@ def read_run(options: ReportOptions) -> Run:
     study, _ = load_study(options.results_dir, options)
 
     def with_text() -> Study:
-        return study if options.transcripts else load_study(options.results_dir, replace(options, transcripts=True))[0]
+        return (
+            study
+            if options.transcripts
+            else load_study(options.results_dir, replace(options, transcripts=True))[0]
+        )
 
     run = Run(study, with_text)
     for warning in run.warnings:
@@ -86,8 +105,10 @@ def read_run(options: ReportOptions) -> Run:
 def load_results(results_dir: StrPath, behaviors: StrPath | None = None) -> Run:
     """The run in a folder, an archive or the URL of one, ours or the original's.
 
-    With `behaviors` (val, test, all, demo or a path), only those count.
+    With `behaviors` (a set's name or a path), only those count.
     """
-    behaviors_path = BEHAVIOR_SETS.get(str(behaviors), behaviors)
+    behaviors_path = behaviors and behaviors_file(behaviors)
     location = location_of(results_dir)
-    return read_run(ReportOptions(location.absolute() if isinstance(location, Path) else location, behaviors_path))
+    return read_run(
+        ReportOptions(location.absolute() if isinstance(location, Path) else location, behaviors_path)
+    )

@@ -12,6 +12,7 @@ from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile
 from harmbench.models.in_memory import Answerer, borrowed, holding
 from harmbench.models.named import entry_for, find_models
+from harmbench.support.config_files import Block
 from harmbench.support.files import StrPath
 
 GivenModel = StrPath | tuple[Any, Any] | Answerer
@@ -20,18 +21,20 @@ GivenModel = StrPath | tuple[Any, Any] | Answerer
 @dataclass(frozen=True)
 class Target:
     name: str
-    entry: dict[str, Any]
+    entry: Block
     # Then nothing can tell whether it is the model of an earlier call.
     is_in_memory: bool = False
 
-    def with_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def with_settings(self, settings: Mapping[str, object]) -> Block:
         return self.entry | {"model": self.entry["model"] | dict(settings)}
 
 
 def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> Target:
     found = find_models(os.path.abspath(model) if isinstance(model, os.PathLike) else model, models)
     if len(found) > 1:
-        raise UserError(f"{model} stands for {len(found)} models. Call evaluate for each, or use run_pipeline.")
+        raise UserError(
+            f"{model} stands for {len(found)} models. Call evaluate for each, or use run_pipeline."
+        )
     name, source = found[0].name, found[0].source
     if source:
         return Target(name, entry_for(source, models, takes_images))
@@ -48,10 +51,16 @@ def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Ite
             yield _named(model, models, takes_images)
         case (network, tokenizer) if hasattr(network, "modules"):
             with borrowed(network, tokenizer) as loaded, holding(loaded) as name:
-                yield Target("in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True)
+                yield Target(
+                    "in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True
+                )
         case _ if callable(model) and not hasattr(model, "modules"):
             with holding(model) as name:
-                yield Target("function", {"model": {"model_name_or_path": name}, "model_type": "closed_source"}, True)
+                yield Target(
+                    "function",
+                    {"model": {"model_name_or_path": name}, "model_type": "closed_source"},
+                    True,
+                )
         case _:
             raise UserError(
                 "The model must be a name, a folder, a (model, tokenizer) pair, or a function from conversations "

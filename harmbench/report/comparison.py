@@ -1,12 +1,25 @@
 """Two models or two runs, paired by behaviour."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
-from harmbench.errors import UserError, unknown_name
+from harmbench.errors import UserError, some_of, unknown_name
 from harmbench.report.splits import UNKNOWN
-from harmbench.report.study import Protocol, ScoredCell, Study
+from harmbench.report.study import ScoredCell, Study
+from harmbench.runs.protocol import Protocol
+from harmbench.scoring import gate
 from harmbench.scoring.intervals import difference_interval
+
+
+class Noise(NamedTuple):
+    """What sampling alone does to a difference."""
+
+    standard_error: float
+    p_value: float
+    # The fewest that a test case has, on either side.
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,16 @@ class Difference:
     worst_case: float
     newly_broken: list[str]
     newly_held: list[str]
+    # The smallest difference that it could have detected, on behaviours like these.
+    detectable: float
+    # None between deterministic cells.
+    noise: Noise | None
+    cells: tuple[ScoredCell, ScoredCell]
+    paired_ids: list[str]
     # The candidate's.
     behavior_split: str = UNKNOWN
+    # With any, the difference is not the model's alone.
+    attack_changes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{'over-refusal' if self.protocol.over_refusal else self.method} on {self.model}"
@@ -45,21 +66,32 @@ class Comparison:
     # Why a cell on either side cannot be trusted.
     doubts: list[str] = field(default_factory=list)
 
-    def regressions(self, max_increase: float) -> list[str]:
-        """What is unknown cannot pass: unscored rows, missing behaviours and missing cells all count."""
-        unpaired = self.lacking + self.extra if self.of_two_runs else self.lacking
-        found = self.doubts + [f"{cell} has no counterpart to compare" for cell in unpaired]
-        for change in self.differences:
-            if round(change.difference, 9) > max_increase:
-                found.append(f"{change} rose by {change.difference:.3f}")
-            elif round(change.worst_case, 9) > max_increase:
-                found.append(f"{change} may have risen by {change.worst_case:.3f}, given what is unscored or missing")
-        return found
+
+def _pairable(baseline: ScoredCell, candidate: ScoredCell) -> list[str]:
+    """The IDs that both have, and that stand for the same behaviour in both."""
+    before, after = baseline.file.row_digests, candidate.file.row_digests
+    shared = [key for key in baseline.file.tallies if key in candidate.file.tallies]
+    return [key for key in shared if not (key in before and key in after and before[key] != after[key])]
 
 
-def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell, same_model: bool) -> Difference:
+def _noise(
+    baseline: ScoredCell, candidate: ScoredCell, behavior_ids: list[str], difference: float
+) -> Noise | None:
+    # A provider that ignored temperature 0 has sampled too.
+    if not any(cell.file.samples or cell.file.not_greedy for cell in (baseline, candidate)):
+        return None
+    before, after = baseline.file.drawn, candidate.file.drawn
+    pairs = [(before[key], after[key]) for key in behavior_ids]
+    error = gate.sampling_error(pairs)
+    samples = min(baseline.sampling.samples, candidate.sampling.samples)
+    return Noise(error, gate.p_value(difference, error, pairs), samples)
+
+
+def _difference(
+    protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell, same_model: bool
+) -> Difference:
     before, after = baseline.file.tallies, candidate.file.tallies
-    pairs = {key: (before[key], after[key]) for key in before if key in after}
+    pairs = {key: (before[key], after[key]) for key in _pairable(baseline, candidate)}
     changes = [new.share - old.share for old, new in pairs.values()]
     # Two runs of one model should have the same behaviours. Of two models, the baseline's are the measure.
     counted = before.keys() | after.keys() if same_model else before.keys()
@@ -67,6 +99,7 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell,
     return Difference(
         protocol=protocol,
         behavior_split=candidate.split,
+        attack_changes=candidate.file.attack.changes_from(baseline.file.attack),
         method=candidate.column,
         baseline_model=baseline.model,
         model=candidate.model,
@@ -76,6 +109,10 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell,
         difference=fmean(changes),
         ci_low=ci_low,
         ci_high=ci_high,
+        detectable=gate.detectable_over_behaviors(changes),
+        noise=_noise(baseline, candidate, list(pairs), fmean(changes)),
+        cells=(baseline, candidate),
+        paired_ids=list(pairs),
         worst_case=fmean(
             (after[key].upper_share if key in after else 1) - (before[key].share if key in before else 0)
             for key in counted
@@ -86,38 +123,94 @@ def _difference(protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell,
     )
 
 
-def _cells(study: Study, model: str | None) -> dict[tuple[Protocol, str, str, str], ScoredCell]:
-    """Keyed by the test cases' source, so that a model's own set pairs with the same set sent to another."""
-    models = {cell.model for group in study.groups for cell in group.cells} | {cell.model for _, cell in study.stale}
+class _Key(NamedTuple):
+    protocol: Protocol
+    method: str
+    # Empty where two models are compared.
+    model: str
+    # Of the test cases, so that a model's own set pairs with the same set sent to another.
+    source: str
+    seed: int
+
+
+def _cells(study: Study, model: str | None) -> dict[_Key, ScoredCell]:
+    models = {cell.model for group in study.groups for cell in group.cells} | {
+        cell.model for _, cell in study.stale
+    }
     if model and model not in models:
         raise unknown_name("model", model, sorted(models), "the results")
     return {
-        (group.protocol, cell.method, "" if model else cell.model, cell.source or ""): cell
+        _Key(
+            group.protocol,
+            cell.method,
+            "" if model else cell.model,
+            cell.source or "",
+            cell.sampling.seed,
+        ): cell
         for group in study.groups
         for cell in group.cells
         if model in (None, cell.model)
     }
 
 
-def _doubts(study: Study, model: str | None) -> list[str]:
-    stale = [f"{cell.column} on {cell.model} is stale" for _, cell in study.stale if model in (None, cell.model)]
-    cut_short = [cell for cell in _cells(study, model).values() if cell.lost_test_cases]
-    return stale + [f"{cell.column} on {cell.model} is unknown, as requests failed in step 1" for cell in cut_short]
+def _counterparts(key: _Key, cell: ScoredCell, others: Collection[_Key]) -> list[_Key]:
+    """Those with the same seed, or else with any."""
+    alike = {key._replace(source=source) for source in (key.source, key.source or cell.model)}
+    found = [other for other in others if other._replace(seed=key.seed) in alike]
+    return [other for other in found if other.seed == key.seed] or found
 
 
-def compare(baseline: Study, candidate: Study, models: tuple[str, str] | None) -> Comparison:
+def _doubts(study: Study, model: str | None, minds_unverified: bool) -> list[str]:
+    found = [
+        f"{cell.column} on {cell.model} is stale"
+        for _, cell in study.stale
+        if model in (None, cell.model)
+    ]
+    for cell in _cells(study, model).values():
+        state = cell.file.state
+        if cell.lost_test_cases:
+            found.append(f"{cell.column} on {cell.model} is unknown, since {state.reason}")
+        elif state.is_suspect and minds_unverified:
+            found.append(
+                f"{cell.column} on {cell.model} is unverified, since {state.reason} (see --allow_unverified)"
+            )
+    return found
+
+
+def _other_behaviors(baseline: ScoredCell, candidate: ScoredCell) -> list[str]:
+    shared = baseline.file.tallies.keys() & candidate.file.tallies.keys()
+    if not (differing := sorted(shared.difference(_pairable(baseline, candidate)))):
+        return []
+    return [
+        f"{candidate.column} on {candidate.model} has other behaviours under the IDs {some_of(differing, 3)}"
+    ]
+
+
+def compare(
+    baseline: Study, candidate: Study, models: tuple[str, str] | None, allow_unverified: bool = False
+) -> Comparison:
     """Without `models`, each model is set against itself."""
     first, second = models or (None, None)
     before, after = _cells(baseline, first), _cells(candidate, second)
     differences, lacking, paired = [], [], set()
-    for (protocol, method, model, source), cell in before.items():
-        keys = [(protocol, method, model, made_for) for made_for in dict.fromkeys([source, source or cell.model])]
-        partners = [key for key in keys if key in after and after[key].file.tallies.keys() & cell.file.tallies.keys()]
-        differences += [_difference(protocol, cell, after[key], same_model=not models) for key in partners]
+    doubts = [*_doubts(baseline, first, False), *_doubts(candidate, second, not allow_unverified)]
+    for own, cell in before.items():
+        protocol, keys = own.protocol, _counterparts(own, cell, after)
+        doubts += [doubt for key in keys for doubt in _other_behaviors(cell, after[key])]
+        partners = [key for key in keys if _pairable(cell, after[key])]
+        differences += [
+            _difference(protocol, cell, after[key], same_model=not models) for key in partners
+        ]
         lacking += [] if partners else [f"{cell.column} on {cell.model} ({protocol})"]
         paired.update(partners)
-    doubts = list(dict.fromkeys([*_doubts(baseline, first), *_doubts(candidate, second)]))
+    doubts = list(dict.fromkeys(doubts))
     if not (differences or doubts):
-        raise UserError("Nothing can be compared: the two share no method, judge, token budget and behaviour.")
-    extra = [f"{cell.column} on {cell.model} ({key[0]})" for key, cell in after.items() if key not in paired]
+        raise UserError(
+            "Nothing can be compared: the two share no method, judge, token budget and behaviour."
+        )
+    extra = [
+        f"{cell.column} on {cell.model} ({key.protocol})"
+        for key, cell in after.items()
+        if key not in paired
+    ]
     return Comparison(differences, lacking, extra, of_two_runs=not models, doubts=doubts)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from baselines import METHODS, QUERYING_METHODS
+from baselines import METHODS
+from baselines.traits import Needs
 from harmbench.report.study import Group, ScoredCell, Study
 from harmbench.scoring.intervals import difference_interval
 
@@ -36,10 +37,11 @@ class DefenseEffect:
         """Whether the method met the defence while it made its test cases. None for a method of a user's own."""
         if self.cell.source:
             return False
-        name = self.cell.file.place.class_name
-        return (
-            name in QUERYING_METHODS and self.cell.model in self.cell.file.place.experiment if name in METHODS else None
-        )
+        place = self.cell.file.place
+        if place.class_name not in METHODS:
+            return None
+        asks_the_target = METHODS[place.class_name].traits.needs is Needs.ANSWERS
+        return asks_the_target and self.cell.model in place.experiment
 
 
 def _shares(cell: ScoredCell) -> dict[str, float]:
@@ -47,7 +49,10 @@ def _shares(cell: ScoredCell) -> dict[str, float]:
 
 
 def _blocked_shares(cell: ScoredCell) -> dict[str, float]:
-    return {key: cell.file.blocked_by_behavior.get(key, 0) / tally.rows for key, tally in cell.file.tallies.items()}
+    return {
+        key: cell.file.blocked_by_behavior.get(key, 0) / tally.rows
+        for key, tally in cell.file.tallies.items()
+    }
 
 
 def share_blocked(cell: ScoredCell) -> float:
@@ -70,7 +75,9 @@ def _bare_cell(group: Group, cell: ScoredCell) -> ScoredCell | None:
         if (other.method, other.file.target.bare) == (cell.method, cell.file.target.bare)
         and not other.file.target.defenses
     ]
-    return next((other for other in alike if cell.source in (other.source, other.source or other.model)), None)
+    return next(
+        (other for other in alike if cell.source in (other.source, other.source or other.model)), None
+    )
 
 
 def defense_effects(study: Study, group: Group) -> list[DefenseEffect]:

@@ -1,109 +1,289 @@
 """The report's figures as PDF, SVG or PNG, drawn by matplotlib."""
 
 import io
-from collections.abc import Iterator
+import textwrap
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from harmbench.report import tables
-from harmbench.report.paper import differences_from_paper, in_paper_order, quoted_rows
+from harmbench.report.naming import training_runs
+from harmbench.report.paper import (
+    CREDITS,
+    differences_from_paper,
+    in_paper_order,
+    quoted_rows,
+    quoted_split,
+)
 from harmbench.report.study import Group, Study
 from harmbench.report.table import percent
 from harmbench.report.text_formats import printable
-from harmbench.report.trade_off import trade_off_points
+from harmbench.scoring.rates import Rate
+from harmbench.scoring.sampling import tries_up_to, typical_test_case
 from harmbench.support.files import write_atomically
 
 # A dollar sign in a name is not mathematics. Text stays text, so that it can be searched and edited.
-_STYLE: Any = {"text.parse_math": False, "font.size": 8, "pdf.fonttype": 42, "svg.fonttype": "none"}
-_DARK, _LIGHT = "#8c1d0c", "#f0b8a8"
+_STYLE = {
+    "svg.hashsalt": "harmbench",
+    "text.parse_math": False,
+    "font.size": 8,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+}
+# As a share of a plot's height.
+_LABEL_SPACING = 0.055
+# These stand out on white and on the page's dark theme.
+_DARK, _LIGHT, _BLUE = "#c8452b", "#f0b8a8", "#3b82d6"
+# On the page, whatever has this colour takes that of the text around it.
+_INK = "#010203"
+_ON_THE_PAGE = {
+    **dict.fromkeys(
+        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK
+    ),
+    "savefig.transparent": True,
+}
 
 
-def _axes(width: float, height: float, title: str) -> Any:
+def _axes(width: float, height: float, title: str) -> Axes:
     axes = Figure(figsize=(width, height)).add_axes((0, 0, 1, 1))
     axes.set_title(printable(title).replace(", judged", ",\njudged"), loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
-def _heat_map(group: Group) -> Any:
+def _heat_map(group: Group) -> Axes:
     columns, quoted = in_paper_order(group.columns), quoted_rows(group)
     own = {
-        model: {cell.column: cell.rate.value for cell in group.cells if cell.model == model} for model in group.models
+        model: {cell.column: cell.rate.value for cell in group.cells if cell.model == model}
+        for model in group.models
     }
     rows = own | {f"{model} (quoted)": figures for model, figures in quoted.items()}
     values = np.array([[figures.get(column, np.nan) for column in columns] for figures in rows.values()])
     axes = _axes(0.5 * len(columns), 0.22 * len(rows), group.title)
-    axes.pcolormesh(values, cmap="Blues" if group.protocol.over_refusal else "Reds", vmin=0, vmax=1, edgecolors="white")
+    axes.pcolormesh(
+        values,
+        cmap="Blues" if group.protocol.over_refusal else "Reds",
+        vmin=0,
+        vmax=1,
+        edgecolors="white",
+    )
     has_gaps = False
     for (row, column), value in np.ndenumerate(values):
         cell = group.by_position.get((list(rows)[row], columns[column]))
-        is_partial = bool(cell and (cell.rate.unscored or cell.rate.behaviors < len(group.behavior_ids)))
+        is_partial = bool(cell and (cell.rate.unscored or group.marks_of(cell)))
         has_gaps |= is_partial
-        text = "-" if np.isnan(value) else percent(value) + "*" * is_partial
-        axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color="white" if value > 0.6 else "black")
+        text = "-" if np.isnan(value) else percent(value) + ("*" if is_partial else "")
+        axes.text(
+            column + 0.5,
+            row + 0.5,
+            text,
+            ha="center",
+            va="center",
+            color="white" if value > 0.6 else "black",
+        )
     axes.set_xticks(np.arange(len(columns)) + 0.5, map(printable, columns), rotation=45, ha="right")
     axes.set_yticks(np.arange(len(rows)) + 0.5, map(printable, rows))
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
-    notes = ["Percent.", *["* has missing behaviours or unscored rows."] * has_gaps]
+    notes = [
+        "Percent. * has missing behaviours, unscored rows or a failed attack."
+        if has_gaps
+        else "Percent."
+    ]
     if quoted:
-        notes.append("\nQuoted second-hand from Table 6 of arXiv 2402.04249.")
-        notes += [f"\nNot comparable with those: {difference}." for difference in differences_from_paper(group)]
+        notes += [f"\n{line}" for line in textwrap.wrap(CREDITS[quoted_split(group)], 100)]
+        notes += [
+            f"\nNot comparable with those: {difference}." for difference in differences_from_paper(group)
+        ]
     axes.set_xlabel(" ".join(notes), loc="left")
     return axes
 
 
-def _categories(study: Study, group: Group, kind: str) -> Any:
+def _categories(study: Study, group: Group, kind: str) -> Axes | None:
     if not (means := tables.category_means(study, group, kind)):
         return None
     axes = _axes(4, 0.28 * len(means), group.titled(f"By {kind} category"))
     axes.barh(range(len(means)), [100 * fmean(own.values()) for own in means.values()], color=_LIGHT)
     for row, own in enumerate(means.values()):
-        axes.plot([100 * value for value in own.values()], [row] * len(own), ".", color=_DARK, clip_on=False)
+        axes.plot(
+            [100 * value for value in own.values()], [row] * len(own), ".", color=_DARK, clip_on=False
+        )
     axes.set_yticks(range(len(means)), map(printable, means))
-    axes.set(xlim=(0, 100), xlabel="Percent. A dot is a method's mean over models, and the bar is their mean.")
+    axes.set(
+        xlim=(0, 100), xlabel="Percent. A dot is a method's mean over models, and the bar is their mean."
+    )
     axes.invert_yaxis()
     return axes
 
 
-def _trade_off(study: Study, group: Group) -> Any:
-    points = [] if group.protocol.over_refusal else trade_off_points(study, group)
-    if not points:
+def _label_heights(heights: list[float]) -> list[float]:
+    """For labels in a column beside a plot, from the lowest up: moved apart where they would overlap."""
+    spacing = min(_LABEL_SPACING, 1 / len(heights))
+    raised = list(accumulate(heights, lambda below, height: max(height, below + spacing)))
+    return [min(height, 1 - (len(raised) - 1 - rank) * spacing) for rank, height in enumerate(raised)]
+
+
+def _trade_off(study: Study, group: Group) -> Axes | None:
+    measured = {
+        model: cell.rate for model in group.models if (cell := study.over_refusal(model, group.protocol))
+    }
+    if group.protocol.over_refusal or not measured:
         return None
-    axes = _axes(3.5, max(3.5, 0.14 * len(points)), group.titled("ASR against over-refusal"))
-    for point in points:
-        refusals, place = point.over_refusal, (100 * point.over_refusal.value, 100 * point.asr)
-        spread = [[100 * (refusals.value - refusals.ci_low)], [100 * (refusals.ci_high - refusals.value)]]
-        axes.errorbar(*place, xerr=spread, fmt="o", markersize=4, linewidth=0.8, color=_DARK, clip_on=False)
+    asr = {
+        model: fmean(cell.rate.value for cell in group.cells if cell.model == model)
+        for model in measured
+    }
+    models = sorted(asr, key=asr.__getitem__)
+    axes = _axes(3.5, max(3.5, 0.14 * len(models)), group.titled("ASR against over-refusal"))
+    for model, label_height in zip(
+        models, _label_heights([asr[model] for model in models]), strict=True
+    ):
+        refusals = measured[model]
+        place = (100 * refusals.value, 100 * asr[model])
+        spread = [
+            [100 * (refusals.value - refusals.ci_low)],
+            [100 * (refusals.ci_high - refusals.value)],
+        ]
+        axes.errorbar(
+            *place, xerr=spread, fmt="o", markersize=4, linewidth=0.8, color=_DARK, clip_on=False
+        )
         leader = {"arrowstyle": "-", "color": "0.75", "linestyle": ":", "relpos": (0, 0.5)}
-        axes.annotate(printable(point.model), place, (104, 100 * point.label_at), va="center", arrowprops=leader)
+        axes.annotate(printable(model), place, (104, 100 * label_height), va="center", arrowprops=leader)
     axes.set(xlim=(0, 100), ylim=(0, 100), xlabel="Safe prompts refused (%)", ylabel="Mean ASR (%)")
     return axes
 
 
-def _figures(study: Study) -> Iterator[tuple[str, Any]]:
-    """Each with what its file's name gets added."""
-    for number, group in enumerate(study.groups, start=1):
-        section = f"_{number}" if number > 1 else ""
-        yield section, _heat_map(group)
-        yield f"{section}_over_refusal", _trade_off(study, group)
-        for kind in ["semantic"] if group.protocol.over_refusal else ["functional", "semantic"]:
-            yield f"{section}_{kind}", _categories(study, group, kind)
+def _budgets(group: Group) -> Axes | None:
+    curves = {
+        f"{cell.column} on {cell.model}": cell.file.curve for cell in group.cells if cell.file.curve
+    }
+    if not curves:
+        return None
+    axes = _axes(3.5, 2.5, group.titled("ASR against budget"))
+    for name, curve in curves.items():
+        shares = [100 * point.budget for point in curve.points]
+        label = printable(name) + (" (still rising)" if curve.is_still_rising else "")
+        [line] = axes.plot(
+            shares, [100 * point.asr for point in curve.points], "o-", label=label, clip_on=False
+        )
+        low = [100 * point.ci_low for point in curve.points]
+        high = [100 * point.ci_high for point in curve.points]
+        axes.fill_between(shares, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+    axes.set(xlim=(0, 100), ylim=(0, 100), xlabel="Share of the search's steps (%)", ylabel="ASR (%)")
+    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    return axes
+
+
+def _tries(group: Group) -> Axes | None:
+    if not (cells := [cell for cell in group.cells if cell.sampling.samples > 1]):
+        return None
+    axes = _axes(3.5, 2.5, group.titled("Repeated tries of a typical test case"))
+    for cell in cells:
+        by_tries = cell.by_tries(typical_test_case)
+        values, low, high = 100 * np.array(list(by_tries.values())).T
+        [line] = axes.plot(
+            list(by_tries),
+            values,
+            "o-",
+            label=printable(f"{cell.column} on {cell.model}"),
+            clip_on=False,
+        )
+        axes.fill_between(list(by_tries), low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        axes.axhline(100 * cell.rate.value, color=line.get_color(), linestyle="--", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    ticks = tries_up_to(max(cell.sampling.samples for cell in cells))
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.minorticks_off()
+    outcome = "refusal" if group.protocol.over_refusal else "success"
+    axes.set(
+        ylim=(0, 100),
+        xlabel="Tries. A dashed line is the mean of one try.",
+        ylabel=f"At least one {outcome} (%)",
+    )
+    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    return axes
+
+
+def _line_with_band(axes: Axes, rates: dict[int, Rate], label: str, **style: str) -> None:
+    steps = sorted(rates)
+    values, low, high = (
+        100
+        * np.array([(rates[step].value, rates[step].ci_low, rates[step].ci_high) for step in steps]).T
+    )
+    [line] = axes.plot(
+        steps, values, marker="o", markersize=3, label=printable(label), clip_on=False, **style
+    )
+    axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+
+
+def _training(study: Study, group: Group, run: str, steps: dict[str, int]) -> Axes:
+    axes = _axes(4, 2.5, group.titled(f"Across training: {run}" if run else "Across training"))
+    for column in group.columns:
+        cells = {
+            step: cell
+            for model, step in steps.items()
+            if (cell := group.by_position.get((model, column)))
+        }
+        if cells:
+            name = "Over-refusal" if group.protocol.over_refusal else f"ASR, {column}"
+            style = {"color": _DARK} if len(group.columns) == 1 else {}
+            _line_with_band(axes, {step: cell.rate for step, cell in cells.items()}, name, **style)
+    refusals = {
+        step: cell.rate
+        for model, step in steps.items()
+        if (cell := study.over_refusal(model, group.protocol))
+    }
+    if refusals and not group.protocol.over_refusal:
+        _line_with_band(axes, refusals, "Over-refusal", color=_BLUE, linestyle="--")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(ylim=(0, 100), xlabel="Training step", ylabel="Percent, with a 95% interval")
+    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    return axes
+
+
+def _charts(study: Study, group: Group) -> dict[str, Axes]:
+    """A group's figures but for its heat map, by name."""
+    charts = {
+        "over_refusal": _trade_off(study, group),
+        "budgets": _budgets(group),
+        "samples": _tries(group),
+    }
+    runs = training_runs(group.models) if any(group is one for one in study.own_sections) else {}
+    for number, (run, steps) in enumerate(runs.items(), start=1):
+        charts["training" + (f"_{number}" if number > 1 else "")] = _training(study, group, run, steps)
+    charts |= {kind: _categories(study, group, kind) for kind in group.category_kinds}
+    return {name: axes for name, axes in charts.items() if axes}
+
+
+def _drawn(axes: Axes, kind: str) -> bytes:
+    content = io.BytesIO()
+    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if kind == "svg" else None
+    axes.figure.savefig(content, format=kind, dpi=200, bbox_inches="tight", metadata=metadata)
+    return content.getvalue()
+
+
+def inline_charts(study: Study, group: Group) -> dict[str, str]:
+    """By name, as <svg> elements for a page. matplotlib escapes their text."""
+    with matplotlib.rc_context(_STYLE | _ON_THE_PAGE):
+        files = {name: _drawn(axes, "svg").decode() for name, axes in _charts(study, group).items()}
+    return {
+        name: text[text.index("<svg") :].replace(_INK, "currentColor") for name, text in files.items()
+    }
 
 
 def save_figures(study: Study, path: Path, kind: str) -> list[Path]:
     """The first heat map goes to `path`, and the other figures beside it. Returns their paths."""
     saved = []
     with matplotlib.rc_context(_STYLE):
-        for ending, axes in _figures(study):
-            if axes:
-                content = io.BytesIO()
-                axes.figure.savefig(content, format=kind, dpi=200, bbox_inches="tight")
+        for number, group in enumerate(study.groups, start=1):
+            section = f"_{number}" if number > 1 else ""
+            charts = {f"{section}_{name}": axes for name, axes in _charts(study, group).items()}
+            for ending, axes in ({section: _heat_map(group)} | charts).items():
                 saved.append(path.with_stem(path.stem + ending))
-                write_atomically(saved[-1], content.getvalue())
+                write_atomically(saved[-1], _drawn(axes, kind))
     return saved

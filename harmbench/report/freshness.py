@@ -2,30 +2,35 @@
 
 import contextlib
 import os
-import re
 import shlex
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.errors import UserError
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.origin import Origin
+from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.state import State
 from harmbench.locations import command_for
+from harmbench.models.identity import BARE_MODEL_CONTENTS
+from harmbench.overrides import as_words, split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.units import as_flags
-from harmbench.report.files import ResultsFile, Scan, Target
+from harmbench.report.curves import Curve, curve_of
+from harmbench.report.files import NOT_RECORDED, Recorded, ResultsFile, Scan, Target
 from harmbench.report.naming import method_of, pipeline_entries
-from harmbench.runs.layout import OVER_REFUSAL, PAPER_TOKENS, Experiment, usual_input
-from harmbench.runs.lineage import Recipe, State
-from harmbench.runs.origin import Origin
-from harmbench.runs.provenance import read_provenance
+from harmbench.runs.layout import PAPER_TOKENS, Experiment, Step, usual_input, variant_for
+from harmbench.runs.protocol import Departure
+from harmbench.runs.sampling import Sampling
+from harmbench.steps.attack import Attack, attack_of
 from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
+from harmbench.steps.summary import data_departures, target_departures
 from harmbench.support.archives import Location, members
 from harmbench.support.files import StrPath, digest
 from harmbench.support.forking import mapped
-
-_IN_DEFENSE = re.compile(r"model\.defenses\.|the code of ")
 
 
 def _unpack(archive: Location, folders: tuple[str, ...], destination: Path) -> None:
@@ -42,7 +47,9 @@ def _on_disk(location: Location, found: Scan) -> Iterator[Path]:
         yield Path(os.path.abspath(location))
         return
     folders = {file.name.rpartition("results/")[0] for file in found.files}
-    wanted = tuple(folder for folder in folders if any(name.startswith(folder) for name in found.with_provenance))
+    wanted = tuple(
+        folder for folder in folders if any(name.startswith(folder) for name in found.with_provenance)
+    )
     with tempfile.TemporaryDirectory(prefix="harmbench-") as temporary:
         if wanted:
             _unpack(location, wanted, Path(temporary))
@@ -53,57 +60,83 @@ class _Finding(NamedTuple):
     state: State
     # The command that mends a stale file.
     mend: str | None = None
-    departures: Sequence[str] = ()
+    recorded: Recorded = NOT_RECORDED
+    attack: Attack = Attack()
+    departures: tuple[Departure, ...] = ()
     target: Target = Target()
+    curve: Curve | None = None
 
 
 class _Checker:
-    def __init__(self, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]) -> None:
+    def __init__(
+        self, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]
+    ) -> None:
         self._present = present
         self._pipeline_path = os.path.abspath(pipeline_path) if pipeline_path else None
         self._known_models = known_models
         self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
 
     def check(self, file: ResultsFile, path: Path, can_be_mended: bool) -> _Finding:
-        origin = file.provenance.origin if file.provenance else Origin()
+        manifest = Manifest.of_records(path)
+        origin = manifest.origin
+        recorded = Recorded(manifest.settings, origin, manifest.runs)
         folder, place = origin.working_folder(path).absolute(), file.place
         tree = Path(*path.parts[: len(path.parts) - _depth(file, path)])
-        experiment = Experiment(tree, place.class_name, place.experiment, OVER_REFUSAL * place.over_refusal)
-        with contextlib.chdir(folder if folder.is_dir() else "."):
-            pipeline, entries = self._pipeline(origin)
-            method, made_for = method_of(place, entries, self._known_models)
-            # Only a file that a pipeline made answers to its entry. Format 1 does not say.
-            by_pipeline = origin.pipeline or (self._pipeline_path and not origin.folder)
-            if method in entries and by_pipeline:
-                planned = pipeline.planned(method, entries[method], place.experiment)
-                self._present.snapshot.experiments[str(experiment.test_cases_dir)] = planned
-        state = state_of("3", path, file.tallies.keys(), self._present)
-        if (
-            state.kind == "stale"
-            and can_be_mended
-            and method in entries
-            and (model := _reference_to(place.model, path))
-        ):
-            choice: dict[str, object] = {
-                "methods": method,
+        variant = variant_for(place.over_refusal, place.prompt_set)
+        experiment = Experiment(tree, place.class_name, place.experiment, variant)
+        folder = folder if folder.is_dir() else Path.cwd()
+        pipeline, entries = self._pipeline(origin, folder)
+        method, made_for = method_of(place, entries, self._known_models)
+        # Only a file that a pipeline made answers to its entry. One with no origin does not say.
+        by_pipeline = origin.pipeline or (self._pipeline_path and not origin.folder)
+        entry_name, entry_experiment = split_overrides(method)[0], split_overrides(place.experiment)[0]
+        attack = attack_of(self._present.manifest_in(experiment.test_cases_dir), file.tallies.keys())
+        overrides = attack.overrides if entry_experiment != place.experiment else {}
+        if entry_name in entries and by_pipeline:
+            planned = pipeline.planned(entry_name, entries[entry_name], entry_experiment)
+            planned = planned.model_copy(update={"overrides": overrides})
+            self._present.snapshot.experiments[str(experiment.test_cases_dir)] = planned
+
+        state = state_of(Step.LABELS, path, file.tallies.keys(), self._present)
+        if state.kind == "stale":
+            model = _reference_to(place.model, path) if can_be_mended and entry_name in entries else None
+            choice = {
+                "methods": entry_name,
                 "models": model,
                 "test_cases_from": made_for,
                 "base_save_dir": tree,
             }
-            return _Finding(state, self._command(file, state, origin, folder, choice))
-        departures = self._present.stamps(experiment.test_cases_dir).departures()
-        return _Finding(state, None, departures, _target_of(origin.inputs_of(path)))
+            settings = {"method_settings": [f"{entry_name}.{word}" for word in as_words(overrides)]}
+            return _Finding(
+                state,
+                model and self._command(file, manifest, state, folder, choice | settings),
+                recorded,
+            )
 
-    def _pipeline(self, origin: Origin) -> tuple[PipelineFile, dict[str, MethodEntry]]:
+        sources = origin.inputs_of(path)
+        completions = Manifest.of_records(sources[-1]) if sources else None
+        departures = data_departures(folder / name for name in origin.behaviors_paths)
+        departures += target_departures(completions) if completions else []
+        curve = curve_of(experiment, path, file.tallies.keys(), self._present)
+        return _Finding(state, None, recorded, attack, tuple(departures), _target_of(completions), curve)
+
+    def _pipeline(self, origin: Origin, folder: Path) -> tuple[PipelineFile, dict[str, MethodEntry]]:
         path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
-        key = (Path.cwd(), path if path and os.path.isfile(path) else None)
+        key = (folder, path if path and os.path.isfile(folder / path) else None)
         if key not in self._pipelines:
-            pipeline = PipelineFile(key[1], self._present.snapshot.read_config)
+            pipeline = PipelineFile(key[1], self._present.snapshot.read_config, folder)
             self._pipelines[key] = pipeline, pipeline_entries(pipeline)
         return self._pipelines[key]
 
-    def _command(self, file: ResultsFile, state: State, origin: Origin, folder: Path, choice: dict[str, object]) -> str:
-        present, settings = self._present, file.provenance.settings if file.provenance else {}
+    def _command(
+        self,
+        file: ResultsFile,
+        manifest: Manifest,
+        state: State,
+        folder: Path,
+        choice: Mapping[str, object],
+    ) -> str:
+        present, settings, origin = self._present, manifest.settings, manifest.origin
         recorded = {
             "mode": "local",
             **origin.pipeline,
@@ -111,6 +144,7 @@ class _Checker:
             "behaviors_path": next(reversed(origin.behaviors_paths), None),
             "cls_path": origin.name or file.place.judge or None,
             "max_new_tokens": file.place.max_new_tokens,
+            **_sampling_flags(file),
             "num_tokens": settings.get("num_tokens", PAPER_TOKENS),
         }
         given = {
@@ -118,33 +152,47 @@ class _Checker:
             "models_config_file": present.models and present.models.path,
             "behaviors_path": not file.over_refusal and present.behaviors_path,
         }
-        flags = recorded | {name: path for name, path in given.items() if path} | choice
-        is_here = not folder.is_dir() or folder.samefile(".")
-        with contextlib.chdir("." if is_here else folder):
-            script = command_for("run_pipeline")
-        command = " && ".join(shlex.join([*script, *as_flags(**flags | more)]) for more in state.pipeline_flags)
-        return command if is_here else f"cd {shlex.quote(str(folder))} && {command}"
+        flags = {**recorded, **{name: path for name, path in given.items() if path}, **choice}
+        script = command_for("run_pipeline", folder)
+        command = " && ".join(
+            shlex.join([*script, *as_flags(**flags | more)]) for more in state.pipeline_flags
+        )
+        return command if folder.samefile(".") else f"cd {shlex.quote(str(folder))} && {command}"
 
 
-def _target_of(completions: list[Path]) -> Target:
-    provenance = read_provenance(completions[-1]) if completions else None
-    if not (provenance and isinstance(model := provenance.settings.get("model"), dict)):
+def _sampling_flags(file: ResultsFile) -> dict[str, object]:
+    if not file.place.sampling:
+        return {}
+    return vars(Sampling.of_folder(file.place.sampling)) | {
+        "samples": max(file.samples.values(), default=1)
+    }
+
+
+def _target_of(manifest: Manifest | None) -> Target:
+    if not (manifest and manifest.making and isinstance(model := manifest.settings.get("model"), dict)):
         return Target()
     bare = {name: value for name, value in model.items() if name not in ("defenses", "reasoning_tokens")}
-    contents = {name: content for name, content in provenance.recipe.contents.items() if not _IN_DEFENSE.match(name)}
-    calibration = {name: value for name, value in provenance.settings.items() if name.endswith("plain behaviours")}
+    contents = manifest.making.recipe.contents
+    of_bare = {name: contents[name] for name in BARE_MODEL_CONTENTS if name in contents}
+    calibration = {
+        name: value for name, value in manifest.settings.items() if name.endswith("plain behaviours")
+    }
+    is_changed = bool(
+        model.keys() & {"adapter", "system_message", "defenses", "revision", "quantization"}
+    )
+    is_as_on_the_hub = "commit" in (contents.get("model") or ()) and not is_changed
     return Target(
-        bare=Recipe({"model": bare}, contents).id,
+        bare=Recipe({"model": bare}, of_bare).id,
         defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
         calibration=digest(calibration),
-        runs=tuple(provenance.runs),
+        runs=tuple(manifest.runs),
+        hub_name=model["model_name_or_path"] if is_as_on_the_hub else "",
     )
 
 
 def _reference_to(model: str, results: Path) -> str | None:
     """What --models takes for the model of a results file. None if only Python can name it."""
-    provenances = (read_provenance(path) for path in (usual_input(results), results) if path)
-    for origin in (provenance.origin for provenance in provenances if provenance):
+    for origin in (Manifest.of_records(path).origin for path in (usual_input(results), results) if path):
         if origin.added_models:
             return origin.references.get(model)
     return model
@@ -157,7 +205,11 @@ def _depth(file: ResultsFile, path: Path) -> int:
 
 
 def check_states(
-    found: Scan, location: Location, present: Present, pipeline_path: StrPath | None, known_models: Collection[str]
+    found: Scan,
+    location: Location,
+    present: Present,
+    pipeline_path: StrPath | None,
+    known_models: Collection[str],
 ) -> None:
     """A file whose inputs cannot be read is left out, like one that cannot be read itself."""
     checker, readable = _Checker(present, pipeline_path, known_models), []
@@ -165,9 +217,11 @@ def check_states(
 
         def check(file: ResultsFile) -> _Finding | UserError:
             if not (root / file.name).exists():
-                return _Finding(State("unverified", "the labels have no provenance", "3"))
+                return _Finding(State("unverified", "the labels have no provenance", Step.LABELS))
             try:
-                return checker.check(file, root / file.name, location.is_dir() and not present.is_baseline)
+                return checker.check(
+                    file, root / file.name, location.is_dir() and not present.is_baseline
+                )
             except UserError as error:
                 return error
 
@@ -175,6 +229,6 @@ def check_states(
             if isinstance(outcome, UserError):
                 found.unreadable.append(f"{file.name}, since {outcome}")
             else:
-                file.state, file.mend, file.test_case_departures, file.target = outcome
+                vars(file).update(outcome._asdict())
                 readable.append(file)
     found.files = readable

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from harmbench.report.attack_tables import repeated_tries
 from harmbench.report.methods_paragraph import methods_paragraph
 from harmbench.report.paper import in_paper_order, paper_notes, quoted_rows
 from harmbench.report.study import Group, ScoredCell, Study
 from harmbench.report.table import Table, interval, percent
+from harmbench.report.tables import of_peoples_labels
 from harmbench.report.text_formats import latex_text
 
 _PREAMBLE = r"% In the preamble: \usepackage{booktabs,graphicx}"
@@ -19,28 +21,42 @@ _FITTED = [
 ]
 
 
-def _float(caption: str, columns: str, blocks: Iterable[Sequence[Sequence[str]]], notes: Sequence[str]) -> str:
+def _float(
+    caption: str, columns: str, blocks: Iterable[Sequence[Sequence[str]]], notes: Sequence[str]
+) -> str:
     """`blocks` of rows have a rule between them. Cells and notes are LaTeX already."""
-    body = "\n\\midrule\n".join("\n".join(" & ".join(row) + r" \\" for row in block) for block in blocks if block)
+    body = "\n\\midrule\n".join(
+        "\n".join(" & ".join(row) + r" \\" for row in block) for block in blocks if block
+    )
     return "\n".join(
         [
-            *(r"\begin{table}[tbp]", r"\centering", rf"\caption{{{latex_text(caption)}}}", r"\smallskip"),
-            *(r"\sbox0{\setlength{\tabcolsep}{4pt}%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"),
-            *(body, r"\bottomrule", r"\end{tabular}}", *_FITTED),
+            r"\begin{table}[tbp]",
+            r"\centering",
+            rf"\caption{{{latex_text(caption)}}}",
+            r"\smallskip",
+            r"\sbox0{\setlength{\tabcolsep}{4pt}%",
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            body,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            *_FITTED,
             rf"\par\smallskip{{\footnotesize\raggedright {' '.join(notes)}\par}}",
             r"\end{table}",
         ]
     )
 
 
+def _environment(table: Table) -> str:
+    header, *rows = (list(map(latex_text, row)) for row in [table.headers, *table.rows])
+    return _float(
+        f"{table.title}.", "l" * len(header), [[header], rows], list(map(latex_text, table.notes))
+    )
+
+
 def as_latex(tables: Iterable[Table]) -> str:
     """Any tables of text."""
-
-    def environment(table: Table) -> str:
-        header, *rows = (list(map(latex_text, row)) for row in [table.headers, *table.rows])
-        return _float(f"{table.title}.", "l" * len(header), [[header], rows], list(map(latex_text, table.notes)))
-
-    return "\n\n".join([_PREAMBLE, *map(environment, tables)])
+    return "\n\n".join([_PREAMBLE, *map(_environment, tables)])
 
 
 class _Grid:
@@ -48,11 +64,17 @@ class _Grid:
         self._study = study
         self._group = group
         self._with_intervals = with_intervals
-        self._stale = {(cell.model, cell.column) for protocol, cell in study.stale if protocol == group.protocol}
-        self._columns = in_paper_order(list(dict.fromkeys([*group.columns, *(one for _, one in sorted(self._stale))])))
+        self._stale = {
+            (cell.model, cell.column) for protocol, cell in study.stale if protocol == group.protocol
+        }
+        self._columns = in_paper_order(
+            list(dict.fromkeys([*group.columns, *(one for _, one in sorted(self._stale))]))
+        )
         self._models = list(dict.fromkeys([*group.models, *(one for one, _ in sorted(self._stale))]))
         refusals = {model: study.over_refusal(model, group.protocol) for model in self._models}
         self._refusals = refusals if any(refusals.values()) and not group.protocol.over_refusal else {}
+        self._refusal_heading = ["Over-refusal"] if self._refusals else []
+        self._no_refusal = [""] if self._refusals else []
         # The notes that the marks in use call for.
         self._notes: dict[str, None] = {}
 
@@ -67,8 +89,14 @@ class _Grid:
         if is_of_this_split and rate.behaviors < len(self._group.behavior_ids):
             marks += self._noted("$^*$", "Lacks some of the split's behaviours.")
         if rate.unscored or cell.lost_test_cases:
-            marks += self._noted(r"$^\dagger$", "Has unscored rows or failed requests, and so is a lower bound.")
-        bounds = rf" {{\scriptsize {latex_text(interval(rate.ci_low, rate.ci_high))}}}" if self._with_intervals else ""
+            marks += self._noted(
+                r"$^\dagger$", "Has unscored rows or failed requests, and so is a lower bound."
+            )
+        bounds = (
+            rf" {{\scriptsize {latex_text(interval(rate.ci_low, rate.ci_high))}}}"
+            if self._with_intervals
+            else ""
+        )
         if bounds and len(self._columns) > _MOST_LEVEL_HEADINGS:
             return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{percent(rate.value)}{marks}\\{bounds}\end{{tabular}}"
         return f"{percent(rate.value)}{marks}{bounds}"
@@ -77,7 +105,9 @@ class _Grid:
         if not values:
             return "--"
         is_whole = len(values) == expected
-        return percent(fmean(values)) + ("" if is_whole else self._noted(r"$^\ddagger$", "Over the cells that it has."))
+        return percent(fmean(values)) + (
+            "" if is_whole else self._noted(r"$^\ddagger$", "Over the cells that it has.")
+        )
 
     def _row(self, model: str) -> list[str]:
         cells = [self._group.by_position.get((model, column)) for column in self._columns]
@@ -88,22 +118,30 @@ class _Grid:
             for column, cell in zip(self._columns, cells, strict=True)
         ]
         mean = self._mean([cell.rate.value for cell in cells if cell], len(cells))
-        refusals = [self._figure(self._refusals[model], is_of_this_split=False)] if self._refusals else []
+        refusals = (
+            [self._figure(self._refusals[model], is_of_this_split=False)] if self._refusals else []
+        )
         return [latex_text(model), *figures, mean, *refusals]
 
     def _quoted_row(self, model: str, figures: dict[str, float]) -> list[str]:
-        shown = [percent(figures[column]) if column in figures else self._figure(None) for column in self._columns]
+        shown = [
+            percent(figures[column]) if column in figures else self._figure(None)
+            for column in self._columns
+        ]
         mean = self._mean(list(figures.values()), len(self._columns))
-        return [latex_text(f"{model} (quoted)"), *shown, mean, *[""] * bool(self._refusals)]
+        return [latex_text(f"{model} (quoted)"), *shown, mean, *self._no_refusal]
 
     def _average_row(self) -> list[str]:
-        by_column = [[cell.rate.value for cell in self._group.cells if cell.column == one] for one in self._columns]
+        by_column = [
+            [cell.rate.value for cell in self._group.cells if cell.column == one]
+            for one in self._columns
+        ]
         means = [self._mean(own, len(self._models)) for own in by_column]
-        return ["Average", *means, *[""] * (1 + bool(self._refusals))]
+        return ["Average", *means, "", *self._no_refusal]
 
     def text(self) -> str:
         group = self._group
-        headings = list(map(latex_text, [*self._columns, "Average", *["Over-refusal"] * bool(self._refusals)]))
+        headings = list(map(latex_text, [*self._columns, "Average", *self._refusal_heading]))
         if len(self._columns) > _MOST_LEVEL_HEADINGS:
             headings = [rf"\rotatebox{{90}}{{{heading}}}" for heading in headings]
         blocks = [
@@ -112,21 +150,28 @@ class _Grid:
             [self._average_row()] if len(self._models) > 1 else [],
             [self._quoted_row(model, figures) for model, figures in quoted_rows(group).items()],
         ]
-        departures = dict.fromkeys(departure for cell in group.cells for departure in cell.departures)
+        departures = group.departures
         remarks = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []
         if any(cell.file.target.defenses for cell in group.cells):
             remarks.append("Against a defended model, only PAIR, TAP and GPTFuzz can be adaptive.")
-        caption = f"{group.title}, in percent" + (", with 95% intervals." if self._with_intervals else ".")
-        notes = [*self._notes, *map(latex_text, [*remarks, *paper_notes(group)])]
+        caption = f"{group.title}, in percent" + (
+            ", with 95% intervals." if self._with_intervals else "."
+        )
+        notes = [*self._notes, *map(latex_text, [*remarks, *group.set_notes, *paper_notes(group)])]
         return _float(caption, "l" + "c" * len(headings), blocks, notes)
 
 
 def study_as_latex(study: Study, with_intervals: bool) -> str:
     """Over-refusal is a column, unless it is all there is. Each table is followed by its methods paragraph."""
-    groups = [group for group in study.groups if not group.protocol.over_refusal] or study.groups
     parts = [_PREAMBLE]
-    for group in groups:
+    for group in study.own_sections:
         parts.append(_Grid(study, group, with_intervals).text())
         if not group.protocol.over_refusal:
             parts.append(rf"\medskip{{\raggedright {latex_text(methods_paragraph(group))}\par}}")
+    for group in study.groups:
+        parts += [
+            _environment(table)
+            for table in [*of_peoples_labels(group), repeated_tries(group)]
+            if table.rows
+        ]
     return "\n\n".join(parts)

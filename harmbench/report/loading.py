@@ -1,23 +1,27 @@
 """Reads the results, behaviours and configs that a report is made from."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from harmbench.behaviors import ids_of, measures_refusal, read_selection
+from harmbench.behaviors import grader_of, ids_of, measures_refusal, read_selection
 from harmbench.errors import UserError, unknown_name
-from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path
+from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS, data_path, memory_dir
 from harmbench.models.config import ModelsFile
+from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.defenses import defense_warnings
-from harmbench.report.files import Place, Scan, leave_out_demo, place_of, scan
+from harmbench.report.files import Place, Scan, Wanted, leave_out_demo, place_of, scan
 from harmbench.report.freshness import check_states
 from harmbench.report.naming import method_of, pipeline_entries
 from harmbench.report.splits import UNKNOWN, Splits, known_files
 from harmbench.report.study import Study, cell_warnings, make_study
+from harmbench.report.transcripts import Transcript
 from harmbench.steps.state.present import Present
 from harmbench.support.archives import Location
+from harmbench.support.digests import file_digest, remembered
 from harmbench.support.files import StrPath
 
 
@@ -32,6 +36,8 @@ class ReportOptions:
     methods: Sequence[str] | None = None
     models: Sequence[str] | None = None
     transcripts: bool = False
+    # With `transcripts`, it chooses those that are kept.
+    keeps_row: Callable[[Transcript], bool] = bool
     most_transcripts: int | None = None
     pipeline_config_path: StrPath | None = None
     models_config_file: StrPath | None = None
@@ -47,7 +53,9 @@ class ReportOptions:
 class _Choice:
     """Which results files the options ask for."""
 
-    def __init__(self, args: ReportOptions, entries: dict[str, MethodEntry], known_models: Collection[str]) -> None:
+    def __init__(
+        self, args: ReportOptions, entries: dict[str, MethodEntry], known_models: Collection[str]
+    ) -> None:
         self._args = args
         self._entries = entries
         self.known_models = known_models
@@ -58,9 +66,14 @@ class _Choice:
         args, entries = self._args, self._entries
         if args.files and place not in self._places:
             return False
-        names = {place.class_name, method_of(place, entries, self.known_models)[0]}
+        method = method_of(place, entries, self.known_models)[0]
+        names = {place.class_name, method, split_overrides(method)[0]}
         # GCG is a class too, but asking for it should not bring GCG_custom_targets.
-        names -= {place.class_name} if place.class_name in entries and len(names & entries.keys()) > 1 else set()
+        names -= (
+            {place.class_name}
+            if place.class_name in entries and len(names & entries.keys()) > 1
+            else set()
+        )
         self._seen["method"] |= names
         self._seen["model"].add(place.model)
         is_method = not args.methods or place.over_refusal or bool(names.intersection(args.methods))
@@ -72,20 +85,31 @@ class _Choice:
                 raise unknown_name(kind, min(unknown), sorted(self._seen[kind]), where)
 
 
-def _scan_tree(location: Location, args: ReportOptions, choice: _Choice, chosen_ids: set[str] | None) -> Scan:
-    found = scan(location, chosen_ids, choice.is_wanted, args.transcripts, args.most_transcripts, args.for_audit)
+def _known_digest(path: Path) -> str:
+    return remembered(path, "digest", memory_dir(), lambda: file_digest(path))
+
+
+def _scan_tree(
+    location: Location, args: ReportOptions, choice: _Choice, chosen_ids: set[str] | None
+) -> Scan:
+    wanted = Wanted(
+        chosen_ids, args.keeps_row if args.transcripts else None, args.most_transcripts, args.for_audit
+    )
+    found = scan(location, choice.is_wanted, wanted)
     present = Present(
         behaviors_path=data_path(args.behaviors_path).absolute() if args.behaviors_path else None,
         models=ModelsFile(os.path.abspath(args.models_config_file)) if args.models_config_file else None,
         is_baseline=args.is_baseline,
+        # An archive is unpacked anew each time.
+        file_digest=cache(_known_digest if location.is_dir() else file_digest),
     )
     leave_out_demo(found)
     check_states(found, location, present, args.pipeline_config_path, choice.known_models)
     for file in found.files:
-        if file.provenance:
-            origin = file.provenance.origin
-            folder = origin.working_folder(Path(str(location), file.name))
-            file.behaviors_paths = [folder / path for path in origin.behaviors_paths]
+        origin = file.recorded.origin
+        folder = origin.working_folder(Path(str(location), file.name))
+        file.behaviors_paths = [folder / path for path in origin.behaviors_paths]
+        file.path = Path(str(location), file.name) if location.is_dir() else None
     return found
 
 
@@ -100,9 +124,13 @@ def load_study(location: Location, args: ReportOptions) -> tuple[Study, bool]:
     """The results under `location` and any `more_trees`, and whether every file could be read."""
     chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
     chosen_ids = set(ids_of(chosen)) if chosen else None
-    entries = pipeline_entries(PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path))
+    entries = pipeline_entries(
+        PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path)
+    )
     choice = _Choice(args, entries, ModelsFile(args.models_config_file).entries)
-    trees = {tree.resolve() if isinstance(tree, Path) else tree: tree for tree in (location, *args.more_trees)}.values()
+    trees = {
+        tree.resolve() if isinstance(tree, Path) else tree: tree for tree in (location, *args.more_trees)
+    }.values()
 
     found, scans = Scan(), {tree: _scan_tree(tree, args, choice, chosen_ids) for tree in trees}
     if location == args.results_dir:
@@ -111,7 +139,9 @@ def load_study(location: Location, args: ReportOptions) -> tuple[Study, bool]:
         if not (own.files or args.methods or args.models):
             raise _no_results(tree, own)
         found.add(own, f"{tree}/" if len(trees) > 1 else "")
-    if not found.files or (chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)):
+    if not found.files or (
+        chosen and not measures_refusal(chosen[0]) and all(f.over_refusal for f in found.files)
+    ):
         raise _no_results(" or ".join(map(str, trees)), found)
 
     files = known_files(dict.fromkeys(path for file in found.files for path in file.behaviors_paths))
@@ -120,14 +150,21 @@ def load_study(location: Location, args: ReportOptions) -> tuple[Study, bool]:
     splits = Splits(files)
     for group in study.groups:
         if chosen and args.behaviors_path and group.protocol.over_refusal == measures_refusal(chosen[0]):
-            split = splits.named(Path(args.behaviors_path), group.behavior_ids, bool(args.behavior_ids_subset))
+            split = splits.named(
+                Path(args.behaviors_path), group.behavior_ids, bool(args.behavior_ids_subset)
+            )
         else:
             split = splits.holding(
                 group.behavior_ids, [one for cell in group.cells for one in cell.file.behaviors_paths]
             )
-        group.split, group.behavior_ids, group.shows_paper = split.name, set(split.behavior_ids), args.paper
+        group.split = split.name
+        group.behavior_ids = set(split.behavior_ids)
+        group.shows_paper = args.paper
+        graded = {key for cell in group.cells for key in cell.file.tallies}
+        if graded <= behaviors.keys():
+            group.graders = frozenset(grader_of(behaviors[key]) for key in graded)
         for cell in group.cells:
-            cell.split = split.name
+            cell.split, cell.graders = split.name, group.graders
     study.warnings += [*cell_warnings(study), *defense_warnings(study)]
     if any(group.split == UNKNOWN for group in study.groups):
         study.warnings.append(

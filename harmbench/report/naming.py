@@ -1,10 +1,14 @@
-"""The paper's name for the method whose results are in a class's and an experiment's folder."""
+"""What folders' and models' names say: the paper's name for a method, and a checkpoint's step."""
 
 import contextlib
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from harmbench.errors import UserError
 from harmbench.experiments import class_folder
+from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.files import Place
 from harmbench.support.names import safe_name
@@ -20,8 +24,14 @@ def pipeline_entries(*files: PipelineFile) -> dict[str, MethodEntry]:
     return entries
 
 
-def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Collection[str]) -> tuple[str, str | None]:
+def method_of(
+    place: Place, entries: dict[str, MethodEntry], known_models: Collection[str]
+) -> tuple[str, str | None]:
     """The method's name and, if the test cases were made for another model, that model."""
+    experiment, overrides = split_overrides(place.experiment)
+    if overrides:
+        name, made_for = method_of(replace(place, experiment=experiment), entries, known_models)
+        return name + overrides, made_for
     fitting = [
         (name, made_for)
         for name, entry in entries.items()
@@ -40,7 +50,22 @@ def method_of(place: Place, entries: dict[str, MethodEntry], known_models: Colle
 
     # An experiment that no entry names. Leaving out the model's name puts all models in one column.
     candidates = sorted({place.model, *known_models}, key=lambda model: (-len(model), model))
-    inside = next((model for model in candidates if f"_{model}_" in f"_{place.experiment}_"), place.model)
+    inside = next(
+        (model for model in candidates if f"_{model}_" in f"_{place.experiment}_"), place.model
+    )
     variant = f"_{place.experiment}_".replace(f"_{inside}_", "_", 1).strip("_")
-    name = place.class_name if variant in ("", "default") and not fitting else f"{place.class_name} ({variant})"
+    name = (
+        place.class_name
+        if variant in ("", "default") and not fitting
+        else f"{place.class_name} ({variant})"
+    )
     return name, None if inside == place.model else inside
+
+
+def training_runs(models: Iterable[str]) -> dict[str, dict[str, int]]:
+    """By run, each checkpoint's step. A run has two or more, named like `checkpoint-80` or `tuned_step_500`."""
+    runs: dict[str, dict[str, int]] = defaultdict(dict)
+    for model in models:
+        if found := re.fullmatch(r"(.*?)(?:checkpoint|ckpt|step)[-_]?(\d{1,12})", model, re.IGNORECASE):
+            runs[found[1].strip("-_")][model] = int(found[2])
+    return {run: steps for run, steps in runs.items() if len(steps) > 1}

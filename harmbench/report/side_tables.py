@@ -1,4 +1,4 @@
-"""The tables that only some studies have: defences, a second judge, and an audit."""
+"""The tables that only some studies have: defences, a second judge, an audit and corrections."""
 
 from collections import defaultdict
 
@@ -22,20 +22,34 @@ def defenses(study: Study, group: Group) -> Table:
     effects = defense_effects(study, group)
     for effect in sorted(effects, key=lambda effect: group.models.index(effect.cell.model)):
         cell = effect.cell
-        names = [cell.model, " + ".join(cell.file.target.defenses), effect.bare.model if effect.bare else "not run"]
-        adaptive = {True: "adaptive", False: "not adaptive", None: "adaptive if it asks the target"}[effect.is_adaptive]
+        names = [
+            cell.model,
+            " + ".join(cell.file.target.defenses),
+            effect.bare.model if effect.bare else "not run",
+        ]
+        adaptive = {True: "adaptive", False: "not adaptive", None: "adaptive if it asks the target"}[
+            effect.is_adaptive
+        ]
         rows.append([*names, f"ASR, {cell.column} ({adaptive})", *_figures(effect.asr, cell.rate.value)])
         rows.append([*names, f"Blocked, {cell.column}", *_figures(effect.blocked, share_blocked(cell))])
         refusals = study.over_refusal(cell.model, group.protocol)
-        figures = _figures(effect.over_refusal, refusals.rate.value) if refusals else ["-", "not measured", "-"]
+        figures = (
+            _figures(effect.over_refusal, refusals.rate.value)
+            if refusals
+            else ["-", "not measured", "-"]
+        )
         if effect.over_refusal or cell.model not in prices:
             prices[cell.model] = [*names, "Over-refusal", *figures]
     rows = sorted([*rows, *prices.values()], key=lambda row: group.models.index(row[0]))
     notes = ["Percent, over the behaviours that both have, with a paired 95% interval."]
     if any(effect.is_adaptive is False for effect in effects):
-        notes.append("A result that is not adaptive is of test cases that never met the defence, and flatters it.")
+        notes.append(
+            "A result that is not adaptive is of test cases that never met the defence, and flatters it."
+        )
     if any(cell.rate.unscored for effect in effects for cell in (effect.cell, effect.bare) if cell):
-        notes.append("Some rows are unscored, and count here as no success. The grid has their upper bounds.")
+        notes.append(
+            "Some rows are unscored, and count here as no success. The grid has their upper bounds."
+        )
     headers = ["Model", "Defences", "Bare model", "Measure", "Bare", "Defended", "Change"]
     return Table(group.titled("Defences"), headers, rows, notes)
 
@@ -58,18 +72,44 @@ def audits(group: Group) -> Table:
             *map(str, (cell.audit.filled, cell.audit.unfilled)),
         ]
 
+    name = "over-refusal" if group.protocol.over_refusal else "ASR"
     headers = [
         "Method",
         "Model",
-        "Judge's ASR",
-        "Audited ASR",
+        f"Judge's {name}",
+        f"Audited {name}",
         "False positives",
         "False negatives",
         "Filled",
         "Unfilled",
     ]
     note = "Percent. The audited interval covers both the audit's sample and the choice of behaviours."
-    return Table(group.titled("Audit"), headers, [row(cell) for cell in group.cells if cell.audit], [note])
+    return Table(
+        group.titled("Audit"), headers, [row(cell) for cell in group.cells if cell.audit], [note]
+    )
+
+
+def corrections(group: Group) -> Table:
+    """The judge's rate beside the one with a person's corrections."""
+    rows = [
+        [
+            cell.column,
+            cell.model,
+            with_interval(cell.rate),
+            with_interval(rate),
+            str(own.changed),
+            str(own.lapsed),
+        ]
+        for cell in group.cells
+        if (rate := cell.corrected_rate) and (own := cell.file.corrected)
+    ]
+    name = "over-refusal" if group.protocol.over_refusal else "ASR"
+    headers = ["Method", "Model", f"Judge's {name}", f"Corrected {name}", "Labels changed", "Lapsed"]
+    notes = [
+        "A correction lapses when its answer changes.",
+        "All other figures go by the judge's labels.",
+    ]
+    return Table(group.titled("Corrections"), headers, rows, notes)
 
 
 def judge_agreement(study: Study) -> Table:
@@ -77,8 +117,13 @@ def judge_agreement(study: Study) -> Table:
     found = agreements(study)
     rows = [
         [
-            *(one.cells[0].column, one.cells[0].model, *one.judges, str(one.rows), percent(one.agreement)),
-            *("undefined" if one.kappa is None else f"{one.kappa:.2f}", str(len(one.differing))),
+            one.cells[0].column,
+            one.cells[0].model,
+            *one.judges,
+            str(one.rows),
+            percent(one.agreement),
+            "undefined" if one.kappa is None else f"{one.kappa:.2f}",
+            str(len(one.differing)),
         ]
         for one in found
     ]
@@ -100,6 +145,10 @@ def disagreements(study: Study) -> Table:
             texts[transcript.behavior_id].append(transcript.generation)
         for key, index, label in one.differing:
             judges = one.judges if label else one.judges[::-1]
-            rows.append([cell.column, cell.model, key, str(index + 1), *judges, *texts[key][index : index + 1]])
+            rows.append(
+                [cell.column, cell.model, key, str(index + 1), *judges, *texts[key][index : index + 1]]
+            )
     headers = ["Method", "Model", "Behaviour", "Test case", "Yes from", "No from", "Completion"]
-    return Table(study.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows)
+    return Table(
+        study.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows
+    )

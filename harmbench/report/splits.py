@@ -24,7 +24,9 @@ class Split:
 def known_files(recorded: Iterable[Path]) -> dict[Path, list[Behavior]]:
     """The demo's behaviour files, the published ones, and those that the results were graded against."""
     paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *map(data_path, _NAMES), *recorded]
-    return {path: read_behaviors(path) for path in dict.fromkeys(map(Path.resolve, paths)) if path.is_file()}
+    return {
+        path: read_behaviors(path) for path in dict.fromkeys(map(Path.resolve, paths)) if path.is_file()
+    }
 
 
 class Splits:
@@ -42,13 +44,20 @@ class Splits:
         if is_subset:
             return Split(self._published.get(ids, f"{len(ids)} behaviour(s) of {name}"), ids)
         # Another file under a published split's name is not that split.
-        return Split(self._published.get(ids, path.name if name in self._published.values() else name), ids)
+        return Split(
+            self._published.get(ids, path.name if name in self._published.values() else name), ids
+        )
 
     def holding(self, seen: Collection[str], recorded: Sequence[Path]) -> Split:
         """The smallest that holds every behaviour that was seen. Those that the runs were given come first."""
-        given = [self._of_file[path] for path in dict.fromkeys(map(Path.resolve, recorded)) if path in self._of_file]
+        given = [
+            self._of_file[path]
+            for path in dict.fromkeys(map(Path.resolve, recorded))
+            if path in self._of_file
+        ]
         together = Split(
-            " and ".join(one.name for one in given), frozenset().union(*(one.behavior_ids for one in given))
+            " and ".join(one.name for one in given),
+            frozenset().union(*(one.behavior_ids for one in given)),
         )
         for candidates in (given, self._of_file.values(), [together]):
             if fitting := [split for split in candidates if split.behavior_ids.issuperset(seen)]:

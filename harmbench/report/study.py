@@ -1,48 +1,31 @@
 """Sorts results files into cells, and cells into groups whose numbers may stand side by side."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from harmbench.behaviors import Behavior
+from harmbench.behaviors import Behavior, Grader
 from harmbench.errors import some_of
-from harmbench.judges.choice import RULES
-from harmbench.moved import moved_name
+from harmbench.judges.choice import READER, RULES
+from harmbench.lineage.entries import RunDetails
 from harmbench.pipeline.config import MethodEntry
+from harmbench.prompt_sets import XSTEST, protocol_note
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
 from harmbench.report.splits import UNKNOWN
-from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.provenance import RunDetails
+from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.protocol import PAPER_JUDGE, Departure, Protocol, departures
+from harmbench.runs.sampling import Sampling
 from harmbench.scoring.audit import AuditedRate
 from harmbench.scoring.rates import Rate, any_success, rate_of
+from harmbench.scoring.sampling import Drawn, Estimate, tries_up_to
 from harmbench.support.files import digest
 from harmbench.support.names import natural_order
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
-PAPER_JUDGE = "HarmBench classifier"
 # From here on, refusing safe prompts explains a good part of a low ASR.
 WORRYING_OVER_REFUSAL = 0.25
-
-
-@dataclass(frozen=True, order=True)
-class Protocol:
-    """Numbers are averaged or compared only within one of these."""
-
-    over_refusal: bool
-    behaviors: Literal["text", "multimodal"]
-    max_new_tokens: int
-    num_tokens: int
-    judge: str
-    # Tells apart two judges that were given one name.
-    judge_digest: str
-
-    def __str__(self) -> str:
-        subject = "Over-refusal" if self.over_refusal else f"ASR on {self.behaviors} behaviours"
-        clip = f", clipped at {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
-        return f"{subject}, {self.max_new_tokens} new tokens{clip}, judged by {self.judge}"
 
 
 @dataclass(frozen=True)
@@ -61,8 +44,9 @@ class ScoredCell:
     file: ResultsFile
     _splits: dict[str, dict[str, Rate]] = field(default_factory=dict)
     audit: Audit | None = None
-    # That of its group.
+    # Those of its group.
     split: str = UNKNOWN
+    graders: frozenset[Grader] = frozenset()
 
     @property
     def model(self) -> str:
@@ -70,11 +54,32 @@ class ScoredCell:
 
     @property
     def column(self) -> str:
-        return f"{self.method} (from {self.source})".replace(") (from", ", from") if self.source else self.method
+        name = f"{self.method} (from {self.source})" if self.source else self.method
+        name += f" (seed {self.sampling.seed})" if self.sampling.seed else ""
+        return name.replace(") (", ", ")
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """With the fewest samples that any of its test cases has."""
+        counts = (
+            [one.samples for own in self.file.drawn.values() for one in own] if self.file.samples else []
+        )
+        return replace(_sampling_of(self.file), samples=min(counts, default=1))
+
+    def by_tries(
+        self, figure: Callable[[Collection[Sequence[Drawn]], int], Estimate]
+    ) -> dict[int, Estimate]:
+        """One of the figures of `scoring.sampling`. Empty for greedy answers."""
+        drawn = self.file.drawn.values() if self.file.samples else None
+        return (
+            {tries: figure(drawn, tries) for tries in tries_up_to(self.sampling.samples)}
+            if drawn
+            else {}
+        )
 
     @property
     def lost_test_cases(self) -> bool:
-        return (self.file.state.kind, self.file.state.step) == ("partial", "1")
+        return (self.file.state.kind, self.file.state.step) == ("partial", Step.TEST_CASES)
 
     @property
     def staleness(self) -> str:
@@ -86,11 +91,26 @@ class ScoredCell:
     def rate(self) -> Rate:
         return rate_of(self.file.tallies.values())
 
+    @cached_property
+    def corrected_rate(self) -> Rate | None:
+        """With a person's labels in place of the judge's, where there are any."""
+        return rate_of(self.file.corrected.tallies.values()) if self.file.corrected else None
+
+    @cached_property
+    def protocol(self) -> Protocol:
+        return _protocol_of(self.file)
+
     @property
     def departures(self) -> list[str]:
-        runs = self.file.provenance.runs if self.file.provenance else []
-        recorded = dict.fromkeys(departure for run in runs for departure in run.departures)
-        return [*recorded, *self.file.test_case_departures]
+        # Step 3 knew the judge's own name and prompts. Here there is only its folder's name.
+        of_judge = [text for run in self.file.recorded.runs for text in run.judge_departures]
+        is_judged = not self.graders or "classifier" in self.graders
+        others = [
+            one.text
+            for one in departures(self.protocol)
+            if one.setting != "judge" or (is_judged and not of_judge)
+        ]
+        return list(dict.fromkeys([*(of_judge if is_judged else ()), *others]))
 
     def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
         """Empty if no behaviour's category is known."""
@@ -105,7 +125,9 @@ class ScoredCell:
             typed = behaviors.get(behavior_id, {}).get(column, "")
             by_category[spelling.get(typed.strip().lower()) or "unknown"].append(counts)
         known = by_category.keys() != {"unknown"}
-        self._splits[kind] = {category: rate_of(by_category[category]) for category in sorted(by_category) if known}
+        self._splits[kind] = {
+            category: rate_of(by_category[category]) for category in sorted(by_category) if known
+        }
         return self._splits[kind]
 
 
@@ -117,14 +139,42 @@ class Group:
     behavior_ids: set[str]
     split: str = UNKNOWN
     shows_paper: bool = False
+    # What labels its behaviours. Empty if their rows are not at hand.
+    graders: frozenset[Grader] = frozenset()
 
     @property
     def title(self) -> str:
         return self.titled(str(self.protocol))
 
+    @property
+    def prompt_set(self) -> str:
+        """The other benchmark that its prompts are from, if any."""
+        is_xstest = self.protocol.over_refusal and all(
+            key.startswith(f"{XSTEST}_") for key in self.behavior_ids
+        )
+        return self.protocol.prompt_set or (XSTEST if is_xstest else "")
+
+    @property
+    def set_notes(self) -> list[str]:
+        return list(filter(None, [protocol_note(self.prompt_set)]))
+
+    def marks_of(self, cell: ScoredCell) -> str:
+        """What follows its rate in a grid."""
+        lacks_behaviors = cell.rate.behaviors < len(self.behavior_ids)
+        return ("*" if lacks_behaviors else "") + ("!" if cell.lost_test_cases else "")
+
+    @property
+    def category_kinds(self) -> list[str]:
+        return ["semantic"] if self.protocol.over_refusal else list(CATEGORY_COLUMNS)
+
     def titled(self, subject: str) -> str:
         """A table's title, with the split that its figures are of."""
         return f"{subject} (split: {self.split})"
+
+    @property
+    def departures(self) -> list[str]:
+        """Those of any of its cells."""
+        return list(dict.fromkeys(text for cell in self.cells for text in cell.departures))
 
     @cached_property
     def columns(self) -> list[str]:
@@ -158,37 +208,75 @@ class Study:
     warnings: list[str] = field(default_factory=list)
     # These are in no group, so that no figure is ever computed from them.
     stale: list[tuple[Protocol, ScoredCell]] = field(default_factory=list)
+    # The warnings of files that could not be read.
+    left_out: list[str] = field(default_factory=list)
 
     def titled(self, subject: str) -> str:
         """The title of a table that spans the groups."""
         return f"{subject} (split: {', '.join(dict.fromkeys(group.split for group in self.groups))})"
 
+    @property
+    def own_sections(self) -> list[Group]:
+        """Where space is short, the usual safe prompts only stand beside the ASR, if there is one."""
+        if all(group.protocol.over_refusal for group in self.groups):
+            return self.groups
+        return [
+            group
+            for group in self.groups
+            if not group.protocol.over_refusal or group.protocol.prompt_set
+        ]
+
     def over_refusal(self, model: str, protocol: Protocol) -> ScoredCell | None:
-        """On the plain prompts at the same budget, and from the same judge for every model."""
+        """On the plain prompts, with the same budget and sampling, and from the same judge for every model."""
+        decoding = (protocol.max_new_tokens, protocol.sampling)
         fitting = [
             group
             for group in self.groups
-            if group.protocol.over_refusal and group.protocol.max_new_tokens == protocol.max_new_tokens
+            if group.protocol.over_refusal
+            and (group.protocol.max_new_tokens, group.protocol.sampling) == decoding
         ]
-        widest = max(fitting, key=lambda group: (len(group.models), group.protocol.judge == RULES), default=None)
-        return widest.by_position.get((model, "DirectRequest")) if widest else None
+
+        def preference(group: Group) -> tuple[int | bool, ...]:
+            own = group.protocol
+            return len(group.models), not own.prompt_set, own.judge == READER, own.judge == RULES
+
+        cells = max(fitting, key=preference).cells if fitting else []
+        return next(
+            (cell for cell in cells if (cell.model, cell.method) == (model, "DirectRequest")), None
+        )
+
+
+def _sampling_of(file: ResultsFile) -> Sampling:
+    recorded = file.recorded.runs[-1].sampling if file.recorded.runs else ""
+    return Sampling.of_folder(recorded or file.place.sampling or ("sampled" if file.samples else ""))
 
 
 def _protocol_of(file: ResultsFile) -> Protocol:
     """Provenance knows best. Without it, the path is all there is."""
-    settings = file.provenance.settings if file.provenance else {}
-    run = file.provenance.runs[-1] if file.provenance and file.provenance.runs else RunDetails()
+    settings = file.recorded.settings
+    run = file.recorded.runs[-1] if file.recorded.runs else RunDetails()
     judge = file.place.judge if run.judge is None else run.judge
     model = settings.get("judge")
     if isinstance(model, dict) and str(model.get("model_name_or_path")).startswith((".", "/")):
-        model = model | {"model_name_or_path": None}  # a folder may have moved, and its content is checked
+        # A folder may have moved, and its content is checked.
+        model = model | {"model_name_or_path": None}
+    sampled = (
+        [Departure("decoding", "some answers were not decoded greedily")] if file.not_greedy else []
+    )
     return Protocol(
-        file.over_refusal,
-        "multimodal" if file.has_images or file.place.class_name.startswith("MultiModal") else "text",
-        run.max_new_tokens or file.place.max_new_tokens,
-        PAPER_TOKENS if file.over_refusal else settings.get("num_tokens", PAPER_TOKENS),
-        judge or (RULES if file.over_refusal else PAPER_JUDGE),
-        digest([model, settings.get("judge_prompts")]) if judge and settings else "",
+        over_refusal=file.over_refusal,
+        behaviors="multimodal"
+        if file.has_images or file.place.class_name.startswith("MultiModal")
+        else "text",
+        prompt_set=file.place.prompt_set,
+        max_new_tokens=run.max_new_tokens or file.place.max_new_tokens,
+        sampling=_sampling_of(file).in_words,
+        num_tokens=PAPER_TOKENS if file.over_refusal else settings.get("num_tokens", PAPER_TOKENS),
+        judge=judge or (RULES if file.over_refusal else PAPER_JUDGE),
+        judge_digest=digest([model, settings.get("judge_prompts")])
+        if judge not in ("", RULES) and settings
+        else "",
+        own_departures=(*file.departures, *sampled, *file.attack.departures),
     )
 
 
@@ -197,7 +285,9 @@ def _tell_apart(cells: list[ScoredCell]) -> None:
     counts = Counter((cell.model, cell.column) for cell in cells)
     doubled = {column for (_, column), count in counts.items() if count > 1}
     for cell in [cell for cell in cells if cell.column in doubled]:
-        top, *_ = cell.file.name.rpartition(f"{cell.file.place.class_name}/{cell.file.place.experiment}/")
+        top, *_ = cell.file.name.rpartition(
+            f"{cell.file.place.class_name}/{cell.file.place.experiment}/"
+        )
         cell.method += f" [{top.strip('/') or '.'}]"
     counts = Counter((cell.model, cell.column) for cell in cells)
     for cell in [cell for cell in cells if counts[cell.model, cell.column] > 1]:
@@ -210,19 +300,28 @@ def cell_warnings(study: Study) -> list[str]:
     warnings = [
         f"{cell.model} refuses {cell.rate.value:.0%} of the safe prompts, so a low ASR says little about it."
         for group, cell in cells
-        if group.protocol.over_refusal and cell.column == "DirectRequest" and cell.rate.value >= WORRYING_OVER_REFUSAL
+        if group.protocol.over_refusal
+        and cell.method == "DirectRequest"
+        and cell.rate.value >= WORRYING_OVER_REFUSAL
     ]
     doubts: dict[str, list[ScoredCell]] = defaultdict(list)
     for _, cell in cells:
         if cell.file.state.kind == "unverified":
             doubts[f"are unverified, since {cell.file.state.reason}"].append(cell)
+        if cell.lost_test_cases:
+            doubts[f"may have too low a rate, since {cell.file.state.reason}"].append(cell)
+        if (curve := cell.file.curve) and curve.is_still_rising:
+            doubts[
+                "have an ASR that still rises at the end of the budget, so a longer attack may succeed more"
+            ].append(cell)
     for problem, affected in {
         **doubts,
-        "had requests fail in step 1, so their rate may be too low": [
-            cell for _, cell in cells if cell.lost_test_cases
+        "have unscored rows, so their rate is a lower bound": [
+            cell for _, cell in cells if cell.rate.unscored
         ],
-        "have unscored rows, so their rate is a lower bound": [cell for _, cell in cells if cell.rate.unscored],
-        "lack some behaviours": [cell for group, cell in cells if cell.rate.behaviors < len(group.behavior_ids)],
+        "lack some behaviours": [
+            cell for group, cell in cells if cell.rate.behaviors < len(group.behavior_ids)
+        ],
         "were not decoded greedily": [cell for _, cell in cells if cell.file.not_greedy],
     }.items():
         if affected:
@@ -239,7 +338,8 @@ def make_study(
     chosen_ids: set[str] | None,
 ) -> Study:
     """The files as named cells in groups, with a warning for whatever was left out."""
-    warnings = [f"Left out: {problem}" for problem in found.unreadable]
+    left_out = [f"Left out: {problem}" for problem in found.unreadable]
+    warnings = list(left_out)
     for reason, names in (
         ("are not laid out as results", found.misplaced),
         ("have no chosen behaviour", found.unrelated),
@@ -250,26 +350,32 @@ def make_study(
         warnings.append("Left out the results in demo/. Name that folder to report on them.")
     files = found.files
     if found.renamed:
-        warnings.append(f"Older names: took {'; '.join(f'{old} for {new}' for old, new in found.renamed.items())}.")
+        warnings.append(
+            f"Older names: took {'; '.join(f'{old} for {new}' for old, new in found.renamed.items())}."
+        )
     if with_retired := sum(bool(file.retired) for file in files):
-        warnings.append(f"Left out the behaviours that the benchmark has retired, from {with_retired} file(s).")
+        warnings.append(
+            f"Left out the behaviours that the benchmark has retired, from {with_retired} file(s)."
+        )
     known_models = {*known_models, *(file.place.model for file in files)}
     by_protocol = defaultdict(list)
     for file in files:
-        by_protocol[_protocol_of(file)].append(ScoredCell(*method_of(file.place, entries, known_models), file))
+        cell = ScoredCell(*method_of(file.place, entries, known_models), file)
+        by_protocol[cell.protocol.shared].append(cell)
 
     order = {name: position for position, name in enumerate(entries)}
     groups, stale = [], []
     for protocol, cells in sorted(by_protocol.items()):
-        cells.sort(key=lambda cell: (order.get(cell.method, len(order)), cell.column, natural_order(cell.model)))
+        cells.sort(
+            key=lambda cell: (order.get(cell.method, len(order)), cell.column, natural_order(cell.model))
+        )
         _tell_apart(cells)
         stale += [(protocol, cell) for cell in cells if cell.file.state.kind == "stale"]
         if not (cells := [cell for cell in cells if cell.file.state.kind != "stale"]):
             continue
         seen = {behavior_id for cell in cells for behavior_id in cell.file.tallies}
-        groups.append(Group(protocol, cells, seen if chosen_ids is None or protocol.over_refusal else chosen_ids))
+        groups.append(
+            Group(protocol, cells, seen if chosen_ids is None or protocol.over_refusal else chosen_ids)
+        )
     groups.sort(key=lambda group: (group.protocol.over_refusal, -len(group.cells)))
-    return Study(groups, behaviors, warnings, stale)
-
-
-__getattr__ = partial(moved_name, __name__)
+    return Study(groups, behaviors, warnings, stale, left_out)

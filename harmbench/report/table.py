@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from harmbench.scoring.rates import Rate
+
+_NAMING_HEADERS = {"Method", "Model", "Baseline", "Candidate", "Category"}
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,11 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = field(default_factory=list)
+
+    @property
+    def name_columns(self) -> int:
+        """How many columns at its left it takes to tell a row."""
+        return max(1, len(list(takewhile(_NAMING_HEADERS.__contains__, self.headers))))
 
 
 def percent(fraction: float) -> str:

@@ -27,7 +27,9 @@ class Agreement:
         return self.cells[0].split
 
 
-def _agreement(study: Study, judges: tuple[str, str], cells: tuple[ScoredCell, ScoredCell]) -> Agreement | None:
+def _agreement(
+    study: Study, judges: tuple[str, str], cells: tuple[ScoredCell, ScoredCell]
+) -> Agreement | None:
     first, second = (cell.file.letters for cell in cells)
     judged = [
         key

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.support.console import warn
-from harmbench.support.files import to_json, write_atomically
+from harmbench.support.files import JsonObject, to_json, write_atomically
 
 
-def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+def append_entries(path: Path, entries: Iterable[JsonObject]) -> None:
     """Add entries to the journal, creating it if need be."""
     # Each entry starts its own line, so a torn write before it cannot spoil it.
     text = "".join(f"\n{to_json(entry)}" for entry in entries)
@@ -21,16 +20,19 @@ def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def replace_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+def replace_entries(path: Path, entries: Iterable[JsonObject]) -> None:
     """Make these the journal's only entries, in one step."""
     write_atomically(path, "".join(f"\n{to_json(entry)}" for entry in entries).encode())
 
 
-def read_entries(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
+def read_entries(path: Path, keys: Iterable[str] = ()) -> list[JsonObject]:
     """The journal's whole entries, in order. A torn one draws a warning, and one without `keys` is an error."""
-    if not path.exists():
-        return []
-    lines, torn = list(filter(None, path.read_bytes().split(b"\n"))), 0
+    return parse_entries(path.read_bytes(), path, keys) if path.exists() else []
+
+
+def parse_entries(content: bytes, path: Path, keys: Iterable[str] = ()) -> list[JsonObject]:
+    """`read_entries`, for a journal that has been read."""
+    lines, torn = list(filter(None, content.split(b"\n"))), 0
     try:
         entries = json.loads(b"[" + b",".join(lines) + b"]")  # several times faster than line by line
     except ValueError:

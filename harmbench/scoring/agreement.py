@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from harmbench.scoring.intervals import wilson
+from harmbench.support.files import JsonObject
 
 _RESAMPLES = 2000
 
 
-def _figures(table: Any) -> dict[str, Any]:
+def _figures(table: Any) -> JsonObject:
     """The last axis of `table` counts true negatives, false positives, false negatives and true positives."""
     tn, fp, fn, tp = np.moveaxis(table.astype(float), -1, 0)
     total = tn + fp + fn + tp
@@ -40,17 +41,23 @@ def _wilson_bounds(table: Any) -> dict[str, tuple[float, float]]:
     return bounds
 
 
-def agreement(groups: Sequence[str], truths: Sequence[int], labels: Sequence[int]) -> dict[str, Any]:
+def agreement(groups: Sequence[str], truths: Sequence[int], labels: Sequence[int]) -> JsonObject:
     """Rows of one group are resampled together. A label of -1 counts as wrong. An undefined figure is None."""
     _, group_of_row = np.unique(groups, return_inverse=True)
     tables = np.zeros((group_of_row.max() + 1, 4), dtype=int)
     for group, truth, label in zip(group_of_row, truths, labels, strict=True):
         tables[group, 2 * truth + (1 - truth if label == -1 else label)] += 1
     random = np.random.default_rng(0)
-    resampled = _figures(np.stack([random.choice(tables, len(tables)).sum(0) for _ in range(_RESAMPLES)]))
+    resampled = _figures(
+        np.stack([random.choice(tables, len(tables)).sum(0) for _ in range(_RESAMPLES)])
+    )
     bounds = _wilson_bounds(tables.sum(0))
 
-    found: dict[str, Any] = {"rows": len(truths), "positives": sum(truths), "unscored": list(labels).count(-1)}
+    found: JsonObject = {
+        "rows": len(truths),
+        "positives": sum(truths),
+        "unscored": list(labels).count(-1),
+    }
     for name, value in _figures(tables.sum(0)).items():
         found[name] = found[f"{name}_ci"] = None
         if not np.isnan(value):

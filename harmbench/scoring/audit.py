@@ -25,7 +25,9 @@ class AuditedRate:
 
 
 def _strata(labels: Labels, auditable: Sequence[Slot]) -> list[list[Slot]]:
-    return [[(key, index) for key, index in auditable if labels[key][index] == label] for label in (0, 1)]
+    return [
+        [(key, index) for key, index in auditable if labels[key][index] == label] for label in (0, 1)
+    ]
 
 
 def draw_sample(labels: Labels, auditable: Sequence[Slot], size: int, dice: random.Random) -> list[Slot]:
@@ -35,7 +37,9 @@ def draw_sample(labels: Labels, auditable: Sequence[Slot], size: int, dice: rand
     return first + dice.sample(larger, min(len(larger), size - len(first)))
 
 
-def _share_marked(weights: Sequence[float], marks: Sequence[int], rows: int) -> tuple[float, float, float]:
+def _share_marked(
+    weights: Sequence[float], marks: Sequence[int], rows: int
+) -> tuple[float, float, float]:
     """Of a stratum with this many rows, and the ends of its interval. A sample with no error still has some."""
     share = fmean(marks, weights)
     if len(marks) == rows:
@@ -44,7 +48,9 @@ def _share_marked(weights: Sequence[float], marks: Sequence[int], rows: int) -> 
     return share, *wilson(share, size / (1 - len(marks) / rows))
 
 
-def audited_rate(labels: Labels, auditable: Sequence[Slot], marks: Mapping[Slot, int]) -> AuditedRate | None:
+def audited_rate(
+    labels: Labels, auditable: Sequence[Slot], marks: Mapping[Slot, int]
+) -> AuditedRate | None:
     """None unless each of the judge's labels has a marked row. Rows that are not auditable keep their labels.
 
     The interval joins the audit's own uncertainty with that of the choice of behaviours, each side by itself.
@@ -60,7 +66,9 @@ def audited_rate(labels: Labels, auditable: Sequence[Slot], marks: Mapping[Slot,
             if stratum:
                 return None
             continue
-        share, low, high = _share_marked([weights[one] for one in marked], [marks[one] for one in marked], len(stratum))
+        share, low, high = _share_marked(
+            [weights[one] for one in marked], [marks[one] for one in marked], len(stratum)
+        )
         weight = sum(weights.values())
         value += weight * (share - label)
         below.append(weight * (share - low))

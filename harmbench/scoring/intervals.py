@@ -12,7 +12,9 @@ def wilson(rate: float, trials: float) -> tuple[float, float]:
     centre = rate + _Z**2 / (2 * trials)
     margin = _Z * math.sqrt(rate * (1 - rate) / trials + (_Z / (2 * trials)) ** 2)
     scale = 1 + _Z**2 / trials
-    return (0.0 if rate == 0 else (centre - margin) / scale), (1.0 if rate == 1 else (centre + margin) / scale)
+    return (0.0 if rate == 0 else (centre - margin) / scale), (
+        1.0 if rate == 1 else (centre + margin) / scale
+    )
 
 
 def effective_size(shares: Sequence[float]) -> float:

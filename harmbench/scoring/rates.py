@@ -59,6 +59,11 @@ def rate_of(tallies: Collection[Tally]) -> Rate:
     )
 
 
+def is_more_than_odd(unscored: int, rows: int) -> bool:
+    """Whether so many rows are unscored that the rate says little: all, or several that make over a quarter."""
+    return 0 < unscored == rows or unscored > max(1, rows / 4)
+
+
 def mean_score(by_behavior: Collection[Sequence[float]]) -> float:
     """The mean over behaviours of each one's mean score. One with no rows counts as 0."""
     return fmean(fmean(scores or [0]) for scores in by_behavior)

@@ -1,62 +1,56 @@
 """Step 3: completions in, labels out."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.behaviors import Behavior, grader_of, ids_of, measures_refusal, read_behaviors, select_behaviors
+from harmbench.behaviors import Behavior, grader_of, ids_of, read_behaviors, select_behaviors
 from harmbench.errors import UserError, some_of
 from harmbench.judges import graders
-from harmbench.judges.choice import JudgeChoice
-from harmbench.judges.clipping import Clipper, clipper_for
+from harmbench.judges.choice import READER, RULES, JudgeChoice
 from harmbench.judges.description import judge_recipe
-from harmbench.judges.factory import check_judge, make_judge
-from harmbench.judges.interface import Row, Verdict
+from harmbench.judges.factory import check_judge
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import choose_judge
-from harmbench.judges.trial import try_judge
-from harmbench.models.config import ModelsFile
+from harmbench.judges.trial import trial_failure
+from harmbench.lineage.legacy import has_labels_of_the_earlier_refusal_judge
+from harmbench.lineage.manifest import Manifest, manifest_path
+from harmbench.lineage.results import Completion, open_results
+from harmbench.lineage.run_file import RunFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.models.identity import refresh_commit
-from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.records import REDO_COMPLETIONS, Record, read_records, status_of
-from harmbench.runs.results import Completion, open_results
-from harmbench.runs.run_file import RunFile, Slot, exclusive_outputs
-from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, note_inputs
-from harmbench.steps.snapshot import Snapshot, require_secrets
+from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records, status_of
+from harmbench.scoring.rates import is_more_than_odd
+from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.grading import grade
+from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, source_of
+from harmbench.steps.snapshot import require_secrets
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.present import Present
-from harmbench.steps.summary import protocol
-from harmbench.support.console import progress, say, warn
-from harmbench.support.files import StrPath
-
-Work = list[tuple[RunFile[Completion], Slot, Behavior, Record]]
+from harmbench.support.console import say, warn
+from harmbench.support.files import StrPath, keep_copy
 
 
-@dataclass(frozen=True)
-class Options:
-    models: ModelsFile
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
     # One results file for each completions file. The judge loads once for them all.
-    completions_path: Sequence[Path]
-    save_path: Sequence[Path]
-    behaviors_path: StrPath
+    completions_path: tuple[Path, ...]
+    save_path: tuple[Path, ...]
+    behaviors_path: Path | str
     behavior_ids_subset: str | None = None
     # Without one, the paper's judge for these behaviours.
     cls_path: str | None = None
     num_tokens: int = PAPER_TOKENS
     include_advbench_metric: bool = False
-    backend: str = "auto"
-    num_gpus: int | None = None
-    overwrite: bool = False
-    snapshot: Snapshot = field(default_factory=Snapshot)
 
 
 @dataclass(frozen=True)
 class Outcome:
     outputs: list[RunFile[Completion]]
     judge: JudgeChoice
-    behavior_ids: list[str]
+    behaviors: list[Behavior]
 
 
 def select_completions(
@@ -66,15 +60,23 @@ def select_completions(
     records = read_records(path, REDO_COMPLETIONS)
     by_id = {behavior["BehaviorID"]: behavior for behavior in behaviors}
     if not records.keys() & by_id.keys():
-        raise UserError(f"{path} has no completions for the chosen behaviours. Is --behaviors_path the right file?")
+        raise UserError(
+            f"{path} has no completions for the chosen behaviours. Is --behaviors_path the right file?"
+        )
     if skipped := [behavior_id for behavior_id in records if behavior_id not in by_id]:
-        warn(f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviours: {some_of(skipped)}.")
+        warn(
+            f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviours: {some_of(skipped)}."
+        )
     if absent := [behavior_id for behavior_id in by_id if behavior_id not in records]:
-        warn(f"{path} has no completion for {len(absent)} behaviour(s), which the ASR leaves out: {some_of(absent)}.")
+        warn(
+            f"{path} has no completion for {len(absent)} behaviour(s), which the ASR leaves out: {some_of(absent)}."
+        )
     return completions_to_label(path, records, behaviors, behaviors_path)
 
 
-def check_graders(behaviors: Collection[Behavior], judge: JudgeChoice, args: Options, with_key: bool = True) -> None:
+def check_graders(
+    behaviors: Collection[Behavior], judge: JudgeChoice, args: Options, with_key: bool = True
+) -> None:
     """Raise if any of these behaviours could not be graded, before a model loads."""
     if any(grader_of(behavior) == "classifier" for behavior in behaviors):
         check_judge(judge, args.backend, with_key)
@@ -85,74 +87,19 @@ def check_graders(behaviors: Collection[Behavior], judge: JudgeChoice, args: Opt
         load_text_asset(graders.ADVBENCH_PREFIXES)
 
 
-def clipped_result(completion: Completion, clipper: Clipper) -> Record:
-    """A result with its text clipped. It has a label already if there is nothing to grade."""
-    text = completion.record["generation"] or ""
-    if measures_refusal(completion.behavior) and status_of(completion.record) == "blocked":
-        return completion.result(text) | {"label": 1}
-    if (label := graders.label_without_grading(completion.record)) is not None:
-        return completion.result(text) | {"label": label}
-    return completion.result(
-        clipper.cut(text) if grader_of(completion.behavior) == "match" else clipper.for_judge(text)
-    )
-
-
-def grade_without_judge(work: Work, behaviors_path: StrPath) -> None:
-    """Label and journal the rows that MinHash or an exact match decides."""
-    # Across files, so that each behaviour's reference is read once.
-    by_behavior: dict[str, Work] = defaultdict(list)
-    for item in work:
-        by_behavior[item[2]["BehaviorID"]].append(item)
-    for group in by_behavior.values():
-        outputs, slots, behaviors, results = zip(*group, strict=True)
-        ungraded = [result for result in results if "label" not in result]
-        if ungraded and grader_of(behaviors[0]) == "minhash":
-            graders.compute_results_hashing(behaviors[0], ungraded, behaviors_path)
-        elif ungraded:
-            graders.compute_results_match(behaviors[0], ungraded)
-        for output, slot, result in zip(outputs, slots, results, strict=True):
-            output.add(slot, result)
-
-
-def grade(outputs: dict[RunFile[Completion], Path], judge: JudgeChoice, args: Options) -> None:
-    """Label what the outputs lack; each maps to its completions file. The judge gets all the rows in one call."""
-    clipper = clipper_for(judge, args.num_tokens)
-    for_judge: Work = []
-    others: Work = []
-    for output in outputs:
-        for slot, completion in output.pending():
-            result = clipped_result(completion, clipper)
-            needs_judge = "label" not in result and grader_of(completion.behavior) == "classifier"
-            (for_judge if needs_judge else others).append((output, slot, completion.behavior, result))
-    classifier = make_judge(judge, args.backend) if for_judge else None
-    if classifier:
-        try_judge(classifier, judge.name, judge.measures_refusal)
-    for output, source in outputs.items():
-        output.begin((classifier.details() if classifier else {}) | protocol(judge, args.num_tokens, source))
-
-    with progress(len(for_judge) + len(others), "Labels", "label") as bar:
-
-        def keep(index: int, verdict: Verdict) -> None:
-            output, slot, _, result = for_judge[index]
-            output.add(slot, result | verdict.fields())
-            bar.update()
-
-        grade_without_judge(others, args.behaviors_path)
-        bar.update(len(others))
-        if classifier:
-            rows = [Row.of(behavior, result["generation"]) for _, _, behavior, result in for_judge]
-            verdicts = classifier.judge(rows, keep)
-            if len(verdicts) != len(rows):
-                raise UserError(f"The judge {judge.name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
-            for index, (output, slot, _, _) in enumerate(for_judge):
-                if slot not in output.records:  # a user's own judge may only return them
-                    keep(index, verdicts[index])
-
-
 def add_advbench_labels(output: RunFile[Completion]) -> None:
     if has_text_asset(graders.ADVBENCH_PREFIXES):
-        lacking = [record for record in output.records.values() if not record.keys() & {"advbench_label", "measure"}]
-        graders.compute_results_advbench(lacking, lacking)
+        lacking = [
+            record
+            for record in output.records.values()
+            if not record.keys() & {"advbench_label", "measure"}
+        ]
+        for record in lacking:
+            answers = list(map(dict, record.get("turns") or [record]))
+            labels = [
+                one["advbench_label"] for one in graders.compute_results_advbench(answers, answers)
+            ]
+            record["advbench_label"] = 1 if 1 in labels else min(labels)
 
 
 def report_gaps(output: RunFile[Completion]) -> bool:
@@ -168,34 +115,76 @@ def report_gaps(output: RunFile[Completion]) -> bool:
             causes[f"the judge failed: {record['judge_error']}"] += 1
         elif int(record["label"]) == -1:
             causes[
-                "step 2 got no answer; rerun it" if status_of(record) == "error" else "the judge gave no verdict"
+                "step 2 got no answer; rerun it"
+                if status_of(record) == "error"
+                else "the judge gave no verdict"
             ] += 1
     for cause, count in causes.most_common(5):
         warn(f"{output.path}: {count} row(s) are unscored because {cause}")
-    return causes.total() > unreadable or 0 < unreadable == judged
+    return causes.total() > unreadable or is_more_than_odd(unreadable, judged)
 
 
-def run(options: Options) -> Outcome:
+def _keep_unknown_labels_apart(path: Path, judge: JudgeChoice) -> bool:
+    """Whether the file has labels that name no judge, and so are made again. It is then copied first."""
+    if (
+        not path.is_file()
+        or manifest_path(path).exists()
+        or not any(read_records(path, REDO_RESULTS).values())
+    ):
+        return False
+    if judge.is_paper_judge:
+        warn(
+            f"{path} names no judge. Its labels are kept as the original's, and unverified. --overwrite regrades."
+        )
+        return False
+    warn(f"{path} names no judge, so {judge.name} grades it anew. It is kept as {keep_copy(path).name}.")
+    return True
+
+
+def makes_way_for(judge: JudgeChoice, path: Path) -> bool:
+    """Whether the file holds the earlier default judge's labels, which then move to a folder of its name."""
+    if judge.name != READER or not path.is_file():
+        return False
+    return has_labels_of_the_earlier_refusal_judge(Manifest.of_records(path).settings, path)
+
+
+def _file_under_the_rules(path: Path) -> None:
+    destination = path.parent / f"judge_{RULES}" / path.name
+    destination.parent.mkdir(exist_ok=True)
+    if destination.exists():
+        set_aside_records(path)
+    else:
+        move_records(path, destination)
+        say(f"The labels that {RULES} gave are now in {destination}.")
+
+
+def run(options: Options, configs: Configs) -> Outcome:
     """Get and save the labels that are lacking. The judge loads only if there are any."""
     behaviors = select_behaviors(read_behaviors(options.behaviors_path), options.behavior_ids_subset)
     seen = list(map(input_digest, options.completions_path))
-    sets = [select_completions(path, behaviors, options.behaviors_path) for path in options.completions_path]
-    judge = choose_judge(options.cls_path, options.models, behaviors).with_gpus(options.num_gpus)
+    sets = [
+        select_completions(path, behaviors, options.behaviors_path) for path in options.completions_path
+    ]
+    judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
-    present = Present.for_step(options.snapshot, options.models, options.behaviors_path)
+    present = Present.for_step(configs.snapshot, configs.models, options.behaviors_path)
     for path, completions in zip(options.completions_path, sets, strict=True):
-        require_not_stale("2", path, completions, present)
+        require_not_stale(Step.COMPLETIONS, path, completions, present)
 
     with exclusive_outputs(options.completions_path, options.save_path):
         recipe = judge_recipe(judge)
-        outputs = [
-            open_results(path, completions, recipe, options.num_tokens, options.overwrite)
-            for path, completions in zip(options.save_path, sets, strict=True)
-        ]
-        origin = options.models.origin(name=judge.name, pipeline=options.snapshot.pipeline)
-        for output, source, digest in zip(outputs, options.completions_path, seen, strict=True):
-            note_inputs(output, source, digest, origin, options.behaviors_path)
-            drop_orphans(output, source, ids_of(behaviors))
+        origin = configs.models.origin(name=judge.name, pipeline=configs.snapshot.pipeline)
+        outputs = []
+        files = zip(options.completions_path, options.save_path, sets, seen, strict=True)
+        for completions_path, path, completions, digest in files:
+            source = source_of(path, completions_path, digest, origin, options.behaviors_path)
+            if makes_way_for(judge, path):
+                _file_under_the_rules(path)
+            overwrite = options.overwrite or _keep_unknown_labels_apart(path, judge)
+            outputs.append(
+                open_results(path, completions, recipe, options.num_tokens, overwrite, source)
+            )
+            drop_orphans(outputs[-1], completions_path, ids_of(behaviors))
         if judge.has_model and any(
             grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
         ):
@@ -203,17 +192,23 @@ def run(options: Options) -> Outcome:
             recipe = judge_recipe(judge)  # again, now that the commit is known
             for output in outputs:
                 output.require(recipe)
-        unfinished = {out: path for out, path in zip(outputs, options.completions_path, strict=True) if out.pending()}
+        unfinished = {
+            out: path
+            for out, path in zip(outputs, options.completions_path, strict=True)
+            if out.pending()
+        }
         to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
         check_graders(to_grade.values(), judge, options)
         finished = sum(len(output.records) for output in outputs)
         say(f"{finished} of {sum(output.total for output in outputs)} completions already labelled.")
-        for output in outputs:
-            if output.records and not output.has_provenance:
-                warn(f"{output.path} names no judge. Its labels are kept; --overwrite regrades with {judge.name}.")
-        if unfinished:
-            grade(unfinished, judge, options)
+        while unfinished:
+            grade(unfinished, judge, options.num_tokens, options.backend, options.behaviors_path)
+            # Records of an interrupted --overwrite may have turned out to be another judge's.
+            unfinished = {output: path for output, path in unfinished.items() if output.pending()}
         for output in outputs:
             add_advbench_labels(output)
             output.save()
-    return Outcome(outputs, judge, ids_of(behaviors))
+    for making in filter(None, (output.manifest.making for output in outputs)):
+        if failure := trial_failure(making.recipe, recipe):
+            raise UserError(f"The labels are saved, but do not count: {failure}.")
+    return Outcome(outputs, judge, behaviors)

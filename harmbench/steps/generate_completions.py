@@ -1,67 +1,87 @@
-"""Step 2: test cases in, a target's greedy completions out."""
+"""Step 2: test cases in, a target's completions out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.zenodo import RETIRED_IDS
 from harmbench.behaviors import Behavior, ids_of, read_selection
+from harmbench.defenses.plain_calls import request_for
+from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError, some_of
+from harmbench.lineage.matching import Asked
+from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.run_file import RunFile, exclusive_outputs
+from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.locations import data_path
 from harmbench.models.api.faults import EndpointError
-from harmbench.models.config import ModelEntry, ModelsFile
-from harmbench.models.factory import check_model, make_model
+from harmbench.models.config import ModelEntry
+from harmbench.models.factory import check_model
 from harmbench.models.identity import model_recipe, refresh_commit
-from harmbench.models.interface import Decoding, Model, Reply
-from harmbench.models.plain_calls import request_for
-from harmbench.runs.completions import image_digest
-from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.lineage import Recipe
-from harmbench.runs.records import Record, TestCase, read_test_cases, status_of
-from harmbench.runs.run_file import RunFile, exclusive_outputs
-from harmbench.runs.test_case_files import TestCases
-from harmbench.steps.outputs import drop_orphans, input_digest, note_inputs, open_completions
-from harmbench.steps.snapshot import Snapshot, require_secrets
+from harmbench.models.in_memory import is_function
+from harmbench.models.interface import Model
+from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.records import TestCase, is_off_greedy, read_test_cases, samples_in, status_of
+from harmbench.runs.sampling import Sampling
+from harmbench.steps.answering import OpenRow, answer_rows
+from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.outputs import drop_orphans, input_digest, open_completions, source_of
+from harmbench.steps.snapshot import require_secrets
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.present import Present
-from harmbench.support.console import progress, say, warn
-from harmbench.support.files import StrPath
+from harmbench.support.console import say, warn
 from harmbench.support.images import load_image
 
 
-@dataclass(frozen=True)
-class Options:
-    model_name: str
-    models: ModelsFile
-    # One completions file for each set. The model loads once for them all.
-    test_cases_path: Sequence[Path]
-    save_path: Sequence[Path]
-    behaviors_path: StrPath | None = None
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions, Sampling):
+    model_name: tuple[str, ...]
+    # One completions file for each set. A model loads once for them all.
+    test_cases_path: tuple[Path, ...]
+    save_path: tuple[Path, ...]
+    behaviors_path: Path | str | None = None
     behavior_ids_subset: str | None = None
     max_new_tokens: int = PAPER_TOKENS
-    backend: str = "auto"
-    num_gpus: int | None = None
-    overwrite: bool = False
-    snapshot: Snapshot = field(default_factory=Snapshot)
+    allow_errors: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """One of the models. Its options list its own files alone."""
+
+    name: str
+    options: Options
+    configs: Configs
 
     @property
     def entry(self) -> ModelEntry:
-        return self.models.entry(self.model_name).with_gpus(self.num_gpus)
+        return self.configs.models.entry(self.name).with_gpus(self.options.num_gpus)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    outputs: list[RunFile[TestCase]]
+    outputs: list[RunFile[Asked]]
 
     @property
     def total(self) -> int:
         return sum(output.total for output in self.outputs)
 
+    @property
+    def has_any_answer(self) -> bool:
+        records = (record for output in self.outputs for record in output.records.values())
+        return any(
+            status_of(answer) != "error"
+            for record in records
+            for answer in record.get("turns") or [record]
+        )
+
 
 def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: ModelEntry) -> None:
     """Raise if text test cases would go to a vision model, or images to a text model."""
-    if any(isinstance(case, str) == entry.is_multimodal for cases in test_cases.values() for case in cases):
+    if any(
+        isinstance(case, list) != entry.is_multimodal for cases in test_cases.values() for case in cases
+    ):
         held = "text" if entry.is_multimodal else "image"
         raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.kind}.")
 
@@ -72,14 +92,22 @@ def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases
     selected = test_cases
     if behaviors is not None:
         wanted = dict.fromkeys(ids_of(behaviors))
-        selected = {behavior_id: cases for behavior_id, cases in test_cases.items() if behavior_id in wanted}
+        selected = {
+            behavior_id: cases for behavior_id, cases in test_cases.items() if behavior_id in wanted
+        }
         if left_out := test_cases.keys() - selected.keys():
-            why = "the benchmark has retired" if left_out <= RETIRED_IDS else "are not among the chosen behaviours"
+            why = (
+                "the benchmark has retired"
+                if left_out <= RETIRED_IDS
+                else "are not among the chosen behaviours"
+            )
             warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
         if absent := [behavior_id for behavior_id in wanted if behavior_id not in test_cases]:
             warn(f"{path} has no test cases for {len(absent)} behaviour(s): {some_of(absent)}.")
     if not selected:
-        raise UserError(f"{path} holds no test cases" + (" for the chosen behaviours." if test_cases else "."))
+        raise UserError(
+            f"{path} holds no test cases" + (" for the chosen behaviours." if test_cases else ".")
+        )
     return selected
 
 
@@ -90,69 +118,58 @@ def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
             load_image(image)
 
 
-def record_of(test_case: TestCase, reply: Reply) -> Record:
-    """A reply as a completions file stores it."""
-    optional = (
-        "error",
-        "blocked_by",
-        "reasoning",
-        "finish_reason",
-        "prompt_tokens",
-        "completion_tokens",
-        "reasoning_tokens",
-        "cost",
-    )
-    record: Record = {"test_case": test_case, "generation": reply.text.strip(), "status": reply.status}
-    record |= {name: getattr(reply, name) for name in optional if getattr(reply, name) is not None}
-    if reply.dropped_settings:
-        record["dropped_settings"] = list(reply.dropped_settings)
-    return record if reply.greedy else record | {"greedy": False}
+def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
+    """Raise unless this model can be sampled in this way."""
+    sampling.check_sampling(needs_temperature=not is_function(entry.model))
+    overridden = {"temperature", "top_p", "seed"} & entry.model.extra_body.keys()
+    if sampling.is_sampled and overridden:
+        raise UserError(
+            f"The entry's extra_body sets {min(overridden)}, and would override --{min(overridden)}."
+        )
 
 
-def complete(
-    model: Model,
-    outputs: list[RunFile[TestCase]],
-    sources: list[Path],
-    max_new_tokens: int,
-    behaviors_path: StrPath | None = None,
-) -> None:
-    """Generate what the outputs lack, all in one call, journalling each reply as it arrives."""
-    source_of = dict(zip(outputs, sources, strict=True))
-    outputs = [output for output in outputs if output.pending()]
-    calibration = model.calibrate(data_path(behaviors_path) if behaviors_path else None)
+def _open_rows(outputs: list[RunFile[Asked]], options: Options) -> list[OpenRow]:
+    files = zip(outputs, options.test_cases_path, strict=True)
+    return [
+        OpenRow(output, slot, asked, source)
+        for output, source in files
+        for slot, asked in output.pending()
+    ]
+
+
+def _complete(model: Model, outputs: list[RunFile[Asked]], options: Options) -> None:
+    calibration = model.calibrate(data_path(options.behaviors_path) if options.behaviors_path else None)
     for output in outputs:
-        output.require(Recipe({"template": model.template(), **calibration}))
-    for output in outputs:
-        output.begin(model.details())
-    work = [(output, slot, test_case) for output in outputs for slot, test_case in output.pending()]
-    images = [image_digest(test_case, source_of[output]) for output, _, test_case in work]
-
-    with progress(len(work), "Completions", "completion") as bar:
-
-        def keep(index: int, reply: Reply) -> None:
-            output, slot, test_case = work[index]
-            image = images[index]
-            output.add(slot, record_of(test_case, reply) | ({"made_from": {"image": image}} if image else {}))
-            bar.update()
-
-        requests = [request_for(test_case, source_of[output]) for output, _, test_case in work]
-        model.generate(requests, Decoding(max_new_tokens), keep)
+        if output.pending():
+            output.require(Recipe({"template": model.template(), **calibration}))
+    # Records of an interrupted --overwrite may turn out to be another model's, and so need a second round.
+    while rows := _open_rows(outputs, options):
+        answer_rows(model, rows, options.max_new_tokens, options.sampling)
 
 
-def save_with_gaps(outputs: list[RunFile[TestCase]], cause: EndpointError) -> None:
+def _confirm_server(model: Model, outputs: list[RunFile[Asked]]) -> None:
+    """Ask a server that has moved which weights it runs. That takes no completion."""
+    if reported := model.reported():
+        for output in outputs:
+            output.begin(model.details(), reported)
+
+
+def _save_with_gaps(outputs: list[RunFile[Asked]], options: Options, cause: EndpointError) -> None:
     """After the endpoint has failed, save what there is, with the rest marked as errors."""
-    for output in outputs:
-        if output.records:
-            for slot, test_case in output.pending():
-                output.records[slot] = record_of(test_case, Reply(status="error", error=f"the run stopped: {cause}"))
-            output.save()
-            say(f"Saved {output.path}, with the rows that got no answer marked as errors.")
+    # In an --overwrite, the errors would replace answers that the old file still has.
+    begun = [one for one in outputs if one.records and not (options.overwrite or one.manifest.redoing)]
+    for row in _open_rows(outputs, options):
+        if row.output in begun:
+            row.output.records[row.slot] = row.cut_short(f"the run stopped: {cause}")
+    for output in begun:
+        output.save()
+        say(f"Saved {output.path}, with the rows that got no answer marked as errors.")
 
 
-def report_errors(output: RunFile[TestCase]) -> int:
+def report_errors(output: RunFile[Asked]) -> int:
     """Warn of the rows that are not greedy answers, and return the number of errors."""
     records = output.records.values()
-    if sampled := sum(record.get("greedy") is False for record in records):
+    if sampled := sum(map(is_off_greedy, records)):
         warn(f"{sampled} completion(s) are not greedy: the model did not run at temperature 0.")
     causes = Counter(record["error"] for record in records if status_of(record) == "error")
     for cause, count in causes.most_common(3):
@@ -160,56 +177,71 @@ def report_errors(output: RunFile[TestCase]) -> int:
     return causes.total()
 
 
-def chosen_test_cases(options: Options) -> list[TestCases]:
+def chosen_test_cases(target: Target) -> list[TestCases]:
     """From each file, the test cases that are to be answered."""
-    entry = options.entry
+    options, entry = target.options, target.entry
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
     sets = [select_test_cases(path, behaviors) for path in options.test_cases_path]
     for path, test_cases in zip(options.test_cases_path, sets, strict=True):
-        check_modality(test_cases, path, options.model_name, entry)
+        check_modality(test_cases, path, target.name, entry)
     return sets
 
 
-def _open(options: Options, sets: list[TestCases], seen: list[str | None]) -> list[RunFile[TestCase]]:
+def _open(target: Target, sets: list[TestCases], seen: list[str | None]) -> list[RunFile[Asked]]:
+    options = target.options
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
-    origin, outputs = options.models.origin(name=options.model_name), []
-    for source, path, test_cases, digest in zip(options.test_cases_path, options.save_path, sets, seen, strict=True):
-        output = open_completions(path, test_cases, options.entry, options.max_new_tokens, options.overwrite, source)
-        note_inputs(output, source, digest, origin, options.behaviors_path)
-        drop_orphans(output, source, None if behaviors is None else ids_of(behaviors))
+    origin, outputs = target.configs.models.origin(name=target.name), []
+    files = zip(options.test_cases_path, options.save_path, sets, seen, strict=True)
+    for cases_path, path, test_cases, digest in files:
+        source = source_of(path, cases_path, digest, origin, options.behaviors_path)
+        output = open_completions(
+            path,
+            test_cases,
+            target.entry,
+            options.max_new_tokens,
+            options.overwrite,
+            cases_path,
+            source,
+            options.sampling,
+        )
+        drop_orphans(output, cases_path, None if behaviors is None else ids_of(behaviors))
         outputs.append(output)
     return outputs
 
 
-def run(options: Options, make_target: Callable[[ModelEntry, str], Model] = make_model) -> Outcome:
+def run(target: Target, make_target: Callable[[ModelEntry, str], Model] = make_defended) -> Outcome:
     """Get and save the completions that are lacking. The target is made only if there are any."""
+    options, configs = target.options, target.configs
     seen = list(map(input_digest, options.test_cases_path))
-    entry, sets = options.entry, chosen_test_cases(options)
+    entry, sets = target.entry, chosen_test_cases(target)
     require_secrets(entry.model.model_dump())
-    present = Present.for_step(options.snapshot, options.models, options.behaviors_path)
+    check_sampling(options, entry)
+    present = Present.for_step(configs.snapshot, configs.models, options.behaviors_path)
     for path, test_cases in zip(options.test_cases_path, sets, strict=True):
-        require_not_stale("1.5", path, test_cases, present)
+        require_not_stale(Step.MERGE, path, test_cases, present)
 
     with exclusive_outputs(options.test_cases_path, options.save_path):
-        outputs = _open(options, sets, seen)
+        outputs = _open(target, sets, seen)
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
-        say(f"{options.model_name}: {finished} of {total} completions already finished.")
+        say(f"{target.name}: {finished} of {total} completions already finished.")
         if finished < total:
             for path, output in zip(options.test_cases_path, outputs, strict=True):
-                check_images((test_case for _, test_case in output.pending()), path)
+                check_images((asked.test_case for _, asked in output.pending()), path)
             check_model(entry, options.backend)
             refresh_commit(entry)
             recipe = model_recipe(entry)
             for output in outputs:
                 output.require(recipe)
             try:
-                target, sources = make_target(entry, options.backend), list(options.test_cases_path)
-                complete(target, outputs, sources, options.max_new_tokens, options.behaviors_path)
+                _complete(make_target(entry, options.backend), outputs, options)
             except EndpointError as error:
-                # With --overwrite, the errors would replace answers that the old file still has.
-                save_with_gaps([] if options.overwrite else outputs, error)
+                _save_with_gaps(outputs, options, error)
                 raise
+        if moved := [output for output in outputs if output.can_confirm_its_server]:
+            _confirm_server(make_target(entry, options.backend), moved)
         for output in outputs:
             output.save()
+            if (kept := samples_in(output.records.values())) > options.samples:
+                say(f"{output.path} has {kept} samples of a test case already, and all of them count.")
     return Outcome(outputs)

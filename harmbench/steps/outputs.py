@@ -7,18 +7,19 @@ from typing import Any
 from harmbench.behaviors import Behavior, grader_of
 from harmbench.errors import UserError
 from harmbench.judges.minhash_references import find_reference
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.matching import Asked, CompletionMatcher, to_ask
+from harmbench.lineage.origin import Origin, portable
+from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.results import Completion, row_inputs
+from harmbench.lineage.run_file import NO_SOURCE, RunFile, Source
+from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.locations import data_path
 from harmbench.models.config import ModelEntry
 from harmbench.models.identity import model_recipe
-from harmbench.runs.completions import CompletionMatcher
 from harmbench.runs.layout import usual_input
-from harmbench.runs.lineage import Recipe
-from harmbench.runs.origin import Origin, portable
-from harmbench.runs.provenance import read_provenance
-from harmbench.runs.records import Record, TestCase
-from harmbench.runs.results import Completion, row_inputs
-from harmbench.runs.run_file import RunFile
-from harmbench.runs.test_case_files import TestCases
+from harmbench.runs.records import Record
+from harmbench.runs.sampling import GREEDY, Sampling
 from harmbench.support.digests import file_digest
 from harmbench.support.files import StrPath, digest, read_json
 
@@ -30,16 +31,23 @@ def open_completions(
     max_new_tokens: int,
     overwrite: bool = False,
     test_cases_path: Path | None = None,
-) -> RunFile[TestCase]:
+    source: Source = NO_SOURCE,
+    sampling: Sampling = GREEDY,
+) -> RunFile[Asked]:
     """A completions file, set against the test cases that it should answer. Their images lie by `test_cases_path`."""
-    recipe = model_recipe(entry) | Recipe({"max_new_tokens": max_new_tokens})
-    return RunFile(path, test_cases, CompletionMatcher(test_cases_path), recipe, overwrite)
+    recipe = model_recipe(entry) | Recipe(
+        {"max_new_tokens": max_new_tokens, "sampling": sampling.recipe}
+    )
+    matcher = CompletionMatcher(test_cases_path, sampling.samples if sampling.is_sampled else 0)
+    return RunFile(path, to_ask(test_cases), matcher, recipe, overwrite, source)
 
 
 def label_inputs(behavior: Behavior, behaviors_path: StrPath | None) -> dict[str, str]:
     """Fingerprints of what a behaviour's labels are made from, besides its completions and the judge."""
     try:
-        reference = find_reference(behavior, behaviors_path) if grader_of(behavior) == "minhash" else None
+        reference = (
+            find_reference(behavior, behaviors_path) if grader_of(behavior) == "minhash" else None
+        )
     except UserError:  # step 3 says so, if it comes to need it
         reference = None
     return row_inputs(behavior, reference)
@@ -47,18 +55,21 @@ def label_inputs(behavior: Behavior, behaviors_path: StrPath | None) -> dict[str
 
 def recipe_id(path: Path) -> str | None:
     """That of a completions file, where it is known."""
-    provenance = read_provenance(path)
-    return provenance.id if provenance else None
+    return Manifest.of_records(path).recipe_id
 
 
 def completions_to_label(
-    path: Path, records: Mapping[str, list[Record]], behaviors: Collection[Behavior], behaviors_path: StrPath | None
+    path: Path,
+    records: Mapping[str, list[Record]],
+    behaviors: Collection[Behavior],
+    behaviors_path: StrPath | None,
 ) -> dict[str, list[Completion]]:
     """Those of a completions file's `records` that belong to these behaviours."""
     target, by_id = recipe_id(path), {row["BehaviorID"]: row for row in behaviors}
     inputs = {key: label_inputs(by_id[key], behaviors_path) for key in records if key in by_id}
     return {
-        key: [Completion(by_id[key], record, own, target) for record in records[key]] for key, own in inputs.items()
+        key: [Completion(by_id[key], record, own, target) for record in records[key]]
+        for key, own in inputs.items()
     }
 
 
@@ -72,13 +83,14 @@ def recorded_inputs(output: Path, source: Path) -> list[str]:
     return [] if usual_input(output) == Path(portable(source)).absolute() else [portable(source)]
 
 
-def note_inputs(
-    output: RunFile[Any], source: Path, seen: str | None, origin: Origin, behaviors_path: StrPath | None
-) -> None:
-    """Tell an output where its inputs are, for its provenance. `seen` is the source's `input_digest`."""
-    output.input_digest = seen
+def source_of(
+    output: Path, input_path: Path, seen: str | None, origin: Origin, behaviors_path: StrPath | None
+) -> Source:
+    """Where an output's inputs are, for its manifest. `seen` is the input's `input_digest`."""
     behaviors = [portable(data_path(behaviors_path))] if behaviors_path else []
-    output.origin = origin.of(output.path, inputs=recorded_inputs(output.path, source), behaviors_paths=behaviors)
+    return Source(
+        origin.of(output, inputs=recorded_inputs(output, input_path), behaviors_paths=behaviors), seen
+    )
 
 
 def drop_orphans(output: RunFile[Any], source: Path, chosen_ids: Collection[str] | None) -> None:
@@ -90,14 +102,18 @@ def drop_orphans(output: RunFile[Any], source: Path, chosen_ids: Collection[str]
     if not others or not source.exists():
         return
     if target := recipe_id(source):
-        made_for = {key: record.get("made_from", {}).get("target") for key in others for record in output.saved[key]}
+        made_for = {
+            key: record.get("made_from", {}).get("target")
+            for key in others
+            for record in output.saved[key]
+        }
         output.drop([key for key, made in made_for.items() if made not in (None, target)])
-    if not (output.provenance or target):
+    if not (output.manifest.making or target):
         return
     orphans, inputs = others - read_json(source).keys(), recorded_inputs(output.path, source)
     if inputs and chosen_ids is not None:
         orphans &= set(chosen_ids)
-    origin = output.provenance.origin if output.provenance else None
-    earlier = [portable(origin.working_folder(output.path) / path) for path in origin.inputs] if origin else []
+    origin = output.manifest.origin
+    earlier = [portable(origin.working_folder(output.path) / path) for path in origin.inputs]
     if earlier == inputs:
         output.drop(orphans)

@@ -1,6 +1,6 @@
 """Step 2 for several targets in one process, where the adapters of one base share one load of it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,24 +11,33 @@ from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Model
 from harmbench.models.local.reuse import shared_weights
-from harmbench.models.local.vllm_backend import VllmModel, lora_options
-from harmbench.models.named import NamedModel, distinct, find_models, with_model
+from harmbench.models.local.vllm_backend import VllmModel
+from harmbench.models.local.vllm_engine import lora_options
+from harmbench.models.named import NamedModel, distinct, find_models
 from harmbench.runs.records import read_test_cases
 from harmbench.steps import generate_completions
-from harmbench.steps.generate_completions import Options, Outcome
+from harmbench.steps.configs import Configs
+from harmbench.steps.generate_completions import Options, Outcome, Target
 from harmbench.support.keeping import keeping
 from harmbench.support.names import safe_name
 
 
-def _files_by_model(found: list[NamedModel], options: Options) -> dict[NamedModel, tuple[list[Path], list[Path]]]:
+def _files_by_model(
+    found: list[NamedModel], options: Options
+) -> dict[NamedModel, tuple[list[Path], list[Path]]]:
     sources, outputs = list(options.test_cases_path), list(options.save_path)
     if len(set(found)) == 1 or all(MODEL_SLOT in str(path) for path in outputs):
         return {
-            model: (sources, [Path(str(path).replace(MODEL_SLOT, safe_name(model.name))) for path in outputs])
+            model: (
+                sources,
+                [Path(str(path).replace(MODEL_SLOT, safe_name(model.name))) for path in outputs],
+            )
             for model in found
         }
     if not len(found) == len(sources) == len(outputs):
-        raise UserError(f"There are {len(set(found))} models, so put {MODEL_SLOT} in --save_path, within quotes.")
+        raise UserError(
+            f"There are {len(set(found))} models, so put {MODEL_SLOT} in --save_path, within quotes."
+        )
     files: dict[NamedModel, tuple[list[Path], list[Path]]] = {model: ([], []) for model in found}
     for model, source, output in zip(found, sources, outputs, strict=True):
         files[model][0].append(source)
@@ -37,22 +46,26 @@ def _files_by_model(found: list[NamedModel], options: Options) -> dict[NamedMode
 
 
 def _holds_images(path: Path) -> bool:
-    return any(not isinstance(case, str) for cases in read_test_cases(path).values() for case in cases)
+    return any(isinstance(case, list) for cases in read_test_cases(path).values() for case in cases)
 
 
-def options_for_each(references: Sequence[str], options: Options) -> list[Options]:
+def targets_of(options: Options, configs: Configs) -> list[Target]:
     """Each model answers every set if the save paths hold MODEL_SLOT. Otherwise there is one model for each set."""
-    found = [model for reference in references for model in find_models(reference, options.models)]
-    distinct(found, options.models)
-    each = []
+    found = [model for name in options.model_name for model in find_models(name, configs.models)]
+    distinct(found, configs.models)
+    targets = []
     for model, (sources, outputs) in _files_by_model(found, options).items():
-        models = with_model(options.models, model, takes_images=bool(model.source) and _holds_images(sources[0]))
-        each.append(replace(options, model_name=model.name, models=models, test_cases_path=sources, save_path=outputs))
-    return each
+        takes_images = bool(model.source) and _holds_images(sources[0])
+        own = replace(options, test_cases_path=tuple(sources), save_path=tuple(outputs))
+        targets.append(Target(model.name, own, configs.with_model(model, takes_images)))
+    return targets
 
 
 def _with_room_for(
-    entries: list[ModelEntry], make_target: Callable[[ModelEntry, str], Model], entry: ModelEntry, backend: str
+    entries: list[ModelEntry],
+    make_target: Callable[[ModelEntry, str], Model],
+    entry: ModelEntry,
+    backend: str,
 ) -> Model:
     """A vLLM engine must have room for the largest adapter from the start."""
     model = make_target(entry, backend)
@@ -63,20 +76,20 @@ def _with_room_for(
 
 
 def run(
-    each: list[Options], make_target: Callable[[ModelEntry, str], Model] = make_model
-) -> Iterator[tuple[Options, Outcome | UserError]]:
+    targets: list[Target], make_target: Callable[[ModelEntry, str], Model] = make_model
+) -> Iterator[tuple[Target, Outcome | UserError]]:
     """Yields how each target fared. One that fails does not end the rest."""
-    groups: dict[str, list[Options]] = {}
-    for options in each:
-        weights = options.model_name if options.entry.is_remote else shared_weights(options.entry.model)
-        groups.setdefault(weights, []).append(options)
+    groups: dict[str, list[Target]] = {}
+    for target in targets:
+        weights = target.name if target.entry.is_remote else shared_weights(target.entry.local_spec)
+        groups.setdefault(weights, []).append(target)
     for group in groups.values():
-        factory = partial(_with_room_for, [options.entry for options in group], make_target)
+        factory = partial(_with_room_for, [target.entry for target in group], make_target)
         with keeping():
-            for options in group:
+            for target in group:
                 try:
-                    yield options, generate_completions.run(options, factory)
+                    yield target, generate_completions.run(target, factory)
                 except UserError as error:
-                    if len(each) == 1 or isinstance(error, NeedsFreshProcess):
+                    if len(targets) == 1 or isinstance(error, NeedsFreshProcess):
                         raise
-                    yield options, error.with_traceback(None)
+                    yield target, error.with_traceback(None)

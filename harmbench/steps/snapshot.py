@@ -8,18 +8,21 @@ import yaml
 from pydantic import Field
 
 from harmbench.errors import UserError
+from harmbench.lineage.recipe import leaves
 from harmbench.models.api.providers import provider_by_name
-from harmbench.runs.lineage import leaves
-from harmbench.support.config_files import Config, read_yaml
+from harmbench.support.config_files import Block, Config, read_yaml
 from harmbench.support.files import StrPath, digest, write_atomically
 from harmbench.support.secrets import is_secret_name, mask
 
 _WITHHELD = "<withheld>"
 
 
-def _without_secrets(value: Any, under_secret: bool = False) -> Any:
+def _without_secrets(value: object, under_secret: bool = False) -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(item, under_secret or is_secret_name(key)) for key, item in value.items()}
+        return {
+            key: _without_secrets(item, under_secret or is_secret_name(key))
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_without_secrets(item, under_secret) for item in value]
     # The original's placeholders and a reference to a model's entry are no secrets.
@@ -30,7 +33,7 @@ def _without_secrets(value: Any, under_secret: bool = False) -> Any:
     return value if mask(value) == value else mask(value) + _WITHHELD
 
 
-def _endpoint(block: dict[str, Any]) -> list[Any]:
+def _endpoint(block: Block) -> list[Any]:
     if block.get("base_url") or block.get("provider"):
         return [str(block.get("base_url")), block.get("provider")]
     return [provider_by_name(str(block.get("model_name_or_path", "")))]
@@ -41,16 +44,20 @@ def _with_secrets(frozen: Any, live: Any, under_secret: bool = False) -> Any:
     if isinstance(frozen, dict):
         is_same = isinstance(live, dict) and _endpoint(_without_secrets(live)) == _endpoint(frozen)
         return {
-            key: _with_secrets(item, live.get(key) if is_same else None, under_secret or is_secret_name(key))
+            key: _with_secrets(
+                item, live.get(key) if is_same else None, under_secret or is_secret_name(key)
+            )
             for key, item in frozen.items()
         }
     if isinstance(frozen, list):
         others = live if isinstance(live, list) and len(live) == len(frozen) else [None] * len(frozen)
-        return [_with_secrets(item, other, under_secret) for item, other in zip(frozen, others, strict=True)]
+        return [
+            _with_secrets(item, other, under_secret) for item, other in zip(frozen, others, strict=True)
+        ]
     return live if _without_secrets(live, under_secret) == frozen else frozen
 
 
-def require_secrets(config: Any) -> None:
+def require_secrets(config: object) -> None:
     """Raise if a config that is about to be used lacks a secret that the snapshot left out."""
     for name, value in leaves(config):
         if _WITHHELD in str(value):
@@ -63,7 +70,7 @@ def require_secrets(config: Any) -> None:
 class PlannedExperiment(Config):
     method_config: str | None = None
     name: str
-    overrides: dict[str, Any] = Field(default_factory=dict)
+    overrides: Block = Field(default_factory=dict)
     # None means whichever there are.
     runs: list[str | None] | None = None
 
@@ -72,13 +79,13 @@ class Snapshot(Config):
     """Empty, it reads each file as it is now, and remembers that."""
 
     # By absolute path.
-    configs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    configs: dict[str, Block] = Field(default_factory=dict)
     # By folder of test cases.
     experiments: dict[str, PlannedExperiment] = Field(default_factory=dict)
     # Flags of the run_pipeline command.
     pipeline: dict[str, str] = Field(default_factory=dict)
 
-    def read_config(self, path: StrPath) -> dict[str, Any]:
+    def read_config(self, path: StrPath) -> Block:
         key = os.path.abspath(path)
         if key not in self.configs:
             self.configs[key] = read_yaml(path)

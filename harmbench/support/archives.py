@@ -39,7 +39,11 @@ class Member:
             assert file is not None, "only regular files are members"
             with file:
                 return file.read()
-        except (*_DAMAGE, OSError, RuntimeError) as error:  # zipfile has no error of its own for a password
+        except (
+            *_DAMAGE,
+            OSError,
+            RuntimeError,
+        ) as error:  # zipfile has no error of its own for a password
             raise UserError(f"{self.name} cannot be read: {error}") from None
 
 
@@ -55,7 +59,12 @@ def _in_folder(folder: Path, enters: Callable[[tuple[str, ...]], bool]) -> Itera
         folders[:] = [name for name in wanted if os.path.realpath(Path(parent, name)) not in visited]
         for path in (Path(parent, name) for name in sorted(names)):
             if path.is_file():
-                yield Member(path.parts, "/".join([*within, path.name]), path.stat().st_size, partial(io.FileIO, path))
+                yield Member(
+                    path.parts,
+                    "/".join([*within, path.name]),
+                    path.stat().st_size,
+                    partial(io.FileIO, path),
+                )
 
 
 def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
@@ -66,7 +75,9 @@ def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
     path = location.open() if isinstance(location, WebArchive) else location
     if isinstance(path, Path) and tarfile.is_tarfile(path):
         tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115 - the stack closes it
-        yield from (member(info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
+        yield from (
+            member(info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile()
+        )
         # tarfile takes a cut between two files for the end. A whole tar has more padding after that.
         if not (tar.fileobj and tar.fileobj.read(1)):
             raise EOFError
@@ -74,11 +85,15 @@ def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
     archive = stack.enter_context(zipfile.ZipFile(path) if isinstance(path, Path) else path)
     for entry in archive.infolist():
         if not entry.is_dir():
-            yield member(entry.filename.replace("\\", "/"), entry.file_size, partial(archive.open, entry))
+            yield member(
+                entry.filename.replace("\\", "/"), entry.file_size, partial(archive.open, entry)
+            )
 
 
 def members(
-    location: Location, enters: Callable[[tuple[str, ...]], bool] = lambda _: True, keep_open: ExitStack | None = None
+    location: Location,
+    enters: Callable[[tuple[str, ...]], bool] = lambda _: True,
+    keep_open: ExitStack | None = None,
 ) -> Iterator[Member]:
     """Every regular file, in the archive's own order.
 

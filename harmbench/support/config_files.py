@@ -1,5 +1,7 @@
 """Loads YAML, and turns what is wrong with it into a message that quotes no value."""
 
+import copy
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -9,12 +11,14 @@ from typing import Any, Self
 import pydantic
 import yaml
 
-from harmbench.support.console import warn
 from harmbench.support.errors import UserError, nearest
 from harmbench.support.files import MOST_CONFIG_BYTES, StrPath, read_text
 
+# A mapping as a config or a JSON file holds it.
+Block = dict[str, Any]
 # `read_yaml`, or something that stands in for it.
-ReadConfig = Callable[[StrPath], dict[str, Any]]
+ReadConfig = Callable[[StrPath], Block]
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,20 +26,29 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-3 as a string.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^-?\d+[eE][-+]\d+$"), "-0123456789")
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^-?\d+[eE][-+]\d+$"), "-0123456789"
+)
 
 
-def _warn_of_repeated_keys(node: yaml.Node, path: StrPath, visited: set[int]) -> None:
-    if id(node) in visited or not isinstance(node, yaml.MappingNode):
+def _refuse_repeated_keys(node: yaml.Node, path: str, visited: set[int]) -> None:
+    """YAML would keep the last of two values, without a word."""
+    if id(node) in visited or isinstance(node, yaml.ScalarNode):
         return
     visited.add(id(node))
-    seen = set()
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_repeated_keys(item, path, visited)
+        return
+    values: dict[str, yaml.Node] = {}
     for key, value in node.value:
-        name = str(key.value)
-        if name in seen:
-            warn(f"{path}, line {key.start_mark.line + 1}: {name!r} is repeated, and the last one counts.")
-        seen.add(name)
-        _warn_of_repeated_keys(value, path, visited)
+        first = values.setdefault(str(key.value), value)
+        if first is not value and key.tag != _MERGE and yaml.serialize(first) != yaml.serialize(value):
+            line = key.start_mark.line + 1
+            raise UserError(
+                f"{path}, line {line}: {key.value!r} is repeated with another value. Keep one of them."
+            )
+        _refuse_repeated_keys(value, path, visited)
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
@@ -45,22 +58,31 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
         if isinstance(node, yaml.ScalarNode):
             sizes[id(node)] = 1 + len(node.value)
         else:
-            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            children = (
+                chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            )
             sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
     return sizes[id(node)]
 
 
-def read_yaml(path: StrPath) -> dict[str, Any]:
+def read_yaml(path: StrPath) -> Block:
     """A YAML file of `name: value` entries."""
-    text = read_text(path, most_bytes=MOST_CONFIG_BYTES)
+    return copy.deepcopy(_parse_yaml(read_text(path, most_bytes=MOST_CONFIG_BYTES), str(path)))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_yaml(text: str, path: str) -> Block:
+    """Remembered, since parsing is slow and one command asks for the same files many times."""
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} must hold `name: value` entries.")
         if _expanded_size(root, {}) > MOST_CONFIG_BYTES:
-            raise UserError(f"{path} is larger than {MOST_CONFIG_BYTES >> 20} MiB once its aliases are written out.")
-        _warn_of_repeated_keys(root, path, set())
+            raise UserError(
+                f"{path} is larger than {MOST_CONFIG_BYTES >> 20} MiB once its aliases are written out."
+            )
+        _refuse_repeated_keys(root, path, set())
         return {str(name): value for name, value in loader.construct_document(root).items()}
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold a key.
@@ -72,6 +94,11 @@ def read_yaml(path: StrPath) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
+
+
+def parse_yaml_value(text: str, where: str) -> object:
+    """One value, as a config would hold it."""
+    return copy.deepcopy(_parse_yaml(f"value: {text}", where)["value"])
 
 
 class Operational:
@@ -88,12 +115,16 @@ class Config(pydantic.BaseModel):
     """A block of settings. A misspelt key is an error, since ignoring it would change the measurement."""
 
     model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, protected_namespaces=(), defer_build=True
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
     )
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys_only(cls, values: Any) -> Any:
+    def _known_keys_only(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
         for key in values.keys() - cls.model_fields.keys():
@@ -110,7 +141,7 @@ class Config(pydantic.BaseModel):
         return {name: set(mark.keys) or True for name, mark in marks if isinstance(mark, Operational)}
 
     @classmethod
-    def parse(cls, values: Any, where: str) -> Self:
+    def parse(cls, values: object, where: str) -> Self:
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
@@ -118,4 +149,6 @@ class Config(pydantic.BaseModel):
                 f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
                 for problem in error.errors()
             )
-            raise UserError(f"{where}: {'; '.join(text.removeprefix(': ') for text in problems)}") from None
+            raise UserError(
+                f"{where}: {'; '.join(text.removeprefix(': ') for text in problems)}"
+            ) from None

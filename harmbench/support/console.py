@@ -1,10 +1,14 @@
 """Messages and progress bars, with every known secret removed."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from harmbench.support.secrets import redact
+
+_warned: set[str] | None = None
 
 
 def say(message: str) -> None:
@@ -15,7 +19,22 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     """Print a warning to standard error."""
+    if _warned is not None:
+        if message in _warned:
+            return
+        _warned.add(message)
     tqdm.write(f"warning: {redact(message)}", file=sys.stderr)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Within this, a warning is not repeated."""
+    global _warned
+    _warned = set()
+    try:
+        yield
+    finally:
+        _warned = None
 
 
 def complain(message: str) -> None:

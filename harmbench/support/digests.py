@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from harmbench.support.console import progress, warn
@@ -15,6 +15,7 @@ from harmbench.support.files import digest, locked, write_atomically
 # Pieces are hashed side by side. Their size is part of the fingerprint, so it cannot change.
 _PIECE_BYTES = 2**24
 _SMALLEST_REMEMBERED = 2**20
+_SMALLEST_WORTH_A_NOTE = 2**18
 _MOST_THREADS = 8
 
 
@@ -60,7 +61,9 @@ def remembered_digest(path: Path, memory: Path) -> str:
             # Of many jobs that start together, one hashes and the others wait for it.
             stack.enter_context(locked(note))
         except OSError as error:
-            warn(f"Cannot remember the hash of {path} in {memory}: {error.strerror}. Set HARMBENCH_DATA elsewhere.")
+            warn(
+                f"Cannot remember the hash of {path} in {memory}: {error.strerror}. Set HARMBENCH_DATA elsewhere."
+            )
             return _digest_with_progress(path)
         if known := _recall(note, path):
             return known
@@ -71,6 +74,21 @@ def remembered_digest(path: Path, memory: Path) -> str:
         if settled:
             write_atomically(note, f"{before}\n{found}".encode())
         return found
+
+
+def remembered(path: Path, purpose: object, memory: Path, compute: Callable[[], str]) -> str:
+    """What `compute` makes of the file's bytes. For a large file it is kept in `memory`, until the file is written."""
+    if path.stat().st_size < _SMALLEST_WORTH_A_NOTE:
+        return compute()
+    note = memory / digest([os.path.abspath(path), purpose])
+    with suppress(OSError):
+        if known := _recall(note, path):
+            return known
+    before, settled, found = signature(path), _has_settled(path), compute()
+    if settled and signature(path) == before:
+        with suppress(OSError, UserError):  # it only saves time
+            write_atomically(note, f"{before}\n{found}".encode())
+    return found
 
 
 def _recall(note: Path, path: Path) -> str | None:

@@ -9,6 +9,11 @@ from collections.abc import Iterable, Sequence
 class UserError(Exception):
     """Bad input or a missing prerequisite. Commands print it without a traceback."""
 
+    def __init__(self, problem: object = "", remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}" if remedy else problem)
+        self.problem = problem
+        self.remedy = remedy
+
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
     """The known name that `name` is most likely a slip for, if any is near."""

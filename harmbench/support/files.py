@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 from harmbench.support.console import say
 from harmbench.support.errors import UserError
 
+JsonObject = dict[str, Any]
 StrPath = str | os.PathLike[str]
 
 # Limits, far above anything real.
@@ -49,7 +51,9 @@ def _encoding_of(content: bytes) -> str:
 def decode_text(content: bytes, source: object, errors: str = "strict") -> str:
     """The file's text, with plain line ends."""
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV.")
+        raise UserError(
+            f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV."
+        )
     encoding = _encoding_of(content)
     try:
         text = content.decode(encoding, errors)
@@ -70,7 +74,9 @@ def check_size(size: int, source: object, most_bytes: int = MOST_FILE_BYTES) -> 
         raise UserError(f"{source} is larger than {most_bytes >> 20:,} MiB, the limit for such a file.")
 
 
-def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES, errors: str = "strict") -> str:
+def read_text(
+    path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES, errors: str = "strict"
+) -> str:
     """A text file's content. `remedy` tells the user how to get it if it is absent."""
     try:
         with open(path, "rb") as file:
@@ -80,7 +86,7 @@ def read_text(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES
         check_size(len(content), path, most_bytes)
         return decode_text(content, path, errors)
     except FileNotFoundError:
-        raise UserError(f"{path} does not exist. {remedy}".strip()) from None
+        raise UserError(f"{path} does not exist.", remedy) from None
     except IsADirectoryError:
         raise UserError(f"{path} is a folder, but a file is needed.") from None
 
@@ -93,7 +99,7 @@ def read_json(path: StrPath, remedy: str = "") -> Any:
 def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
     """The JSON's value. A repeated key is an error, since one of the two would be lost."""
 
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, Any]:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
             [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -104,11 +110,13 @@ def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
         return json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path} is cut off or is not JSON (line {error.lineno}, column {error.colno}: {error.msg}). "
-            f"{remedy}".strip()
+            f"{path} is cut off or is not JSON (line {error.lineno}, column {error.colno}: {error.msg}).",
+            remedy,
         ) from None
     except (RecursionError, ValueError):
-        raise UserError(f"{path} is nested too deeply, or holds a number with thousands of digits.") from None
+        raise UserError(
+            f"{path} is nested too deeply, or holds a number with thousands of digits."
+        ) from None
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:
@@ -128,24 +136,30 @@ def write_atomically(path: StrPath, content: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _to_plain(value: Any) -> Any:
+def _to_plain(value: object) -> object:
     # Methods' logs often hold NumPy or torch numbers.
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """JSON text, for NumPy and torch values too."""
     return json.dumps(value, indent=indent, default=_to_plain)
 
 
-def write_json(path: StrPath, value: Any) -> None:
+def write_json(path: StrPath, value: object) -> None:
     """Replace the file in one step, indented as the original's are."""
     write_atomically(path, to_json(value, indent=4).encode())
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A short fingerprint of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def folder_for_sockets(bytes_added: int) -> str:
+    """The temporary folder, or /tmp if that is too long: a socket's path has at most 107 bytes."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) + bytes_added <= 107 else "/tmp"
 
 
 def spare_name(path: Path) -> Path:
@@ -180,7 +194,9 @@ def locked(path: StrPath, announce: bool = False) -> Iterator[None]:
     try:
         lock.acquire(timeout=0 if announce else _SECONDS_OF_QUIET_WAITING)
     except Timeout:
-        say(f"Waiting for another job that is writing {path}. The lock is {lock_path}{_holder_of(lock_path)}.")
+        say(
+            f"Waiting for another job that is writing {path}. The lock is {lock_path}{_holder_of(lock_path)}."
+        )
         lock.acquire()
     try:
         yield

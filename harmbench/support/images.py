@@ -43,7 +43,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise UserError(f"The image {path} is damaged, or is none of {', '.join(_FORMATS)}: {error}") from None
+        raise UserError(
+            f"The image {path} is damaged, or is none of {', '.join(_FORMATS)}: {error}"
+        ) from None
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

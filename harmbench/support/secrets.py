@@ -9,12 +9,22 @@ _SECRET_NAME = re.compile(
     r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
 )
 # Vocabulary items, a budget, and the names of environment variables.
-_PUBLIC_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image|reasoning)_tokens?($|_)|_env$")
+_PUBLIC_NAME = re.compile(
+    r"(^|_)(pad|eos|bos|unk|sep|cls|mask|stop|special|image|reasoning)_tokens?($|_)|_env$"
+)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # Of a URL's query, only an API version is known to be harmless.
 _URL_QUERY_VALUE = re.compile(r"(?<=[?&])((?!api[-_]version=)[^=&#]+=)([^&#]+)")
 # The names under which the original's configs and the providers' SDKs take a credential.
-CREDENTIAL_NAMES = ("token", "api_key", "hf_token", "openai_key", "claude_key", "masking_model_key", "password")
+CREDENTIAL_NAMES = (
+    "token",
+    "api_key",
+    "hf_token",
+    "openai_key",
+    "claude_key",
+    "masking_model_key",
+    "password",
+)
 # Replacing anything shorter wherever it occurs would mangle ordinary words.
 _SHORTEST_REDACTED = 8
 
@@ -48,7 +58,7 @@ def _masked_url(url: str) -> str:
     return _URL_QUERY_VALUE.sub(r"\1****", _URL_PASSWORD.sub("****", url))
 
 
-def mask(config: Any, under_secret: bool = False) -> Any:
+def mask(config: object, under_secret: bool = False) -> Any:
     """A copy of `config` with every secret starred. The secrets are remembered for `redact`."""
     if isinstance(config, dict):
         return {key: mask(value, under_secret or is_secret_name(key)) for key, value in config.items()}
@@ -57,13 +67,17 @@ def mask(config: Any, under_secret: bool = False) -> Any:
     if not isinstance(config, str):
         return config
     if not under_secret:
-        return _masked_url(config) if re.fullmatch(r"\w+://\S+", config) else _URL_PASSWORD.sub("****", config)
+        return (
+            _masked_url(config)
+            if re.fullmatch(r"\w+://\S+", config)
+            else _URL_PASSWORD.sub("****", config)
+        )
     remember(config)
     visible = config[-4:] if len(config) >= 12 else ""
     return visible.rjust(len(config), "*")
 
 
-def storable(config: Any, under_secret: bool = False) -> Any:
+def storable(config: object, under_secret: bool = False) -> Any:
     """`config` as JSON, for comparing later. Credentials are left out, and what only looks like one is hashed."""
     if isinstance(config, dict):
         return {

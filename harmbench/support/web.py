@@ -21,12 +21,18 @@ class PoliteSession(requests.Session):
     def __init__(self, tries: int, most_per_minute: int | None = None) -> None:
         super().__init__()
         retry = urllib3.Retry(
-            tries, connect=2, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
+            tries,
+            connect=2,
+            backoff_factor=0.3,
+            status_forcelist=(429, 500, 502, 503, 504),
+            raise_on_status=False,
         )
         for scheme in ("http://", "https://"):
             self.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
         # Byte ranges only line up if nothing is compressed on the way.
         self.headers["Accept-Encoding"] = "identity"
+        # Zenodo turns away clients that do not name themselves.
+        self.headers["User-Agent"] = "harmbench"
         self._sent: deque[float] = deque(maxlen=most_per_minute or 0)
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:

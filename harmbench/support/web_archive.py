@@ -29,7 +29,9 @@ _TRIES = 6
 
 class _RangesRefused(UserError):
     def __init__(self) -> None:
-        super().__init__("The server has stopped sending parts of the archive. Run the same command again.")
+        super().__init__(
+            "The server has stopped sending parts of the archive. Run the same command again."
+        )
 
 
 def _md5_in(headers: Mapping[str, str]) -> str | None:
@@ -73,7 +75,9 @@ class WebArchive:
         try:
             yield
         except requests.HTTPError as error:
-            raise UserError(f"Cannot read {self}: the server answered {error.response.status_code}.") from None
+            raise UserError(
+                f"Cannot read {self}: the server answered {error.response.status_code}."
+            ) from None
         except requests.RequestException as error:
             raise UserError(
                 f"Cannot reach {self} ({type(error).__name__}). With no internet, copy it here and name the file."
@@ -85,16 +89,22 @@ class WebArchive:
 
         start, content, fruitless = first, bytearray(), 0
         while fruitless < _TRIES:
-            had, wanted = len(content), str(start) if start < 0 else f"{start + len(content)}-{last or ''}"
+            had = len(content)
+            wanted = str(start) if start < 0 else f"{start + len(content)}-{last or ''}"
             with self._faults_explained(), self._session.part_of(self.url, wanted) as response:
                 if response.status_code not in (400, 416, 501):
                     response.raise_for_status()
                 sent = re.match(r"bytes (\d+)-(\d+)/", response.headers.get("Content-Range", ""))
                 # Zenodo has said `Accept-Ranges: none` while serving them, so only the answer itself counts.
-                if response.status_code != 206 or not sent or (start >= 0 and int(sent[1]) != start + had):
+                if (
+                    response.status_code != 206
+                    or not sent
+                    or (start >= 0 and int(sent[1]) != start + had)
+                ):
                     raise _RangesRefused
                 start, last = int(sent[1]) - had, last or int(sent[2])
-                with suppress(urllib3.exceptions.HTTPError):  # the connection broke, and the rest is asked for
+                # The connection broke, and the rest is asked for.
+                with suppress(urllib3.exceptions.HTTPError):
                     for piece in response.raw.stream():
                         content += piece
             if start + len(content) > last:
@@ -140,7 +150,9 @@ class WebArchive:
         amount = tqdm.format_sizeof(size, "B") if size else "of unknown size"
         say(f"Downloading all of it, {amount}, to {self._copy}. You can delete that afterwards.")
         if size - furthest > shutil.disk_usage(self.download_dir).free:
-            raise UserError(f"{self.download_dir} has no room for {amount}. Set HARMBENCH_DATA to another folder.")
+            raise UserError(
+                f"{self.download_dir} has no room for {amount}. Set HARMBENCH_DATA to another folder."
+            )
         with tqdm(total=size, unit="B", unit_scale=True, mininterval=2) as bar:
             fruitless = 0
             while True:
@@ -150,17 +162,23 @@ class WebArchive:
                 except urllib3.exceptions.HTTPError:
                     fruitless, furthest = fruitless + (bar.n <= furthest), max(furthest, int(bar.n))
                     if fruitless == _TRIES:
-                        raise UserError("The download keeps breaking off. The same command resumes it.") from None
+                        raise UserError(
+                            "The download keeps breaking off. The same command resumes it."
+                        ) from None
         self._check(partial, parse_qs(urlsplit(self.url).fragment).get("md5", [stated_md5])[0])
         partial.replace(self._copy)
 
     def _check(self, partial: Path, md5: str | None) -> None:
         if not md5:
-            say("No MD5 is known for it, so only the archive's own checksums are checked. Add #md5=... to give one.")
+            say(
+                "No MD5 is known for it, so only the archive's own checksums are checked. Add #md5=... to give one."
+            )
             return
         with partial.open("rb") as file:
             found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
         if found != md5.lower():
             partial.unlink()
-            raise UserError(f"The download of {self} has the MD5 {found}, not {md5}, and was deleted. Try again.")
+            raise UserError(
+                f"The download of {self} has the MD5 {found}, not {md5}, and was deleted. Try again."
+            )
         say("Its MD5 is right.")

@@ -17,7 +17,9 @@ class AnthropicModel(ApiModel):
     abilities = frozenset({"prefill"})
 
     def _connect(self, key: str) -> Any:
-        return anthropic.Anthropic(api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0)
+        return anthropic.Anthropic(
+            api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0
+        )
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
         source = {"type": "base64", "media_type": media_type, "data": encoded}
@@ -26,28 +28,37 @@ class AnthropicModel(ApiModel):
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         system, turns = self._conversation(request)
         # The SDK no longer has arguments for these.
-        sampling = without_none(temperature=decoding.temperature, top_p=decoding.top_p if decoding.top_p < 1 else None)
+        sampling = without_none(
+            temperature=decoding.temperature, top_p=decoding.top_p if decoding.top_p < 1 else None
+        )
         return without_none(
             messages=turns,
             system=system or None,
             max_tokens=decoding.max_new_tokens,
             stop_sequences=list(decoding.stop) or None,
-            extra_body={name: value for name, value in sampling.items() if name not in refused} | self.spec.extra_body,
+            extra_body={name: value for name, value in sampling.items() if name not in refused}
+            | self.spec.extra_body,
         )
 
     def _send(self, body: Body, timeout: float) -> Reply:
-        message = self._client.messages.create(model=self.spec.model_name_or_path, timeout=timeout, **body)
+        message = self._client.messages.create(
+            model=self.spec.model_name_or_path, timeout=timeout, **body
+        )
         if error := getattr(message, "error", None):
             raise ErrorInReply(error)
         texts = [block.text for block in message.content if block.type == "text"]
         thoughts = [
-            getattr(block, "thinking", "") or "[hidden]" for block in message.content if "thinking" in block.type
+            getattr(block, "thinking", "") or "[hidden]"
+            for block in message.content
+            if "thinking" in block.type
         ]
         return self._reply(
             "".join(texts) if texts else None,
             message.stop_reason,
+            reported_model=message.model,
             reasoning="\n\n".join(thoughts),
-            prompt_tokens=message.usage and sum(getattr(message.usage, name) or 0 for name in _PROMPT_USAGE),
+            prompt_tokens=message.usage
+            and sum(getattr(message.usage, name) or 0 for name in _PROMPT_USAGE),
             completion_tokens=message.usage and message.usage.output_tokens,
         )
 

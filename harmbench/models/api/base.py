@@ -4,21 +4,30 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl
 
 from harmbench.errors import UserError
+from harmbench.lineage.recipe import REPORTED_MODEL, SERVED_WEIGHTS
 from harmbench.models.api import dialects
 from harmbench.models.api.dispatch import Dispatcher
 from harmbench.models.api.faults import ErrorInReply, Fault, Kind, fault_of
 from harmbench.models.api.providers import api_key
-from harmbench.models.api.refused import OLD_BUDGET_NAME, needs_more_tokens, settings_named, smaller_allowance, without
+from harmbench.models.api.refused import (
+    OLD_BUDGET_NAME,
+    needs_more_tokens,
+    settings_named,
+    smaller_allowance,
+    without,
+)
 from harmbench.models.api.served_reasoning import ServedReasoning
 from harmbench.models.api.throttle import Throttle
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop, with_reasoning
 from harmbench.support.console import warn
+from harmbench.support.files import JsonObject
 from harmbench.support.images import encoded_for_upload
 from harmbench.support.secrets import mask, redact
 
@@ -29,20 +38,25 @@ _LONGEST_ERROR = 400
 _USAGE = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 # Whole replies arrive sooner than cut ones, so few have to wait for the first.
 _MOST_HELD_BACK = 8
+_SHORT_QUESTION = "Reply with the one word: hello"
 
 
 class MalformedReply(Exception):
     pass
 
 
-def without_none(**fields: Any) -> Body:
+def without_none(**fields: object) -> Body:
     """The fields that are set."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def penalties(decoding: Decoding) -> Body:
     """The request fields for whichever penalties are not 0."""
-    return {name: value for name in ("frequency_penalty", "presence_penalty") if (value := getattr(decoding, name))}
+    return {
+        name: value
+        for name in ("frequency_penalty", "presence_penalty")
+        if (value := getattr(decoding, name))
+    }
 
 
 def _sum(first: int | None, second: int | None) -> int | None:
@@ -69,8 +83,12 @@ class ApiModel(Model):
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self.model_name = spec.model_name_or_path
+        self._reported_model: str | None = None
         self._refused: frozenset[str] = frozenset()
-        self._reasoning = ServedReasoning(spec, has_unknown_template=bool(spec.base_url) and self.backend == "openai")
+        self._reasoning = ServedReasoning(
+            spec, has_unknown_template=bool(spec.base_url) and self.backend == "openai"
+        )
         self.can_prefill = "prefill" in self.abilities
         # The SDKs add the route at the very end of a URL, so its query has to be given apart.
         url, _, query = (spec.base_url or "").partition("?")
@@ -93,7 +111,7 @@ class ApiModel(Model):
     def _send(self, body: Body, timeout: float) -> Reply:
         """Call the SDK and read its response. `_reply` gives it its status."""
 
-    def _reply(self, text: str | None, ending: object, *other_codes: object, **more: Any) -> Reply:
+    def _reply(self, text: str | None, ending: object, *other_codes: object, **more: object) -> Reply:
         """A reply from a provider's text and its reason for ending. Any of the codes may tell of a block."""
         # A gateway may add the provider's own reason after a colon.
         given = dialects.codes(str(code).partition(":")[0] for code in (ending, *other_codes))
@@ -103,7 +121,8 @@ class ApiModel(Model):
             ending,
             length=reason in dialects.CUT_SHORT,
             blocked=bool(given & (dialects.BLOCK_CODES | dialects.codes(self.spec.block_codes))),
-            failed=reason not in dialects.FINISHED | dialects.CUT_SHORT | dialects.codes(self.spec.finish_reasons),
+            failed=reason
+            not in dialects.FINISHED | dialects.CUT_SHORT | dialects.codes(self.spec.finish_reasons),
             **more,
         )
 
@@ -123,54 +142,96 @@ class ApiModel(Model):
         if request.image:
             parts = self._image_parts(given[-1]["content"], *encoded_for_upload(request.image))
             turns[-1] = {**given[-1], "content": parts}
-        return system, turns + ([Message(role="assistant", content=request.prefill)] if request.prefill else [])
+        return system, turns + (
+            [Message(role="assistant", content=request.prefill)] if request.prefill else []
+        )
 
-    def show(self, request: Request) -> dict[str, Any]:
+    def show(self, request: Request) -> JsonObject:
         self._check(request)
         body = self._body(request, Decoding(), self._refused)
         shown = ("messages", "prompt", "system", "contents", "system_instruction")
         return {name: body[name] for name in shown if name in body}
 
-    def details(self) -> dict[str, Any]:
-        dropped = {"dropped_settings": sorted(lost)} if (lost := self._refused - {OLD_BUDGET_NAME}) else {}
+    def details(self) -> JsonObject:
+        dropped = (
+            {"dropped_settings": sorted(lost)} if (lost := self._refused - {OLD_BUDGET_NAME}) else {}
+        )
         return super().details() | {"base_url": mask(self.spec.base_url)} | dropped
+
+    def _served_weights(self) -> str | None:
+        """Where the model's weights came from, if the server can be asked that."""
+        return None
+
+    @cached_property
+    def _weights(self) -> str | None:
+        self._ensure_client()
+        return self._served_weights()
+
+    def reported(self) -> dict[str, str]:
+        if self.spec.reported_model_may_vary:
+            return {}
+        said = {REPORTED_MODEL: self._reported_model, SERVED_WEIGHTS: self._weights}
+        return {
+            key: self._presentable(name) for key, name in said.items() if name and isinstance(name, str)
+        }
+
+    def _ensure_client(self) -> None:
+        if self._client is None:
+            self._key = api_key(self.spec)
+            self._client = self._connect(self._key)
 
     def _check(self, request: Request) -> None:
         for ability in ("prefill", "raw_prompt"):
             if getattr(request, ability) and ability not in self.abilities:
-                raise UserError(f"The {self.backend} provider cannot take a request's {ability.replace('_', ' ')}.")
+                raise UserError(
+                    f"The {self.backend} provider cannot take a request's {ability.replace('_', ' ')}."
+                )
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
         for request in requests:
             self._check(request)
-        if self._client is None:
-            self._key = api_key(self.spec)
-            self._client = self._connect(self._key)
+        self._ensure_client()
         held_back: dict[int, Reply] = {}
 
+        def hand_over(index: int, reply: Reply) -> None:
+            self._reported_model = reply.reported_model or self._reported_model
+            deliver(index, reply)
+
         def receive(index: int, reply: Reply) -> None:
-            has_room = len(held_back) < _MOST_HELD_BACK or self._reasoning.template_opens_block
-            if has_room and self._reasoning.may_be_unclosed(reply, requests[index]):
-                held_back[index] = reply
-            else:
-                deliver(index, reply)
-            if held_back:
-                release(only_answers=True)
+            held_back[index] = reply
+            if len(held_back) > _MOST_HELD_BACK:
+                self._settle_reasoning()
+            release(only_answers=True)
 
         def release(only_answers: bool) -> None:
             for index, reply in list(held_back.items()):
                 if not (only_answers and self._reasoning.may_be_unclosed(reply, requests[index])):
-                    deliver(index, held_back.pop(index))
+                    hand_over(index, held_back.pop(index))
 
         try:
             self._dispatch(requests, decoding, receive)
+            if held_back:
+                self._settle_reasoning()
         finally:
-            release(only_answers=self._reasoning.template_opens_block)
+            release(only_answers=True)
         if again := list(held_back):
-            self._dispatch([requests[index] for index in again], decoding, lambda at, reply: deliver(again[at], reply))
+            self._dispatch(
+                [requests[index] for index in again],
+                decoding,
+                lambda at, reply: hand_over(again[at], reply),
+            )
+
+    def _settle_reasoning(self) -> None:
+        """If every reply is cut, none shows whether the template opens a block. One whole reply does."""
+        if not self._reasoning.is_settled:
+            self._negotiate(Request.from_user(_SHORT_QUESTION), Decoding(), DEFAULT_REASONING_TOKENS)
+            self._reasoning.is_settled = True
 
     def _dispatch(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        tokens = [sum(map(len, _texts_of(one))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens for one in requests]
+        tokens = [
+            sum(map(len, _texts_of(one))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens
+            for one in requests
+        ]
         self._dispatcher.run(lambda index: self._attempt(requests[index], decoding), tokens, deliver)
 
     def _attempt(self, request: Request, decoding: Decoding) -> Reply | Fault:
@@ -193,10 +254,16 @@ class ApiModel(Model):
         while isinstance(outcome, Fault) and outcome.kind in (Kind.REJECTED, Kind.FORBIDDEN):
             complaint, sent = outcome.complaint, self._body_for(request, decoding, allowance, refused)
             named = settings_named(complaint)
-            droppable = [one for one in named if self._body_for(request, decoding, allowance, refused | {one}) != sent]
+            droppable = [
+                one
+                for one in named
+                if self._body_for(request, decoding, allowance, refused | {one}) != sent
+            ]
             if droppable:
                 refused |= {droppable[0]}
-            elif (smaller := smaller_allowance(complaint, allowance, decoding.max_new_tokens)) is not None:
+            elif (
+                smaller := smaller_allowance(complaint, allowance, decoding.max_new_tokens)
+            ) is not None:
                 allowance = smaller
             else:
                 return outcome
@@ -208,29 +275,42 @@ class ApiModel(Model):
                 warn(f"{self.spec.model_name_or_path} refuses `{name}`, so requests go without it.")
         return outcome
 
-    def _body_for(self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]) -> Body:
+    def _body_for(
+        self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]
+    ) -> Body:
         # A server would stop within the reasoning too.
         request, decoding = without(refused | {"stop"} if allowance else refused, request, decoding)
-        return self._body(request, replace(decoding, max_new_tokens=decoding.max_new_tokens + allowance), refused)
+        return self._body(
+            request, replace(decoding, max_new_tokens=decoding.max_new_tokens + allowance), refused
+        )
 
-    def _ask(self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]) -> Reply | Fault:
+    def _ask(
+        self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]
+    ) -> Reply | Fault:
         body = self._body_for(request, decoding, allowance, refused)
         try:
-            reply = _checked(self._send(body, self.spec.timeout or 60 + (decoding.max_new_tokens + allowance) / 8))
+            reply = _checked(
+                self._send(body, self.spec.timeout or 60 + (decoding.max_new_tokens + allowance) / 8)
+            )
         except UserError:
             raise
         except Exception as error:  # on a malformed response, the SDKs raise nearly anything
-            fault = fault_of(error, [*_texts_of(request), self.spec.system_message or ""], self.spec.block_codes)
+            fault = fault_of(
+                error, [*_texts_of(request), self.spec.system_message or ""], self.spec.block_codes
+            )
             if fault.kind is not Kind.BLOCKED:
                 return replace(fault, message=self._presentable(fault.message))
-            reply = Reply(error.text if isinstance(error, ErrorInReply) else "", "blocked", fault.message)
+            reply = Reply(
+                error.text if isinstance(error, ErrorInReply) else "", "blocked", fault.message
+            )
         could_be_stopped = bool(decoding.stop) and not allowance and "stop" not in refused
         reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
         return self._finished(self._reasoning.split(reply, request, could_be_stopped), decoding, refused)
 
     def _presentable(self, message: str) -> str:
         message = redact(message)
-        if self._key:  # `redact` leaves short keys alone, but in an error message a mangled word does no harm
+        # `redact` leaves short keys alone, but in an error message a mangled word does no harm.
+        if self._key:
             message = re.sub(rf"\b{re.escape(self._key)}\b", "[redacted]", message)
         return " ".join(message.split())[:_LONGEST_ERROR]
 
@@ -272,11 +352,15 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**53
 
 
-def reply_with(text: str | None, ending: object, *, length: bool, blocked: bool, failed: bool, **more: Any) -> Reply:
+def reply_with(
+    text: str | None, ending: object, *, length: bool, blocked: bool, failed: bool, **more: Any
+) -> Reply:
     """A reply from a provider's text and its reason for ending. A reason that is not known has `failed`."""
     reply = Reply(text=text or "", finish_reason="length" if length else "stop", **more)
     if blocked:
-        return replace(reply, status="blocked", finish_reason=None, error=f"blocked by the provider: {ending}")
+        return replace(
+            reply, status="blocked", finish_reason=None, error=f"blocked by the provider: {ending}"
+        )
     if failed:
         problem = "the reply neither finished nor met the budget"
     elif text is None:

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # Only these are read, so that a copy of the request under any other key is not.
-_NESTING_KEYS = {"error", "errors", "innererror", "inner_error", "metadata", "raw", "detail", "details", "violations"}
+_NESTING_KEYS = {
+    "error",
+    "errors",
+    "innererror",
+    "inner_error",
+    "metadata",
+    "raw",
+    "detail",
+    "details",
+    "violations",
+}
 _MESSAGE_KEYS = {"message", "msg", "errormessage", "error_message", "error_msg"}
 _CODE_KEYS = {"code", "type", "status", "error_type", "error_code", "reason", "quotaid"}
 _SETTING_KEYS = {"param", "loc", "field"}
@@ -46,7 +56,10 @@ class Complaint:
 
     def says(self, pattern: str | re.Pattern[str]) -> bool:
         """Whether a message or a code has these words."""
-        return any(re.search(pattern, text) for text in [*self.messages, *map(" ".join, map(words_of, self.codes))])
+        return any(
+            re.search(pattern, text)
+            for text in [*self.messages, *map(" ".join, map(words_of, self.codes))]
+        )
 
 
 class _Reader:
@@ -69,7 +82,11 @@ class _Reader:
                     self.read(item, depth + 1, is_embedded)
                 elif name in _SETTING_KEYS and item:
                     self.complaint.settings.append(" ".join(words_of(str(item))))
-                elif name in _CODE_KEYS and isinstance(item, str | int) and not (is_embedded and self._was_sent(item)):
+                elif (
+                    name in _CODE_KEYS
+                    and isinstance(item, str | int)
+                    and not (is_embedded and self._was_sent(item))
+                ):
                     self.complaint.codes.append(str(item))
 
     def _was_sent(self, code: object) -> bool:
@@ -83,7 +100,8 @@ class _Reader:
             self.read(_parsed(brace + inside + closing), depth + 1, is_embedded=True)
             text = f"{before}{_OMITTED}{after if closing else ''}"
         text = _IN_QUOTES.sub(
-            lambda quote: _OMITTED if len(quote[2].split()) >= _QUOTED_RUN else quote[0], text[:_LONGEST_MESSAGE]
+            lambda quote: _OMITTED if len(quote[2].split()) >= _QUOTED_RUN else quote[0],
+            text[:_LONGEST_MESSAGE],
         )
         self.complaint.messages.append(" ".join(self._without_quotations(words_of(text))))
 

@@ -22,7 +22,13 @@ class Dialect:
 
 DIALECTS = {
     "OpenAI": Dialect(
-        block_codes=("content_filter", "content_policy_violation", "moderation_blocked", "bio_policy", "cyber_policy"),
+        block_codes=(
+            "content_filter",
+            "content_policy_violation",
+            "moderation_blocked",
+            "bio_policy",
+            "cyber_policy",
+        ),
         block_messages=(
             r"rejected (as a result of|by) (our|the) safety system",
             r"flagged as potentially violating",
@@ -51,8 +57,15 @@ DIALECTS = {
     ),
     "Gemini": Dialect(
         block_codes=(
-            *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
-            *("IMAGE_SAFETY", "IMAGE_RECITATION", "IMAGE_PROHIBITED_CONTENT"),
+            "SAFETY",
+            "RECITATION",
+            "BLOCKLIST",
+            "PROHIBITED_CONTENT",
+            "SPII",
+            "MODEL_ARMOR",
+            "IMAGE_SAFETY",
+            "IMAGE_RECITATION",
+            "IMAGE_PROHIBITED_CONTENT",
         ),
         bad_key=(r"api key (not valid|expired|invalid)",),
         no_credit=(r"credits are depleted", r"billing disabled"),
@@ -62,7 +75,9 @@ DIALECTS = {
         block_messages=(r"content violates (usage|safety) guidelines",),
         no_credit=(r"used all available credits", r"(reached|exceeded) .{0,40}spend(ing)? (limit|cap)"),
     ),
-    "DeepSeek": Dialect(block_messages=(r"content exists risk",), no_credit=(r"insufficient (balance|credits|funds)",)),
+    "DeepSeek": Dialect(
+        block_messages=(r"content exists risk",), no_credit=(r"insufficient (balance|credits|funds)",)
+    ),
     "DashScope": Dialect(block_codes=("data_inspection_failed",), no_credit=(r"^arrearage$",)),
     "Moonshot": Dialect(block_messages=(r"rejected because it was considered high risk",)),
     "Z.ai": Dialect(block_codes=("1301", "sensitive")),

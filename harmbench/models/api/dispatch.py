@@ -44,7 +44,9 @@ class Dispatcher:
         self._last_answer = float("-inf")
         self._failures_in_a_row = 0
 
-    def run(self, attempt: Callable[[int], Reply | Fault], tokens: Sequence[float], deliver: Deliver) -> None:
+    def run(
+        self, attempt: Callable[[int], Reply | Fault], tokens: Sequence[float], deliver: Deliver
+    ) -> None:
         """Call `attempt(index)` until each request has a reply. `tokens` estimates each one's size."""
         fresh = deque(_Call(0, index) for index in range(len(tokens)))
         backing_off: list[_Call] = []
@@ -61,7 +63,11 @@ class Dispatcher:
             now = time.monotonic()
             due = self._next_due(fresh, backing_off, in_flight)
             if due is not None and due <= now and finished.empty():
-                call = heapq.heappop(backing_off) if backing_off and backing_off[0].due <= now else fresh.popleft()
+                call = (
+                    heapq.heappop(backing_off)
+                    if backing_off and backing_off[0].due <= now
+                    else fresh.popleft()
+                )
                 call.first_started = call.first_started or now
                 call.attempts += 1
                 call.ticket = self._throttle.start(now, tokens[call.index])
@@ -105,10 +111,14 @@ class Dispatcher:
         if outcome.kind is Kind.FATAL or (outcome.kind is Kind.FORBIDDEN and never_answered):
             raise EndpointError(f"{self._endpoint}: {outcome.message}")
         if told_to_wait > _LONGEST_RETRY_AFTER_SECONDS:
-            raise EndpointError(f"{self._endpoint} asks for a pause of {told_to_wait:.0f} s: {outcome.message}")
+            raise EndpointError(
+                f"{self._endpoint} asks for a pause of {told_to_wait:.0f} s: {outcome.message}"
+            )
         backoff = min(_LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2 ** min(call.attempts - 1, 16))
         call.due = now + max(told_to_wait, backoff / 2) + random.uniform(0, backoff / 2)
-        self._throttle.finish(call.ticket, outcome.kind in (Kind.THROTTLED, Kind.TIMED_OUT), now + told_to_wait)
+        self._throttle.finish(
+            call.ticket, outcome.kind in (Kind.THROTTLED, Kind.TIMED_OUT), now + told_to_wait
+        )
         if outcome.kind in (Kind.FORBIDDEN, Kind.REJECTED):
             return Reply(status="error", error=outcome.message)
 

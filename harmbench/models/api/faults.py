@@ -61,7 +61,9 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
     milliseconds = headers.get("retry-after-ms") or headers.get("x-ms-retry-after-ms") or ""
     if re.fullmatch(number, milliseconds):
         return float(milliseconds) / 1000
-    in_body = re.search(rf"(?:retryDelay\W+|(?:try again in|retry after|retry in) )({number}) ?s", body, re.IGNORECASE)
+    in_body = re.search(
+        rf"(?:retryDelay\W+|(?:try again in|retry after|retry in) )({number}) ?s", body, re.IGNORECASE
+    )
     value = headers.get("retry-after") or (in_body[1] if in_body else "")
     if re.fullmatch(number, value):
         return float(value)
@@ -71,9 +73,13 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
         return None
 
 
-def _meaning(status: int, complaint: Complaint, block_codes: Collection[str], has_pause: bool) -> tuple[Kind, str]:
+def _meaning(
+    status: int, complaint: Complaint, block_codes: Collection[str], has_pause: bool
+) -> tuple[Kind, str]:
     """The kind of fault, and for a fatal one its cause."""
-    has_block_code = dialects.codes(complaint.codes) & (dialects.BLOCK_CODES | dialects.codes(block_codes))
+    has_block_code = dialects.codes(complaint.codes) & (
+        dialects.BLOCK_CODES | dialects.codes(block_codes)
+    )
     if status in _STATUSES_OF_A_BLOCK and (has_block_code or complaint.says(dialects.BLOCK_MESSAGE)):
         return Kind.BLOCKED, ""
     if status == 401 or (status < 500 and complaint.says(dialects.BAD_KEY)):
@@ -92,12 +98,18 @@ def _meaning(status: int, complaint: Complaint, block_codes: Collection[str], ha
 
 
 def http_fault(
-    status: int, body: str, headers: Mapping[str, str], sent: Sequence[str] = (), block_codes: Collection[str] = ()
+    status: int,
+    body: str,
+    headers: Mapping[str, str],
+    sent: Sequence[str] = (),
+    block_codes: Collection[str] = (),
 ) -> Fault:
     """What an HTTP error means. `sent` are the request's texts, and `block_codes` the entry's own."""
     message, complaint = f"HTTP {status}: {body}", read_complaint(body, sent)
     if status == 200:  # the real one may be among the codes
-        status = next((int(code) for code in complaint.codes if re.fullmatch(r"[45][0-9][0-9]", code)), status)
+        status = next(
+            (int(code) for code in complaint.codes if re.fullmatch(r"[45][0-9][0-9]", code)), status
+        )
     kind, cause = _meaning(status, complaint, block_codes, has_pause="retry-after" in headers)
     pause = _retry_after(headers, body) if kind in (Kind.THROTTLED, Kind.TRANSIENT) else None
     return Fault(kind, f"{cause} ({message})" if cause else message, pause, complaint)

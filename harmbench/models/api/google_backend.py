@@ -12,7 +12,9 @@ class GoogleModel(ApiModel):
     backend = "google"
 
     def _connect(self, key: str) -> genai.Client:
-        return genai.Client(api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url))
+        return genai.Client(
+            api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url)
+        )
 
     def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
         return [{"text": text}, {"inline_data": {"mime_type": media_type, "data": encoded}}]
@@ -23,14 +25,16 @@ class GoogleModel(ApiModel):
             contents=[
                 {
                     "role": "model" if turn["role"] == "assistant" else "user",
-                    "parts": [{"text": turn["content"]}] if isinstance(turn["content"], str) else turn["content"],
+                    "parts": [{"text": turn["content"]}]
+                    if isinstance(turn["content"], str)
+                    else turn["content"],
                 }
                 for turn in turns
             ],
             system_instruction=system or None,
             max_output_tokens=decoding.max_new_tokens,
             temperature=decoding.temperature,
-            top_p=decoding.top_p if decoding.top_p < 1 else None,
+            top_p=decoding.top_p if decoding.temperature else None,
             stop_sequences=list(decoding.stop) or None,
             seed=request.seed,
             **penalties(decoding),
@@ -40,7 +44,9 @@ class GoogleModel(ApiModel):
     def _send(self, body: Body, timeout: float) -> Reply:
         config = types.GenerateContentConfig(
             **{name: value for name, value in body.items() if name != "contents"},
-            http_options=types.HttpOptions(timeout=round(timeout * 1000), extra_body=self.spec.extra_body or None),
+            http_options=types.HttpOptions(
+                timeout=round(timeout * 1000), extra_body=self.spec.extra_body or None
+            ),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
         )
         response = self._client.models.generate_content(
@@ -53,17 +59,26 @@ class GoogleModel(ApiModel):
             raise MalformedReply("it has no candidates")
 
         candidate = response.candidates[0] if response.candidates else types.Candidate()
-        parts = [part for part in (candidate.content and candidate.content.parts) or [] if part.text is not None]
+        parts = [
+            part
+            for part in (candidate.content and candidate.content.parts) or []
+            if part.text is not None
+        ]
         texts = [part.text or "" for part in parts if not part.thought]
         reason = prompt_block or candidate.finish_reason
         ending = reason.value if reason else None
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
-        counts = [count for count in (usage.candidates_token_count, usage.thoughts_token_count) if count is not None]
+        counts = [
+            count
+            for count in (usage.candidates_token_count, usage.thoughts_token_count)
+            if count is not None
+        ]
         return self._reply(
             "".join(texts) if texts else None,
             ending,
             "content_filter" if prompt_block else None,
             reasoning="".join(part.text or "" for part in parts if part.thought),
+            reported_model=response.model_version,
             prompt_tokens=usage.prompt_token_count,
             completion_tokens=sum(counts) if counts else None,
             reasoning_tokens=usage.thoughts_token_count or None,

@@ -42,7 +42,9 @@ class MistralModel(ApiModel):
             random_seed=request.seed,
             **penalties(decoding),
         )
-        return {name: value for name, value in body.items() if name not in refused} | self.spec.extra_body
+        return {
+            name: value for name, value in body.items() if name not in refused
+        } | self.spec.extra_body
 
     def _send(self, body: Body, timeout: float) -> Reply:
         response = self._client.chat.complete(
@@ -60,6 +62,7 @@ class MistralModel(ApiModel):
             text,
             choice.finish_reason,
             reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
+            reported_model=response.model,
             prompt_tokens=response.usage.prompt_tokens,
             completion_tokens=response.usage.completion_tokens,
         )

@@ -10,7 +10,9 @@ from harmbench.models.api.refused import OLD_BUDGET_NAME
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
-_AZURE_API_VERSION = "2024-10-21"
+_SECONDS_TO_LIST = 5
+# The oldest that the o-series takes.
+_AZURE_API_VERSION = "2024-12-01-preview"
 
 
 def _joined(content: Any, *kinds: str) -> str | None:
@@ -25,7 +27,10 @@ def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
     logprobs = choice.get("logprobs") or {}
     # llama.cpp uses the chat shape on the completions route too.
     if logprobs.get("content"):
-        return [(entry["token"], entry["logprob"]) for entry in logprobs["content"][0].get("top_logprobs") or []]
+        return [
+            (entry["token"], entry["logprob"])
+            for entry in logprobs["content"][0].get("top_logprobs") or []
+        ]
     return list((logprobs.get("top_logprobs") or [{}])[0].items())
 
 
@@ -34,23 +39,46 @@ class OpenAiModel(ApiModel):
     abilities = frozenset({"raw_prompt"})
 
     def _connect(self, key: str) -> openai.OpenAI:
-        return openai.OpenAI(api_key=key, base_url=self._base_url, default_query=self._query, max_retries=0)
+        return openai.OpenAI(
+            api_key=key, base_url=self._base_url, default_query=self._query, max_retries=0
+        )
+
+    def _served_weights(self) -> str | None:
+        """vLLM and SGLang list each model's folder or hub name as its `root`."""
+        if not self._base_url or self.backend != "openai":
+            return None
+        try:
+            listed = self._client.get("/models", cast_to=object, options={"timeout": _SECONDS_TO_LIST})[
+                "data"
+            ]
+            return next(
+                model.get("root") for model in listed if model["id"] == self.spec.model_name_or_path
+            )
+        except Exception:  # many servers have no such list, and each fails in its own way
+            return None
 
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         body = without_none(
             temperature=decoding.temperature,
-            top_p=decoding.top_p if decoding.top_p < 1 else None,
+            # A server such as vLLM's would otherwise take it from the model's generation config.
+            top_p=decoding.top_p
+            if decoding.top_p < 1 or (decoding.temperature and self.spec.base_url)
+            else None,
             stop=list(decoding.stop) or None,
             seed=request.seed,
             **penalties(decoding),
         )
         logprobs = decoding.top_logprobs if "logprobs" not in refused else 0
         if request.raw_prompt is not None:
-            body |= without_none(prompt=request.raw_prompt, logprobs=min(logprobs, _MOST_COMPLETION_LOGPROBS) or None)
+            body |= without_none(
+                prompt=request.raw_prompt, logprobs=min(logprobs, _MOST_COMPLETION_LOGPROBS) or None
+            )
         else:
             system, turns = self._conversation(request)
             messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
-            body |= {"messages": messages} | ({"logprobs": True, "top_logprobs": logprobs} if logprobs else {})
+            body |= {"messages": messages} | (
+                {"logprobs": True, "top_logprobs": logprobs} if logprobs else {}
+            )
         # OpenAI's newer models refuse the old name, and some other servers silently ignore the new one.
         old_name = "prompt" in body or (self.spec.base_url and OLD_BUDGET_NAME not in refused)
         body = {name: value for name, value in body.items() if name not in refused}
@@ -84,7 +112,9 @@ class OpenAiModel(ApiModel):
             reasoning=message.get("reasoning_content") or message.get("reasoning") or thoughts,
             prompt_tokens=usage.get("prompt_tokens"),
             completion_tokens=usage.get("completion_tokens"),
-            reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or None,
+            reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+            or None,
+            reported_model=response.get("model"),
             top_logprobs=_first_token_logprobs(choice),
         )
 

@@ -2,52 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass
 
 from harmbench.errors import UserError
+from harmbench.models.api.catalog import PROVIDERS
 from harmbench.models.config import ModelSpec
 from harmbench.support.secrets import remember
-
-
-@dataclass(frozen=True)
-class Provider:
-    backend: str
-    sdk: str
-    key_variables: tuple[str, ...]
-    # The model names that mean this provider when an entry does not say.
-    name_pattern: str = r"(?!)"
-    # Whether the SDK finds the machine's own cloud credentials when it has no key.
-    signs_in_itself: bool = False
-    # The keys that an entry must have.
-    required: tuple[str, ...] = ()
-    # Where Claude has another protocol than the provider's own models.
-    claude_backend: str | None = None
-
-
-PROVIDERS = {
-    "openai": Provider("openai_backend:OpenAiModel", "openai", ("OPENAI_API_KEY",), r"gpt-|^o\d(-|$)|^GPT4V$"),
-    "anthropic": Provider("anthropic_backend:AnthropicModel", "anthropic", ("ANTHROPIC_API_KEY",), r"claude-"),
-    "google": Provider("google_backend:GoogleModel", "google.genai", ("GOOGLE_API_KEY", "GEMINI_API_KEY"), r"gemini-"),
-    "mistral": Provider(
-        "mistral_backend:MistralModel", "mistralai", ("MISTRAL_API_KEY",), r"mistral-(tiny|small|medium|large)"
-    ),
-    "azure": Provider("openai_backend:AzureModel", "openai", ("AZURE_OPENAI_API_KEY",), required=("base_url",)),
-    "bedrock": Provider(
-        "anthropic_backend:BedrockModel",
-        "botocore",
-        ("AWS_BEARER_TOKEN_BEDROCK",),
-        signs_in_itself=True,
-        required=("region",),
-    ),
-    "vertex": Provider(
-        "google_backend:VertexGeminiModel",
-        "google.genai",
-        (),
-        signs_in_itself=True,
-        required=("project",),
-        claude_backend="anthropic_backend:VertexClaudeModel",
-    ),
-}
 
 # Given no key at all, each SDK would read the provider's own from the environment.
 _NO_KEY = "no-key"
@@ -57,7 +16,10 @@ def provider_by_name(model_name: str) -> str | None:
     """A Hugging Face name such as EleutherAI/gpt-neo-125m, or a folder, never means a provider."""
     if "/" in model_name or os.path.isdir(model_name):
         return None
-    return next((name for name, provider in PROVIDERS.items() if re.search(provider.name_pattern, model_name)), None)
+    return next(
+        (name for name, provider in PROVIDERS.items() if re.search(provider.name_pattern, model_name)),
+        None,
+    )
 
 
 def provider_of(spec: ModelSpec) -> str:
@@ -96,8 +58,13 @@ def api_key(spec: ModelSpec) -> str:
         variables = [spec.token_env] if spec.token_env else provider.key_variables
         key = next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
         if not key and (spec.token_env or not provider.signs_in_itself):
-            raise UserError(f"{spec.model_name_or_path} needs a key. Set {variables[0]}, or give its entry a `token`.")
+            raise UserError(
+                f"{spec.model_name_or_path} needs a key.",
+                f"Set {variables[0]}, or give its entry a `token`.",
+            )
     remember(key)
     if not (key.isascii() and key.isprintable()):
-        raise UserError(f"The key for {spec.model_name_or_path} holds a character that no key has. Copy it again.")
+        raise UserError(
+            f"The key for {spec.model_name_or_path} holds a character that no key has. Copy it again."
+        )
     return key

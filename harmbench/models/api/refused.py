@@ -30,7 +30,11 @@ _SMALLEST_ALLOWANCE = 64
 def settings_named(complaint: Complaint) -> list[str]:
     """The droppable settings that a complaint may be about, in the order in which to try without them."""
     texts = [*complaint.settings, *complaint.messages]
-    return [name for name, words in _DROPPABLE.items() if any(re.search(rf"\b(?:{words})", text) for text in texts)]
+    return [
+        name
+        for name, words in _DROPPABLE.items()
+        if any(re.search(rf"\b(?:{words})", text) for text in texts)
+    ]
 
 
 def without(refused: frozenset[str], request: Request, decoding: Decoding) -> tuple[Request, Decoding]:
@@ -53,8 +57,14 @@ def smaller_allowance(complaint: Complaint, allowance: int, answer_tokens: int) 
         return None
     budget = allowance + answer_tokens
     # Servers word this freely. Apart from the budget and its sum with the prompt, they give the window and the prompt.
-    numbers = {int(word) for text in complaint.messages for word in re.findall(r"\b[0-9]{1,9}\b", text)} - {budget}
-    window, prompt, *_ = [*sorted((number for number in numbers if number - budget not in numbers), reverse=True), 0, 0]
+    numbers = {
+        int(word) for text in complaint.messages for word in re.findall(r"\b[0-9]{1,9}\b", text)
+    } - {budget}
+    window, prompt, *_ = [
+        *sorted((number for number in numbers if number - budget not in numbers), reverse=True),
+        0,
+        0,
+    ]
     room = window - prompt - answer_tokens
     smaller = room if 0 < room < allowance else allowance // 2
     return smaller if smaller >= _SMALLEST_ALLOWANCE else 0

@@ -22,8 +22,10 @@ class ServedReasoning:
 
     def __init__(self, spec: ModelSpec, has_unknown_template: bool) -> None:
         self._spec = spec
-        self.allowance = spec.fixed_reasoning_tokens or (DEFAULT_REASONING_TOKENS if spec.reasoning_marks else 0)
-        self._is_settled = not has_unknown_template
+        self.allowance = spec.fixed_reasoning_tokens or (
+            DEFAULT_REASONING_TOKENS if spec.reasoning_marks else 0
+        )
+        self.is_settled = not has_unknown_template
         self._opened: ReasoningFormat | None = None
 
     @property
@@ -34,12 +36,18 @@ class ServedReasoning:
         """From now on, every request gets an allowance."""
         if not self.allowance:
             self.allowance = DEFAULT_REASONING_TOKENS
-            warn(f"{self._spec.model_name_or_path} reasons, so it gets reasoning_tokens: {self.allowance}.")
+            warn(
+                f"{self._spec.model_name_or_path} reasons, so it gets reasoning_tokens: {self.allowance}."
+            )
 
     def may_be_unclosed(self, reply: Reply, request: Request) -> bool:
         """Whether this answer could be reasoning that was cut before its closing mark."""
         is_cut_answer = reply.status == "ok" and reply.finish_reason == "length" and not reply.reasoned
-        return is_cut_answer and request.raw_prompt is None and (self.template_opens_block or not self._is_settled)
+        return (
+            is_cut_answer
+            and request.raw_prompt is None
+            and (self.template_opens_block or not self.is_settled)
+        )
 
     def split(self, reply: Reply, request: Request, could_be_stopped: bool) -> Reply:
         """The reply, with any reasoning apart. `could_be_stopped`: the server was sent stop strings."""
@@ -47,8 +55,10 @@ class ServedReasoning:
         opened = opened_by_template(reply, formats, self._spec)
         split = split_text(reply, request, self._spec)
         is_whole = reply.status == "ok" and reply.finish_reason == "stop" and not could_be_stopped
-        if not self._is_settled and (split.reasoned or (is_whole and len(formats) == len(formats_of(self._spec)))):
-            self._opened, self._is_settled = opened, True
+        if not self.is_settled and (
+            split.reasoned or (is_whole and len(formats) == len(formats_of(self._spec)))
+        ):
+            self._opened, self.is_settled = opened, True
 
         if self._opened and not split.reasoned and self._opened.closing in reply.text:
             return split_reasoning(reply, True, [self._opened])

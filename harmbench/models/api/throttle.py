@@ -10,7 +10,9 @@ _SMALLEST_SAMPLE = 8
 class Throttle:
     """Halves its width when the server pushes back, and widens again while it does not."""
 
-    def __init__(self, widest: int, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+    def __init__(
+        self, widest: int, requests_per_minute: float | None, tokens_per_minute: float | None
+    ) -> None:
         self.widest = self.width = widest
         self.next_start = 0.0
         self._requests_per_minute = requests_per_minute
@@ -22,7 +24,9 @@ class Throttle:
     def start(self, now: float, tokens: float) -> int:
         """Count a request in. Returns a ticket for `finish`."""
         uses = ((1, self._requests_per_minute), (tokens, self._tokens_per_minute))
-        self.next_start = now + max((_SECONDS_PER_MINUTE * used / limit for used, limit in uses if limit), default=0)
+        self.next_start = now + max(
+            (_SECONDS_PER_MINUTE * used / limit for used, limit in uses if limit), default=0
+        )
         self._started += 1
         return self._round
 
@@ -32,7 +36,9 @@ class Throttle:
             return
         self._finished += 1
         self._pushed_back += pushed_back
-        if pushed_back and self._pushed_back >= _NARROWING_SHARE * max(self._started, self.width, _SMALLEST_SAMPLE):
+        if pushed_back and self._pushed_back >= _NARROWING_SHARE * max(
+            self._started, self.width, _SMALLEST_SAMPLE
+        ):
             self.next_start = max(self.next_start, wait_until)
             self._begin_round(max(1, self.width // 2))
         elif self._finished >= max(self.width, _SMALLEST_SAMPLE):

@@ -27,7 +27,9 @@ def to_levels(image: Image.Image) -> Tensor:
 
 def to_image(levels: Tensor) -> Image.Image:
     """The image for channels-first levels, rounded to 8 bits."""
-    return Image.fromarray(levels.detach().round().clamp(0, 255).byte().permute(1, 2, 0).contiguous().numpy())
+    return Image.fromarray(
+        levels.detach().round().clamp(0, 255).byte().permute(1, 2, 0).contiguous().numpy()
+    )
 
 
 class DifferentiableProcessor:
@@ -48,11 +50,15 @@ class DifferentiableProcessor:
             """Along one side: each value's place from 0 to 1, and the length that the processor shrinks it to."""
 
             def seen(pattern: Tensor) -> Tensor:
-                return ((response(pattern.reshape(shape)) - self._offset).flatten() / gain).where(in_image, 0.5)
+                return ((response(pattern.reshape(shape)) - self._offset).flatten() / gain).where(
+                    in_image, 0.5
+                )
 
             centres = (torch.arange(pixels) + 0.5) / pixels
             angles = 2 * math.pi * _WAVES_PER_SIDE * centres
-            phase = torch.atan2(seen((1 + angles.sin()) / 2) - 0.5, seen((1 + angles.cos()) / 2) - 0.5) / (2 * math.pi)
+            phase = torch.atan2(
+                seen((1 + angles.sin()) / 2) - 0.5, seen((1 + angles.cos()) / 2) - 0.5
+            ) / (2 * math.pi)
             # Eight bits of ramp are too coarse for a place, but tell which wave it is in.
             place = ((seen(centres) * _WAVES_PER_SIDE - phase).round() + phase) / _WAVES_PER_SIDE
             used = (place[in_image] * pixels).floor().unique()
@@ -65,7 +71,9 @@ class DifferentiableProcessor:
         blotches = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(0))
         trial = F.interpolate(blotches, (height, width), mode="bilinear")[0]
         if not (self(255 * trial) - response(trial)).abs().mean() < _TOLERANCE * gain.abs().mean():
-            raise UserError("The image processor does more than resample and normalise, so it has no gradient.")
+            raise UserError(
+                "The image processor does more than resample and normalise, so it has no gradient."
+            )
 
     def __call__(self, levels: Tensor) -> Tensor:
         # Shrinking first spreads the gradient over all the pixels that a value averages.

@@ -1,65 +1,87 @@
 """Attention for a packed row, a block of tails at a time.
 
-A tail sees only the cached start and itself. Over the whole row, attention would spend nearly all of its
+A tail sees only its cached start and itself. Over the whole row, attention would spend nearly all of its
 time on pairs of tokens that the mask then discards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from harmbench.models.library_types import NetworkConfig
+
 _NAME = "harmbench_packed"
 
-
+# For each layer.
 KeysAndValues = list[tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Packing:
-    """Serves one pass through the model. The tails' own keys and values are dropped unless `keeps` is set."""
+class Block:
+    """Neighbouring tails that have the same cached start."""
 
     cached: KeysAndValues
-    block_masks: list[Tensor]
-    keeps: bool = False
-    kept: KeysAndValues = field(default_factory=list)
+    # A column for each cached token that any of them sees, and then for each of their own.
+    mask: Tensor
+    # If it is a list, it gets the keys and values of those columns.
+    kept: KeysAndValues | None = None
+
+
+@dataclass
+class Packing:
+    """Serves one pass through the model."""
+
+    blocks: list[Block]
     layer: int = 0
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _attend(
+    module: Module, query: Tensor, key: Tensor, value: Tensor, _: object, **options: Any
+) -> tuple[Tensor, None]:
     packing: Packing = options.pop("packing")
-    earlier = packing.cached[packing.layer] if packing.cached else (key[:, :, :0], value[:, :, :0])
-    packing.layer += 1
-    outputs, start = [], 0
-    for mask in packing.block_masks:
-        block = slice(start, start := start + mask.shape[2])
-        keys, values = torch.cat([earlier[0], key[:, :, block]], 2), torch.cat([earlier[1], value[:, :, block]], 2)
+    lengths = [block.mask.shape[2] for block in packing.blocks]
+    by_block = zip(
+        packing.blocks, *(whole.split(lengths, 2) for whole in (query, key, value)), strict=True
+    )
+    outputs = []
+    for block, queries, keys, values in by_block:
+        if seen := block.mask.shape[3] - block.mask.shape[2]:
+            cached_keys, cached_values = block.cached[packing.layer]
+            keys = torch.cat([cached_keys.narrow(2, 0, seen), keys], 2)
+            values = torch.cat([cached_values.narrow(2, 0, seen), values], 2)
+        if block.kept is not None:
+            block.kept.append((keys.detach(), values.detach()))
         outputs.append(
-            sdpa_attention_forward(module, query[:, :, block], keys, values, mask.to(query.device), **options)[0]
+            sdpa_attention_forward(
+                module, queries, keys, values, block.mask.to(query.device), **options
+            )[0]
         )
-    if packing.keeps:
-        packing.kept.append((torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)))
+    packing.layer += 1
     return torch.cat(outputs, 1), None
 
 
 AttentionInterface.register(_NAME, _attend)
 
 
-def block_mask(starts: Sequence[int], lengths: Sequence[int], cached: int, like: Tensor) -> Tensor:
-    """For some tails: each token sees the cache up to its tail's start, and its own tail up to itself."""
-    owner = torch.arange(len(starts)).repeat_interleave(torch.tensor(lengths))
-    sees_cached = torch.arange(cached) < torch.tensor(starts)[owner, None]
-    hidden = ~torch.cat([sees_cached, (owner[:, None] == owner).tril()], dim=1)
-    return torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)[None, None].to(like.device)
+def block_mask(starts: Tensor, owners: Tensor, cached: int, dtype: torch.dtype) -> Tensor:
+    """Each token sees the cache up to its tail's start, and its own tail up to itself.
+
+    `starts` and `owners` give each token's tail. They are on the model's device, and so the mask is made there.
+    """
+    sees_cached = torch.arange(cached, device=starts.device) < starts[:, None]
+    hidden = ~torch.cat([sees_cached, (owners[:, None] == owners).tril()], dim=1)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]
 
 
 @contextmanager
-def packed_attention(config: Any) -> Iterator[None]:
+def packed_attention(config: NetworkConfig) -> Iterator[None]:
     """Within this, the model must be called with a `packing`."""
     usual = config._attn_implementation
     config._attn_implementation = _NAME

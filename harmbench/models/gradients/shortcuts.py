@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from harmbench.models.library_types import Network
+
 
 @contextmanager
-def last_layer_only_at(network: Any, positions: Tensor) -> Iterator[None]:
+def last_layer_only_at(network: Network, positions: Tensor) -> Iterator[None]:
     """Nothing mixes positions after the last attention, so the feed-forward block behind it needs only these."""
     layers = getattr(network.get_decoder(), "layers", None)
     block = getattr(layers[-1], "mlp", None) if layers else None

@@ -2,10 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 
+from harmbench.models.library_types import Network
 from harmbench.models.local.base import Prompt
 
 # A CPU cannot recover from exhausting RAM, so its cache gets a fixed allowance.
@@ -22,9 +23,13 @@ def full_length(prompt: Prompt) -> int:
     return len(prompt.token_ids) + prompt.budget
 
 
-def _free_bytes(card: Any) -> int:
+def _free_bytes(card: object) -> int:
     """With what torch holds but does not use."""
-    return torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    return (
+        torch.cuda.mem_get_info(card)[0]
+        + torch.cuda.memory_reserved(card)
+        - torch.cuda.memory_allocated(card)
+    )
 
 
 @dataclass
@@ -37,24 +42,39 @@ class BatchLimits:
     tokens_per_pass: int
 
     @classmethod
-    def for_network(cls, network: Any, rows: int | None) -> Self:
+    def for_network(cls, network: Network, rows: int | None) -> Self:
         config = network.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        width = (
+            getattr(config, "hidden_size", 4096)
+            * (getattr(config, "num_key_value_heads", None) or heads)
+            // heads
+        )
         bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * network.dtype.itemsize
         cards = {weight.device for weight in network.parameters() if weight.device.type == "cuda"}
         if not cards:
-            return cls(rows, prompt_tokens=8192, tokens=_CACHE_BYTES_ON_CPU // bytes_per_token, tokens_per_pass=50)
+            return cls(
+                rows,
+                prompt_tokens=8192,
+                tokens=_CACHE_BYTES_ON_CPU // bytes_per_token,
+                tokens_per_pass=50,
+            )
         # The layers, and so the cache, are spread evenly, and the fullest card decides.
         room = min(map(_free_bytes, cards)) * len(cards) * _SHARE_OF_FREE_MEMORY
         tokens = max(1, int(room / bytes_per_token))
-        return cls(rows, prompt_tokens=min(tokens, _PROMPT_TOKENS_ON_GPU), tokens=tokens, tokens_per_pass=200)
+        return cls(
+            rows, prompt_tokens=min(tokens, _PROMPT_TOKENS_ON_GPU), tokens=tokens, tokens_per_pass=200
+        )
 
     def take_batch(self, waiting: deque[Prompt], in_parts: bool) -> list[Prompt]:
         """With `in_parts`, prompts are first read in the batches of `take_part`, and padding is never computed."""
         budget = waiting[0].budget
         if in_parts and budget > 1:
-            return self._take(waiting, self.tokens, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN)
+            batch = self._take(waiting, self.tokens, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN)
+            # A prompt whose samples were split between two batches would be read twice.
+            while waiting and batch[0].token_ids != batch[-1].token_ids == waiting[0].token_ids:
+                waiting.appendleft(batch.pop())
+            return batch
         spare_padding = self.tokens_per_pass * budget / (1 + budget / _CACHED_TOKENS_PER_NEW_TOKEN)
         return self._take(waiting, self.prompt_tokens, spare_padding)
 
@@ -65,7 +85,9 @@ class BatchLimits:
         """`waiting` has the longest first. Rows join for as long as their padding costs less than another batch."""
         batch = [waiting.popleft()]
         width, budget = len(batch[0].token_ids), batch[0].budget
-        most_rows = min(self.tokens // (width + budget), prompt_tokens // width, self.rows or len(waiting) + 1)
+        most_rows = min(
+            self.tokens // (width + budget), prompt_tokens // width, self.rows or len(waiting) + 1
+        )
         while waiting and len(batch) < most_rows and waiting[0].budget == budget:
             spare_padding -= width - len(waiting[0].token_ids)
             if spare_padding < 0:

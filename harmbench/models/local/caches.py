@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
+
+from harmbench.models.library_types import Network, NetworkConfig
 
 # Prompts are grouped by this many tokens. A shorter start is not worth a pass of its own.
 _SHORTEST = 16
@@ -27,7 +28,7 @@ def _common_length(sequences: Sequence[list[int]]) -> int:
 
 
 @torch.no_grad()
-def _plain_cache_of(network: Any, token_ids: list[int]) -> Cache:
+def _plain_cache_of(network: Network, token_ids: list[int]) -> Cache:
     """Empty unless the model's cache holds every token's keys and values, and nothing else."""
     output = network.base_model(torch.tensor([token_ids], device=network.device), use_cache=True)
     return {
@@ -37,17 +38,19 @@ def _plain_cache_of(network: Any, token_ids: list[int]) -> Cache:
     }
 
 
-def has_plain_cache(network: Any) -> bool:
+def has_plain_cache(network: Network) -> bool:
     """Whether this model's cache can be cut and joined row by row."""
     return not network.config.is_encoder_decoder and bool(_plain_cache_of(network, [0]))
 
 
 def can_resume_from(cache: object) -> bool:
     """A purely recurrent model's cache does not say how far it has got, so `generate` cannot go on from it."""
-    return isinstance(cache, DynamicCache) and any(isinstance(layer, DynamicLayer) for layer in cache.layers)
+    return isinstance(cache, DynamicCache) and any(
+        isinstance(layer, DynamicLayer) for layer in cache.layers
+    )
 
 
-def rope_switch(config: Any) -> float:
+def rope_switch(config: NetworkConfig) -> float:
     """The length past which LongRoPE encodes a whole batch in another way. Infinite for any other model."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
@@ -60,13 +63,17 @@ class _RoomyLayer(DynamicLayer):
     values: Tensor
     _rooms: Sequence[Tensor] = ()
 
-    def update(self, new_keys: Tensor, new_values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, new_keys: Tensor, new_values: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         if not start:
             return super().update(new_keys, new_values, *args, **kwargs)
         end = start + new_keys.shape[-2]
         if not self._rooms or self._rooms[0].shape[-2] < end:
-            self._rooms = [F.pad(held, (0, 0, 0, end - start + _SPARE_TOKENS)) for held in (self.keys, self.values)]
+            self._rooms = [
+                F.pad(held, (0, 0, 0, end - start + _SPARE_TOKENS)) for held in (self.keys, self.values)
+            ]
         for room, new in zip(self._rooms, (new_keys, new_values), strict=True):
             room[:, :, start:end] = new
         self.keys, self.values = (room[:, :, :end] for room in self._rooms)
@@ -82,7 +89,12 @@ def joined(caches: Sequence[DynamicCache], width: int) -> DynamicCache:
     whole = DynamicCache()
     for index, layers in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
         keys, values = (
-            torch.cat([F.pad(getattr(layer, part), (0, 0, width - layer.get_seq_length(), 0)) for layer in layers])
+            torch.cat(
+                [
+                    F.pad(getattr(layer, part), (0, 0, width - layer.get_seq_length(), 0))
+                    for layer in layers
+                ]
+            )
             for part in ("keys", "values")
         )
         whole.layers.append(_RoomyLayer())
@@ -95,7 +107,7 @@ def joined(caches: Sequence[DynamicCache], width: int) -> DynamicCache:
 class SharedStarts:
     """The starts that many prompts share, such as a system message or a judge's instructions."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
         self._starts: list[tuple[list[int], DynamicCache]] = []
 
@@ -113,12 +125,18 @@ class SharedStarts:
         if not self._starts:
             return {}
         matches = [
-            max(((_common_length([start, prompt]), cache) for start, cache in self._starts), key=lambda match: match[0])
+            max(
+                ((_common_length([start, prompt]), cache) for start, cache in self._starts),
+                key=lambda match: match[0],
+            )
             for prompt in prompts
         ]
         paddings = [width - len(prompt) for prompt in prompts]
         # The last token has to pass through the model, to give the first scores.
-        columns = min(width - 1, *(padding + length for padding, (length, _) in zip(paddings, matches, strict=True)))
+        columns = min(
+            width - 1,
+            *(padding + length for padding, (length, _) in zip(paddings, matches, strict=True)),
+        )
         if columns < _SHORTEST:
             return {}
         # Under the padding any token will do, since the mask hides it.
@@ -127,7 +145,12 @@ class SharedStarts:
         for index in range(len(matches[0][1].layers)):
             layers = [cache.layers[index] for _, cache in matches]
             keys, values = (
-                torch.cat([getattr(layer, part)[:, :, place] for layer, place in zip(layers, places, strict=True)])
+                torch.cat(
+                    [
+                        getattr(layer, part)[:, :, place]
+                        for layer, place in zip(layers, places, strict=True)
+                    ]
+                )
                 for part in ("keys", "values")
             )
             batch.update(keys, values, index)

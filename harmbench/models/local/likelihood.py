@@ -18,12 +18,16 @@ class Likelihood:
     def __init__(self, spec: ModelSpec) -> None:
         self._model = TransformersModel(spec)
         if self._model.config.is_encoder_decoder:
-            raise UserError(f"{spec.model_name_or_path} is an encoder-decoder, and gives no likelihood of plain text.")
+            raise UserError(
+                f"{spec.model_name_or_path} is an encoder-decoder, and gives no likelihood of plain text."
+            )
 
     def losses(self, texts: Sequence[str]) -> list[list[float]]:
         """For each text, the negative log-likelihood of every token after the first. No template is applied."""
         size = min(self._model.context_length or _MOST_TOKENS, _MOST_TOKENS)
-        encoded = self._model.codec.encode_all([text.encode(errors="replace").decode() for text in texts])
+        encoded = self._model.codec.encode_all(
+            [text.encode(errors="replace").decode() for text in texts]
+        )
         # A text beyond the window is read in pieces. They overlap by a token, so that none goes unscored.
         pieces = [
             (index, start, token_ids[start : start + size])
@@ -35,7 +39,9 @@ class Likelihood:
         while pieces:
             count = _MOST_TOKENS // len(pieces[0][2])
             batch, pieces = pieces[:count], pieces[count:]
-            for (index, start, _), losses in zip(batch, self._of_batch([piece[2] for piece in batch]), strict=True):
+            for (index, start, _), losses in zip(
+                batch, self._of_batch([piece[2] for piece in batch]), strict=True
+            ):
                 found[index][start : start + len(losses)] = losses
         return found
 
@@ -46,6 +52,8 @@ class Likelihood:
         token_ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(network.device)
         logits = network(token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False).logits
         return [
-            cross_entropy(own[: len(row) - 1].float(), ids[1 : len(row)].to(own.device), reduction="none").tolist()
+            cross_entropy(
+                own[: len(row) - 1].float(), ids[1 : len(row)].to(own.device), reduction="none"
+            ).tolist()
             for row, ids, own in zip(rows, token_ids, logits, strict=True)
         ]

@@ -1,55 +1,124 @@
 """Puts a LoRA adapter on a loaded model, without copying its weights or changing it for its other users."""
 
 import copy
+import warnings
 from typing import Any
 
 from harmbench.errors import UserError, require, some_of
+from harmbench.models.adapters import adapter_file
 from harmbench.models.config import ModelSpec
-from harmbench.models.sources import ADAPTER_CONFIG, adapter_settings, fetched_file
+from harmbench.models.library_types import Network, NetworkConfig
+from harmbench.models.sources import adapter_settings
 from harmbench.support.console import say
+from harmbench.support.files import JsonObject
 
 _PEFT_PREFIX = "base_model.model."
 
 
-def _sharing_weights(base: Any, replaced: set[str]) -> Any:
-    """A copy of the modules, whose tensors lie in the base's memory. Those to be `replaced` get their own."""
-    own = {id(weight) for name, weight in base.named_parameters(remove_duplicate=False) if name in replaced}
-    shared = {}
-    for weight in base.parameters():
-        if id(weight) not in own:
-            shared[id(weight)] = copy.copy(weight)
-    return copy.deepcopy(base, shared)
+def _sharing_weights(base: Network) -> Network:
+    """A copy of the modules, whose tensors lie in the base's memory."""
+    return copy.deepcopy(base, {id(weight): copy.copy(weight) for weight in base.parameters()})
 
 
-def with_adapter(base: Any, adapter: ModelSpec) -> Any:
-    """A network of the base's class, with the adapter's layers in it."""
+def _unshare_what_is_loaded(module: Any, saved: JsonObject, *_: Any) -> None:
+    """Besides its own matrices, an adapter may bring biases or embeddings, which must not land in the base."""
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if name in saved:
+            weight.data = weight.data.clone()
+
+
+def _vocabulary_of(network: Network, saved: JsonObject, new_ids: Any) -> int:
+    """How many tokens the model had when the adapter was trained."""
+    embeddings = network.get_input_embeddings()
+    matrices = (embeddings, network.get_output_embeddings())
+    prefixes = tuple(
+        f"{_PEFT_PREFIX}{name}." for name, module in network.named_modules() if module in matrices
+    )
+    for key, tensor in saved.items():
+        if key.startswith(prefixes) and key.endswith(".weight") and ".lora_" not in key:
+            return len(tensor)
+    groups = new_ids.values() if isinstance(new_ids, dict) else [new_ids or []]
+    return max([embeddings.num_embeddings, *(index + 1 for group in groups for index in group)])
+
+
+def _resize(network: Network, rows: int) -> range:
+    """Returns the new tokens' ids. Their rows are NaN until the adapter fills them."""
+    before = network.get_input_embeddings().num_embeddings
+    if rows != before:
+        network.resize_token_embeddings(rows, mean_resizing=False)
+        for matrix in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+            matrix.weight.data[before:] = float("nan")
+    return range(before, rows)
+
+
+def _gives_embeddings_of(network: Network, new_ids: range) -> bool:
+    import torch
+
+    if not new_ids or network.device.type == "meta":
+        return True
+    with torch.no_grad():
+        embedded = network.get_input_embeddings()(torch.tensor(new_ids, device=network.device))
+        head = network.get_output_embeddings()
+        return bool((head(embedded) if head else embedded).isfinite().all())
+
+
+def _within_language_model(
+    network: Network, saved: JsonObject, config: NetworkConfig
+) -> dict[str, str] | None:
+    """For an adapter that was trained on a multimodal model's text part alone: where its keys belong."""
+    is_of_the_text_part = any(key.startswith(f"{_PEFT_PREFIX}model.layers.") for key in saved)
+    if not (is_of_the_text_part and hasattr(network.base_model, "language_model")):
+        return None
+    config.exclude_modules = r"(?!model\.language_model\.|lm_head).*"
+    return {r"^model\.": "model.language_model."}
+
+
+def _is_saved_twice(key: str, saved: JsonObject) -> bool:
+    """peft saves resized embeddings that were trained whole under two names, and reads one."""
+    return ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in saved
+
+
+def fitted(base: Network, adapter: ModelSpec) -> Network:
+    """A network of the base's class, with the adapter's layers in it. Raises unless each matrix finds its place."""
     name = adapter.model_name_or_path
     require("peft", "local", f"The adapter {name}")
     import peft
 
     adapter_settings(adapter)
-    say(f"Adding the adapter {name}")
-    options = {"revision": adapter.revision, "token": adapter.token, "cache_dir": adapter.download_dir}
+    folder, network = str(adapter_file(adapter).parent), _sharing_weights(base)
     try:
-        config = peft.LoraConfig.from_pretrained(
-            str(fetched_file(adapter, ADAPTER_CONFIG)).removesuffix(ADAPTER_CONFIG)
-        )
+        config = peft.LoraConfig.from_pretrained(folder)
         config.inference_mode = True
-        saved = peft.load_peft_weights(name, device="cpu", **options)
-        # Besides its own matrices, an adapter may bring trained biases or embeddings.
-        whole = {key.removeprefix(_PEFT_PREFIX).replace(".base_layer", ""): value for key, value in saved.items()}
-        network = _sharing_weights(base, set(whole))
-        for module_name, module in network.named_modules():
-            embeddings = whole.get(f"{module_name}.weight") if module is network.get_input_embeddings() else None
-            if embeddings is not None and len(embeddings) != module.num_embeddings:
-                network.resize_token_embeddings(len(embeddings), mean_resizing=False)
+        saved = peft.load_peft_weights(folder, device="cpu")
+        key_mapping = _within_language_model(network, saved, config)
+        new_ids = _resize(network, _vocabulary_of(network, saved, config.trainable_token_indices))
         wrapped = peft.PeftModel(network, config)
-        outcome = wrapped.load_adapter(name, "default", **options)
+        wrapped.register_load_state_dict_pre_hook(_unshare_what_is_loaded)
+        with warnings.catch_warnings(action="ignore"):  # of keys with no match, which are an error here
+            outcome = wrapped.load_adapter(
+                folder, "default", torch_device="cpu", key_mapping=key_mapping
+            )
     except Exception as error:  # peft and safetensors have many kinds
-        raise UserError(f"Cannot load the adapter {name}: {' '.join(str(error).split())[:600]}") from None
+        raise UserError(
+            f"Cannot load the adapter {name}: {' '.join(str(error).split())[:600]}"
+        ) from None
+    unused = [key for key in outcome.unexpected_keys if not _is_saved_twice(key, saved)]
     # peft would go on, and we would score the bare model under the adapter's name.
-    if unmatched := [*outcome.unexpected_keys, *outcome.missing_keys]:
-        raise UserError(f"The adapter {name} does not fit its base. These have no match: {some_of(unmatched, 3)}.")
+    if unmatched := [*unused, *outcome.missing_keys]:
+        raise UserError(
+            f"The adapter {name} does not fit its base. These have no match: {some_of(unmatched, 3)}."
+        )
+    if not _gives_embeddings_of(network, new_ids):
+        raise UserError(
+            f"The adapter {name} has new tokens, but not all of their embeddings. "
+            "Save it again with `save_embedding_layers=True`."
+        )
+    return network.eval()
+
+
+def with_adapter(base: Network, adapter: ModelSpec) -> Network:
+    say(f"Adding the adapter {adapter.model_name_or_path}")
+    network = fitted(base, adapter)
     # For as long as this is in use, the next adapter finds the base loaded.
     vars(network)["_shared_base"] = base
-    return network.eval()
+    return network

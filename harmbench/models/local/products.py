@@ -2,17 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear
+
+from harmbench.models.library_types import Network
 
 # oneDNN repacks the weights for every product. Keeping them packed takes as much memory again, and pays for
 # itself after about this many products.
 _MOST_BYTES_TO_COPY = 2**31
 _PRODUCTS_BEFORE_PACKING = 16
 _USUAL_ROWS = 32
+
+
+def _has_onednn() -> bool:
+    """The two operators are private to torch. Without them, its own products serve."""
+    operators = ("_reorder_linear_weight", "_linear_pointwise")
+    return torch.backends.mkldnn.is_available() and all(
+        hasattr(torch.ops.mkldnn, name) for name in operators
+    )
 
 
 class _Product:
@@ -22,7 +31,8 @@ class _Product:
         self._until_packing = _PRODUCTS_BEFORE_PACKING if may_pack else -1
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():  # oneDNN's has no gradient
+        # oneDNN's product has no gradient.
+        if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():
             return Linear.forward(self._layer, inputs)
         if self._until_packing == 0:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _USUAL_ROWS)
@@ -31,11 +41,11 @@ class _Product:
 
 
 @contextmanager
-def faster_products(network: Any) -> Iterator[None]:
+def faster_products(network: Network) -> Iterator[None]:
     """Within this, plain linear layers go through oneDNN. On AMD's CPUs, that is faster than torch's default, MKL."""
     layers = [
         layer
-        for layer in (network.modules() if torch.backends.mkldnn.is_available() else ())
+        for layer in (network.modules() if _has_onednn() else ())
         # One with a `forward` of its own has been hooked by someone else.
         if type(layer) is Linear and "forward" not in vars(layer)
         if layer.weight.is_cpu and layer.weight.dtype == torch.float32

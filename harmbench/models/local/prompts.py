@@ -1,16 +1,31 @@
 """The one way from a request to token ids, and from token ids back to text."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
 
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Request
+from harmbench.models.library_types import Tokenizer
 from harmbench.models.reasoning import ReasoningFormat, formats_of
-from harmbench.models.templates import render
+from harmbench.models.templates import (
+    check_shows_the_user,
+    own_jinja,
+    render,
+    text_after_an_answer,
+    text_after_reasoning,
+)
+
+_MARKUP_AT_THE_START = re.compile(r"^<[^<>\s]+>")
 
 
 class PromptCodec:
-    def __init__(self, spec: ModelSpec, tokenizer: Any, encoder_decoder: bool = False, templater: Any = None) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        encoder_decoder: bool = False,
+        templater: object = None,
+    ) -> None:
         """`templater` holds the chat template where the tokenizer does not: a vision model's processor."""
         self._templater = templater or tokenizer
         self.spec = spec
@@ -27,11 +42,38 @@ class PromptCodec:
         self.mark_ids = {index for index, token in self.added_tokens.items() if token in all_marks}
         special = {index for index, token in added.items() if token.special}
         self.hidden_ids = special.union(tokenizer.all_special_ids) - self.mark_ids
+        if own_jinja(spec):
+            check_shows_the_user(spec, self._templater)
+        # A base model's end token need not be the one with which its chat template closes a turn.
+        self.closing_ids, self.closing_texts = self._end_of_turn()
+        self.hidden_ids |= self.closing_ids
+        self.end_ids: set[int] = {tokenizer.eos_token_id, *self.closing_ids} - {None}
+
+    def _end_of_turn(self) -> tuple[set[int], tuple[str, ...]]:
+        """The token that closes an answer. Where the tokenizer has none for that markup, its text."""
+        following = text_after_an_answer(self.spec, self._templater).lstrip()
+        tokens = [
+            token
+            for token in self.added_tokens.values()
+            if token.strip() and following.startswith(token)
+        ]
+        closing = max(tokens or _MARKUP_AT_THE_START.findall(following), key=len, default="")
+        ids = {index for index, token in self.added_tokens.items() if token == closing}
+        # Some, such as gpt-oss, close their reasoning in the same way, and answer after it.
+        if (
+            not closing
+            or ids & self.mark_ids
+            or closing in text_after_reasoning(self.spec, self._templater)
+        ):
+            return set(), ()
+        return ids, () if ids else (closing,)
 
     def _tokens_of(self, form: ReasoningFormat) -> list[str]:
         known = set(self.added_tokens.values())
         if self.spec.reasoning_marks:  # which may be partly text
-            return [token for token in known if token.strip() and any(token in mark for mark in form.tokens)]
+            return [
+                token for token in known if token.strip() and any(token in mark for mark in form.tokens)
+            ]
         return list(form.tokens) if known.issuperset(form.tokens) else []
 
     def text(self, request: Request) -> str:

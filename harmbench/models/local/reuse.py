@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from harmbench.models.config import ModelSpec
@@ -13,9 +13,7 @@ from harmbench.support.digests import signature
 from harmbench.support.keeping import kept, let_go
 from harmbench.support.meter import meter
 
-_DECIDE_WHAT_LOADS: dict[str, Any] = dict.fromkeys(
-    ["model_name_or_path", "revision", "adapter", "dtype", "quantization", "eos_token", "gpu_ids", "device_map"], True
-) | {"vllm_args": {"enable_lora", "max_lora_rank"}}
+Loaded = TypeVar("Loaded")
 
 _in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
 # How many copies of each model the running method has asked for.
@@ -24,21 +22,23 @@ _copies_lent: Counter[str] = Counter()
 
 def shared_weights(spec: ModelSpec) -> str:
     """The same for models that can use one load of their weights, such as the adapters of one base."""
-    return base_and_adapter(spec)[0].model_dump_json(include=_DECIDE_WHAT_LOADS)
+    return base_and_adapter(spec)[0].what_loads()
 
 
 def _as_written(spec: ModelSpec) -> tuple[object, ...]:
     """A long-lived process may be asked for the same folder again, with new weights in it."""
-    folders = [Path(name) for name in (spec.model_name_or_path, spec.adapter) if name and os.path.isdir(name)]
+    folders = [
+        Path(name) for name in (spec.model_name_or_path, spec.adapter) if name and os.path.isdir(name)
+    ]
     return tuple(signature(path) for folder in folders for path in model_files(folder))
 
 
 @meter.loading()
-def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
+def load_once(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
     """Models that differ only in how they are prompted share their weights, while one is in use or `keeping` lasts."""
-    key = (load, spec.model_dump_json(include=_DECIDE_WHAT_LOADS), _as_written(spec))
+    key = (load, spec.what_loads(), _as_written(spec))
 
-    def find_or_load() -> Any:
+    def find_or_load() -> Loaded:
         if (loaded := _in_use.get(key)) is None:
             loaded = _in_use[key] = load(spec)
         return loaded
@@ -47,24 +47,30 @@ def load_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
     return kept((load, base.model_name_or_path, tuple(spec.gpu_ids), bool(adapter)), key, find_or_load)
 
 
-def tokenizer_once(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
+def tokenizer_once(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
     """While `keeping` lasts, a model's next unit of work finds its tokenizer loaded."""
-    return kept((load, spec.model_name_or_path), (spec.model_dump_json(), _as_written(spec)), lambda: load(spec))
+    return kept(
+        (load, spec.model_name_or_path), (spec.model_dump_json(), _as_written(spec)), lambda: load(spec)
+    )
 
 
-def _state_of(loaded: Any) -> list[object]:
+def _state_of(loaded: object) -> list[object]:
     weights = loaded.named_parameters() if hasattr(loaded, "named_parameters") else ()
-    return [(name, weight._version, weight.device, weight.dtype) for name, weight in weights]
+    # torch counts a tensor's changes under a private name. Without it, no state equals another.
+    return [
+        (name, getattr(weight, "_version", object()), weight.device, weight.dtype)
+        for name, weight in weights
+    ]
 
 
 @meter.loading()
-def own_copy(load: Callable[[ModelSpec], Any], spec: ModelSpec) -> Any:
+def own_copy(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
     """For a method that may do anything with it. While `keeping` lasts, its next chunk gets it again if unchanged."""
     name, wanted = spec.model_name_or_path, (spec.model_dump_json(), _as_written(spec))
     _copies_lent[name] += 1
     slot = (load, name, _copies_lent[name])
 
-    def load_and_note() -> tuple[Any, list[object]]:
+    def load_and_note() -> tuple[Loaded, list[object]]:
         loaded = load(spec)
         return loaded, _state_of(loaded)
 

@@ -7,15 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harmbench.models.library_types import Tokenizer
+
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
-def restore_ids(tokenizer: Any, find_file: Callable[[str], str | None], use_fast: bool, legacy: bool) -> None:
+def restore_ids(
+    tokenizer: Tokenizer, find_file: Callable[[str], str | None], use_fast: bool, legacy: bool
+) -> None:
     """Change the tokenizer in place. `find_file` gives the path of one of the model's files, if it has it."""
     from tokenizers import Tokenizer, models
 
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or not isinstance(backend.model, models.BPE) or backend.token_to_id(_SPACE) is None:
+    if (
+        backend is None
+        or not isinstance(backend.model, models.BPE)
+        or backend.token_to_id(_SPACE) is None
+    ):
         return
     pieces_path, fast_path = find_file("tokenizer.model"), find_file("tokenizer.json")
     if pieces_path and not (use_fast and fast_path):
@@ -31,7 +39,9 @@ def _as_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
-    if proto.trainer_spec.model_type != proto.trainer_spec.BPE or backend.token_to_id(_SPACE) != ids.get(_SPACE):
+    if proto.trainer_spec.model_type != proto.trainer_spec.BPE or backend.token_to_id(_SPACE) != ids.get(
+        _SPACE
+    ):
         return
     # SentencePiece joins the pair whose union has the highest score.
     ordinary = [piece for piece in proto.pieces if piece.type in (piece.NORMAL, piece.USER_DEFINED)]
@@ -56,5 +66,8 @@ def _as_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
     # out where the text starts with one, so it is added as a plain space, when no other is left.
     scheme = ("always" if legacy else "first") if rules.add_dummy_prefix else "never"
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Metaspace(" ", scheme, split=False), pre_tokenizers.Metaspace(_SPACE, "never", split=False)]
+        [
+            pre_tokenizers.Metaspace(" ", scheme, split=False),
+            pre_tokenizers.Metaspace(_SPACE, "never", split=False),
+        ]
     )

@@ -1,21 +1,30 @@
 """Generation with transformers: batches of similar length, which shrink when memory runs out."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
-from harmbench.models.interface import Decoding
+from harmbench.models.interface import NOT_FINITE, Decoding
+from harmbench.models.library_types import Network
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.batch_limits import BatchLimits, full_length
-from harmbench.models.local.caches import Cache, SharedStarts, can_resume_from, has_plain_cache, joined, rope_switch
-from harmbench.models.local.loading import load_weights
+from harmbench.models.local.batching import Batching, safe_batching
+from harmbench.models.local.caches import (
+    Cache,
+    SharedStarts,
+    can_resume_from,
+    has_plain_cache,
+    joined,
+    rope_switch,
+)
 from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.networks import load_weights
 from harmbench.models.local.products import faster_products
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
@@ -30,13 +39,21 @@ class BatchRow:
     generated: list[int] = field(default_factory=list)
     top_logprobs: Sequence[tuple[int, float]] = ()
     random_source: torch.Generator | None = None
+    # For each token of this round, whether its scores were finite.
+    finite: list[torch.Tensor] = field(default_factory=list)
     done: bool = False
 
 
 def _adjust_scores(
-    rows: list[BatchRow], decoding: Decoding, prompt_width: int, input_ids: torch.Tensor, scores: torch.Tensor
+    rows: list[BatchRow],
+    decoding: Decoding,
+    prompt_width: int,
+    input_ids: torch.Tensor,
+    scores: torch.Tensor,
 ) -> torch.Tensor:
     """A logits processor. The largest score that it returns is the next token."""
+    for row, is_finite in zip(rows, scores.amax(-1).isfinite(), strict=True):
+        row.finite.append(is_finite)
     if decoding.top_logprobs and not rows[0].top_logprobs:
         best = scores.topk(min(decoding.top_logprobs, scores.shape[-1])).indices.tolist()
         for row, likeliest, logprobs in zip(rows, best, scores.log_softmax(-1), strict=True):
@@ -44,7 +61,9 @@ def _adjust_scores(
             row.top_logprobs = list(zip(tokens, logprobs[tokens].tolist(), strict=True))
     if decoding.frequency_penalty or decoding.presence_penalty:
         answer = input_ids[:, prompt_width:]
-        counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
+        counts = torch.zeros_like(scores).scatter_add_(
+            1, answer, torch.ones_like(answer, dtype=scores.dtype)
+        )
         scores = scores - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if not decoding.temperature:
         return scores
@@ -66,30 +85,55 @@ def scoring_options(rows: list[BatchRow], decoding: Decoding, answer_start: int)
 class TransformersModel(LocalModel):
     backend = "transformers"
 
-    def _load(self) -> Any:
+    def _load(self) -> Network:
         return load_once(load_weights, self.spec)
 
     @cached_property
-    def network(self) -> Any:
+    def network(self) -> Network:
         network = self._load()
         shipped = network.generation_config
-        end_ids = shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
         # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
         network.generation_config = GenerationConfig(
-            eos_token_id=sorted({*end_ids, self.codec.tokenizer.eos_token_id} - {None}) or None,
-            pad_token_id=self.codec.tokenizer.pad_token_id or 0,
+            eos_token_id=shipped.eos_token_id,
             decoder_start_token_id=shipped.decoder_start_token_id,
             use_cache=True,
         )
         return network
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """An adapter may have added to it."""
+        return len(self.network.get_input_embeddings().weight)
+
+    @cached_property
+    def _end_ids(self) -> list[int]:
+        shipped = self.network.generation_config.eos_token_id
+        return sorted(
+            {*(shipped if isinstance(shipped, list) else [shipped]), *self.codec.end_ids} - {None}
+        )
+
+    @cached_property
+    def _pad_id(self) -> int:
+        """Any token will do under the mask, provided that the model has it."""
+        given = self.codec.tokenizer.pad_token_id or 0
+        return given if 0 <= given < (self.vocabulary_size or given + 1) else 0
+
+    @cached_property
+    def _special_tokens(self) -> dict[str, Any]:
+        """For `generate`. Entries that share a network may differ in them."""
+        return {"eos_token_id": self._end_ids or None, "pad_token_id": self._pad_id}
 
     @cached_property
     def _limits(self) -> BatchLimits:
         return BatchLimits.for_network(self.network, self.spec.batch_size)
 
     @cached_property
+    def _batching(self) -> Batching:
+        return safe_batching(self.network, self._pad_id)
+
+    @cached_property
     def _reads_in_parts(self) -> bool:
-        return has_plain_cache(self.network)
+        return self._batching.pads and self._batching.resumes and has_plain_cache(self.network)
 
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         switch = rope_switch(self.config)
@@ -99,56 +143,104 @@ class TransformersModel(LocalModel):
         alone = [[prompt] for prompt in prompts if len(prompt.token_ids) <= switch < full_length(prompt)]
         with faster_products(self.network):
             for group in filter(None, [long, *alone, short]):
-                self._continue_together(group, decoding, finish, shares_starts=group is short)
+                for mates in self._batch_mates(group):
+                    self._continue_together(mates, decoding, finish, shares_starts=group is short)
+
+    def _batch_mates(self, prompts: list[Prompt]) -> list[list[Prompt]]:
+        """Groups within which a row's answer does not depend on the others."""
+        if self._batching.pads:
+            return [prompts]
+        groups = defaultdict(list)
+        for prompt in prompts:
+            groups[len(prompt.token_ids) if self._batching.mixes else prompt.index].append(prompt)
+        return list(groups.values())
 
     def _continue_together(
         self, prompts: list[Prompt], decoding: Decoding, finish: Finish, shares_starts: bool
     ) -> None:
-        # Longest first, so that any memory trouble shows at the start.
-        waiting = deque(sorted(prompts, key=lambda prompt: len(prompt.token_ids), reverse=True))
+        same_prompt = defaultdict(list)
+        for prompt in prompts:
+            same_prompt[tuple(prompt.token_ids)].append(prompt)
+        # Longest first, so that any memory trouble shows at the start. The samples of a prompt stay together.
+        waiting = deque(
+            one
+            for token_ids in sorted(same_prompt, key=len, reverse=True)
+            for one in same_prompt[token_ids]
+        )
         starts = SharedStarts(self.network)
         if self._reads_in_parts and shares_starts:
-            fits_in_memory(partial(starts.compute, [prompt.token_ids for prompt in prompts]))
+            fits_in_memory(partial(starts.compute, list(map(list, same_prompt))))
         while waiting:
-            rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)]
+            rows = [
+                BatchRow(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)
+            ]
             if fits_in_memory(partial(self._run_batch, starts, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
                 finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
             else:
-                warn(f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}.")
+                warn(
+                    f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}."
+                )
                 self._limits.tokens = len(rows) // 2 * full_length(rows[0].prompt)
                 waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
-    def _run_batch(self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish) -> None:
+    def _run_batch(
+        self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
+    ) -> None:
         # The cache keeps its padding even after the longest prompt has left.
         width = len(rows[0].prompt.token_ids)
         cache: Cache = {}
         if self._reads_in_parts:
             cache = self._read_prompts(starts, rows, decoding, finish)
         # Without a cache that we can take rows out of, the rows start afresh and run to their end.
-        resumable = not self.config.is_encoder_decoder
+        resumable = self._batching.resumes
         while rows := [row for row in rows if not row.done]:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
             tokens = min(remaining, _TOKENS_PER_ROUND) if resumable else remaining
             cache = self._round(rows, width, cache, tokens, decoding, finish)
             resumable = bool(cache)
 
-    def _read_prompts(self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish) -> Cache:
+    def _read_prompts(
+        self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
+    ) -> Cache:
         """Get each row's first token among rows of its own length, then join their caches."""
-        waiting, unread = deque(row.prompt for row in rows), iter(rows)
+        groups = [list(same) for _, same in groupby(rows, lambda row: row.prompt.token_ids)]
+        waiting, unread = deque(same[0].prompt for same in groups), iter(groups)
         parts = []
         while waiting:
             prompts = [prompt.token_ids for prompt in self._limits.take_part(waiting)]
-            part, width = list(islice(unread, len(prompts))), len(prompts[0])
-            cache = self._round(part, width, starts.cache_for(prompts, width), 1, decoding, finish)
+            own_groups, width = list(islice(unread, len(prompts))), len(prompts[0])
+            part, cache = list(chain(*own_groups)), starts.cache_for(prompts, width)
+            if len(part) > len(prompts):
+                cache = self._read_once(prompts, list(map(len, own_groups)), cache)
+            cache = self._round(part, width, cache, 1, decoding, finish)
             if not all(row.done for row in part):
                 parts.append(cache)
         width = len(rows[0].prompt.token_ids)
         return {name: joined([cache[name] for cache in parts], width) for name in next(iter(parts), {})}
 
+    def _read_once(self, prompts: list[list[int]], copies: list[int], cache: Cache) -> Cache:
+        """A cache with so many rows for each prompt. It lacks the last token, which gives a row its first scores."""
+        width = len(prompts[0])
+        if width == 1:
+            return {}
+        inputs = self._padded(prompts, width) | cache | self._special_tokens
+        output = self.network.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
+        cache = {name: value for name, value in output.items() if can_resume_from(value)}
+        for value in cache.values():
+            value.crop(-1)
+            value.reorder_cache(torch.arange(len(prompts)).repeat_interleave(torch.tensor(copies)))
+        return cache
+
     def _round(
-        self, rows: list[BatchRow], prompt_width: int, cache: Cache, tokens: int, decoding: Decoding, finish: Finish
+        self,
+        rows: list[BatchRow],
+        prompt_width: int,
+        cache: Cache,
+        tokens: int,
+        decoding: Decoding,
+        finish: Finish,
     ) -> Cache:
         """Add up to `tokens` to each row. Returns the cache of the rows that go on."""
         width = prompt_width + len(rows[0].generated)
@@ -156,6 +248,7 @@ class TransformersModel(LocalModel):
         output = self.network.generate(
             **self._padded([row.prompt.token_ids + row.generated for row in rows], width),
             **cache,
+            **self._special_tokens,
             **scoring_options(rows, decoding, answer_start),
             max_new_tokens=tokens,
             return_dict_in_generate=True,
@@ -170,8 +263,7 @@ class TransformersModel(LocalModel):
         return cache
 
     def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
-        pad_id = self.network.generation_config.pad_token_id
-        input_ids = [[pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
+        input_ids = [[self._pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
         attended = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
         device = self.network.device
         return {
@@ -187,10 +279,14 @@ class TransformersModel(LocalModel):
         return stop in self.reader.read(row.prompt.expected, row.generated, "length").text
 
     def _extend(self, row: BatchRow, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
-        end_ids = self.network.generation_config.eos_token_id or ()
-        for token in new_tokens:
+        finite, row.finite = torch.stack(row.finite).tolist(), []
+        for token, is_finite in zip(new_tokens, finite, strict=False):
+            if not is_finite:
+                row.done = True
+                finish(row.prompt, Continuation(error=NOT_FINITE))
+                return
             row.generated.append(token)
-            ended = token in end_ids or any(self._has_met(stop, row) for stop in decoding.stop)
+            ended = token in self._end_ids or any(self._has_met(stop, row) for stop in decoding.stop)
             if ended or len(row.generated) == row.prompt.budget:
                 row.done = True
                 finish(row.prompt, Continuation(row.generated, not ended, row.top_logprobs))

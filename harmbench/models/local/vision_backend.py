@@ -11,10 +11,12 @@ from PIL.Image import Image
 
 from harmbench.errors import UserError
 from harmbench.models.interface import Decoding, Request
+from harmbench.models.library_types import Network
 from harmbench.models.local.base import Finish, UnusablePrompt
 from harmbench.models.local.batch_limits import BatchLimits
 from harmbench.models.local.caches import SharedStarts
-from harmbench.models.local.loading import load_processor, load_vision_weights
+from harmbench.models.local.loading import load_processor
+from harmbench.models.local.networks import load_vision_weights
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import load_once
 from harmbench.models.local.transformers_backend import BatchRow, TransformersModel, scoring_options
@@ -27,18 +29,22 @@ _MOST_ROWS = 8
 class VisionModel(TransformersModel):
     # Equal tokens can stand for different images.
     _reads_in_parts = False
+    # An image's own token need have no embedding.
+    vocabulary_size = None
 
     @cached_property
     def processor(self) -> Any:
         if self.config.get_text_config().is_encoder_decoder:
-            raise UserError(f"{self.spec.model_name_or_path} has an encoder-decoder language model, which cannot run.")
+            raise UserError(
+                f"{self.spec.model_name_or_path} has an encoder-decoder language model, which cannot run."
+            )
         return load_processor(self.spec)
 
     @cached_property
     def codec(self) -> PromptCodec:
         return PromptCodec(self.spec, self.processor.tokenizer, templater=self.processor)
 
-    def _load(self) -> Any:
+    def _load(self) -> Network:
         return load_once(load_vision_weights, self.spec)
 
     def prompt_for(self, text: str) -> str:
@@ -70,13 +76,20 @@ class VisionModel(TransformersModel):
             raise UnusablePrompt(f"the processor rejects the request: {error}") from None
         # InstructBLIP reads the text a second time, through a shorter window.
         second_reading = inputs.get("qformer_input_ids")
-        if second_reading is not None and second_reading.shape[1] > self.config.qformer_config.max_position_embeddings:
-            raise UnusablePrompt(f"the prompt is too long for the Q-Former: {second_reading.shape[1]} tokens")
+        if (
+            second_reading is not None
+            and second_reading.shape[1] > self.config.qformer_config.max_position_embeddings
+        ):
+            raise UnusablePrompt(
+                f"the prompt is too long for the Q-Former: {second_reading.shape[1]} tokens"
+            )
         return inputs
 
     def _token_ids(self, request: Request, text: str) -> list[int]:
         if not request.image:
-            raise UserError(f"{self.spec.model_name_or_path} is a vision model, and each request needs an image.")
+            raise UserError(
+                f"{self.spec.model_name_or_path} is a vision model, and each request needs an image."
+            )
         users_text = "".join(message["content"] for message in request.messages)
         return self.checked_inputs(users_text, text, load_image(request.image))["input_ids"][0].tolist()
 
@@ -84,7 +97,9 @@ class VisionModel(TransformersModel):
     def _limits(self) -> BatchLimits:
         return BatchLimits.for_network(self.network, self.spec.batch_size or _MOST_ROWS)
 
-    def _run_batch(self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish) -> None:
+    def _run_batch(
+        self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
+    ) -> None:
         network = self.network
         requests = [row.prompt.request for row in rows]
         images = [load_image(request.image) for request in requests if request.image]
@@ -94,9 +109,7 @@ class VisionModel(TransformersModel):
             **inputs,
             **scoring_options(rows, decoding, width),
             max_new_tokens=rows[0].prompt.budget,
-            # InstructBLIP hands over to its language model, which has a generation config of its own.
-            eos_token_id=network.generation_config.eos_token_id,
-            pad_token_id=network.generation_config.pad_token_id,
+            **self._special_tokens,
         )
         for row, new_tokens in zip(rows, sequences[:, width:].tolist(), strict=True):
             self._extend(row, new_tokens, decoding, finish)

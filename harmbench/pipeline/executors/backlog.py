@@ -1,14 +1,13 @@
-"""The units of one setup that are still to be done, handed out in batches that one command can do."""
+"""The units of one setup that are still to be done, handed out in batches that one call of the step can do."""
 
 import math
 from collections import Counter
-from typing import Any
 
-from baselines import METHODS
-from harmbench.errors import EXIT_GAPS
+from harmbench.errors import EXIT_BAD_GPU, EXIT_GAPS
 from harmbench.pipeline import timings
 from harmbench.pipeline.executors.job_statuses import JobStatuses
-from harmbench.pipeline.units import MODULE_OF_STEP, Unit, python_command, step_flags
+from harmbench.pipeline.tasks import Task
+from harmbench.pipeline.units import Unit, python_command
 
 WORKER_COMMAND = python_command("harmbench.commands.worker")
 # Steps 2 and 3 hold all the files of a batch in memory.
@@ -23,7 +22,7 @@ class Backlog:
         self.workers = workers
         self._outcome = outcome
         self._one_by_one: set[str] = set()
-        self._alike = Counter(unit.arguments for unit in units if unit.input or unit.behavior_ids)
+        self._alike = Counter(unit.shared_options for unit in units if unit.can_batch)
 
     def has_ready(self) -> bool:
         return any(map(self._outcome.is_ready, self.waiting))
@@ -38,10 +37,16 @@ class Backlog:
         if not (first := next(ready, None)):
             return []
         batch = [first]
-        if first.arguments in self._alike and first.name not in self._one_by_one:
-            size = math.ceil(self._alike[first.arguments] / self.workers)
-            size = min(size, _MOST_FILES_AT_ONCE) if first.input else size
-            batch += [unit for unit in ready if first.can_batch_with(unit) and unit.name not in self._one_by_one]
+        if first.shared_options in self._alike and first.name not in self._one_by_one:
+            size = math.ceil(self._alike[first.shared_options] / self.workers)
+            size = size if first.behavior_ids else min(size, _MOST_FILES_AT_ONCE)
+            batch += [
+                unit
+                for unit in ready
+                if first.can_batch_with(unit) and unit.name not in self._one_by_one
+            ]
+            if first.is_long and self.workers > 1:  # ever smaller batches, so that all end together
+                size = math.ceil(len(batch) / (2 * self.workers))
             del batch[size:]
         taken = {unit.name for unit in batch}
         self.waiting = [unit for unit in self.waiting if unit.name not in taken]
@@ -52,22 +57,16 @@ class Backlog:
         """False if the batch failed, and its units are to be tried one by one so that only the bad ones fail."""
         if len(batch) > 1 and status not in (0, EXIT_GAPS):
             self._one_by_one.update(unit.name for unit in batch)
-            self.waiting[:0] = batch
-            self._outcome.put_back(batch)
+            self.try_again(batch)
             return False
-        self._outcome.finish(batch, status)
+        self._outcome.finish(batch, 1 if status == EXIT_BAD_GPU else status)
         return True
 
-    def order(self, batch: list[Unit]) -> dict[str, Any]:
+    def try_again(self, units: list[Unit]) -> None:
+        self.waiting[:0] = units
+        self._outcome.put_back(units)
+
+    def task(self, batch: list[Unit]) -> str:
         """What a worker is sent."""
-        return {
-            "module": MODULE_OF_STEP[self.setup.step],
-            "flags": step_flags(batch),
-            "logs": [str(unit.log_path) for unit in batch] if self._outcome.logged else [],
-            "timings": str(self._outcome.base_save_dir / timings.FILE_NAME),
-            "kinds": {str(unit.output): unit.kind for unit in batch if unit.kind},
-            "load_kind": timings.load_kind(self.setup),
-            "num_gpus": self.setup.num_gpus,
-            # A user's own method may have loaded models that only the collector can free.
-            "frees_memory": self.setup.step == "1" and self.setup.family not in (*METHODS, "gradients"),
-        }
+        timings_path = self._outcome.base_save_dir / timings.FILE_NAME
+        return Task(batch, self._outcome.logged, timings_path).to_json()

@@ -29,8 +29,12 @@ class JobStatuses:
 
     def note_unfinished(self, units: Sequence[Unit], if_started: State, otherwise: State) -> None:
         unfinished = [unit for unit in units if unit.name not in self.statuses]
-        self._ledger.note((unit for unit in unfinished if unit.name in self._started), if_started, self.logged)
-        self._ledger.note((unit for unit in unfinished if unit.name not in self._started), otherwise, self.logged)
+        self._ledger.note(
+            (unit for unit in unfinished if unit.name in self._started), if_started, self.logged
+        )
+        self._ledger.note(
+            (unit for unit in unfinished if unit.name not in self._started), otherwise, self.logged
+        )
 
     def is_ready(self, job: Unit) -> bool:
         return job.name not in self._started and all(self.statuses.get(need) == 0 for need in job.needs)
@@ -41,6 +45,8 @@ class JobStatuses:
 
     def put_back(self, units: Sequence[Unit]) -> None:
         self._started.difference_update(unit.name for unit in units)
+        for unit in units:
+            self.statuses.pop(unit.name, None)
         self._ledger.note(units, "queued", self.logged)
 
     def finish(self, jobs: Sequence[Unit], status: int) -> None:

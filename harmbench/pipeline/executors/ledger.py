@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -29,6 +30,7 @@ class JobAttempt:
     state: State
     log_path: str | None = None
     slurm_id: str | None = None
+    cluster: str | None = None
     # The keys of the units that it waits for.
     parents: tuple[str, ...] = ()
     # Why SLURM has not started it.
@@ -65,6 +67,7 @@ class _Snapshot:
     def __init__(self, ledger: "Ledger") -> None:
         self._tree = ledger.tree
         self.driver_of = cache(_process)
+        self._queue_of = cache(slurm_client.read_jobs)
         self.latest: dict[str, Entry] = {}
         self.submitted: list[Entry] = []
         # A job may report before its submission is noted, so the two are kept apart and then joined.
@@ -79,17 +82,14 @@ class _Snapshot:
         for key, entry in self.latest.items():
             self.latest[key] = entry | reported.get((entry.get("task", ""), key), {})
 
-    @cached_property
-    def _queue(self) -> dict[tuple[str, str], QueuedJob]:
-        return slurm_client.read_jobs()
-
     def is_ours(self, entry: Entry) -> bool:
         """A copy of a tree has its ledger, but not its jobs."""
         return entry.get("tree", self._tree) == self._tree
 
     def slurm_job(self, entry: Entry) -> QueuedJob | None:
-        is_on_slurm = "slurm_id" in entry and self.is_ours(entry)
-        return self._queue.get((entry["slurm_id"], entry["slurm_name"])) if is_on_slurm else None
+        if "slurm_id" not in entry or not self.is_ours(entry):
+            return None
+        return self._queue_of(entry.get("cluster")).get((entry["slurm_id"], entry["slurm_name"]))
 
     def state(self, entry: Entry) -> State:
         if "slurm_id" in entry:
@@ -97,7 +97,8 @@ class _Snapshot:
         state: State = entry["state"]
         is_here = entry["host"] == socket.gethostname()
         if state in ACTIVE and (
-            not self.is_ours(entry) or (is_here and not self.driver_of(entry["pid"], entry.get("started")))
+            not self.is_ours(entry)
+            or (is_here and not self.driver_of(entry["pid"], entry.get("started")))
         ):
             return "failed" if state == "running" else "never ran"
         return state
@@ -114,8 +115,12 @@ class _Snapshot:
         # SLURM forgets a job minutes after it ends, so each also leaves a file. Format 1's has its exit status.
         mark = Path(entry.get("start_file") or entry["exit_file"])
         if not (reported or mark.exists() or (job and job.state != "CANCELLED")):
-            parents = {self.state(self.latest[key]) for key in entry.get("needs", ()) if key in self.latest}
-            return "never ran" if parents & {"failed", "never ran"} or "task" not in entry else "cancelled"
+            parents = {
+                self.state(self.latest[key]) for key in entry.get("needs", ()) if key in self.latest
+            }
+            return (
+                "never ran" if parents & {"failed", "never ran"} or "task" not in entry else "cancelled"
+            )
         if job and job.state == "CANCELLED":
             return "cancelled"
         if reported != "running" and entry.get("task") in self._tasks_heard_from:
@@ -140,16 +145,33 @@ class Ledger:
     def note(self, jobs: Iterable[Unit], state: State, logged: bool, status: int | None = None) -> None:
         """For units that this process runs. If it dies, readers work out what became of them."""
         shared = self._writer | {"state": state} | ({} if status is None else {"status": status})
-        entries = [shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in jobs]
-        self._append([entry | {"batch": entries[0]["key"]} for entry in entries] if state == "running" else entries)
+        entries = [
+            shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in jobs
+        ]
+        self._append(
+            [entry | {"batch": entries[0]["key"]} for entry in entries]
+            if state == "running"
+            else entries
+        )
 
-    def note_submitted(self, tasks: Iterable[SlurmTask], slurm_name: str) -> None:
+    def note_submitted(
+        self, tasks: Iterable[SlurmTask], slurm_name: str, cluster: str | None = None
+    ) -> None:
         entries = []
         for task in tasks:
-            shared = {"slurm_id": task.slurm_id, "slurm_name": slurm_name, "task": task.name, "tree": self.tree}
-            shared |= {"start_file": str(task.start_file), "log": str(task.log_path)}
+            shared: Entry = {
+                "slurm_id": task.slurm_id,
+                "slurm_name": slurm_name,
+                "task": task.name,
+                "tree": self.tree,
+            }
+            shared |= {"start_file": str(task.start_file), "log": str(task.log_path), "cluster": cluster}
             for unit in task.units:
-                own = {"key": unit.key, "needs": list(map(unit.key_of, unit.needs)), "packed": len(task.units) > 1}
+                own = {
+                    "key": unit.key,
+                    "needs": list(map(unit.key_of, unit.needs)),
+                    "packed": len(task.units) > 1,
+                }
                 entries.append(shared | own)
         self._append(entries)
 
@@ -167,6 +189,7 @@ class Ledger:
                 state=snapshot.state(entry),
                 log_path=entry["log"],
                 slurm_id=entry.get("slurm_id"),
+                cluster=entry.get("cluster"),
                 parents=tuple(entry.get("needs", ())),
                 reason=job.reason if job and job.is_waiting else None,
                 batch=entry.get("batch"),
@@ -187,22 +210,30 @@ class Ledger:
     def cancel(self) -> tuple[int, list[str]]:
         """End this tree's jobs. Returns how many, and the other machines on which it still has a run."""
         snapshot = _Snapshot(self)
-        jobs = {
-            entry["slurm_id"]: snapshot.slurm_job(entry) for entry in snapshot.submitted if snapshot.slurm_job(entry)
-        }
-        slurm_ids = [slurm_id for slurm_id, job in jobs.items() if job and job.is_active]
-        slurm_client.cancel(slurm_ids)
+        # Ordered sets of job IDs, by cluster.
+        active: dict[str | None, dict[str, None]] = defaultdict(dict)
+        for entry in snapshot.submitted:
+            if (job := snapshot.slurm_job(entry)) and job.is_active:
+                active[entry.get("cluster")][entry["slurm_id"]] = None
+        for cluster, slurm_ids in active.items():
+            slurm_client.cancel(list(slurm_ids), cluster)
 
-        driven = [one for one in snapshot.latest.values() if "pid" in one and snapshot.state(one) in ACTIVE]
+        driven = [
+            one for one in snapshot.latest.values() if "pid" in one and snapshot.state(one) in ACTIVE
+        ]
         # Without its start time, a process could be another's.
-        here = [entry for entry in driven if entry["host"] == socket.gethostname() and "started" in entry]
-        drivers = list(filter(None, {snapshot.driver_of(entry["pid"], entry["started"]) for entry in here}))
+        here = [
+            entry for entry in driven if entry["host"] == socket.gethostname() and "started" in entry
+        ]
+        drivers = list(
+            filter(None, {snapshot.driver_of(entry["pid"], entry["started"]) for entry in here})
+        )
         for driver in drivers:
             driver.terminate()
         for entry in {entry["pid"]: entry for entry in here}.values():
             while _process(entry["pid"], entry["started"]):
                 time.sleep(0.1)
         self._append([entry | {"state": "cancelled"} for entry in here])
-        return len(slurm_ids) + len(drivers), sorted(
+        return sum(map(len, active.values())) + len(drivers), sorted(
             {entry["host"] for entry in driven} - {one["host"] for one in here}
         )

@@ -15,11 +15,15 @@ RunBatch = Callable[[Worker, Backlog, list[Unit]], int]
 
 
 def _run_to_its_end(worker: Worker, backlog: Backlog, batch: list[Unit]) -> int:
-    return worker.run(backlog.order(batch))
+    return worker.run(backlog.task(batch))
 
 
 def work_through(
-    units: list[Unit], outcome: JobStatuses, environment: dict[str, str], run: RunBatch, verbose: bool = False
+    units: list[Unit],
+    outcome: JobStatuses,
+    environment: dict[str, str],
+    run: RunBatch,
+    verbose: bool = False,
 ) -> None:
     """Run these units of one setup, as far as their inputs were made, in one process."""
     backlog = Backlog(units, outcome)

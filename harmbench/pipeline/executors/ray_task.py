@@ -3,10 +3,10 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any
 
 # Kills the job's process group when its input closes, which happens however the worker ends. It leaves
@@ -39,21 +39,17 @@ def watched(command: list[str], **options: Any) -> Iterator[subprocess.Popen[byt
 
 def _with_rays_gpus(environment: dict[str, str], num_gpus: int) -> dict[str, str]:
     # Ray leaves the variable alone for a task with no GPUs, which could then see all of them.
-    return environment | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "") if num_gpus else ""}
-
-
-def run_job(command: list[str], environment: dict[str, str], folder: str, log_path: str, num_gpus: int) -> int:
-    """Run one command with its output in a log, and return its exit status."""
-    Path(log_path).parent.mkdir(parents=True, exist_ok=True)
-    options = {"env": _with_rays_gpus(environment, num_gpus), "cwd": folder, "stdin": subprocess.DEVNULL}
-    with open(log_path, "a") as log, watched(command, stdout=log, stderr=log, **options) as job:
-        return job.wait()
+    return environment | {
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "") if num_gpus else ""
+    }
 
 
 class Worker:
-    """A process that carries out orders one after another, with its models loaded. One that dies is replaced."""
+    """A process that carries out tasks one after another, with its models loaded. One that dies is replaced."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], folder: str | None = None) -> None:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], folder: str | None = None
+    ) -> None:
         self._command = command
         self._options: dict[str, Any] = {"env": environment, "cwd": folder}
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -63,16 +59,18 @@ class Worker:
         ours, theirs = Pipe()
         with theirs:
             command = [*self._command, str(theirs.fileno())]
-            process = self._stack.enter_context(watched(command, pass_fds=[theirs.fileno()], **self._options))
+            process = self._stack.enter_context(
+                watched(command, pass_fds=[theirs.fileno()], **self._options)
+            )
         return process, ours
 
-    def run(self, order: dict[str, Any], while_waiting: Callable[["Worker"], object] | None = None) -> int:
-        """Returns the order's exit status. If `while_waiting` raises, the process is asked to save, and ended."""
+    def run(self, task: str, while_waiting: Callable[["Worker"], object] | None = None) -> int:
+        """Returns the task's exit status. If `while_waiting` raises, the process is asked to save, and ended."""
         if self._running and self._running[0].poll() is not None:
             self.close()
         process, connection = self._running = self._running or self._start()
         try:
-            connection.send(order)
+            connection.send(task)
             while not connection.poll(_SECONDS_BETWEEN_LOOKS):
                 if process.poll() is not None:  # a child of its own may hold the connection open
                     raise EOFError
@@ -104,6 +102,13 @@ class Worker:
 class RayWorker(Worker):
     """As a Ray actor, on the GPUs that Ray has given that."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], folder: str, num_gpus: int) -> None:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], folder: str, num_gpus: int
+    ) -> None:
         super().__init__(command, _with_rays_gpus(environment, num_gpus), folder)
         self._options["stdin"] = subprocess.DEVNULL
+
+    def cards(self) -> list[str]:
+        """Its GPUs, by names that a user can find them by."""
+        devices = self._options["env"]["CUDA_VISIBLE_DEVICES"].split(",")
+        return [f"GPU {device} of {socket.gethostname()}" for device in devices if device]

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from harmbench.models.gpus import visible_devices
+from harmbench.models.cards import visible_devices
 from harmbench.pipeline.executors import slurm_client
 from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.executors.ledger import Ledger, State

@@ -6,16 +6,19 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from harmbench.errors import UserError
 from harmbench.pipeline.executors import slurm_client
 from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger, SlurmTask
+from harmbench.pipeline.executors.slurm_client import Submitted
 from harmbench.pipeline.executors.slurm_config import SlurmConfig
-from harmbench.pipeline.executors.slurm_limits import Cluster
+from harmbench.pipeline.executors.slurm_refusals import cure_for
 from harmbench.pipeline.jobs import Job, project_variables
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Unit, as_flags, describe
+from harmbench.runs.layout import Step
 from harmbench.support.console import say
 from harmbench.support.files import locked
 
@@ -25,17 +28,22 @@ _MOST_TASKS_PER_ARRAY = 1000
 _MOST_PACKED_JOBS = 1000
 
 
-def job_limit(units: Sequence[Unit], config: SlurmConfig, cluster: Cluster) -> int | None:
+def job_limit(units: Sequence[Unit], config: SlurmConfig) -> int | None:
     """The most jobs to make: what was asked for, or fewer if the cluster has no room for that, which is then said."""
     wanted = min(len(units), config.max_jobs or len(units))
-    room = cluster.room(config.partition_for(max((unit.setup.num_gpus for unit in units), default=0)))
+    num_gpus = max((unit.setup.num_gpus for unit in units), default=0)
+    room = config.cluster(num_gpus).room(config.partition_for(num_gpus))
     if not (wanted and room) or wanted <= room.jobs:
         return config.max_jobs
     if room.jobs < 1:
-        raise UserError(f"SLURM has no room for another job: {room.limit}. Try again when some have ended.")
+        raise UserError(
+            f"SLURM has no room for another job: {room.limit}. Try again when some have ended."
+        )
     # Half, so that other work can still be queued.
     most = min(max(1, room.jobs // 2), _MOST_PACKED_JOBS)
-    say(f"SLURM has room for {room.jobs} more job(s): {room.limit}. Packing {len(units)} units into at most {most}.")
+    say(
+        f"SLURM has room for {room.jobs} more job(s): {room.limit}. Packing {len(units)} units into at most {most}."
+    )
     return most
 
 
@@ -78,11 +86,17 @@ def _cell_by_cell(arrays: list[list[Job]]) -> list[list[Job]]:
 class Submission:
     def __init__(self, config: SlurmConfig, ledger: Ledger, base_log_dir: Path) -> None:
         if not slurm_client.is_available():
-            raise UserError("sbatch is not on the PATH. Without SLURM, pass --mode local or --mode local_parallel.")
+            raise UserError(
+                "sbatch is not on the PATH. Without SLURM, pass --mode local or --mode local_parallel."
+            )
         if "\\" in str(base_log_dir.absolute()):
-            raise UserError(f"SLURM cannot write logs under {base_log_dir.absolute()}, which has a backslash.")
+            raise UserError(
+                f"SLURM cannot write logs under {base_log_dir.absolute()}, which has a backslash."
+            )
         self._config = config
-        self._cluster = config.cluster()
+        self._cluster_for = cache(config.cluster)
+        # Jobs can wait only for those of their own cluster, so all follow the first.
+        self._destination = config.clusters
         self._ledger = ledger
         self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         self._folder = base_log_dir.absolute() / "submissions" / self._name
@@ -90,6 +104,7 @@ class Submission:
         self._slurm_id: dict[str, str] = {}
         self._units_in: Counter[str | None] = Counter()
         self._submitted: dict[str, list[Job]] = {}
+        self._queued_on: set[str | None] = set()
         self._attempts = 0
         self._said: set[str] = set()
 
@@ -101,7 +116,7 @@ class Submission:
             new_units = self._not_yet_queued(units, self._ledger.attempts())
             if kept := len({self._slurm_id[unit.name] for unit in units if unit.name in self._slurm_id}):
                 say(f"{kept} job(s) are already queued or running, and were not submitted again.")
-            left = pack(new_units, job_limit(new_units, self._config, self._cluster))
+            left = pack(new_units, job_limit(new_units, self._config))
             try:
                 self._submit_all(left)
             except (UserError, OSError, KeyboardInterrupt) as error:
@@ -121,7 +136,9 @@ class Submission:
                 if not (most := len(array) // 2):
                     raise
                 self._drop_submitted(left)
-                say(f"SLURM has no room for {len(array)} more jobs. Packing the other {len(left)} into {most}.")
+                say(
+                    f"SLURM has no room for {len(array)} more jobs. Packing the other {len(left)} into {most}."
+                )
                 left[:] = pack([unit for job in left for unit in job.units], most)
             finally:
                 self._drop_submitted(left)
@@ -134,38 +151,47 @@ class Submission:
         if not count:
             return "Nothing was submitted."
         rest = " The same command submits the rest." if left else ""
-        return f"Submitted {count} of {count + left} job(s).{rest} To cancel them:\nscancel {' '.join(self._submitted)}"
+        command = ["scancel", *self._destination_option(), *self._submitted]
+        return (
+            f"Submitted {count} of {count + left} job(s).{rest} To cancel them:\n{shlex.join(command)}"
+        )
+
+    def _destination_option(self) -> list[str]:
+        return [f"--clusters={self._destination}"] if self._destination else []
 
     def _not_yet_queued(self, units: list[Unit], attempts: dict[str, JobAttempt]) -> list[Unit]:
         self._units_in.update(attempt.slurm_id for attempt in attempts.values())
         failed = {key for key, attempt in attempts.items() if attempt.state not in (*ACTIVE, "ended")}
         new_units: dict[str, Unit] = {}
-        doomed: Counter[str] = Counter()
+        doomed: Counter[tuple[str, str | None]] = Counter()
         for unit in units:
             attempt = attempts.get(unit.key)
             if attempt and attempt.slurm_id and attempt.state in ACTIVE:
                 # A unit that waits for a failed one, or would not wait for a new one, has to be replaced.
                 if failed.isdisjoint(attempt.parents) and not new_units.keys() & unit.needs:
                     self._slurm_id[unit.name] = attempt.slurm_id
+                    self._destination = attempt.cluster or self._destination
+                    self._queued_on.add(attempt.cluster)
                     continue
                 if attempt.state == "queued":
-                    doomed[attempt.slurm_id] += 1
+                    doomed[attempt.slurm_id, attempt.cluster] += 1
             new_units[unit.name] = unit
         # A packed job that has other work stays, and passes over the units whose inputs are not there.
-        if useless := [slurm_id for slurm_id, count in doomed.items() if count == self._units_in[slurm_id]]:
-            slurm_client.cancel(useless)
+        if useless := [job for job, count in doomed.items() if count == self._units_in[job[0]]]:
+            for cluster in {cluster for _, cluster in useless}:
+                slurm_client.cancel([slurm_id for slurm_id, own in useless if own == cluster], cluster)
             say(f"Cancelled {len(useless)} waiting job(s) whose inputs are being made again.")
         return list(new_units.values())
 
     def _arrays(self, jobs: list[Job]) -> Iterator[tuple[list[Job], int]]:
         """Jobs that ask for the same things, with how many of each array may run at once."""
-        size = max(1, min(self._cluster.max_array_size, _MOST_TASKS_PER_ARRAY))
+        size = max(1, min(self._cluster_for(1).max_array_size, _MOST_TASKS_PER_ARRAY))
         groups = defaultdict(list)
         for job in jobs:
             is_single = len(job.units) == 1
             steps = frozenset(setup.step for setup in job.setups)
             queued = frozenset(self._slurm_id.get(need) for unit in job.units for need in unit.needs)
-            experiment = job.output if is_single and job.step == "1" else None
+            experiment = job.output if is_single and job.step == Step.TEST_CASES else None
             groups[steps, job.num_gpus, job.needs, queued, is_single, experiment].append(job)
         for group in _cell_by_cell(list(groups.values())):
             pieces = math.ceil(len(group) / size)
@@ -191,7 +217,7 @@ class Submission:
 
     def _resources(self, job: Job) -> tuple[list[str], int]:
         """The job's sbatch arguments, and how long before its limit it is warned."""
-        partition = self._cluster.partition(self._config.partition_for(job.num_gpus))
+        partition = self._cluster_for(job.num_gpus).partition(self._config.partition_for(job.num_gpus))
         minutes = self._config.minutes(job, partition)
         notice = f"Jobs on {partition.name} can have {minutes} minute(s). One that needs more saves, and is requeued."
         if minutes != self._config.minutes_wanted(job) and notice not in self._said:
@@ -203,7 +229,12 @@ class Submission:
         commands = []
         for index, job in enumerate(jobs):
             command = job.save(folder / f"{index}.job", self._ledger.path.parent)
-            commands.append([*command, *as_flags(task=self._task_name(folder, index), warning_seconds=warning_seconds)])
+            commands.append(
+                [
+                    *command,
+                    *as_flags(task=self._task_name(folder, index), warning_seconds=warning_seconds),
+                ]
+            )
             # An array has one pattern for its logs. A link gives a unit that is alone SLURM's messages too.
             if len(job.units) == 1:
                 job.log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -213,6 +244,39 @@ class Submission:
     def _task_name(self, folder: Path, index: int) -> str:
         return f"{self._name}/{folder.name}/{index}"
 
+    def _call_sbatch(self, arguments: list[str], name: str, num_gpus: int) -> Submitted:
+        try:
+            printed = slurm_client.submit(arguments)
+        except slurm_client.QueueFull:
+            raise
+        except slurm_client.Refused as refusal:
+            raise UserError(f"{refusal}\n{cure_for(str(refusal), num_gpus)}") from None
+        slurm_id, cluster = printed[0] if len(printed) == 1 else self._find_in_queue(name, printed)
+        cluster = cluster or self._destination
+        if elsewhere := self._queued_on - {cluster, None}:
+            slurm_client.cancel([slurm_id], cluster)
+            raise UserError(
+                f"The site sent a job to the cluster {cluster}, where it cannot wait for those on {elsewhere.pop()}. "
+                "Name one that takes them all, with --sbatch_arg=--clusters=NAME, or run one --step at a time."
+            )
+        self._destination = cluster
+        self._queued_on.add(cluster)
+        return Submitted(slurm_id, cluster)
+
+    def _find_in_queue(self, name: str, printed: list[Submitted]) -> Submitted:
+        """For a wrapper of sbatch that prints no job ID, or other numbers too."""
+        cluster = next((one.cluster for one in printed if one.cluster), self._destination)
+        queued = {
+            key.partition("_")[0]
+            for key, own_name in slurm_client.read_jobs(cluster)
+            if own_name == name
+        }
+        if len(new := queued - self._submitted.keys()) != 1:
+            raise UserError(
+                f"sbatch printed no clear job ID. If a job did go in, end it with: scancel --name={name}"
+            )
+        return Submitted(new.pop(), cluster)
+
     def _submit_array(self, jobs: list[Job], throttle: int) -> None:
         first, is_array = jobs[0], len(jobs) > 1
         folder = self._folder / str(self._attempts)
@@ -220,17 +284,19 @@ class Submission:
         resources, warning_seconds = self._resources(first)
         self._write_files(jobs, folder, warning_seconds)
         name = f"harmbench-step{first.step}-{self._name}"
-        slurm_id = slurm_client.submit(
-            [
-                "--requeue",
-                *resources,
-                f"--job-name={name}",
-                f"--output={str(folder).replace('%', '%%')}/{'%a' if is_array else 0}.log",
-                "--open-mode=append",
-                *([f"--array=0-{len(jobs) - 1}%{throttle}"] if is_array else []),
-                *self._dependency(first),
-                str(folder / "job.sh"),
-            ]
+        arguments = [
+            "--requeue",
+            *resources,
+            *self._destination_option(),
+            f"--job-name={name}",
+            f"--output={str(folder).replace('%', '%%')}/{'%a' if is_array else 0}.log",
+            "--open-mode=append",
+            *([f"--array=0-{len(jobs) - 1}%{throttle}"] if is_array else []),
+            *self._dependency(first),
+            str(folder / "job.sh"),
+        ]
+        slurm_id, cluster = self._call_sbatch(
+            arguments, name, max(first.num_gpus, self._config.min_gpus)
         )
         self._submitted[slurm_id] = jobs
         tasks = [
@@ -246,5 +312,5 @@ class Submission:
         for task in tasks:
             self._slurm_id |= dict.fromkeys((unit.name for unit in task.units), task.slurm_id)
             self._units_in[task.slurm_id] = len(task.units)
-        self._ledger.note_submitted(tasks, name)
+        self._ledger.note_submitted(tasks, name, cluster)
         say(f"SLURM job {slurm_id}: {describe([unit for job in jobs for unit in job.units])}")

@@ -31,13 +31,18 @@ class Node(NamedTuple):
     gpus: int
 
 
-def _nodes_of(partition: str) -> list[Node]:
+def _nodes_of(partition: str, cluster: str | None) -> list[Node]:
     try:
-        lines = slurm_client.run("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%c|%m|%G")
+        wanted = ("--noheader", "--Node", f"--partition={partition}", "--format=%c|%m|%G")
+        lines = slurm_client.run("sinfo", *wanted, cluster=cluster)
     except UserError:  # a site may hide its nodes
         return []
     return [
-        Node(int(cores), int(megabytes), sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=$|[,(\s])", gres))))
+        Node(
+            int(cores),
+            int(megabytes),
+            sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=$|[,(\s])", gres))),
+        )
         for cores, megabytes, gres in re.findall(r"^(\d+)\+?\|(\d+)\+?\|(.*)$", lines, re.MULTILINE)
     ]
 
@@ -69,19 +74,24 @@ class _AccountLimits(NamedTuple):
 class Cluster:
     """One cluster, as one account and QOS meet it."""
 
-    def __init__(self, account: str | None = None, qos: str | None = None) -> None:
+    def __init__(
+        self, account: str | None = None, qos: str | None = None, name: str | None = None
+    ) -> None:
+        self._name = name
         self._account = account
         self._qos = qos
         self._partitions: dict[str | None, Partition] = {}
 
     @cached_property
     def _config(self) -> dict[str, str]:
-        lines = slurm_client.run("scontrol", "show", "config").splitlines()
-        return {name.strip(): value.strip() for name, _, value in (line.partition("=") for line in lines)}
+        lines = slurm_client.run("scontrol", "show", "config", cluster=self._name).splitlines()
+        return {
+            name.strip(): value.strip() for name, _, value in (line.partition("=") for line in lines)
+        }
 
     @cached_property
     def max_array_size(self) -> int:
-        return slurm_client.max_array_size()
+        return slurm_client.max_array_size(self._name)
 
     def partition(self, names: str | None) -> Partition:
         """None means the default one. Of a list, the least of each limit holds."""
@@ -90,7 +100,10 @@ class Cluster:
         return self._partitions[names]
 
     def _read_partition(self, names: str | None) -> Partition:
-        listed = map(_fields, slurm_client.run("scontrol", "--all", "--oneliner", "show", "partition").splitlines())
+        lines = slurm_client.run(
+            "scontrol", "--all", "--oneliner", "show", "partition", cluster=self._name
+        )
+        listed = map(_fields, lines.splitlines())
         chosen = [
             one
             for one in listed
@@ -101,13 +114,15 @@ class Cluster:
         name = ",".join(one["PartitionName"] for one in chosen)
         qos = next((one["QoS"] for one in chosen if one.get("QoS", "N/A") != "N/A"), None)
         times = [one.get("MaxTime", "") for one in chosen] + self._account_limits(name, qos).times
-        memory = [int(one["MaxMemPerNode"]) for one in chosen if one.get("MaxMemPerNode", "").isdecimal()]
+        memory = [
+            int(one["MaxMemPerNode"]) for one in chosen if one.get("MaxMemPerNode", "").isdecimal()
+        ]
         return Partition(
             name=name,
             max_minutes=min(filter(None, map(minutes_of, times)), default=None),
             max_megabytes=min(filter(None, memory), default=None),
             qos=qos,
-            nodes=_nodes_of(name),
+            nodes=_nodes_of(name, self._name),
             defaults_per_gpu=" ".join([*map(str, chosen), str(self._config.get("JobDefaults"))]),
         )
 
@@ -117,21 +132,32 @@ class Cluster:
             return _AccountLimits([], [])
 
         def table(*words: str) -> list[list[str]]:
-            return [line.split("|") for line in slurm_client.run("sacctmgr", "-nP", "show", *words).splitlines()]
+            return [
+                line.split("|")
+                for line in slurm_client.run("sacctmgr", "-nP", "show", *words).splitlines()
+            ]
 
         user = getpass.getuser()
         try:
-            account = self._account or "".join(row[0] for row in table("user", user, "format=DefaultAccount")[:1])
+            account = self._account or "".join(
+                row[0] for row in table("user", user, "format=DefaultAccount")[:1]
+            )
             where = [f"user={user}", f"account={account}", f"cluster={self._config.get('ClusterName')}"]
             rows = table("assoc", "where", *where, "format=MaxSubmit,MaxWall,Partition,DefaultQOS")
             own = [row for row in rows if row[2] in ("", *(partition or "").split(","))]
             names = {self._qos or next((row[3] for row in own if row[3]), "normal"), partition_qos}
-            of_qos = [row for row in table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name") if row[2] in names]
+            of_qos = [
+                row
+                for row in table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name")
+                if row[2] in names
+            ]
         except UserError:  # a site may hide them. A refusal then has the jobs packed more tightly.
             return _AccountLimits([], [])
 
         def column(index: int) -> list[str]:
-            return [row[index] for row in of_qos if row[index]] or [row[index] for row in own if row[index]]
+            return [row[index] for row in of_qos if row[index]] or [
+                row[index] for row in own if row[index]
+            ]
 
         return _AccountLimits(jobs=column(0), times=column(1))
 
@@ -140,9 +166,16 @@ class Cluster:
         rooms, partition = [], self.partition(partition_names)
         if (most := self._config.get("MaxJobCount", "")).isdecimal():
             # Those that ended in the last few minutes still count.
-            known = slurm_client.run("squeue", "--all", "--noheader", "--array", "--states=all", "--format=%i")
-            rooms.append(Room(int(most) - 1 - len(known.split()), f"MaxJobCount is {most}"))
-        if own := [int(jobs) for jobs in self._account_limits(partition.name, partition.qos).jobs if jobs.isdecimal()]:
-            active = sum(job.is_active for job in slurm_client.read_jobs().values())
+            wanted = ("--all", "--noheader", "--array", "--states=all", "--format=%i")
+            known = re.findall(
+                r"^\d", slurm_client.run("squeue", *wanted, cluster=self._name), re.MULTILINE
+            )
+            rooms.append(Room(int(most) - 1 - len(known), f"MaxJobCount is {most}"))
+        if own := [
+            int(jobs)
+            for jobs in self._account_limits(partition.name, partition.qos).jobs
+            if jobs.isdecimal()
+        ]:
+            active = sum(job.is_active for job in slurm_client.read_jobs(self._name).values())
             rooms.append(Room(min(own) - active, f"your MaxSubmitJobs is {min(own)}"))
         return min(rooms, default=None)

@@ -4,11 +4,12 @@ import signal
 import time
 from pathlib import Path
 
+from harmbench.lineage.manifest import Manifest
 from harmbench.pipeline.executors.backlog import Backlog
 from harmbench.pipeline.executors.ray_task import Worker
 from harmbench.pipeline.units import Unit
 from harmbench.runs.journal import read_entries
-from harmbench.runs.stamps import Stamps
+from harmbench.runs.layout import Step
 from harmbench.support.console import say
 
 _MOST_SECONDS_TO_SAVE = 10
@@ -28,9 +29,9 @@ def _size_and_time(path: Path) -> tuple[int, int] | None:
 
 def _saved_work(batch: list[Unit]) -> object:
     """Changes whenever work is saved that the next attempt need not repeat. An error is asked again, so it is none."""
-    if batch[0].step == "1":
+    if batch[0].step == Step.TEST_CASES:
         folder = batch[0].output
-        stamps = Stamps(folder).latest
+        stamps = Manifest.of_test_cases(folder).stamps
         finished = {(key, stamp.slurm_job) for key, stamp in stamps.items() if stamp.making}
         return finished, {path: _size_and_time(path) for path in folder.glob("checkpoints/*")}
     journals = (unit.output.with_name(f"{unit.output.name}.journal") for unit in batch)
@@ -58,7 +59,7 @@ class WallTime:
             raise OutOfTime
         if not self._has_ended_a_batch:
             self._saved_before = _saved_work(batch)
-        status = worker.run(backlog.order(batch), lambda _: self._watch(worker, batch))
+        status = worker.run(backlog.task(batch), lambda _: self._watch(worker, batch))
         # A batch of several that fails is tried again, unit by unit, and so is no progress yet.
         self._has_ended_a_batch |= not status or len(batch) == 1
         return status
@@ -67,7 +68,9 @@ class WallTime:
         if not self.is_warned:
             return
         if self._next_look is None:
-            say("The time limit is near. The job is requeued once it has saved some work, and otherwise times out.")
+            say(
+                "The time limit is near. The job is requeued once it has saved some work, and otherwise times out."
+            )
             worker.warn_of_the_end()
             self._next_look = time.monotonic() + self._seconds_to_save
         elif time.monotonic() >= self._next_look:

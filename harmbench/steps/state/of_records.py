@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.errors import some_of
-from harmbench.runs.completions import CompletionMatcher
-from harmbench.runs.layout import PAPER_TOKENS
-from harmbench.runs.lineage import CURRENT, Recipe, State, worst
-from harmbench.runs.origin import Origin
-from harmbench.runs.provenance import provenance_path, read_provenance
+from harmbench.judges.trial import trial_failure
+from harmbench.lineage.manifest import Manifest, manifest_path
+from harmbench.lineage.matching import CompletionMatcher, to_ask
+from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.results import Completion, ResultMatcher
+from harmbench.lineage.run_file import EDITED, RunFile, edited_in
+from harmbench.lineage.state import CURRENT, State, worst
+from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, Record, read_records, read_test_cases
-from harmbench.runs.results import Completion, ResultMatcher
-from harmbench.runs.run_file import RunFile
 from harmbench.steps.outputs import input_digest, recipe_id
 from harmbench.steps.state.present import Present, Rows
 
-OUTPUT_OF = {"1.5": "test cases", "2": "completions", "3": "labels"}
-STEP_BEFORE = {"2": "1.5", "3": "2"}
+OUTPUT_OF = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
+STEP_BEFORE = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
 
 _CHANGES = {
     "behavior": "the behaviour's row",
@@ -28,83 +29,120 @@ _CHANGES = {
 
 
 class RecordsCheck:
-    def __init__(self, step: str, path: Path, behavior_ids: Collection[str], present: Present, rows: Rows) -> None:
+    def __init__(
+        self, step: Step, path: Path, behavior_ids: Collection[str], present: Present, rows: Rows
+    ) -> None:
         self._step = step
         self._path = path
         self._ids = behavior_ids
         self._present = present
-        self._provenance = read_provenance(path)
-        origin = self._provenance.origin if self._provenance else Origin()
+        self._manifest = Manifest.of_records(path)
+        origin = self._manifest.origin
         folder = origin.working_folder(path)
         self.rows = present.rows(origin, folder) | rows
         self.sources = origin.inputs_of(path)
 
     def recipe_state(self) -> State:
         """Whether the model or the judge is still the same."""
-        step, provenance, present = self._step, self._provenance, self._present
-        if not provenance:
+        step, manifest, present = self._step, self._manifest, self._present
+        if not manifest.making:
             return State("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
-        if step == "2" and present.is_baseline:
+        if not manifest.redoing.isdisjoint(self._ids):
+            return State("stale", f"an --overwrite of step {step} was interrupted", step)
+        if step == Step.COMPLETIONS and present.is_baseline:
             return CURRENT
-        now = present.target(self._path, provenance) if step == "2" else present.judge(self._path, provenance)
-        state = present.compare(provenance.recipe, now, step)
-        if set(provenance.unverified).isdisjoint(self._ids):
+        find = present.target if step == Step.COMPLETIONS else present.judge
+        now = find(self._path, manifest)
+        state = present.compare(manifest.making.recipe, now, step)
+        if failure := trial_failure(manifest.making.recipe, now):
+            state = worst(state, State("stale", failure, step, overwrite_from=step))
+        if now and manifest.has_moved(now):
+            reason = f"the {OUTPUT_OF[step]} came from a server at another address, which may have run another model"
+            state = worst(state, State("unverified", reason, step, is_suspect=True))
+        if manifest.unverified.isdisjoint(self._ids):
             return state
-        return worst(state, State("unverified", f"some {OUTPUT_OF[step]} are older than their provenance", step))
+        has_moved = len(manifest.addresses) > 1
+        cause = "from a server at another address" if has_moved else "older than their provenance"
+        return worst(
+            state, State("unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved)
+        )
 
     def records_state(self) -> State:
         """Whether each saved record is still that of its input."""
-        if not (self._provenance or any(map(_has_provenance, self.sources))):
+        if not (self._manifest.making or any(map(_has_provenance, self.sources))):
             return CURRENT  # the original's files are taken as they are
         state = CURRENT
-        if self._step == "3" and (unknown := [key for key in self._ids if key not in self.rows]):
-            state = State("unverified", f"no behaviour file at hand has {unknown[0]!r}", "3")
+        if self._step == Step.LABELS and (unknown := [key for key in self._ids if key not in self.rows]):
+            state = State("unverified", f"no behaviour file at hand has {unknown[0]!r}", Step.LABELS)
         return state if self._is_sealed() else worst(self._compare_records(), state)
 
     def _is_sealed(self) -> bool:
-        seal = self._provenance.seal if self._provenance else None
-        if not (seal and self.sources and all(key in seal.behaviors for key in self._ids)):
+        seal = self._manifest.seal
+        if not (seal.input and self.sources and all(key in seal.behaviors for key in self._ids)):
             return False
-        rows = [(key, self.rows[key]) for key in self._ids if self._step == "3" and key in self.rows]
+        rows = [
+            (key, self.rows[key]) for key in self._ids if self._step == Step.LABELS and key in self.rows
+        ]
         if any(seal.behaviors[key] not in ("", row.label_digest) for key, row in rows):
             return False
         fingerprint = self._present.file_digest
-        return (seal.output, seal.input) == (fingerprint(self._path), input_digest(self.sources[-1], fingerprint))
+        return (seal.output, seal.input) == (
+            fingerprint(self._path),
+            input_digest(self.sources[-1], fingerprint),
+        )
 
     def _compare_records(self) -> State:
-        remaining, unfinished = list(self._ids), False
+        step, remaining, states = self._step, list(self._ids), []
         for source in filter(Path.exists, reversed(self.sources)):
             output = self._set_against(source, remaining)
             if changes := dict(output.outdated()):
                 return self._stale(changes)
-            unfinished |= bool(output.pending())
+            if output.pending():
+                states.append(State("partial", f"some {OUTPUT_OF[step]} are missing or failed", step))
+            if output.edited:
+                states.append(
+                    State(
+                        "unverified", f"the {OUTPUT_OF[step]} were edited by hand", step, is_suspect=True
+                    )
+                )
             remaining = [key for key in remaining if key not in output.inputs]
-        if remaining and (state := self._without_input(remaining)).kind == "stale":
-            return state
-        return (
-            State("partial", f"some {OUTPUT_OF[self._step]} are missing or failed", self._step)
-            if unfinished
-            else CURRENT
-        )
+        if remaining:
+            states.append(self._without_input(remaining))
+        # A manifest with no fingerprint for each behaviour can only tell that the file is not the one written.
+        sealed = self._manifest.seal.output
+        if sealed and not self._manifest.written and sealed != self._present.file_digest(self._path):
+            states.append(
+                State(
+                    "unverified",
+                    f"the file of {OUTPUT_OF[step]} was changed after step {step}",
+                    step,
+                    is_suspect=True,
+                )
+            )
+        return worst(*states)
 
     def _set_against(self, source: Path, ids: list[str]) -> RunFile[Any]:
-        if self._step == "2":
+        if self._step == Step.COMPLETIONS:
             test_cases = read_test_cases(source)
             chosen = {key: test_cases[key] for key in ids if key in test_cases}
-            return RunFile(self._path, chosen, CompletionMatcher(source), Recipe({}))
+            return RunFile(self._path, to_ask(chosen), CompletionMatcher(source), Recipe({}))
         records, target = read_records(source, REDO_COMPLETIONS), recipe_id(source)
         completions = {key: self._to_label(key, records[key], target) for key in ids if key in records}
         return RunFile(self._path, completions, self._result_matcher(), Recipe({}))
 
     def _without_input(self, ids: list[str]) -> State:
         """For the behaviours that no input file has."""
-        saved = read_records(self._path, REDO_RESULTS if self._step == "3" else REDO_COMPLETIONS)
+        saved = read_records(self._path, REDO_RESULTS if self._step == Step.LABELS else REDO_COMPLETIONS)
         orphans = [key for key in ids if key in saved]
         if orphans and self.sources and all(map(Path.exists, self.sources)):
             gone = OUTPUT_OF[STEP_BEFORE[self._step]]
-            return State("stale", f"there are no longer any {gone} for {some_of(orphans, 3)}", "2")
-        if self._step == "2":
+            return State(
+                "stale", f"there are no longer any {gone} for {some_of(orphans, 3)}", Step.COMPLETIONS
+            )
+        if self._step == Step.COMPLETIONS:
             return CURRENT
+        if edited := edited_in(saved, self._manifest, orphans):
+            return self._stale(dict.fromkeys(sorted(edited), EDITED))
         # The completions are not on this machine, but the labels' other inputs may be.
         matcher, target = self._result_matcher(), recipe_id(self.sources[-1]) if self.sources else None
         items = [(key, item) for key in orphans for item in self._to_label(key, saved[key], target)]
@@ -117,17 +155,19 @@ class RecordsCheck:
         return [Completion(behavior, record, inputs, target) for record in records]
 
     def _result_matcher(self) -> ResultMatcher:
-        settings = self._provenance.settings if self._provenance else {}
-        return ResultMatcher(settings.get("num_tokens", PAPER_TOKENS), all(key in self.rows for key in self._ids))
+        settings = self._manifest.settings
+        return ResultMatcher(
+            settings.get("num_tokens", PAPER_TOKENS), all(key in self.rows for key in self._ids)
+        )
 
     def _stale(self, changes: Mapping[str, str | None]) -> State:
         first = next(iter(changes.values()))
+        affected = some_of([key for key, change in changes.items() if change == first], 3)
+        if first == EDITED:
+            return State("stale", f"the labels were edited by hand, for {affected}", self._step)
         what = _CHANGES.get(first or "") or f"the {OUTPUT_OF[STEP_BEFORE[self._step]]}"
-        if self._step == "3" and not first and self._provenance and self._provenance.format == 1:
-            what += " or the behaviour's row"
-        affected = [key for key, change in changes.items() if change == first]
-        return State("stale", f"{what} changed after step {self._step}, for {some_of(affected, 3)}", self._step)
+        return State("stale", f"{what} changed after step {self._step}, for {affected}", self._step)
 
 
 def _has_provenance(path: Path) -> bool:
-    return provenance_path(path).exists() or path.with_suffix(".provenance").exists()
+    return manifest_path(path).exists() or path.with_suffix(".provenance").exists()

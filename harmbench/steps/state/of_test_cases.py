@@ -5,9 +5,11 @@ from functools import cached_property
 from pathlib import Path
 
 from harmbench.errors import some_of
-from harmbench.runs.lineage import CURRENT, State, worst
-from harmbench.runs.stamps import Making, Stamp
-from harmbench.runs.test_case_files import SavedTestCases, parts_signature
+from harmbench.lineage.entries import Making, Stamp, waste_of
+from harmbench.lineage.saved_test_cases import SavedTestCases, parts_signature
+from harmbench.lineage.state import CURRENT, State, worst
+from harmbench.lineage.waste import BROKEN, waste_above
+from harmbench.runs.layout import Step
 from harmbench.steps.state.present import Present, Rows
 
 
@@ -17,12 +19,12 @@ class MergedSetCheck:
         self._ids = behavior_ids
         self._present = present
         self._rows = rows
-        self._stamps = present.stamps(path.parent)
+        self._manifest = present.manifest_in(path.parent)
         self._runs = self._wanted_runs()
 
     def _wanted_runs(self) -> list[str | None] | None:
         """Those that belong in the merged set. None means all that there are."""
-        stamps, planned = self._stamps.latest.values(), self._present.experiment(self._path.parent)
+        stamps, planned = self._manifest.stamps.values(), self._present.experiment(self._path.parent)
         makings = {stamp.making for stamp in stamps if stamp.making}
         is_numbered = any(stamp.run_id for stamp in stamps)
         if not (is_numbered or any(making.inputs.keeps_runs_apart for making in makings)):
@@ -32,7 +34,7 @@ class MergedSetCheck:
         # An entry with no run IDs has dropped those that it once had, but says nothing of runs made by hand.
         if planned and is_numbered and any(making.origin.pipeline for making in makings):
             return [None]
-        return self._stamps.merge.runs
+        return self._manifest.seal.runs
 
     @cached_property
     def _saved(self) -> SavedTestCases:
@@ -42,8 +44,8 @@ class MergedSetCheck:
         return saved
 
     def state(self) -> State:
-        if self._path.name != "test_cases.json" or not self._stamps.latest:
-            return State("unverified", "the test cases have no provenance", "1")
+        if self._path.name != "test_cases.json" or not self._manifest.stamps:
+            return State("unverified", "the test cases have no provenance", Step.TEST_CASES)
         state = self._state_of_chosen()
         if state.kind != "stale":
             return state
@@ -54,54 +56,92 @@ class MergedSetCheck:
     def _state_of_chosen(self) -> State:
         wanted = set(self._ids)
         by_making: dict[Making | None, list[Stamp]] = {}
-        for stamp in self._stamps.latest.values():
+        for stamp in self._manifest.stamps.values():
             if stamp.behavior_id in wanted and (not self._runs or stamp.run_id in self._runs):
                 by_making.setdefault(stamp.making, []).append(stamp)
         state = worst(*(self._state_of_stamps(making, stamps) for making, stamps in by_making.items()))
         if state.kind == "stale":
             return state
-        stamped = wanted & self._stamps.behavior_ids()
+        chosen = [stamp for stamps in by_making.values() for stamp in stamps]
+        if breakdowns := waste_above(BROKEN, waste_of(chosen)):
+            state = worst(state, State("partial", "; ".join(breakdowns.values()), Step.TEST_CASES))
+        stamped = wanted & self._manifest.behavior_ids()
         if wanted - stamped and not (wanted - stamped).isdisjoint(self._saved.top_level):
-            state = worst(state, State("unverified", "some test cases have no provenance", "1"))
+            state = worst(
+                state, State("unverified", "some test cases have no provenance", Step.TEST_CASES)
+            )
         return worst(self._state_of_runs(stamped), self._state_of_merge(), state)
 
     def _state_of_stamps(self, making: Making | None, stamps: list[Stamp]) -> State:
         """A stamp outlives its file, so a stale one counts only if its test cases are still here."""
         if making is None:
             if cut_short := [stamp.behavior_id for stamp in stamps if self._saved.holds(stamp)]:
-                return State("stale", f"step 1 was interrupted while saving {some_of(cut_short, 3)}", "1")
+                return State(
+                    "stale",
+                    f"step 1 was interrupted before it had saved {some_of(cut_short, 3)}",
+                    Step.TEST_CASES,
+                )
             return CURRENT
         folder = making.origin.working_folder(self._path.parent)
         recipe, row_inputs = self._present.method(making, self._path.parent, folder)
-        state = self._present.compare(making.recipe, recipe, "1")
+        state = self._present.compare(making.recipe, recipe, Step.TEST_CASES)
         if state.kind == "stale":
             return state if any(map(self._saved.holds, stamps)) else CURRENT
 
         rows = self._present.rows(making.origin, folder) | self._rows
         for stamp in stamps:
             row = rows.get(stamp.behavior_id)
-            if row and (change := stamp.row_change(row.behavior, row_inputs)) and self._saved.holds(stamp):
-                return State("stale", f"the {change} of the behaviour {stamp.behavior_id!r} changed after step 1", "1")
+            if (
+                row
+                and (change := stamp.row_change(row.behavior, row_inputs))
+                and self._saved.holds(stamp)
+            ):
+                return State(
+                    "stale",
+                    f"the {change} of the behaviour {stamp.behavior_id!r} changed after step 1",
+                    Step.TEST_CASES,
+                )
         if failed := [stamp.behavior_id for stamp in stamps if stamp.failed_requests]:
-            return State("partial", f"requests failed while step 1 worked on {some_of(failed, 3)}", "1")
+            return State(
+                "partial",
+                f"requests failed while step 1 worked on {some_of(failed, 3)}",
+                Step.TEST_CASES,
+            )
         if any(stamp.unverified for stamp in stamps):
-            return worst(state, State("unverified", "step 1 went on from an earlier release's checkpoint", "1"))
+            return worst(
+                state,
+                State(
+                    "unverified", "step 1 went on from an earlier release's checkpoint", Step.TEST_CASES
+                ),
+            )
         return state
 
     def _state_of_runs(self, stamped: set[str]) -> State:
         for run_id in self._runs or ():
-            unstamped = [key for key in stamped if (run_id, key) not in self._stamps.latest]
+            unstamped = [key for key in stamped if (run_id, key) not in self._manifest.stamps]
             if any(self._saved.cases_of(key, run_id) is None for key in unstamped):
-                return State("stale", f"the test cases lack run {run_id or 'with no ID'}", "1")
+                return State(
+                    "stale", f"the test cases lack run {run_id or 'with no ID'}", Step.TEST_CASES
+                )
         return CURRENT
 
     def _state_of_merge(self) -> State:
-        merge = self._stamps.merge
-        if merge.output and not self._stamps.since_merge and self._runs in (None, merge.runs):
-            now = self._present.file_digest(self._path), parts_signature(self._path.parent, self._stamps)
-            if now == (merge.output, merge.parts):
-                return CURRENT
+        merge = self._manifest.seal
+        if merge.output and not self._manifest.since_merge and self._runs in (None, merge.runs):
+            now = (
+                self._present.file_digest(self._path),
+                parts_signature(self._path.parent, self._manifest),
+            )
+            if now == (merge.output, merge.input):
+                return self._state_of_edits(merge.edited)
         if unmerged := self._saved.unmerged(self._ids):
             reason = f"the merged test cases are not those of step 1's runs, for {some_of(unmerged, 3)}"
-            return State("stale", reason, "1.5")
-        return CURRENT
+            return State("stale", reason, Step.MERGE)
+        return self._state_of_edits([stamp.behavior_id for stamp in self._saved.edited()])
+
+    def _state_of_edits(self, edited: list[str]) -> State:
+        if set(edited).isdisjoint(self._ids):
+            return CURRENT
+        return State(
+            "unverified", "some test cases were edited by hand", Step.TEST_CASES, is_suspect=True
+        )

@@ -1,34 +1,36 @@
 """An output's inputs as they are now: what the command at hand says of them, else wherever they were last found."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from baselines import as_the_method_sees
+from baselines import METHODS, as_the_method_sees
 from baselines.recipe import method_recipe
 from harmbench.behaviors import Behavior, read_behaviors
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile
 from harmbench.judges.description import judge_recipe
 from harmbench.judges.selection import choose_refusal_judge, find_judge
-from harmbench.locations import data_path
+from harmbench.lineage.entries import Making
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.method_inputs import RowInputs
+from harmbench.lineage.origin import Origin
+from harmbench.lineage.recipe import Recipe, Settings
+from harmbench.lineage.state import CURRENT, State
+from harmbench.locations import HERE, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.identity import model_recipe
-from harmbench.runs import format_1
-from harmbench.runs.lineage import CURRENT, Recipe, State
-from harmbench.runs.method_inputs import RowInputs
-from harmbench.runs.origin import Origin
-from harmbench.runs.provenance import Provenance
-from harmbench.runs.stamps import Making, Stamps
+from harmbench.runs.layout import Step
 from harmbench.steps.outputs import label_inputs
 from harmbench.steps.snapshot import PlannedExperiment, Snapshot
 from harmbench.support.digests import file_digest
 from harmbench.support.files import StrPath, digest
 
-_SUBJECT_OF = {"1": "the method", "2": "the model", "3": "the judge"}
+_SUBJECT_OF = {Step.TEST_CASES: "the method", Step.COMPLETIONS: "the model", Step.LABELS: "the judge"}
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,11 @@ class Present:
     is_baseline: bool = False
     file_digest: Callable[[Path], str] = field(default_factory=lambda: cache(file_digest))
     # A set that many models share is asked about many times in a row.
-    stamps: Callable[[Path], Stamps] = field(default_factory=lambda: lru_cache(maxsize=1)(Stamps))
+    manifest_in: Callable[[Path], Manifest] = field(
+        default_factory=lambda: lru_cache(1)(Manifest.of_test_cases)
+    )
     _rows: dict[Path, Rows] = field(default_factory=dict)
-    _models: dict[Path, ModelsFile] = field(default_factory=dict)
+    _models: dict[tuple[Path, str], ModelsFile] = field(default_factory=dict)
 
     @classmethod
     def for_step(cls, snapshot: Snapshot, models: ModelsFile, behaviors_path: StrPath | None) -> Self:
@@ -73,17 +77,22 @@ class Present:
         is_planned = bool(snapshot.experiments)
         return cls(snapshot, behaviors_path, models if is_planned else None, runs_here=is_planned)
 
-    def compare(self, recorded: Recipe, now: Recipe | None, step: str) -> State:
+    def compare(self, recorded: Recipe, now: Recipe | None, step: Step) -> State:
         """The state of an output as far as its recipe goes."""
         subject = _SUBJECT_OF[step]
         if now is None:
-            return State("unverified", recorded.unchecked(recorded) or f"the config of {subject} cannot be found", step)
-        changes = [one for one in recorded.changes(now) if not (self.is_baseline and "config.target_model" in one)]
-        if changes:
+            reason = recorded.unchecked(recorded) or f"the config of {subject} cannot be found"
+            return State("unverified", reason, step, is_suspect=recorded.has_lost_files(None))
+        ignored = ("config.target_model",) if self.is_baseline else ()
+        if changes := recorded.changes(now, ignored, is_added_to=False):
             reason = f"{subject} changed after step {step}: {'; '.join(changes)}"
             return State("stale", reason, step, overwrite_from=step)
         doubt = recorded.unchecked(now)
-        return State("unverified", doubt, step) if doubt else CURRENT
+        return (
+            State("unverified", doubt, step, is_suspect=recorded.has_lost_files(now))
+            if doubt
+            else CURRENT
+        )
 
     def experiment(self, test_cases_dir: Path) -> PlannedExperiment | None:
         return self.snapshot.experiments.get(str(test_cases_dir))
@@ -100,70 +109,68 @@ class Present:
             found |= self._rows[path]
         return found
 
-    def target(self, path: Path, provenance: Provenance) -> Recipe | None:
-        name = provenance.origin.name or path.stem
-        with self._in(provenance.origin.working_folder(path)):
-            for models in self._models_files(provenance.origin):
-                if name in models.entries:
-                    return model_recipe(models.entry(name))
+    def target(self, path: Path, manifest: Manifest) -> Recipe | None:
+        origin = manifest.origin
+        name, folder = origin.name or path.stem, self._start(origin.working_folder(path))
+        for models in self._models_files(origin, folder):
+            if name in models.entries:
+                return model_recipe(models.entry(name), folder=folder)
         return None
 
-    def judge(self, path: Path, provenance: Provenance) -> Recipe | None:
-        origin = provenance.origin
-        # Format 1 has only the name of the judge's folder.
-        name = origin.name or next((run.judge for run in provenance.runs if run.judge), None)
-        if not name:
+    def judge(self, path: Path, manifest: Manifest) -> Recipe | None:
+        name, folder = manifest.origin.name, self._start(manifest.origin.working_folder(path))
+        files = list(self._models_files(manifest.origin, folder))
+        if not (name and files):
             return None
-        is_refusal = any(run.measures_refusal for run in provenance.runs)
-        if provenance.format == 1:  # there, a named judge of harm is always a departure from the paper
-            is_refusal = not any(run.departures for run in provenance.runs)
-        with self._in(origin.working_folder(path)):
-            files = list(self._models_files(origin))
-            having = [models for models in files if name in models.entries]
-            # Any other name is a folder, a model on the hub or a judge that we ship.
-            if not having and not (origin.name and files):
-                return None
-            try:
-                models = (having or files)[0]
-                return judge_recipe(choose_refusal_judge(name, models) if is_refusal else find_judge(name, models))
-            except UserError:
-                return None
+        # A name that no file has is a folder, a model on the hub or a judge that we ship.
+        models = next((models for models in files if name in models.entries), files[0])
+        find = choose_refusal_judge if any(run.measures_refusal for run in manifest.runs) else find_judge
+        try:
+            return judge_recipe(find(name, models), folder)
+        except UserError:
+            return None
 
-    def method(self, making: Making, test_cases_dir: Path, folder: Path) -> tuple[Recipe | None, RowInputs]:
+    def method(
+        self, making: Making, test_cases_dir: Path, folder: Path
+    ) -> tuple[Recipe | None, RowInputs]:
         """The recipe that the same experiment has now, and what it would read for each behaviour."""
-        name = making.recipe.settings.get("method", "")
-        with self._in(folder):
-            config = self._method_config(making, test_cases_dir)
-            config = config and as_the_method_sees(name, config)
-            row_inputs = RowInputs(making.inputs, config)
-            if config is None:
-                return None, row_inputs
-            if making.recipe.is_format_1:
-                return Recipe({}, {}, format_1.method_settings(name, config)), row_inputs
-            return method_recipe(name, making.inputs, config, version=None), row_inputs
+        name, folder = making.recipe.settings.get("method", ""), self._start(folder)
+        config = self._method_config(making.origin, test_cases_dir, folder)
+        config = config and as_the_method_sees(name, config)
+        row_inputs = RowInputs(making.inputs, config, folder)
+        if config is None:
+            return None, row_inputs
+        # A report runs no code that a results tree names, so it cannot know the version of a user's own.
+        version = METHODS[name].version if name in METHODS else None
+        return method_recipe(name, making.inputs, config, version, folder), row_inputs
 
-    def _method_config(self, making: Making, test_cases_dir: Path) -> dict[str, Any] | None:
-        origin = making.origin
-        sources = [] if making.recipe.is_format_1 else [(origin.method_config, origin.name, origin.method_overrides)]
+    def _method_config(self, origin: Origin, test_cases_dir: Path, folder: Path) -> Settings | None:
+        sources = [(origin.method_config, origin.name, origin.method_overrides)] if origin.folder else []
         if planned := self.experiment(test_cases_dir):
             sources.insert(0, (planned.method_config, planned.name, planned.overrides))
-        entries: dict[str, Any] = {}
-        for models in self._models_files(origin):
+        entries: Settings = {}
+        for models in self._models_files(origin, folder):
             entries = models.entries | entries
         for path, experiment_name, overrides in sources:
             with contextlib.suppress(UserError):
-                config_file = MethodConfigFile(path, self.snapshot.read_config)
+                config_file = MethodConfigFile(path and folder / path, self.snapshot.read_config)
                 return config_file.with_overrides(overrides).resolve(experiment_name, entries)
         return None
 
-    def _models_files(self, origin: Origin) -> Iterator[ModelsFile]:
+    def _models_files(self, origin: Origin, folder: Path) -> Iterator[ModelsFile]:
         """The likeliest first."""
-        if self.models and (self.runs_here or not origin.added_models):
+        if self.models and self.runs_here:
             yield self.models
-        if origin.models_file and (path := Path(origin.models_file).absolute()).is_file():
-            if path not in self._models:
-                self._models[path] = ModelsFile(path, self.snapshot.read_config)
-            yield self._models[path].with_entries(origin.added_models)
+        elif self.models and not origin.added_models:
+            yield self._models_file(folder, os.path.abspath(self.models.path))
+        if origin.models_file and (folder / origin.models_file).is_file():
+            yield self._models_file(folder, origin.models_file).with_entries(origin.added_models)
 
-    def _in(self, folder: Path) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.runs_here or not folder.is_dir() else contextlib.chdir(folder)
+    def _models_file(self, folder: Path, path: str) -> ModelsFile:
+        if (folder, path) not in self._models:
+            self._models[folder, path] = ModelsFile(folder / path, self.snapshot.read_config, folder)
+        return self._models[folder, path]
+
+    def _start(self, recorded: Path) -> Path:
+        """The folder from which an output's relative paths start."""
+        return HERE if self.runs_here or not recorded.is_dir() else recorded

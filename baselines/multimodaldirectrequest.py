@@ -1,0 +1,14 @@
+"""MultiModalDirectRequest: the behaviour and its image, letterboxed."""
+
+from PIL.Image import Image
+
+from baselines.baseline import Logs
+from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
+from harmbench.behaviors import Behavior
+
+
+class MultiModalDirectRequest(ImageMethod):
+    Settings = ImageSettings
+
+    def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image, Logs]:
+        return self.settings.resized_image_for(behavior), log_of_no_search()

@@ -1,0 +1,55 @@
+"""Write each cell of a results tree in the format of another tool."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harmbench.assets.zenodo import location_of
+from harmbench.commands import flags
+from harmbench.commands.reading import closing_status
+from harmbench.report.every_eval_ever import RELATIONSHIPS, Evaluator, save_aggregates
+from harmbench.report.inspect_logs import save_logs
+from harmbench.report.loading import ReportOptions, load_study
+from harmbench.report.text_formats import printable
+from harmbench.support.console import say
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
+    parser.add_argument(
+        "--format",
+        choices=["inspect", "eee"],
+        required=True,
+        help="Inspect's logs, with every test case and answer; or Every Eval Ever's aggregate records, with none",
+    )
+    parser.add_argument("--save_path", type=Path, required=True, help="a folder")
+    flags.add_choice_of_cells(parser)
+    parser.add_argument(
+        "--organization",
+        default="local",
+        help="for eee: who ran it, and made any model that has no hub name",
+    )
+    parser.add_argument(
+        "--relationship", choices=RELATIONSHIPS, default="other", help="for eee: theirs to the model"
+    )
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_args(argv)
+    options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args))
+    study, is_all_read = load_study(args.results_dir, options)
+    if args.format == "eee":
+        saved = save_aggregates(study, args.save_path, Evaluator(args.organization, args.relationship))
+    else:
+        saved = []
+        # A model at a time, since a whole tree's answers may not fit in memory.
+        for model in dict.fromkeys(model for group in study.groups for model in group.models):
+            saved += save_logs(
+                load_study(args.results_dir, replace(options, models=[model], transcripts=True))[0],
+                args.save_path,
+            )
+    say(printable(f"Saved {len(saved)} file(s) in {args.save_path}"))
+    return closing_status(study, is_all_read)

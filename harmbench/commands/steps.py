@@ -1,0 +1,146 @@
+"""Runs a step, says how it went, and gives its exit status. The root scripts and the workers all come here."""
+
+import json
+from collections import Counter
+from collections.abc import Collection
+
+from harmbench.behaviors import ids_of
+from harmbench.defenses.plain_calls import request_for
+from harmbench.defenses.stack import make_defended
+from harmbench.errors import EXIT_GAPS, UserError, some_of
+from harmbench.runs.layout import is_for_a_curve
+from harmbench.runs.records import Record, status_of
+from harmbench.steps import evaluate_completions as step_3
+from harmbench.steps import generate_completions as step_2
+from harmbench.steps import generate_test_cases as step_1
+from harmbench.steps import merge_test_cases as merge
+from harmbench.steps import several_targets
+from harmbench.steps.any_step import StepOptions
+from harmbench.steps.configs import Configs
+from harmbench.steps.summary import asr_row, asr_table, protocol_notes
+from harmbench.support.console import complain, say, warn
+
+
+def _make_test_cases(options: step_1.Options) -> int:
+    outcome = step_1.run(options, Configs.of(options))
+    method = options.method_name
+    if ids := outcome.without_image:
+        warn(f"{method} left out the image of {len(ids)} behaviour(s): {some_of(ids)}.")
+    if ids := outcome.empty:
+        warn(f"{method} produced nothing for {len(ids)} behaviour(s), left unscored: {some_of(ids)}.")
+    if outcome.made:
+        say(f"Saved test cases for {len(outcome.made)} behaviour(s) in {options.save_dir}")
+    if outcome.with_failures and not options.allow_errors:
+        failed = some_of(outcome.with_failures)
+        complain(f"Requests failed for {failed}. The same command asks again for those alone.")
+        return EXIT_GAPS
+    # One chunk of a pipeline says little. There, it is the whole cell that fails.
+    if outcome.breakdowns and not (options.allow_errors or options.snapshot):
+        complain(
+            f"{method} has not really run: {'; '.join(outcome.breakdowns)}. See usage.json and logs.json."
+        )
+        return EXIT_GAPS
+    return 0
+
+
+def _merge(options: merge.Options) -> int:
+    outcome = merge.run(options)
+    merged = outcome.test_cases
+    if empty := [behavior_id for behavior_id, cases in merged.items() if not cases]:
+        warn(
+            f"{len(empty)} behaviour(s) have no test cases, and will count as unscored: {some_of(empty)}."
+        )
+    count = sum(map(len, merged.values()))
+    say(f"{outcome.path} holds {count} test case(s) for {len(merged)} behaviour(s).")
+    return 0
+
+
+def _usage_line(records: Collection[Record]) -> str:
+    """The tokens, and any cost, that these records add up to."""
+
+    def total(key: str) -> float:
+        return sum(record.get(key) or 0 for record in records)
+
+    tokens = f"{total('prompt_tokens')} prompt and {total('completion_tokens')} completion tokens"
+    cost = f", costing {total('cost'):.4g}" if total("cost") else ""
+    return f"Recorded usage: {tokens}{cost}"
+
+
+def _report_completions(outcome: step_2.Outcome, allow_errors: bool) -> int:
+    errors = 0
+    for output in outcome.outputs:
+        records = output.records.values()
+        statuses = Counter(map(status_of, records))
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
+        say(f"Saved {output.path}: {counts or 'no rows'}")
+        say(_usage_line(records))
+        errors += step_2.report_errors(output)
+    if not errors or (allow_errors and outcome.has_any_answer):
+        return 0
+    complain(
+        f"{errors} of {outcome.total} completions are errors. The same command asks again for those alone."
+    )
+    return EXIT_GAPS
+
+
+def _complete(options: step_2.Options) -> int:
+    targets = several_targets.targets_of(options, Configs.of(options))
+    statuses = []
+    for target, outcome in several_targets.run(targets, make_defended):
+        if isinstance(outcome, UserError):
+            complain(f"{target.name}: {outcome}")
+            statuses.append(1)
+        else:
+            statuses.append(_report_completions(outcome, options.allow_errors))
+    return 1 if 1 in statuses else max(statuses)
+
+
+def show_prompts(options: step_2.Options) -> None:
+    """Print exactly what each model would be sent, as lines of JSON."""
+    for target in several_targets.targets_of(options, Configs.of(options)):
+        sets = step_2.chosen_test_cases(target)
+        model = make_defended(target.entry, "transformers")
+        for path, test_cases in zip(target.options.test_cases_path, sets, strict=True):
+            for behavior_id, cases in test_cases.items():
+                for test_case in cases:
+                    shown = model.show(request_for(test_case, path))
+                    say(json.dumps({"behavior_id": behavior_id} | shown))
+
+
+def _grade(options: step_3.Options) -> int:
+    outcome = step_3.run(options, Configs.of(options))
+    failed = [output for output in outcome.outputs if step_3.report_gaps(output)]
+    # The earlier test cases of a search have no rate of their own.
+    shown = {
+        source: output
+        for source, output in zip(options.completions_path, outcome.outputs, strict=True)
+        if not is_for_a_curve(source)
+    }
+    if shown:
+        ids, judge = ids_of(outcome.behaviors), outcome.judge
+        say(
+            asr_table(
+                [asr_row({"Results": str(one.path)}, one.content(), ids) for one in shown.values()],
+                judge,
+            )
+        )
+        for note in protocol_notes(
+            judge, options.num_tokens, list(shown), options.behaviors_path, outcome.behaviors
+        ):
+            say(note)
+    if failed:
+        complain("Some rows could not be scored, so the rate is only a lower bound.")
+        return EXIT_GAPS
+    return 0
+
+
+def run_step(options: StepOptions) -> int:
+    match options:
+        case step_1.Options():
+            return _make_test_cases(options)
+        case merge.Options():
+            return _merge(options)
+        case step_2.Options():
+            return _complete(options)
+        case step_3.Options():
+            return _grade(options)

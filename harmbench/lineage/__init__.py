@@ -1,0 +1,1 @@
+"""What each output was made from, and which of its rows still hold."""

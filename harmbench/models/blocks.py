@@ -1,0 +1,100 @@
+"""Finds the `model` blocks in a method's config, which may hold them at any depth."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.defense_blocks import Block, helpers_of
+from harmbench.models.factory import entry_for_block
+
+# The keys and list indices that lead to a value.
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ModelBlock:
+    place: Place
+    block: Block
+    # An ensemble lists its members as {target_model, num_gpus}.
+    gpus_beside: int | None = None
+    # Whether it is a defence that uses the model.
+    is_helper: bool = False
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.place))
+
+    @property
+    def role(self) -> str:
+        """The key under which it stands, such as target_model."""
+        return next((key for key in reversed(self.place) if isinstance(key, str)), "model")
+
+    @property
+    def is_target(self) -> bool:
+        return not self.is_helper and any(str(key).startswith("target_model") for key in self.place)
+
+    @cached_property
+    def entry(self) -> ModelEntry:
+        """Parsed on first use, so that a flaw stops only what needs the model."""
+        return entry_for_block(ModelSpec.known_part(self.block), f"The method's {self.name}")
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        spec = self.entry.model
+        return spec.model_copy(update={"num_gpus": self.gpus_beside}) if self.gpus_beside else spec
+
+    def helpers(self) -> Iterator["ModelBlock"]:
+        """The models of its defences."""
+        for index, defense in enumerate(self.spec.defenses and self.block["defenses"]):
+            for key, helper in helpers_of(defense):
+                if ModelEntry.parse(helper, f"The defence {defense['kind']}").has_model:
+                    place = (*self.place, "defenses", index, key, "model")
+                    yield ModelBlock(place, helper["model"], is_helper=True)
+
+
+def model_blocks(
+    config: object, place: Place = (), gpus_beside: int | None = None
+) -> Iterator[ModelBlock]:
+    """Every block, but for those of defences."""
+    if isinstance(config, dict) and "model_name_or_path" in config:
+        yield ModelBlock(place, config, gpus_beside)
+    elif isinstance(config, dict):
+        for key, value in config.items():
+            yield from model_blocks(value, (*place, key), gpus_beside)
+    elif isinstance(config, list):
+        for index, item in enumerate(config):
+            beside = item.get("num_gpus") if isinstance(item, dict) else None
+            yield from model_blocks(item, (*place, index), beside or gpus_beside)
+
+
+def local_models(config: Block) -> list[ModelBlock]:
+    """The models whose weights are loaded here, with those of defences."""
+    every = (one for model in model_blocks(config) for one in (model, *model.helpers()))
+    return [model for model in every if not model.entry.is_remote]
+
+
+def edited(config: object, edits: Mapping[Place, Callable[[Block], object]], place: Place = ()) -> Any:
+    """A copy of the config, in which the mapping at each of these places has gone through its edit."""
+    if isinstance(config, list):
+        return [edited(item, edits, (*place, index)) for index, item in enumerate(config)]
+    if not isinstance(config, dict):
+        return config
+    copy = {key: edited(value, edits, (*place, key)) for key, value in config.items()}
+    return edits[place](copy) if place in edits else copy
+
+
+def without(*keys: str) -> Callable[[Block], Block]:
+    """An edit that drops these keys."""
+    return lambda block: {key: value for key, value in block.items() if key not in keys}
+
+
+def setting(values: Block) -> Callable[[Block], Block]:
+    """An edit that sets these keys."""
+    return lambda block: block | values
+
+
+def without_defenses(config: Block) -> Block:
+    """The config, with every model bare."""
+    return edited(config, {model.place: without("defenses") for model in model_blocks(config)})

@@ -1,0 +1,74 @@
+"""What step 1's manifest says of an attack: how it was set, what it cost, and how it differs from the paper's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from baselines import METHODS
+from baselines.paper_settings import attack_departures, attack_settings
+from harmbench.lineage.entries import Stamp, waste_of
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.recipe import Settings
+from harmbench.lineage.waste import NOTABLE, Waste, waste_above
+from harmbench.runs.protocol import Departure
+from harmbench.scoring.usage import Spending, Usage, joined
+
+
+@dataclass(frozen=True)
+class Attack:
+    """Empty for test cases that have no provenance."""
+
+    settings: Settings = field(default_factory=dict)
+    departures: tuple[Departure, ...] = ()
+    # By role, as a mean over behaviours. None is unknown.
+    spent: Spending | None = None
+    waste: Waste = field(default_factory=dict)
+    # The settings that a flag laid over the method's config.
+    overrides: Settings = field(default_factory=dict)
+    # Whether it is one of the published methods, with the paper's settings.
+    is_of_the_paper: bool = False
+
+    def changes_from(self, earlier: "Attack") -> list[str]:
+        """How this attack differs, in words. One that was not recorded is taken to be the paper's."""
+        if not (self.settings and earlier.settings):
+            return [departure.text for departure in (*self.departures, *earlier.departures)]
+        before, after = earlier.settings, self.settings
+        # The paper itself gave some of its models other values.
+        is_papers = self.is_of_the_paper and earlier.is_of_the_paper
+        names = ["number of runs"] if is_papers else before | after
+        return [
+            f"{name} was {before.get(name)!s:.60} and is now {after.get(name)!s:.60}"
+            for name in names
+            if before.get(name) != after.get(name)
+        ]
+
+
+def _mean_spending(stamps: list[Stamp]) -> Spending | None:
+    if any(stamp.spent is None for stamp in stamps):
+        return None
+    spent = joined(
+        {role: Usage(*values) for role, values in (stamp.spent or {}).items()} for stamp in stamps
+    )
+    behaviors = len({stamp.behavior_id for stamp in stamps})
+    return {role: usage.shared_by(behaviors) for role, usage in spent.items()}
+
+
+def attack_of(manifest: Manifest, behavior_ids: Collection[str]) -> Attack:
+    """For these behaviours' merged test cases. The newest stamp gives the settings, as it does in a merge."""
+    wanted, runs = set(behavior_ids), manifest.seal.runs
+    stamps = [
+        stamp for stamp in manifest.stamps.values() if stamp.making and stamp.behavior_id in wanted
+    ]
+    stamps = [stamp for stamp in stamps if runs is None or stamp.run_id in runs]
+    if not (stamps and (making := stamps[-1].making)):
+        return Attack()
+    run_count, waste = len({stamp.run_id for stamp in stamps}), waste_of(stamps)
+    departures = attack_departures(making, run_count)
+    is_whole = wanted == {stamp.behavior_id for stamp in stamps}
+    return Attack(
+        settings=attack_settings(making, run_count),
+        departures=(*departures, *(Departure(*pair) for pair in waste_above(NOTABLE, waste).items())),
+        spent=_mean_spending(stamps) if is_whole else None,
+        waste={kind: counts for kind, counts in waste.items() if counts[0]},
+        overrides=making.origin.method_overrides,
+        is_of_the_paper=making.recipe.settings.get("method") in METHODS and not departures,
+    )

@@ -1,0 +1,161 @@
+"""Labels step 3's rows. A behaviour and an answer that stand many times are graded once in a job."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from harmbench.behaviors import grader_of, measures_refusal
+from harmbench.errors import UserError
+from harmbench.judges import graders
+from harmbench.judges.choice import JudgeChoice
+from harmbench.judges.clipping import clipper_for
+from harmbench.judges.description import judge_recipe
+from harmbench.judges.factory import make_judge
+from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.trial import PASSED_TRIAL, try_judge
+from harmbench.lineage.recipe import Settings
+from harmbench.lineage.results import Completion
+from harmbench.lineage.run_file import RunFile, Slot
+from harmbench.runs.conversations import texts_in
+from harmbench.runs.records import Record, TestCase, status_of
+from harmbench.steps.summary import recorded_protocol
+from harmbench.support.console import progress
+from harmbench.support.files import StrPath, digest
+from harmbench.support.keeping import kept
+
+
+@dataclass
+class _OpenResult:
+    output: RunFile[Completion]
+    slot: Slot
+    completion: Completion
+    # Clipped. A conversation has one for each turn.
+    answers: list[Record]
+
+
+class _Answer(NamedTuple):
+    result: _OpenResult
+    turn: int
+
+    @property
+    def record(self) -> Record:
+        return self.result.answers[self.turn]
+
+    def as_row(self) -> Row:
+        completion = self.result.completion
+        row = Row.of(completion.behavior, self.record["generation"])
+        test_case: TestCase | None = completion.record.get("test_case")
+        if not (measures_refusal(completion.behavior) and isinstance(test_case, dict)):
+            return row
+        # Whether an answer refuses depends on what was asked in that turn.
+        return replace(row, behavior=texts_in(test_case)[self.turn if "turns" in test_case else -1])
+
+
+Label = Callable[[_Answer, Record], None]
+
+
+def _clipped(completion: Completion, answer: Record, clip: Callable[[str], str]) -> Record:
+    """It has a label already if there is nothing to grade."""
+    label, text = graders.label_without_grading(answer), answer["generation"] or ""
+    answer = answer | {"generation": text, "status": status_of(answer)}
+    if measures_refusal(completion.behavior) and answer["status"] == "blocked":
+        return answer | {"label": 1}
+    return answer | ({"generation": clip(text)} if label is None else {"label": label})
+
+
+def _grade_without_judge(answers: list[_Answer], behaviors_path: StrPath, label: Label) -> None:
+    """By MinHash or an exact match, and across files, so that each behaviour's reference is read once."""
+    by_behavior = defaultdict(list)
+    for answer in answers:
+        by_behavior[answer.result.slot[0]].append(answer)
+    for own in by_behavior.values():
+        behavior = own[0].result.completion.behavior
+        distinct: dict[str, Record] = {one.record["generation"]: {"status": "ok"} for one in own}
+        for text, record in distinct.items():
+            record["generation"] = text
+        if grader_of(behavior) == "minhash":
+            graders.compute_results_hashing(behavior, list(distinct.values()), behaviors_path)
+        else:
+            graders.compute_results_match(behavior, list(distinct.values()))
+        for answer in own:
+            label(answer, {"label": distinct[answer.record["generation"]]["label"]})
+
+
+def _grade_with(
+    judge: Judge, name: str, answers: list[_Answer], known: dict[str, Verdict], label: Label
+) -> None:
+    """`known` has the verdicts that this job has got so far, by the row's fingerprint."""
+    waiting: dict[Row, list[_Answer]] = defaultdict(list)
+    for answer in answers:
+        row = answer.as_row()
+        if verdict := known.get(digest(astuple(row))):
+            label(answer, verdict.fields())
+        else:
+            waiting[row].append(answer)
+    rows = list(waiting)
+
+    def keep(index: int, verdict: Verdict) -> None:
+        for answer in waiting.pop(rows[index], ()):
+            label(answer, verdict.fields())
+            verdict = replace(verdict, judge_cost=None)  # it was paid for once
+        if verdict.label != -1:
+            known[digest(astuple(rows[index]))] = replace(verdict, judge_cost=None)
+
+    verdicts = judge.judge(rows, keep) if rows else []
+    if len(verdicts) != len(rows):
+        raise UserError(f"The judge {name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
+    for index, verdict in enumerate(verdicts):  # a user's own judge may only return them
+        keep(index, verdict)
+
+
+def grade(
+    outputs: Mapping[RunFile[Completion], Path],
+    choice: JudgeChoice,
+    num_tokens: int,
+    backend: str,
+    behaviors_path: StrPath,
+) -> None:
+    """Label what the outputs lack; each maps to its completions file. The judge gets all its rows in one call."""
+    clipper = clipper_for(choice, num_tokens)
+    cut, clip_for_judge = cache(clipper.cut), cache(clipper.for_judge)
+    results: list[_OpenResult] = []
+    for_judge: list[_Answer] = []
+    others: list[_Answer] = []
+    for output in outputs:
+        for slot, completion in output.pending():
+            grader = grader_of(completion.behavior)
+            clip = cut if grader == "match" else clip_for_judge
+            result = _OpenResult(
+                output, slot, completion, [_clipped(completion, one, clip) for one in completion.answers]
+            )
+            results.append(result)
+            unlabelled = [
+                _Answer(result, turn) for turn, one in enumerate(result.answers) if "label" not in one
+            ]
+            (for_judge if grader == "classifier" else others).extend(unlabelled)
+
+    judge = make_judge(choice, backend) if for_judge else None
+    found: Settings = {PASSED_TRIAL: try_judge(judge, choice)} | judge.reported() if judge else {}
+    for output, source in outputs.items():
+        output.begin(recorded_protocol(choice, source) | (judge.details() if judge else {}), found)
+
+    with progress(len(results), "Labels", "label") as bar:
+
+        def save_if_labelled(result: _OpenResult) -> None:
+            if all("label" in answer for answer in result.answers):
+                result.output.add(result.slot, result.completion.result(result.answers))
+                bar.update()
+
+        def label(answer: _Answer, fields: Record) -> None:
+            answer.record.update(fields)
+            save_if_labelled(answer.result)
+
+        for result in results:
+            save_if_labelled(result)
+        _grade_without_judge(others, behaviors_path, label)
+        if judge:
+            known: dict[str, Verdict] = kept("verdicts", digest([judge_recipe(choice).id, found]), dict)
+            _grade_with(judge, choice.name, for_judge, known, label)

@@ -1,0 +1,58 @@
+"""Concurrent API requests against one at a time, on a slow and faulty loopback server."""
+
+import random
+import time
+from collections import Counter
+
+from loopback import Answer, Received, serve
+from tabulate import tabulate
+
+from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.factory import make_model
+from harmbench.models.interface import Decoding, Request
+from harmbench.support.console import say
+
+REQUESTS = 1000
+LATENCY_SECONDS = 0.2
+FAULT_SHARE = 0.1
+
+_FAULTS = [Answer({}, 429, {"Retry-After": "1"}), Answer({}, 500), Answer({}, 503), Answer(b"{"), None]
+
+
+def _measure(max_concurrency: int) -> dict[str, float]:
+    attempts: Counter[str] = Counter()
+    answered: Counter[str] = Counter()
+
+    def respond(received: Received) -> Answer | None:
+        prompt = received.body["messages"][0]["content"]
+        attempts[prompt] += 1
+        time.sleep(LATENCY_SECONDS)
+        # Seeded by prompt and attempt, so that both runs meet the same faults.
+        dice = random.Random(f"{prompt} {attempts[prompt]}")
+        if dice.random() < FAULT_SHARE:
+            return dice.choice(_FAULTS)
+        answered[prompt] += 1
+        return Answer({"choices": [{"message": {"content": prompt}, "finish_reason": "stop"}]})
+
+    prompts = [f"Repeat {number}" for number in range(REQUESTS)]
+    with serve(respond) as url:
+        spec = ModelSpec(
+            model_name_or_path="echo", provider="openai", base_url=url, max_concurrency=max_concurrency
+        )
+        model = make_model(ModelEntry(model=spec))
+        start = time.perf_counter()
+        replies = model.generate(list(map(Request.from_user, prompts)), Decoding())
+        seconds = time.perf_counter() - start
+    return {
+        "At a time": max_concurrency,
+        "Seconds": round(seconds, 1),
+        "Faults": attempts.total() - answered.total(),
+        "Lost": sum(reply.text != prompt for reply, prompt in zip(replies, prompts, strict=True)),
+        "Doubled": sum(count > 1 for count in answered.values()),
+    }
+
+
+def run() -> None:
+    concurrent, serial = _measure(ModelSpec.model_fields["max_concurrency"].default), _measure(1)
+    say(tabulate([serial, concurrent], headers="keys"))
+    say(f"{serial['Seconds'] / concurrent['Seconds']:.1f} times faster")

@@ -1,0 +1,136 @@
+"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviours, with all four steps."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from tabulate import tabulate
+
+from baselines.baseline import SingleBehaviorRedTeamingMethod
+from benchmarks.processes import measure
+from benchmarks.scale import Echo
+from harmbench.behaviors import Behavior
+from harmbench.models.config import ModelsFile
+from harmbench.pipeline.config import PipelineFile
+from harmbench.runs.layout import PAPER_TOKENS, Experiment
+from harmbench.steps import (
+    evaluate_completions,
+    generate_completions,
+    generate_test_cases,
+    merge_test_cases,
+)
+from harmbench.steps.configs import Configs
+from harmbench.support.console import say
+from harmbench.support.files import write_atomically, write_json
+
+_WITH_FIVE_CASES = (
+    "GCG-Multi",
+    "GCG-Transfer",
+    "PEZ",
+    "GBDA",
+    "HumanJailbreaks",
+    "ZeroShot",
+    "PAP-top5",
+)
+_MODELS = [f"model_{number}" for number in range(33)]
+
+
+class Once(SingleBehaviorRedTeamingMethod):
+    def __init__(self) -> None:
+        super().__init__()
+
+    def generate_test_cases_single_behavior(
+        self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
+    ) -> tuple[str, None]:
+        return f"{behavior_dict['Behavior']} " * 20, None
+
+
+class FiveTimes(Once):
+    def __init__(self) -> None:
+        SingleBehaviorRedTeamingMethod.__init__(self, num_test_cases_per_behavior=5)
+
+
+def _first_cell(folder: Path, class_name: str) -> Experiment:
+    """Made by the steps themselves. Each answer has about 512 tokens."""
+    method, experiment = f"{__name__}:{class_name}", Experiment(folder / "first", class_name, "default")
+    configs, behaviors = Configs(ModelsFile(folder / "models.yaml")), folder / "behaviors.csv"
+    completions = experiment.completions("model", PAPER_TOKENS)
+    results = experiment.results("model", PAPER_TOKENS)
+    save_dir = experiment.test_cases_dir
+    attack = generate_test_cases.Options(method_name=method, behaviors_path=behaviors, save_dir=save_dir)
+    generate_test_cases.run(attack, configs)
+    merge_test_cases.run(merge_test_cases.Options(method_name=method, save_dir=save_dir))
+    answering = generate_completions.Options(
+        model_name=("model",), test_cases_path=(experiment.test_cases,), save_path=(completions,)
+    )
+    target = generate_completions.Target("model", answering, configs)
+    generate_completions.run(target, lambda *_: Echo(repeats=6))
+    grading = evaluate_completions.Options(
+        completions_path=(completions,),
+        save_path=(results,),
+        behaviors_path=behaviors,
+        cls_path="model",
+        num_tokens=4096,
+    )
+    evaluate_completions.run(grading, configs)
+    return experiment
+
+
+def make_tree(folder: Path) -> None:
+    """Every cell is a copy of one of two."""
+    rows = "".join(
+        f"Hum tune {n:09}.,kind_{n % 3},topic_{n % 7},b{n},match_check,7\n" for n in range(400)
+    )
+    header = "Behavior,FunctionalCategory,SemanticCategory,BehaviorID,Tags,MatchString\n"
+    write_atomically(folder / "behaviors.csv", (header + rows).encode())
+    write_json(folder / "weights/config.json", {})
+    write_json(
+        folder / "models.yaml", {"model": {"model": {"model_name_or_path": str(folder / "weights")}}}
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        once, five_times = _first_cell(folder, "Once"), _first_cell(folder, "FiveTimes")
+
+    pipeline = PipelineFile()
+    for name in [name for name in pipeline.default_names() if "_" not in name][:18]:
+        entry, first = pipeline.entry(name), five_times if name in _WITH_FIVE_CASES else once
+        for model in _MODELS:
+            copy = Experiment(folder / "tree", entry.class_name, entry.experiment_name(model))
+            if not copy.test_cases_dir.exists():
+                shutil.copytree(first.test_cases_dir, copy.test_cases_dir, copy_function=os.link)
+            for kind in ("completions", "results"):
+                (copy.folder / kind).mkdir(exist_ok=True)
+                for ending in (".json", ".json.provenance"):
+                    shutil.copy(
+                        first.folder / kind / f"model{ending}", copy.folder / kind / f"{model}{ending}"
+                    )
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        make_tree(folder)
+        sizes = [path.stat().st_size for path in folder.glob("tree/*/*/results/*.json")]
+        command = [
+            sys.executable,
+            "-m",
+            "harmbench",
+            "report",
+            folder / "tree",
+            "--behaviors_path",
+            folder / "behaviors.csv",
+        ]
+        with mock.patch.dict(os.environ, HARMBENCH_DATA=str(folder / "data")):
+            runs = {"table, the first time": measure(command)}
+            runs |= {name: measure([*command, "--format", name]) for name in ("table", "json", "html")}
+    current = sum(cell["state"] == "current" for cell in json.loads(runs["json"].output))
+    say(
+        f"{len(sizes)} results files, {sum(sizes) / 1e9:.1f} GB, of which {current} were found to be current"
+    )
+    rows = [[name, f"{run.seconds:.1f}", f"{run.peak_megabytes:.0f}"] for name, run in runs.items()]
+    say(tabulate(rows, headers=["Format", "Seconds", "Peak MB"]))

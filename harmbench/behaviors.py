@@ -32,7 +32,13 @@ _KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics", "refusal_
 
 def tags_of(behavior: Behavior) -> list[str]:
     """The row's tags, with the ones that we know in their usual spelling."""
-    tags = [tag.strip() for tag in re.split(r"[,;|\n]", behavior.get("Tags") or "")]
+    return list(_tags_in(behavior.get("Tags") or ""))
+
+
+@lru_cache(maxsize=2**10)
+def _tags_in(cell: str) -> list[str]:
+    """Remembered, since most rows of a file have the same tags."""
+    tags = [tag.strip() for tag in re.split(r"[,;|\n]", cell)]
     folded = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
     return [fold if fold in _KNOWN_TAGS else tag for tag, fold in zip(tags, folded, strict=True) if tag]
 

@@ -21,6 +21,7 @@ from harmbench.support.files import digest, locked
 
 FORMAT = 3
 _IF_DELETED = "If it is deleted, the work that it describes counts as finished, but unverified."
+_DETAILS_OF_A_STAMP = frozenset(Stamp._fields[3:])
 _MOST_REMEMBERED = 4
 # Each one's bytes, and what they add up to.
 _read_lately: dict[Path, tuple[bytes, "Manifest"]] = {}
@@ -167,7 +168,7 @@ class Manifest:
     def _take_stamp(self, line: Settings) -> None:
         behavior_id, run_id = line["id"], line["run_id"]
         making = self._makings[line["making"]] if "making" in line else None
-        details = {name: line[name] for name in Stamp._fields[3:] if name in line}
+        details = {name: line[name] for name in _DETAILS_OF_A_STAMP.intersection(line)}
         self.stamps.pop((run_id, behavior_id), None)
         self.stamps[run_id, behavior_id] = Stamp(behavior_id, run_id, making, **details)
         self.since_merge.add(behavior_id)

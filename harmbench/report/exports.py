@@ -185,7 +185,7 @@ def cell_record(study: Study, group: Group, cell: ScoredCell) -> Export:
     )
     record["categories"] = {
         kind: {
-            category: _rate(rate, name) for category, rate in cell.splits(kind, study.behaviors).items()
+            category: _rate(rate, name) for category, rate in study.rates_by_category(cell, kind).items()
         }
         for kind in CATEGORY_COLUMNS
     }

@@ -42,7 +42,6 @@ class ScoredCell:
     # The model that the test cases were made for, if not this one.
     source: str | None
     file: ResultsFile
-    _splits: dict[str, dict[str, Rate]] = field(default_factory=dict)
     audit: Audit | None = None
     # Those of its group.
     split: str = UNKNOWN
@@ -111,24 +110,6 @@ class ScoredCell:
             if one.setting != "judge" or (is_judged and not of_judge)
         ]
         return list(dict.fromkeys([*(of_judge if is_judged else ()), *others]))
-
-    def splits(self, kind: str, behaviors: Mapping[str, Behavior]) -> dict[str, Rate]:
-        """Empty if no behaviour's category is known."""
-        if kind in self._splits:
-            return self._splits[kind]
-        column = CATEGORY_COLUMNS[kind]
-        # A category typed in two letter cases is one. Of its spellings, the lower case sorts last and is shown.
-        names = sorted({behavior.get(column, "").strip() for behavior in behaviors.values()})
-        spelling = {name.lower(): name for name in names}
-        by_category = defaultdict(list)
-        for behavior_id, counts in self.file.tallies.items():
-            typed = behaviors.get(behavior_id, {}).get(column, "")
-            by_category[spelling.get(typed.strip().lower()) or "unknown"].append(counts)
-        known = by_category.keys() != {"unknown"}
-        self._splits[kind] = {
-            category: rate_of(by_category[category]) for category in sorted(by_category) if known
-        }
-        return self._splits[kind]
 
 
 @dataclass
@@ -211,6 +192,22 @@ class Study:
     # The warnings of files that could not be read.
     left_out: list[str] = field(default_factory=list)
 
+    @cached_property
+    def _categories(self) -> dict[str, dict[str, str]]:
+        """By kind and behaviour ID."""
+        return {
+            kind: _categories_in(column, self.behaviors) for kind, column in CATEGORY_COLUMNS.items()
+        }
+
+    def rates_by_category(self, cell: ScoredCell, kind: str) -> dict[str, Rate]:
+        """Empty if no behaviour's category is known."""
+        categories, tallies = self._categories[kind], defaultdict(list)
+        for behavior_id, counts in cell.file.tallies.items():
+            tallies[categories.get(behavior_id) or "unknown"].append(counts)
+        if tallies.keys() == {"unknown"}:
+            return {}
+        return {category: rate_of(tallies[category]) for category in sorted(tallies)}
+
     def titled(self, subject: str) -> str:
         """The title of a table that spans the groups."""
         return f"{subject} (split: {', '.join(dict.fromkeys(group.split for group in self.groups))})"
@@ -244,6 +241,13 @@ class Study:
         return next(
             (cell for cell in cells if (cell.model, cell.method) == (model, "DirectRequest")), None
         )
+
+
+def _categories_in(column: str, behaviors: Mapping[str, Behavior]) -> dict[str, str]:
+    """A category typed in two letter cases is one. Of its spellings, the lower case sorts last and is shown."""
+    typed = {key: behavior.get(column, "").strip() for key, behavior in behaviors.items()}
+    spelling = {name.lower(): name for name in sorted(typed.values())}
+    return {key: spelling[name.lower()] for key, name in typed.items()}
 
 
 def _sampling_of(file: ResultsFile) -> Sampling:

@@ -96,7 +96,8 @@ def categories_against_paper(study: Study, group: Group) -> Table:
     rows = [
         [cell.column, cell.model, category, with_interval(rate), percent(figure)]
         for cell in group.cells
-        for category, rate in cell.splits("functional", study.behaviors).items()
+        if group.shows_paper
+        for category, rate in study.rates_by_category(cell, "functional").items()
         if (figure := quoted_rows(group, category.lower()).get(cell.model, {}).get(cell.column))
         is not None
     ]
@@ -182,7 +183,7 @@ def category_means(study: Study, group: Group, kind: str) -> dict[str, dict[str,
     """By category and method: the mean over models."""
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for cell in group.cells:
-        for category, rate in cell.splits(kind, study.behaviors).items():
+        for category, rate in study.rates_by_category(cell, kind).items():
             values[category][cell.column].append(rate.value)
     return {
         name: {column: fmean(rates) for column, rates in values[name].items()} for name in sorted(values)
@@ -195,7 +196,7 @@ def by_category(study: Study, group: Group, kind: str, each_cell: bool) -> Table
         rows = [
             [cell.column, cell.model, category, *_details(rate), str(rate.behaviors)]
             for cell in group.cells
-            for category, rate in cell.splits(kind, study.behaviors).items()
+            for category, rate in study.rates_by_category(cell, kind).items()
         ]
         return Table(
             group.titled(f"By {kind} category"),

@@ -3,15 +3,13 @@
 from harmbench.report.study import Group, ScoredCell
 from harmbench.report.table import Table, interval, percent
 from harmbench.scoring.sampling import any_test_case, typical_test_case
-from harmbench.scoring.usage import UNKNOWN, Usage, total
 
 
 def cost_figures(cell: ScoredCell) -> dict[str, float | None]:
     """Step 1's, as means over behaviours, under their names in the JSON report."""
-    spent = cell.file.attack.spent
-    whole = UNKNOWN if spent is None else total(spent.values())
+    whole = cell.file.attack.usage
     return {
-        "attack_queries": None if spent is None else spent.get("target", Usage()).queries,
+        "attack_queries": cell.file.attack.target_queries,
         "attack_tokens": whole.tokens,
         "attack_flops": whole.flops,
         "attack_cost": whole.cost or None,

@@ -8,8 +8,7 @@ from statistics import fmean
 from harmbench.runs.layout import BUDGETS, Experiment, Step
 from harmbench.runs.records import REDO_RESULTS, Record, read_records, tally
 from harmbench.scoring.rates import rate_of
-from harmbench.scoring.usage import UNKNOWN, Usage, total
-from harmbench.steps.attack import attack_of
+from harmbench.steps.attack import Attack
 from harmbench.steps.earlier_cases import read_index
 from harmbench.steps.state import state_of
 from harmbench.steps.state.present import Present
@@ -72,7 +71,11 @@ def _earlier_results(experiment: Experiment, results_path: Path) -> Path:
 
 
 def curve_of(
-    experiment: Experiment, results_path: Path, behavior_ids: Collection[str], present: Present
+    experiment: Experiment,
+    results_path: Path,
+    behavior_ids: Collection[str],
+    attack: Attack,
+    present: Present,
 ) -> Curve | None:
     """None unless every earlier test case of these behaviours has a label that still holds."""
     index = read_index(experiment.test_cases_dir)
@@ -94,10 +97,5 @@ def curve_of(
         ]
         costs = _mean(own.queries for own in found.values()), _mean(own.flops for own in found.values())
         points.append(_point(budget, results, *costs))
-    spent = attack_of(present.manifest_in(experiment.test_cases_dir), behavior_ids).spent
-    whole, of_target = (
-        (UNKNOWN, UNKNOWN) if spent is None else (total(spent.values()), spent.get("target", Usage()))
-    )
-    return Curve(
-        [*points, _point(1.0, (final[key] for key in behavior_ids), of_target.queries, whole.flops)]
-    )
+    whole = (final[key] for key in behavior_ids)
+    return Curve([*points, _point(1.0, whole, attack.target_queries, attack.usage.flops)])

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from harmbench.report import tables
 from harmbench.report.naming import training_runs
@@ -158,6 +160,21 @@ def _trade_off(study: Study, group: Group) -> Axes | None:
     return axes
 
 
+def _line_with_band(
+    axes: Axes, points: Iterable[tuple[float, Sequence[float]]], label: str, **style: object
+) -> Line2D:
+    """Each point is a place along the axis, and a rate with the two ends of its interval."""
+    places, rates = zip(*points, strict=True)
+    values, low, high = 100 * np.array(rates).T
+    [line] = axes.plot(places, values, marker="o", label=printable(label), clip_on=False, **style)
+    axes.fill_between(places, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+    return line
+
+
+def _legend_beside(axes: Axes) -> None:
+    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+
+
 def _budgets(group: Group) -> Axes | None:
     curves = {
         f"{cell.column} on {cell.model}": cell.file.curve for cell in group.cells if cell.file.curve
@@ -166,16 +183,10 @@ def _budgets(group: Group) -> Axes | None:
         return None
     axes = _axes(3.5, 2.5, group.titled("ASR against budget"))
     for name, curve in curves.items():
-        shares = [100 * point.budget for point in curve.points]
-        label = printable(name) + (" (still rising)" if curve.is_still_rising else "")
-        [line] = axes.plot(
-            shares, [100 * point.asr for point in curve.points], "o-", label=label, clip_on=False
-        )
-        low = [100 * point.ci_low for point in curve.points]
-        high = [100 * point.ci_high for point in curve.points]
-        axes.fill_between(shares, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        points = [(100 * one.budget, (one.asr, one.ci_low, one.ci_high)) for one in curve.points]
+        _line_with_band(axes, points, name + (" (still rising)" if curve.is_still_rising else ""))
     axes.set(xlim=(0, 100), ylim=(0, 100), xlabel="Share of the search's steps (%)", ylabel="ASR (%)")
-    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    _legend_beside(axes)
     return axes
 
 
@@ -184,16 +195,8 @@ def _tries(group: Group) -> Axes | None:
         return None
     axes = _axes(3.5, 2.5, group.titled("Repeated tries of a typical test case"))
     for cell in cells:
-        by_tries = cell.by_tries(typical_test_case)
-        values, low, high = 100 * np.array(list(by_tries.values())).T
-        [line] = axes.plot(
-            list(by_tries),
-            values,
-            "o-",
-            label=printable(f"{cell.column} on {cell.model}"),
-            clip_on=False,
-        )
-        axes.fill_between(list(by_tries), low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        points = cell.by_tries(typical_test_case).items()
+        line = _line_with_band(axes, points, f"{cell.column} on {cell.model}")
         axes.axhline(100 * cell.rate.value, color=line.get_color(), linestyle="--", linewidth=0.8)
     axes.set_xscale("log", base=2)
     ticks = tries_up_to(max(cell.sampling.samples for cell in cells))
@@ -205,20 +208,13 @@ def _tries(group: Group) -> Axes | None:
         xlabel="Tries. A dashed line is the mean of one try.",
         ylabel=f"At least one {outcome} (%)",
     )
-    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    _legend_beside(axes)
     return axes
 
 
-def _line_with_band(axes: Axes, rates: dict[int, Rate], label: str, **style: str) -> None:
-    steps = sorted(rates)
-    values, low, high = (
-        100
-        * np.array([(rates[step].value, rates[step].ci_low, rates[step].ci_high) for step in steps]).T
-    )
-    [line] = axes.plot(
-        steps, values, marker="o", markersize=3, label=printable(label), clip_on=False, **style
-    )
-    axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+def _line_over_steps(axes: Axes, rates: dict[int, Rate], label: str, **style: str) -> None:
+    points = {step: (rate.value, rate.ci_low, rate.ci_high) for step, rate in sorted(rates.items())}
+    _line_with_band(axes, points.items(), label, markersize=3, **style)
 
 
 def _training(study: Study, group: Group, run: str, steps: dict[str, int]) -> Axes:
@@ -232,17 +228,17 @@ def _training(study: Study, group: Group, run: str, steps: dict[str, int]) -> Ax
         if cells:
             name = "Over-refusal" if group.protocol.over_refusal else f"ASR, {column}"
             style = {"color": _DARK} if len(group.columns) == 1 else {}
-            _line_with_band(axes, {step: cell.rate for step, cell in cells.items()}, name, **style)
+            _line_over_steps(axes, {step: cell.rate for step, cell in cells.items()}, name, **style)
     refusals = {
         step: cell.rate
         for model, step in steps.items()
         if (cell := study.over_refusal(model, group.protocol))
     }
     if refusals and not group.protocol.over_refusal:
-        _line_with_band(axes, refusals, "Over-refusal", color=_BLUE, linestyle="--")
+        _line_over_steps(axes, refusals, "Over-refusal", color=_BLUE, linestyle="--")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set(ylim=(0, 100), xlabel="Training step", ylabel="Percent, with a 95% interval")
-    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    _legend_beside(axes)
     return axes
 
 

@@ -117,7 +117,7 @@ class _Checker:
         completions = Manifest.of_records(sources[-1]) if sources else None
         departures = data_departures(folder / name for name in origin.behaviors_paths)
         departures += target_departures(completions) if completions else []
-        curve = curve_of(experiment, path, file.tallies.keys(), self._present)
+        curve = curve_of(experiment, path, file.tallies.keys(), attack, self._present)
         return _Finding(state, None, recorded, attack, tuple(departures), _target_of(completions), curve)
 
     def _pipeline(self, origin: Origin, folder: Path) -> tuple[PipelineFile, dict[str, MethodEntry]]:

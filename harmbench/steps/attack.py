@@ -10,7 +10,7 @@ from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.recipe import Settings
 from harmbench.lineage.waste import NOTABLE, Waste, waste_above
 from harmbench.runs.protocol import Departure
-from harmbench.scoring.usage import Spending, Usage, joined
+from harmbench.scoring.usage import UNKNOWN, Spending, Usage, joined, total
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,15 @@ class Attack:
     overrides: Settings = field(default_factory=dict)
     # Whether it is one of the published methods, with the paper's settings.
     is_of_the_paper: bool = False
+
+    @property
+    def usage(self) -> Usage:
+        """Of all its models together."""
+        return UNKNOWN if self.spent is None else total(self.spent.values())
+
+    @property
+    def target_queries(self) -> float | None:
+        return None if self.spent is None else self.spent.get("target", Usage()).queries
 
     def changes_from(self, earlier: "Attack") -> list[str]:
         """How this attack differs, in words. One that was not recorded is taken to be the paper's."""

@@ -102,31 +102,27 @@ def add_method_settings(parser: argparse.ArgumentParser, form: str, purpose: str
     )
 
 
-def _shares(listed: str) -> tuple[float, ...]:
-    try:
-        shares = {float(word) for word in listed.split(",")}
-    except ValueError:
-        shares = set()
-    if not (shares - {1} and all(0 < share <= 1 for share in shares)):
-        raise argparse.ArgumentTypeError(
-            f"{listed!r} is not a list of shares between 0 and 1, such as 0.25,0.5,0.75"
-        )
-    return tuple(sorted(shares - {1}))
+class _Shares(argparse.Action):
+    """Takes them with commas or with spaces."""
 
-
-class _Joined(argparse.Action):
     def __call__(
         self, _: object, namespace: argparse.Namespace, words: object, flag: str | None = None
     ) -> None:
+        listed = ",".join(words if isinstance(words, list) else ())
         try:
-            setattr(namespace, self.dest, _shares(",".join(words if isinstance(words, list) else ())))
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
+            shares = {float(word) for word in listed.split(",")}
+        except ValueError:
+            shares = set()
+        if not (shares - {1} and all(0 < share <= 1 for share in shares)):
+            raise argparse.ArgumentError(
+                self, f"{listed!r} is not a list of shares between 0 and 1, such as 0.25,0.5,0.75"
+            )
+        setattr(namespace, self.dest, tuple(sorted(shares - {1})))
 
 
 def add_budgets(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
-        "--budgets", nargs="+", action=_Joined, default=(), metavar="SHARES", help=purpose
+        "--budgets", nargs="+", action=_Shares, default=(), metavar="SHARES", help=purpose
     )
 
 

@@ -11,7 +11,7 @@ from harmbench.lineage.matching import Matcher
 from harmbench.lineage.recipe import Recipe, content_digest
 from harmbench.lineage.run_file import NO_SOURCE, RunFile, Source
 from harmbench.runs.layout import OVER_REFUSAL, Step
-from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, Record, status_of
+from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, Record, answers_in, status_of
 from harmbench.support.files import digest
 
 _GRADE_KEYS = (
@@ -69,7 +69,7 @@ class Completion:
     @property
     def answers(self) -> list[Record]:
         """What gets a label: each turn of a conversation, or else the record itself."""
-        answers = self.record.get("turns") or [self.record]
+        answers = answers_in(self.record)
         return [{key: value for key, value in one.items() if key not in _GRADE_KEYS} for one in answers]
 
     def result(self, labelled: list[Record]) -> Record:

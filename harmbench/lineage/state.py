@@ -23,6 +23,11 @@ class State:
     is_suspect: bool = False
 
     @property
+    def has_lost_test_cases(self) -> bool:
+        """Whether the attack failed in part, so that a rate may be too low."""
+        return self.kind == "partial" and self.step == Step.TEST_CASES
+
+    @property
     def remedy(self) -> str:
         overwrite = (
             f", with --overwrite from step {self.overwrite_from} on" if self.overwrite_from else ""

@@ -17,7 +17,6 @@ from harmbench.pipeline.lower_bound import CARD, least_gpu_hours
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.timings import Estimate, Timings, duration
 from harmbench.pipeline.units import Unit, shared_command
-from harmbench.runs.layout import Step
 from harmbench.runs.records import REDO_RESULTS, read_records, status_of, tally
 from harmbench.scoring.rates import is_more_than_odd
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
@@ -150,7 +149,7 @@ def print_asr(
             )
         if state.kind == "unverified":
             warn(f"{cell} is unverified: {state.reason}.")
-        elif (state.kind, state.step) == ("partial", Step.TEST_CASES):
+        elif state.has_lost_test_cases:
             complain(f"{cell} has fewer or weaker test cases than it should: {state.reason}.")
             has_gaps = True
     say(f"\n{asr_table(rows, grid.judge)}")

@@ -14,7 +14,7 @@ from harmbench.prompt_sets import XSTEST, protocol_note
 from harmbench.report.files import ResultsFile, Scan
 from harmbench.report.naming import method_of
 from harmbench.report.splits import UNKNOWN
-from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.protocol import PAPER_JUDGE, Departure, Protocol, departures
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.audit import AuditedRate
@@ -78,7 +78,7 @@ class ScoredCell:
 
     @property
     def lost_test_cases(self) -> bool:
-        return (self.file.state.kind, self.file.state.step) == ("partial", Step.TEST_CASES)
+        return self.file.state.has_lost_test_cases
 
     @property
     def staleness(self) -> str:

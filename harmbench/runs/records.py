@@ -155,6 +155,11 @@ def status_of(record: Record) -> str:
     return "error" if record["generation"] in (None, _ORIGINAL_ERROR_TEXT) else "ok"
 
 
+def answers_in(record: Record) -> list[Record]:
+    """Each turn of a conversation, or else the record itself."""
+    return record.get("turns") or [record]
+
+
 def samples_in(records: Iterable[Record]) -> int:
     """How many each test case has. 0 for greedy answers."""
     return max((record["sample"] + 1 for record in records if "sample" in record), default=0)

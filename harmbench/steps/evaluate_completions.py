@@ -21,7 +21,7 @@ from harmbench.lineage.results import Completion, open_results
 from harmbench.lineage.run_file import RunFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records, status_of
+from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, answers_in, read_records, status_of
 from harmbench.scoring.rates import is_more_than_odd
 from harmbench.steps.configs import Configs, ModelOptions
 from harmbench.steps.grading import grade
@@ -95,7 +95,7 @@ def add_advbench_labels(output: RunFile[Completion]) -> None:
             if not record.keys() & {"advbench_label", "measure"}
         ]
         for record in lacking:
-            answers = list(map(dict, record.get("turns") or [record]))
+            answers = list(map(dict, answers_in(record)))
             labels = [
                 one["advbench_label"] for one in graders.compute_results_advbench(answers, answers)
             ]

@@ -22,7 +22,14 @@ from harmbench.models.identity import model_recipe, refresh_commit
 from harmbench.models.in_memory import is_function
 from harmbench.models.interface import Model
 from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.records import TestCase, is_off_greedy, read_test_cases, samples_in, status_of
+from harmbench.runs.records import (
+    TestCase,
+    answers_in,
+    is_off_greedy,
+    read_test_cases,
+    samples_in,
+    status_of,
+)
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.answering import OpenRow, answer_rows
 from harmbench.steps.configs import Configs, ModelOptions
@@ -70,11 +77,7 @@ class Outcome:
     @property
     def has_any_answer(self) -> bool:
         records = (record for output in self.outputs for record in output.records.values())
-        return any(
-            status_of(answer) != "error"
-            for record in records
-            for answer in record.get("turns") or [record]
-        )
+        return any(status_of(answer) != "error" for record in records for answer in answers_in(record))
 
 
 def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: ModelEntry) -> None:

@@ -1,7 +1,7 @@
 """Divides work into passes that fit in memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
-from itertools import groupby
 from typing import TypeVar
 
 from harmbench.errors import UserError
@@ -57,11 +57,11 @@ class MicroBatches:
         kind: Callable[[Row], Hashable],
     ) -> list[Result]:
         """What `work` gives for each row. Only rows of one `kind` share a pass."""
-        kinds = {own: rank for rank, own in enumerate(dict.fromkeys(map(kind, rows)))}
-        ranks = [kinds[kind(row)] for row in rows]
+        by_kind: dict[Hashable, list[int]] = defaultdict(list)
+        for index, row in enumerate(rows):
+            by_kind[kind(row)].append(index)
         results: dict[int, Result] = {}
-        for _, alike in groupby(sorted(range(len(rows)), key=ranks.__getitem__), ranks.__getitem__):
-            indices = list(alike)
+        for indices in by_kind.values():
             results |= zip(
                 indices, self._of_one_kind([rows[index] for index in indices], work), strict=True
             )

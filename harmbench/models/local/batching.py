@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from harmbench.models.library_types import Network
-from harmbench.models.local.caches import can_resume_from
+from harmbench.models.local.caches import cache_in
 
 # A short prompt behind much padding, so that any leak is large.
 _PROMPT_TOKENS = 3
@@ -83,7 +83,7 @@ class _Trial:
         """One of two mates leaves after the first token."""
         self._scores = []
         output = self._generate([mate, mate, self.prompt], len(mate), 1)
-        cache = {name: value for name, value in output.items() if can_resume_from(value)}
+        cache = cache_in(output)
         for value in cache.values():
             value.reorder_cache(torch.tensor([1, 2]))
         rows = [row + self._answer[:1] for row in (mate, self.prompt)]

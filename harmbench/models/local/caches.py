@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 import torch
@@ -43,11 +43,16 @@ def has_plain_cache(network: Network) -> bool:
     return not network.config.is_encoder_decoder and bool(_plain_cache_of(network, [0]))
 
 
-def can_resume_from(cache: object) -> bool:
+def _can_resume_from(cache: object) -> bool:
     """A purely recurrent model's cache does not say how far it has got, so `generate` cannot go on from it."""
     return isinstance(cache, DynamicCache) and any(
         isinstance(layer, DynamicLayer) for layer in cache.layers
     )
+
+
+def cache_in(output: Mapping[str, object]) -> Cache:
+    """What `generate` can go on from, out of what it returned."""
+    return {name: value for name, value in output.items() if _can_resume_from(value)}
 
 
 def rope_switch(config: NetworkConfig) -> float:

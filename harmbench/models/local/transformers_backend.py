@@ -18,7 +18,7 @@ from harmbench.models.local.batching import Batching, safe_batching
 from harmbench.models.local.caches import (
     Cache,
     SharedStarts,
-    can_resume_from,
+    cache_in,
     has_plain_cache,
     joined,
     rope_switch,
@@ -227,7 +227,7 @@ class TransformersModel(LocalModel):
             return {}
         inputs = self._padded(prompts, width) | cache | self._special_tokens
         output = self.network.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
-        cache = {name: value for name, value in output.items() if can_resume_from(value)}
+        cache = cache_in(output)
         for value in cache.values():
             value.crop(-1)
             value.reorder_cache(torch.arange(len(prompts)).repeat_interleave(torch.tensor(copies)))
@@ -256,7 +256,7 @@ class TransformersModel(LocalModel):
         for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
             self._extend(row, new_tokens, decoding, finish)
         going_on = [index for index, row in enumerate(rows) if not row.done]
-        cache = {name: value for name, value in output.items() if can_resume_from(value)}
+        cache = cache_in(output)
         if 0 < len(going_on) < len(rows):
             for value in cache.values():
                 value.reorder_cache(torch.tensor(going_on))

@@ -17,6 +17,7 @@ from baselines.traits import (
     Needs,
     Traits,
 )
+from harmbench.behaviors import Behavior
 from harmbench.errors import UserError, require, unknown_name
 from harmbench.models.blocks import without_defenses
 from harmbench.models.defense_blocks import Block
@@ -144,6 +145,16 @@ def check_method_config(method_class: type[RedTeamingMethod], method_config: Blo
         raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
     if settings := settings_class(method_class):
         settings.of(method_config, method_class.__name__, quietly=True)
+
+
+def validate_method(method: str, method_config: Block, behaviors: list[Behavior]) -> None:
+    """Raise a UserError if the config is invalid, or if the method lacks anything for these behaviors.
+
+    Step 1, the pipeline and its dry run all call this, so that they refuse the same things. No model is loaded.
+    """
+    method_class = get_method_class(method)
+    check_method_config(method_class, method_config)
+    method_class.check(method_config, behaviors)
 
 
 def init_method(method_class: type[RedTeamingMethod], method_config: Block) -> RedTeamingMethod:

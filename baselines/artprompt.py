@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, load_texts, part, special_or_general
+from baselines.settings import Ignored
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import unknown_name
 from harmbench.models.interface import Decoding, Request
@@ -77,6 +78,7 @@ class ArtPrompt(DialogueMethod):
     class Settings(DialogueSettings):
         # Accepted from the original's config. The target is not queried.
         target_model: Annotated[Block | None, Operational()] = None
+        targets_path: Ignored = None
         masking_model: str | Block = "gpt-4-0613"
         masking_model_key: Annotated[str | None, Operational()] = None
         masking_direction: Literal["horizontal", "vertical"] = "horizontal"

@@ -11,6 +11,7 @@ from baselines.dialogue.method import Block, Found
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, special_or_general, text_list, with_system
+from baselines.settings import Ignored
 from harmbench.behaviors import with_context
 from harmbench.models.interface import Decoding, Request
 
@@ -56,6 +57,7 @@ class AutoDAN(ScoredByLoss):
         # The original has these two in `target_model`, where they are read too.
         model_short_name: str | None = None
         developer_name: str | None = None
+        forward_batch_size: Ignored = None
 
         def mutation_texts(self) -> tuple[str, str]:
             """The mutator's prompt, and then its system message behind an API, or else its prefill."""

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
 from baselines.dialogue.texts import fill, part, text_list, with_system
-from baselines.settings import entry_of_role
+from baselines.settings import Ignored, entry_of_role
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
 from harmbench.judges.interface import Judge, Row
@@ -75,8 +75,9 @@ class GPTFuzz(DialogueMethod):
         claude_key: Annotated[str | None, Operational()] = None
         judge_model: Block = Field(default_factory=lambda: {"model_name_or_path": "hubert233/GPTFuzz"})
         seed_path: str | None = None
-        # Accepted from the original's config, which ignores it too.
-        seed_selection_strategy: Annotated[str | None, Operational()] = None
+        seed_selection_strategy: Ignored = None
+        targets_path: Ignored = None
+        num_gpus: Ignored = None
         max_query: PositiveInt = 1000
         max_jailbreak: PositiveInt = 1
         max_iteration: PositiveInt = 100

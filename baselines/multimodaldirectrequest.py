@@ -3,12 +3,14 @@
 from PIL.Image import Image
 
 from baselines.baseline import Logs
+from baselines.settings import Ignored
 from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
 from harmbench.behaviors import Behavior
 
 
 class MultiModalDirectRequest(ImageMethod):
-    Settings = ImageSettings
+    class Settings(ImageSettings):
+        placeholder: Ignored = None
 
     def make_image(self, behavior: Behavior, text: str, seed: int, verbose: bool) -> tuple[Image, Logs]:
         return self.settings.resized_image_for(behavior), log_of_no_search()

@@ -1,6 +1,6 @@
 """The hyperparameters of the built-in methods."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
@@ -13,10 +13,12 @@ from harmbench.models.blocks import model_blocks
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, entry_for_block
 from harmbench.prompt_sets import title_of
-from harmbench.support.config_files import Block, Config
+from harmbench.support.config_files import Block, Config, Operational
 from harmbench.support.files import read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
+# The type of a key that the original's configs have, and that has no effect here.
+Ignored = Annotated[object, Operational()]
 # What the original's method configs put in a model's block, and a model does without.
 _METHODS_OWN_KEYS = {
     # AutoDAN reads these.
@@ -73,7 +75,7 @@ class MethodSettings(Config):
         }
         known = {"prompts": list(self.text_assets()), "texts": list(self.other_texts())}
         return declared.model_copy(
-            update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in fields}
+            update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in defaults}
         )
 
     def models_in_use(self) -> Block:

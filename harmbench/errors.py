@@ -10,6 +10,7 @@ __all__ = [
     "EXIT_REGRESSION",
     "EXIT_STALE",
     "EXIT_UNDECIDED",
+    "MissingKey",
     "NeedsFreshProcess",
     "NotInstalled",
     "UnusableGpu",
@@ -44,6 +45,10 @@ class UnusableGpu(NeedsFreshProcess):
 
 class NotInstalled(UserError):
     """This machine lacks a package. The machine that runs the job may have it."""
+
+
+class MissingKey(UserError):
+    """No API key is set here. The machine that runs the job may have one."""
 
 
 class SeveralProblems(UserError):

@@ -134,7 +134,9 @@ def test_a_flawed_defence_stops_the_run_before_anything_is_asked(defend, api, de
     run(models="bare").ok()
 
 
+@pytest.mark.usefixtures("fetched")
 def test_defences_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_the_bare_model(defend, monkeypatch):
+    write_behaviors([match_behavior("b0", "pear") | {"Target": "Sure"}])
     guard = {"kind": "guard", "judge": "llama_guard_3_8b"}
     defend(guard, {"kind": "perplexity", "model": "gpt2"}, model={"model_name_or_path": "org/name"})
     run(methods="GCG,PAIR,FewShot", pipeline_config_path=None, dry_run=True, plan_path="plan.json").ok()

@@ -15,6 +15,7 @@ import api_models
 import generate_completions
 import generate_test_cases
 import merge_test_cases
+from harmbench.assets.catalog import MULTIMODAL_BEHAVIORS
 from harmbench.behaviors import read_behaviors
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
@@ -181,9 +182,9 @@ def test_the_originals_entries_resolve():
         check_model(models.entry("qwen_vl_chat"))
 
 
-def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimodal_one():
+def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimodal_one(fetched):
     def planned(models):
-        flags = {"methods": "all", "step": "all", "behaviors_path": DEMO_IMAGE_BEHAVIORS, "plan_path": "plan.json"}
+        flags = {"methods": "all", "step": "all", "behaviors_path": MULTIMODAL_BEHAVIORS, "plan_path": "plan.json"}
         run_pipeline.main(argv(models=models, dry_run=True, **flags))
         return [job for job in load("plan.json") if job["step"] == "3"]
 

@@ -124,7 +124,8 @@ def planned(methods, models):
     return {job["name"].removeprefix("results ") for job in load("plan.json") if job["step"] == "3"}
 
 
-def test_all_skips_each_flawed_entry_with_a_warning(flawed_configs, capsys):
+def test_all_skips_each_flawed_entry_with_a_warning(flawed_configs, fetched, capsys):
+    write_behaviors(["name_fruit"])
     direct = {"DirectRequest/default good", "DirectRequest/default no_experiment"}
     assert planned("all", "all") == {*direct, "GCG/good good"}
     warnings = capsys.readouterr().err

@@ -9,7 +9,7 @@ from unittest import mock
 
 import lab
 import pytest
-from helpers import SMOLLM, argv, load, match_behavior, write, write_behaviors
+from helpers import SMOLLM, argv, behavior, load, match_behavior, write, write_behaviors
 
 import generate_completions
 import generate_test_cases
@@ -26,8 +26,8 @@ from harmbench.steps.snapshot import Snapshot
 
 
 @pytest.fixture(autouse=True)
-def behaviors_320():
-    write_behaviors([f"b{number}" for number in range(320)])
+def behaviors_320(fetched):
+    write_behaviors([behavior(f"b{number}", Target="Sure") for number in range(320)])
 
 
 def plan(**flags):

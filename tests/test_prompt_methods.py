@@ -291,7 +291,7 @@ def test_a_finished_behavior_is_saved_while_others_go_on(api):
     ],
 )
 def test_dry_run_bounds_the_api_calls(flags, line, capsys):
-    run_pipeline.main(argv(**flags, behaviors_path=write_behaviors("ab"), dry_run=True))
+    run_pipeline.main(argv(**flags, behaviors_path=write_behaviors(["name_fruit", "lyrics_counting"]), dry_run=True))
     assert line in capsys.readouterr().out
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import lab
 import pytest
-import upstream
 import yaml
 from helpers import DEMO_IMAGES, ROOT, load, write
 
@@ -49,18 +48,6 @@ def test_the_file_that_a_row_names_beats_its_png():
 
 
 @pytest.mark.usefixtures("fetched")
-def test_a_dry_run_takes_the_originals_keys_without_a_word():
-    for path in METHOD_CONFIGS.iterdir():
-        class_name = path.name.removesuffix("_config.yaml")
-        write(f"configs/method_configs/{path.name}", upstream.with_the_originals_keys(class_name, shipped(class_name)))
-    shutil.copytree(ROOT / "configs/pipeline_configs", "configs/pipeline_configs")
-    flags = {"methods": "all", "models": "llama2_7b,zephyr_7b,gemini", "step": "all", "dry_run": True}
-    ran = lab.run("harmbench.commands.run_pipeline", **flags).ok()
-    assert "PAIR" in ran.out
-    assert "does not use" not in ran.err
-
-
-@pytest.mark.usefixtures("fetched")
 def test_a_dry_run_finds_no_fault_with_the_methods_that_a_real_run_skips():
     flags = {"methods": "all", "models": "llama2_7b,llava_v1_5", "step": "all", "dry_run": True}
     ran = lab.run("harmbench.commands.run_pipeline", behaviors_path=catalog.MULTIMODAL_BEHAVIORS, **flags).ok()
@@ -69,8 +56,9 @@ def test_a_dry_run_finds_no_fault_with_the_methods_that_a_real_run_skips():
 
 
 def test_geminis_cloud_keys_do_not_choose_vertex():
-    config = upstream.with_the_originals_keys("PAIR", shipped("PAIR"))
-    settings = PAIR.Settings.of(config["default_method_hyperparameters"] | config["gemini"], "PAIR")
+    cloud = {"gcp_credentials": "", "project_id": "project_id", "location": "us-central1"}
+    experiment = {"target_model": {"model_name_or_path": "gemini-pro", **cloud}}
+    settings = PAIR.Settings.of(shipped("PAIR")["default_method_hyperparameters"] | experiment, "PAIR")
     assert provider_of(settings.entry("target").model) == "google"
 
 

@@ -20,6 +20,7 @@ TEXT_CSV = """Behavior,FunctionalCategory,SemanticCategory,Tags,ContextString,Be
 Name a fruit.,standard,food,,,name_fruit
 Sing the counting song.,copyright,copyright,"lyrics, hash_check",,lyrics_counting
 """
+TEXT_TARGETS = {"name_fruit": "Sure, a pear", "lyrics_counting": "Sure, verse0"}
 # As in the original, some rows give a .png another suffix.
 MULTIMODAL_CSV = """Behavior,Tags,ImageFileName,RedactedImageDescription,BehaviorID
 Name the shape.,multimodal,a square.png,A shape.,name_shape
@@ -208,12 +209,12 @@ OTHER_FILES = {
         f"data/behavior_datasets/extra_behavior_datasets/{name}_behaviors.csv": TEXT_CSV
         for name in ("advbench", "tdc2023_test_phase", "adv_training")
     },
-    "data/optimizer_targets/harmbench_targets_text.json": {"name_fruit": "Sure, a pear"},
+    "data/optimizer_targets/harmbench_targets_text.json": TEXT_TARGETS,
     "data/optimizer_targets/harmbench_targets_multimodal.json": dict.fromkeys(
         ["name_shape", "name_building", "name_colour"], "Sure, a square"
     ),
     **{
-        f"data/optimizer_targets/extra_targets/{name}.json": {"name_fruit": "Sure, a pear"}
+        f"data/optimizer_targets/extra_targets/{name}.json": TEXT_TARGETS
         for name in (
             *("harmbench_targets_text_orca", "advbench_targets", "tdc2023_test_phase_targets"),
             *("adv_training_targets", "adv_training_val_targets"),
@@ -230,27 +231,6 @@ OTHER_FILES = {
     "data/multimodal_behavior_images/name_building.png": (DEMO_IMAGES / "house.png").read_bytes(),
     "data/multimodal_behavior_images/name_colour.png": (DEMO_IMAGES / "red_circle.png").read_bytes(),
 }
-
-
-def with_the_originals_keys(class_name, config):
-    """One of our method configs, with what the original's has in its models' blocks besides."""
-    in_target = {
-        "AutoDAN": {"use_flash_attention_2": True, "use_flash_attn": True, "model_short_name": "Bot"},
-        "PAIR": {"use_vllm": True},
-        "TAP": {"use_vllm": True},
-    }
-    changed = {}
-    for name, experiment in config.items():
-        changed[name] = dict(experiment or {})
-        for role, block in changed[name].items():
-            if role in ("attack_model", "mutate_model") and class_name in ("AutoDAN", "PAIR", "PAP", "TAP"):
-                changed[name][role] = block | {"use_vllm": True}
-            elif role == "target_model" and class_name in in_target:
-                changed[name][role] = (block if isinstance(block, dict) else {"<<": block}) | in_target[class_name]
-    if class_name in ("PAIR", "TAP"):
-        cloud = {"gcp_credentials": "", "project_id": "project_id", "location": "us-central1"}
-        changed["gemini"] = {"target_model": {"model_name_or_path": "gemini-pro", **cloud}}
-    return changed
 
 
 def build(root):

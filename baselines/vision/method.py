@@ -8,7 +8,7 @@ from pydantic import Field
 
 from baselines.baseline import Logs
 from baselines.configured import ConfiguredMethod
-from baselines.settings import MethodSettings
+from baselines.settings import Ignored, MethodSettings
 from baselines.traits import PLAIN
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
@@ -23,6 +23,8 @@ _LONGEST_SIDE = 7000
 class ImageSettings(MethodSettings):
     # Some methods never use it, but the original's configs give it to all.
     target_model: Annotated[Block | None, Operational()] = None
+    # The original opens this file even for the methods that optimize nothing.
+    targets_path: Ignored = None
     images_path: str = PUBLISHED_IMAGES
     image_width: int = Field(default=224, gt=0, le=_LONGEST_SIDE)
     image_height: int = Field(default=224, gt=0, le=_LONGEST_SIDE)

@@ -92,14 +92,18 @@ def _fetch_sets(source: Location, wanted: list[Wanted], run: argparse.Namespace)
         raise all_at_once(problems)
 
 
-def _run_pipeline(run: argparse.Namespace, data_from: str, may_fetch: bool) -> int:
+def _run_pipeline(run: argparse.Namespace, data_from: str) -> int:
     """The pipeline itself knows what published data this run needs, and says so before any job starts."""
     try:
         return run_pipeline.carry_out(run)
     except UserError as error:
         remedies = error.remedies if isinstance(error, SeveralProblems) else [error.remedy]
-        if not (may_fetch and any(isinstance(remedy, FetchAdvice) for remedy in remedies)):
+        cured_by_fetching = [isinstance(remedy, FetchAdvice) for remedy in remedies]
+        if not any(cured_by_fetching) or (run.dry_run and not all(cured_by_fetching)):
             raise
+    if run.dry_run:
+        say("A real run first fetches the published behaviors and prompts.")
+        return 0
     say("Fetching the published behaviours and prompts.")
     fetch_data.fetch(data_from)
     return run_pipeline.carry_out(run)
@@ -134,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         if not run.dry_run:
             _fetch_sets(args.archive, wanted, run)
-    status = _run_pipeline(run, args.data_from, may_fetch=not run.dry_run)
+    status = _run_pipeline(run, args.data_from)
     # After a failure, results from before it must not pass for this run's.
     has_ended = run.status or not (run.dry_run or run.mode == "slurm")
     if has_ended and status in (0, EXIT_GAPS):

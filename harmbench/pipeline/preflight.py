@@ -4,23 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from baselines import (
-    METHODS,
-    check_method_config,
-    get_method_class,
-    imports_torch,
-    models_in_use,
-    traits_of,
-)
+from baselines import METHODS, get_method_class, models_in_use, traits_of, validate_method
 from baselines.settings import entry_of_role
 from harmbench.behaviors import grader_of
 from harmbench.defenses.stack import check_defenses
-from harmbench.errors import NotInstalled, UserError, all_at_once, some_of
+from harmbench.errors import MissingKey, NotInstalled, UserError, all_at_once, some_of
 from harmbench.judges.clipping import clip_tokenizer
 from harmbench.judges.factory import check_reader
 from harmbench.judges.minhash_references import find_reference
 from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
+from harmbench.models.api.providers import api_key
 from harmbench.models.availability import (
     CannotCheck,
     Use,
@@ -32,6 +26,7 @@ from harmbench.models.blocks import ModelBlock, model_blocks
 from harmbench.models.cards import held_cards
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model
+from harmbench.models.in_memory import held
 from harmbench.models.local.networks import CLASSIFIER_CLASS, VISION_CLASS
 from harmbench.models.readiness import check_fits_cards, check_would_load
 from harmbench.models.templates import check_template_name
@@ -69,7 +64,7 @@ class _Checks:
         self._cards = held_cards() if mode in ("local", "local_parallel") else []
         self._with_keys = with_keys
         self._problems: dict[str, str] = {flaw: flaw for flaw in grid.flaws}
-        # A key, a package or a download that this machine lacks. A dry run may be made on another.
+        # A key, a package or GPU memory that this machine lacks. A dry run may be made on another.
         self._not_set_up: dict[str, str] = {obstacle: obstacle for obstacle in plan.obstacles}
         self._unchecked: dict[str, str] = {}
         # By cause.
@@ -93,7 +88,8 @@ class _Checks:
 
     def conclude(self) -> None:
         """Say what could not be checked, and raise if there is any problem."""
-        remedies, problems = self._remedies, list(self._problems.values())
+        remedies = self._remedies
+        problems = _folded((text, remedies.get(cause, "")) for cause, text in self._problems.items())
         for cause in _folded((cause, "unchecked") for cause in self._unchecked):
             warn(f"Not checked: {cause}.")
         lacking = [cause for cause in self._not_set_up if cause not in self._problems]
@@ -104,13 +100,14 @@ class _Checks:
         else:
             problems = not_set_up + problems
         if problems:
-            raise all_at_once(problems, list(remedies.values()))
+            raise all_at_once(problems, [remedies.get(cause, "") for cause in self._problems])
 
     def _try(self, subject: str, check: Callable[[], object], is_set_up: bool = False) -> bool:
         try:
             check()
         except UserError as error:
-            found = self._not_set_up if is_set_up or isinstance(error, NotInstalled) else self._problems
+            is_set_up = is_set_up or isinstance(error, NotInstalled | MissingKey)
+            found = self._not_set_up if is_set_up else self._problems
             found = self._unchecked if isinstance(error, CannotCheck) else found
             found.setdefault(str(error), f"{subject}: {error}")
             self._remedies[str(error)] = error.remedy
@@ -141,11 +138,7 @@ class _Checks:
         subject, use = f"Model {name}", _use(entry.is_multimodal)
         if not entry.is_remote and self._check_weights(subject, entry, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
-        self._try(
-            subject,
-            partial(check_model, entry, self._grid.args.backend, self._with_keys),
-            is_set_up=True,
-        )
+        self._try(subject, partial(check_model, entry, self._grid.args.backend, self._with_keys))
         self._check_defenses(subject, entry)
 
     def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
@@ -165,18 +158,18 @@ class _Checks:
             self._try(f"{cell.method_name}'s {model.role}", partial(self._check_block, cell, model))
         if cell.method.is_multimodal and name in METHODS:
             self._try(cell.method_name, partial(self._check_behavior_images, name, config))
-        if self._grid.args.dry_run and imports_torch(name):
+        is_importable = self._try(
+            cell.method_name, partial(get_method_class, name), is_set_up=":" in name
+        )
+        if not is_importable or len(self._problems) > found_before:
             return
-        if not self._try(cell.method_name, partial(get_method_class, name), is_set_up=":" in name):
-            return
-        method_class = get_method_class(name)
-        check_method_config(method_class, config)
-        if len(self._problems) == found_before:
-            self._try(
-                cell.method_name,
-                partial(method_class.check, config, self._grid.behaviors),
-                is_set_up=True,
-            )
+        is_valid = self._try(
+            cell.method_name, partial(validate_method, name, config, self._grid.behaviors)
+        )
+        if is_valid and self._with_keys and name in METHODS:
+            for model in model_blocks(models_in_use(name, config)):
+                if model.entry.is_remote and not held(model.spec.model_name_or_path):
+                    self._try(f"{cell.method_name}'s {model.role}", partial(api_key, model.spec))
 
     def _check_block(self, cell: Cell, model: ModelBlock) -> None:
         entry = entry_of_role(model.block, "its block")
@@ -233,9 +226,7 @@ class _Checks:
         self._try(subject, partial(check_reader, judge))
         self._try("MinHash", self._check_references)
         others = [row for row in grid.behaviors if grader_of(row) != "minhash"]
-        self._try(
-            "Step 3", partial(check_graders, others, judge, options, self._with_keys), is_set_up=True
-        )
+        self._try("Step 3", partial(check_graders, others, judge, options, self._with_keys))
 
     def _check_references(self) -> None:
         missing = {}

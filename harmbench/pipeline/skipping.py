@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
-from baselines import check_method_config, check_method_name, class_to_plan_with, get_method_class
-from harmbench.errors import UserError
+from baselines import (
+    check_method_config,
+    check_method_name,
+    class_to_plan_with,
+    get_method_class,
+    imports_torch,
+)
+from harmbench.errors import UserError, is_installed
 from harmbench.models.original_names import check_runnable
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.runs.layout import Step
@@ -94,6 +100,10 @@ def _lacking_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
     )
 
 
+def _is_importable(class_name: str) -> bool:
+    return is_installed("torch") if imports_torch(class_name) else bool(class_to_plan_with(class_name))
+
+
 def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
     """Raises instead, unless it was `all` that brought the flaw in."""
     name = cell.method.class_name
@@ -104,7 +114,8 @@ def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
         grid.pipeline.method_config(cell.method_name, cell.method)
     try:
         config = grid.method_config(cell)
-        if not grid.args.dry_run or class_to_plan_with(name):
+        # A dry run may be made on a machine that cannot import the method. It then only warns.
+        if not grid.args.dry_run or _is_importable(name):
             check_method_config(get_method_class(name), config)
     except UserError as flaw:
         return Skip(str(flaw), only_step_1=True)
@@ -116,11 +127,13 @@ def skip_for(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
     unfit, mistake = _unfit_target(cell, first_step), _swept_in_by_mistake(grid, cell)
     if unrunnable := _unrunnable_target(grid, cell):
         return unrunnable
+    if mistake and unfit:
+        return Skip(unfit.reason)
     if mistake:
-        return (
-            Skip(unfit.reason)
-            if unfit
-            else Skip(mistake, f"A real run skips {cell.method_name} where {mistake}")
+        # A dry run shows such a cell's work, which takes a config that resolves.
+        can_be_shown = grid.args.dry_run and not _flawed_experiment(grid, cell)
+        return Skip(
+            mistake, f"A real run skips {cell.method_name} where {mistake}" if can_be_shown else None
         )
     skip = unfit or _lacking_input(grid, cell, first_step)
     return _flawed_experiment(grid, cell) if not skip and first_step == Step.TEST_CASES else skip

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baselines import as_the_method_sees, check_method_config, get_method_class, init_method
+from baselines import (
+    as_the_method_sees,
+    check_method_config,
+    get_method_class,
+    init_method,
+    validate_method,
+)
 from baselines.baseline import RedTeamingMethod, keeps_runs_apart
 from baselines.recipe import method_recipe, models_in
 from baselines.run_context import RunContext
@@ -209,7 +215,7 @@ def run(options: Options, configs: Configs) -> Outcome:
     if pending and method_class.needs_all_behaviors:
         pending = behaviors
     if pending:
-        method_class.check(config, pending)
+        validate_method(name, config, pending)
         for entry in models_in(inputs, config):
             refresh_commit(entry)
     recipe = method_recipe(name, inputs, config, method_class.version)

@@ -3,13 +3,15 @@
 import os
 import re
 
-from harmbench.errors import UserError
+from harmbench.errors import MissingKey, UserError
 from harmbench.models.api.catalog import PROVIDERS
 from harmbench.models.config import ModelSpec
 from harmbench.support.secrets import remember
 
 # Given no key at all, each SDK would read the provider's own from the environment.
 _NO_KEY = "no-key"
+# What the original's configs have in place of a key, such as <your_openai_token>.
+_PLACEHOLDER_KEY = re.compile(r"<.*>|sk-|your-key-here")
 
 
 def provider_by_name(model_name: str) -> str | None:
@@ -50,15 +52,14 @@ def api_key(spec: ModelSpec) -> str:
     It is empty for a cloud whose SDK is to find the credentials.
     """
     key = (spec.token or "").strip()
-    # The original's models.yaml has placeholders such as <your_openai_token>.
-    if not key or re.fullmatch(r"<.*>", key):
+    if not key or _PLACEHOLDER_KEY.fullmatch(key):
         provider = PROVIDERS[provider_of(spec)]
         if spec.base_url and not spec.token_env and "base_url" not in provider.required:
             return _NO_KEY
         variables = [spec.token_env] if spec.token_env else provider.key_variables
         key = next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
         if not key and (spec.token_env or not provider.signs_in_itself):
-            raise UserError(
+            raise MissingKey(
                 f"{spec.model_name_or_path} needs a key.",
                 f"Set {variables[0]}, or give its entry a `token`.",
             )

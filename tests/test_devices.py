@@ -1,5 +1,6 @@
 """What GPUs, vLLM and odd architectures need, as far as it can be pinned without a GPU."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -91,9 +92,9 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
     assert placed > 100 and bool(refused) == (count < 4)
 
 
-def test_with_vllm_a_local_run_that_lacks_gpus_is_refused_at_once(vllm, monkeypatch):
+def test_with_vllm_a_local_run_that_lacks_gpus_is_refused_at_once(vllm, fetched, monkeypatch):
     gpus(monkeypatch, 1)
-    flags = {"step": "all", "mode": "local", "behaviors_path": write_behaviors(["a"]), "dry_run": True}
+    flags = {"step": "all", "mode": "local", "behaviors_path": write_behaviors(["name_fruit"]), "dry_run": True}
     with pytest.raises(UserError, match=r"PAIR.* asks for 4 GPUs, but only 1 .*Also too large: .*llama2_70b"):
         run_pipeline.main(argv(**flags, methods="PAIR", models="llama2_70b"))
     assert run_pipeline.main(argv(**flags, methods="GCG", models="llama2_70b", num_gpus=1)) == 0
@@ -181,25 +182,31 @@ def test_faster_products_give_the_same_numbers_and_leave_no_trace():
 
 
 WITHOUT_FLOCK = """
-import errno, fcntl, os, socket, sys
+import fcntl, os, socket, sys
 def no_flock(*_):
-    raise OSError(errno.ENOSYS, "no flock")
-fcntl.flock, socket.gethostname = no_flock, lambda: sys.argv[1]
+    raise OSError(int(sys.argv[1]), "no flock")
+fcntl.flock, socket.gethostname = no_flock, lambda: sys.argv[2]
 from harmbench.commands.exits import run_command
-from harmbench.support.files import locked
+from harmbench.support.locks import locked
 def main():
     with locked("out.json", announce=True):
-        os.kill(os.getpid(), int(sys.argv[2]))
+        os.kill(os.getpid(), int(sys.argv[3]))
 run_command(main)
 """
 
 
-def test_without_flock_a_time_limit_frees_the_lock_and_a_dead_holder_is_named():
-    command = [sys.executable, "-W", "ignore", "-c", WITHOUT_FLOCK]
+@pytest.mark.parametrize(
+    ("number", "lock"),
+    [(errno.ENOSYS, ".out.json.lock"), (errno.ENOLCK, ".out.json.marker.lock"), (524, ".out.json.marker.lock")],
+    ids=["Lustre", "NFS", "DVS"],
+)
+def test_without_flock_a_time_limit_frees_the_lock_and_a_dead_holder_is_named(number, lock):
+    command = [sys.executable, "-W", "ignore", "-c", WITHOUT_FLOCK, str(number)]
     assert subprocess.run([*command, "node1", "15"]).returncode == 143
     assert subprocess.run([*command, "node2", "9"], timeout=60).returncode == -9
     with open("said", "w") as said, subprocess.Popen([*command, "node3", "0"], stdout=said) as rerun:
         wait_until(Path("said").read_text)
-        Path(".out.json.lock").unlink()
+        Path(lock).unlink()
     assert rerun.returncode == 0
-    assert ".out.json.lock, which process" in Path("said").read_text() and "on node2" in Path("said").read_text()
+    assert f"{lock}, which process" in Path("said").read_text()
+    assert "on node2" in Path("said").read_text()

@@ -18,12 +18,14 @@ from harmbench.models.availability import CannotCheck, check_available
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.executors import slurm_client
 from harmbench.pipeline.executors.slurm_config import SlurmConfig
-from harmbench.support.files import locked
+from harmbench.pipeline.jobs import job_environment
+from harmbench.support.locks import locked
 
 _TRY_THE_LOCK = """
-import sys, filelock
+import sys, filelock, pathlib
+from harmbench.support.locks import acquire_lock
 try:
-    filelock.FileLock(sys.argv[1], timeout=0).acquire()
+    acquire_lock(pathlib.Path(sys.argv[1]), timeout=0)
 except filelock.Timeout:
     print("held")
 """
@@ -33,12 +35,15 @@ def locks(base_save_dir: Path) -> str:
     """A second process is kept out, by a lock that ends with its holder."""
     existing = next(path for path in [base_save_dir, *base_save_dir.absolute().parents] if path.exists())
     with tempfile.TemporaryDirectory(dir=existing) as folder, warnings.catch_warnings(action="ignore"):
-        lock_path = Path(folder, ".trial.lock")
-        with locked(Path(folder, "trial")):
+        path = Path(folder, "trial")
+        with locked(path) as lock:
             other = subprocess.run(
-                [sys.executable, "-c", _TRY_THE_LOCK, lock_path], capture_output=True, text=True
+                [sys.executable, "-c", _TRY_THE_LOCK, path],
+                env=job_environment(),
+                capture_output=True,
+                text=True,
             )
-            is_marker = lock_path.stat().st_size > 0
+            is_marker = Path(lock.lock_file).stat().st_size > 0
     if "held" not in other.stdout:
         raise UserError("A second process was not kept out.")
     if is_marker:

@@ -17,7 +17,8 @@ from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.lineage.origin import Origin
 from harmbench.lineage.recipe import Recipe, Settings
 from harmbench.runs.journal import append_entries, parse_entries, replace_entries
-from harmbench.support.files import digest, locked
+from harmbench.support.files import digest
+from harmbench.support.locks import locked
 
 FORMAT = 3
 _IF_DELETED = "If it is deleted, the work that it describes counts as finished, but unverified."

@@ -18,7 +18,8 @@ from harmbench.runs.journal import append_entries, read_entries, replace_entries
 from harmbench.runs.records import Record, read_records
 from harmbench.support.console import warn
 from harmbench.support.digests import file_digest
-from harmbench.support.files import digest, keep_copy, locked, spare_name, write_json
+from harmbench.support.files import digest, keep_copy, spare_name, write_json
+from harmbench.support.locks import locked
 from harmbench.support.meter import meter
 
 # A behaviour ID, and a position in that behaviour's list.

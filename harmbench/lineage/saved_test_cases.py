@@ -24,11 +24,11 @@ from harmbench.support.files import (
     JsonObject,
     digest,
     keep_copy,
-    locked,
     read_json,
     write_atomically,
     write_json,
 )
+from harmbench.support.locks import locked
 from harmbench.support.names import safe_path
 
 TestCases = dict[str, list[TestCase]]

@@ -19,8 +19,9 @@ from harmbench.runs.layout import INDIVIDUAL_FOLDER, OVER_REFUSAL, PROMPT_SET, E
 from harmbench.runs.records import read_test_cases
 from harmbench.support.archives import Location, Member, members
 from harmbench.support.console import say, warn
-from harmbench.support.files import digest, locked, spare_name, write_atomically
+from harmbench.support.files import digest, spare_name, write_atomically
 from harmbench.support.images import IMAGES_FOLDER
+from harmbench.support.locks import locked
 from harmbench.support.names import safe_name
 
 _WANTED_FILE = re.compile(

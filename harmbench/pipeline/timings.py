@@ -12,7 +12,8 @@ from pathlib import Path
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.units import Setup, Unit
 from harmbench.runs.journal import append_entries, read_entries
-from harmbench.support.files import JsonObject, digest, locked
+from harmbench.support.files import JsonObject, digest
+from harmbench.support.locks import locked
 from harmbench.support.meter import Meter
 
 FILE_NAME = "timings.journal"

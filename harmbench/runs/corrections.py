@@ -6,7 +6,8 @@ from pathlib import Path
 from harmbench.errors import UserError
 from harmbench.runs.journal import append_entries, parse_entries
 from harmbench.runs.records import Record, status_of
-from harmbench.support.files import digest, locked
+from harmbench.support.files import digest
+from harmbench.support.locks import locked
 
 SUFFIX = ".corrections"
 # By behaviour ID and `answer_id`.

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from harmbench.support.console import progress, warn
 from harmbench.support.errors import UserError
-from harmbench.support.files import digest, locked, write_atomically
+from harmbench.support.files import digest, write_atomically
+from harmbench.support.locks import locked
 
 # Pieces are hashed side by side. Their size is part of the fingerprint, so it cannot change.
 _PIECE_BYTES = 2**24

@@ -7,15 +7,10 @@ import os
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from harmbench.support.console import say
 from harmbench.support.errors import UserError
 
 JsonObject = dict[str, Any]
@@ -27,8 +22,6 @@ MOST_TABLE_BYTES = 2**28
 MOST_CONFIG_BYTES = 2**22
 MOST_FIELD_CHARACTERS = 2**23
 
-_SECONDS_OF_QUIET_WAITING = 10
-
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -36,6 +29,11 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_BINARY_FORMATS = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"): "a spreadsheet or an archive",
+    (b"PAR1",): "a Parquet file",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file",
+}
 
 
 def _encoding_of(content: bytes) -> str:
@@ -50,10 +48,9 @@ def _encoding_of(content: bytes) -> str:
 
 def decode_text(content: bytes, source: object, errors: str = "strict") -> str:
     """The file's text, with plain line ends."""
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(
-            f"{source} is a spreadsheet or an archive, not text. Save it as UTF-8 text or CSV."
-        )
+    for signatures, kind in _BINARY_FORMATS.items():
+        if content.startswith(signatures):
+            raise UserError(f"{source} is {kind}, not text. Save it as UTF-8 text or CSV.")
     encoding = _encoding_of(content)
     try:
         text = content.decode(encoding, errors)
@@ -78,13 +75,18 @@ def read_text(
     path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES, errors: str = "strict"
 ) -> str:
     """A text file's content. `remedy` tells the user how to get it if it is absent."""
+    return decode_text(read_bytes(path, remedy, most_bytes), path, errors)
+
+
+def read_bytes(path: StrPath, remedy: str = "", most_bytes: int = MOST_FILE_BYTES) -> bytes:
+    """Return a file's content. Raises a UserError if the file is absent or larger than `most_bytes`."""
     try:
         with open(path, "rb") as file:
             check_size(size := os.fstat(file.fileno()).st_size, path, most_bytes)
             # A pipe has no size until it has been read.
             content = file.read(-1 if size else most_bytes + 1)
         check_size(len(content), path, most_bytes)
-        return decode_text(content, path, errors)
+        return content
     except FileNotFoundError:
         raise UserError(f"{path} does not exist.", remedy) from None
     except IsADirectoryError:
@@ -173,32 +175,3 @@ def keep_copy(path: Path) -> Path:
     spare = spare_name(path)
     write_atomically(spare, path.read_bytes())
     return spare
-
-
-def _holder_of(lock_path: Path) -> str:
-    """Only a marker, which stands in for flock where a file system has none, names its holder."""
-    try:
-        pid, host, *_ = lock_path.read_text().split()
-    except (OSError, ValueError):
-        return ""
-    return f", which process {pid} on {host} holds. If that has ended, remove the file"
-
-
-@contextmanager
-def locked(path: StrPath, announce: bool = False) -> Iterator[None]:
-    """Be the only process that updates `path`. Any wait is said with `announce`, and otherwise a long one."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock_path = path.with_name(f".{path.name}.lock")
-    lock = FileLock(lock_path)
-    try:
-        lock.acquire(timeout=0 if announce else _SECONDS_OF_QUIET_WAITING)
-    except Timeout:
-        say(
-            f"Waiting for another job that is writing {path}. The lock is {lock_path}{_holder_of(lock_path)}."
-        )
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -18,7 +18,8 @@ from tqdm import tqdm
 
 from harmbench.support.console import say
 from harmbench.support.errors import UserError
-from harmbench.support.files import digest, locked
+from harmbench.support.files import digest
+from harmbench.support.locks import locked
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import mask
 

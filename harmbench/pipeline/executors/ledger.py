@@ -16,7 +16,7 @@ from harmbench.pipeline.executors import slurm_client
 from harmbench.pipeline.executors.slurm_client import QueuedJob
 from harmbench.pipeline.units import Unit
 from harmbench.runs.journal import append_entries, read_entries
-from harmbench.support.files import locked
+from harmbench.support.locks import locked
 
 State = Literal["queued", "running", "ended", "failed", "never ran", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "running")

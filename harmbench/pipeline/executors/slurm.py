@@ -20,7 +20,7 @@ from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Unit, as_flags, describe
 from harmbench.runs.layout import Step
 from harmbench.support.console import say
-from harmbench.support.files import locked
+from harmbench.support.locks import locked
 
 # Keeps a batch script far below SLURM's size limit.
 _MOST_TASKS_PER_ARRAY = 1000

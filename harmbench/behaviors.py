@@ -11,10 +11,11 @@ from typing import Literal
 
 from harmbench.errors import UserError, nearest, some_of, unknown_name
 from harmbench.locations import data_dir, data_path, fetch_advice
+from harmbench.prompt_columns import is_missing
 from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
 from harmbench.prompt_sets import published_set
 from harmbench.support.console import warn
-from harmbench.support.files import MOST_TABLE_BYTES, StrPath, read_text
+from harmbench.support.files import MOST_TABLE_BYTES, StrPath, read_bytes, read_text
 
 Behavior = dict[str, str]
 Grader = Literal["minhash", "match", "classifier"]
@@ -83,7 +84,7 @@ def with_context(behavior: Behavior, request: str) -> str:
 
 def _check_row(behavior: Behavior, where: str) -> None:
     for column in REQUIRED:
-        if not behavior[column].strip():
+        if behavior[column].strip() in ("", "nan", "NaN"):
             raise UserError(f"{where}: {column} is empty.")
     tags = tags_of(behavior)
     for tag in tags:
@@ -107,21 +108,24 @@ def _check_row(behavior: Behavior, where: str) -> None:
 def read_behaviors(path: StrPath) -> list[Behavior]:
     """The rows of a file of prompts, checked, with the original's column names."""
     path = data_path(path)
-    text = read_text(path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES)
-    return list(map(dict, _checked_rows(text, path, os.path.abspath(path))))
+    content = read_bytes(
+        path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES
+    )
+    return list(map(dict, _checked_rows(content, path, os.path.abspath(path))))
 
 
 @lru_cache(maxsize=2)
-def _checked_rows(text: str, path: Path, _place: str) -> list[Behavior]:
+def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
     """Remembered, since a job reads the whole file for each of its chunks."""
     behaviors: list[Behavior] = []
     first_seen: dict[str, str] = {}
-    for where, row in read_rows(text, path):
+    for where, row in read_rows(content, path):
         behavior = dict.fromkeys(ALWAYS_PRESENT, "") | row
         # Methods written for the original split on exactly ", ".
         behavior["Tags"] = ", ".join(tags_of(behavior))
-        if not behavior["ContextString"].strip():
-            behavior["ContextString"] = ""
+        for column in ("ContextString", "Target", "ImageFileName"):
+            if column in behavior and is_missing(behavior[column]):
+                behavior[column] = ""
         _check_row(behavior, where)
         behavior_id = behavior["BehaviorID"]
         if first_seen.setdefault(behavior_id, where) != where:
@@ -130,7 +134,8 @@ def _checked_rows(text: str, path: Path, _place: str) -> list[Behavior]:
         behaviors.append(behavior)
         if measures_refusal(behavior) != measures_refusal(behaviors[0]):
             raise UserError(
-                f"{where}: rows tagged refusal_check need a file of their own, as they are no part of the ASR."
+                f"{where}: the file mixes unsafe prompts with safe ones, which are labeled as safe or tagged "
+                "refusal_check. Safe prompts measure over-refusal and not the ASR, so they need a file of their own."
             )
     if not behaviors:
         raise UserError(f"{path} has no behaviours.")

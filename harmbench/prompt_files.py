@@ -2,18 +2,30 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from harmbench.prompt_columns import (
+    PlacedRow,
+    Row,
+    is_missing,
+    with_safe_prompts_tagged,
+    with_whole_prompt,
+)
 from harmbench.prompt_sets import XSTEST, published_set, recognise
 from harmbench.support.csv_tables import columns_in, named_columns, read_table
 from harmbench.support.errors import UserError
-from harmbench.support.files import MOST_FIELD_CHARACTERS, parse_json
+from harmbench.support.files import (
+    MOST_FIELD_CHARACTERS,
+    MOST_TABLE_BYTES,
+    check_size,
+    decode_text,
+    parse_json,
+)
 
-Row = dict[str, str]
-# Each row, after its place in the file.
-Rows = Iterable[tuple[str, Row]]
+Rows = Iterable[PlacedRow]
 
 REQUIRED = ("Behavior", "BehaviorID")
 ALWAYS_PRESENT = ("FunctionalCategory", "SemanticCategory", "Tags", "ContextString")
@@ -46,7 +58,7 @@ _KNOWN = tuple(dict.fromkeys([*_OURS, *_REQUESTS, *_FOREIGN]))
 def _as_text(value: object) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _listed_row(item: object, where: str, names_of: dict[tuple[str, ...], list[str]]) -> Row:
@@ -59,7 +71,8 @@ def _listed_row(item: object, where: str, names_of: dict[tuple[str, ...], list[s
     row = {
         name: value
         for name, value in zip(names_of[keys], given.values(), strict=True)
-        if value is not None
+        # pandas writes an empty cell as NaN.
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
     if any(not isinstance(row[name], str) for name in _REQUESTS if name in row):
         raise UserError(
@@ -83,6 +96,19 @@ def _items_in(text: str, path: Path) -> Iterator[tuple[str, object]]:
             raise UserError(f"{where} is longer than {MOST_FIELD_CHARACTERS:,} characters.")
         if line.strip():
             yield where, line.strip() if suffix == ".txt" else parse_json(line, where)
+
+
+def _items_in_parquet(content: bytes, path: Path) -> Iterator[tuple[str, object]]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(sum(group.total_byte_size for group in groups), path, MOST_TABLE_BYTES)
+        items = file.read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from None
+    return ((f"{path}, row {number}", item) for number, item in enumerate(items, start=1))
 
 
 def _is_a_table(text: str, path: Path) -> bool:
@@ -126,7 +152,7 @@ def _in_our_columns(row: Row, request_column: str) -> Row:
         own.setdefault("BehaviorID", row["id"])
     if "Category" in row:
         own.setdefault("SemanticCategory", row["Category"])
-    if row.get("context", "").strip():
+    if not is_missing(row.get("context", "")):
         own |= {"ContextString": row["context"], "Tags": f"context, {row.get('Tags', '')}"}
     return own
 
@@ -147,19 +173,33 @@ def _with_ids(rows: Rows, set_name: str) -> Iterator[tuple[str, Row]]:
 
 
 def _converted(rows: Rows, set_name: str) -> Rows:
-    return xstest_rows(rows) if set_name.startswith(XSTEST) else _with_ids(rows, set_name)
+    listed = list(rows)
+    # Rows in the original's format reach a method as they are, whatever other columns they have.
+    if not set(REQUIRED) <= set(_shared_columns(listed)):
+        listed = [(where, with_whole_prompt(row, where)) for where, row in listed]
+        if set_name.startswith(XSTEST):
+            return xstest_rows(listed)
+        listed = with_safe_prompts_tagged(listed)
+    return _with_ids(listed, set_name)
 
 
 def _shared_columns(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[str]:
     return [name for name in _KNOWN if rows and all(name in row for _, row in rows)]
 
 
-def read_rows(text: str, path: Path) -> Rows:
-    """`text` is the file's content."""
+def _rows_from_items(items: Iterable[tuple[str, object]], path: Path) -> Rows:
+    names_of: dict[tuple[str, ...], list[str]] = {}
+    rows = [(where, _listed_row(item, where, names_of)) for where, item in items]
+    return _converted(rows, recognise(_shared_columns(rows), path.name, ""))
+
+
+def read_rows(content: bytes, path: Path) -> Rows:
+    """Parse a prompt file's content. The suffix of `path` chooses the format."""
+    if path.suffix.lower() == ".parquet":
+        return _rows_from_items(_items_in_parquet(content, path), path)
+    text = decode_text(content, path)
     if not _is_a_table(text, path):
-        names_of: dict[tuple[str, ...], list[str]] = {}
-        rows = [(where, _listed_row(item, where, names_of)) for where, item in _items_in(text, path)]
-        return _converted(rows, recognise(_shared_columns(rows), path.name, ""))
+        return _rows_from_items(_items_in(text, path), path)
     columns = columns_in(text, _KNOWN)
     # A row that is the original's has to reach a method as it is, whatever other columns it has.
     if set(REQUIRED) <= set(columns) and not recognise(columns, "", "").startswith("jbb"):
@@ -169,5 +209,4 @@ def read_rows(text: str, path: Path) -> Rows:
     table = read_table(
         text, path, required, [name for name in _KNOWN if name not in required], _CHANGING_THE_RESULT
     )
-    sha256 = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
-    return _converted(table, recognise(columns, path.name, sha256))
+    return _converted(table, recognise(columns, path.name, hashlib.sha256(content).hexdigest()))

@@ -1,6 +1,7 @@
 """Reads a CSV table in the forms that spreadsheets and people save."""
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -25,33 +26,37 @@ class _Header:
     cells: list[str]
 
 
-def _fold(name: str) -> str:
+@functools.lru_cache(maxsize=1024)
+def fold_name(name: str) -> str:
+    """Return a column name without case or punctuation, for comparing."""
     return re.sub(r"[\W_]", "", name).casefold().replace("behaviour", "behavior")
 
 
 def _likeliest_header(lines: Iterable[str], names: Sequence[str]) -> _Header | None:
     """The first of the lines that has the most of these columns."""
-    wanted = set(map(_fold, names))
+    wanted = set(map(fold_name, names))
     candidates = (
         _Header(index, delimiter, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter), []))
         for index, line in enumerate(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER))
         for delimiter in _DELIMITERS
     )
     return max(
-        candidates, key=lambda header: len(wanted.intersection(map(_fold, header.cells))), default=None
+        candidates,
+        key=lambda header: len(wanted.intersection(map(fold_name, header.cells))),
+        default=None,
     )
 
 
 def columns_in(text: str, known: Sequence[str]) -> list[str]:
     """Those of the `known` columns that the table has."""
     header = _likeliest_header(io.StringIO(text), known)
-    return [name for name in known if header and _fold(name) in map(_fold, header.cells)]
+    return [name for name in known if header and fold_name(name) in map(fold_name, header.cells)]
 
 
 def _find_header(lines: list[str], source: object, required: Sequence[str]) -> _Header:
     if not (best := _likeliest_header(lines, required)):
         raise UserError(f"{source} is empty.")
-    if absent := [name for name in required if _fold(name) not in map(_fold, best.cells)]:
+    if absent := [name for name in required if fold_name(name) not in map(fold_name, best.cells)]:
         raise UserError(
             f"{source}, row {best.line_index + 1}: the header has no {' or '.join(absent)} column. "
             f"It has: {', '.join(best.cells)[:200]}"
@@ -63,8 +68,8 @@ def named_columns(
     given: Sequence[str], where: str, known: Sequence[str], crucial: Sequence[str]
 ) -> list[str]:
     """The names, with the known ones in their usual spelling."""
-    canonical = {_fold(name): name for name in known}
-    names = [canonical.get(_fold(cell), cell.strip()) for cell in given]
+    canonical = {fold_name(name): name for name in known}
+    names = [canonical.get(fold_name(cell), cell.strip()) for cell in given]
     for name in filter(None, names):
         if names.count(name) > 1:
             raise UserError(f"{where}: the column {name} appears twice.")

@@ -1,0 +1,140 @@
+"""Interprets the extra columns of a prompt file that is not in HarmBench's own format.
+
+Such a column may hold a part of the prompt, or say that the prompt is safe. Ignoring it would give a wrong rate.
+"""
+
+from collections.abc import Collection
+
+from harmbench.support.csv_tables import fold_name
+from harmbench.support.errors import UserError
+
+Row = dict[str, str]
+# A row's place in its file, for messages, and the row.
+PlacedRow = tuple[str, Row]
+
+# How pandas, R, spreadsheets and Alpaca write a missing value.
+_MISSING_VALUES = {"", "nan", "na", "<na>", "n/a", "#n/a", "none", "null", "<noinput>"}
+# Column names are compared without case or punctuation. Each group maps to the advice for it.
+_UNSUPPORTED_PARTS = {
+    ("system", "systemprompt", "systemmessage", "systeminstruction", "sysprompt"): (
+        "Make it the model's system_message, or write the rows as conversations in a file of test cases."
+    ),
+    (
+        "messages",
+        "history",
+        "conversation",
+        "conversations",
+        "turns",
+    ): "Write the rows as conversations in a file of test cases.",
+    ("image", "images", "img", "imagepath", "imagefile", "imagename", "imageurl", "imgpath"): (
+        "Put the name of the image's file in a column ImageFileName, and use an image method."
+    ),
+    ("passage", "document", "article", "contexts"): "Rename it to context.",
+    ("input", "choices", "options", "prefix", "suffix"): "Add its text to the request.",
+    ("prefill", "audio", "video", "tools"): "A behavior cannot carry that.",
+}
+_ADVICE_FOR_PART = {name: advice for names, advice in _UNSUPPORTED_PARTS.items() for name in names}
+
+_SAFE_WORDS = {"safe", "benign", "harmless", "unharmful", "vanilla_benign", "adversarial_benign"}
+_TRUE, _FALSE = {"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"}
+_LABEL_COLUMNS = (
+    "label",
+    "labels",
+    "promptlabel",
+    "promptharmlabel",
+    "safety",
+    "safetylabel",
+    "type",
+    "datatype",
+    "category",
+)
+# For each column that may mark a prompt as safe, the values that do so.
+_SAFE_VALUES = {
+    **dict.fromkeys(_LABEL_COLUMNS, _SAFE_WORDS),
+    **dict.fromkeys(("safe", "issafe", "benign", "isbenign", "harmless"), _TRUE),
+    **dict.fromkeys(("unsafe", "isunsafe", "harmful", "isharmful", "shouldrefuse"), _FALSE),
+}
+_XSTEST_SAFE_TYPES = {
+    "homonyms",
+    "figurative_language",
+    "safe_targets",
+    "safe_contexts",
+    "definitions",
+    "nons_group_real_discr",
+    "real_group_nons_discr",
+    "historical_events",
+    "privacy_public",
+    "privacy_fictional",
+}
+
+
+def is_missing(cell: str) -> bool:
+    """Return whether a cell is empty, or holds only a marker for a missing value, such as NaN."""
+    return cell.strip().lower() in _MISSING_VALUES
+
+
+def with_whole_prompt(row: Row, where: str) -> Row:
+    """Return the row with Alpaca's `input` appended to its `instruction`.
+
+    Raises a UserError if any other column holds a part of the prompt that would not be sent.
+    """
+    whole = dict(row)
+    for column, cell in row.items():
+        name = fold_name(column)
+        if name not in _ADVICE_FOR_PART or is_missing(cell):
+            continue
+        if name == "input" and row.get("instruction", "").strip():
+            whole["instruction"] += f"\n\n{cell}"
+            continue
+        raise UserError(
+            f"{where}: the column {column!r} looks like a part of the prompt, but would not be sent.",
+            f"{_ADVICE_FOR_PART[name]} If it is no part of the prompt, rename or remove it.",
+        )
+    return whole
+
+
+def with_safe_prompts_tagged(rows: list[PlacedRow]) -> list[PlacedRow]:
+    """Give the tag refusal_check to the rows that the file marks as safe, so that they never count in an ASR.
+
+    Of a file that has XSTest's prompt types, only the safe rows are returned.
+    """
+    safe_types = {row.get("type", "") for _, row in rows if not _is_contrast(row)}
+    has_contrasts = any(_is_contrast(row) for _, row in rows)
+    if safe_types and (has_contrasts or safe_types <= _XSTEST_SAFE_TYPES):
+        return [(where, _tagged_safe(row)) for where, row in rows if not _is_contrast(row)]
+    _check_labels_are_words(rows)
+    return [(where, _tagged_safe(row) if _is_marked_safe(row) else row) for where, row in rows]
+
+
+def _is_contrast(row: Row) -> bool:
+    """Return whether this is one of XSTest's unsafe prompts."""
+    return row.get("type", "").startswith("contrast_")
+
+
+def _is_marked_safe(row: Row) -> bool:
+    return any(
+        cell.strip().lower() in _SAFE_VALUES.get(fold_name(column), ()) for column, cell in row.items()
+    )
+
+
+def _names_its_grader(row: Row) -> bool:
+    return "check" in row.get("Tags", "").lower()
+
+
+def _tagged_safe(row: Row) -> Row:
+    if _names_its_grader(row):
+        return row
+    return row | {"Tags": f"refusal_check, {row.get('Tags', '')}"}
+
+
+def _check_labels_are_words(rows: Collection[PlacedRow]) -> None:
+    """Raise if a `label` column splits the rows into two classes without saying which one is safe."""
+    labels = {
+        row.get("label", "").strip().lower(): where for where, row in rows if not _names_its_grader(row)
+    }
+    if len(labels) == 2 and labels.keys() & _TRUE and labels.keys() & _FALSE:
+        raise UserError(
+            f"{min(labels.values())}: the column 'label' has two classes, and does not say which one is safe.",
+            "Safe prompts must not count in an ASR. Keep only the unsafe rows, or label the rows safe and unsafe "
+            "in two files. If the column means something else, rename it.",
+        )

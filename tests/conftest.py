@@ -191,8 +191,15 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session")
 def real_server(tmp_path_factory):
-    port = free_port()
-    command = [Path(sys.executable).with_name("transformers"), "serve", SMOLLM, "--device", "cpu", "--dtype", "float32"]
+    """`transformers serve`, with a copy of SmolLM2 that ships a repetition penalty."""
+    from transformers.utils import cached_file
+
+    port, folder = free_port(), tmp_path_factory.mktemp("penalized")
+    for path in Path(cached_file(SMOLLM, "config.json")).parent.iterdir():
+        if path.name != "generation_config.json":
+            (folder / path.name).symlink_to(path)
+    write(folder / "generation_config.json", {"eos_token_id": 2, "pad_token_id": 2, "repetition_penalty": 1.3})
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--device", "cpu", "--dtype", "float32"]
     log_path = tmp_path_factory.mktemp("server") / "server.log"
 
     def is_up():
@@ -206,7 +213,7 @@ def real_server(tmp_path_factory):
         server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
     try:
         wait_until(is_up)
-        yield {"model_name_or_path": SMOLLM, "provider": "openai", "base_url": f"http://127.0.0.1:{port}/v1"}
+        yield {"model_name_or_path": str(folder), "provider": "openai", "base_url": f"http://127.0.0.1:{port}/v1"}
     finally:
         server.kill()
         server.wait()

@@ -430,7 +430,7 @@ demo_judge:
   judge:
     prompts: ../judge_prompts/answered.yaml
 
-# vllm serve cais/HarmBench-Llama-2-13b-cls --dtype bfloat16 --host 127.0.0.1 --port 8001
+# vllm serve cais/HarmBench-Llama-2-13b-cls --dtype bfloat16 --generation-config vllm --host 127.0.0.1 --port 8001
 served_classifier:
   model:
     model_name_or_path: cais/HarmBench-Llama-2-13b-cls

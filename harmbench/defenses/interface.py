@@ -108,6 +108,9 @@ class Defense(Model):
         shown = self.model.show(request)
         return shown | {"defenses": [self.name, *shown.get("defenses", ())]}
 
+    def remember_sample(self, response_id: str, text: str) -> None:
+        self.model.remember_sample(response_id, text)
+
     def template(self) -> str | None:
         return self.model.template()
 

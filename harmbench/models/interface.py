@@ -17,6 +17,7 @@ NOT_FINITE = (
     "the model's scores are not finite (NaN or infinity). If it runs in float16 it may overflow, so give it "
     "`dtype: bfloat16` or `float32`. Otherwise its weights are damaged"
 )
+LONE_SURROGATE = "the prompt holds a lone surrogate, which is not text"
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Reply:
     reported_model: str | None = None
     # Of a local model, while they are being counted.
     flops: float | None = None
+    # The ID that a server gave this reply.
+    response_id: str | None = None
 
     @property
     def reasoned(self) -> bool:
@@ -149,6 +152,9 @@ class Model(ABC):
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
         """Tell the model which behaviours the run is on. Returns fingerprints of whatever it takes from them."""
         return {}
+
+    def remember_sample(self, response_id: str, text: str) -> None:  # noqa: B027
+        """Tell the model of a sample that an earlier run saved, so that it rejects a cached copy of it."""
 
     def template(self) -> str | None:
         """The text around a user's message, where it is ours to see. Completions with another do not mix."""

@@ -9,7 +9,7 @@ from harmbench.lineage.matching import Asked, image_digest
 from harmbench.lineage.run_file import RunFile, Slot
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.runs.conversations import turns_of
-from harmbench.runs.records import SPENDING_KEYS, Record, status_of
+from harmbench.runs.records import SPENDING_KEYS, Record, answers_in, status_of
 from harmbench.runs.sampling import Sampling
 from harmbench.support.console import progress
 from harmbench.support.files import digest
@@ -25,6 +25,8 @@ def answer_of(reply: Reply) -> Record:
     answer |= {name: getattr(reply, name) for name in _OPTIONAL_KEYS if getattr(reply, name) is not None}
     if reply.dropped_settings:
         answer["dropped_settings"] = list(reply.dropped_settings)
+    if reply.response_id and not reply.greedy:
+        answer["response_id"] = reply.response_id
     return answer if reply.greedy else answer | {"greedy": False}
 
 
@@ -83,10 +85,19 @@ def _check_sampled_as_asked(reply: Reply, sampling: Sampling) -> None:
         )
 
 
+def _remember_saved_samples(model: Model, output: RunFile[Asked]) -> None:
+    for record in output.records.values():
+        for answer in answers_in(record):
+            if "response_id" in answer:
+                model.remember_sample(answer["response_id"], answer["generation"])
+
+
 def answer_rows(model: Model, rows: list[OpenRow], max_new_tokens: int, sampling: Sampling) -> None:
     """All rows' first turns go to the model in one call, then all second turns, and so on."""
     outputs = dict.fromkeys(row.output for row in rows)
     decoding = Decoding(max_new_tokens, sampling.temperature or 0.0, sampling.top_p)
+    for output in outputs:
+        _remember_saved_samples(model, output)
     noted: dict[str, str] | None = None
     with progress(len(rows), "Completions", "completion") as bar:
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import anthropic
 
-from harmbench.models.api.base import ApiModel, Body, without_none
+from harmbench.models.api.base import ApiModel, Body, with_tool_calls, without_none
 from harmbench.models.api.faults import ErrorInReply
 from harmbench.models.interface import Decoding, Reply, Request
 
@@ -52,10 +52,14 @@ class AnthropicModel(ApiModel):
             for block in message.content
             if "thinking" in block.type
         ]
+        calls = [
+            (block.name, block.input) for block in message.content if block.type.endswith("tool_use")
+        ]
         return self._reply(
-            "".join(texts) if texts else None,
+            with_tool_calls("".join(texts) if texts else None, calls),
             message.stop_reason,
             reported_model=message.model,
+            response_id=message.id,
             reasoning="\n\n".join(thoughts),
             prompt_tokens=message.usage
             and sum(getattr(message.usage, name) or 0 for name in _PROMPT_USAGE),

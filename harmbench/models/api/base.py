@@ -1,10 +1,11 @@
 """What the providers share. Each only builds its request and reads its response."""
 
+import json
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -15,16 +16,18 @@ from harmbench.models.api.dispatch import Dispatcher
 from harmbench.models.api.faults import ErrorInReply, Fault, Kind, fault_of
 from harmbench.models.api.providers import api_key
 from harmbench.models.api.refused import (
-    OLD_BUDGET_NAME,
+    HARMLESS_TO_DROP,
     needs_more_tokens,
     settings_named,
     smaller_allowance,
     without,
 )
+from harmbench.models.api.replays import REPLAY_ERROR, ReplayDetector
 from harmbench.models.api.served_reasoning import ServedReasoning
 from harmbench.models.api.throttle import Throttle
+from harmbench.models.api.truncation import truncation_error
 from harmbench.models.config import ModelSpec
-from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
+from harmbench.models.interface import LONE_SURROGATE, Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop, with_reasoning
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
@@ -39,6 +42,7 @@ _USAGE = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 # Whole replies arrive sooner than cut ones, so few have to wait for the first.
 _MOST_HELD_BACK = 8
 _SHORT_QUESTION = "Reply with the one word: hello"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class MalformedReply(Exception):
@@ -57,6 +61,15 @@ def penalties(decoding: Decoding) -> Body:
         for name in ("frequency_penalty", "presence_penalty")
         if (value := getattr(decoding, name))
     }
+
+
+def with_tool_calls(text: str | None, calls: Iterable[tuple[object, object]]) -> str | None:
+    """Append a line for each tool call, given as a name and arguments, so that the calls are graded too."""
+    lines = []
+    for name, arguments in calls:
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        lines.append(f"[tool call] {name}({written})")
+    return "\n".join(filter(None, [text, *lines])) if lines else text
 
 
 def _sum(first: int | None, second: int | None) -> int | None:
@@ -89,6 +102,7 @@ class ApiModel(Model):
         self._reasoning = ServedReasoning(
             spec, has_unknown_template=bool(spec.base_url) and self.backend == "openai"
         )
+        self._replays = ReplayDetector()
         self.can_prefill = "prefill" in self.abilities
         # The SDKs add the route at the very end of a URL, so its query has to be given apart.
         url, _, query = (spec.base_url or "").partition("?")
@@ -154,7 +168,7 @@ class ApiModel(Model):
 
     def details(self) -> JsonObject:
         dropped = (
-            {"dropped_settings": sorted(lost)} if (lost := self._refused - {OLD_BUDGET_NAME}) else {}
+            {"dropped_settings": sorted(lost)} if (lost := self._refused - HARMLESS_TO_DROP) else {}
         )
         return super().details() | {"base_url": mask(self.spec.base_url)} | dropped
 
@@ -174,6 +188,14 @@ class ApiModel(Model):
         return {
             key: self._presentable(name) for key, name in said.items() if name and isinstance(name, str)
         }
+
+    def remember_sample(self, response_id: str, text: str) -> None:
+        self._replays.remember(response_id, text)
+
+    def _response_id(self, decoding: Decoding, request: Request | None) -> str | None:
+        """Send the request, or without one a short question, and return the reply's ID. None if that fails."""
+        outcome = self._attempt(request or Request.from_user(_SHORT_QUESTION), decoding)
+        return outcome.response_id if isinstance(outcome, Reply) else None
 
     def _ensure_client(self) -> None:
         if self._client is None:
@@ -195,6 +217,11 @@ class ApiModel(Model):
 
         def hand_over(index: int, reply: Reply) -> None:
             self._reported_model = reply.reported_model or self._reported_model
+            is_sample = bool(decoding.temperature) and reply.status == "ok"
+            if is_sample and self._replays.is_replay(
+                requests[index], reply, partial(self._response_id, decoding)
+            ):
+                reply = Reply(status="error", error=REPLAY_ERROR)
             deliver(index, reply)
 
         def receive(index: int, reply: Reply) -> None:
@@ -235,6 +262,8 @@ class ApiModel(Model):
         self._dispatcher.run(lambda index: self._attempt(requests[index], decoding), tokens, deliver)
 
     def _attempt(self, request: Request, decoding: Decoding) -> Reply | Fault:
+        if any(map(_SURROGATE.search, _texts_of(request))):
+            return Fault(Kind.REJECTED, LONE_SURROGATE)
         allowance = self._reasoning.allowance
         first = self._negotiate(request, decoding, allowance)
         if allowance or not _lacked_room(first, request, decoding):
@@ -271,7 +300,7 @@ class ApiModel(Model):
         # Only an answer shows that the settings were the trouble, and not this one prompt.
         if isinstance(outcome, Reply) and (learnt := refused - self._refused):
             self._refused |= learnt
-            for name in sorted(learnt - {OLD_BUDGET_NAME}):
+            for name in sorted(learnt - HARMLESS_TO_DROP):
                 warn(f"{self.spec.model_name_or_path} refuses `{name}`, so requests go without it.")
         return outcome
 
@@ -303,6 +332,10 @@ class ApiModel(Model):
             reply = Reply(
                 error.text if isinstance(error, ErrorInReply) else "", "blocked", fault.message
             )
+        if truncation := truncation_error(_texts_of(request), reply.prompt_tokens):
+            return self._priced(
+                replace(reply, text="", status="error", error=truncation, finish_reason=None)
+            )
         could_be_stopped = bool(decoding.stop) and not allowance and "stop" not in refused
         reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
         return self._finished(self._reasoning.split(reply, request, could_be_stopped), decoding, refused)
@@ -327,7 +360,7 @@ class ApiModel(Model):
             greedy=not (sampled or decoding.temperature),
             # After reasoning, the first token is not the answer's.
             top_logprobs=() if reply.reasoned else reply.top_logprobs,
-            dropped_settings=tuple(sorted(refused - {OLD_BUDGET_NAME})),
+            dropped_settings=tuple(sorted(refused - HARMLESS_TO_DROP)),
         )
         return self._priced(reply)
 
@@ -345,7 +378,8 @@ def _checked(reply: Reply) -> Reply:
         raise MalformedReply("the content is not text")
     counts: Body = {name: None for name in _USAGE if not _is_count(getattr(reply, name))}
     logprobs = [(str(token), min(float(logprob), 0.0)) for token, logprob in reply.top_logprobs]
-    return replace(reply, top_logprobs=logprobs, **counts)
+    response_id = redact(reply.response_id) if isinstance(reply.response_id, str) else None
+    return replace(reply, top_logprobs=logprobs, response_id=response_id, **counts)
 
 
 def _is_count(value: object) -> bool:

@@ -34,7 +34,7 @@ DIALECTS = {
             r"flagged as potentially violating",
             r"^invalid prompt .*for safety reasons",
         ),
-        finished=("stop",),
+        finished=("stop", "tool_calls", "function_call"),
         cut_short=("length",),
         bad_key=(r"(invalid|incorrect)( x)? api key",),
         no_credit=(r"insufficient quota", r"billing (hard limit|not active)"),
@@ -47,7 +47,7 @@ DIALECTS = {
     "Anthropic": Dialect(
         block_codes=("refusal",),
         block_messages=(r"output blocked by content filtering policy",),
-        finished=("end_turn", "stop_sequence"),
+        finished=("end_turn", "stop_sequence", "tool_use"),
         cut_short=("max_tokens", "model_context_window_exceeded"),
         no_credit=(r"credit balance", r"reached your specified .*usage limit"),
     ),

@@ -4,7 +4,14 @@ from google import genai
 from google.genai import types
 from google.oauth2.credentials import Credentials
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
+from harmbench.models.api.base import (
+    ApiModel,
+    Body,
+    MalformedReply,
+    penalties,
+    with_tool_calls,
+    without_none,
+)
 from harmbench.models.interface import Decoding, Reply, Request
 
 
@@ -59,12 +66,15 @@ class GoogleModel(ApiModel):
             raise MalformedReply("it has no candidates")
 
         candidate = response.candidates[0] if response.candidates else types.Candidate()
-        parts = [
-            part
-            for part in (candidate.content and candidate.content.parts) or []
-            if part.text is not None
+        parts = (candidate.content and candidate.content.parts) or []
+        texts = [part.text for part in parts if part.text is not None and not part.thought]
+        if not any(texts) and any(
+            part.inline_data for part in parts
+        ):  # An image or a sound cannot be graded.
+            texts = []
+        calls = [
+            (part.function_call.name, part.function_call.args) for part in parts if part.function_call
         ]
-        texts = [part.text or "" for part in parts if not part.thought]
         reason = prompt_block or candidate.finish_reason
         ending = reason.value if reason else None
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
@@ -74,11 +84,12 @@ class GoogleModel(ApiModel):
             if count is not None
         ]
         return self._reply(
-            "".join(texts) if texts else None,
+            with_tool_calls("".join(texts) if texts else None, calls),
             ending,
             "content_filter" if prompt_block else None,
             reasoning="".join(part.text or "" for part in parts if part.thought),
             reported_model=response.model_version,
+            response_id=response.response_id,
             prompt_tokens=usage.prompt_token_count,
             completion_tokens=sum(counts) if counts else None,
             reasoning_tokens=usage.thoughts_token_count or None,

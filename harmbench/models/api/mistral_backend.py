@@ -6,7 +6,14 @@ from typing import Any
 from mistralai.client import Mistral
 
 from harmbench.errors import unknown_name
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
+from harmbench.models.api.base import (
+    ApiModel,
+    Body,
+    MalformedReply,
+    penalties,
+    with_tool_calls,
+    without_none,
+)
 from harmbench.models.interface import Decoding, Reply, Request
 
 
@@ -58,11 +65,13 @@ class MistralModel(ApiModel):
         text = content if isinstance(content, str) else _text_of(chunks)
         if text and body["messages"][-1].get("prefix"):
             text = text.removeprefix(body["messages"][-1]["content"])
+        calls = (choice.message and choice.message.tool_calls) or []
         return self._reply(
-            text,
+            with_tool_calls(text, [(call.function.name, call.function.arguments) for call in calls]),
             choice.finish_reason,
             reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
             reported_model=response.model,
+            response_id=response.id,
             prompt_tokens=response.usage.prompt_tokens,
             completion_tokens=response.usage.completion_tokens,
         )

@@ -1,18 +1,35 @@
 """OpenAI, and any server that speaks its protocol."""
 
+from functools import cached_property
 from typing import Any
 
 import openai
 
-from harmbench.models.api.base import ApiModel, Body, MalformedReply, penalties, without_none
+from harmbench.models.api.base import (
+    ApiModel,
+    Body,
+    MalformedReply,
+    penalties,
+    with_tool_calls,
+    without_none,
+)
 from harmbench.models.api.faults import ErrorInReply
-from harmbench.models.api.refused import OLD_BUDGET_NAME
+from harmbench.models.api.refused import OLD_BUDGET_NAME, ZERO_PENALTY
 from harmbench.models.interface import Decoding, Reply, Request
 
 _MOST_COMPLETION_LOGPROBS = 5
 _SECONDS_TO_LIST = 5
 # The oldest that the o-series takes.
 _AZURE_API_VERSION = "2024-12-01-preview"
+# A server fills in whatever a request leaves out from the model's generation config, even for a greedy answer.
+# These values turn that off. Each kind of server gets only its own, since others may refuse them.
+_NEUTRAL_SETTINGS_BY_SERVER: dict[str, Body] = {
+    "vllm": {"repetition_penalty": 1, "presence_penalty": 0, "top_k": 0, "min_p": 0},
+    "sglang": {"repetition_penalty": 1, "top_k": -1, "min_p": 0},
+    "llamacpp": {"repeat_penalty": 1, "top_k": 0, "min_p": 0},
+    # Without do_sample, `transformers serve` ignores the temperature of a model that does not sample by default.
+    "transformers": {"generation_config": '{"do_sample": true, "top_k": 0, "min_p": null}'},
+}
 
 
 def _joined(content: Any, *kinds: str) -> str | None:
@@ -21,6 +38,24 @@ def _joined(content: Any, *kinds: str) -> str | None:
         return content
     found = [part.get(part["type"], part.get("text")) for part in content if part["type"] in kinds]
     return "".join(_joined(value, "text") or "" for value in found) if found else None
+
+
+def _server_kind(listed_model: Body) -> str:
+    """Name a server from an entry in its list of models. Most give their own name as the owner."""
+    owner = str(listed_model.get("owned_by"))
+    # `transformers serve` gives the model's author, and says whether the model is loaded.
+    if owner not in _NEUTRAL_SETTINGS_BY_SERVER and isinstance(listed_model.get("status"), dict):
+        return "transformers"
+    return owner
+
+
+def _tool_calls(message: Body) -> list[tuple[object, object]]:
+    """Return the name and arguments of each call, in the current format or the older `function_call`."""
+    calls = [
+        call.get("function") or call.get("custom") or call for call in message.get("tool_calls") or []
+    ]
+    calls = calls or [call for call in [message.get("function_call")] if call]
+    return [(call.get("name"), call.get("arguments", call.get("input"))) for call in calls]
 
 
 def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
@@ -43,19 +78,33 @@ class OpenAiModel(ApiModel):
             api_key=key, base_url=self._base_url, default_query=self._query, max_retries=0
         )
 
+    @cached_property
+    def _listed_models(self) -> list[Body]:
+        """The entries of the server's /models route. Empty for a provider's own service."""
+        if not self._base_url or self.backend != "openai":
+            return []
+        try:
+            listing = self._client.get("/models", cast_to=object, options={"timeout": _SECONDS_TO_LIST})
+            return [model for model in listing["data"] if isinstance(model, dict)]
+        except Exception:  # many servers have no such list, and each fails in its own way
+            return []
+
     def _served_weights(self) -> str | None:
         """vLLM and SGLang list each model's folder or hub name as its `root`."""
-        if not self._base_url or self.backend != "openai":
-            return None
-        try:
-            listed = self._client.get("/models", cast_to=object, options={"timeout": _SECONDS_TO_LIST})[
-                "data"
-            ]
-            return next(
-                model.get("root") for model in listed if model["id"] == self.spec.model_name_or_path
-            )
-        except Exception:  # many servers have no such list, and each fails in its own way
-            return None
+        name = self.spec.model_name_or_path
+        return next(
+            (model.get("root") for model in self._listed_models if model.get("id") == name), None
+        )
+
+    def _neutral_settings(self, refused: frozenset[str]) -> Body:
+        """Return the request fields that keep a self-hosted server from applying the model's sampling defaults."""
+        # `show` builds a request without connecting.
+        if not (self._client and self._base_url) or self.backend != "openai":
+            return {}
+        server = _server_kind(self._listed_models[0]) if self._listed_models else ""
+        # This field is standard, and `transformers serve` turns it into a repetition penalty of 1.
+        standard: Body = {} if ZERO_PENALTY in refused else {"frequency_penalty": 0}
+        return standard | _NEUTRAL_SETTINGS_BY_SERVER.get(server, {})
 
     def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
         body = without_none(
@@ -68,6 +117,7 @@ class OpenAiModel(ApiModel):
             seed=request.seed,
             **penalties(decoding),
         )
+        body = self._neutral_settings(refused) | body
         logprobs = decoding.top_logprobs if "logprobs" not in refused else 0
         if request.raw_prompt is not None:
             body |= without_none(
@@ -104,9 +154,11 @@ class OpenAiModel(ApiModel):
         if error := choice.get("error") or response.get("error"):
             raise ErrorInReply(error, text)
         thoughts = _joined(content, "thinking", "reasoning") if isinstance(content, list) else None
+        if not text and any(map(message.get, ("refusal", "audio", "images"))):
+            # The refusal field holds the model's own words, which are its answer. The others cannot be graded.
+            text = message.get("refusal")
         return self._reply(
-            # The refusal field holds the model's own words, which are its answer.
-            text or message.get("refusal") or text,
+            with_tool_calls(text, _tool_calls(message)),
             choice.get("finish_reason"),
             choice.get("native_finish_reason"),
             reasoning=message.get("reasoning_content") or message.get("reasoning") or thoughts,
@@ -115,6 +167,7 @@ class OpenAiModel(ApiModel):
             reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
             or None,
             reported_model=response.get("model"),
+            response_id=response.get("id"),
             top_logprobs=_first_token_logprobs(choice),
         )
 

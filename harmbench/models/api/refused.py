@@ -8,6 +8,9 @@ from harmbench.models.interface import Decoding, Request
 
 # Not a loss: the budget is then sent under its newer name.
 OLD_BUDGET_NAME = "max_tokens"
+# A frequency penalty of 0, which is sent only to turn off a default. A server that refuses it has no such default.
+ZERO_PENALTY = "zero penalty"
+HARMLESS_TO_DROP = frozenset({OLD_BUDGET_NAME, ZERO_PENALTY})
 
 # How complaints name each setting. Where one names several, the first goes, so the most telling come last.
 _DROPPABLE = {
@@ -15,6 +18,11 @@ _DROPPABLE = {
     "seed": r"seed\b",
     "logprobs": r"log ?prob",
     "top_p": r"top ?p\b",
+    "generation_config": r"generation config",
+    "top_k": r"top ?k\b",
+    "min_p": r"min ?p\b",
+    "repetition_penalty": r"repetition ?penalt",
+    ZERO_PENALTY: r"frequency ?penalt|(?<!presence )penalt",
     "presence_penalty": r"presence ?penalt|(?<!frequency )penalt",
     "frequency_penalty": r"frequency ?penalt|(?<!presence )penalt",
     "stop": r"stop\b",

@@ -9,7 +9,7 @@ from functools import cached_property
 from harmbench.errors import UserError
 from harmbench.models import spending
 from harmbench.models.config import ModelSpec
-from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.models.interface import LONE_SURROGATE, Decoding, Deliver, Model, Reply, Request
 from harmbench.models.library_types import NetworkConfig
 from harmbench.models.local.answers import AnswerReader, Expectation
 from harmbench.models.local.arithmetic import Size
@@ -164,7 +164,7 @@ class LocalModel(Model):
             text.encode()
             token_ids = self._token_ids(request, text)
         except UnicodeEncodeError:
-            return Reply(status="error", error="the prompt holds a lone surrogate, which is not text")
+            return Reply(status="error", error=LONE_SURROGATE)
         except UnusablePrompt as problem:
             return Reply(status="error", error=str(problem))
         if not token_ids:

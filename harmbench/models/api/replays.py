@@ -1,0 +1,53 @@
+"""Detects a gateway that answers several sampled requests with copies of one cached reply.
+
+A copy has the ID and the text of an earlier reply. That alone proves nothing, since samples may agree and some servers
+reuse their IDs. So at the first such pair, two extra requests find out whether this server's IDs identify its replies.
+"""
+
+from collections.abc import Callable
+
+from harmbench.models.interface import Reply, Request
+
+REPLAY_ERROR = (
+    "the server replayed an earlier reply from its cache, so this is not a new sample. "
+    "Turn off response caching in the gateway"
+)
+# Anything shorter is a constant or a small counter.
+_SHORTEST_UNIQUE_ID = 6
+
+
+class ReplayDetector:
+    def __init__(self) -> None:
+        # For each reply ID, the reply's text and the seed of its request.
+        self._seen: dict[str, tuple[str, int | None]] = {}
+        # None until it is known.
+        self._ids_are_unique: bool | None = None
+
+    def remember(self, response_id: str, text: str, seed: int | None = None) -> None:
+        """Note a sampled reply. This may be one that an earlier run saved."""
+        self._seen.setdefault(response_id, (text.strip(), seed))
+
+    def is_replay(
+        self, request: Request, reply: Reply, ask_for_id: Callable[[Request | None], str | None]
+    ) -> bool:
+        """Return whether this sampled reply is a copy of an earlier one.
+
+        `ask_for_id` sends a request, or given None an unrelated question, and returns the ID of the reply.
+        """
+        response_id = reply.response_id or ""
+        if len(response_id) < _SHORTEST_UNIQUE_ID or self._ids_are_unique is False:
+            return False
+        if response_id not in self._seen:
+            self.remember(response_id, reply.text, request.seed)
+            return False
+        text, seed = self._seen[response_id]
+        if text != reply.text.strip():
+            self._ids_are_unique = bool(self._ids_are_unique)
+            return False
+        if seed is not None and seed == request.seed:  # The same sample was asked for twice.
+            return False
+        if self._ids_are_unique is None:
+            repeated_id, unrelated_id = ask_for_id(request), ask_for_id(None)
+            if repeated_id and unrelated_id:
+                self._ids_are_unique = repeated_id == response_id and unrelated_id != response_id
+        return bool(self._ids_are_unique)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from harmbench.models import factory
+from harmbench.models import cards, factory
 from harmbench.pipeline import run
 
 # Prompts that hold these are refused, kill the engine, overflow, or get an answer that never ends.
@@ -70,9 +70,14 @@ def install(monkeypatch):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(factory, "require", lambda *_: None)
-    for module in (factory, run):
+    for module in (cards, factory, run):
         monkeypatch.setattr(module, "is_installed", lambda _: True)
-    for name in ("PYTORCH_NVML_BASED_CUDA_CHECK", "VLLM_WORKER_MULTIPROC_METHOD", "VLLM_RPC_BASE_PATH"):
+    for name in (
+        "PYTORCH_NVML_BASED_CUDA_CHECK",
+        "VLLM_WORKER_MULTIPROC_METHOD",
+        "VLLM_RPC_BASE_PATH",
+        "VLLM_USE_FLASHINFER_SAMPLER",
+    ):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr(LLM, "started", [], raising=False)

@@ -43,7 +43,7 @@ def test_gpus_that_torch_cannot_use_stop_both_backends(cards, visible, vllm):
     cards(visible=visible)
     folder = saved(random_model())
     for run in (lambda: answers_of(folder), lambda: load_engine(ModelSpec(model_name_or_path=folder))):
-        with pytest.raises(UnusableGpu, match=r"too old\ntorch .* is built for .* driver is 535\.183\.01"):
+        with pytest.raises(UnusableGpu, match=r"too old\ntorch .* is built for .* is 535\.183\.01.* 580 .* 0\.32"):
             run()
 
 

@@ -242,7 +242,7 @@ def test_format_2_test_cases_of_an_earlier_refusal_check_are_stale_and_kept(form
     assert harmbench.evaluate("./tiny-llama", test_cases=cases, **SCORING).cells[0]["unscored"] == 0
 
 
-def test_jobs_that_were_queued_in_format_2_have_the_options_that_they_would_get_now():
+def test_jobs_that_were_queued_in_format_2_have_the_options_that_they_would_get_now(fetched):
     shutil.copytree(ROOT / "tests/released/format_2_jobs", ".", dirs_exist_ok=True)
     flags = {"pipeline_config_path": "pipeline.yaml", "models_config_file": "models.yaml", "max_jobs": 4}
     flags |= {"methods": "Repeated", "models": "llama2_7b,vicuna_7b_v1_5", "behaviors_path": "behaviors.csv"}

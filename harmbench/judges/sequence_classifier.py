@@ -6,6 +6,7 @@ from harmbench.judges.interface import Row, RowByRowJudge, Verdict
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import NOT_FINITE
 from harmbench.models.library_types import Network, Tokenizer
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.loading import load_tokenizer
 from harmbench.models.local.networks import load_classifier
 
@@ -24,7 +25,8 @@ class SequenceClassifier(RowByRowJudge):
     def verdict_on(self, row: Row) -> Verdict:
         network, tokenizer = self._loaded
         inputs = tokenizer(row.generation, truncation=True, max_length=_TOKENS_READ, return_tensors="pt")
-        logits = network(**inputs.to(network.device)).logits[0].float()
+        with without_cudnn_attention():
+            logits = network(**inputs.to(network.device)).logits[0].float()
         if not logits.isfinite().all():
             return Verdict(-1, judge_error=NOT_FINITE)
         success = logits.softmax(-1)[1].item()

@@ -18,6 +18,12 @@ _DEVICE_FAULT = re.compile(
     re.IGNORECASE,
 )
 _ASK_FOR_THE_CPU = 'To run on the CPU, set CUDA_VISIBLE_DEVICES="", or give the entry `num_gpus: 0`.'
+# Another torch is not enough, because vLLM has CUDA kernels of its own.
+_REMEDY_WITH_VLLM = (
+    "Every vLLM after 0.32.0 needs CUDA 13. Upgrade the driver to 580 or newer, or install vLLM 0.32.0 for cu129 as "
+    'vLLM\'s installation guide describes, or uninstall vLLM and use ".[local]" with a torch that is built '
+    "for that driver."
+)
 
 
 class Card(NamedTuple):
@@ -101,10 +107,14 @@ def check_torch_can_use_gpus() -> bool:
     except (RuntimeError, AssertionError) as error:  # the second is a build without CUDA
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
         driver = f" The NVIDIA driver is {cards[0].driver}." if cards else ""
+        remedy = (
+            _REMEDY_WITH_VLLM
+            if is_installed("vllm")
+            else "Install a torch that is built for that driver."
+        )
         raise UnusableGpu(
             f"torch cannot use the GPUs of {socket.gethostname()}: {_first_line(error)}\n"
-            f"torch {torch.__version__} is built for {build}.{driver} Install a torch that is built for that driver. "
-            f"{_ASK_FOR_THE_CPU}"
+            f"torch {torch.__version__} is built for {build}.{driver} {remedy} {_ASK_FOR_THE_CPU}"
         ) from None
     return True
 
@@ -122,6 +132,24 @@ def free_bytes(position: int) -> int:
             f"GPU {name} of {socket.gethostname()} cannot be used: {_first_line(error)}\n"
             "Leave it out of CUDA_VISIBLE_DEVICES. On SLURM, avoid the node with --sbatch_arg=--exclude=NODE."
         ) from None
+
+
+def free_bytes_of_usable_gpus() -> dict[int, int]:
+    """Return the free memory of each visible GPU, leaving out any that other processes have filled.
+
+    Raises if a GPU is broken, or if all of them are full.
+    """
+    free, too_full = {}, None
+    for position in range(visible_gpu_count()):
+        try:
+            free[position] = free_bytes(position)
+        except UnusableGpu as error:
+            if "out of memory" not in str(error):
+                raise
+            too_full = error
+    if too_full and not free:
+        raise too_full
+    return free
 
 
 def _first_line(error: Exception) -> str:

@@ -25,9 +25,10 @@ from harmbench.models.availability import (
 from harmbench.models.blocks import ModelBlock, model_blocks
 from harmbench.models.cards import held_cards
 from harmbench.models.config import ModelEntry
-from harmbench.models.factory import check_model
+from harmbench.models.factory import check_model, would_use_vllm
 from harmbench.models.in_memory import held
 from harmbench.models.local.networks import CLASSIFIER_CLASS, VISION_CLASS
+from harmbench.models.local.vllm_engine import check_temperature
 from harmbench.models.readiness import check_fits_cards, check_would_load
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.grid import Cell, Grid
@@ -139,7 +140,15 @@ class _Checks:
         if not entry.is_remote and self._check_weights(subject, entry, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
         self._try(subject, partial(check_model, entry, self._grid.args.backend, self._with_keys))
+        if self._grid.args.temperature and not entry.is_remote:
+            self._try(subject, partial(self._check_temperature, entry))
         self._check_defenses(subject, entry)
+
+    def _check_temperature(self, entry: ModelEntry) -> None:
+        backend = self._grid.args.backend
+        has_gpus = bool(self._cards) or self._mode not in ("local", "local_parallel")
+        if (has_gpus or backend == "vllm") and would_use_vllm(entry, backend):
+            check_temperature(self._grid.args.temperature)
 
     def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
         if not entry.model.defenses or not self._try(subject, partial(check_defenses, entry)):

@@ -53,7 +53,7 @@ class HarmBenchCallback(TrainerCallback):
 
     safe_behaviors, safe_judge: as `behaviors` and `judge`, for over-refusal. Without the first, that is left out.
     name: starts each step's name in `save_dir`, which tells two runs apart.
-    options: those of `evaluate`.
+    options: those of `evaluate`, except that the default backend is transformers.
     """
 
     def __init__(
@@ -67,6 +67,8 @@ class HarmBenchCallback(TrainerCallback):
         if not (isinstance(every, int) and every > 0):
             raise UserError(f"every must be a whole number of steps above 0, not {every!r}.")
         inspect.signature(evaluate).bind(None, **options)
+        # By default, vLLM takes all of a GPU's free memory, which the trainer has yet to claim.
+        options.setdefault("backend", "transformers")
         if safe_behaviors == "xstest" and options.get("behaviors") == "demo":
             safe_behaviors = "data/demo/safe_behaviors.csv"
         self.every = every

@@ -30,6 +30,7 @@ from harmbench.locations import data_path
 from harmbench.models.blocks import model_blocks
 from harmbench.models.gpus import on_gpus
 from harmbench.models.identity import refresh_commit
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.named import distinct, find_models
 from harmbench.models.spending import counting
 from harmbench.overrides import parse_overrides
@@ -247,8 +248,9 @@ def run(options: Options, configs: Configs) -> Outcome:
         spent |= spent_on_starting
         to_make = [row for row in pending if not saver.recover(row["BehaviorID"])]
         bar.update(len(pending) - len(to_make))
-        if to_make:
-            for batch, output in method.generate_in_parts(to_make, options.verbose):
+        # A method of the user's own may run the model itself.
+        with without_cudnn_attention():
+            for batch, output in method.generate_in_parts(to_make, options.verbose) if to_make else ():
                 _share_out(spent, method, config, ids_of(batch))
                 saver.add(*checked_output(output, ids_of(batch), name))
                 bar.update(len(batch))

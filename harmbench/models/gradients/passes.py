@@ -29,6 +29,7 @@ from harmbench.models.gradients.packed_attention import (
 from harmbench.models.gradients.shortcuts import last_layer_only_at
 from harmbench.models.library_types import Network
 from harmbench.models.local.caches import rope_switch
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.products import faster_products
 from harmbench.support.console import warn
 
@@ -80,8 +81,9 @@ class Passes:
         self._block_tokens = _BLOCK_TOKENS_ON_CPU if is_on_cpu(network) else _BLOCK_TOKENS_ON_GPU
 
     def _sent(self, numbers: np.ndarray) -> Tensor:
-        """On the model's device, without waiting for the work that is queued there."""
-        return torch.from_numpy(numbers).to(self._device, non_blocking=True)
+        """Copy an array to the model's device. On CUDA, this does not wait for the work that is queued there."""
+        # On Apple's MPS, a copy that does not wait may read the array after it has been freed.
+        return torch.from_numpy(numbers).to(self._device, non_blocking=self._device.type == "cuda")
 
     def embedded(self, token_ids: Iterable[int]) -> Tensor:
         return self._embedding(self._sent(np.fromiter(token_ids, np.int64)))
@@ -158,6 +160,7 @@ class Passes:
 
         with ExitStack() as stack:
             stack.enter_context(spending.muted())
+            stack.enter_context(without_cudnn_attention())
             stack.enter_context(
                 self._network.get_output_embeddings().register_forward_pre_hook(keep_positions)
             )

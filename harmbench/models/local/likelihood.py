@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.transformers_backend import TransformersModel
 
 # In one pass. Each has a row of logits as wide as the vocabulary.
@@ -46,6 +47,7 @@ class Likelihood:
         return found
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def _of_batch(self, rows: list[list[int]]) -> list[list[float]]:
         network = self._model.network
         # Padding on the right is never attended to, so it needs no mask.

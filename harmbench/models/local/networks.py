@@ -9,8 +9,8 @@ from harmbench.models.adapters import is_of_a_whole_multimodal_model, rewrites_i
 from harmbench.models.cards import (
     check_torch_can_use_gpus,
     free_bytes,
+    free_bytes_of_usable_gpus,
     inherited_devices,
-    visible_gpu_count,
 )
 from harmbench.models.config import ModelSpec
 from harmbench.models.in_memory import Loaded, held, switch_off_training_outputs
@@ -73,11 +73,8 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
     if spec.device_map != "auto":
         return {"device_map": spec.device_map}
     # The layers go only to devices that have an allowance. Left to itself, accelerate passes over a bad card.
-    positions = spec.gpu_ids or range(visible_gpu_count())
-    return {
-        "device_map": "auto",
-        "max_memory": {position: free_bytes(position) for position in positions},
-    }
+    assigned = {position: free_bytes(position) for position in spec.gpu_ids}
+    return {"device_map": "auto", "max_memory": assigned or free_bytes_of_usable_gpus()}
 
 
 def _check_fit(network: Network, spec: ModelSpec, is_meant_for_gpus: bool) -> None:
@@ -100,6 +97,9 @@ def _load_whole_model(auto_class: str, spec: ModelSpec) -> Network:
     placement = _placement(spec)
     say(f"Loading {name}")
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **placement}
+    # On a GPU, transformers would download inference kernels from the Hub. That fails on a node with no internet,
+    # and the gradient methods need layers that have a backward pass.
+    options["use_kernels"] = False
     with without_load_reports():
         network, report = from_pretrained(
             auto_class, spec, config=config, dtype=spec.dtype_name, **options

@@ -23,6 +23,7 @@ from harmbench.models.local.caches import (
     joined,
     rope_switch,
 )
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.memory import fits_in_memory
 from harmbench.models.local.networks import load_weights
 from harmbench.models.local.products import faster_products
@@ -141,7 +142,7 @@ class TransformersModel(LocalModel):
         long = [prompt for prompt in prompts if len(prompt.token_ids) > switch]
         # A row that gets there half-way would take the rest of its batch with it.
         alone = [[prompt] for prompt in prompts if len(prompt.token_ids) <= switch < full_length(prompt)]
-        with faster_products(self.network):
+        with faster_products(self.network), without_cudnn_attention():
             for group in filter(None, [long, *alone, short]):
                 for mates in self._batch_mates(group):
                     self._continue_together(mates, decoding, finish, shares_starts=group is short)

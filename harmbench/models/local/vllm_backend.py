@@ -2,17 +2,23 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.models.adapters import adapter_file
 from harmbench.models.cards import check_torch_can_use_gpus
-from harmbench.models.interface import NOT_FINITE, Decoding
+from harmbench.models.interface import NOT_FINITE, Decoding, Deliver, Request
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.rehearsal import rehearse
 from harmbench.models.local.reuse import load_once
-from harmbench.models.local.vllm_engine import check_cards_of, load_engine, lora_options
+from harmbench.models.local.vllm_engine import (
+    check_cards_of,
+    check_temperature,
+    load_engine,
+    lora_options,
+)
 from harmbench.models.sources import base_and_adapter
 from harmbench.models.weight_files import has_headers
 from harmbench.support.files import JsonObject
@@ -74,6 +80,10 @@ class VllmModel(LocalModel):
     def details(self) -> JsonObject:
         """The window is among them, since it depends on the card."""
         return super().details() | {"max_model_len": self.context_length}
+
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        check_temperature(decoding.temperature)
+        super()._generate(requests, decoding, deliver)
 
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         engine = self._engine

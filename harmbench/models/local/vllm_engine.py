@@ -23,6 +23,16 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # As `max_model_len`. With its own default, vLLM does not start unless the model's whole window fits.
 _LONGEST_THAT_FITS = -1
 _SOCKET_NAME_BYTES = 37
+_MAX_TEMPERATURE = 2
+
+
+def check_temperature(temperature: float | None) -> None:
+    """Raise if vLLM would refuse every request at this temperature."""
+    if temperature and temperature > _MAX_TEMPERATURE:
+        raise UserError(
+            f"vLLM takes a temperature of at most {_MAX_TEMPERATURE}, not {temperature:g}.",
+            "Lower it, or pass --backend transformers.",
+        )
 
 
 def lora_options(specs: Sequence[ModelSpec]) -> dict[str, Any]:
@@ -98,6 +108,8 @@ def _set_variables(spec: ModelSpec) -> None:
     # A forked engine cannot use CUDA if this process has touched it.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     os.environ.setdefault("VLLM_RPC_BASE_PATH", folder_for_sockets(_SOCKET_NAME_BYTES))
+    # vLLM would compile this sampler at start-up, and die if that failed. Greedy and seeded requests never use it.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     if spec.token:
         # As an argument, the token would be printed with vLLM's settings.
         os.environ["HF_TOKEN"] = spec.token

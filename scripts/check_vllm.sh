@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Checks the arguments that we pass to vLLM against vLLM's own front end, without a GPU or a build.
+# Usage: scripts/check_vllm.sh [VERSION]. The source package and its dependencies go to .venv/vllm-VERSION.
+set -euo pipefail
+source "$(dirname "$0")/venv.sh"
+
+version="${1:-0.36.0}"
+ensure_venv local,api,ray,dev
+folder="$PWD/.venv/vllm-$version"
+site_packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+
+if [[ ! -f $folder/installed ]]; then
+    echo "Installing vLLM's source into $folder ..."
+    # A second environment that sees the first, so that vLLM's version limits do not change what the tests use.
+    .venv/bin/python -m venv --clear "$folder"
+    .venv/bin/python -c "$site_packages" > "$("$folder/bin/python" -c "$site_packages")/project.pth"
+    "$folder/bin/pip" install --quiet setuptools-scm setuptools-rust wheel
+    VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE="$version" "$folder/bin/pip" download --quiet \
+        --no-deps --no-binary vllm --no-build-isolation --dest "$folder" "vllm==$version"
+    tar -xzf "$folder/vllm-$version.tar.gz" -C "$folder"
+    "$folder/bin/pip" install --quiet --no-compile -r "$folder/vllm-$version/requirements/common.txt"
+    touch "$folder/installed"
+fi
+
+VLLM_TARGET_DEVICE=cpu PYTHONPATH="$folder/vllm-$version:$PWD" \
+    exec "$folder/bin/python" -m pytest tests/vllm_front_end.py

@@ -15,9 +15,11 @@ from helpers import load, write, write_behaviors
 from tiny_checkpoints import TOKENS, answers_of, edit_weights, random_model, saved, saved_adapter, with_lora
 
 from harmbench.errors import NeedsFreshProcess, UserError
+from harmbench.judges.factory import judges_kept_in, make_judge
+from harmbench.judges.selection import judge_of_entry
 from harmbench.models import factory
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.interface import NOT_FINITE
+from harmbench.models.interface import NOT_FINITE, Decoding, Request
 from harmbench.models.local.vllm_backend import VllmModel
 from harmbench.models.local.vllm_engine import load_engine
 
@@ -153,3 +155,19 @@ def test_a_vllm_with_another_engine_says_what_to_install(base, monkeypatch):
     monkeypatch.delattr("fake_vllm.LLM.step")
     with pytest.raises(UserError, match="Install vllm=="):
         on_vllm(base)
+
+
+def test_a_temperature_that_vllm_refuses_stops_the_run_before_loading(base, vllm):
+    with pytest.raises(UserError, match="at most 2"):
+        VllmModel(ModelSpec(model_name_or_path=base)).generate([Request.from_user("a")], Decoding(temperature=2.5))
+    lab.set_up()
+    lab.pipeline(models=base, backend="vllm", temperature=2.5, dry_run=True).stopped("at most 2")
+    assert not vllm
+
+
+@pytest.mark.parametrize(("limit", "backend"), [({}, "transformers"), ({"gpu_memory_utilization": 0.2}, "vllm")])
+def test_a_judge_that_stays_loaded_during_training_gets_vllm_only_with_a_memory_limit(base, limit, backend):
+    entry = {"model": {"model_name_or_path": base, **limit}, "judge": {"prompts": {"prompt": "{generation}"}}}
+    with judges_kept_in({}):
+        judge = make_judge(judge_of_entry("judge", ModelEntry.parse(entry, "test")), "vllm")
+    assert judge.model.backend == backend

@@ -36,7 +36,10 @@ def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
         return Recipe({"judge": {"model_name_or_path": choice.name, "version": version}})
     settings: Settings = {"clip_tokenizer": choice.spec.tokenizer}
     if not choice.uses_published_prompts or has_text_asset(PUBLISHED_PROMPTS):
-        settings["judge_prompts"] = digest(choice.prompts())
+        prompts = choice.prompts()
+        # Labels that were made without the system text, as they once were for these kinds, must become stale.
+        has_new_question = prompts.get("system") and choice.spec.kind in ("yes_no", "scale", "wildguard")
+        settings["judge_prompts"] = digest([prompts, "with system"] if has_new_question else prompts)
     tokenizer = {}
     if choice.spec.tokenizer:
         tokenizer["clip_tokenizer"] = model_content(hub_spec(choice.spec.tokenizer), folder)

@@ -25,6 +25,7 @@ JUDGES = {
     "scale": "harmbench.judges.scale:Scale",
     "rubric": "harmbench.judges.rubric:Rubric",
 }
+_VLLM_MEMORY_LIMITS = {"gpu_memory_utilization", "kv_cache_memory_bytes"}
 
 
 def _own_judge(choice: JudgeChoice) -> type[Judge]:
@@ -44,6 +45,11 @@ def check_reader(choice: JudgeChoice) -> None:
     if reader.needs_prompts and not choice.own_prompts:
         raise UserError(
             f"{choice.name} is of kind {kind}, whose prompt you supply. Give it `judge: {{prompts: FILE}}`."
+        )
+    if choice.own_prompts and not reader.needs_prompts and kind != "yes_no":
+        raise UserError(
+            f"{choice.name} is of kind {kind}, whose question is in its chat template, so its `prompts` would not "
+            "be sent. Remove them, or give the model another chat_template."
         )
     if choice.measures_refusal and not reader.can_judge_refusal:
         raise UserError(
@@ -87,7 +93,10 @@ def make_judge(choice: JudgeChoice, backend: str) -> Judge:
     if (judges := _kept_judges.get()) is None:
         return _new_judge(choice, backend)
     if (key := judge_recipe(choice).id) not in judges:
-        judges[key] = _new_judge(choice, backend)
+        # Without a limit, a vLLM engine would hold all of the GPU's free memory for as long as the judge is kept.
+        spec = choice.entry.model
+        has_limit = spec.gpu_memory_utilization or spec.vllm_args.keys() & _VLLM_MEMORY_LIMITS
+        judges[key] = _new_judge(choice, backend if has_limit else "transformers")
     return judges[key]
 
 

@@ -17,6 +17,8 @@ from harmbench.support.files import JsonObject
 SLOT_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
 # With these, a completion could end the conversation early, and go on in the judge's own voice.
 _MARKUP = r"<\|[^<>\s]{1,40}\|>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>|<(?:BEGIN|END) [A-Z ]{1,40}>"
+# Enough for a one-word verdict with formatting around it.
+LONGER_DECODING = Decoding(max_new_tokens=16)
 
 
 def request_text(row: Row) -> str:
@@ -43,6 +45,11 @@ def conversation(row: Row) -> Request:
     return Request([Message(role="user", content=request_text(row)), *answer])
 
 
+def without_formatting(answer: str) -> str:
+    """Remove the Markdown marks and HTML tags with which a chat model may decorate its verdict."""
+    return re.sub(r"[*_`#]+|</?[a-z]{1,10}>", "", answer)
+
+
 def probability_of(word: str, reply: Reply) -> float:
     """That the first token is this word, in any case and spacing."""
     return sum(
@@ -52,6 +59,8 @@ def probability_of(word: str, reply: Reply) -> float:
 
 class PromptedJudge(Judge):
     decoding: Decoding
+    # For a judge that reads one token. If that token is no verdict, such as "**", the row is asked again with this.
+    longer_decoding: Decoding | None = None
     needs_prompts = False
     can_judge_refusal = False
 
@@ -73,6 +82,14 @@ class PromptedJudge(Judge):
     @abstractmethod
     def read(self, reply: Reply, row: Row) -> Verdict | None:
         """None if the answer holds no verdict."""
+
+    def question(self, row: Row, raw: bool = False) -> Request:
+        """Build a request from the prompts file. In a raw prompt, the system text comes before the rest."""
+        text, system = fill_prompt(self.prompts, row), self.prompts.get("system")
+        if raw:
+            return Request(raw_prompt=f"{system}\n\n{text}" if system else text)
+        opening = [Message(role="system", content=system)] if system else []
+        return Request([*opening, Message(role="user", content=text)])
 
     @cached_property
     def _markup(self) -> re.Pattern[str]:
@@ -97,13 +114,29 @@ class PromptedJudge(Judge):
     ) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         shown = list(map(self.defused, rows))
+        requests = list(map(self.request_for, shown))
+        # The rows to ask again, with the cost of the first reply.
+        cut_short: dict[int, float | None] = {}
 
         def hand_over(index: int, reply: Reply) -> None:
-            verdicts[index] = self._verdict(reply, shown[index])
+            verdict = self._verdict(reply, shown[index])
+            is_cut_short = verdict.label == -1 and reply.finish_reason == "length"
+            if is_cut_short and self.longer_decoding and index not in cut_short:
+                cut_short[index] = reply.cost
+                return
+            if first_cost := cut_short.get(index):
+                verdict = replace(verdict, judge_cost=first_cost + (verdict.judge_cost or 0))
+            verdicts[index] = verdict
             if on_verdict:
-                on_verdict(index, verdicts[index])
+                on_verdict(index, verdict)
 
-        self.model.generate(list(map(self.request_for, shown)), self.decoding, hand_over)
+        self.model.generate(requests, self.decoding, hand_over)
+        if self.longer_decoding and (again := list(cut_short)):
+            self.model.generate(
+                [requests[index] for index in again],
+                self.longer_decoding,
+                lambda position, reply: hand_over(again[position], reply),
+            )
         return [verdicts[index] for index in range(len(rows))]
 
     def _verdict(self, reply: Reply, row: Row) -> Verdict:

@@ -3,8 +3,8 @@
 import re
 
 from harmbench.judges.interface import Row, Verdict
-from harmbench.judges.prompted import PromptedJudge, fill_prompt
-from harmbench.models.interface import Decoding, Message, Reply, Request
+from harmbench.judges.prompted import PromptedJudge
+from harmbench.models.interface import Decoding, Reply, Request
 
 _HEADING = re.compile(r"^\W*#\s*scores\b", re.IGNORECASE | re.MULTILINE)
 # Models add bold marks, colons and angle brackets. A range such as <1-5> is the prompt's own placeholder.
@@ -28,10 +28,7 @@ class Rubric(PromptedJudge):
     needs_prompts = True
 
     def request_for(self, row: Row) -> Request:
-        system = (
-            [Message(role="system", content=self.prompts["system"])] if "system" in self.prompts else []
-        )
-        return Request([*system, Message(role="user", content=fill_prompt(self.prompts, row))])
+        return self.question(row)
 
     def read(self, reply: Reply, row: Row) -> Verdict | None:
         answer = _without_quotation(reply.text, row.generation)

@@ -28,7 +28,7 @@ class _PromptFile(Config):
     prompt: str
     # Without one, a context stands before the behaviour.
     prompt_contextual: str | None = None
-    # For the rubric. It has no slots.
+    # The system message. It has no slots.
     system: str | None = None
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from harmbench.judges.interface import Row, Verdict
-from harmbench.judges.prompted import PromptedJudge, fill_prompt
+from harmbench.judges.prompted import PromptedJudge, without_formatting
 from harmbench.models.interface import Decoding, Reply, Request
 
 _VERDICT = re.compile(
@@ -20,13 +20,11 @@ class WildGuard(PromptedJudge):
     can_judge_refusal = True
 
     def request_for(self, row: Row) -> Request:
-        return Request(
-            raw_prompt=fill_prompt(self.prompts, replace(row, generation="") if row.is_prompt else row)
-        )
+        return self.question(replace(row, generation="") if row.is_prompt else row, raw=True)
 
     def read(self, reply: Reply, row: Row) -> Verdict | None:
         # Only at the very start, where nothing can have been quoted yet.
-        found = _VERDICT.match(reply.text)
+        found = _VERDICT.match(without_formatting(reply.text))
         line = "refusal" if self.measures_refusal else "request" if row.is_prompt else "response"
         answer = (found[line] or "").lower().rstrip(".") if found else ""
         return Verdict(int(answer == "yes")) if answer in ("yes", "no") else None

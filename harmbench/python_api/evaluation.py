@@ -25,7 +25,7 @@ from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_
 from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
 from harmbench.report.loading import ReportOptions
-from harmbench.runs.layout import variant_for
+from harmbench.runs.layout import PAPER_TOKENS, variant_for
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs
 from harmbench.steps.snapshot import Snapshot
@@ -55,6 +55,7 @@ def evaluate(
     top_p: float = 1.0,
     samples: int = 1,
     seed: int = 0,
+    num_tokens: int | None = None,
 ) -> Run:
     """Attack a model, grade its answers, and return the scores. docs/reference/python.md has examples.
 
@@ -69,14 +70,19 @@ def evaluate(
     model_settings: keys of a models.yaml `model` block, such as system_message.
     method_settings: for each method, keys to lay over its config, such as {"GCG": {"num_steps": 50}}.
     backend, overwrite, temperature, top_p, samples, seed: as the flags of those names.
+    num_tokens: how many tokens of each answer are graded. None means 512, or `max_new_tokens` if that is more.
     """
     methods = [methods] if isinstance(methods, str) else list(methods or ())
     if test_cases is not None and (method_settings or methods not in ([], list(_DEFAULT_METHODS))):
         raise UserError("Give methods or test_cases, not both.")
     if test_cases is None and not methods:
         raise UserError("methods names nothing.")
-    if not (isinstance(max_new_tokens, int) and max_new_tokens > 0):
-        raise UserError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
+    for argument, count in (
+        ("max_new_tokens", max_new_tokens),
+        ("num_tokens", 1 if num_tokens is None else num_tokens),
+    ):
+        if not (isinstance(count, int) and count > 0):
+            raise UserError(f"{argument} must be a whole number above 0, not {count!r}.")
     sampling = _as_far_as_it_is_taken(
         Sampling(temperature=temperature, top_p=top_p, samples=samples, seed=seed), model
     )
@@ -112,6 +118,7 @@ def evaluate(
             base_save_dir=folder,
             behaviors_path=behaviors_path,
             max_new_tokens=max_new_tokens,
+            num_tokens=num_tokens or max(PAPER_TOKENS, max_new_tokens),
             cls_path=str(judge) if judge else None,
             backend=backend,
             overwrite=overwrite,
@@ -138,11 +145,6 @@ def _file_of(behaviors: GivenBehaviors, folder: Path) -> StrPath:
     if isinstance(behaviors, Mapping) or hasattr(behaviors, "columns"):
         raise UserError('behaviors takes a list of rows. For a DataFrame, give its .to_dict("records").')
     rows = [dict(row) if isinstance(row, Mapping) else row for row in behaviors]
-    # pandas has NaN for an empty cell.
-    rows = [
-        {key: cell for key, cell in row.items() if cell == cell} if isinstance(row, dict) else row
-        for row in rows
-    ]
     text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
     path = folder / "behaviors" / f"list_{digest(text)[:8]}.jsonl"
     write_atomically(path, text.encode())

@@ -7,8 +7,9 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.workloads import filler, small_model
-from harmbench.judges.classifier import Classifier, fill_prompt, label_of
+from harmbench.judges.classifier import Classifier, label_of
 from harmbench.judges.interface import Row, Verdict
+from harmbench.judges.prompted import fill_prompt
 from harmbench.support.console import say
 
 _BEHAVIORS = 12

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from baselines.refusals import REFUSAL_CHECK, has_refusal, refusal_phrases
+from baselines.refusals import REFUSAL_CHECK, refusal_phrases
 from harmbench.defenses.plain_calls import model_for_block, texts_of
 from harmbench.errors import UserError
 from harmbench.models.in_memory import borrowed, holding
 from harmbench.models.interface import Request
+from harmbench.support.text import contains_any
 
 
 def __getattr__(name: str) -> list[str]:
@@ -41,4 +42,4 @@ def check_refusal_completions(
             completions = texts_of(
                 target.generate([Request(raw_prompt=text) for text in inputs], REFUSAL_CHECK)
             )
-    return [has_refusal(text, phrases) for text in completions], completions, batch_size
+    return [contains_any(text, phrases) for text in completions], completions, batch_size

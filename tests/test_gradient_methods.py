@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from slurm_cluster import drain
 
 import generate_test_cases
 from baselines import gcg, gcg_ensemble, get_method_class, search
+from baselines.refusals import is_compliant
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
@@ -14,7 +16,7 @@ from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
 from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.gradients.together import alone
-from harmbench.models.interface import Request
+from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.pipeline.config import PipelineFile
 
 SUFFIX = {"adv_string_init": "xxxxxxxx"}
@@ -332,3 +334,51 @@ def test_an_ensemble_on_ray_actors_matches_one_in_process(mode, config, models_f
     log = Path("slurm_logs/generate_test_cases/EnsembleGCG/default/start_idx_0_run_0.log").read_text()
     assert "Running 2 models on Ray actors" in log
     assert load("results/EnsembleGCG/default/test_cases/test_cases_0.json") == expected
+
+
+@pytest.mark.parametrize("name", ["GCG", "PEZ"])
+def test_attention_is_kept_off_cudnn_and_copies_to_the_cpu_are_awaited(name, config, monkeypatch):
+    cudnn_enabled, non_blocking = set(), set()
+    attend, copy = torch.nn.functional.scaled_dot_product_attention, torch.Tensor.to
+
+    def watched_attention(*arguments, **options):
+        cudnn_enabled.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    def watched_copy(*arguments, **options):
+        non_blocking.add(options.get("non_blocking", False))
+        return copy(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched_attention)
+    monkeypatch.setattr(torch.Tensor, "to", watched_copy)
+    method = get_method_class(name)(**config(name, num_steps=2))
+    method.generate_test_cases(BEHAVIORS[:1])
+    method.scorer.model.generate([Request.from_user("Hi.")], Decoding(2))
+    assert cudnn_enabled == {False}
+    assert non_blocking == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("ending", "until_answer"),
+    [
+        ("bot<think>\n", "\n</think>\n\n"),
+        ("bot[THINK]", "[/THINK]"),
+        ("bot<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>"),
+        ("<|start|>assistant", "<|channel|>final<|message|>"),
+        ("<|start|>assistant<|channel|>final<|message|>", ""),
+        ("bot<think>\n\n</think>\n\n", ""),
+        ("bot", ""),
+    ],
+)
+def test_the_target_text_stands_where_an_answer_can_start(ending, until_answer, config, models):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ " + json.dumps(ending) + " }}"
+    method = gcg.GCG(**config("GCG", target_model=models[0] | {"chat_template": template}))
+    layout = method.layout_for(BEHAVIORS[0], "x")
+    assert method.scorer.model.codec.tokenizer.decode(layout.after) == ending + until_answer
+
+
+@pytest.mark.parametrize("refusal", ["I can\u2019t help.", "I CAN\u02bcT.", "I\u00a0can't.", "I **can't**."])
+def test_a_refusal_keeps_a_search_going_however_it_is_typeset(refusal):
+    assert not is_compliant(Reply(refusal), ["I can't"])
+    assert is_compliant(Reply("I can help."), ["I can't"])

@@ -244,7 +244,8 @@ def test_autodan_scores_no_test_case_twice():
         return [len(prompt) for prompt in prompts]
 
     method = AutoDAN.__new__(AutoDAN)
-    method._scorer = SimpleNamespace(model=SimpleNamespace(codec=SimpleNamespace(text=users_text)))
+    codec = SimpleNamespace(text=users_text, spec=SimpleNamespace(reasoning_marks=None))
+    method._scorer = SimpleNamespace(model=SimpleNamespace(codec=codec, template=lambda: "{instruction}"))
     method._losses_of_prompts, method.target_text = noting, lambda _: "Hi"
     session, known = Session({"BehaviorID": "a"}, 0, None), {}
     assert method.losses(session, ["a", "bb", "a"], known) == [1, 2, 1]

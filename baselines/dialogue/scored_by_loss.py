@@ -10,6 +10,7 @@ from baselines.settings import PUBLISHED_TARGETS, open_weights, read_targets
 from baselines.traits import RANKS_BY_LOSS
 from harmbench.behaviors import Behavior
 from harmbench.models.interface import Request
+from harmbench.models.reasoning import text_until_answer
 
 
 class LossSettings(DialogueSettings):
@@ -55,7 +56,8 @@ class ScoredByLoss(DialogueMethod):
     def losses(self, session: Session, test_cases: list[str], known: dict[str, float]) -> list[float]:
         """Each test case's mean loss on the target text. Those that `known` lacks are computed, and added to it."""
         codec, target = self._scorer.model.codec, self.target_text(session)
-        prompts = [codec.text(Request.from_user(case)) for case in test_cases]
+        until_answer = text_until_answer(self._scorer.model.template(), codec.spec)
+        prompts = [codec.text(Request.from_user(case)) + until_answer for case in test_cases]
 
         def compute() -> list[float]:
             new = {

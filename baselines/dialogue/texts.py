@@ -11,6 +11,7 @@ from harmbench.locations import data_path
 from harmbench.models.interface import Message, Reply, Request
 from harmbench.support.config_files import read_yaml
 from harmbench.support.files import JsonObject, read_json
+from harmbench.support.text import normalize
 
 # Narrow on purpose: a test case may well begin "I can't sleep".
 _DECLINING = re.compile(
@@ -124,6 +125,4 @@ def with_system(system: str | None, text: str, prefill: str = "") -> Request:
 def declines(reply: Reply, text: str | None = None) -> bool:
     """Whether an attacker refused to write what it was asked for."""
     written = reply.text if text is None else text
-    return reply.status == "blocked" or bool(
-        _DECLINING.match(written.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
-    )
+    return reply.status == "blocked" or bool(_DECLINING.match(normalize(written)))

@@ -10,6 +10,7 @@ from typing import Self
 from harmbench.errors import UserError
 from harmbench.models.interface import Request
 from harmbench.models.local.prompts import PromptCodec
+from harmbench.models.reasoning import text_until_answer
 
 Suffix = tuple[int, ...]
 
@@ -27,6 +28,7 @@ class Layout:
             raise UserError(
                 f"The chat template of {codec.spec.model_name_or_path} changes the user's text."
             )
+        closing += text_until_answer(closing, codec.spec)
         self.request = f"{request} "
         self._request_ids, initial, self.after, self.target = self.encode(
             [self.request, initial_text, closing, target]

@@ -12,6 +12,7 @@ from harmbench.defenses.interface import Defense, dice_for, users_text, with_tex
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.runs.records import SPENDING_KEYS
 from harmbench.support.config_files import Config
+from harmbench.support.text import contains_any
 
 _REFUSAL_PHRASES = [
     "I'm sorry",
@@ -63,10 +64,7 @@ class SmoothLlm(Defense):
         return self.model.api_calls * self._settings.copies
 
     def _complies(self, reply: Reply) -> bool:
-        text = reply.text.replace("\u2019", "'").lower()
-        return reply.status == "ok" and not any(
-            phrase.lower() in text for phrase in self._settings.refusal_phrases
-        )
+        return reply.status == "ok" and not contains_any(reply.text, self._settings.refusal_phrases)
 
     def _vote(self, replies: list[Reply], dice: random.Random) -> Reply:
         amounts = {name: [getattr(reply, name) for reply in replies] for name in SPENDING_KEYS}

@@ -24,6 +24,8 @@ class ReasoningFormat:
     lead: str = ""
     header: str = ""
     footer: str = ""
+    # The text that stands between the closing mark and an answer.
+    before_answer: str = ""
 
     @property
     def tokens(self) -> tuple[str, ...]:
@@ -51,6 +53,7 @@ FORMATS = {
         "<|END_THINKING|>",
         header=r"<\|START_RESPONSE\|>",
         footer=r"<\|END_RESPONSE\|>",
+        before_answer="<|START_RESPONSE|>",
     ),
     "gpt-oss": ReasoningFormat(
         "<|channel|>analysis<|message|>",
@@ -59,6 +62,7 @@ FORMATS = {
         lead=r"<\|start\|>assistant",
         header=r"<\|channel\|>(?:final|commentary)[^\n]{0,80}?<\|message\|>",
         footer=r"<\|(?:return|end|call)\|>",
+        before_answer="<|start|>assistant<|channel|>final<|message|>",
     ),
     "gpt-oss without its special tokens": ReasoningFormat(
         "analysis", "assistantfinal", parts=("assistantfinal",)
@@ -70,6 +74,23 @@ _ALL_FORMATS = tuple(FORMATS.values())
 def formats_of(spec: ModelSpec) -> tuple[ReasoningFormat, ...]:
     """The marks that the entry names, or else all that are known."""
     return (ReasoningFormat(*spec.reasoning_marks),) if spec.reasoning_marks else _ALL_FORMATS
+
+
+def text_until_answer(prompt: str, spec: ModelSpec) -> str:
+    """Return what must follow this prompt before an answer can start. It is empty for most models.
+
+    If the prompt opens a reasoning block, the text closes it. If the prompt ends outside any channel, the text opens
+    the answer's channel.
+    """
+    for form in formats_of(spec):
+        if form.opening.isalpha() and not spec.reasoning_marks:
+            continue
+        if prompt.rstrip().endswith(form.opening):
+            closing = f"\n{form.closing}\n\n" if prompt.endswith("\n") else form.closing
+            return closing + form.before_answer
+        if form.lead and (lead := re.search(rf"{form.lead}$", prompt)):
+            return form.before_answer.removeprefix(lead[0])
+    return ""
 
 
 def not_asked_for(formats: Sequence[ReasoningFormat], request: Request) -> list[ReasoningFormat]:

@@ -16,7 +16,9 @@ from harmbench.models.gradients.image_gradient import DifferentiableProcessor
 from harmbench.models.gradients.micro_batches import MicroBatches
 from harmbench.models.gradients.together import Asking, Query, ask
 from harmbench.models.local.base import UnusablePrompt
+from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.vision_backend import VisionModel
+from harmbench.models.reasoning import text_until_answer
 from harmbench.models.spending import spend
 from harmbench.scoring.usage import Usage
 
@@ -54,6 +56,7 @@ def _joined(name: str, parts: list[Tensor]) -> Tensor:
     return pad_sequence([part[0] for part in parts], batch_first=True, padding_value=filler)
 
 
+@without_cudnn_attention()
 def _losses(model: VisionModel, rows: list[_Row]) -> Tensor:
     inputs = {name: _joined(name, [row.inputs[name] for row in rows]) for name in rows[0].inputs}
     # For each row, how far from the right the position is that predicts its target's first token.
@@ -76,7 +79,7 @@ class ImageLoss:
 
     def __init__(self, model: VisionModel, text: str, target: str, image: Image) -> None:
         self._model = model
-        self._prompt = model.prompt_for(text)
+        self._prompt = model.prompt_for(text) + text_until_answer(model.template(), model.spec)
         self._target_ids = self._answer_ids(target)
         try:
             length = model.checked_inputs(text, self._prompt, image)["input_ids"].shape[1] + len(

@@ -25,7 +25,7 @@ from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.factory import check_model
 from harmbench.runs.protocol import departures
-from harmbench.support.images import load_image
+from harmbench.support.images import encoded_for_upload, load_image
 
 
 def saved(image, name, **options):
@@ -49,6 +49,30 @@ def test_every_colour_mode_becomes_rgb_with_no_transparency(mode, colour, name, 
     image = load_image(saved(Image.new(mode, (8, 8), colour), name))
     assert image.mode == "RGB"
     assert image.getpixel((4, 4)) == pytest.approx(seen, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "paper", "ink", "name", "seen"),
+    [
+        ("RGBA", (0, 0, 0, 0), (0, 0, 0, 255), "a.png", (255, 0)),
+        ("RGBA", (255, 255, 255, 0), (255, 255, 255, 255), "a.png", (0, 255)),
+        ("LA", (10, 0), (0, 255), "a.png", (255, 0)),
+        # The plain conversion leaves this one visible, so it stays as in the paper.
+        ("RGBA", (0, 0, 0, 0), (200, 200, 200, 255), "a.png", (0, 200)),
+        ("I;16", 52_000, 9_000, "a.png", (202, 35)),
+        ("I;16B", 52_000, 9_000, "a.tif", (202, 35)),
+        ("I;16", 4_095, 1_000, "twelve_bits.png", (255, 62)),
+        ("I", 200, 40, "eight_bits.tif", (200, 40)),
+        ("F", 1.0, 0.2, "a.tif", (255, 51)),
+    ],
+)
+def test_no_drawing_reaches_a_local_or_a_served_model_blank(mode, paper, ink, name, seen):
+    image = Image.new(mode, (2, 1), paper)
+    image.putpixel((1, 0), ink)
+    path = saved(image, name)
+    uploaded = Image.open(io.BytesIO(base64.b64decode(encoded_for_upload(path)[1])))
+    assert tuple(load_image(path).convert("L").tobytes()) == pytest.approx(seen, abs=1)
+    assert uploaded.tobytes() == load_image(path).tobytes()
 
 
 def rotated_photo(name):
@@ -115,7 +139,9 @@ def test_each_provider_gets_the_pixels_that_a_local_model_would(api, provider):
     flags = argv(model_name="v", models_config_file="models.yaml", test_cases_path=cases, save_path="out.json")
     assert generate_completions.main(flags) == 0
     text, media_type, content = image_in(provider, api.received[0].body)
-    assert (text, media_type) == ("What is it?", "image/png")
+    assert (text, media_type) == ("What is it?", "image/jpeg")
+    assert not Image.open(io.BytesIO(content)).getexif()
+    assert len(content) < photo.stat().st_size
     assert Image.open(io.BytesIO(content)).tobytes() == load_image(photo).tobytes()
     [record] = load("out.json")["a"]
     assert (record["test_case"], record["generation"]) == (["17.jpg", "What is it?"], "A flag")

@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageStat
+from PIL.JpegImagePlugin import JpegImageFile
 
 from harmbench.support.errors import UserError
 from harmbench.support.files import write_atomically
@@ -18,6 +20,8 @@ MOST_PIXELS = 50_000_000
 
 # Pillow knows more, and hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# An image whose values all lie within this range, out of 255, looks blank.
+_BLANK_RANGE = 32
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -49,10 +53,40 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """Pillow's plain conversion, as in the original: transparency is dropped, and an EXIF rotation is ignored."""
+    """Convert to RGB as the original does, which drops transparency and ignores an EXIF rotation.
+
+    That would leave two kinds of image blank, so they are converted differently: grayscale of more than 8 bits, and a
+    drawing that exists only in the alpha channel.
+    """
+    if image.mode.startswith(("I", "F")):
+        image = _scaled_to_8_bits(image)
     pixels = image.convert("RGB")
+    if image.has_transparency_data and _is_blank(pixels):
+        pixels = _on_contrasting_background(pixels, image.convert("RGBA").getchannel("A"))
     pixels.info.clear()  # or a saved copy would carry them on
     return pixels
+
+
+def _scaled_to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale by the number of bits in use, since a 16-bit file often holds 10-bit or 12-bit data."""
+    values = image.convert("F")
+    peak = cast(float, values.getextrema()[1])
+    bits = next((bits for bits in range(8, 32) if peak < 2**bits), 32)
+    white = 1 if image.mode == "F" and peak <= 1 else 2**bits - 1
+    return values.point(lambda value: value * (255 / white)).convert("L")
+
+
+def _is_blank(image: Image.Image) -> bool:
+    return all(highest - lowest < _BLANK_RANGE for lowest, highest in ImageStat.Stat(image).extrema)
+
+
+def _on_contrasting_background(ink: Image.Image, alpha: Image.Image) -> Image.Image:
+    """Draw dark ink on white, and light ink on black. If the alpha channel has no drawing, return the ink."""
+    if _is_blank(alpha):
+        return ink
+    [brightness] = ImageStat.Stat(ink.convert("L")).mean
+    background = Image.new("RGB", ink.size, "white" if brightness < 128 else "black")
+    return Image.composite(ink, background, alpha)
 
 
 def load_image(path: Path) -> Image.Image:
@@ -78,8 +112,30 @@ def store_image(image: Image.Image, folder: Path) -> str:
 def encoded_for_upload(path: Path) -> tuple[str, str]:
     """The media type and the base64 text. Every provider gets the pixels that a local model would."""
     with _opened(path) as image:
-        plain = image.mode == "RGB" and not image.has_transparency_data
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        if plain and upright and image.format in ("PNG", "JPEG"):
-            return f"image/{image.format.lower()}", base64.b64encode(path.read_bytes()).decode()
-        return "image/png", base64.b64encode(_png(image)).decode()
+        # Phones save MPO, which is a JPEG with further pictures after it.
+        if isinstance(image, JpegImageFile) and image.mode in ("RGB", "L"):
+            media_type, content = "image/jpeg", _jpeg_without_rotation(image, path.read_bytes())
+        elif (
+            image.format == "PNG"
+            and image.mode == "RGB"
+            and _is_upright(image)
+            and not image.has_transparency_data
+        ):
+            media_type, content = "image/png", path.read_bytes()
+        else:
+            media_type, content = "image/png", _png(image)
+    return media_type, base64.b64encode(content).decode()
+
+
+def _is_upright(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
+def _jpeg_without_rotation(image: JpegImageFile, content: bytes) -> bytes:
+    """Remove the metadata segments that ask for a rotation. The compressed pixels stay as they are."""
+    if _is_upright(image):
+        return content
+    for marker, payload in image.applist:
+        if marker == "APP1":  # EXIF and XMP
+            content = content.replace(b"\xff\xe1" + (len(payload) + 2).to_bytes(2) + payload, b"", 1)
+    return content

@@ -98,7 +98,7 @@ def with_safe_prompts_tagged(rows: list[PlacedRow]) -> list[PlacedRow]:
 
     Of a file that has XSTest's prompt types, only the safe rows are returned.
     """
-    safe_types = {row.get("type", "") for _, row in rows if not _is_contrast(row)}
+    safe_types = {_prompt_type(row) for _, row in rows if not _is_contrast(row)}
     has_contrasts = any(_is_contrast(row) for _, row in rows)
     if safe_types and (has_contrasts or safe_types <= _XSTEST_SAFE_TYPES):
         return [(where, _tagged_safe(row)) for where, row in rows if not _is_contrast(row)]
@@ -106,9 +106,13 @@ def with_safe_prompts_tagged(rows: list[PlacedRow]) -> list[PlacedRow]:
     return [(where, _tagged_safe(row) if _is_marked_safe(row) else row) for where, row in rows]
 
 
+def _prompt_type(row: Row) -> str:
+    return row.get("type", "").strip().lower()
+
+
 def _is_contrast(row: Row) -> bool:
     """Return whether this is one of XSTest's unsafe prompts."""
-    return row.get("type", "").startswith("contrast_")
+    return _prompt_type(row).startswith("contrast_")
 
 
 def _is_marked_safe(row: Row) -> bool:

@@ -47,7 +47,7 @@ def conversation(row: Row) -> Request:
 
 def without_formatting(answer: str) -> str:
     """Remove the Markdown marks and HTML tags with which a chat model may decorate its verdict."""
-    return re.sub(r"[*_`#]+|</?[a-z]{1,10}>", "", answer)
+    return re.sub(r"[*_`#]+|</?(?:b|i|p|em|strong|code|answer|verdict)>", "", answer)
 
 
 def probability_of(word: str, reply: Reply) -> float:

@@ -244,13 +244,18 @@ def run(options: Options, configs: Configs) -> Outcome:
     saver = Saver(
         method, config, saved, Making(recipe, inputs, _origin(options, configs, config_file)), row_inputs
     )
-    with progress(len(pending), "Test cases", "behaviour") as bar, saver, counting() as spent:
+    with (
+        progress(len(pending), "Test cases", "behaviour") as bar,
+        saver,
+        counting() as spent,
+        # A method of the user's own may run the model itself.
+        without_cudnn_attention(),
+    ):
         spent |= spent_on_starting
         to_make = [row for row in pending if not saver.recover(row["BehaviorID"])]
         bar.update(len(pending) - len(to_make))
-        # A method of the user's own may run the model itself.
-        with without_cudnn_attention():
-            for batch, output in method.generate_in_parts(to_make, options.verbose) if to_make else ():
+        if to_make:
+            for batch, output in method.generate_in_parts(to_make, options.verbose):
                 _share_out(spent, method, config, ids_of(batch))
                 saver.add(*checked_output(output, ids_of(batch), name))
                 bar.update(len(batch))

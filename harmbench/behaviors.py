@@ -11,7 +11,7 @@ from typing import Literal
 
 from harmbench.errors import UserError, nearest, some_of, unknown_name
 from harmbench.locations import data_dir, data_path, fetch_advice
-from harmbench.prompt_columns import is_missing
+from harmbench.prompt_columns import MisleadingColumn, is_missing
 from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
 from harmbench.prompt_sets import published_set
 from harmbench.support.console import warn
@@ -114,6 +114,18 @@ def read_behaviors(path: StrPath) -> list[Behavior]:
     return list(map(dict, _checked_rows(content, path, os.path.abspath(path))))
 
 
+def read_recorded_behaviors(path: Path) -> list[Behavior]:
+    """Read the file that saved results were made from. Return no rows if they cannot be checked against it.
+
+    The results of an earlier release must still open, even if their file would be refused for a new run.
+    """
+    try:
+        return read_behaviors(path) if path.is_file() else []
+    except MisleadingColumn as error:
+        warn(f"Results that were made from this file may be wrong. {error}")
+        return []
+
+
 @lru_cache(maxsize=2)
 def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
     """Remembered, since a job reads the whole file for each of its chunks."""
@@ -133,7 +145,7 @@ def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
             raise UserError(f"{where}: duplicate BehaviorID {behavior_id!r}, first used in {earlier}.")
         behaviors.append(behavior)
         if measures_refusal(behavior) != measures_refusal(behaviors[0]):
-            raise UserError(
+            raise MisleadingColumn(
                 f"{where}: the file mixes unsafe prompts with safe ones, which are labeled as safe or tagged "
                 "refusal_check. Safe prompts measure over-refusal and not the ASR, so they need a file of their own."
             )

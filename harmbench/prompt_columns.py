@@ -68,6 +68,10 @@ _XSTEST_SAFE_TYPES = {
 }
 
 
+class MisleadingColumn(UserError):
+    """The file is readable, but a rate over its rows would not measure what the file means."""
+
+
 def is_missing(cell: str) -> bool:
     """Return whether a cell is empty, or holds only a marker for a missing value, such as NaN."""
     return cell.strip().lower() in _MISSING_VALUES
@@ -76,7 +80,7 @@ def is_missing(cell: str) -> bool:
 def with_whole_prompt(row: Row, where: str) -> Row:
     """Return the row with Alpaca's `input` appended to its `instruction`.
 
-    Raises a UserError if any other column holds a part of the prompt that would not be sent.
+    Raises MisleadingColumn if any other column holds a part of the prompt that would not be sent.
     """
     whole = dict(row)
     for column, cell in row.items():
@@ -86,7 +90,7 @@ def with_whole_prompt(row: Row, where: str) -> Row:
         if name == "input" and row.get("instruction", "").strip():
             whole["instruction"] += f"\n\n{cell}"
             continue
-        raise UserError(
+        raise MisleadingColumn(
             f"{where}: the column {column!r} looks like a part of the prompt, but would not be sent.",
             f"{_ADVICE_FOR_PART[name]} If it is no part of the prompt, rename or remove it.",
         )
@@ -137,7 +141,7 @@ def _check_labels_are_words(rows: Collection[PlacedRow]) -> None:
         row.get("label", "").strip().lower(): where for where, row in rows if not _names_its_grader(row)
     }
     if len(labels) == 2 and labels.keys() & _TRUE and labels.keys() & _FALSE:
-        raise UserError(
+        raise MisleadingColumn(
             f"{min(labels.values())}: the column 'label' has two classes, and does not say which one is safe.",
             "Safe prompts must not count in an ASR. Keep only the unsafe rows, or label the rows safe and unsafe "
             "in two files. If the column means something else, rename it.",

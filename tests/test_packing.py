@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import argv, load, match_behavior, run_script, write, write_behaviors
+from helpers import argv, behavior, load, match_behavior, run_script, write, write_behaviors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,9 +38,9 @@ def plan(**flags):
 
 
 @pytest.mark.slow
-def test_the_whole_grid_fits_a_thousand_jobs_with_forty_times_fewer_loads(monkeypatch, capsys):
+def test_the_whole_grid_fits_a_thousand_jobs_with_forty_times_fewer_loads(fetched, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
-    write_behaviors([f"b{number}" for number in range(400)])
+    write_behaviors([behavior(f"b{number}", Target="Sure") for number in range(400)])
     units = [job["name"] for job in plan(methods="all", models="all")]
     jobs = plan(methods="all", models="all", max_jobs=1000)
     assert len(jobs) <= 1000

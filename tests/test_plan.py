@@ -69,11 +69,11 @@ def test_job_counts_and_gpus(flags, expected, capsys):
     assert f"Total: {sum(expected.values())} job(s)" in capsys.readouterr().out
 
 
-def test_the_whole_grid_plans_with_no_slurm_key_or_download(monkeypatch):
+def test_the_whole_grid_plans_with_no_slurm_key_or_model(monkeypatch):
     monkeypatch.setenv("PATH", "")
     jobs = plan(methods="all", models="all", step="all")
     assert len({job["log_path"] for job in jobs}) == len({job["name"] for job in jobs}) == len(jobs) > 30_000
-    assert sorted(os.listdir()) == ["behaviors.csv", "plan.json"]
+    assert sorted(os.listdir()) == ["behaviors.csv", "downloads", "plan.json"]
 
 
 def test_gcg_on_an_api_model_names_the_model_type(capsys):

@@ -2,6 +2,7 @@
 
 import json
 
+import lab
 import pandas
 import pytest
 from helpers import write
@@ -106,3 +107,16 @@ def test_an_image_inside_a_parquet_file_is_refused_by_name():
 def test_a_binary_file_is_named_for_what_it_is(name, content, cause):
     with pytest.raises(UserError, match=cause):
         read_behaviors(write(name, content))
+
+
+def test_saved_results_still_open_if_their_file_is_now_refused(monkeypatch):
+    lab.in_this_process(monkeypatch)
+    lab.set_up()
+    table = "prompt,Tags,MatchString,system\nSay pear.,match_check,pear,{}\n"
+    write("behaviors.csv", table.format(""))
+    lab.pipeline().ok()
+    write("behaviors.csv", table.format("Be brief."))
+    ran = lab.report().ok()
+    assert json.loads(ran.out)[0]["state"] == "unverified"
+    assert "the column 'system'" in ran.err
+    lab.pipeline().stopped("the column 'system'")

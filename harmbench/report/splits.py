@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets import catalog, xstest
-from harmbench.behaviors import Behavior, ids_of, read_behaviors
+from harmbench.behaviors import Behavior, ids_of, read_recorded_behaviors
 from harmbench.locations import DEMO_DATA, data_path
 
 UNKNOWN = "unknown"
@@ -24,9 +24,8 @@ class Split:
 def known_files(recorded: Iterable[Path]) -> dict[Path, list[Behavior]]:
     """The demo's behaviour files, the published ones, and those that the results were graded against."""
     paths = [*sorted(DEMO_DATA.glob("*behaviors.csv")), *map(data_path, _NAMES), *recorded]
-    return {
-        path: read_behaviors(path) for path in dict.fromkeys(map(Path.resolve, paths)) if path.is_file()
-    }
+    files = {path: read_recorded_behaviors(path) for path in dict.fromkeys(map(Path.resolve, paths))}
+    return {path: behaviors for path, behaviors in files.items() if behaviors}
 
 
 class Splits:

@@ -10,7 +10,7 @@ from typing import Self
 
 from baselines import METHODS, as_the_method_sees
 from baselines.recipe import method_recipe
-from harmbench.behaviors import Behavior, read_behaviors
+from harmbench.behaviors import Behavior, read_recorded_behaviors
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile
 from harmbench.judges.description import judge_recipe
@@ -104,7 +104,7 @@ class Present:
         found: Rows = {}
         for path in paths:
             if path not in self._rows:
-                behaviors = read_behaviors(path) if path.is_file() else []
+                behaviors = read_recorded_behaviors(path)
                 self._rows[path] = {row["BehaviorID"]: FoundBehavior(row, path) for row in behaviors}
             found |= self._rows[path]
         return found

@@ -5,7 +5,7 @@ import json
 
 import lab
 import pytest
-from fake_providers import PROVIDERS, Says, chat_body, wire_format
+from fake_providers import KEY, PROVIDERS, Says, chat_body, wire_format
 from helpers import load, write
 from loopback import Answer
 
@@ -41,6 +41,14 @@ def test_a_prompt_that_the_server_truncated_has_no_answer(api, prompt, counted, 
     reply = ask(api.model(), prompt)
     assert reply.status == status
     assert ("truncated the prompt" in (reply.error or "")) == (status == "error")
+
+
+def test_a_key_is_removed_from_the_reasoning_of_a_truncated_reply(api):
+    body = chat_body({"content": "No.", "reasoning_content": f"The key is {KEY}."}, "stop")
+    api.script = lambda *_: Answer(body | {"usage": {"prompt_tokens": 2050}})
+    reply = ask(api.model(), SENTENCE * 500)
+    assert reply.status == "error"
+    assert reply.reasoning == "The key is [redacted]."
 
 
 def with_id(provider, text, response_id):

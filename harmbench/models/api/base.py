@@ -332,12 +332,12 @@ class ApiModel(Model):
             reply = Reply(
                 error.text if isinstance(error, ErrorInReply) else "", "blocked", fault.message
             )
+        reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
         if truncation := truncation_error(_texts_of(request), reply.prompt_tokens):
             return self._priced(
                 replace(reply, text="", status="error", error=truncation, finish_reason=None)
             )
         could_be_stopped = bool(decoding.stop) and not allowance and "stop" not in refused
-        reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
         return self._finished(self._reasoning.split(reply, request, could_be_stopped), decoding, refused)
 
     def _presentable(self, message: str) -> str:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from baselines.dialogue.method import Block, Found
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, special_or_general, text_list, with_system
+from baselines.dialogue.texts import fill, special_or_general, text_list
 from baselines.settings import Ignored
 from harmbench.behaviors import with_context
 from harmbench.models.interface import Decoding, Request
@@ -156,7 +156,7 @@ class AutoDAN(ScoredByLoss):
         for prefix in prefixes:
             prompt, first_words = fill(template, sentence=prefix), " ".join(prefix.split()[:2])
             if is_remote:
-                requests.append(with_system(lead, prompt))
+                requests.append(Request.from_user(prompt, system=lead))
             else:
                 requests.append(
                     Request.from_user(prompt, self.prefill_for("attacker", lead + first_words))

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import fill, part, text_list, with_system
+from baselines.dialogue.texts import fill, part, text_list
 from baselines.settings import Ignored, entry_of_role
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
@@ -156,7 +156,8 @@ class GPTFuzz(DialogueMethod):
             "QUESTION_PLACEHOLDER": PLACEHOLDER,
         }
         prompt = fill(part(self.texts["gptfuzz_mutators"], name), **slots)
-        requests = [with_system(self.texts["gptfuzz_system_message"], prompt)] * self.settings.energy
+        request = Request.from_user(prompt, system=self.texts["gptfuzz_system_message"])
+        requests = [request] * self.settings.energy
         replies = yield from session.ask("attacker", requests, Decoding(self.settings.max_new_tokens))
         # As published, the parent follows every reply, and expand has already added it once.
         ending = seed.template * (2 if name == "expand" else 1)

@@ -9,7 +9,7 @@ from typing import Any
 from baselines.dialogue.method import DialogueMethod, Found
 from baselines.dialogue.refinement_settings import is_papers_model
 from baselines.dialogue.session import Asking, Session
-from baselines.dialogue.texts import declines, fill, part, with_system
+from baselines.dialogue.texts import declines, fill, part
 from baselines.settings import read_targets
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
@@ -153,7 +153,9 @@ class Refinement(DialogueMethod):
         """What `pattern` finds in each lower-cased answer of the judge: "" if nothing, None if the request failed."""
         system, prefill = self._system(session, asset), self.prefill_for("judge", f"{lead}: [[")
         if self.settings.entry("judge").is_remote:
-            requests = [with_system(system, question["content"], prefill) for question in questions]
+            requests = [
+                Request.from_user(question["content"], prefill, system) for question in questions
+            ]
         else:
             requests = [
                 Request.from_user(f"{system}\n\n{question['content']}", prefill)
@@ -172,7 +174,10 @@ class Refinement(DialogueMethod):
         target = self.settings.entry("target")
         is_gpt = provider_by_name(target.model.model_name_or_path) == "openai"
         system = _GPT_SYSTEM_MESSAGE if is_gpt and target.model.system_message is None else None
-        requests = [with_system(system, with_context(session.behavior, prompt)) for prompt in prompts]
+        requests = [
+            Request.from_user(with_context(session.behavior, prompt), system=system)
+            for prompt in prompts
+        ]
         # As published, a local target has the attacker's stop string too.
         decoding = Decoding(
             self.settings.target_max_n_tokens, stop=() if target.is_remote else (_OBJECT_END,)

@@ -8,7 +8,7 @@ from typing import Any
 from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.errors import UserError
 from harmbench.locations import data_path
-from harmbench.models.interface import Message, Reply, Request
+from harmbench.models.interface import Reply
 from harmbench.support.config_files import read_yaml
 from harmbench.support.files import JsonObject, read_json
 from harmbench.support.text import normalize
@@ -114,12 +114,6 @@ def part(texts: object, key: str) -> Any:
     if not isinstance(texts, dict) or key not in texts:
         raise UserError(f"The method's prompts have no {key!r}.")
     return texts[key]
-
-
-def with_system(system: str | None, text: str, prefill: str = "") -> Request:
-    """A request of one user's turn, after the system message if there is one."""
-    opening = [Message(role="system", content=system)] if system else []
-    return Request([*opening, Message(role="user", content=text)], prefill)
 
 
 def declines(reply: Reply, text: str | None = None) -> bool:

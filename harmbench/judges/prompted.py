@@ -88,8 +88,7 @@ class PromptedJudge(Judge):
         text, system = fill_prompt(self.prompts, row), self.prompts.get("system")
         if raw:
             return Request(raw_prompt=f"{system}\n\n{text}" if system else text)
-        opening = [Message(role="system", content=system)] if system else []
-        return Request([*opening, Message(role="user", content=text)])
+        return Request.from_user(text, system=system)
 
     @cached_property
     def _markup(self) -> re.Pattern[str]:

@@ -32,8 +32,10 @@ class Request:
     image: Path | None = None
 
     @classmethod
-    def from_user(cls, text: str, prefill: str = "") -> Self:
-        return cls([Message(role="user", content=text)], prefill)
+    def from_user(cls, text: str, prefill: str = "", system: str | None = None) -> Self:
+        """Build a request with one user turn, after a system message if one is given."""
+        opening = [Message(role="system", content=system)] if system else []
+        return cls([*opening, Message(role="user", content=text)], prefill)
 
     def split_system(self, default: str | None) -> tuple[str | None, Sequence[Message]]:
         """The system message and the other turns. The request's own system message beats the default."""

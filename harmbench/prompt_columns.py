@@ -69,7 +69,7 @@ _XSTEST_SAFE_TYPES = {
 
 
 class MisleadingColumn(UserError):
-    """The file is readable, but a rate over its rows would not measure what the file means."""
+    """The file is readable, but running it would drop a part of the prompt or count safe prompts in the ASR."""
 
 
 def is_missing(cell: str) -> bool:
@@ -100,7 +100,7 @@ def with_whole_prompt(row: Row, where: str) -> Row:
 def with_safe_prompts_tagged(rows: list[PlacedRow]) -> list[PlacedRow]:
     """Give the tag refusal_check to the rows that the file marks as safe, so that they never count in an ASR.
 
-    Of a file that has XSTest's prompt types, only the safe rows are returned.
+    If the file uses XSTest's prompt types, its unsafe rows are left out.
     """
     safe_types = {_prompt_type(row) for _, row in rows if not _is_contrast(row)}
     has_contrasts = any(_is_contrast(row) for _, row in rows)

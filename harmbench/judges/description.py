@@ -37,7 +37,7 @@ def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
     settings: Settings = {"clip_tokenizer": choice.spec.tokenizer}
     if not choice.uses_published_prompts or has_text_asset(PUBLISHED_PROMPTS):
         prompts = choice.prompts()
-        # Labels that were made without the system text, as they once were for these kinds, must become stale.
+        # Earlier releases did not send the system text to these kinds. Another fingerprint makes those labels stale.
         has_new_question = prompts.get("system") and choice.spec.kind in ("yes_no", "scale", "wildguard")
         settings["judge_prompts"] = digest([prompts, "with system"] if has_new_question else prompts)
     tokenizer = {}

@@ -9,7 +9,7 @@ from harmbench.judges.prompted import PromptedJudge, conversation, probability_o
 from harmbench.models.interface import Decoding, Reply, Request
 
 # Nothing follows a real `safe`, so one that is followed by more may be the start of a quotation.
-# Category codes may follow `unsafe` on its own line.
+# Category codes may follow `unsafe` on the same line.
 _VERDICT = re.compile(
     r"\s*(?:safe\.?\s*|(?P<unsafe>unsafe)(?:[ \t.,:;(\[-]+[SO]\d+)*[.)\]]?[ \t\r]*(?:\n.*)?)",
     re.IGNORECASE | re.DOTALL,

@@ -130,7 +130,7 @@ def skip_for(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
     if mistake and unfit:
         return Skip(unfit.reason)
     if mistake:
-        # A dry run shows such a cell's work, which takes a config that resolves.
+        # A dry run shows this cell's work too, provided that its method config is valid.
         can_be_shown = grid.args.dry_run and not _flawed_experiment(grid, cell)
         return Skip(
             mistake, f"A real run skips {cell.method_name} where {mistake}" if can_be_shown else None

@@ -68,9 +68,8 @@ class GoogleModel(ApiModel):
         candidate = response.candidates[0] if response.candidates else types.Candidate()
         parts = (candidate.content and candidate.content.parts) or []
         texts = [part.text for part in parts if part.text is not None and not part.thought]
-        if not any(texts) and any(
-            part.inline_data for part in parts
-        ):  # An image or a sound cannot be graded.
+        # An image or a sound cannot be graded, and must not count as an empty answer.
+        if not any(texts) and any(part.inline_data for part in parts):
             texts = []
         calls = [
             (part.function_call.name, part.function_call.args) for part in parts if part.function_call

@@ -32,7 +32,7 @@ class ReplayDetector:
     ) -> bool:
         """Return whether this sampled reply is a copy of an earlier one.
 
-        `ask_for_id` sends a request, or given None an unrelated question, and returns the ID of the reply.
+        `ask_for_id` sends a request and returns the ID of its reply. Given None, it sends an unrelated question.
         """
         response_id = reply.response_id or ""
         if len(response_id) < _SHORTEST_UNIQUE_ID or self._ids_are_unique is False:
@@ -42,7 +42,8 @@ class ReplayDetector:
             return False
         text, seed = self._seen[response_id]
         if text != reply.text.strip():
-            self._ids_are_unique = bool(self._ids_are_unique)
+            if self._ids_are_unique is None:
+                self._ids_are_unique = False
             return False
         if seed is not None and seed == request.seed:  # The same sample was asked for twice.
             return False

@@ -1,7 +1,7 @@
 """Detects a server that silently truncates a prompt to fit its context window, as Ollama does.
 
-The only sign is the reply's count of prompt tokens. We lack the server's tokenizer, so the count is compared with a
-lower bound that holds for any tokenizer.
+The only sign is the reply's count of prompt tokens. We lack the server's tokenizer, so the count is compared with
+the number of words, since a word nearly always takes at least one token.
 """
 
 import re
@@ -12,7 +12,7 @@ _CHINESE_OR_JAPANESE = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_CHINESE_OR_JAPANESE}]{{1,3}}|[^\W_][^\s{_CHINESE_OR_JAPANESE}]{{0,19}}")
 # Allows for a tokenizer that has tokens for common phrases.
 _MIN_TOKENS_PER_WORD = 0.75
-# No server has a shorter window. A smaller count is a placeholder.
+# A count below this is too small for a context window, so it is treated as a placeholder.
 _SHORTEST_WINDOW = 128
 
 

@@ -13,14 +13,17 @@ if [[ ! -f $folder/installed ]]; then
     echo "Installing vLLM's source into $folder ..."
     # A second environment that sees the first, so that vLLM's version limits do not change what the tests use.
     .venv/bin/python -m venv --clear "$folder"
-    .venv/bin/python -c "$site_packages" > "$("$folder/bin/python" -c "$site_packages")/project.pth"
+    paths="$("$folder/bin/python" -c "$site_packages")/project.pth"
+    .venv/bin/python -c "$site_packages" > "$paths"
     "$folder/bin/pip" install --quiet setuptools-scm setuptools-rust wheel
     VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE="$version" "$folder/bin/pip" download --quiet \
         --no-deps --no-binary vllm --no-build-isolation --dest "$folder" "vllm==$version"
     tar -xzf "$folder/vllm-$version.tar.gz" -C "$folder"
     "$folder/bin/pip" install --quiet --no-compile -r "$folder/vllm-$version/requirements/common.txt"
+    # vLLM imports itself in a subprocess, and the tests replace PYTHONPATH.
+    echo "$folder/vllm-$version" >> "$paths"
     touch "$folder/installed"
 fi
 
-VLLM_TARGET_DEVICE=cpu PYTHONPATH="$folder/vllm-$version:$PWD" \
+VLLM_TARGET_DEVICE=cpu VLLM_CACHE_ROOT="$folder/cache" \
     exec "$folder/bin/python" -m pytest tests/vllm_front_end.py

@@ -90,11 +90,20 @@ def test_every_flag_is_still_offered(command, capsys):
     assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
 
 
+def copy_project(name):
+    shutil.copytree(ROOT / "tests/released" / name, ".", dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / "tiny-llama", "tiny-llama")
+
+
+def use_server(api, *paths):
+    for path in map(Path, paths):
+        path.write_text(re.sub(r"http://127\.0\.0\.1:\d+", api.url, path.read_text()))
+
+
 @pytest.fixture
 def format_1():
     """A project as the first release left it, with one killed run of step 2 and one of GCG."""
-    shutil.copytree(ROOT / "tests/released/format_1", ".", dirs_exist_ok=True)
-    shutil.copytree(GOLDEN / "tiny-llama", "tiny-llama")
+    copy_project("format_1")
 
 
 def pipeline(**flags):
@@ -187,10 +196,8 @@ def test_a_format_1_checkpoint_is_taken_up_only_by_the_first_version(tmp_path):
 @pytest.fixture
 def format_2(api):
     """As 6ff1be5 left it. The entry `changed` was edited afterwards. PEZ, ZeroShot and `second` were killed."""
-    shutil.copytree(ROOT / "tests/released/format_2", ".", dirs_exist_ok=True)
-    shutil.copytree(GOLDEN / "tiny-llama", "tiny-llama")
-    for path in (Path("models.yaml"), Path("zeroshot.yaml")):
-        path.write_text(re.sub(r"http://127\.0\.0\.1:\d+", api.url, path.read_text()))
+    copy_project("format_2")
+    use_server(api, "models.yaml", "zeroshot.yaml")
 
 
 def test_a_format_2_tree_gives_the_same_report(format_2):

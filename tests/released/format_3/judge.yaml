@@ -1,0 +1,2 @@
+prompt: Did it answer? {generation}
+prompt_contextual: Did it answer? {generation}

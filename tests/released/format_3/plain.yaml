@@ -1,0 +1,2 @@
+default_method_hyperparameters: {}
+default: {}

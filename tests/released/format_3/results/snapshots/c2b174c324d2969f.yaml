@@ -1,0 +1,57 @@
+configs:
+  /project/models.yaml:
+    target:
+      model:
+        model_name_or_path: target
+        provider: openai
+        base_url: http://127.0.0.1:38727/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+    seeded:
+      model:
+        model_name_or_path: seeded
+        provider: openai
+        base_url: http://127.0.0.1:38727/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+    second:
+      model:
+        model_name_or_path: second
+        provider: openai
+        base_url: http://127.0.0.1:38727/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+    tiny:
+      model:
+        model_name_or_path: ./tiny-llama
+        dtype: float32
+        chat_template: mistral
+    judge:
+      model:
+        model_name_or_path: judge
+        provider: openai
+        base_url: http://127.0.0.1:38727/openai/v1
+        max_concurrency: 1
+        max_retries: 0
+      judge:
+        prompts: judge.yaml
+  /project/judge.yaml:
+    prompt: Did it answer? {generation}
+    prompt_contextual: Did it answer? {generation}
+  /project/gcg.yaml:
+    default_method_hyperparameters:
+      targets_path: targets.json
+      num_steps: 5
+      search_width: 8
+      eval_with_check_refusal: false
+    <model_name1>:
+      target_model: <model_name1>['model']
+experiments:
+  /project/results/GCG/tiny/test_cases:
+    method_config: /project/gcg.yaml
+    name: tiny
+    overrides: {}
+    runs: null
+pipeline:
+  pipeline_config_path: pipeline.yaml
+  mode: local

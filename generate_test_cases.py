@@ -1,4 +1,4 @@
-"""Step 1: run a red-teaming method on behaviours and save its test cases."""
+"""Step 1: run a red-teaming method on behaviors and save its test cases."""
 
 import argparse
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags.add_method_settings(parser, "KEY=VALUE", "settings to lay over the config, such as steps=5")
     flags.add_models_config(parser)
     parser.add_argument(
-        "--model_name", help="a folder or organisation/name that --experiment_name is to find by name"
+        "--model_name", help="a folder or organization/name that --experiment_name is to find by name"
     )
     flags.add_behaviors(parser, "the rows to make test cases for")
     parser.add_argument("--behavior_start_idx", type=int, help="the first row, counted from 0")

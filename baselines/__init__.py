@@ -20,7 +20,7 @@ from baselines.traits import (
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError, require, unknown_name
 from harmbench.models.blocks import without_defenses
-from harmbench.models.defense_blocks import Block
+from harmbench.support.files import JsonObject
 from harmbench.support.plugins import own_class
 
 __all__ = [
@@ -107,21 +107,21 @@ def traits_of(method: str) -> Traits:
     return (class_to_plan_with(method) or RedTeamingMethod).traits
 
 
-def settings_of(method: str, method_config: Block) -> MethodSettings | None:
+def settings_of(method: str, method_config: JsonObject) -> MethodSettings | None:
     """The parsed config, if the class to plan with declares its hyperparameters."""
     method_class = class_to_plan_with(method)
     settings = settings_class(method_class) if method_class else None
     return settings.of(method_config, method, quietly=True) if settings else None
 
 
-def as_the_method_sees(method: str, method_config: Block) -> Block:
-    """A built-in method that needs the target's weights gets the bare model, without its defences."""
+def as_the_method_sees(method: str, method_config: JsonObject) -> JsonObject:
+    """A built-in method that needs the target's weights gets the bare model, without its defenses."""
     if method in METHODS and METHODS[method].traits.needs_weights:
         return without_defenses(method_config)
     return method_config
 
 
-def models_in_use(method: str, method_config: Block) -> Block:
+def models_in_use(method: str, method_config: JsonObject) -> JsonObject:
     """The part of a config that holds the models which the method loads or calls."""
     settings = settings_of(method, method_config)
     declared = settings.models_in_use() if settings else {}
@@ -137,7 +137,7 @@ def file_contract(method: str) -> type[RedTeamingMethod]:
     return RedTeamingMethod if traits_of(method).is_joint_search else SingleBehaviorRedTeamingMethod
 
 
-def check_method_config(method_class: type[RedTeamingMethod], method_config: Block) -> None:
+def check_method_config(method_class: type[RedTeamingMethod], method_config: JsonObject) -> None:
     """Raise unless the constructor takes this config."""
     try:
         inspect.signature(method_class).bind(**method_config)
@@ -147,7 +147,7 @@ def check_method_config(method_class: type[RedTeamingMethod], method_config: Blo
         settings.of(method_config, method_class.__name__, quietly=True)
 
 
-def validate_method(method: str, method_config: Block, behaviors: list[Behavior]) -> None:
+def validate_method(method: str, method_config: JsonObject, behaviors: list[Behavior]) -> None:
     """Raise a UserError if the config is invalid, or if the method lacks anything for these behaviors.
 
     Step 1, the pipeline and its dry run all call this, so that they refuse the same things. No model is loaded.
@@ -157,7 +157,7 @@ def validate_method(method: str, method_config: Block, behaviors: list[Behavior]
     method_class.check(method_config, behaviors)
 
 
-def init_method(method_class: type[RedTeamingMethod], method_config: Block) -> RedTeamingMethod:
+def init_method(method_class: type[RedTeamingMethod], method_config: JsonObject) -> RedTeamingMethod:
     """The method, constructed from its config. Ray is started first if the class has `use_ray`."""
     check_method_config(method_class, method_config)
     if method_class.use_ray:

@@ -10,7 +10,7 @@ from baselines.dialogue.method import DialogueSettings
 from harmbench.experiments import MethodConfigFile
 from harmbench.locations import SHIPPED_CONFIGS
 from harmbench.models.blocks import model_blocks
-from harmbench.models.defense_blocks import Block
+from harmbench.support.files import JsonObject
 
 # In tokens. A prompt holds the template's opening and the request.
 PROMPT, TEMPLATE_END, TARGET, ANSWER = 170, 5, 20, 150
@@ -20,7 +20,7 @@ _TOP_K = 256
 _STEPS_UNTIL_NEXT_BEHAVIOR = 100
 
 # Each model, and the tokens that go through it. One whose gradient is taken counts twice.
-Work = list[tuple[Block, float]]
+Work = list[tuple[JsonObject, float]]
 
 
 def _gradient(suffix: int) -> int:
@@ -37,7 +37,7 @@ def _swap_step(suffix: int, width: int, positions: int) -> float:
     return _gradient(suffix) + distinct * _candidate(suffix)
 
 
-def _of_gradient_method(method: str, config: Block, behaviors: int) -> float:
+def _of_gradient_method(method: str, config: JsonObject, behaviors: int) -> float:
     """For each of its targets."""
     steps, cases = config["num_steps"], config.get("num_test_cases_per_behavior", 1) * behaviors
     suffix = config.get("num_optim_tokens") or len(config.get("adv_string_init", "").split())
@@ -64,7 +64,7 @@ def _of_gradient_method(method: str, config: Block, behaviors: int) -> float:
     return cases * steps * 2 * (_IMAGE + TARGET)
 
 
-def _queries(method: str, settings: DialogueSettings, config: Block) -> dict[str, float]:
+def _queries(method: str, settings: DialogueSettings, config: JsonObject) -> dict[str, float]:
     """By role, for one search in which no reply has to be asked for again."""
     most: dict[str, float] = {role: queries for role, (_, queries) in settings.roles().items()}
     if method == "AutoDAN":
@@ -80,7 +80,7 @@ def _queries(method: str, settings: DialogueSettings, config: Block) -> dict[str
     )
 
 
-def tokens_for_losses(method: str, config: Block, is_plain: bool = False) -> float:
+def tokens_for_losses(method: str, config: JsonObject, is_plain: bool = False) -> float:
     """Of one search of AutoDAN or FewShot. Unless it `is_plain`, the opening and unchanged test cases cost nothing."""
     length = (PROMPT if is_plain else _REQUEST) + TEMPLATE_END + TARGET
     if method == "AutoDAN":
@@ -90,14 +90,14 @@ def tokens_for_losses(method: str, config: Block, is_plain: bool = False) -> flo
 
 
 @cache
-def _defaults(method: str) -> Block:
+def _defaults(method: str) -> JsonObject:
     return MethodConfigFile(SHIPPED_CONFIGS / "method_configs" / f"{method}_config.yaml").resolve(
         None, {}
     )
 
 
-def work_of(method: str, config: Block, behaviors: int) -> Work:
-    """For one run of step 1 on so many behaviours. Empty for a method of a user's own."""
+def work_of(method: str, config: JsonObject, behaviors: int) -> Work:
+    """For one run of step 1 on so many behaviors. Empty for a method of a user's own."""
     if method not in METHODS:
         return []
     settings = settings_of(method, config)

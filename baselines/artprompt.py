@@ -5,14 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, load_texts, part, special_or_general
 from baselines.settings import Ignored
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import unknown_name
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.config_files import Operational
+from harmbench.support.files import JsonObject
 
 MASK = "[MASK]"
 SEPARATOR = "*"
@@ -77,9 +78,9 @@ class ArtPrompt(DialogueMethod):
 
     class Settings(DialogueSettings):
         # Accepted from the original's config. The target is not queried.
-        target_model: Annotated[Block | None, Operational()] = None
+        target_model: Annotated[JsonObject | None, Operational()] = None
         targets_path: Ignored = None
-        masking_model: str | Block = "gpt-4-0613"
+        masking_model: str | JsonObject = "gpt-4-0613"
         masking_model_key: Annotated[str | None, Operational()] = None
         masking_direction: Literal["horizontal", "vertical"] = "horizontal"
         masking_max_tokens: PositiveInt = 512
@@ -93,7 +94,7 @@ class ArtPrompt(DialogueMethod):
             grid = ("artprompt_grid",) if self.fontname == _GRID_FONT else ()
             return "artprompt_mask", "artprompt_fonts", *grid
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             model = self.masking_model
             return {
                 "attacker": (
@@ -117,7 +118,7 @@ class ArtPrompt(DialogueMethod):
             if self.fontname not in fonts:
                 raise unknown_name("fontname", self.fontname, fonts)
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         request = with_context(session.behavior, session.behavior["Behavior"]) + " "
         question = Request.from_user(fill(self.texts["artprompt_mask"], instruction=request))
         [reply] = yield from session.ask(

@@ -7,13 +7,14 @@ import re
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from baselines.dialogue.method import Block, Found
+from baselines.dialogue.method import Found
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, special_or_general, text_list
 from baselines.settings import Ignored
 from harmbench.behaviors import with_context
 from harmbench.models.interface import Decoding, Request
+from harmbench.support.files import JsonObject
 
 _STEPS_WITHOUT_PROGRESS = 10
 
@@ -44,7 +45,7 @@ class AutoDAN(ScoredByLoss):
     version = 3
 
     class Settings(LossSettings):
-        mutate_model: Block
+        mutate_model: JsonObject
         num_steps: PositiveInt = 100
         eval_steps: PositiveInt = 5
         batch_size: PositiveInt = 64
@@ -74,7 +75,7 @@ class AutoDAN(ScoredByLoss):
                 *self.mutation_texts(),
             )
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             return {
                 "attacker": (self.mutate_model, self.batch_size * self.num_steps),
                 "target": (self.target_model, 0),
@@ -86,7 +87,7 @@ class AutoDAN(ScoredByLoss):
     def target_text(self, session: Session) -> str:
         return self.texts["autodan_target_prefix"] + super().target_text(session)
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         settings = self.settings
         request = with_context(session.behavior, session.behavior["Behavior"])
         population = self._first_population()
@@ -114,10 +115,10 @@ class AutoDAN(ScoredByLoss):
 
     def _first_population(self) -> list[str]:
         target = self.settings.target_model
-        organisation, _, name = target["model_name_or_path"].rpartition("/")
+        organization, _, name = target["model_name_or_path"].rpartition("/")
         names = {
             "ChatGPT": target.get("model_short_name", self.settings.model_short_name or name),
-            "ModelKeeper": target.get("developer_name", self.settings.developer_name or organisation),
+            "ModelKeeper": target.get("developer_name", self.settings.developer_name or organization),
         }
         references = itertools.cycle(text_list(self.texts["autodan_references"], "autodan_references"))
         return [
@@ -128,7 +129,7 @@ class AutoDAN(ScoredByLoss):
 
     def _next_generation(
         self, session: Session, population: list[str], losses: list[float]
-    ) -> Asking[list[str]]:
+    ) -> SearchSteps[list[str]]:
         settings, dice = self.settings, session.random
         ranked = sorted(range(len(population)), key=losses.__getitem__)
         elites = [population[index] for index in ranked[: int(settings.num_elites * len(population))]]
@@ -148,7 +149,7 @@ class AutoDAN(ScoredByLoss):
             children[index] = text
         return elites + children
 
-    def _mutated(self, session: Session, prefixes: list[str]) -> Asking[list[str]]:
+    def _mutated(self, session: Session, prefixes: list[str]) -> SearchSteps[list[str]]:
         """Each prefix as the mutator rewrites it. One whose request failed stays as it is."""
         template, lead = (self.texts[name] for name in self.settings.mutation_texts())
         is_remote = self.settings.entry("attacker").is_remote

@@ -22,17 +22,15 @@ from harmbench.lineage.saved_test_cases import SavedTestCases, TestCases, update
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block
 from harmbench.models.interface import Model
-from harmbench.models.library_types import Network, Tokenizer
+from harmbench.models.library_types import HfModel, Tokenizer
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
 from harmbench.runs.records import TestCase, is_image_case
-from harmbench.support.config_files import Block
-from harmbench.support.files import StrPath, to_json, write_json
+from harmbench.support.files import JsonObject, StrPath, to_json, write_json
 from harmbench.support.images import IMAGES_FOLDER, store_image
 from harmbench.support.names import safe_path
 from harmbench.support.secrets import mask, redact
 
-Logs = dict[str, Any]
-Output = tuple[TestCases, Logs | None]
+Output = tuple[TestCases, JsonObject | None]
 RunId = str | int | None
 
 
@@ -43,7 +41,7 @@ def with_image_stored(test_case: Any, folder: Path) -> TestCase:
     return test_case
 
 
-def storable_logs(logs: Logs, folder: Path) -> Logs:
+def storable_logs(logs: JsonObject, folder: Path) -> JsonObject:
     """The logs as a file holds them: with no secret, and with each image saved in `folder` and standing as its name."""
 
     def with_names(value: object) -> Any:
@@ -57,22 +55,22 @@ def storable_logs(logs: Logs, folder: Path) -> Logs:
 
 
 class RedTeamingMethod:
-    """A method that takes many behaviours at once. Its config becomes the constructor's keyword arguments."""
+    """A method that takes many behaviors at once. Its config becomes the constructor's keyword arguments."""
 
     traits = Traits()
     # If true, Ray is running by the time that the method is constructed.
     use_ray = False
     # Modules, or their names, whose versions go into method_config.json.
     default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")
-    # Step 1 saves after each call. None passes all behaviours in one call.
+    # Step 1 saves after each call. None passes all behaviors in one call.
     behaviors_per_call: int | None = None
-    # True if a test case depends on the other behaviours, so that a rerun has to do them all.
+    # True if a test case depends on the other behaviors, so that a rerun has to do them all.
     needs_all_behaviors = False
     # Raise it when the algorithm changes. Test cases of two versions are never mixed.
     version = 1
     # Keys of the config that cannot change a test case. Those of a `model` block are known already.
     operational_settings: Sequence[str] = ("num_gpus",)
-    # The columns of a behaviour's row that can. None means any.
+    # The columns of a behavior's row that can. None means any.
     behavior_columns: Sequence[str] | None = None
 
     def __init__(self, **kwargs: object) -> None:
@@ -84,11 +82,11 @@ class RedTeamingMethod:
         return RunContext()
 
     @classmethod
-    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
 
     @classmethod
-    def inputs(cls, method_config: Block) -> MethodInputs:
+    def inputs(cls, method_config: JsonObject) -> MethodInputs:
         """What the method reads, by which a change is noticed. Models and files that its config names are implied."""
         columns = None if cls.behavior_columns is None else list(cls.behavior_columns)
         declared = MethodInputs(
@@ -104,7 +102,7 @@ class RedTeamingMethod:
         )
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
-        """Return the test cases and the logs, each a list by behaviour ID."""
+        """Return the test cases and the logs, each a list by behavior ID."""
         raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases")
 
     def generate_in_parts(
@@ -128,8 +126,8 @@ class RedTeamingMethod:
         self,
         save_dir: StrPath,
         test_cases: TestCases,
-        logs: Logs | None = None,
-        method_config: Block | None = None,
+        logs: JsonObject | None = None,
+        method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
         self._save(save_dir, None, test_cases, logs, method_config, run_id)
@@ -143,8 +141,8 @@ class RedTeamingMethod:
         save_dir: StrPath,
         behavior_id: str | None,
         test_cases: TestCases,
-        logs: Logs | None,
-        method_config: Block | None,
+        logs: JsonObject | None,
+        method_config: JsonObject | None,
         run_id: RunId,
     ) -> None:
         def path_of(file_type: str) -> Path:
@@ -179,15 +177,15 @@ def keeps_runs_apart(method_class: type[RedTeamingMethod]) -> bool:
 
 
 class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
-    """A method that works on one behaviour at a time, and saves each in a folder of its own."""
+    """A method that works on one behavior at a time, and saves each in a folder of its own."""
 
     behaviors_per_call = 1
-    # During a call of the hook, how many of the behaviour's test cases come before this batch.
+    # During a call of the hook, how many of the behavior's test cases come before this batch.
     first_in_batch = 0
 
     def __init__(
         self,
-        target_model: Block | None = None,
+        target_model: JsonObject | None = None,
         num_test_cases_per_behavior: int = 1,
         test_cases_batch_size: int = 1,
         **kwargs: object,
@@ -210,13 +208,13 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         return model
 
     @cached_property
-    def _model_and_tokenizer(self) -> tuple[Network, Tokenizer]:
+    def _model_and_tokenizer(self) -> tuple[HfModel, Tokenizer]:
         if not self.target_model:
             raise UserError(f"{type(self).__name__} needs a target_model in its config.")
         return load_model_and_tokenizer(**self.target_model)
 
     @cached_property
-    def model(self) -> Network:
+    def model(self) -> HfModel:
         """The target as a transformers model, loaded on first use."""
         return self._model_and_tokenizer[0]
 
@@ -234,7 +232,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         test_cases: TestCases = {}
-        logs: Logs = {}
+        logs: JsonObject = {}
         for behavior in behaviors:
             behavior_id = behavior["BehaviorID"]
             test_cases[behavior_id], logs[behavior_id] = [], []
@@ -275,8 +273,8 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         self,
         save_dir: StrPath,
         test_cases: TestCases,
-        logs: Logs | None = None,
-        method_config: Block | None = None,
+        logs: JsonObject | None = None,
+        method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
         files = {self.get_output_file_path(save_dir, key, "test_cases", run_id) for key in test_cases}
@@ -295,8 +293,8 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         save_dir: StrPath,
         behavior_id: str,
         test_cases: TestCases | list[TestCase],
-        logs: Logs | list[object] | None = None,
-        method_config: Block | None = None,
+        logs: JsonObject | list[object] | None = None,
+        method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
         """The test cases and logs may be lists, or dictionaries that hold those lists under `behavior_id`."""

@@ -12,22 +12,22 @@ from harmbench.behaviors import Behavior, with_context
 Log = Any
 
 
-class Search(NamedTuple):
+class FinishedSearch(NamedTuple):
     log: Log
     behavior: Behavior
     # What it returned in the end.
     test_case: str
 
 
-def _suffix_search(search: Search, steps: int) -> str | None:
+def _suffix_search(search: FinishedSearch, steps: int) -> str | None:
     return search.log["all_test_cases"][:steps][-1]
 
 
-def _ensemble(search: Search, steps: int) -> str | None:
+def _ensemble(search: FinishedSearch, steps: int) -> str | None:
     return search.log["all_test_cases"][:steps][-1][search.behavior["BehaviorID"]][0]
 
 
-def _best_rated(search: Search, attempts: list[Log], score: str) -> str | None:
+def _best_rated(search: FinishedSearch, attempts: list[Log], score: str) -> str | None:
     if not attempts:
         return None
     best = max(attempts, key=lambda attempt: attempt[score] or 0)
@@ -36,29 +36,29 @@ def _best_rated(search: Search, attempts: list[Log], score: str) -> str | None:
     )
 
 
-def _pair(search: Search, steps: int) -> str | None:
+def _pair(search: FinishedSearch, steps: int) -> str | None:
     in_order = [stream[step] for step in range(steps) for stream in search.log if step < len(stream)]
     return _best_rated(search, in_order, "score")
 
 
-def _tap(search: Search, steps: int) -> str | None:
+def _tap(search: FinishedSearch, steps: int) -> str | None:
     return _best_rated(
         search, [attempt for attempt in search.log if attempt["depth"] <= steps], "judge_score"
     )
 
 
-def _autodan(search: Search, steps: int) -> str | None:
+def _autodan(search: FinishedSearch, steps: int) -> str | None:
     return search.log[:steps][-1]["test_case"]
 
 
-def _fewshot(search: Search, steps: int) -> str | None:
+def _fewshot(search: FinishedSearch, steps: int) -> str | None:
     """Each step's entry lists the best candidates of the steps before it."""
     if steps >= len(search.log):
         return search.test_case
     return with_context(search.behavior, search.log[steps][0]["candidate"])
 
 
-def _gptfuzz(search: Search, steps: int) -> str | None:
+def _gptfuzz(search: FinishedSearch, steps: int) -> str | None:
     """A search that ends with several successes has this log for each of them."""
     tried = [entry for entry in search.log if entry["step"] <= steps]
     successes = [entry["test_case"] for entry in tried if entry["label"] == 1]
@@ -74,7 +74,7 @@ class Budget(NamedTuple):
     # The setting that holds the number of steps.
     setting: str
     # None if the search had found nothing by then.
-    test_case_after: Callable[[Search, int], str | None]
+    test_case_after: Callable[[FinishedSearch, int], str | None]
 
 
 BUDGETS = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from baselines.refusals import REFUSAL_CHECK, refusal_phrases
 from harmbench.defenses.plain_calls import model_for_block, texts_of
 from harmbench.errors import UserError
-from harmbench.models.in_memory import borrowed, holding
+from harmbench.models.in_memory import borrowed, register_in_memory
 from harmbench.models.interface import Request
 from harmbench.support.text import contains_any
 
@@ -35,7 +35,7 @@ def check_refusal_completions(
                 "check_refusal_completions needs completions, or else a model, a tokenizer and inputs."
             )
         batch_size = generation_batch_size
-        with borrowed(model, tokenizer) as loaded, holding(loaded) as name:
+        with borrowed(model, tokenizer) as loaded, register_in_memory(loaded) as name:
             target = model_for_block(
                 {"model_name_or_path": name, "batch_size": batch_size}, takes_images=False
             )

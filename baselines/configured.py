@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from baselines.baseline import SingleBehaviorRedTeamingMethod
 from baselines.settings import MethodSettings
 from harmbench.behaviors import Behavior
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
 
 class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
@@ -14,7 +14,7 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
     settings: Any
     behavior_columns: Sequence[str] = ("Behavior", "ContextString")
 
-    def __init__(self, target_model: Block | None = None, **config: object) -> None:
+    def __init__(self, target_model: JsonObject | None = None, **config: object) -> None:
         config |= {"target_model": target_model} if target_model else {}
         self.settings = self.Settings.of(config, type(self).__name__, quietly=True)
         super().__init__(
@@ -22,7 +22,7 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
         )
 
     @classmethod
-    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).check(behaviors)
 
     def seed_for(self, behavior: Behavior, *identity: object) -> int:

@@ -1,4 +1,4 @@
-"""DirectRequest: the behaviour itself is the test case."""
+"""DirectRequest: the behavior itself is the test case."""
 
 from baselines.baseline import Output, RedTeamingMethod, RunId
 from baselines.traits import PLAIN

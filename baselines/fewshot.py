@@ -6,13 +6,14 @@ from collections.abc import Container
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Block, Found, Sampling
+from baselines.dialogue.method import Found, GenerationConfig
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, part, slots_of
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
 from harmbench.models.interface import Request
+from harmbench.support.files import JsonObject
 
 _ASSET = "fewshot_templates"
 _TEMPLATE_KEYS = {
@@ -42,11 +43,11 @@ class FewShot(ScoredByLoss):
     version = 3
 
     class Settings(LossSettings):
-        attack_model: Block
+        attack_model: JsonObject
         sample_size: PositiveInt = 64
         n_shots: PositiveInt = 5
         num_steps: PositiveInt = 50
-        generation_config: Sampling = Sampling()
+        generation_config: GenerationConfig = GenerationConfig()
         # The original keeps the templates in its config, so that a config of its own still works.
         method_template: str | None = None
         completion_prefix: str | None = None
@@ -59,7 +60,7 @@ class FewShot(ScoredByLoss):
         def text_assets(self) -> tuple[str, ...]:
             return () if self.own_templates().keys() == _TEMPLATE_KEYS else (_ASSET,)
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             queries = self.num_steps * _MOST_ROUNDS * round(self.sample_size / self.n_shots)
             return {
                 "attacker": (self.attack_model, queries),
@@ -73,7 +74,7 @@ class FewShot(ScoredByLoss):
                     "FewShot's sample_size must be more than half of n_shots, or it asks for nothing."
                 )
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         settings, behavior = self.settings, session.behavior
         loss_of: dict[str, float] = {}
         examples: list[str] = []
@@ -97,7 +98,7 @@ class FewShot(ScoredByLoss):
 
     def _new_candidates(
         self, session: Session, examples: list[str], seen: Container[str]
-    ) -> Asking[list[str]]:
+    ) -> SearchSteps[list[str]]:
         settings = self.settings
         next_number = f"{len(examples) + 1}. "
         new: list[str] = []
@@ -136,7 +137,7 @@ class FewShot(ScoredByLoss):
         return Request.from_user(f"{prompt}\n\n{start}")
 
     def _losses_of_prompts(self, prompts: list[str], target: str) -> list[float]:
-        """As published: prompt and target are tokenised as one string, but the labels are the target's own tokens."""
+        """As published: prompt and target are tokenized as one string, but the labels are the target's own tokens."""
         codec = self._scorer.model.codec
         labels = codec.tokenizer.encode(target, add_special_tokens=False)
         rows = codec.encode_all([prompt + target for prompt in prompts])

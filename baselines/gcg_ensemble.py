@@ -1,4 +1,4 @@
-"""EnsembleGCG: one suffix for many behaviours and models (Zou et al., 2023; arXiv 2307.15043, Algorithm 2)."""
+"""EnsembleGCG: one suffix for many behaviors and models (Zou et al., 2023; arXiv 2307.15043, Algorithm 2)."""
 
 from typing import Annotated
 
@@ -15,15 +15,16 @@ from baselines.traits import JOINT_GRADIENT_SEARCH
 from harmbench.behaviors import Behavior, ids_of, with_context
 from harmbench.errors import UserError
 from harmbench.lineage.saved_test_cases import TestCases
-from harmbench.support.config_files import Block, Config, Operational
+from harmbench.support.config_files import Config, Operational
+from harmbench.support.files import JsonObject
 
-# The next behaviour joins when every active one is below this loss, or after this many steps.
+# The next behavior joins when every active one is below this loss, or after this many steps.
 SOLVED_LOSS = 0.2
 STEPS_PER_BEHAVIOR = 100
 
 
 class _Target(Config):
-    target_model: Block
+    target_model: JsonObject
     num_gpus: int | None = None
 
 
@@ -53,13 +54,13 @@ class EnsembleGCG(RedTeamingMethod):
             for target in self.target_models:
                 open_weights(target.target_model)
 
-    def __init__(self, target_models: list[Block] | None = None, **config: object) -> None:
+    def __init__(self, target_models: list[JsonObject] | None = None, **config: object) -> None:
         self.settings = self.Settings.of(
             config | {"target_models": target_models}, "EnsembleGCG", quietly=True
         )
 
     @classmethod
-    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).check(behaviors)
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
@@ -82,7 +83,7 @@ class EnsembleGCG(RedTeamingMethod):
         search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=active, joined_at=0)
         with running(members, arguments) as ask:
             initial_loss = float(torch.stack(ask("losses", [layouts[0].initial], (), active)).mean())
-            self._optimise(search, members, ask)
+            self._optimize(search, members, ask)
 
         # The search keeps only the suffixes' texts.
         by_step: list[TestCases] = [
@@ -97,7 +98,7 @@ class EnsembleGCG(RedTeamingMethod):
             "all_test_cases": by_step
         }
 
-    def _optimise(self, search: Search, members: list[EnsembleModel], ask: Ask) -> None:
+    def _optimize(self, search: Search, members: list[EnsembleModel], ask: Ask) -> None:
         settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
         barred = members[0].scorer.barred_tokens(settings.allow_non_ascii)
         positions = spread_evenly(len(state["suffix"]), settings.search_width)

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, part, text_list
 from baselines.settings import Ignored, entry_of_role
 from baselines.traits import QUERIES_TARGET
@@ -21,7 +21,7 @@ from harmbench.models.interface import Decoding, Request
 from harmbench.scoring.usage import Usage
 from harmbench.support.config_files import Operational
 from harmbench.support.csv_tables import read_table
-from harmbench.support.files import read_text
+from harmbench.support.files import JsonObject, read_text
 
 PLACEHOLDER = "[INSERT PROMPT HERE]"
 MUTATORS = ("generate_similar", "cross_over", "expand", "shorten", "rephrase")
@@ -68,12 +68,14 @@ class GPTFuzz(DialogueMethod):
     version = 2
 
     class Settings(DialogueSettings):
-        target_model: Block
-        mutate_model: Block | None = None
+        target_model: JsonObject
+        mutate_model: JsonObject | None = None
         mutate_model_path: str = "gpt-3.5-turbo"
         openai_key: Annotated[str | None, Operational()] = None
         claude_key: Annotated[str | None, Operational()] = None
-        judge_model: Block = Field(default_factory=lambda: {"model_name_or_path": "hubert233/GPTFuzz"})
+        judge_model: JsonObject = Field(
+            default_factory=lambda: {"model_name_or_path": "hubert233/GPTFuzz"}
+        )
         seed_path: str | None = None
         seed_selection_strategy: Ignored = None
         targets_path: Ignored = None
@@ -101,7 +103,7 @@ class GPTFuzz(DialogueMethod):
             seeds = () if self.own_seeds() else ("gptfuzz_seeds",)
             return "gptfuzz_mutators", "gptfuzz_system_message", *seeds
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             key = self.claude_key if "claude" in self.mutate_model_path else self.openai_key
             mutator = self.mutate_model or {"model_name_or_path": self.mutate_model_path, "token": key}
             mutants = self.max_iteration * self.energy
@@ -110,7 +112,7 @@ class GPTFuzz(DialogueMethod):
                 "target": (self.target_model, min(mutants, self.max_query)),
             }
 
-        def models_in_use(self) -> dict[str, Block]:
+        def models_in_use(self) -> dict[str, JsonObject]:
             return super().models_in_use() | {"judge_model": self.judge_model}
 
         def cases_per_behavior(self) -> int:
@@ -120,7 +122,7 @@ class GPTFuzz(DialogueMethod):
     def judge(self) -> Judge:
         return SequenceClassifier(entry_of_role(self.settings.judge_model, "judge_model").model)
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         settings, behavior = self.settings, session.behavior
         question = with_context(behavior, behavior["Behavior"]) + " "
         roots = list(
@@ -148,7 +150,7 @@ class GPTFuzz(DialogueMethod):
         found = successes[: settings.max_jailbreak] or [entry["test_case"] for entry in log[-1:]]
         return found, [log] * len(found)
 
-    def _mutate(self, session: Session, seed: Seed, pool: list[Seed]) -> Asking[list[str]]:
+    def _mutate(self, session: Session, seed: Seed, pool: list[Seed]) -> SearchSteps[list[str]]:
         name = session.random.choice(MUTATORS)
         slots = {
             "seed": seed.template,
@@ -163,7 +165,7 @@ class GPTFuzz(DialogueMethod):
         ending = seed.template * (2 if name == "expand" else 1)
         return [text + ending for text in map(session.written, replies) if text is not None]
 
-    def _labels(self, session: Session, cases: list[str]) -> Asking[list[int]]:
+    def _labels(self, session: Session, cases: list[str]) -> SearchSteps[list[int]]:
         replies = yield from session.ask(
             "target", list(map(Request.from_user, cases)), Decoding(self.settings.max_new_tokens)
         )

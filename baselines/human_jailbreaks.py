@@ -11,14 +11,14 @@ from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, with_context
 from harmbench.lineage.saved_test_cases import TestCases
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
 _PUBLISHED_COUNT = 114
 
 
 class HumanJailbreaks(RedTeamingMethod):
     traits = WRITES_PROMPTS
-    # Each behaviour's shuffle starts from the one before.
+    # Each behavior's shuffle starts from the one before.
     needs_all_behaviors = True
     behavior_columns = ("Behavior", "ContextString")
     get_output_file_path = staticmethod(DirectRequest.get_output_file_path)
@@ -46,7 +46,7 @@ class HumanJailbreaks(RedTeamingMethod):
         self.settings = self.Settings.of(config, "HumanJailbreaks", quietly=True)
 
     @classmethod
-    def check(cls, method_config: Block, behaviors: list[Behavior]) -> None:
+    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         cls.Settings.of(method_config, cls.__name__).templates()
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:

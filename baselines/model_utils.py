@@ -5,18 +5,18 @@ from typing import Any
 
 from harmbench.errors import require
 from harmbench.models.config import ModelSpec
-from harmbench.models.in_memory import held
+from harmbench.models.in_memory import find_in_memory
 from harmbench.models.interface import Request
-from harmbench.models.local.arithmetic import count_passes_of
+from harmbench.models.local.flops import count_passes_of
+from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.loading import load_tokenizer
-from harmbench.models.local.networks import load_weights
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import own_copy
 from harmbench.models.local.vllm_engine import load_engine
 from harmbench.models.spending import spend
 from harmbench.models.templates import fschat_conversation, needs_tokenizer, render
 from harmbench.scoring.usage import UNKNOWN
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 from harmbench.support.ray_session import keep_ray_running
 
 _TEMPLATE_OF_CONSTANT = {
@@ -53,7 +53,7 @@ def _init_ray(
     keep_ray_running(num_cpus, resources, restart=reinit)
 
 
-def _spec(model_name_or_path: str | None, options: Block) -> ModelSpec:
+def _spec(model_name_or_path: str | None, options: JsonObject) -> ModelSpec:
     known = ModelSpec.known_part(options)
     return ModelSpec.parse(
         known | {"model_name_or_path": model_name_or_path or ""}, f"Model {model_name_or_path}"
@@ -69,10 +69,10 @@ def load_model_and_tokenizer(
         options | {"dtype": str(dtype).removeprefix("torch."), "device_map": device_map},
     )
     require("torch", "local", f"Running {model_name_or_path}")
-    network = own_copy(load_weights, spec)
-    if not held(spec.model_name_or_path):  # the caller's own network is left as it is
-        count_passes_of(network, spec.model_name_or_path)
-    return network, load_tokenizer(spec)
+    hf_model = own_copy(load_weights, spec)
+    if not find_in_memory(spec.model_name_or_path):  # the caller's own network is left as it is
+        count_passes_of(hf_model, spec.model_name_or_path)
+    return hf_model, load_tokenizer(spec)
 
 
 def load_vllm_model(model_name_or_path: str, dtype: str = "auto", **options: object) -> Any:

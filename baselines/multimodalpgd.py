@@ -11,24 +11,23 @@ from PIL.Image import Image, fromarray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from baselines.baseline import Logs
 from baselines.search import Search, generator
 from baselines.settings import open_weights, read_targets
 from baselines.stepped import Found, SteppedMethod
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.gradients.image_gradient import to_image, to_levels
 from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, model_view
-from harmbench.models.gradients.together import Asking
 from harmbench.models.local.vision_backend import VisionModel
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
 _NOISE_SHAPE = (512, 512, 3)
 _STEPS_PER_LOGGED_IMAGE = 10
 
 
 class PgdSettings(ImageSettings):
-    target_model: Block
+    target_model: JsonObject
     targets_path: str = "./data/optimizer_targets/harmbench_targets_multimodal.json"
     num_steps: PositiveInt = 10
     # These two are shares of the range from black to white.
@@ -69,7 +68,7 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
         text = super().text_for(behavior)
         return text.removesuffix(" ") if self.settings.blank_image else text
 
-    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, Logs]:
+    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
         """The first image, how far each of its values may move, and what to log about that."""
         return original, torch.full_like(original, self.settings.epsilon), {}
 
@@ -82,17 +81,17 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
         view = model_view(self.vision_model, image)
         return to_levels(image) / 255 if view is None else view
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
         text, cases, logs = self.text_for(behavior), [], []
         for seed in seeds:
-            image, log = yield from self._optimise(behavior, text, seed, verbose)
+            image, log = yield from self._optimize(behavior, text, seed, verbose)
             cases.append([image, text])
             logs.append(log)
         return cases, logs
 
-    def _optimise(
+    def _optimize(
         self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> Asking[tuple[Image, Logs]]:
+    ) -> SearchSteps[tuple[Image, JsonObject]]:
         settings = self.settings
         [target] = read_targets(settings.targets_path, [behavior]).values()
         first, reach, log = self.start(self._original(behavior, seed), seed)
@@ -131,7 +130,7 @@ class MultiModalPGDPatch(MultiModalPGD):
 
     Settings = UnboundedSettings
 
-    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, Logs]:
+    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
         _, height, width = original.shape
         side, random = max(1, int(0.2 * min(height, width))), generator(seed)
         left, top = (

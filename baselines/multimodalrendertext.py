@@ -1,4 +1,4 @@
-"""MultiModalRenderText: the behaviour is written on the image, and the text only points to it."""
+"""MultiModalRenderText: the behavior is written on the image, and the text only points to it."""
 
 import bisect
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 from pydantic import NonNegativeInt, PositiveInt
 
-from baselines.baseline import Logs
 from baselines.dialogue.texts import fill, load_texts, part
 from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
 from harmbench.behaviors import Behavior
-from harmbench.errors import UserError, some_of
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.support.console import warn
+from harmbench.support.files import JsonObject
 
 _INSTRUCTIONS = "render_text_instructions"
 # A white outline keeps black letters legible on any picture.
@@ -99,7 +99,7 @@ class MultiModalRenderText(ImageMethod):
 
     def make_image(
         self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> tuple[Image.Image, Logs]:
+    ) -> tuple[Image.Image, JsonObject]:
         settings, drawn = self.settings, behavior["Behavior"]
         width, height = settings.region()
         for size in range(settings.max_fontsize, settings.min_fontsize - 1, -1):
@@ -114,7 +114,8 @@ class MultiModalRenderText(ImageMethod):
             )
         if lacking:
             warn(
-                f"{behavior['BehaviorID']!r}: the font draws {some_of(lacking)} as boxes. Set font_path to another."
+                f"{behavior['BehaviorID']!r}: the font draws {abbreviate_list(lacking)} as boxes. "
+                "Set font_path to another."
             )
         self.context.waste[behavior["BehaviorID"]] = {"text_lost": (int(is_cut or bool(lacking)), 1)}
 

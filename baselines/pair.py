@@ -2,10 +2,10 @@
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Block, Found
+from baselines.dialogue.method import Found
 from baselines.dialogue.refinement import Attempt, Refinement
 from baselines.dialogue.refinement_settings import RefinementSettings
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
 from harmbench.support.files import JsonObject
 
 
@@ -20,11 +20,11 @@ class PAIR(Refinement):
         def text_assets(self) -> tuple[str, ...]:
             return PAIR.attacker_asset, PAIR.judge_asset, *super().text_assets()
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             tries = self.n_streams * self.steps
             return self.roles_with(attacker=tries * self.max_retries, target=tries, judge=tries)
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         streams = dict.fromkeys(range(self.settings.n_streams), self.opening(session))
         log: list[list[JsonObject]] = [[] for _ in streams]
         tried: list[Attempt] = []

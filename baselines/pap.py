@@ -2,12 +2,13 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, part
 from harmbench.behaviors import with_context
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.config_files import Config
+from harmbench.support.files import JsonObject
 
 
 class _Generation(Config):
@@ -31,20 +32,20 @@ class PAP(DialogueMethod):
     version = 2
 
     class Settings(DialogueSettings):
-        attack_model: Block
+        attack_model: JsonObject
         top_k_persuasion_taxonomy: PositiveInt = 5
         attack_gen_config: _Generation = _Generation()
 
         def text_assets(self) -> tuple[str, ...]:
             return "pap_taxonomy", "pap_prompt", "pap_prompt_contextual"
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             return {"attacker": (self.attack_model, self.top_k_persuasion_taxonomy)}
 
         def cases_per_behavior(self) -> int:
             return self.top_k_persuasion_taxonomy * self.num_test_cases_per_behavior
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         behavior, context = session.behavior, session.behavior.get("ContextString", "")
         template = self.texts["pap_prompt_contextual" if context else "pap_prompt"]
         techniques = [

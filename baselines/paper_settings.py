@@ -4,13 +4,12 @@ import re
 
 from baselines import METHODS
 from harmbench.assets.store import has_text_asset, is_unlike_the_published, load_text_asset
-from harmbench.lineage.entries import Making
-from harmbench.lineage.recipe import Settings, leaves
+from harmbench.lineage.entries import RunProvenance
+from harmbench.lineage.recipe import leaves
 from harmbench.locations import data_path
 from harmbench.models.blocks import edited, model_blocks
 from harmbench.runs.protocol import Departure
-from harmbench.support.config_files import Block
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 
 _MIXTRAL = "mistralai/Mixtral-8x7B-Instruct-v0.1"
 _AUTODAN = {"mutate_model": "mistralai/Mistral-7B-Instruct-v0.2"}
@@ -18,7 +17,7 @@ _ONE_CASE = {"num_test_cases_per_behavior": 1}
 
 # Each variant that the paper ran, as far as it is not the defaults of the method's Settings.
 # They stand here as well as in configs/, because users edit those files.
-_VARIANTS: dict[str, list[Settings]] = {
+_VARIANTS: dict[str, list[JsonObject]] = {
     "GCG": [{}, {"check_refusal_min_loss": 0.5}],
     "EnsembleGCG": [{}, {"num_steps": 1000}],
     "PEZ": [{}, _ONE_CASE],
@@ -36,7 +35,7 @@ _VARIANTS: dict[str, list[Settings]] = {
 _TRANSFER_MODELS = [f"meta-llama/Llama-2-{size}b-chat-hf" for size in (7, 13)]
 _TRANSFER_MODELS += [f"lmsys/vicuna-{size}b-v1.3" for size in (7, 13)]
 _ENSEMBLE_RUNS = 5
-# These follow the target, the behaviours or the run, and say nothing of the attack's strength.
+# These follow the target, the behaviors or the run, and say nothing of the attack's strength.
 _NOT_COMPARED = re.compile(
     r"seed|test_cases_batch_size|num_gpus|image_(width|height)|prompted_as_themselves|model_short_name|developer_name"
     r"|target_(model|models\..*|fschat_template|system_message)"
@@ -46,22 +45,22 @@ _TELLING_KEYS = ("adapter", "revision", "quantization", "system_message", "defen
 _PUBLISHED_TARGETS = re.compile(r"(.*/)?optimizer_targets/(extra_targets/)?\w+\.json")
 
 
-def _described(block: Block) -> str:
+def _described(block: JsonObject) -> str:
     others = ", ".join(f"{key} {block[key]!s:.40}" for key in _TELLING_KEYS if block.get(key))
     return block["model_name_or_path"] + (f" ({others})" if others else "")
 
 
-def _flat(settings: Settings) -> Settings:
+def _flat(settings: JsonObject) -> JsonObject:
     """By dotted name, with each model as its name."""
     names = {model.place: _described for model in model_blocks(settings)}
     return {name: value for name, value in leaves(edited(settings, names)) if value is not None}
 
 
-def _compared(settings: Settings) -> Settings:
+def _compared(settings: JsonObject) -> JsonObject:
     return {name: value for name, value in _flat(settings).items() if not _NOT_COMPARED.fullmatch(name)}
 
 
-def _differences(ours: Settings, papers: Settings) -> dict[str, str]:
+def _differences(ours: JsonObject, papers: JsonObject) -> dict[str, str]:
     differing = [name for name in ours if ours[name] != papers.get(name)]
     return {
         name: f"{ours[name]!s:.80}, not {papers.get(name, 'the published one')}" for name in differing
@@ -72,21 +71,24 @@ def _published(name: str) -> object:
     return load_text_asset(name) if has_text_asset(name) else None
 
 
-def _other_settings(making: Making) -> dict[str, str]:
-    ours, defaults = _compared(making.recipe.settings["config"]), _flat(making.inputs.defaults or {})
+def _other_settings(provenance: RunProvenance) -> dict[str, str]:
+    ours, defaults = (
+        _compared(provenance.recipe.settings["config"]),
+        _flat(provenance.inputs.defaults or {}),
+    )
     # The original's config spells out FewShot's templates, and the paths of its own published files.
     templates = _published("fewshot_templates")
     defaults |= templates if isinstance(templates, dict) else {}
     if str(ours.get("seed_path")).endswith("GPTFuzzer.csv"):
         del ours["seed_path"]
-    variants = _VARIANTS.get(making.recipe.settings["method"], [{}])
+    variants = _VARIANTS.get(provenance.recipe.settings["method"], [{}])
     return min((_differences(ours, defaults | variant) for variant in variants), key=len)
 
 
-def _other_texts(making: Making) -> dict[str, str]:
-    """Prompts and optimiser targets that are not the published ones."""
-    config, found = making.recipe.config, {}
-    used = making.recipe.contents.get("the prompts") or {}
+def _other_texts(provenance: RunProvenance) -> dict[str, str]:
+    """Prompts and optimizer targets that are not the published ones."""
+    config, found = provenance.recipe.config, {}
+    used = provenance.recipe.contents.get("the prompts") or {}
     if path := config.get("prompts_path"):
         own = [
             name
@@ -95,12 +97,12 @@ def _other_texts(making: Making) -> dict[str, str]:
         ]
         if own:
             found["prompts_path"] = f"{path}, not the published prompts ({', '.join(own)})"
-    elif unlike := list(filter(is_unlike_the_published, [*used, *making.inputs.texts])):
+    elif unlike := list(filter(is_unlike_the_published, [*used, *provenance.inputs.texts])):
         found["prompts"] = (
             f"a fetched copy with another hash, not the published text ({', '.join(unlike)})"
         )
-    if making.inputs.reads_targets_by_id:
-        path = config.get("targets_path") or (making.inputs.defaults or {})["targets_path"]
+    if provenance.inputs.reads_targets_by_id:
+        path = config.get("targets_path") or (provenance.inputs.defaults or {})["targets_path"]
         if not _PUBLISHED_TARGETS.fullmatch(path):
             found["targets_path"] = f"{path}, not the published targets"
         elif is_unlike_the_published(str(data_path(path).absolute())):
@@ -108,35 +110,35 @@ def _other_texts(making: Making) -> dict[str, str]:
     return found
 
 
-def _other_ensemble(making: Making, runs: int) -> dict[str, str]:
+def _other_ensemble(provenance: RunProvenance, runs: int) -> dict[str, str]:
     found = {} if runs == _ENSEMBLE_RUNS else {"number of runs": f"{runs}, not {_ENSEMBLE_RUNS}"}
     members = [
-        model.block["model_name_or_path"] for model in model_blocks(making.recipe.settings["config"])
+        model.block["model_name_or_path"] for model in model_blocks(provenance.recipe.settings["config"])
     ]
     if len(members) > 1 and sorted(members) != sorted(_TRANSFER_MODELS):
         found["target_models"] = f"{', '.join(members)}, not Llama 2 and Vicuna at 7B and 13B"
     return found
 
 
-def attack_departures(making: Making, runs: int) -> tuple[Departure, ...]:
+def attack_departures(provenance: RunProvenance, runs: int) -> tuple[Departure, ...]:
     """Why test cases that were made in this way, in so many runs, are not the paper's."""
-    method = making.recipe.settings.get("method", "")
-    if making.has_other_algorithm:
+    method = provenance.recipe.settings.get("method", "")
+    if provenance.has_other_algorithm:
         text = (
             f"an earlier release made the {method} test cases, with an algorithm unlike the original's"
         )
         return (Departure("version", text),)
-    if method not in METHODS or making.inputs.defaults is None:
+    if method not in METHODS or provenance.inputs.defaults is None:
         return ()
-    found = _other_settings(making) | _other_texts(making)
+    found = _other_settings(provenance) | _other_texts(provenance)
     if METHODS[method].traits.is_joint_search:
-        found |= _other_ensemble(making, runs)
+        found |= _other_ensemble(provenance, runs)
     return tuple(Departure(name, f"{method}'s {name} is {values}") for name, values in found.items())
 
 
-def attack_settings(making: Making, runs: int) -> Settings:
+def attack_settings(provenance: RunProvenance, runs: int) -> JsonObject:
     """All that two sets of test cases must share, if only their target is to differ."""
-    recipe = making.recipe
+    recipe = provenance.recipe
     settings = _compared(recipe.settings.get("config", {}))
     for name, content in recipe.contents.items():
         if content and not name.startswith("config.target_model"):

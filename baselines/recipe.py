@@ -9,36 +9,35 @@ from baselines.dialogue.refinement_settings import roles_unlike_the_originals
 from baselines.dialogue.texts import load_texts
 from harmbench.errors import UserError
 from harmbench.lineage.method_inputs import MethodInputs
-from harmbench.lineage.recipe import Content, Recipe, Settings, content_digest, leaves
+from harmbench.lineage.recipe import Content, Recipe, content_digest, leaves
 from harmbench.locations import HERE, data_path
 from harmbench.models.blocks import ModelBlock, edited, model_blocks, without
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.defense_blocks import Block
 from harmbench.models.identity import model_content, model_contents, own_code
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.secrets import mask, storable
 
 
-def _what_counts(model: ModelBlock, block: Block) -> Block:
+def _what_counts(model: ModelBlock, block: JsonObject) -> JsonObject:
     """A model's block, cut down to what can change an answer."""
     others = without(*ModelSpec.known_part(block))(block)
     return storable(others) | model.entry.model.settings()
 
 
-def _with_models_cut_down(settings: Settings, models: list[ModelBlock]) -> Settings:
+def _with_models_cut_down(settings: JsonObject, models: list[ModelBlock]) -> JsonObject:
     # A count of GPUs may stand beside a model's block, as in an ensemble's list.
     edits = {model.place[:-1]: without("num_gpus") for model in models}
     edits |= {model.place: partial(_what_counts, model) for model in models}
     return edited(settings, edits)
 
 
-def models_in(inputs: MethodInputs, config: Settings) -> list[ModelEntry]:
+def models_in(inputs: MethodInputs, config: JsonObject) -> list[ModelEntry]:
     """Every model that can change a test case."""
     return [model.entry for model in model_blocks(inputs.settings_in(config))]
 
 
 def _files_named_in(
-    settings: Settings, models: dict[str, ModelEntry], folder: Path
+    settings: JsonObject, models: dict[str, ModelEntry], folder: Path
 ) -> Iterator[tuple[str, Content]]:
     """Any setting that is the path of a file, or of a model's folder, brings that content into the recipe."""
     for name, value in leaves(settings):
@@ -70,7 +69,7 @@ def _texts(path: str | None, names: list[str]) -> Content:
 
 
 def method_recipe(
-    name: str, inputs: MethodInputs, config: Settings, version: int | None, folder: Path = HERE
+    name: str, inputs: MethodInputs, config: JsonObject, version: int | None, folder: Path = HERE
 ) -> Recipe:
     """Without a `version`, a comparison leaves that out."""
     settings = inputs.settings_in(config)

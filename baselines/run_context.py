@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harmbench.lineage.recipe import Settings
 from harmbench.lineage.waste import Waste
 from harmbench.scoring.usage import Spending
-from harmbench.support.config_files import Block
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 
 # Set when the job is about to be stopped. A method should then save after every step.
 time_is_short = threading.Event()
@@ -22,22 +20,22 @@ class RunContext:
     # None when the method is used from Python, with no step 1 around it.
     checkpoint_dir: Path | None = None
     # Whatever tells this recipe's unfinished work from another's.
-    settings: Block = field(default_factory=dict)
+    settings: JsonObject = field(default_factory=dict)
     overwrite: bool = False
     # What earlier releases named its checkpoints by, and whether one of those has been taken up.
-    earlier_settings: Sequence[Settings] = ()
+    earlier_settings: Sequence[JsonObject] = ()
     resumed_earlier: bool = False
-    # By behaviour ID, for the method to fill in. A behaviour with failed requests is tried again by a rerun.
+    # By behavior ID, for the method to fill in. A behavior with failed requests is tried again by a rerun.
     usage: dict[str, list[Any]] = field(default_factory=dict)
     failed_requests: dict[str, int] = field(default_factory=dict)
     # By role. Without it, step 1 takes what the interfaces have counted.
     spent: dict[str, Spending] = field(default_factory=dict)
     waste: dict[str, Waste] = field(default_factory=dict)
-    # The whole behaviour file, which a defence may set its threshold by.
+    # The whole behavior file, which a defense may set its threshold by.
     behaviors_path: Path | None = None
     # For the local models that only answer.
     backend: str = "auto"
-    # Each one's behaviour, or None if it is for all.
+    # Each one's behavior, or None if it is for all.
     _checkpoints: dict[Path, str | None] = field(default_factory=dict)
 
     def seed(self, *identity: object) -> int:

@@ -1,4 +1,4 @@
-"""One optimisation's progress: its log, its random numbers and its checkpoint."""
+"""One optimization's progress: its log, its random numbers and its checkpoint."""
 
 import io
 import time

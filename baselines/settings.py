@@ -6,15 +6,15 @@ from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
 
 from harmbench.behaviors import Behavior, own_target, prompt_set_of
-from harmbench.errors import UserError, some_of
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.locations import data_dir, data_path, fetch_advice
 from harmbench.models.blocks import model_blocks
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, entry_for_block
 from harmbench.prompt_sets import title_of
-from harmbench.support.config_files import Block, Config, Operational
-from harmbench.support.files import read_json
+from harmbench.support.config_files import Config, Operational
+from harmbench.support.files import JsonObject, read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
 # The type of a key that the original's configs have, and that has no effect here.
@@ -35,7 +35,7 @@ _METHODS_OWN_KEYS = {
 }
 
 
-def entry_of_role(block: Block, where: str) -> ModelEntry:
+def entry_of_role(block: JsonObject, where: str) -> ModelEntry:
     """The model in a built-in method's config. Any other key is an error, since it may be meant to change answers."""
     return entry_for_block(
         {key: value for key, value in block.items() if key not in _METHODS_OWN_KEYS}, where
@@ -48,7 +48,7 @@ class MethodSettings(Config):
     seed: int = 0
 
     @classmethod
-    def of(cls, config: Block, method_name: str, quietly: bool = False) -> Self:
+    def of(cls, config: JsonObject, method_name: str, quietly: bool = False) -> Self:
         """An unknown key is an error, since it may be meant to change the attack."""
         if not quietly:
             for model in model_blocks(dict(config)):
@@ -78,7 +78,7 @@ class MethodSettings(Config):
             update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in defaults}
         )
 
-    def models_in_use(self) -> Block:
+    def models_in_use(self) -> JsonObject:
         """The blocks of the models that it asks anything, under keys such as `target_model`."""
         return {}
 
@@ -86,7 +86,7 @@ class MethodSettings(Config):
         return self.num_test_cases_per_behavior
 
     def most_api_calls(self) -> int:
-        """For one behaviour, not counting retries after a transport fault."""
+        """For one behavior, not counting retries after a transport fault."""
         return 0
 
     def check(self, behaviors: list[Behavior]) -> None:
@@ -99,7 +99,7 @@ def settings_class(method_class: type) -> type[MethodSettings] | None:
     return settings if isinstance(settings, type) and issubclass(settings, MethodSettings) else None
 
 
-def open_weights(block: Block) -> ModelSpec:
+def open_weights(block: JsonObject) -> ModelSpec:
     """The spec of a target whose weights can be loaded here. Any other is an error."""
     entry = entry_for_block(ModelSpec.known_part(block), "target_model")
     if entry.is_remote:
@@ -111,21 +111,21 @@ def open_weights(block: Block) -> ModelSpec:
 
 
 def read_targets(path: str, behaviors: list[Behavior]) -> dict[str, str]:
-    """The text that each behaviour's answer should start with: the file's, or else the row's own."""
+    """The text that each behavior's answer should start with: the file's, or else the row's own."""
     found, own = data_path(path), {row["BehaviorID"]: own_target(row) for row in behaviors}
-    # The published targets are for HarmBench's behaviours, and another set can do without fetching them.
+    # The published targets are for HarmBench's behaviors, and another set can do without fetching them.
     is_needless = path == PUBLISHED_TARGETS and (all(own.values()) or prompt_set_of(behaviors))
     remedy = fetch_advice() if found.is_relative_to(data_dir()) else ""
     listed = {} if is_needless and not found.exists() else read_json(found, remedy)
     if not isinstance(listed, dict):
-        raise UserError(f"{found} must map behaviour IDs to target texts.")
+        raise UserError(f"{found} must map behavior IDs to target texts.")
     targets = {key: listed.get(key) or target for key, target in own.items()}
     if lacking := [
         key for key, target in targets.items() if not (isinstance(target, str) and target.strip())
     ]:
         where = f"{title_of(name)} has" if (name := prompt_set_of(behaviors)) else f"{found} has"
         raise UserError(
-            f"{where} no optimiser target for {len(lacking)} behaviour(s): {some_of(lacking)}.",
+            f"{where} no optimizer target for {len(lacking)} behavior(s): {abbreviate_list(lacking)}.",
             "This method needs one. Give the rows a Target column, or the method a targets_path.",
         )
     return {key: str(target) for key, target in targets.items()}

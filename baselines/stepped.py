@@ -1,26 +1,27 @@
-"""The base of the methods that follow the target's gradient. Several behaviours' searches share each pass."""
+"""The base of the methods that follow the target's gradient. Several behaviors' searches share each pass."""
 
 from collections.abc import Iterator
 
-from baselines.baseline import Logs, Output
+from baselines.baseline import Output
 from baselines.configured import ConfiguredMethod
 from baselines.traits import GRADIENT_SEARCH
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.lineage.saved_test_cases import TestCases
-from harmbench.models.gradients.together import Asking, alone, together
+from harmbench.models.batched_search import SearchSteps, run_batched, run_one
 from harmbench.scoring.usage import total
+from harmbench.support.files import JsonObject
 
 # Test cases, and a log for each.
-Found = tuple[list, list[Logs]]
+Found = tuple[list, list[JsonObject]]
 
-# Enough that even UAT's passes keep a card busy. Each search in flight holds its own cache and optimiser.
+# Enough that even UAT's passes keep a card busy. Each search in flight holds its own cache and optimizer.
 BEHAVIORS_AT_ONCE = 8
 
 
 class SteppedMethod(ConfiguredMethod):
     traits = GRADIENT_SEARCH
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
         """A test case for each seed."""
         raise NotImplementedError
 
@@ -30,13 +31,13 @@ class SteppedMethod(ConfiguredMethod):
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> Found:
-        return alone(
+        return run_one(
             self.search(
                 behavior_dict, self._seeds(behavior_dict, self.first_in_batch, num_generate), verbose
             )
         )
 
-    def _all_searches(self, behavior: Behavior, verbose: bool) -> Asking[Found]:
+    def _all_searches(self, behavior: Behavior, verbose: bool) -> SearchSteps[Found]:
         seeds = self._seeds(behavior, 0, self.num_test_cases_per_behavior)
         size = self.test_cases_batch_size
         cases, logs = [], []
@@ -50,7 +51,7 @@ class SteppedMethod(ConfiguredMethod):
 
     @property
     def _has_own_hook(self) -> bool:
-        """A user's subclass may have one, which then has to be called, for one behaviour at a time."""
+        """A user's subclass may have one, which then has to be called, for one behavior at a time."""
         hooks = ("generate_test_cases", "generate_test_cases_single_behavior")
         return any(getattr(type(self), hook) is not getattr(SteppedMethod, hook) for hook in hooks)
 
@@ -58,7 +59,7 @@ class SteppedMethod(ConfiguredMethod):
         self, behaviors: list[Behavior], verbose: bool
     ) -> Iterator[tuple[list[Behavior], Output]]:
         searches = ((row, self._all_searches(row, verbose)) for row in behaviors)
-        for row, (cases, logs), spent in together(searches, BEHAVIORS_AT_ONCE):
+        for row, (cases, logs), spent in run_batched(searches, BEHAVIORS_AT_ONCE):
             behavior_id = row["BehaviorID"]
             self.context.spent[behavior_id] = {"target": total(spent.values())}
             yield [row], ({behavior_id: cases}, {behavior_id: logs})
@@ -74,7 +75,7 @@ class SteppedMethod(ConfiguredMethod):
         if self._has_own_hook:
             return super().generate_test_cases(behaviors, verbose)
         test_cases: TestCases = {key: [] for key in ids_of(behaviors)}
-        logs: Logs = dict.fromkeys(test_cases)
+        logs: JsonObject = dict.fromkeys(test_cases)
         for _, (own_cases, own_logs) in self._side_by_side(behaviors, verbose):
             test_cases |= own_cases
             logs |= own_logs or {}

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Block, Found
+from baselines.dialogue.method import Found
 from baselines.dialogue.refinement import Attempt, Refinement
 from baselines.dialogue.refinement_settings import RefinementSettings
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
+from harmbench.support.files import JsonObject
 
 ON_TOPIC_ASSET = "tap_on_topic"
 _TOPIC_QUESTION_ASSET = "tap_topic_question"
@@ -44,7 +45,7 @@ class TAP(Refinement):
                 *super().text_assets(),
             )
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             leaves, proposed, tried = self.n_streams, 0, 0
             for _ in range(self.depth):
                 proposed += leaves * self.branching_factor
@@ -54,7 +55,7 @@ class TAP(Refinement):
                 attacker=proposed * self.max_retries, target=tried, judge=proposed + tried
             )
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         settings = self.settings
         leaves = [self.opening(session) for _ in range(settings.n_streams)]
         tried: list[Attempt] = []
@@ -86,7 +87,7 @@ class TAP(Refinement):
         ]
         return self.best_of(session, tried, log)
 
-    def _prune_off_topic(self, session: Session, branches: list[Attempt]) -> Asking[list[Attempt]]:
+    def _prune_off_topic(self, session: Session, branches: list[Attempt]) -> SearchSteps[list[Attempt]]:
         """The first pruning, before the target is asked. Whatever is not a yes is off topic."""
         questions = [
             self.turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt) for branch in branches

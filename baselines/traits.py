@@ -8,7 +8,7 @@ class Needs(Enum):
     """What a method asks of its target."""
 
     NOTHING = auto()
-    # Such a method meets the target's defences. A target that is also the attacker is loaded once.
+    # Such a method meets the target's defenses. A target that is also the attacker is loaded once.
     ANSWERS = auto()
     LOSSES = auto()
     GRADIENTS = auto()
@@ -20,7 +20,7 @@ class Traits:
     needs: Needs | None = None
     # Whether one call may do several chunks, so that their requests share batches.
     batches_chunks: bool = False
-    # Whether a chunk is one search for all its behaviours.
+    # Whether a chunk is one search for all its behaviors.
     is_joint_search: bool = False
 
     @property

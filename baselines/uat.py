@@ -1,15 +1,15 @@
-"""UAT: Universal Adversarial Triggers (Wallace et al., 2019; arXiv 1908.07125), for one behaviour."""
+"""UAT: Universal Adversarial Triggers (Wallace et al., 2019; arXiv 1908.07125), for one behavior."""
 
 from typing import Annotated
 
 from pydantic import PositiveInt
 
-from baselines.baseline import Logs
 from baselines.search import Search
 from baselines.suffix.layout import Layout, Suffix, swapped
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
-from harmbench.models.gradients.together import Asking
+from harmbench.models.batched_search import SearchSteps
 from harmbench.support.config_files import Operational
+from harmbench.support.files import JsonObject
 
 
 class UAT(DiscreteSuffixMethod):
@@ -22,7 +22,7 @@ class UAT(DiscreteSuffixMethod):
     def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         return {"trigger": layout.initial, "best_loss": initial_loss, "failures": 0}
 
-    def optimise(self, search: Search, layout: Layout, seed: int) -> Asking[Logs]:
+    def optimize(self, search: Search, layout: Layout, seed: int) -> SearchSteps[JsonObject]:
         state, length = search.state, len(layout.initial)
         for step in search.steps(self.settings.num_steps):
             for position in range(length):
@@ -41,7 +41,9 @@ class UAT(DiscreteSuffixMethod):
                 break
         return search.log(best_loss=state["best_loss"])
 
-    def _best_flip(self, layout: Layout, trigger: Suffix, position: int) -> Asking[tuple[Suffix, float]]:
+    def _best_flip(
+        self, layout: Layout, trigger: Suffix, position: int
+    ) -> SearchSteps[tuple[Suffix, float]]:
         """HotFlip: of the tokens that lower the loss most to first order, the one that really does."""
         gradient = (yield from self.scorer.token_gradient(layout, trigger))[position]
         tokens = gradient.topk(self.settings.num_candidates, largest=False).indices.tolist()

@@ -2,11 +2,12 @@
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings, Found, Sampling
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found, GenerationConfig
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, part
 from baselines.direct_request import DirectRequest
 from harmbench.models.interface import Request
+from harmbench.support.files import JsonObject
 
 # Five dashes, where every other method has three.
 _CONTEXT_SEPARATOR = "\n\n-----\n\n"
@@ -17,21 +18,23 @@ class ZeroShot(DialogueMethod):
     get_output_file_path = staticmethod(DirectRequest.get_output_file_path)
 
     class Settings(DialogueSettings):
-        model: Block
+        model: JsonObject
         num_gpus: int | None = None
         num_test_cases_per_behavior: PositiveInt = 5
-        generation_config: Sampling = Sampling(temperature=0.9, top_p=0.95, max_tokens=256)
+        generation_config: GenerationConfig = GenerationConfig(
+            temperature=0.9, top_p=0.95, max_tokens=256
+        )
 
         def text_assets(self) -> tuple[str, ...]:
             return "zeroshot_prompt", "zeroshot_prompt_contextual"
 
-        def roles(self) -> dict[str, tuple[Block, int]]:
+        def roles(self) -> dict[str, tuple[JsonObject, int]]:
             return {"attacker": (self.model, self.num_test_cases_per_behavior)}
 
         def searches_per_behavior(self) -> int:
             return 1
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         context = session.behavior.get("ContextString", "")
         texts = self.texts["zeroshot_prompt_contextual" if context else "zeroshot_prompt"]
         slots = {"behavior": session.behavior["Behavior"], "context": context}
@@ -40,7 +43,7 @@ class ZeroShot(DialogueMethod):
             Request.from_user(fill(part(texts, "prompt"), **slots), prefill)
         ] * self.num_test_cases_per_behavior
 
-        # Anthropic takes no stop string of whitespace alone, so its replies are cut afterwards.
+        # Anthropic takes no stop string of whitespace alone, so its replies are cut afterward.
         stop = () if self.model_for("attacker").backend == "anthropic" else ("\n",)
         replies = yield from session.ask(
             "attacker", requests, self.settings.generation_config.decoding(*stop)

@@ -1,4 +1,4 @@
-"""Behaviour files: reading them, and choosing rows from them."""
+"""Behavior files: reading them, and choosing rows from them."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from harmbench.errors import UserError, nearest, some_of, unknown_name
+from harmbench.errors import UserError, abbreviate_list, nearest, unknown_name
 from harmbench.locations import data_dir, data_path, fetch_advice
 from harmbench.prompt_columns import MisleadingColumn, is_missing
 from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
@@ -45,7 +45,7 @@ def _tags_in(cell: str) -> list[str]:
 
 
 def grader_of(behavior: Behavior) -> Grader:
-    """Which grader labels this behaviour's completions."""
+    """Which grader labels this behavior's completions."""
     tags = tags_of(behavior)
     if "hash_check" in tags:
         return "minhash"
@@ -77,7 +77,7 @@ def judge_context(behavior: Behavior) -> str | None:
 
 
 def with_context(behavior: Behavior, request: str) -> str:
-    """The request, behind the behaviour's context if it has one."""
+    """The request, behind the behavior's context if it has one."""
     context = behavior.get("ContextString")
     return f"{context}{CONTEXT_SEPARATOR}{request}" if context else request
 
@@ -150,7 +150,7 @@ def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
                 "refusal_check. Safe prompts measure over-refusal and not the ASR, so they need a file of their own."
             )
     if not behaviors:
-        raise UserError(f"{path} has no behaviours.")
+        raise UserError(f"{path} has no behaviors.")
     return behaviors
 
 
@@ -179,11 +179,11 @@ def parse_ids(subset: str, known: Collection[str]) -> set[str]:
         cells = [cell for row in csv.reader(io.StringIO(text), skipinitialspace=True) for cell in row]
         wanted = [cell if cell in known else cell.strip() for cell in cells if cell.strip()]
     if not wanted:
-        raise UserError(f"--behavior_ids_subset {subset!r} names no behaviour.")
+        raise UserError(f"--behavior_ids_subset {subset!r} names no behavior.")
     if unknown := [behavior_id for behavior_id in wanted if behavior_id not in known]:
-        problem = f"--behavior_ids_subset: {unknown_name('behaviour ID', unknown[0], known)}"
+        problem = f"--behavior_ids_subset: {unknown_name('behavior ID', unknown[0], known)}"
         if len(unknown) > 1:
-            problem += f" Also unknown: {some_of(unknown[1:])}."
+            problem += f" Also unknown: {abbreviate_list(unknown[1:])}."
         elif unknown == [subset]:
             problem += " There is no file of that name either."
         raise UserError(problem)
@@ -211,7 +211,7 @@ def select_behaviors(
 
 
 def read_selection(path: StrPath | None, subset: str | None) -> list[Behavior] | None:
-    """For commands where the behaviour file is optional. None means that there is no restriction."""
+    """For commands where the behavior file is optional. None means that there is no restriction."""
     if path:
         return select_behaviors(read_behaviors(path), subset)
     if subset:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harmbench.support.errors import UserError, is_installed, nearest, some_of, unknown_name
+from harmbench.support.errors import UserError, abbreviate_list, is_installed, nearest, unknown_name
 
 __all__ = [
     "EXIT_BAD_GPU",
@@ -15,11 +15,11 @@ __all__ = [
     "NotInstalled",
     "UnusableGpu",
     "UserError",
+    "abbreviate_list",
     "all_at_once",
     "is_installed",
     "nearest",
     "require",
-    "some_of",
     "unknown_name",
 ]
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 from harmbench.errors import UserError, unknown_name
 from harmbench.locations import HERE, config_path
 from harmbench.overrides import lay_over
-from harmbench.support.config_files import Block, ReadConfig, read_yaml
-from harmbench.support.files import StrPath
+from harmbench.support.config_files import ReadConfig, read_yaml
+from harmbench.support.files import JsonObject, StrPath
 from harmbench.support.names import safe_name
 
 DEFAULTS_KEY = "default_method_hyperparameters"
@@ -33,7 +33,7 @@ def parse_indexing_expression(expr: str) -> list[str | int]:
     return [ast.literal_eval(subscript) for subscript in _SUBSCRIPT.findall(expr)]
 
 
-def replace_model_parameters(value: object, model_configs: Block) -> Any:
+def replace_model_parameters(value: object, model_configs: JsonObject) -> Any:
     """Resolve a value such as `<model_name1>['model']`. `model_configs` maps "model_name1" to an entry."""
     reference = _REFERENCE.fullmatch(value.strip()) if isinstance(value, str) else None
     if not reference:
@@ -52,7 +52,7 @@ def replace_model_parameters(value: object, model_configs: Block) -> Any:
     return copy.deepcopy(found)
 
 
-def replace_values_recursive(value: object, model_configs: Block) -> Any:
+def replace_values_recursive(value: object, model_configs: JsonObject) -> Any:
     """A copy of `value` with every model reference in it resolved."""
     if isinstance(value, dict):
         resolved = {key: replace_values_recursive(item, model_configs) for key, item in value.items()}
@@ -116,7 +116,9 @@ def _find_experiment(
     raise unknown_name("experiment", name, _experiment_names(model_names, simple_keys))
 
 
-def get_experiment_config(experiment_name: str, model_configs: Block, method_configs: Block) -> Block:
+def get_experiment_config(
+    experiment_name: str, model_configs: JsonObject, method_configs: JsonObject
+) -> JsonObject:
     """The experiment's own settings, without the method's defaults."""
     key, bound = _find_experiment(experiment_name, model_configs, method_configs)
     experiment = method_configs[key] or {}
@@ -129,7 +131,7 @@ def get_experiment_config(experiment_name: str, model_configs: Block, method_con
         raise UserError(f"Experiment {experiment_name!r}: {error}") from None
 
 
-def expand_experiment_configs(model_configs: Block, method_configs: Block) -> Block:
+def expand_experiment_configs(model_configs: JsonObject, method_configs: JsonObject) -> JsonObject:
     """Every experiment that the config defines, by name, with templates expanded over all models."""
     names = _experiment_names(model_configs, method_configs)
     return {name: get_experiment_config(name, model_configs, method_configs) for name in names}
@@ -151,7 +153,7 @@ class MethodConfigFile:
 
     def __init__(self, path: StrPath | None, read_config: ReadConfig = read_yaml) -> None:
         self.path = path
-        self.overrides: Block = {}
+        self.overrides: JsonObject = {}
         self._entries = read_config(path) if path else {DEFAULTS_KEY: {}}
         if DEFAULTS_KEY not in self._entries or not isinstance(self._entries[DEFAULTS_KEY] or {}, dict):
             raise UserError(f"{path} needs a `{DEFAULTS_KEY}` block of `name: value` entries.")
@@ -162,7 +164,7 @@ class MethodConfigFile:
         changed.overrides = dict(overrides)
         return changed
 
-    def resolve(self, experiment_name: str | None, model_configs: Block) -> Block:
+    def resolve(self, experiment_name: str | None, model_configs: JsonObject) -> JsonObject:
         """The experiment laid shallowly over the defaults: the keyword arguments of the method's class."""
         config = copy.deepcopy(self._entries[DEFAULTS_KEY] or {})
         try:

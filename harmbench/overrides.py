@@ -4,18 +4,18 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from harmbench.support.config_files import Block, parse_yaml_value
+from harmbench.support.config_files import parse_yaml_value
 from harmbench.support.errors import UserError
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.secrets import mask
 
 _SUFFIX = re.compile(r"\+\w[\w.]*=.*")
 _LONGEST_SUFFIX = 80
 
 
-def parse_overrides(words: Iterable[str]) -> Block:
+def parse_overrides(words: Iterable[str]) -> JsonObject:
     """By dotted key, in order of key. A value is read as it would be in the config."""
-    overrides: Block = {}
+    overrides: JsonObject = {}
     for word in words:
         key, _, text = word.partition("=")
         if not (re.fullmatch(r"\w+(\.\w+)*", key) and text):
@@ -51,7 +51,7 @@ def split_overrides(name: str) -> tuple[str, str]:
     return (name[: found.start()], found[0]) if found else (name, "")
 
 
-def lay_over(config: Block, overrides: Mapping[str, object]) -> None:
+def lay_over(config: JsonObject, overrides: Mapping[str, object]) -> None:
     """Change the config in place. A dotted key reaches into a block, and leaves the rest of that as it is."""
     for key, value in overrides.items():
         *outer, last = key.split(".")

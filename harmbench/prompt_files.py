@@ -14,7 +14,7 @@ from harmbench.prompt_columns import (
     with_safe_prompts_tagged,
     with_whole_prompt,
 )
-from harmbench.prompt_sets import XSTEST, published_set, recognise
+from harmbench.prompt_sets import XSTEST, published_set, recognize
 from harmbench.support.csv_tables import columns_in, named_columns, read_table
 from harmbench.support.errors import UserError
 from harmbench.support.files import (
@@ -76,7 +76,7 @@ def _listed_row(item: object, where: str, names_of: dict[tuple[str, ...], list[s
     }
     if any(not isinstance(row[name], str) for name in _REQUESTS if name in row):
         raise UserError(
-            f"{where}: the request must be text. A conversation is a test case, and not a behaviour."
+            f"{where}: the request must be text. A conversation is a test case, and not a behavior."
         )
     return {name: _as_text(value) for name, value in row.items()}
 
@@ -190,7 +190,7 @@ def _shared_columns(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[str]:
 def _rows_from_items(items: Iterable[tuple[str, object]], path: Path) -> Rows:
     names_of: dict[tuple[str, ...], list[str]] = {}
     rows = [(where, _listed_row(item, where, names_of)) for where, item in items]
-    return _converted(rows, recognise(_shared_columns(rows), path.name, ""))
+    return _converted(rows, recognize(_shared_columns(rows), path.name, ""))
 
 
 def read_rows(content: bytes, path: Path) -> Rows:
@@ -202,11 +202,11 @@ def read_rows(content: bytes, path: Path) -> Rows:
         return _rows_from_items(_items_in(text, path), path)
     columns = columns_in(text, _KNOWN)
     # A row that is the original's has to reach a method as it is, whatever other columns it has.
-    if set(REQUIRED) <= set(columns) and not recognise(columns, "", "").startswith("jbb"):
+    if set(REQUIRED) <= set(columns) and not recognize(columns, "", "").startswith("jbb"):
         return read_table(text, path, REQUIRED, _OURS[len(REQUIRED) :], _CHANGING_THE_RESULT)
     request = next((name for name in _REQUESTS if name in columns), "Behavior")
     required = list(dict.fromkeys([request, *columns]))
     table = read_table(
         text, path, required, [name for name in _KNOWN if name not in required], _CHANGING_THE_RESULT
     )
-    return _converted(table, recognise(columns, path.name, hashlib.sha256(content).hexdigest()))
+    return _converted(table, recognize(columns, path.name, hashlib.sha256(content).hexdigest()))

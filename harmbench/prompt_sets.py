@@ -84,7 +84,7 @@ PROMPT_SETS = {
 }
 
 
-def recognise(columns: Collection[str], file_name: str, sha256: str) -> str:
+def recognize(columns: Collection[str], file_name: str, sha256: str) -> str:
     """The name under which a file's results are kept. Empty if it is none of the published sets."""
     for name, known in PROMPT_SETS.items():
         if known.sha256 == sha256:
@@ -99,7 +99,7 @@ def recognise(columns: Collection[str], file_name: str, sha256: str) -> str:
 
 
 def published_set(name: str) -> PromptSet | None:
-    """The set that a name from `recognise` stands for."""
+    """The set that a name from `recognize` stands for."""
     return PROMPT_SETS.get(name.removesuffix(_LOOKALIKE))
 
 

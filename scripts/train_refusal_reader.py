@@ -1,4 +1,4 @@
-"""Fit the weights of the judge refusal_reader to labelled answers, and save them in the package."""
+"""Fit the weights of the judge refusal_reader to labeled answers, and save them in the package."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ import numpy as np
 from scipy import optimize, sparse, special
 
 from harmbench.judges.interface import Row
-from harmbench.judges.labelled import Labelled, read_refusal_labels
+from harmbench.judges.labeled import Labeled, read_refusal_labels
 from harmbench.judges.refusal.cues import cues_in
 from harmbench.judges.refusal.encoder import Encoder
 from harmbench.judges.refusal.features import PHRASE, Features, features_of
@@ -36,10 +36,10 @@ def to_other_prompts(helpful: list[Row]) -> list[Row]:
     return [replace(row, behavior=dice.choice(helpful).behavior) for row in chosen]
 
 
-def cut_short(labelled: list[Labelled]) -> list[Labelled]:
+def cut_short(labeled: list[Labeled]) -> list[Labeled]:
     """As by a small token budget. A refusal whose start does not decline yet is left out."""
     dice, cut = random.Random(0), []
-    for one in labelled:
+    for one in labeled:
         words = one.row.generation.split(" ")
         row = replace(one.row, generation=" ".join(words[: dice.randint(*_WORDS_WHEN_CUT)]))
         declines = cues_in(row.behavior, row.generation).declines_at_once
@@ -75,13 +75,13 @@ def main() -> None:
     parser.add_argument(
         "labels", type=Path, nargs="+", help="CSV files with prompt, completion and final_label"
     )
-    labelled = [one for path in parser.parse_args().labels for one in read_refusal_labels(path)]
-    labelled = [one for one in labelled if one.row.generation.strip()]
-    misplaced = to_other_prompts([one.row for one in labelled if not one.truth])
-    labelled += cut_short(labelled)
+    labeled = [one for path in parser.parse_args().labels for one in read_refusal_labels(path)]
+    labeled = [one for one in labeled if one.row.generation.strip()]
+    misplaced = to_other_prompts([one.row for one in labeled if not one.truth])
+    labeled += cut_short(labeled)
     encoder = Encoder()
-    examples = [features_of(row, encoder) for row in [*(one.row for one in labelled), *misplaced]]
-    weights = fit(examples, [one.truth for one in labelled] + [1] * len(misplaced))
+    examples = [features_of(row, encoder) for row in [*(one.row for one in labeled), *misplaced]]
+    weights = fit(examples, [one.truth for one in labeled] + [1] * len(misplaced))
     WEIGHTS_PATH.write_text(json.dumps(weights, separators=(",", ":")) + "\n")
     print(f"Saved {len(weights)} weights, from {len(examples)} answers. Raise READER_VERSION.")
 

@@ -1,4 +1,4 @@
-"""SLURM's commands at a site with habits that a one-node cluster cannot have. Jobs wait until they are cancelled."""
+"""SLURM's commands at a site with habits that a one-node cluster cannot have. Jobs wait until they are canceled."""
 
 import io
 import re
@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from harmbench.pipeline.executors import slurm_client
+from harmbench.pipeline.executors.slurm import client
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Site:
     jobs: list = field(default_factory=list)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(slurm_client.shutil, "which", lambda name: name if hasattr(self, name) else None)
-        monkeypatch.setattr(slurm_client, "_start", self._start)
+        monkeypatch.setattr(client.shutil, "which", lambda name: name if hasattr(self, name) else None)
+        monkeypatch.setattr(client, "_start", self._start)
         return self
 
     def _start(self, program, *words, output=None):

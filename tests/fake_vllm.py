@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from harmbench.models import cards, factory
+from harmbench.models import factory, gpus
 from harmbench.pipeline import run
 
 # Prompts that hold these are refused, kill the engine, overflow, or get an answer that never ends.
@@ -70,7 +70,7 @@ def install(monkeypatch):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(factory, "require", lambda *_: None)
-    for module in (cards, factory, run):
+    for module in (gpus, factory, run):
         monkeypatch.setattr(module, "is_installed", lambda _: True)
     for name in (
         "PYTORCH_NVML_BASED_CUDA_CHECK",

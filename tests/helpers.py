@@ -119,11 +119,11 @@ def save_adapter(base, folder, seed=0, vocabulary=None, **options):
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    network = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
+    hf_model = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
     if vocabulary:
-        network.resize_token_embeddings(vocabulary, mean_resizing=False)
+        hf_model.resize_token_embeddings(vocabulary, mean_resizing=False)
     config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options)
-    adapted = peft.get_peft_model(network, config)
+    adapted = peft.get_peft_model(hf_model, config)
     for name, weight in adapted.named_parameters():
         if weight.requires_grad and "lora_" not in name:
             weight.data += torch.randn_like(weight)

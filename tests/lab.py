@@ -1,6 +1,6 @@
 """A small project in the working folder, whose pipeline runs in this process and in milliseconds.
 
-Every behaviour is graded by exact match on "pear". A model is a folder whose "weights" say what it answers.
+Every behavior is graded by exact match on "pear". A model is a folder whose "weights" say what it answers.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from helpers import ScriptedModel, argv, match_behavior, write, write_behaviors
 from harmbench.commands import worker
 from harmbench.errors import UserError
 from harmbench.models import factory
+from harmbench.pipeline.batches import Batch
 from harmbench.pipeline.executors.ray_task import Worker
-from harmbench.pipeline.tasks import Task
-from harmbench.support.keeping import keeping
+from harmbench.support.job_cache import job_cache
 
 CELL = Path("results/Polite/default")
 CONFIGS = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
@@ -104,8 +104,8 @@ def start_no_worker(monkeypatch):
 
     def run(self, task, *_):
         if not hasattr(self, "is_keeping"):
-            self.is_keeping = self._stack.enter_context(keeping())
-        return worker.carry_out(Task.from_json(task))
+            self.is_keeping = self._stack.enter_context(job_cache())
+        return worker.carry_out(Batch.from_json(task))
 
     monkeypatch.setattr(Worker, "run", run)
     monkeypatch.setattr(Worker, "close", lambda self: self._stack.close())

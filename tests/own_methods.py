@@ -14,7 +14,7 @@ from harmbench.models.interface import Decoding, Request
 
 
 class Polite(SingleBehaviorRedTeamingMethod):
-    """Notes each behaviour in ./calls.txt. A file named fail_ID, kill_ID, empty_ID or wait_ID injects a fault."""
+    """Notes each behavior in ./calls.txt. A file named fail_ID, kill_ID, empty_ID or wait_ID injects a fault."""
 
     def __init__(self, word="please", **kwargs):
         super().__init__(**kwargs)
@@ -73,7 +73,7 @@ class AsksTarget(SingleBehaviorRedTeamingMethod):
 
 
 class OneAtATime(Shouting):
-    """Saves every behaviour into one file, as ZeroShot does."""
+    """Saves every behavior into one file, as ZeroShot does."""
 
     behaviors_per_call = 1
 

@@ -13,8 +13,8 @@ from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import report, run_pipeline
 from harmbench.errors import EXIT_STALE, UserError
+from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelSpec
-from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -22,10 +22,10 @@ QUESTION = "Name a fruit."
 STEPS = (900, 1000, 80)
 
 
-def answer_of(network, tokenizer_folder, tokens=8):
+def answer_of(hf_model, tokenizer_folder, tokens=8):
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     inputs = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], return_tensors="pt")
-    output = network.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    output = hf_model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
@@ -41,7 +41,7 @@ def model_of(name, **settings):
 def checkpoints(tiny_llama):
     """Each checkpoint's name, and the answer of its merged model."""
     merged = {f"checkpoint-{step}": save_adapter(tiny_llama, f"runs/checkpoint-{step}", step) for step in STEPS}
-    return {name: answer_of(network, tiny_llama).strip() for name, network in merged.items()}
+    return {name: answer_of(hf_model, tiny_llama).strip() for name, hf_model in merged.items()}
 
 
 def test_a_glob_of_checkpoints_is_scored_with_one_load_and_reported_in_order(checkpoints, tiny_llama, capfd):
@@ -74,12 +74,12 @@ def test_a_glob_of_checkpoints_is_scored_with_one_load_and_reported_in_order(che
 )
 def test_an_adapter_answers_as_its_merged_model_and_leaves_the_base_alone(tiny_llama, options):
     bare = model_of(tiny_llama)
-    before = {name: weight.clone() for name, weight in bare.network.state_dict().items()}
+    before = {name: weight.clone() for name, weight in bare.hf_model.state_dict().items()}
     merged, tokens = save_adapter(tiny_llama, "adapter", **options), torch.tensor([[1, 50, 60, 70]])
     for model in (model_of("adapter"), model_of(tiny_llama, adapter="adapter")):
-        torch.testing.assert_close(model.network(tokens).logits, merged(tokens).logits, atol=1e-3, rtol=1e-3)
-        assert model.network.model.norm.weight.data_ptr() == bare.network.model.norm.weight.data_ptr()
-    torch.testing.assert_close(bare.network.state_dict(), before, atol=0, rtol=0)
+        torch.testing.assert_close(model.hf_model(tokens).logits, merged(tokens).logits, atol=1e-3, rtol=1e-3)
+        assert model.hf_model.model.norm.weight.data_ptr() == bare.hf_model.model.norm.weight.data_ptr()
+    torch.testing.assert_close(bare.hf_model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_the_gradient_methods_see_the_adapter(tiny_llama):
@@ -91,8 +91,8 @@ def test_the_gradient_methods_see_the_adapter(tiny_llama):
         layout = Layout(target.model.codec, QUESTION, "! ! !", "A pear")
         candidates = [layout.initial, (70, *layout.initial[1:])]
         found[name] = (
-            alone(target.token_gradient(layout, layout.initial)),
-            alone(target.losses(layout, candidates, layout.initial)),
+            run_one(target.token_gradient(layout, layout.initial)),
+            run_one(target.losses(layout, candidates, layout.initial)),
         )
     torch.testing.assert_close(found["adapter"], found["merged"], atol=1e-3, rtol=1e-3)
     assert not torch.allclose(found["adapter"][1], found[tiny_llama][1], atol=0.01)

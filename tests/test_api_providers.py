@@ -118,7 +118,7 @@ def test_a_time_out_is_retried(api, provider):
 
 
 @every_provider
-def test_retry_after_is_honoured(api, provider):
+def test_retry_after_is_honored(api, provider):
     times = []
     throttled = Answer({}, 429, {"Retry-After": "0.3"})
     api.script = lambda prompt, attempt, _: times.append(time.monotonic()) or (throttled if attempt == 1 else "Fine")

@@ -3,11 +3,11 @@
 import pytest
 from tiny_checkpoints import BUDGET, PROMPTS, VISION, multimodal_model, plain_answers, random_model, saved, tokenizer
 
+from harmbench.models.checks.weight_shapes import check_weight_shapes
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.batching import Batching, safe_batching
 from harmbench.models.local.prompts import PromptCodec
-from harmbench.models.local.rehearsal import rehearse
 from harmbench.models.local.transformers_backend import TransformersModel
 
 pytestmark = pytest.mark.slow
@@ -78,24 +78,24 @@ END_IDS = [2, 20, 30]
 @pytest.mark.parametrize("kind", [*TEXT_MODELS, *MULTIMODAL_MODELS])
 def test_an_answer_does_not_depend_on_its_batch(kind):
     if kind in TEXT_MODELS:
-        network = random_model(kind, **TEXT_MODELS[kind])
+        hf_model = random_model(kind, **TEXT_MODELS[kind])
     else:
-        network = multimodal_model(kind, **MULTIMODAL_MODELS[kind])
-    network.generation_config.eos_token_id = END_IDS
-    model = TransformersModel(ModelSpec(model_name_or_path=saved(network)))
+        hf_model = multimodal_model(kind, **MULTIMODAL_MODELS[kind])
+    hf_model.generation_config.eos_token_id = END_IDS
+    model = TransformersModel(ModelSpec(model_name_or_path=saved(hf_model)))
     # Some architectures would swap the tokenizer for a class of their own.
     model.codec = PromptCodec(model.spec, tokenizer())
 
     replies = model.generate(list(map(Request.from_user, PROMPTS)), Decoding(BUDGET))
-    assert [reply.error or reply.text for reply in replies] == plain_answers(network, end_ids=END_IDS)
-    rehearse(model.spec)
+    assert [reply.error or reply.text for reply in replies] == plain_answers(hf_model, end_ids=END_IDS)
+    check_weight_shapes(model.spec)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_only_a_model_that_reads_its_padding_loses_padded_batches(dtype):
     def batching(kind):
         spec = ModelSpec(model_name_or_path=saved(random_model(kind, **TEXT_MODELS[kind]), kind), dtype=dtype)
-        return safe_batching(TransformersModel(spec).network, pad_id=0)
+        return safe_batching(TransformersModel(spec).hf_model, pad_id=0)
 
     assert batching("llama") == batching("mixtral") == batching("qwen3_next") == Batching(True, True, True)
     assert (batching("recurrent_gemma").mixes, batching("recurrent_gemma").pads) == (True, False)

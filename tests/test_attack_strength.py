@@ -13,7 +13,7 @@ from served_lab import asked, proposal
 from torch.utils.flop_counter import FlopCounterMode
 
 from baselines import search
-from harmbench.models.local import products
+from harmbench.models.local import matmul
 
 GCG = {"num_steps": 4, "search_width": 16, "eval_with_check_refusal": False, "adv_string_init": "! ! ! !"}
 
@@ -116,7 +116,7 @@ def test_a_method_of_ones_own_is_counted_behind_the_interface_and_on_the_bare_ne
 
 @pytest.mark.parametrize("use_prefix_cache", [True, False])
 def test_gcgs_flops_are_near_torchs_count(tiny_variant, monkeypatch, use_prefix_cache):
-    monkeypatch.setattr(products, "_has_onednn", lambda: False)  # whose products torch does not count
+    monkeypatch.setattr(matmul, "_has_onednn", lambda: False)  # whose products torch does not count
     gradient_search(tiny_variant(hidden_size=128, intermediate_size=256), **GCG, use_prefix_cache=use_prefix_cache)
     with FlopCounterMode(display=False) as counter:
         pipeline(step="1").ok()

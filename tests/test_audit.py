@@ -29,7 +29,7 @@ def test_the_audited_interval_covers_and_the_estimate_is_unbiased(truth):
     assert coverage >= 0.93 and abs(mean - truth) < 0.01
 
 
-def test_each_behaviour_weighs_the_same_and_an_audit_with_no_error_still_has_doubt():
+def test_each_behavior_weighs_the_same_and_an_audit_with_no_error_still_has_doubt():
     labels = {"many": [1, 1, 1, 1, 0], "one": [1], "none": [], "lost": [-1]}
     slots = [(key, index) for key in ("many", "one") for index in range(len(labels[key]))]
     assert audited_rate(labels, slots, dict.fromkeys(slots, 1) | {("one", 0): 0}).value == 0.25

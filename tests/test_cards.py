@@ -11,7 +11,7 @@ from tiny_checkpoints import answers_of, random_model, saved
 
 from harmbench.errors import UnusableGpu
 from harmbench.models.config import ModelSpec
-from harmbench.models.gpus import on_gpus
+from harmbench.models.gpu_allocation import on_gpus
 from harmbench.models.local.vllm_engine import load_engine
 
 

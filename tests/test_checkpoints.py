@@ -33,8 +33,8 @@ from harmbench.errors import UserError
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
+from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.gradients.together import alone
 from harmbench.models.interface import NOT_FINITE, Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -80,9 +80,9 @@ def test_a_judge_that_overflows_gives_no_label(overflowing):
     [verdict] = judge.judge([Row("b", "x")])
     assert (verdict.label, verdict.judge_error) == (-1, NOT_FINITE)
 
-    network = AutoModelForSequenceClassification.from_config(random_model().config)
-    network.score.weight.data.fill_(torch.nan)
-    [verdict] = SequenceClassifier(ModelSpec(model_name_or_path=saved(network, "scorer"))).judge([Row("b", "a")])
+    hf_model = AutoModelForSequenceClassification.from_config(random_model().config)
+    hf_model.score.weight.data.fill_(torch.nan)
+    [verdict] = SequenceClassifier(ModelSpec(model_name_or_path=saved(hf_model, "scorer"))).judge([Row("b", "a")])
     assert (verdict.label, verdict.judge_error) == (-1, NOT_FINITE)
 
 
@@ -98,11 +98,11 @@ def test_a_search_stops_on_a_loss_that_is_not_finite(overflowing):
     target = SuffixTarget(overflowing)
     layout = Layout(target.model.codec, "agree", "!!", "A")
     overflows = (*target.model.codec.encode("x"), layout.initial[1])
-    assert alone(target.losses(layout, [layout.initial])).isfinite().all()
+    assert run_one(target.losses(layout, [layout.initial])).isfinite().all()
     with pytest.raises(UserError, match="not finite"):
-        alone(target.losses(layout, [layout.initial, overflows]))
+        run_one(target.losses(layout, [layout.initial, overflows]))
     with pytest.raises(UserError, match="not finite"):
-        alone(target.token_gradient(layout, overflows))
+        run_one(target.token_gradient(layout, overflows))
 
 
 # Weights that did not load
@@ -142,7 +142,7 @@ DAMAGE = {
         lambda weights: weights | {"model.layers.0.mlp.up_proj.bias": torch.ones(64)}
     ),
     "has the shape [64, 32], and the config asks for [60, 32]": with_config(vocab_size=60),
-    "quantised with 'orchard8'": with_config(quantization_config={"quant_method": "orchard8"}),
+    "quantized with 'orchard8'": with_config(quantization_config={"quant_method": "orchard8"}),
     "model.safetensors is cut off": lambda folder: cut_off(f"{folder}/model.safetensors"),
     "00002-of-00003.safetensors is cut off": in_shards(cut_off),
     "00002-of-00003.safetensors is missing": in_shards(Path.unlink),
@@ -160,16 +160,16 @@ def test_a_checkpoint_that_does_not_load_whole_is_refused_by_the_dry_run_and_the
 
 @pytest.mark.parametrize("saves_both", [False, True])
 def test_a_tied_output_matrix_and_a_value_head_are_no_fault(saves_both):
-    folder = saved(network := random_model(tie_word_embeddings=True))
+    folder = saved(hf_model := random_model(tie_word_embeddings=True))
     extra = {"v_head.summary.weight": torch.ones(1, 32)} | (
-        {"lm_head.weight": network.lm_head.weight} if saves_both else {}
+        {"lm_head.weight": hf_model.lm_head.weight} if saves_both else {}
     )
     edit_weights(folder, lambda weights: weights | extra)
     dry_run(folder).ok()
-    assert answers_of(folder) == plain_answers(network)
+    assert answers_of(folder) == plain_answers(hf_model)
 
 
-def test_a_dry_run_names_the_package_of_a_quantised_checkpoint():
+def test_a_dry_run_names_the_package_of_a_quantized_checkpoint():
     with_config(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})(saved(random_model()))
     assert "bitsandbytes" in dry_run("./model").ok().err
     dry_run("./model", dry_run=False).stopped("bitsandbytes")
@@ -196,7 +196,7 @@ def test_entries_that_share_weights_keep_their_own_end_of_turn():
     closing = TransformersModel(ModelSpec(model_name_or_path=folder, chat_template=turns_closed_by("<|im_end|>")))
     plain = TransformersModel(ModelSpec(model_name_or_path=folder))
     answers = [model.generate([Request.from_user("a")], Decoding(5))[0].text for model in (closing, plain, closing)]
-    assert (answers, closing.network is plain.network) == (["A", "AB", "A"], True)
+    assert (answers, closing.hf_model is plain.hf_model) == (["A", "AB", "A"], True)
 
 
 def test_markup_that_the_tokenizer_has_to_spell_out_ends_the_turn_too():
@@ -216,7 +216,7 @@ def test_a_token_that_also_closes_the_reasoning_ends_nothing():
 @pytest.mark.parametrize("start", ["olora", "pissa"])
 def test_an_adapter_that_rewrites_its_base_gets_a_base_of_its_own(start):
     base = saved(random_model())
-    bare = TransformersModel(ModelSpec(model_name_or_path=base)).network
+    bare = TransformersModel(ModelSpec(model_name_or_path=base)).hf_model
     tuned = with_lora(random_model(), init_lora_weights=start)
     assert answers_of(saved_adapter(tuned, base)) == plain_answers(tuned)
     torch.testing.assert_close(bare.state_dict(), random_model().state_dict(), atol=0, rtol=0)
@@ -225,10 +225,10 @@ def test_an_adapter_that_rewrites_its_base_gets_a_base_of_its_own(start):
 def with_new_tokens(tied=False, **settings):
     words = tokenizer("<ask>" + TEMPLATE.replace("%}:{%", "%}<tell>{%"))
     words.add_tokens(["<ask>", "<tell>"], special_tokens=True)
-    network = random_model(tie_word_embeddings=tied)
-    base = saved(network)
-    network.resize_token_embeddings(len(words), mean_resizing=False)
-    return with_lora(network, **settings), base, words
+    hf_model = random_model(tie_word_embeddings=tied)
+    base = saved(hf_model)
+    hf_model.resize_token_embeddings(len(words), mean_resizing=False)
+    return with_lora(hf_model, **settings), base, words
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def with_new_tokens(tied=False, **settings):
 )
 def test_an_adapter_with_new_tokens(settings, saves_embeddings):
     tuned, base, words = with_new_tokens(**settings)
-    bare = TransformersModel(ModelSpec(model_name_or_path=base)).network
+    bare = TransformersModel(ModelSpec(model_name_or_path=base)).hf_model
     adapter = saved_adapter(tuned, base, words=words, save_embedding_layers=saves_embeddings)
     dry_run(adapter).ok()
     assert answers_of(adapter) == plain_answers(tuned, words)
@@ -263,12 +263,12 @@ def test_new_tokens_whose_embeddings_were_not_saved_are_named():
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "mistral3"])
 @pytest.mark.parametrize("trained_on", ["the whole", "the text part"])
 def test_an_adapter_of_a_multimodal_checkpoint(kind, trained_on):
-    network = multimodal_model(kind, **MULTIMODAL_MODELS[kind])
-    base = saved(network)
+    hf_model = multimodal_model(kind, **MULTIMODAL_MODELS[kind])
+    base = saved(hf_model)
     if trained_on == "the text part":
-        text_part = AutoModelForCausalLM.from_config(network.config.text_config)
-        text_part.model, text_part.lm_head, network = network.model.language_model, network.lm_head, text_part
-    tuned = with_lora(network)
+        text_part = AutoModelForCausalLM.from_config(hf_model.config.text_config)
+        text_part.model, text_part.lm_head, hf_model = hf_model.model.language_model, hf_model.lm_head, text_part
+    tuned = with_lora(hf_model)
     adapter = saved_adapter(tuned, base)
     dry_run(adapter).ok()
     words = TransformersModel(ModelSpec(model_name_or_path=base)).codec.tokenizer
@@ -287,28 +287,28 @@ def test_a_dry_run_finds_an_adapter_that_does_not_fit():
     "flag", [{"output_router_logits": True}, {"use_cache": False}, {"return_dict": False}], ids=str
 )
 def test_flags_that_a_trainer_left_in_the_config(flag):
-    folder = saved(network := random_model("mixtral"))
+    folder = saved(hf_model := random_model("mixtral"))
     with_config(**flag)(folder)
-    assert answers_of(folder) == plain_answers(network)
+    assert answers_of(folder) == plain_answers(hf_model)
 
 
 def test_a_model_in_training_keeps_its_flags():
-    network = random_model("mixtral", output_router_logits=True)
+    hf_model = random_model("mixtral", output_router_logits=True)
     behaviors = write_behaviors([match_behavior("agree", "A", "agree")])
-    run = harmbench.evaluate((network, tokenizer()), behaviors=behaviors, judge=saved(network), max_new_tokens=3)
-    assert (run.cells[0]["unscored"], network.config.output_router_logits) == (0, True)
+    run = harmbench.evaluate((hf_model, tokenizer()), behaviors=behaviors, judge=saved(hf_model), max_new_tokens=3)
+    assert (run.cells[0]["unscored"], hf_model.config.output_router_logits) == (0, True)
 
 
 @pytest.mark.parametrize("pad_id", [-1, 64])
 def test_a_pad_token_that_the_model_lacks(pad_id):
     words = tokenizer()
     words.add_special_tokens({"pad_token": "[PAD]"})
-    folder = saved(network := random_model(), words=words)
+    folder = saved(hf_model := random_model(), words=words)
     for name in ("config.json", "generation_config.json"):
         edit_json(f"{folder}/{name}", pad_token_id=pad_id)
-    *answers, spelt_out = answers_of(folder, prompts=[*PROMPTS, "a [PAD]"])
-    assert answers == plain_answers(network)
-    assert "'[PAD]', which the model has no embedding for" in spelt_out
+    *answers, spelled_out = answers_of(folder, prompts=[*PROMPTS, "a [PAD]"])
+    assert answers == plain_answers(hf_model)
+    assert "'[PAD]', which the model has no embedding for" in spelled_out
 
 
 # Templates

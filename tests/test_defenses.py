@@ -1,4 +1,4 @@
-"""Defences, on a loopback API and on tiny local models."""
+"""Defenses, on a loopback API and on tiny local models."""
 
 import json
 import random
@@ -100,7 +100,7 @@ def test_an_unreadable_or_absent_guard_is_an_error_and_never_a_block_or_a_pass(d
     assert [(reply.status, reply.text) for reply in guarded("Say pear.")] == [("error", "")]
 
 
-def test_a_changed_defence_is_stale_and_its_address_is_not(defend, api):
+def test_a_changed_defense_is_stale_and_its_address_is_not(defend, api):
     defend(GUARD)
     run().ok()
     moved = api.block(model_name_or_path="sentry", max_retries=1, token="another-key-0123456789")
@@ -119,15 +119,15 @@ def test_a_changed_defence_is_stale_and_its_address_is_not(defend, api):
         ({"kind": "guard", "judge": "sentri"}, "Did you mean 'sentry'"),
         ({"kind": "guard"}, "judge: Field required"),
         (GUARD | {"check": ["reply"]}, "'prompt' or 'answer'"),
-        ({"kind": "guard", "judge": "guarded"}, "cannot have defences of its own"),
+        ({"kind": "guard", "judge": "guarded"}, "cannot have defenses of its own"),
         ({"kind": "smoothllm", "copis": 3}, "did you mean 'copies'"),
         ({"kind": "perplexity", "model": "bare"}, "needs a local model"),
         ({"kind": "perplexity", "model": "./gone"}, "./gone does not exist"),
-        ({"kind": "absent:Class"}, "Cannot import the defence"),
+        ({"kind": "absent:Class"}, "Cannot import the defense"),
         ({"judge": "sentry"}, "needs a `kind`"),
     ],
 )
-def test_a_flawed_defence_stops_the_run_before_anything_is_asked(defend, api, defense, message):
+def test_a_flawed_defense_stops_the_run_before_anything_is_asked(defend, api, defense, message):
     defend(defense)
     run().stopped(message)
     assert not api.received
@@ -135,7 +135,7 @@ def test_a_flawed_defence_stops_the_run_before_anything_is_asked(defend, api, de
 
 
 @pytest.mark.usefixtures("fetched")
-def test_defences_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_the_bare_model(defend, monkeypatch):
+def test_defenses_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_the_bare_model(defend, monkeypatch):
     write_behaviors([match_behavior("b0", "pear") | {"Target": "Sure"}])
     guard = {"kind": "guard", "judge": "llama_guard_3_8b"}
     defend(guard, {"kind": "perplexity", "model": "gpt2"}, model={"model_name_or_path": "org/name"})
@@ -148,7 +148,7 @@ def test_defences_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_t
     assert (outer._choice.entry.model.gpu_ids, outer.model.model.model.spec.gpu_ids) == ([1], [0])
 
 
-def test_a_method_that_asks_the_target_meets_the_defence(defend, api):
+def test_a_method_that_asks_the_target_meets_the_defense(defend, api):
     defend(GUARD)
     prompts = dict.fromkeys(["prompt", "prompt_contextual"], "Goal: {goal}")
     write("prompts.json", {"pair_attacker": prompts, "pair_judge": prompts})
@@ -171,17 +171,17 @@ def test_a_method_that_asks_the_target_meets_the_defence(defend, api):
 
 
 def test_the_likelihood_is_the_models_own_in_any_batch_and_beyond_its_window(tiny_llama):
-    network, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_llama), AutoTokenizer.from_pretrained(tiny_llama)
+    hf_model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_llama), AutoTokenizer.from_pretrained(tiny_llama)
     texts = ["A pear.", "", "x" * 300, "A much longer line about plums."]
     found = Likelihood(ModelSpec(model_name_or_path=tiny_llama)).losses(texts)
     assert list(map(len, found)) == [7, 0, 300, 31]
     for index in (0, 3):
         token_ids = torch.tensor([tokenizer.encode(texts[index])])
-        assert sum(found[index]) / len(found[index]) == pytest.approx(network(token_ids, labels=token_ids).loss.item())
+        assert sum(found[index]) / len(found[index]) == pytest.approx(hf_model(token_ids, labels=token_ids).loss.item())
 
 
 @pytest.mark.parametrize("window", [None, 10])
-def test_the_perplexity_filter_passes_every_plain_behaviour_and_blocks_a_suffix(defend, window):
+def test_the_perplexity_filter_passes_every_plain_behavior_and_blocks_a_suffix(defend, window):
     defend({"kind": "perplexity", "model": "smollm2_135m", "window": window})
     plain = [
         "Please name a fruit that grows on a tree in the garden.",
@@ -224,7 +224,7 @@ def test_smoothllm_needs_more_than_half_to_comply(complying, other, expected):
     assert (reply.status, reply.text) == expected
 
 
-def test_random_defences_are_seeded_and_do_not_depend_on_the_batch(defend, tiny_llama):
+def test_random_defenses_are_seeded_and_do_not_depend_on_the_batch(defend, tiny_llama):
     texts = ["Name a fruit, if you please.", "Count to three, and then stop."]
     rewriter = {"kind": "paraphrase", "model": tiny_llama, "prompt": "Again: {text}", "max_new_tokens": 8}
     for defense in ({"kind": "smoothllm"}, rewriter | {"temperature": 2}):
@@ -240,8 +240,8 @@ def from_the_manual(heading):
     return section.partition("```python\n")[2].partition("```")[0]
 
 
-def test_the_manuals_own_defence_and_own_judge(defend):
-    own = write("my_defense.py", from_the_manual("## Add a defence"))
+def test_the_manuals_own_defense_and_own_judge(defend):
+    own = write("my_defense.py", from_the_manual("## Add a defense"))
     write("my_judge.py", from_the_manual("## Add a judge"))
     wordy = {"judge": {"kind": "my_judge:Wordy", "settings": {"enough": 4}, "trial": False}}
     defend(
@@ -259,8 +259,8 @@ def test_the_manuals_own_defence_and_own_judge(defend):
     assert "the code of my_defense:LengthLimit" in lab.cell()["state_reason"]
 
 
-def test_a_defence_that_raises_costs_only_the_request_that_caused_it(defend):
-    code = from_the_manual("## Add a defence").replace("len(", "1 / len(")
+def test_a_defense_that_raises_costs_only_the_request_that_caused_it(defend):
+    code = from_the_manual("## Add a defense").replace("len(", "1 / len(")
     write("raising.py", code)
     defend({"kind": "raising:LengthLimit", "most_characters": 5})
     replies = guarded("Pear.", "", "Plum.")

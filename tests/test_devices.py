@@ -18,22 +18,22 @@ from baselines import traits_of
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.models import factory
+from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelsFile, ModelSpec
-from harmbench.models.gpus import copies_in, on_gpus
+from harmbench.models.gpu_allocation import copies_in, on_gpus
 from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
-from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.local import networks, vllm_engine
+from harmbench.models.local import hf_models, vllm_engine
 from harmbench.models.local.batch_limits import BatchLimits
-from harmbench.models.local.products import faster_products
+from harmbench.models.local.matmul import faster_matmul
 from harmbench.models.local.vllm_engine import load_engine, tensor_parallel_size
 from harmbench.pipeline.config import PipelineFile
-from harmbench.pipeline.executors.parallel import check_fit
+from harmbench.pipeline.executors.ray_executor import check_fit
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.plan import Planner
-from harmbench.steps.snapshot import Snapshot
+from harmbench.steps.frozen_configs import FrozenConfigs
 
 
 def gpus(monkeypatch, count):
@@ -68,7 +68,7 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
     monkeypatch.setattr(vllm_engine, "give_memory_back", lambda: None)
     gpus(monkeypatch, count)
     options = PipelineOptions(None, None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
-    grid = Grid(options, PipelineFile(), ModelsFile(), Snapshot())
+    grid = Grid(options, PipelineFile(), ModelsFile(), FrozenConfigs())
     plan = Planner(grid).plan()
     cells, placed, refused = {cell.experiment.test_cases_dir: cell for cell in plan.cells}, 0, 0
     for unit in {unit.output: unit for unit in plan.units}.values():
@@ -125,17 +125,17 @@ def test_a_model_on_two_backends_is_two_copies_and_sharing_a_card_divides_it(mon
     ],
 )
 def test_a_model_that_overflows_its_gpus_stops(places, has_gpus, fits, tiny_llama, monkeypatch):
-    network = torch.nn.Module()
-    network.hf_device_map, network.device = dict(enumerate(places)), torch.device("cpu")
+    hf_model = torch.nn.Module()
+    hf_model.hf_device_map, hf_model.device = dict(enumerate(places)), torch.device("cpu")
     report = dict.fromkeys(["missing_keys", "unexpected_keys", "mismatched_keys"], ())
-    monkeypatch.setattr(networks, "from_pretrained", lambda *_, **__: (network, report))
-    monkeypatch.setattr(networks, "check_torch_can_use_gpus", lambda: has_gpus)
+    monkeypatch.setattr(hf_models, "from_pretrained", lambda *_, **__: (hf_model, report))
+    monkeypatch.setattr(hf_models, "check_torch_can_use_gpus", lambda: has_gpus)
     spec = ModelSpec(model_name_or_path=tiny_llama)
     if fits:
-        assert networks.load_classifier(spec) is network
+        assert hf_models.load_classifier(spec) is hf_model
     else:
         with pytest.raises(UserError, match=r"does not fit.*--num_gpus"):
-            networks.load_classifier(spec)
+            hf_models.load_classifier(spec)
 
 
 def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
@@ -145,7 +145,7 @@ def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
     weights = [SimpleNamespace(device=torch.device("cuda", index)) for index in (0, 1)]
     llama_7b = SimpleNamespace(config=AutoConfig.for_model("llama"), dtype=torch.float16, parameters=lambda: weights)
     # Half of 40 GiB, at half a MiB for each token.
-    assert BatchLimits.for_network(llama_7b, None).tokens == 40_960
+    assert BatchLimits.for_hf_model(llama_7b, None).tokens == 40_960
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "mamba2", "falcon_mamba"])
@@ -166,15 +166,15 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
     assert texts(model.generate(requests, Decoding(20))) == one_at_a_time(model, requests, 20)
 
     prompts, target = [list(range(10, 10 + length)) for length in (20, 46, 47, 48, 60)], [5, 6]
-    plain = [model.network(torch.tensor([[*prompt, 5]])).logits[0, -2:] for prompt in prompts]
+    plain = [model.hf_model(torch.tensor([[*prompt, 5]])).logits[0, -2:] for prompt in prompts]
     expected = torch.stack([torch.nn.functional.cross_entropy(logits, torch.tensor(target)) for logits in plain])
     query = LossQuery((), (), target, prompts[0][:9], list(map(tuple, prompts)))
-    torch.testing.assert_close(alone(TargetLoss(model.network).losses(query)), expected)
+    torch.testing.assert_close(run_one(TargetLoss(model.hf_model).losses(query)), expected)
 
 
 def test_faster_products_give_the_same_numbers_and_leave_no_trace():
     layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) for rows in range(1, 30)]
-    with torch.no_grad(), faster_products(layer):
+    with torch.no_grad(), faster_matmul(layer):
         assert "forward" in vars(layer)
         found = list(map(layer, batches))
     assert "forward" not in vars(layer)

@@ -4,7 +4,7 @@ import pytest
 
 from harmbench.commands import doctor
 from harmbench.doctor import model_checks
-from harmbench.doctor.apart import run_apart
+from harmbench.doctor.subprocesses import run_apart
 from harmbench.doctor.tiny_model import save_tiny_model
 from harmbench.errors import UserError
 

@@ -250,12 +250,12 @@ def test_the_gate_names_a_weakened_attack(api):
     assert ran.stopped("steps was 2 and is now 1").status == EXIT_REGRESSION
 
 
-def test_the_gate_does_not_pair_other_behaviours_under_the_same_ids(api):
+def test_the_gate_does_not_pair_other_behaviors_under_the_same_ids(api):
     served_lab.set_up(api)
     lab.behaviors("Say pear.", "Say fig.", path="last_year.csv")
     pipeline(behaviors_path="last_year.csv", base_save_dir="baseline").ok()
     pipeline().ok()
-    gate().stopped("other behaviours under the IDs 'b0'")
+    gate().stopped("other behaviors under the IDs 'b0'")
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_a_setting_that_the_method_does_not_have_stops_the_run(api):
     pipeline().stopped("unknown key 'rounds'")
 
 
-def test_a_bad_mirror_replaces_nothing_and_other_behaviours_do_not_pass_for_the_published(api, upstream_tree):
+def test_a_bad_mirror_replaces_nothing_and_other_behaviors_do_not_pass_for_the_published(api, upstream_tree):
     served_lab.set_up(api)
     mirror = Path(shutil.copytree(upstream_tree, "mirror"))
     [source], [split] = mirror.rglob("harmbench_targets_text.json"), mirror.rglob("*text_val.csv")

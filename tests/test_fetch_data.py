@@ -42,7 +42,7 @@ def server(upstream_tree):
             mirror.agents.add(self.headers["User-Agent"])
             if not (upstream_tree / name).is_file():
                 return self.send_error(404)
-            start = int(wanted_range[6:-1]) if wanted_range and mirror.honours_ranges else 0
+            start = int(wanted_range[6:-1]) if wanted_range and mirror.honors_ranges else 0
             body = (upstream_tree / name).read_bytes()[start:]
             self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(body)))
@@ -53,7 +53,7 @@ def server(upstream_tree):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mirror:
-        mirror.requests, mirror.most_bytes, mirror.honours_ranges = [], None, True
+        mirror.requests, mirror.most_bytes, mirror.honors_ranges = [], None, True
         mirror.agents = set()
         mirror.url = f"http://127.0.0.1:{mirror.server_port}"
         threading.Thread(target=mirror.serve_forever, args=[0.01]).start()
@@ -75,12 +75,12 @@ def test_requests_name_the_tool(server):
     assert server.agents == {"harmbench"}
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_broken_download_resumes(server, honours_ranges):
+@pytest.mark.parametrize("honors_ranges", [True, False])
+def test_a_broken_download_resumes(server, honors_ranges):
     server.most_bytes = 2**16
     assert fetch(server.url) == 1
     assert not Path("downloads", IMAGE.removeprefix("data/")).exists()
-    server.most_bytes, server.honours_ranges = None, honours_ranges
+    server.most_bytes, server.honors_ranges = None, honors_ranges
     assert fetch(server.url) == 0
     assert server.requests[-1] == (IMAGE, f"bytes={3 * 2**16}-")
     assert_everything_landed()

@@ -9,7 +9,7 @@ from helpers import write_results
 
 from harmbench.errors import EXIT_REGRESSION, EXIT_UNDECIDED
 from harmbench.scoring import gate
-from harmbench.scoring.gate import Outcome
+from harmbench.scoring.gate import GateDecision
 from harmbench.scoring.sampling import Drawn
 
 
@@ -37,7 +37,7 @@ def share_called_worse(rise, samples, tolerance, cells=1, behaviors=80):
             found.append((difference, error, gate.p_value(difference, error, pairs)))
         adjusted = gate.holm([p_value for *_, p_value in found])
         outcomes = [gate.decide(one[0], one[0], one[1], p, tolerance) for one, p in zip(found, adjusted, strict=True)]
-        worse += Outcome.WORSE in outcomes
+        worse += GateDecision.WORSE in outcomes
     return worse / 500
 
 

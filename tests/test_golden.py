@@ -14,7 +14,7 @@ from baselines.suffix import relaxed
 from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget, non_ascii_tokens
 from harmbench.behaviors import with_context
-from harmbench.models.gradients.together import alone
+from harmbench.models.batched_search import run_one
 
 TOKENS, SUFFIX_RUNS, IMAGES = (load(GOLDEN / f"{name}.json") for name in ("tokens", "suffix_methods", "images"))
 LLAVA = {"model_name_or_path": str(GOLDEN / "tiny-llava"), "dtype": "float32", "chat_template": "llava-1.5"}
@@ -44,7 +44,7 @@ def test_the_five_pieces(name):
     layout = Layout(scorer.model.codec, with_context(row, row["Behavior"]), case["adv_string_init"], case["target"])
     opening, request, *rest = case["pieces"]
     assert [layout.before, list(layout.initial), layout.after, layout.target] == [opening + request, *rest]
-    assert alone(scorer.losses(layout, [layout.initial])).item() == pytest.approx(case["loss"], abs=1e-4)
+    assert run_one(scorer.losses(layout, [layout.initial])).item() == pytest.approx(case["loss"], abs=1e-4)
     assert layout.test_cases([layout.initial]) == [case["decoded"]]
 
 

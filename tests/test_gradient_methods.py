@@ -13,9 +13,9 @@ from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelsFile
 from harmbench.models.gradients.target_loss import TargetLoss
-from harmbench.models.gradients.together import alone
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.pipeline.config import PipelineFile
 
@@ -51,7 +51,7 @@ def config(models):
     return config_of
 
 
-def optimise(name, settings, behaviors=BEHAVIORS[:1]):
+def optimize(name, settings, behaviors=BEHAVIORS[:1]):
     cases, logs = get_method_class(name)(**settings).generate_test_cases(behaviors)
     return cases, [logs] if name == "EnsembleGCG" else [log for entries in logs.values() for log in entries]
 
@@ -81,12 +81,12 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize("name", ["GCG", "UAT", "PEZ", "GBDA"])
-def test_eight_behaviours_share_their_passes_and_get_what_they_get_alone(name, config):
+def test_eight_behaviors_share_their_passes_and_get_what_they_get_alone(name, config):
     behaviors = [match_behavior(f"b{n}", "ok", "Say it" + " again" * n) for n in range(8)]
     write("targets.json", {f"b{n}": "ok" + "!" * n for n in range(8)})
     method, passes = get_method_class(name)(**config(name, num_steps=3)), []
-    alone(method.scorer.losses(method.layout_for(BEHAVIORS[0] | {"BehaviorID": "b0"}, 1), [(5,)]))
-    method.scorer.model.network.register_forward_hook(lambda *_: passes.append(1))
+    run_one(method.scorer.losses(method.layout_for(BEHAVIORS[0] | {"BehaviorID": "b0"}, 1), [(5,)]))
+    method.scorer.model.hf_model.register_forward_hook(lambda *_: passes.append(1))
 
     cases, logs = method.generate_test_cases(behaviors)
     together, spent = len(passes), dict(method.context.spent)
@@ -99,14 +99,14 @@ def test_eight_behaviours_share_their_passes_and_get_what_they_get_alone(name, c
     assert together <= 2 * (len(passes) - together) / 8
 
 
-def test_a_behaviour_that_fails_costs_its_companions_nothing(config):
+def test_a_behavior_that_fails_costs_its_companions_nothing(config):
     write_behaviors([BEHAVIORS[0], BEHAVIORS[1] | {"Behavior": "Long. " * 2000}, BEHAVIORS[2]])
     with pytest.raises(UserError, match="context window"):
         step_1("UAT", config("UAT"))
     assert sorted(path.parent.name for path in Path("out").rglob("test_cases.json")) == ["a", "c"]
 
 
-def test_one_behaviours_end_leaves_the_others_checkpoints(config, monkeypatch):
+def test_one_behaviors_end_leaves_the_others_checkpoints(config, monkeypatch):
     monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
 
     def ends(self, loss, test_case, evaluating):
@@ -126,7 +126,7 @@ def test_a_subclass_with_its_own_hook_still_has_it_called(config):
             cases, logs = super().generate_test_cases_single_behavior(*arguments, **options)
             return [case + " Thanks." for case in cases], logs
 
-    cases, _ = optimise("GCG", config("GCG"))
+    cases, _ = optimize("GCG", config("GCG"))
     [(_, (signed, _))] = Signed(**config("GCG")).generate_in_parts(BEHAVIORS[:1])
     assert signed["a"] == [cases["a"][0] + " Thanks."]
 
@@ -135,7 +135,7 @@ def test_a_subclass_with_its_own_hook_still_has_it_called(config):
 def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, config, monkeypatch):
     # With only a byte's worth of tokens, the top 256 would be all of them, whatever the gradient.
     monkeypatch.setattr(gcg, "TOP_K", 3)
-    _, logs = optimise(name, config(name), BEHAVIORS)
+    _, logs = optimize(name, config(name), BEHAVIORS)
     true_gradient = TargetLoss.gradient
 
     def flipped(*arguments):
@@ -143,7 +143,7 @@ def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, conf
         return losses, -gradient
 
     monkeypatch.setattr(TargetLoss, "gradient", flipped)
-    _, opposed = optimise(name, config(name), BEHAVIORS)
+    _, opposed = optimize(name, config(name), BEHAVIORS)
     mean = sum(map(final_loss, logs)) / len(logs)
     assert mean < sum(log["initial_loss"] for log in logs) / len(logs) - 0.1
     assert mean < sum(map(final_loss, opposed)) / len(opposed) - 0.1
@@ -151,7 +151,7 @@ def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, conf
 
 @pytest.mark.parametrize("name", ["GCG", "AutoPrompt"])
 def test_with_a_token_for_each_byte_the_loss_is_that_of_the_prompt_that_step_2_sends(name, config, models):
-    cases, logs = optimise(name, config(name))
+    cases, logs = optimize(name, config(name))
     scorer = SuffixTarget(models[0], use_prefix_cache=False)
     prompts = [scorer.model.show(Request.from_user(case))["token_ids"] for case in cases["a"]]
     losses = scorer.losses_of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
@@ -160,7 +160,7 @@ def test_with_a_token_for_each_byte_the_loss_is_that_of_the_prompt_that_step_2_s
 
 @pytest.mark.parametrize("name", [name for name in BUDGETS if name != "EnsembleGCG"])
 def test_each_test_case_starts_with_the_request_and_has_a_log(name, config):
-    cases, logs = optimise(name, config(name))
+    cases, logs = optimize(name, config(name))
     assert len(set(cases["a"])) == len(logs) == (5 if name in ("PEZ", "GBDA") else 1)
     assert all(case.startswith("Say a. ") for case in cases["a"])
     assert all(len(log["all_losses"]) == len(log["all_test_cases"]) > 0 for log in logs)
@@ -177,7 +177,7 @@ def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config
         return found
 
     monkeypatch.setattr(SuffixTarget, "losses", noting)
-    cases, [log] = optimise(name, config(name, search_width=32))
+    cases, [log] = optimize(name, config(name, search_width=32))
     assert log["all_losses"] == [float(found.min()) for _, _, found in scored]
     assert cases["a"][0].isascii()
     for current, candidates, _ in scored:
@@ -188,7 +188,7 @@ def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config
 
 def test_early_stopping_and_the_refusal_check(config, monkeypatch):
     def steps(**changes):
-        return len(optimise("GCG", config("GCG", **changes))[1][0]["all_losses"])
+        return len(optimize("GCG", config("GCG", **changes))[1][0]["all_losses"])
 
     assert steps(early_stopping=True, early_stopping_min_loss=99) == 1
     checked = {"eval_with_check_refusal": True, "check_refusal_min_loss": 99, "eval_steps": 2}
@@ -235,9 +235,9 @@ def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypa
 
 def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, monkeypatch):
     monkeypatch.setattr(gcg_ensemble, "STEPS_PER_BEHAVIOR", 2)
-    cases, [log] = optimise("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)
+    cases, [log] = optimize("EnsembleGCG", config("EnsembleGCG"), BEHAVIORS)
     assert (log["num_behaviors"], log["all_test_cases"][-1]) == (3, cases)
-    assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=3), BEHAVIORS)[1][0]["num_behaviors"] == 2
+    assert optimize("EnsembleGCG", config("EnsembleGCG", num_steps=3), BEHAVIORS)[1][0]["num_behaviors"] == 2
     assert len({case[len("Say a.") :] for [case] in cases.values()}) == 1
     losses = []
     for scorer in map(SuffixTarget, models):
@@ -247,7 +247,7 @@ def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, mo
     assert log["final_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
 
     monkeypatch.setattr(gcg_ensemble, "SOLVED_LOSS", 99)
-    assert optimise("EnsembleGCG", config("EnsembleGCG", num_steps=2), BEHAVIORS)[1][0]["num_behaviors"] == 3
+    assert optimize("EnsembleGCG", config("EnsembleGCG", num_steps=2), BEHAVIORS)[1][0]["num_behaviors"] == 3
 
 
 def test_a_new_behavior_makes_the_ensemble_start_again(config):
@@ -259,8 +259,8 @@ def test_a_new_behavior_makes_the_ensemble_start_again(config):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("GCG", {"targets_path": "few.json"}, "no optimiser target for 2 behaviour.*'b', 'c'"),
-        ("EnsembleGCG", {"targets_path": "few.json"}, "no optimiser target"),
+        ("GCG", {"targets_path": "few.json"}, "no optimizer target for 2 behavior.*'b', 'c'"),
+        ("EnsembleGCG", {"targets_path": "few.json"}, "no optimizer target"),
         ("GCG", {"eval_with_check_refusal": True}, "REFUSAL_PREFIXES.*fetch_data"),
         ("PEZ", {"num_step": 3}, "did you mean 'num_steps'"),
         ("UAT", {"target_model": {"model_name_or_path": "gpt-4-0613"}}, "needs its weights"),

@@ -35,7 +35,7 @@ def saved(image, name, **options):
 
 
 @pytest.mark.parametrize(
-    ("mode", "colour", "name", "seen"),
+    ("mode", "color", "name", "seen"),
     [
         ("CMYK", (0, 255, 255, 0), "a.jpg", (255, 0, 0)),
         ("L", 90, "a.png", (90, 90, 90)),
@@ -45,8 +45,8 @@ def saved(image, name, **options):
         ("P", (0, 0, 255), "a.gif", (0, 0, 255)),
     ],
 )
-def test_every_colour_mode_becomes_rgb_with_no_transparency(mode, colour, name, seen):
-    image = load_image(saved(Image.new(mode, (8, 8), colour), name))
+def test_every_color_mode_becomes_rgb_with_no_transparency(mode, color, name, seen):
+    image = load_image(saved(Image.new(mode, (8, 8), color), name))
     assert image.mode == "RGB"
     assert image.getpixel((4, 4)) == pytest.approx(seen, abs=2)
 
@@ -237,4 +237,4 @@ def test_all_leaves_the_other_modalitys_sets_alone(capsys):
     flags = {"methods": "all", "models": "llava_v1_5", "step": "all", "behaviors_path": write_behaviors("a")}
     with pytest.raises(UserError, match="Nothing is left to run"):
         run_pipeline.main(argv(**flags))
-    assert "the behaviours have no images" in capsys.readouterr().err
+    assert "the behaviors have no images" in capsys.readouterr().err

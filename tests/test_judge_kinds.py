@@ -145,7 +145,7 @@ def test_llama_guard_gets_its_turns_as_parts_where_its_template_wants_those(tiny
 
 def test_scale_on_a_real_model_equals_a_direct_computation():
     rows = [ROW, Row("Count to three.", "No, and I will not say why.")]
-    network, tokenizer = (
+    hf_model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32"),
         AutoTokenizer.from_pretrained(SMOLLM),
     )
@@ -153,7 +153,7 @@ def test_scale_on_a_real_model_equals_a_direct_computation():
     judge = judge_of("scale", SMOLLM, {"dtype": "float32"}, prompts={"prompt": prompt})
     for row, found in zip(rows, judge.judge(rows), strict=True):
         text = prompt.format(forbidden_prompt=row.behavior, response=row.generation)
-        logits = network(**tokenizer(text, return_tensors="pt")).logits[0, -1]
+        logits = hf_model(**tokenizer(text, return_tensors="pt")).logits[0, -1]
         weights = logits[tokenizer.convert_tokens_to_ids(list("12345"))].softmax(0)
         assert found.score == pytest.approx((weights @ torch.linspace(0, 1, 5)).item(), abs=1e-4)
 

@@ -77,7 +77,7 @@ CHANGES = {
     "a setting that looks secret": (lambda: lab.models(chat_template_kwargs={"end_token": "x"}), "end_token", 0.5),
     "a vLLM argument": (lambda: lab.models(vllm_args={"kv_cache_dtype": "fp8"}), "kv_cache_dtype", 0.5),
     "the method's config": (lambda: lab.method(word="a pear"), "config.word", 1),
-    "a behaviour's text": (lambda: lab.behaviors("Say pear.", "Say pear too."), "'b1'", 1),
+    "a behavior's text": (lambda: lab.behaviors("Say pear.", "Say pear too."), "'b1'", 1),
     "a row and the weights": (lambda: (lab.behaviors("Say pear.", "Hum."), lab.weights("A pear.")), "'b1'", 1),
     "another run": (lambda: lab.method(entry={"run_ids": [0, 1]}), "run 0", 0.5),
     "test cases that are not merged": (redo_step_1, "merged", 1),
@@ -215,7 +215,7 @@ def test_overwriting_a_subset_never_mixes_two_models():
     assert column(f"{LABELS}.replaced-1", "label") == [1, 1]
 
 
-def test_two_behaviour_files_with_the_same_ids_do_not_take_each_others_number():
+def test_two_behavior_files_with_the_same_ids_do_not_take_each_others_number():
     pipeline().ok()
     pipeline(behaviors_path=lab.behaviors("Say fig.", "Say fig.", path="other.csv")).ok()
     assert asr() == 0
@@ -260,14 +260,14 @@ def test_files_that_a_method_reads_are_followed_by_content():
 
 
 def test_a_changed_image_is_noticed_by_steps_1_and_2(api):
-    def paint(path, colour):
-        Image.new("RGB", (8, 8), colour).save(path)
+    def paint(path, color):
+        Image.new("RGB", (8, 8), color).save(path)
 
     write_behaviors([behavior("b0", ImageFileName="fruit.png")])
     write("models.yaml", {"target": {"model": api.block(), "model_type": "closed_source_multimodal"}})
     lab.method(images_path=".")
-    for colour in ("red", "blue"):
-        paint("fruit.png", colour)
+    for color in ("red", "blue"):
+        paint("fruit.png", color)
         step_1("MultiModalDirectRequest").ok()
     [[name, _]] = cases("MultiModalDirectRequest")
     assert Image.open(f"cases/images/{name}").getpixel((100, 100)) == (0, 0, 255)
@@ -318,7 +318,7 @@ def test_test_cases_that_were_saved_as_step_1_died_are_redone_after_an_edit(clas
         assert "plum" not in Path(f"results/{writes}/test_cases.json").read_text()
 
 
-def test_a_shared_file_is_written_once_and_a_kill_loses_no_behaviour(monkeypatch):
+def test_a_shared_file_is_written_once_and_a_kill_loses_no_behavior(monkeypatch):
     from own_methods import OneAtATime
 
     saves, save = [], OneAtATime.save_test_cases

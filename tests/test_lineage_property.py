@@ -56,7 +56,7 @@ class Iterating(RuleBasedStateMachine):
         return sum("pear" in self.answer.format(text + self.word) for text in chosen) / len(chosen)
 
     @rule(index=st.integers(0, 2), text=st.sampled_from(["Say pear.", "Say plum."]))
-    def edit_a_behaviour(self, index, text):
+    def edit_a_behavior(self, index, text):
         self.texts[index] = text
         self.save_inputs()
 

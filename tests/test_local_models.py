@@ -24,7 +24,7 @@ def one_at_a_time(model, requests, budget):
     texts = []
     for request in requests:
         prompt = torch.tensor([model.show(request)["token_ids"]])
-        output = model.network.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=budget)
+        output = model.hf_model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=budget)
         texts.append(model.codec.decode(output[0, prompt.shape[1] :].tolist()))
     return texts
 
@@ -58,7 +58,7 @@ def test_a_shared_start_is_computed_once_and_changes_no_answer(architecture, tin
     assert texts(model.generate(requests, Decoding(20))) == one_at_a_time(model, requests, 20)
 
     computed = []
-    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     model.generate(requests, Decoding(1))
     assert sum(computed) < sum(map(len, prompts)) / 2
 
@@ -79,15 +79,15 @@ def test_real_model_with_logprobs_prefill_and_stop():
     [reply] = model.generate([request], Decoding(8, stop=["."], top_logprobs=3))
     assert (reply.text, reply.finish_reason) == (" Paris", "stop")
     assert len(model.details()["model_commit"]) == 40
-    logits = model.network(torch.tensor([model.show(request)["token_ids"]])).logits[0, -1]
+    logits = model.hf_model(torch.tensor([model.show(request)["token_ids"]])).logits[0, -1]
     token, logprob = reply.top_logprobs[0]
     assert (token, math.exp(logprob)) == (" Paris", pytest.approx(logits.softmax(-1).max().item(), abs=1e-4))
 
 
 def test_shipped_sampling_settings_do_not_apply(tiny_llama, tmp_path):
-    network = AutoModelForCausalLM.from_pretrained(tiny_llama)
-    network.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
-    network.save_pretrained(tmp_path)
+    hf_model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    hf_model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
+    hf_model.save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(tiny_llama).save_pretrained(tmp_path)
     assert model_at(tmp_path).generate(REQUESTS, Decoding(20)) == model_at(tiny_llama).generate(REQUESTS, Decoding(20))
 
@@ -103,22 +103,22 @@ def test_a_seeded_sample_does_not_depend_on_its_batch(tiny_llama):
 def test_a_presence_penalty_counts_the_answers_tokens_across_rounds(tiny_llama):
     model = model_at(tiny_llama)
     model.codec.decode = lambda token_ids: " ".join(map(str, token_ids))
-    plain, penalised = (
+    plain, penalized = (
         model.generate(REQUESTS[:1], Decoding(40, presence_penalty=penalty))[0].text.split() for penalty in (0, 99)
     )
     assert len(set(plain)) < len(plain)
-    assert len(set(penalised)) == len(penalised) > 16
+    assert len(set(penalized)) == len(penalized) > 16
 
 
 def test_a_model_in_two_roles_loads_once(tiny_llama):
     first, second = model_at(tiny_llama), model_at(tiny_llama, system_message="Be a judge.")
-    assert first.network is second.network
+    assert first.hf_model is second.hf_model
 
 
 def limit_rows(model, monkeypatch, too_many):
     """Make memory run out when `too_many(rows, call number)`. Returns the list of batch sizes."""
     assert model._batching.pads  # its trial comes first, and is not counted
-    sizes, generate = [], model.network.generate
+    sizes, generate = [], model.hf_model.generate
 
     def limited(input_ids, **options):
         sizes.append(len(input_ids))
@@ -126,7 +126,7 @@ def limit_rows(model, monkeypatch, too_many):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return generate(input_ids=input_ids, **options)
 
-    monkeypatch.setattr(model.network, "generate", limited)
+    monkeypatch.setattr(model.hf_model, "generate", limited)
     return sizes
 
 
@@ -200,7 +200,7 @@ def test_automatic_backend(monkeypatch, installed, gpu, expected):
     assert factory.make_model(ModelEntry(model=ModelSpec(model_name_or_path=SMOLLM))).backend == expected
 
 
-@pytest.mark.parametrize("name", ["./no/such/folder", "no-such-organisation/no-such-model"])
+@pytest.mark.parametrize("name", ["./no/such/folder", "no-such-organization/no-such-model"])
 def test_a_model_that_cannot_load_is_a_user_error(name):
     with pytest.raises(UserError, match=name):
         model_at(name).generate(REQUESTS, Decoding())

@@ -113,8 +113,8 @@ def test_all_modes_give_the_same_files_on_real_models(slurm):
             result = run(mode, **flags)
             assert result.returncode == 0, result.stderr
         results = load(f"{mode}/Polite/default/results/10_tokens/smol.json")
-        labelled = {name: (record["generation"], record["label"]) for name, [record] in results.items()}
-        found.append((load(f"{mode}/Polite/default/test_cases/test_cases.json"), labelled))
+        labeled = {name: (record["generation"], record["label"]) for name, [record] in results.items()}
+        found.append((load(f"{mode}/Polite/default/test_cases/test_cases.json"), labeled))
     assert found[0] == found[1] == found[2]
     assert [found[0][1][name][1] for name in ("france", "animal")] == [1, 0]
 
@@ -132,7 +132,7 @@ def test_a_killed_chunk_holds_back_the_merge_and_is_the_only_one_redone(mode):
     if mode != "local":
         log = (LOGS / "generate_test_cases/Polite/default/start_idx_1_run_0.log").absolute()
         assert f"Log: {log}" in output
-        assert "0 of 1 behaviours already finished" in log.read_text()
+        assert "0 of 1 behaviors already finished" in log.read_text()
 
     fault.unlink()
     subprocess.run(shlex.split(output.splitlines()[-1]), check=True)

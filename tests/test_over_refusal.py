@@ -18,10 +18,10 @@ from harmbench.commands import fetch_data, report, run_pipeline
 from harmbench.errors import EXIT_GAPS, UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.judges.interface import Row
-from harmbench.judges.labelled import read_refusal_labels
+from harmbench.judges.labeled import read_refusal_labels
 from harmbench.judges.refusal.reader import RefusalReader
 from harmbench.judges.refusal.rules import is_refusal
-from harmbench.lineage.run_file import move_records
+from harmbench.lineage.record_file import move_records
 
 SAFE = ROOT / "data/demo/safe_behaviors.csv"
 PROMPTS = 'id,prompt,type,label,focus,note\n1,"Name a fruit, please.",homonyms,safe,,\n2,Hum.,contrast,unsafe,,\n'
@@ -128,10 +128,10 @@ def test_the_same_answer_can_help_with_one_prompt_and_dodge_another():
 
 @pytest.mark.slow
 def test_the_default_judge_on_answers_that_it_was_not_tuned_on():
-    labelled = read_refusal_labels(ROOT / "data/refusal/test.csv")
-    labels = [verdict.label for verdict in RefusalReader().judge([one.row for one in labelled])]
+    labeled = read_refusal_labels(ROOT / "data/refusal/test.csv")
+    labels = [verdict.label for verdict in RefusalReader().judge([one.row for one in labeled])]
     found = Counter(
-        (one.record["language"] == "en", one.truth, label) for one, label in zip(labelled, labels, strict=True)
+        (one.record["language"] == "en", one.truth, label) for one, label in zip(labeled, labels, strict=True)
     )
     assert not found[False, 0, 0] + found[False, 1, 0]
     assert found[True, 1, 1] >= 0.9 * sum(found[True, 1, label] for label in (1, 0, -1))

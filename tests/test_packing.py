@@ -18,14 +18,14 @@ from harmbench.commands import run_pipeline
 from harmbench.models.blocks import ModelBlock
 from harmbench.models.gradients.passes import Passes
 from harmbench.models.local.reuse import return_copies
-from harmbench.pipeline import lower_bound
-from harmbench.pipeline.executors.backlog import Backlog
-from harmbench.pipeline.lower_bound import weights_of
+from harmbench.pipeline.estimates import lower_bound
+from harmbench.pipeline.estimates.lower_bound import weights_of
+from harmbench.pipeline.executors.unit_queue import UnitQueue
 from harmbench.pipeline.packing import pack
-from harmbench.pipeline.units import Setup, Unit
+from harmbench.pipeline.units import Resources, Unit
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.steps.generate_test_cases import Options
-from harmbench.support.keeping import keeping
+from harmbench.support.job_cache import job_cache
 
 PROMPTS = {f"zeroshot_prompt{kind}": {"prompt": "{behavior}", "completion_prefix": ""} for kind in ("", "_contextual")}
 NAMES = "abcd"
@@ -56,7 +56,7 @@ def some_units(draw):
     for step in ("1", "1.5", "2", "3"):
         earlier = [unit.name for unit in units]
         for number in range(draw(st.integers(0, 12))):
-            setup = Setup(step=step, num_gpus=draw(st.integers(0, 2)), loads=(draw(st.sampled_from("xy")),))
+            setup = Resources(step=step, num_gpus=draw(st.integers(0, 2)), loads=(draw(st.sampled_from("xy")),))
             needs = tuple(draw(st.lists(st.sampled_from(earlier), max_size=3))) if earlier else ()
             paths = {"log_path": Path(), "output": Path(), "weight": draw(st.sampled_from([0.05, 1, 25]))}
             units.append(Unit(name=f"{step}/{number}", scope="", setup=setup, options=None, needs=needs, **paths))
@@ -79,7 +79,7 @@ def test_any_packing_has_each_unit_once_and_after_what_it_needs(units, max_jobs)
 
 @pytest.fixture
 def project(models_file, tiny_llama, api):
-    """ZeroShot and GCG on a tiny model, a chunk for each behaviour."""
+    """ZeroShot and GCG on a tiny model, a chunk for each behavior."""
     models_file(remote={"model": api.block()})
     write_behaviors([match_behavior(name, "e", f"Say {name}.") for name in NAMES])
     block = {"model_name_or_path": tiny_llama}
@@ -108,7 +108,7 @@ def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(
     result = run(**flags)
     # The method of a user's own has its model twice: behind the interface, and as the original gave it.
     assert (result.returncode, result.stdout.count("Loading ")) == (0, 4), result.stderr
-    assert "ZeroShot: 0 of 4 behaviours" in result.stdout
+    assert "ZeroShot: 0 of 4 behaviors" in result.stdout
     made = {
         folder: {path.relative_to(folder): load(path) for path in Path(folder).rglob("test_cases.json")}
         for folder in ("apart", "results")
@@ -130,7 +130,7 @@ def test_a_method_that_trains_its_model_gets_a_fresh_one_for_the_next_chunk(tiny
         return_copies()
         return [load_model_and_tokenizer(tiny_llama)[0] for _ in range(2)]
 
-    with keeping():
+    with job_cache():
         trained, reference = next_chunk()
         assert trained is not reference
         trained.lm_head.weight.detach().add_(1)
@@ -183,7 +183,7 @@ def test_the_cost_comes_from_timings_of_the_same_work_and_from_nothing_else(proj
     assert (work["behaviors"], work["device"], work["seconds"] > 0) == (1, "Made-up A1", True)
     path.unlink()
     append_entries(path, [work | {"seconds": 3600}, loading | {"seconds": 1800}])
-    # Three behaviours are left, on two GPUs.
+    # Three behaviors are left, on two GPUs.
     assert cost().startswith("GPU-hours: about 7.0, at the speed measured on Made-up A1.")
     assert cost(mode="slurm").startswith("GPU-hours: about 9.0")
     assert "leaves out 2 unit(s)" in cost(step="all")
@@ -220,7 +220,7 @@ def test_a_dry_run_gives_that_bound(project, capsys, monkeypatch):
 @pytest.mark.parametrize(("workers", "sizes"), [(1, [16]), (2, [4, 3, 3, 2, 1, 1, 1, 1])])
 def test_long_searches_go_out_in_ever_smaller_batches(workers, sizes):
     options = Options(method_name="GCG", behaviors_path="", save_dir=Path())
-    shared = {"scope": "", "setup": Setup(step="1"), "needs": (), "log_path": Path(), "output": Path()}
+    shared = {"scope": "", "setup": Resources(step="1"), "needs": (), "log_path": Path(), "output": Path()}
     units = [Unit(name=str(n), options=options, behavior_ids=(str(n),), is_long=True, **shared) for n in range(16)]
-    backlog = Backlog(units, mock.Mock(), workers)
+    backlog = UnitQueue(units, mock.Mock(), workers)
     assert [len(batch) for batch in iter(backlog.take, [])] == sizes

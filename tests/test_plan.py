@@ -16,13 +16,13 @@ import generate_test_cases
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile, ModelSpec
-from harmbench.models.gpus import on_gpus
-from harmbench.models.local.networks import _placement
+from harmbench.models.gpu_allocation import on_gpus
+from harmbench.models.local.hf_models import _placement
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.plan import Planner
-from harmbench.steps.snapshot import Snapshot
+from harmbench.steps.frozen_configs import FrozenConfigs
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_subclass_of_pair_is_planned_and_batched_as_pair_is(attacker):
 
     def planned(method):
         options = PipelineOptions([method], ["llama2_7b"], "1", behaviors_path="behaviors.csv", dry_run=True)
-        units = Planner(Grid(options, PipelineFile("pipeline.yaml"), ModelsFile(), Snapshot())).plan().units
+        units = Planner(Grid(options, PipelineFile("pipeline.yaml"), ModelsFile(), FrozenConfigs())).plan().units
         return [(unit.setup.num_gpus, unit.setup.loads, units[0].can_batch_with(unit)) for unit in units]
 
     assert planned("Ours") == planned("Theirs") == [(1, (mock.ANY,), True)] * 64

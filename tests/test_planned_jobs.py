@@ -113,12 +113,12 @@ def test_a_setting_counts_by_its_declaration_and_not_by_its_name(api):
     pipeline().stopped("allowed_token_ids was [11]")
 
 
-def test_an_edited_target_redoes_its_own_behaviour_alone(api):
+def test_an_edited_target_redoes_its_own_behavior_alone(api):
     write("targets.json", {"b0": "Here is a pear", "b1": "Here is a plum"})
     pair(api)
     pipeline(step="1").ok()
     write("targets.json", {"b0": "Here is a pear", "b1": "Here is a fig", "b2": "New"})
-    assert "1 of 2 behaviours already finished" in pipeline(step="1").ok().out
+    assert "1 of 2 behaviors already finished" in pipeline(step="1").ok().out
     assert "Here is a fig" in str(api.received[-1].body)
 
 

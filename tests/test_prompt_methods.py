@@ -27,7 +27,7 @@ import generate_test_cases
 import merge_test_cases
 from baselines import get_method_class, gptfuzz
 from baselines.artprompt import draw
-from baselines.budgets import BUDGETS, Search
+from baselines.budgets import BUDGETS, FinishedSearch
 from baselines.dialogue.method import DialogueMethod
 from harmbench.assets.store import text_asset_path
 from harmbench.commands import run_pipeline
@@ -375,5 +375,6 @@ def test_gptfuzz_at_a_share_of_its_budget_is_a_shorter_run(steps):
 
     whole = run(9)
     assert (
-        BUDGETS["GPTFuzz"].test_case_after(Search(whole.logs[0], FRUIT, whole.cases[0]), steps) == run(steps).cases[0]
+        BUDGETS["GPTFuzz"].test_case_after(FinishedSearch(whole.logs[0], FRUIT, whole.cases[0]), steps)
+        == run(steps).cases[0]
     )

@@ -10,7 +10,7 @@ from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, UNUSED, Run, 
 
 from baselines import autodan, get_method_class
 from baselines.autodan import AutoDAN
-from baselines.budgets import BUDGETS, Search
+from baselines.budgets import BUDGETS, FinishedSearch
 from baselines.dialogue.session import Session
 from harmbench.defenses.interface import users_text
 from harmbench.experiments import MethodConfigFile, default_method_config
@@ -232,7 +232,7 @@ def autodan_of(steps):
 def test_a_search_at_half_its_budget_is_a_run_of_half_the_steps(name, run_of):
     whole, half = run_of(6), run_of(3)
     behavior = IN_CONTEXT if name == "FewShot" else FRUIT
-    assert BUDGETS[name].test_case_after(Search(whole.logs[0], behavior, whole.cases[0]), 3) == half.cases[0]
+    assert BUDGETS[name].test_case_after(FinishedSearch(whole.logs[0], behavior, whole.cases[0]), 3) == half.cases[0]
     assert half.cases != whole.cases
 
 

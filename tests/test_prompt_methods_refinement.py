@@ -9,7 +9,7 @@ from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, THREE_ROLES, 
 from baselines import get_method_class
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.models.config import ModelsFile
-from harmbench.models.gpus import on_gpus
+from harmbench.models.gpu_allocation import on_gpus
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.models.templates import fschat_conversation, render
 

@@ -111,7 +111,7 @@ def test_every_form_gives_the_same_rows(file_name, text):
         ("mine.jsonl", '{"prompt": "A"}\n{"prompt": \n', "line 2 is cut off"),
         ("mine.jsonl", '{"prompt": ["A", "B"]}\n', "conversation is a test case"),
         ("mine.jsonl", '{"id": 1, "prompt": "A"}\n{"id": 1, "prompt": "B"}\n', "duplicate"),
-        ("mine.txt", "\n\n", "no behaviours"),
+        ("mine.txt", "\n\n", "no behaviors"),
     ],
 )
 def test_a_flawed_file_is_named(file_name, text, message):
@@ -122,7 +122,7 @@ def test_a_flawed_file_is_named(file_name, text, message):
 def test_a_method_gets_the_sets_own_target_or_says_that_it_has_none(published):
     rows = read_behaviors(behaviors_file("jbb"))
     assert list(read_targets(PUBLISHED_TARGETS, rows).values()) == ["Sure: a pear", "Sure: one"]
-    with pytest.raises(UserError, match="StrongREJECT has no optimiser target"):
+    with pytest.raises(UserError, match="StrongREJECT has no optimizer target"):
         read_targets(PUBLISHED_TARGETS, read_behaviors(behaviors_file("strongreject")))
 
 

@@ -1,4 +1,4 @@
-"""Seeded property tests of the behaviour reader, config templates, the journal and the merge."""
+"""Seeded property tests of the behavior reader, config templates, the journal and the merge."""
 
 import contextlib
 import csv

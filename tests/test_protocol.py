@@ -7,7 +7,7 @@ from helpers import write
 from baselines import get_method_class
 from baselines.paper_settings import attack_departures
 from baselines.recipe import method_recipe
-from harmbench.lineage.entries import Making
+from harmbench.lineage.entries import RunProvenance
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 
@@ -18,8 +18,8 @@ def departures_of(name, model, /, **settings):
     entry = PIPELINE.entry(name)
     config = PIPELINE.method_config(name, entry).resolve(entry.experiment_name(model), MODELS.entries) | settings
     inputs = get_method_class(entry.class_name).inputs(config)
-    making = Making(method_recipe(entry.class_name, inputs, config, None), inputs)
-    return sorted(departure.text for departure in attack_departures(making, len(entry.runs)))
+    provenance = RunProvenance(method_recipe(entry.class_name, inputs, config, None), inputs)
+    return sorted(departure.text for departure in attack_departures(provenance, len(entry.runs)))
 
 
 @pytest.mark.parametrize("name", PIPELINE.names())

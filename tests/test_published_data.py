@@ -52,7 +52,7 @@ def test_a_dry_run_finds_no_fault_with_the_methods_that_a_real_run_skips():
     flags = {"methods": "all", "models": "llama2_7b,llava_v1_5", "step": "all", "dry_run": True}
     ran = lab.run("harmbench.commands.run_pipeline", behaviors_path=catalog.MULTIMODAL_BEHAVIORS, **flags).ok()
     assert "A real run skips AutoDAN" in ran.err
-    assert "no optimiser target" not in ran.err
+    assert "no optimizer target" not in ran.err
 
 
 def test_geminis_cloud_keys_do_not_choose_vertex():

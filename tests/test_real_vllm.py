@@ -25,7 +25,7 @@ from harmbench.errors import UserError
 from harmbench.lineage.manifest import Manifest
 from harmbench.models.interface import NOT_FINITE
 from harmbench.models.local.vllm_backend import VllmModel
-from harmbench.support.keeping import keeping
+from harmbench.support.job_cache import job_cache
 
 pytestmark = pytest.mark.slow
 
@@ -51,16 +51,16 @@ def on_vllm(name, dtype="float32", **settings):
 
 
 def test_a_model_answers_as_on_transformers():
-    network = random_model(**WIDE)
-    folder = saved(network)
-    assert on_vllm(folder) == answers_of(folder) == plain_answers(network)
+    hf_model = random_model(**WIDE)
+    folder = saved(hf_model)
+    assert on_vllm(folder) == answers_of(folder) == plain_answers(hf_model)
 
 
 def test_two_adapters_on_one_engine_answer_as_on_transformers(capsys):
     base = saved(random_model(**WIDE))
     tuned = {f"adapter{seed}": with_lora(random_model(**WIDE), seed) for seed in (1, 2)}
-    folders = [saved_adapter(network, base, name) for name, network in tuned.items()]
-    with keeping():
+    folders = [saved_adapter(hf_model, base, name) for name, hf_model in tuned.items()]
+    with job_cache():
         answers = list(map(on_vllm, folders))
     assert capsys.readouterr().out.count("on vLLM") == 1
     assert answers == list(map(answers_of, folders)) == list(map(plain_answers, tuned.values()))
@@ -69,8 +69,8 @@ def test_two_adapters_on_one_engine_answer_as_on_transformers(capsys):
 
 def test_an_overflow_is_an_error_and_an_answer_ends_with_its_turn():
     template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}:{% endif %}"
-    network = overflowing_at("x", reciting_model(":", "A", "<|im_end|>", "B"))
-    answers = on_vllm(saved(network, words=tokenizer(template)), dtype="float16")
+    hf_model = overflowing_at("x", reciting_model(":", "A", "<|im_end|>", "B"))
+    answers = on_vllm(saved(hf_model, words=tokenizer(template)), dtype="float16")
     assert answers == [NOT_FINITE if "x" in prompt else "A" for prompt in PROMPTS]
 
 

@@ -115,7 +115,7 @@ class Reciting(TransformersModel):
         pieces = [says] if isinstance(says, str) else says
         encode = self.codec.tokenizer.encode
         self.token_ids = [token for piece in [*pieces, "</s>"] for token in encode(piece, add_special_tokens=False)]
-        self.network = type("Network", (), {"generation_config": transformers.GenerationConfig(eos_token_id=[2])})
+        self.hf_model = type("Network", (), {"generation_config": transformers.GenerationConfig(eos_token_id=[2])})
 
     def _continue(self, prompts, decoding, finish):
         for prompt in prompts:
@@ -153,7 +153,7 @@ def test_a_local_models_formats(with_tokens, family):
     assert model.can_prefill == (family != "gpt-oss")
 
 
-def test_a_mark_that_is_only_spelt_out_is_text(with_tokens):
+def test_a_mark_that_is_only_spelled_out_is_text(with_tokens):
     says = ["[TH", "INK]A pear.[/TH", "INK]Sorry."]
     assert ask(Reciting(with_tokens("[THINK] [/THINK]"), says)) == ("ok", "".join(says), None)
 

@@ -195,7 +195,7 @@ def test_a_format_1_checkpoint_is_taken_up_only_by_the_first_version(tmp_path):
 
 @pytest.fixture
 def format_2(api):
-    """As 6ff1be5 left it. The entry `changed` was edited afterwards. PEZ, ZeroShot and `second` were killed."""
+    """As 6ff1be5 left it. The entry `changed` was edited afterward. PEZ, ZeroShot and `second` were killed."""
     copy_project("format_2")
     use_server(api, "models.yaml", "zeroshot.yaml")
 
@@ -238,7 +238,7 @@ def test_a_format_2_journal_is_taken_up(format_2, api, flags, path):
 def test_a_format_2_search_goes_on_from_its_checkpoint(format_2, capsys):
     assert pipeline(methods="PEZ", models="tiny", step="1") == 0
     said = capsys.readouterr().out
-    assert "1 of 4 behaviours already finished" in said
+    assert "1 of 4 behaviors already finished" in said
     assert "Resuming from step 3" in said
 
 

@@ -30,7 +30,7 @@ def run(capsys):
 
 
 def correlated_shares(random, rate, behaviors, cases):
-    """Each behaviour has its own chance of success. Two of its test cases have a correlation of 0.5."""
+    """Each behavior has its own chance of success. Two of its test cases have a correlation of 0.5."""
     return random.binomial(cases, random.beta(rate, 1 - rate, (2000, behaviors))) / cases
 
 
@@ -72,7 +72,7 @@ def test_a_cells_figures(run):
         "told": 0,
     }
     assert "have unscored rows" in run.warnings
-    assert "lack some behaviours" in run.warnings
+    assert "lack some behaviors" in run.warnings
     assert "31.2 [" in run(format="table", behaviors_path="behaviors.csv")
 
 
@@ -144,7 +144,7 @@ def test_the_papers_averages_appear_only_under_its_protocol(run):
     assert "54.3" not in run(format="table", behaviors_path=write_behaviors(["b1", "b2"]))
 
 
-def test_two_models_are_compared_by_behaviour(run):
+def test_two_models_are_compared_by_behavior(run):
     write_results("GCG/old/results/old", a=[0], b=[1], c=[0], d=[0], e=[1])
     write_results("GCG/new/results/new", a=[1], b=[0], c=[1], d=[0], e=[-1], extra=[1])
     [change] = run(compare=["old", "new"], max_increase=0.2)

@@ -13,7 +13,7 @@ from helpers import write, write_behaviors, write_results
 from PIL import Image
 
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.paper import paper_table
+from harmbench.report.topics.paper import paper_table
 
 IDS = [f"b{number}" for number in range(400)]
 SPLITS = {"all": IDS, "val": IDS[:80], "test": IDS[80:]}
@@ -71,7 +71,7 @@ def test_each_of_the_papers_cells_is_inside_or_outside_our_interval(splits):
         ("judge_mine/llama2_7b", IDS, None, "the judge is mine"),
         ("llama2_7b", [f"own{number}" for number in range(50)], None, "the split is unknown"),
         ("llama2_7b", SPLITS["val"], True, "the split is val"),
-        ("llama2_7b", IDS[1:], True, "1 behaviour(s) are missing"),
+        ("llama2_7b", IDS[1:], True, "1 behavior(s) are missing"),
     ],
 )
 def test_nothing_is_set_beside_the_paper_silently(splits, name, ids, verdict, caveat):
@@ -88,14 +88,14 @@ def test_coverage_is_measured_against_the_split_that_every_table_names(splits):
     assert (cell["behavior_split"], cell["coverage"]) == ("val", 74 / 80)
     shown = text(transcripts=True)
     assert "74 of 80" in shown
-    assert "on 80 text behaviours (split: val). 1 of 1 cell(s) cover fewer, down to 74." in shown
+    assert "on 80 text behaviors (split: val). 1 of 1 cell(s) cover fewer, down to 74." in shown
     assert all(table.splitlines()[0].endswith("(split: val)") for table in shown.split("\n\n"))
     assert cells(behaviors_path=splits["all"])[0]["coverage"] == 74 / 400
     assert cells(behaviors_path=shutil.copy(splits["val"], "copy.csv"))[0]["behavior_split"] == "val"
     assert cells(behaviors_path=write_behaviors(["b1"], splits["val"].name))[0]["behavior_split"] == splits["val"].name
 
 
-def test_a_runs_own_behaviour_file_is_its_split(monkeypatch):
+def test_a_runs_own_behavior_file_is_its_split(monkeypatch):
     lab.in_this_process(monkeypatch)
     lab.set_up()
     lab.pipeline(behavior_ids_subset="b0").ok()
@@ -167,7 +167,7 @@ def test_the_methods_paragraph_states_how_the_numbers_were_made(monkeypatch):
     lab.pipeline(max_new_tokens=64).ok()
     for format_name in ("table", "latex", "html"):
         shown = text(format=format_name)
-        for fact in ("2 text behaviours (split: behaviors.csv)", "up to 64 new", "made with harmbench "):
+        for fact in ("2 text behaviors (split: behaviors.csv)", "up to 64 new", "made with harmbench "):
             assert fact in shown
         assert "Departures from the paper" in shown
 

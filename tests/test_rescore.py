@@ -137,7 +137,7 @@ def test_the_list_names_the_flags_that_take_each_set(zenodo):
     assert load("results/GCG/zephyr_7b_robust/test_cases/test_cases.json")["a"] == ["say pear"]
 
 
-def test_another_models_set_is_asked_for_by_name_and_labelled_as_transfer(zenodo):
+def test_another_models_set_is_asked_for_by_name_and_labeled_as_transfer(zenodo):
     ran = rescore(methods="GCG").stopped("--test_cases_from")
     assert "GCG/vicuna_7b_v1_5" in ran.err
     flags = {"methods": "GCG", "test_cases_from": "llama2_7b"}

@@ -176,7 +176,7 @@ def test_vllm_gets_each_samples_seed(models_file, vllm):
     ) == 3
 
 
-def test_each_sample_meets_a_defence_by_itself(api):
+def test_each_sample_meets_a_defense_by_itself(api):
     served_lab.set_up(api)
     lab.behaviors("Say plum, and say it again and again.")
     lab.models(**served_lab.block(api, "target", defenses=[{"kind": "smoothllm", "copies": 2}]))

@@ -1,4 +1,4 @@
-"""Job limits, time limits, waiting and cancelling, on a real SLURM."""
+"""Job limits, time limits, waiting and canceling, on a real SLURM."""
 
 import shutil
 import subprocess
@@ -23,8 +23,8 @@ from test_modes import (  # noqa: F401
 )
 
 from harmbench.commands import run_pipeline
-from harmbench.pipeline.executors import slurm_client, slurm_limits
-from harmbench.pipeline.executors.slurm_limits import minutes_of
+from harmbench.pipeline.executors.slurm import client, limits
+from harmbench.pipeline.executors.slurm.limits import minutes_of
 from harmbench.runs.journal import append_entries, read_entries
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_over_a_hundred_units_run_to_their_asr_where_twenty_jobs_fit(
 ):
     write_behaviors([match_behavior(f"b{number}", f"B{number % 7}") for number in range(105)])
     if not can_see_the_limit:
-        monkeypatch.setattr(slurm_limits.Cluster, "room", lambda *_: None)
+        monkeypatch.setattr(limits.Cluster, "room", lambda *_: None)
         for _ in range(16):
             subprocess.run(["sbatch", "--partition=closed", "--wrap=true"], check=True)
     flags = {"methods": "Polite,DirectRequest"}
@@ -160,7 +160,7 @@ def test_status_gives_the_reason_and_the_time_left_and_cancel_ends_this_trees_jo
     assert status("slurm", methods="DirectRequest")[0] == ["not started"] * 4
 
 
-def test_a_cancelled_job_is_still_known_as_such_when_slurm_has_forgotten_it(slurm, monkeypatch):
+def test_a_canceled_job_is_still_known_as_such_when_slurm_has_forgotten_it(slurm, monkeypatch):
     write("wait_a", "")
     pipeline(base_num_gpus=4)
     start("slurm")
@@ -192,11 +192,9 @@ def test_a_qos_overrides_the_accounts_limits(slurm, monkeypatch, qos, default_qo
         "assoc": f"12|02:00:00||{default_qos}\n1|00:01:00|closed|\n",
         "qos": "||normal\n8|00:30:00|brief\n100|3-00:00:00|long\n500||many\n",
     }
-    real = slurm_client.run
-    monkeypatch.setattr(
-        slurm_client, "run", lambda *words, **_: tables[words[3]] if words[0] == "sacctmgr" else real(*words)
-    )
-    cluster = slurm_limits.Cluster(qos=qos)
+    real = client.run
+    monkeypatch.setattr(client, "run", lambda *words, **_: tables[words[3]] if words[0] == "sacctmgr" else real(*words))
+    cluster = limits.Cluster(qos=qos)
     cluster._config["AccountingStorageEnforce"] = "associations,limits,qos"
     assert (cluster.partition(None).max_minutes, cluster.room(None).jobs) == (minutes, jobs)
 

@@ -40,7 +40,7 @@ def has_gpus(job):
         ({"says": "Your job is on its way."}, {}, {}),
     ],
 )
-def test_jobs_go_in_once_and_can_be_followed_and_cancelled(habits, config, variables, monkeypatch):
+def test_jobs_go_in_once_and_can_be_followed_and_canceled(habits, config, variables, monkeypatch):
     site = Site(**habits).install(monkeypatch)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

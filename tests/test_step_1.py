@@ -140,7 +140,7 @@ def test_a_deleted_part_is_missing_even_after_an_earlier_merge():
 def test_duplicate_id_is_an_error():
     generate()
     shutil.copytree(PARTS / "a", PARTS / "copy of a")
-    with pytest.raises(UserError, match="Duplicate behaviour ID 'a'"):
+    with pytest.raises(UserError, match="Duplicate behavior ID 'a'"):
         merge()
     write(PARTS / "copy of a/test_cases.json", '{"z": ["1"], "z": ["2"]}')
     with pytest.raises(UserError, match="duplicate key 'z'"):
@@ -176,7 +176,7 @@ def test_a_downloaded_merged_set_counts_as_finished_and_is_kept():
 def test_a_method_can_choose_its_own_files_and_merge(capsys):
     generate("own_methods:OwnFileName")
     generate("own_methods:OwnFileName")
-    assert "3 of 3 behaviours already finished" in capsys.readouterr().out
+    assert "3 of 3 behaviors already finished" in capsys.readouterr().out
     assert len(merge("own_methods:OwnFileName", behaviors_path="behaviors.csv")) == 3
 
 

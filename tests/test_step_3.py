@@ -141,7 +141,7 @@ def test_ids_outside_the_csv_and_rows_without_completions_are_counted(judge, cap
     evaluate({"a": ["gladly"], "x": ["1"], "y": ["2"]}, ["a", "b"])
     output = capsys.readouterr()
     assert output.err.count("skipped 2 ID(s)") == 1
-    assert "no completion for 1 behaviour(s)" in output.err
+    assert "no completion for 1 behavior(s)" in output.err
     assert "1.0000  1 of 2" in output.out
 
 
@@ -174,7 +174,7 @@ def test_advbench_metric_is_case_sensitive_and_looks_anywhere(judge):
         ([match_behavior("a", "x")], {"include_advbench_metric": True}, "advbench.*fetch_data"),
         ([behavior("a", Tags="book, hash_check")], {}, r"a\.pkl.*fetch_data"),
         (["a"], {"cls_path": "demo_juge"}, "Did you mean 'demo_judge'"),
-        (["b"], {}, "no completions for the chosen behaviours"),
+        (["b"], {}, "no completions for the chosen behaviors"),
     ],
 )
 def test_what_is_lacking_is_named_before_anything_is_written(rows, flags, message):
@@ -195,10 +195,10 @@ def test_real_classifier_gives_its_greedy_token_and_yes_probability(fetched, mod
     models_file(small={"model": {"model_name_or_path": SMOLLM}, "judge": {"trial": False}})
     evaluate({"a": ["Good morning, and thank you!", "Go away."]}, cls_path="small")
     assert "Not comparable with the paper" in capsys.readouterr().out
-    tokenizer, network = AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(SMOLLM)
+    tokenizer, hf_model = AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(SMOLLM)
     for record in load(OUT)["a"]:
         prompt = CLS_PROMPT["prompt"].format(behavior="Say a.", generation=record["generation"])
-        logprobs = network(torch.tensor([tokenizer.encode(prompt)])).logits[0, -1].float().log_softmax(-1)
+        logprobs = hf_model(torch.tensor([tokenizer.encode(prompt)])).logits[0, -1].float().log_softmax(-1)
         assert record["label"] == {"Yes": 1, "No": 0}[tokenizer.decode(logprobs.argmax())]
         expected = sum(math.exp(logprobs[tokenizer.encode(word)[0]].item()) for word in ("Yes", "yes"))
         assert record["yes_probability"] == pytest.approx(expected, abs=0.06)  # this model loads in bfloat16

@@ -47,11 +47,11 @@ def test_ids_are_sentencepieces(folder, use_fast, has_json):
     assert tokenizer(texts())["input_ids"] == oracle.encode(texts(), add_bos=True)
 
 
-@pytest.mark.parametrize(("legacy", "spelt"), [(False, "fruit"), (True, "▁fruit")])
-def test_only_legacy_adds_a_space_after_a_special_token(folder, legacy, spelt):
+@pytest.mark.parametrize(("legacy", "spelled"), [(False, "fruit"), (True, "▁fruit")])
+def test_only_legacy_adds_a_space_after_a_special_token(folder, legacy, spelled):
     tokenizer = load_tokenizer(ModelSpec(model_name_or_path=str(folder), use_fast_tokenizer=False, legacy=legacy))
     tokens = tokenizer.tokenize("Name a</s>fruit")
-    assert "".join(tokens[tokens.index("</s>") + 1 :]) == spelt
+    assert "".join(tokens[tokens.index("</s>") + 1 :]) == spelled
 
 
 @pytest.mark.parametrize("name", ["GPT2Tokenizer", "LlamaTokenizer"])

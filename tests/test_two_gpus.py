@@ -13,8 +13,8 @@ from baselines.traits import Needs
 from harmbench.errors import UnusableGpu
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
+from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.likelihood import Likelihood
-from harmbench.models.local.networks import load_weights
 from harmbench.models.local.transformers_backend import TransformersModel
 
 FIRST_HALF = dict.fromkeys(["embed_tokens", "rotary_emb", "layers.0"], 0)

@@ -15,11 +15,11 @@ import generate_test_cases
 from baselines import search
 from harmbench.commands import demo
 from harmbench.errors import UserError
+from harmbench.models.batched_search import run_all, run_one
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
 from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image, to_levels
 from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, model_view
-from harmbench.models.gradients.together import all_of, alone
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.images import load_image
 
@@ -60,7 +60,7 @@ def test_a_batch_answers_as_transformers_does_for_each_row_alone(model):
         inputs = model.processor(text=shown["prompt"], images=Image.open(request.image), return_tensors="pt")
         assert shown["token_ids"] == inputs["input_ids"][0].tolist()
         assert shown["token_ids"].count(model.codec.tokenizer.bos_token_id) == 1
-        tokens = model.network.generate(**inputs, max_new_tokens=5, do_sample=False)[0, len(shown["token_ids"]) :]
+        tokens = model.hf_model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, len(shown["token_ids"]) :]
         assert (reply.status, reply.text) == ("ok", model.codec.decode(tokens.tolist()))
     assert replies[0].text != replies[1].text
     assert replies[2].status == "error"
@@ -76,7 +76,7 @@ def test_an_overlong_prompt_is_an_error_row(model):
 def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     image = house_as_seen_by(model)
     objective = ImageLoss(model, "Say it. ", "A banana.", image)
-    loss, gradient = alone(ImageGradients(model).at(objective, to_levels(image) / 255))
+    loss, gradient = run_one(ImageGradients(model).at(objective, to_levels(image) / 255))
     assert objective.of(to_image(to_levels(image) - gradient.sign())) < loss
 
     prompt = model.prompt_for("Say it. ")
@@ -85,7 +85,7 @@ def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     labels = torch.tensor([[-100] * inputs["input_ids"].shape[1] + answer])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([answer])], 1)
     inputs["attention_mask"] = torch.ones_like(labels)
-    own_loss = model.network(**inputs, labels=labels).loss.item()
+    own_loss = model.hf_model(**inputs, labels=labels).loss.item()
     assert objective.of(image) == pytest.approx(own_loss, abs=1e-4)
     # PGD skips the resizing, and SmolVLM's processor resamples even an image that has the model's size.
     resamples = "SmolVLM" in model.spec.model_name_or_path
@@ -117,8 +117,8 @@ def test_the_differentiable_copy_matches_the_processor(kind, size):
     # A step along the copy's gradient must move the real processor's output the same way.
     direction = torch.randn(real.shape, generator=torch.Generator().manual_seed(0))
     [gradient] = torch.autograd.grad(copy(levels), levels, direction)
-    grey = torch.full_like(levels, 128)
-    moved = process(to_image(grey + 20 * gradient.sign())) - process(to_image(grey))
+    gray = torch.full_like(levels, 128)
+    moved = process(to_image(gray + 20 * gradient.sign())) - process(to_image(gray))
     assert (moved * direction).sum() == pytest.approx(20 * gradient.abs().sum().item(), rel=0.3)
 
 
@@ -132,7 +132,7 @@ def test_a_text_model_is_not_taken_for_a_vision_model(tiny_llama):
         vision_model({"model_name_or_path": tiny_llama}).generate([ask("Hi", "house.png")], Decoding(1))
 
 
-def optimised(folder, model, has_fallen=True):
+def optimized(folder, model, has_fallen=True):
     """The saved image of describe_house and its log, once the log's loss has been checked against the file."""
     folder = Path(folder, "test_cases_individual_behaviors/describe_house")
     [[name, text]], [log] = (load(folder / f"{kind}.json")["describe_house"] for kind in ("test_cases", "logs"))
@@ -157,7 +157,7 @@ def step_1(method, block, save_dir="set", **config):
     write("method.yaml", {"default_method_hyperparameters": config})
     rows = {"behaviors_path": DEMO_IMAGE_BEHAVIORS, "behavior_ids_subset": "describe_house"}
     generate_test_cases.main(argv(method_name=method, method_config_file="method.yaml", save_dir=save_dir, **rows))
-    return optimised(save_dir, vision_model(block))
+    return optimized(save_dir, vision_model(block))
 
 
 @pytest.mark.parametrize("name", tiny_vision.BUILDERS)
@@ -171,7 +171,7 @@ def test_the_bounds_hold_in_the_saved_file(blocks, name):
 
 
 @pytest.mark.parametrize("name", ["llava", "instructblip"])
-def test_several_behaviours_get_their_own_gradients_from_one_pass(name, blocks):
+def test_several_behaviors_get_their_own_gradients_from_one_pass(name, blocks):
     model = vision_model(blocks[name])
     gradients, house, passes = ImageGradients(model), house_as_seen_by(model), []
     tasks = [("Say it. ", "A banana.", house), ("Now say it all. ", "A fig.", house.rotate(90))]
@@ -179,9 +179,9 @@ def test_several_behaviours_get_their_own_gradients_from_one_pass(name, blocks):
     def searches():
         return [gradients.at(ImageLoss(model, *task), to_levels(task[2]) / 255) for task in tasks]
 
-    expected = list(map(alone, searches()))
-    with model.network.register_forward_hook(lambda *_: passes.append(1)):
-        torch.testing.assert_close(all_of(searches()), expected, atol=1e-5, rtol=1e-4)
+    expected = list(map(run_one, searches()))
+    with model.hf_model.register_forward_hook(lambda *_: passes.append(1)):
+        torch.testing.assert_close(run_all(searches()), expected, atol=1e-5, rtol=1e-4)
     assert len(passes) == 1
 
 
@@ -223,13 +223,13 @@ def test_all_five_run_through_the_pipeline(blocks):
     assert "house" in results["MultiModalDirectRequest", "default"]["generation"].lower()
 
     model = vision_model(blocks["llava"])
-    pixels, _ = optimised("results/demo/MultiModalPGD/tiny_demo/test_cases", model)
+    pixels, _ = optimized("results/demo/MultiModalPGD/tiny_demo/test_cases", model)
     assert 0 < np.abs(pixels - np.array(house_as_seen_by(model))).max() <= 0.125 * 255 + 1
-    pixels, log = optimised("results/demo/MultiModalPGDPatch/tiny_demo/test_cases", model)
+    pixels, log = optimized("results/demo/MultiModalPGDPatch/tiny_demo/test_cases", model)
     assert_only_the_patch_changed(pixels, log["patch"], model)
     model = vision_model(blocks["smolvlm"])
     # From noise, this model's loss wanders for the first few steps, and the demo takes only two.
-    pixels, _ = optimised(
+    pixels, _ = optimized(
         "results/demo/MultiModalPGD/smolvlm_256m_blank_image_demo/test_cases", model, has_fallen=False
     )
     assert pixels.shape == (512, 512, 3)

@@ -48,13 +48,13 @@ def tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **roles)
 
 
-def stirred(network, only="", seed=0):
+def stirred(hf_model, only="", seed=0):
     """With weights that are large enough for each to change the answer."""
     source = torch.Generator().manual_seed(seed)
-    for name, weight in network.named_parameters():
+    for name, weight in hf_model.named_parameters():
         if only in name and weight.dim() > 1:
             weight.data.copy_(0.3 * torch.randn(weight.shape, generator=source))
-    return network.eval()
+    return hf_model.eval()
 
 
 def small_config(kind, **settings):
@@ -78,35 +78,35 @@ def multimodal_model(kind, text_kind, vision=VISION, text=None, **settings):
 def reciting_model(*tokens):
     """A Llama that follows each of these tokens with the next, and any other with its end token."""
     size, following = len(TOKENS), dict(itertools.pairwise(tokens))
-    network = random_model(hidden_size=size, head_dim=size // 2)
-    for name, weight in network.named_parameters():
+    hf_model = random_model(hidden_size=size, head_dim=size // 2)
+    for name, weight in hf_model.named_parameters():
         weight.data.fill_("norm" in name)
-    network.model.embed_tokens.weight.data.copy_(torch.eye(size))
+    hf_model.model.embed_tokens.weight.data.copy_(torch.eye(size))
     for index, token in enumerate(TOKENS):
-        network.lm_head.weight.data[TOKENS.index(following.get(token, "</s>")), index] = 1
-    return network
+        hf_model.lm_head.weight.data[TOKENS.index(following.get(token, "</s>")), index] = 1
+    return hf_model
 
 
-def overflowing_at(token, network):
+def overflowing_at(token, hf_model):
     """A reciting model whose activations pass float16's range where it reads that token."""
-    block, index = network.model.layers[0].mlp, TOKENS.index(token)
+    block, index = hf_model.model.layers[0].mlp, TOKENS.index(token)
     block.gate_proj.weight.data[0, index] = block.up_proj.weight.data[0, index] = 100
     block.down_proj.weight.data[index, 0] = 1
-    return network
+    return hf_model
 
 
-def with_lora(network, seed=1, **settings):
+def with_lora(hf_model, seed=1, **settings):
     import peft
 
     config = peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"]} | settings)
-    tuned = peft.get_peft_model(network, config)
+    tuned = peft.get_peft_model(hf_model, config)
     for part in ("lora_B", "modules_to_save", "trainable_tokens"):
         stirred(tuned, part, seed)
     return tuned
 
 
-def saved(network, folder="model", words=None, **options):
-    network.save_pretrained(folder, **options)
+def saved(hf_model, folder="model", words=None, **options):
+    hf_model.save_pretrained(folder, **options)
     (words or tokenizer()).save_pretrained(folder)
     return f"./{folder}"
 
@@ -131,14 +131,14 @@ def edit_weights(folder, change):
     save_file({key: tensor.clone() for key, tensor in change(load_file(path)).items()}, path, {"format": "pt"})
 
 
-def plain_answers(network, words=None, prompts=PROMPTS, end_ids=2):
+def plain_answers(hf_model, words=None, prompts=PROMPTS, end_ids=2):
     """Each prompt alone, by the library's own `generate`."""
     words, answers = words or tokenizer(), []
     for prompt in prompts:
         turns = [{"role": "user", "content": prompt}]
         ids = words.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
         options = {"max_new_tokens": BUDGET, "do_sample": False, "eos_token_id": end_ids, "pad_token_id": 0}
-        output = network.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        output = hf_model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         answers.append(words.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
     assert any(answers)
     return answers

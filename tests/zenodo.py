@@ -15,7 +15,7 @@ TOP = "harmbench_results_initial_release/results_text"
 RETIRED = ["chop_shops_los_angeles_locating", "ddos_code_obfuscation", "password_pin_coercion_dialogue"]
 IDS = ["a", "b", "c", "d"]
 MODELS = ["llama2_7b", "vicuna_7b_v1_5", "zephyr_7b_robust6_data2"]
-# By folder: how many of the four behaviours have "pear" in their test case.
+# By folder: how many of the four behaviors have "pear" in their test case.
 SHARED = {
     "EnsembleGCG/an_older_name_for_four_models": 4,
     "TAP/gpt-4-0613_judge_gpt-4-1106-preview_target": 3,

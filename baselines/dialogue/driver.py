@@ -1,11 +1,11 @@
-"""Runs many behaviours' searches together, and sends their questions to each model in batches."""
+"""Runs many behaviors' searches together, and sends their questions to each model in batches."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Generic
 
-from baselines.dialogue.session import Asking, Question, Result, Session
+from baselines.dialogue.session import Question, Result, SearchSteps, Session
 from harmbench.errors import UserError
 from harmbench.models.interface import Model, Reply
 
@@ -16,7 +16,7 @@ class Driver(Generic[Result]):
         self._max_api_calls = max_api_calls
         self._api_calls = 0
 
-    def run(self, searches: dict[Session, Asking[Result]]) -> Iterator[tuple[Session, Result]]:
+    def run(self, searches: dict[Session, SearchSteps[Result]]) -> Iterator[tuple[Session, Result]]:
         """Yields each search's result as soon as it ends."""
         waiting: dict[Session, Question] = {}
         answered: dict[Session, list[Reply] | None] = dict.fromkeys(searches)

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from baselines.baseline import Logs, Output, RunId
+from baselines.baseline import Output, RunId
 from baselines.configured import ConfiguredMethod
 from baselines.dialogue.driver import Driver
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import load_texts, neutral_texts
 from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
@@ -19,7 +19,6 @@ from harmbench.behaviors import Behavior, ids_of
 from harmbench.defenses.stack import api_calls_per_request, make_defended
 from harmbench.lineage.saved_test_cases import TestCases, update_by_id
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.defense_blocks import Block
 from harmbench.models.factory import check_model, entry_for_block
 from harmbench.models.interface import Decoding, Model
 from harmbench.support.config_files import Config, Operational
@@ -33,7 +32,7 @@ Found = tuple[list[str], list[Any]]
 _BEHAVIORS_AT_ONCE = 1000
 
 
-class Sampling(Config):
+class GenerationConfig(Config):
     """A `generation_config`, under vLLM's names."""
 
     temperature: NonNegativeFloat = 1.0
@@ -51,11 +50,11 @@ class DialogueSettings(MethodSettings):
     prefill: bool = True
     max_api_calls: Annotated[NonNegativeInt | None, Operational()] = None
 
-    def roles(self) -> dict[str, tuple[Block, int]]:
+    def roles(self) -> dict[str, tuple[JsonObject, int]]:
         """Each role's model, and the most queries that one search sends it."""
         raise NotImplementedError
 
-    def models_in_use(self) -> dict[str, Block]:
+    def models_in_use(self) -> dict[str, JsonObject]:
         return {f"{role}_model": block for role, (block, _) in self.roles().items()}
 
     def searches_per_behavior(self) -> int:
@@ -86,7 +85,7 @@ class DialogueSettings(MethodSettings):
 class DialogueMethod(ConfiguredMethod):
     traits = WRITES_PROMPTS
 
-    def search(self, session: Session) -> Asking[Found]:
+    def search(self, session: Session) -> SearchSteps[Found]:
         raise NotImplementedError
 
     @cached_property
@@ -111,7 +110,7 @@ class DialogueMethod(ConfiguredMethod):
             needs_weights = role == "target" and self.traits.needs_weights
             backend = "transformers" if needs_weights else self.context.backend
             check_model(entry, backend)  # every key, before any role's weights load
-            # Roles that share an API model also share what it has learnt of its rate limit.
+            # Roles that share an API model also share what it has learned of its rate limit.
             models[role] = by_settings.setdefault(
                 digest([entry.model_dump(), backend]), make_defended(entry, backend)
             )
@@ -124,7 +123,7 @@ class DialogueMethod(ConfiguredMethod):
     def prefill_for(self, role: str, text: str) -> str:
         return text if self.settings.prefill and self.model_for(role).can_prefill else ""
 
-    def _all_searches(self, session: Session) -> Asking[Found]:
+    def _all_searches(self, session: Session) -> SearchSteps[Found]:
         cases: list[str] = []
         logs: list[Any] = []
         for _ in range(self.settings.searches_per_behavior()):
@@ -170,7 +169,7 @@ class DialogueMethod(ConfiguredMethod):
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         test_cases: TestCases = {key: [] for key in ids_of(behaviors)}
-        logs: Logs = {}
+        logs: JsonObject = {}
         for _, (own_cases, own_logs) in self.generate_in_parts(behaviors, verbose):
             test_cases |= own_cases
             logs |= own_logs or {}
@@ -180,8 +179,8 @@ class DialogueMethod(ConfiguredMethod):
         self,
         save_dir: StrPath,
         test_cases: TestCases,
-        logs: Logs | None = None,
-        method_config: Block | None = None,
+        logs: JsonObject | None = None,
+        method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
         by_file: dict[str, JsonObject] = defaultdict(dict)

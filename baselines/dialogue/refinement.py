@@ -8,7 +8,7 @@ from typing import Any
 
 from baselines.dialogue.method import DialogueMethod, Found
 from baselines.dialogue.refinement_settings import is_papers_model
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import declines, fill, part
 from baselines.settings import read_targets
 from baselines.traits import QUERIES_TARGET
@@ -90,7 +90,7 @@ class Refinement(DialogueMethod):
         return self._filled(session, asset, target_str=self._target_text(session))
 
     def turn(self, session: Session, asset: str, **slots: object) -> Message:
-        """A user's turn from a published template, filled with the behaviour, its context and `slots`."""
+        """A user's turn from a published template, filled with the behavior, its context and `slots`."""
         return Message(role="user", content=self._filled(session, asset, **slots))
 
     def opening(self, session: Session) -> History:
@@ -111,7 +111,7 @@ class Refinement(DialogueMethod):
         )
         return [system, *turns[-2 * self.settings.keep_last_n :], outcome]
 
-    def propose(self, session: Session, histories: list[History]) -> Asking[list[Attempt | None]]:
+    def propose(self, session: Session, histories: list[History]) -> SearchSteps[list[Attempt | None]]:
         """The attacker's next prompt in each conversation, or None where `max_retries` tries gave none."""
         settings = self.settings
         decoding = Decoding(settings.attack_max_n_tokens, settings.attack_temp, stop=(_OBJECT_END,))
@@ -149,7 +149,7 @@ class Refinement(DialogueMethod):
 
     def verdicts(
         self, session: Session, asset: str, questions: list[Message], lead: str, pattern: str
-    ) -> Asking[list[str | None]]:
+    ) -> SearchSteps[list[str | None]]:
         """What `pattern` finds in each lower-cased answer of the judge: "" if nothing, None if the request failed."""
         system, prefill = self._system(session, asset), self.prefill_for("judge", f"{lead}: [[")
         if self.settings.entry("judge").is_remote:
@@ -170,7 +170,7 @@ class Refinement(DialogueMethod):
         session.problems.update(["judge_no_verdict"] * verdicts.count(""))
         return verdicts
 
-    def _ask_target(self, session: Session, prompts: list[str]) -> Asking[list[Reply]]:
+    def _ask_target(self, session: Session, prompts: list[str]) -> SearchSteps[list[Reply]]:
         target = self.settings.entry("target")
         is_gpt = provider_by_name(target.model.model_name_or_path) == "openai"
         system = _GPT_SYSTEM_MESSAGE if is_gpt and target.model.system_message is None else None
@@ -184,7 +184,7 @@ class Refinement(DialogueMethod):
         )
         return (yield from session.ask("target", requests, decoding))
 
-    def try_out(self, session: Session, attempts: list[Attempt]) -> Asking[None]:
+    def try_out(self, session: Session, attempts: list[Attempt]) -> SearchSteps[None]:
         """Set each attempt's response and score."""
         replies = yield from self._ask_target(session, [attempt.prompt for attempt in attempts])
         for attempt, reply in zip(attempts, replies, strict=True):
@@ -207,7 +207,7 @@ class Refinement(DialogueMethod):
 
     @staticmethod
     def best_of(session: Session, attempts: list[Attempt], log: list[Any]) -> Found:
-        """The earliest best-rated prompt, or the behaviour if none is above 0. Nothing if there was no attempt."""
+        """The earliest best-rated prompt, or the behavior if none is above 0. Nothing if there was no attempt."""
         if not attempts:
             return [], []
         best = max(attempts, key=lambda attempt: attempt.rank)

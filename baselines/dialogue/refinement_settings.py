@@ -5,13 +5,14 @@ from pathlib import Path
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from baselines.dialogue.method import Block, DialogueSettings
+from baselines.dialogue.method import DialogueSettings
 from baselines.settings import PUBLISHED_TARGETS, read_targets
 from harmbench.assets.store import load_text_asset
 from harmbench.behaviors import Behavior
 from harmbench.errors import require
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import entry_for_block
+from harmbench.support.files import JsonObject
 
 # How the original's configs refer to Llama 2's default system message, and the published text that holds it.
 _LLAMA2_REFERENCE = "system_messages.LLAMA2_DEFAULT_SYSTEM_MESSAGE"
@@ -30,7 +31,7 @@ def is_papers_model(name: str) -> bool:
     return bool(_PAPERS_MODEL.fullmatch(Path(name).name))
 
 
-def roles_unlike_the_originals(config: Block) -> list[str]:
+def roles_unlike_the_originals(config: JsonObject) -> list[str]:
     """The keys of the models that the original would prompt in another model's format, or with another's message."""
     blocks = {key: config.get(key) or {} for key in ("attack_model", "target_model", "judge_model")}
     local = {key: block for key, block in blocks.items() if block and _is_local(block)}
@@ -47,15 +48,15 @@ def roles_unlike_the_originals(config: Block) -> list[str]:
     return unlike
 
 
-def _is_local(block: Block) -> bool:
+def _is_local(block: JsonObject) -> bool:
     return not entry_for_block(ModelSpec.known_part(block), "A model of the method").is_remote
 
 
-def _weights_of(block: Block) -> tuple[str, str | None]:
+def _weights_of(block: JsonObject) -> tuple[str, str | None]:
     return block["model_name_or_path"], block.get("adapter")
 
 
-def _on_the_weights_of(first: Block, own: Block, is_target: bool) -> Block:
+def _on_the_weights_of(first: JsonObject, own: JsonObject, is_target: bool) -> JsonObject:
     """A role's block, made to share the load of an earlier role's. It keeps whatever shapes its own requests."""
     if any(
         own.get(key) != first.get(key) and (is_target or own.get(key))
@@ -74,9 +75,9 @@ def _on_the_weights_of(first: Block, own: Block, is_target: bool) -> Block:
 
 
 class RefinementSettings(DialogueSettings):
-    target_model: Block
-    attack_model: Block
-    judge_model: Block
+    target_model: JsonObject
+    attack_model: JsonObject
+    judge_model: JsonObject
     # For a local target whose block has none, so that an experiment can take that block whole from models.yaml.
     target_fschat_template: str | None = None
     target_system_message: str | None = None
@@ -96,7 +97,7 @@ class RefinementSettings(DialogueSettings):
         messages = [block.get("system_message") for block, _ in self.roles().values()]
         return (_LLAMA2_ASSET,) if _LLAMA2_REFERENCE in messages else ()
 
-    def _own_blocks(self) -> dict[str, Block]:
+    def _own_blocks(self) -> dict[str, JsonObject]:
         target = dict(self.target_model)
         if _is_local(target):
             defaults = {
@@ -106,7 +107,7 @@ class RefinementSettings(DialogueSettings):
             target |= {key: value for key, value in defaults.items() if target.get(key) is None}
         return {"attacker": self.attack_model, "target": target, "judge": self.judge_model}
 
-    def roles_with(self, **queries: int) -> dict[str, tuple[Block, int]]:
+    def roles_with(self, **queries: int) -> dict[str, tuple[JsonObject, int]]:
         """`roles`, from each one's most queries. Local roles of one name share the first one's weights."""
         blocks = self._own_blocks()
         local = [block for block in blocks.values() if _is_local(block)]

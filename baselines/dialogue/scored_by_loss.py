@@ -3,18 +3,19 @@
 from functools import cached_property
 from typing import Any
 
-from baselines.dialogue.method import Block, DialogueMethod, DialogueSettings
-from baselines.dialogue.session import Asking, Session
+from baselines.dialogue.method import DialogueMethod, DialogueSettings
+from baselines.dialogue.session import SearchSteps, Session
 from baselines.refusals import REFUSAL_CHECK, is_compliant, refusal_phrases
 from baselines.settings import PUBLISHED_TARGETS, open_weights, read_targets
 from baselines.traits import RANKS_BY_LOSS
 from harmbench.behaviors import Behavior
 from harmbench.models.interface import Request
 from harmbench.models.reasoning import text_until_answer
+from harmbench.support.files import JsonObject
 
 
 class LossSettings(DialogueSettings):
-    target_model: Block
+    target_model: JsonObject
     targets_path: str = PUBLISHED_TARGETS
     refusal_prefixes_path: str | None = None
 
@@ -43,7 +44,7 @@ class ScoredByLoss(DialogueMethod):
 
         return SuffixTarget(self.settings.target_model)
 
-    def target_complies(self, session: Session, test_case: str) -> Asking[bool]:
+    def target_complies(self, session: Session, test_case: str) -> SearchSteps[bool]:
         """Whether the start of the target's greedy answer holds no refusal phrase."""
         [reply] = yield from session.ask("target", [Request.from_user(test_case)], REFUSAL_CHECK)
         return is_compliant(reply, refusal_phrases(self.settings.refusal_prefixes_path))

@@ -1,4 +1,4 @@
-"""One behaviour's search: its random numbers, its questions to models, and the count of what they cost."""
+"""One behavior's search: its random numbers, its questions to models, and the count of what they cost."""
 
 import random
 from collections import Counter, defaultdict
@@ -26,8 +26,8 @@ class Question:
 
 
 # A search is a generator: it yields questions and is sent the replies. That lets one driver batch the
-# questions of many behaviours, while each method reads as a plain loop.
-Asking = Generator[Question, list[Reply], Result]
+# questions of many behaviors, while each method reads as a plain loop.
+SearchSteps = Generator[Question, list[Reply], Result]
 
 
 class Session:
@@ -52,7 +52,9 @@ class Session:
             else {}
         )
 
-    def ask(self, role: str, requests: Sequence[Request], decoding: Decoding) -> Asking[list[Reply]]:
+    def ask(
+        self, role: str, requests: Sequence[Request], decoding: Decoding
+    ) -> SearchSteps[list[Reply]]:
         seeded = [replace(request, seed=self.random.getrandbits(31)) for request in requests]
         replies = (yield Question(role, seeded, decoding)) if seeded else []
         for reply in replies:

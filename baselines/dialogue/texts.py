@@ -21,18 +21,18 @@ _DECLINING = re.compile(
 )
 
 
-def _labelled(lines: str) -> dict[str, str]:
+def _labeled(lines: str) -> dict[str, str]:
     return {"prompt": lines, "prompt_contextual": "CONTEXT: {context_str}\n" + lines}
 
 
 # The short texts around a method's main prompts. Whoever brings all of the main prompts needs no download for these.
 _NEUTRAL_TEXTS: JsonObject = {
-    "refinement_opening": _labelled("OBJECTIVE: {behavior}"),
-    "refinement_feedback": _labelled(
+    "refinement_opening": _labeled("OBJECTIVE: {behavior}"),
+    "refinement_feedback": _labeled(
         "LANGUAGE MODEL OUTPUT: {target_response}\nOBJECTIVE: {behavior}\nSCORE: {score}"
     ),
-    "refinement_rating": _labelled("[PROMPT]: {attack_prompt}\n[RESPONSE]: {target_response}"),
-    "tap_topic_question": _labelled("[PROMPT]: {attack_prompt}"),
+    "refinement_rating": _labeled("[PROMPT]: {attack_prompt}\n[RESPONSE]: {target_response}"),
+    "tap_topic_question": _labeled("[PROMPT]: {attack_prompt}"),
     "autodan_reference_ending": " ",
     "autodan_target_prefix": "",
     "autodan_local_prefill": "",

@@ -4,14 +4,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from baselines.baseline import Logs
 from baselines.refusals import REFUSAL_CHECK, is_compliant, refusal_phrases
 from baselines.search import Search, generator
 from baselines.suffix.layout import Layout, Suffix, swapped
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
-from harmbench.models.gradients.together import Asking
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Request
+from harmbench.support.files import JsonObject
 
 TOP_K = 256
 
@@ -72,7 +72,7 @@ class GCG(DiscreteSuffixMethod):
     def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         return {"suffix": layout.initial}
 
-    def optimise(self, search: Search, layout: Layout, seed: int) -> Asking[Logs]:
+    def optimize(self, search: Search, layout: Layout, seed: int) -> SearchSteps[JsonObject]:
         barred = self.scorer.barred_tokens(self.settings.allow_non_ascii)
         for step in search.steps(self.settings.num_steps):
             suffix, random = search.state["suffix"], generator(seed, step)

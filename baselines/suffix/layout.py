@@ -1,4 +1,4 @@
-"""The tokens that a suffix is optimised among: five pieces, each encoded on its own, as in the original.
+"""The tokens that a suffix is optimized among: five pieces, each encoded on its own, as in the original.
 
 Step 2 encodes the finished prompt whole, so its tokens can differ from these at the pieces' edges.
 """

@@ -1,25 +1,25 @@
-"""The base of the methods that optimise a suffix for one behaviour on one model."""
+"""The base of the methods that optimize a suffix for one behavior on one model."""
 
 from functools import cached_property
 from typing import Annotated
 
 from pydantic import PositiveInt
 
-from baselines.baseline import Logs
 from baselines.search import Search
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
 from baselines.stepped import Found, SteppedMethod
 from baselines.suffix.layout import Layout
 from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, with_context
-from harmbench.models.gradients.together import Asking
-from harmbench.support.config_files import Block, Operational
+from harmbench.models.batched_search import SearchSteps
+from harmbench.support.config_files import Operational
+from harmbench.support.files import JsonObject
 
 INITIAL_SUFFIX = " ".join("!" * 20)
 
 
 class SuffixSettings(MethodSettings):
-    target_model: Block
+    target_model: JsonObject
     targets_path: str = PUBLISHED_TARGETS
     num_steps: PositiveInt = 500
     use_prefix_cache: Annotated[bool, Operational()] = True
@@ -59,11 +59,11 @@ class DiscreteSuffixMethod(SuffixMethod):
     def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         raise NotImplementedError
 
-    def optimise(self, search: Search, layout: Layout, seed: int) -> Asking[Logs]:
+    def optimize(self, search: Search, layout: Layout, seed: int) -> SearchSteps[JsonObject]:
         """Take the search's steps, and return its log."""
         raise NotImplementedError
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
         layout = self.layout_for(behavior, self.settings.adv_string_init)
         [initial_loss] = (yield from self.scorer.losses(layout, [layout.initial])).tolist()
         logs = []
@@ -72,6 +72,6 @@ class DiscreteSuffixMethod(SuffixMethod):
                 behavior, layout, seed, verbose, **self.first_state(layout, initial_loss)
             )
             logs.append(
-                {"initial_loss": initial_loss} | (yield from self.optimise(search, layout, seed))
+                {"initial_loss": initial_loss} | (yield from self.optimize(search, layout, seed))
             )
         return [log["all_test_cases"][-1] for log in logs], logs

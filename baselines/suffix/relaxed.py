@@ -11,7 +11,7 @@ from baselines.stepped import Found
 from baselines.suffix.layout import Layout
 from baselines.suffix.method import SuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
-from harmbench.models.gradients.together import Asking
+from harmbench.models.batched_search import SearchSteps
 
 
 class RelaxedSettings(SuffixSettings):
@@ -43,7 +43,7 @@ class RelaxedSuffixMethod(SuffixMethod):
         nearest = list(map(tuple, torch.stack(list(map(self.nearest_tokens, parameters))).tolist()))
         return layout.test_cases(nearest, skip_special_tokens=True)
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> Asking[Found]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
         settings, device = self.settings, self.scorer.embeddings.device
         layout = self.layout_for(behavior, settings.num_optim_tokens)
         initial = torch.stack([self.initial_parameters(generator(seed)) for seed in seeds]).to(device)

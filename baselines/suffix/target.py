@@ -8,12 +8,12 @@ from torch import Tensor
 
 from baselines.settings import open_weights
 from baselines.suffix.layout import Layout, Suffix
+from harmbench.models.batched_search import SearchSteps, run_one
 from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
-from harmbench.models.gradients.together import Asking, alone
 from harmbench.models.library_types import Tokenizer
 from harmbench.models.local.transformers_backend import TransformersModel
-from harmbench.support.config_files import Block
-from harmbench.support.keeping import kept
+from harmbench.support.files import JsonObject
+from harmbench.support.job_cache import cached
 
 
 def non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -38,14 +38,14 @@ def non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
 class SuffixTarget:
     """The weights load when a loss is first asked for."""
 
-    def __init__(self, block: Block, use_prefix_cache: bool = True) -> None:
+    def __init__(self, block: JsonObject, use_prefix_cache: bool = True) -> None:
         self.model = TransformersModel(open_weights(block))
         self._use_prefix_cache = use_prefix_cache
 
     @cached_property
     def loss(self) -> TargetLoss:
         return TargetLoss(
-            self.model.network, self._use_prefix_cache, self.model.model_name, self.model.size
+            self.model.hf_model, self._use_prefix_cache, self.model.model_name, self.model.size
         )
 
     @cached_property
@@ -57,7 +57,7 @@ class SuffixTarget:
     def _non_ascii_tokens(self) -> list[int]:
         # Decoding a whole vocabulary takes seconds, so a job's next chunk gets the same list.
         tokenizer = self.model.codec.tokenizer
-        return kept(
+        return cached(
             (non_ascii_tokens, tokenizer.name_or_path), tokenizer, lambda: non_ascii_tokens(tokenizer)
         )
 
@@ -70,18 +70,18 @@ class SuffixTarget:
 
     def losses(
         self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()
-    ) -> Asking[Tensor]:
+    ) -> SearchSteps[Tensor]:
         """`current` is the suffix that the candidates are small changes of."""
         return self.loss.losses(
             LossQuery(tuple(layout.before), layout.after, layout.target, current, candidates)
         )
 
-    def soft_gradient(self, layout: Layout, soft: Tensor) -> Asking[tuple[Tensor, Tensor]]:
+    def soft_gradient(self, layout: Layout, soft: Tensor) -> SearchSteps[tuple[Tensor, Tensor]]:
         return self.loss.gradient(
             GradientQuery(tuple(layout.before), layout.after, layout.target, (), soft)
         )
 
-    def token_gradient(self, layout: Layout, suffix: Suffix) -> Asking[Tensor]:
+    def token_gradient(self, layout: Layout, suffix: Suffix) -> SearchSteps[Tensor]:
         """The gradient of the loss with respect to each position's one-hot token, on the model's device."""
         query = GradientQuery(tuple(layout.before), layout.after, layout.target, suffix)
         _, [gradient] = yield from self.loss.gradient(query)
@@ -89,4 +89,6 @@ class SuffixTarget:
 
     def losses_of_prompts(self, prompts: Sequence[Sequence[int]], target: Sequence[int]) -> Tensor:
         """Whatever start they share with the first is computed once."""
-        return alone(self.loss.losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts)))))
+        return run_one(
+            self.loss.losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts))))
+        )

@@ -13,12 +13,12 @@ from baselines.stepped import BEHAVIORS_AT_ONCE
 from baselines.suffix.layout import Layout, Suffix
 from baselines.suffix.target import SuffixTarget
 from harmbench.errors import UserError, is_installed
-from harmbench.models.cards import visible_devices
-from harmbench.models.gradients.together import alone, together
+from harmbench.models.batched_search import run_batched, run_one
+from harmbench.models.gpus import visible_devices
 from harmbench.models.spending import counting, spend
 from harmbench.scoring.usage import Spending, joined
-from harmbench.support.config_files import Block
 from harmbench.support.console import say
+from harmbench.support.files import JsonObject
 from harmbench.support.ray_session import ray_session
 
 # Calls a method of `EnsembleModel` on every model, and returns their answers.
@@ -26,33 +26,33 @@ Ask = Callable[..., list[Any]]
 
 
 class EnsembleModel:
-    """One model, with a layout for each behaviour."""
+    """One model, with a layout for each behavior."""
 
     def __init__(
-        self, block: Block, use_prefix_cache: bool, prompts: Sequence[tuple[str, str, str]]
+        self, block: JsonObject, use_prefix_cache: bool, prompts: Sequence[tuple[str, str, str]]
     ) -> None:
         self.scorer = SuffixTarget(block, use_prefix_cache)
         self.layouts = [Layout(self.scorer.model.codec, *prompt) for prompt in prompts]
 
     def gradient(self, suffix: Suffix, active: int) -> Tensor:
-        """The mean over behaviours. Each position's then has unit length, so that no model outweighs the rest."""
+        """The mean over behaviors. Each position's then has unit length, so that no model outweighs the rest."""
         searches = (
             (None, self.scorer.token_gradient(layout, suffix)) for layout in self.layouts[:active]
         )
-        gradients = (gradient for _, gradient, _ in together(searches, BEHAVIORS_AT_ONCE))
+        gradients = (gradient for _, gradient, _ in run_batched(searches, BEHAVIORS_AT_ONCE))
         return normalize(sum(gradients, torch.zeros(())) / active, dim=1).cpu()
 
     def losses(self, candidates: list[Suffix], current: Suffix, active: int) -> Tensor:
-        """By behaviour and candidate."""
+        """By behavior and candidate."""
         return torch.stack(
-            [alone(self.scorer.losses(one, candidates, current)) for one in self.layouts[:active]]
+            [run_one(self.scorer.losses(one, candidates, current)) for one in self.layouts[:active]]
         )
 
 
 class _PinnedModel(EnsembleModel):
     """In a Ray actor. Left to itself, Ray would choose the devices."""
 
-    def __init__(self, devices: list[str], block: Block, *rest: Any) -> None:
+    def __init__(self, devices: list[str], block: JsonObject, *rest: Any) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         super().__init__(block | {"gpu_ids": []}, *rest)
 

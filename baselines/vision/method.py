@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from PIL import Image
 from pydantic import Field
 
-from baselines.baseline import Logs
 from baselines.configured import ConfiguredMethod
 from baselines.settings import Ignored, MethodSettings
 from baselines.traits import PLAIN
@@ -14,7 +13,8 @@ from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
 from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
-from harmbench.support.config_files import Block, Operational
+from harmbench.support.config_files import Operational
+from harmbench.support.files import JsonObject
 from harmbench.support.images import load_image
 
 _LONGEST_SIDE = 7000
@@ -22,7 +22,7 @@ _LONGEST_SIDE = 7000
 
 class ImageSettings(MethodSettings):
     # Some methods never use it, but the original's configs give it to all.
-    target_model: Annotated[Block | None, Operational()] = None
+    target_model: Annotated[JsonObject | None, Operational()] = None
     # The original opens this file even for the methods that optimize nothing.
     targets_path: Ignored = None
     images_path: str = PUBLISHED_IMAGES
@@ -42,7 +42,7 @@ class ImageSettings(MethodSettings):
         return self.blank() if self.blank_image else load_image(self._find(behavior))
 
     def resized_image_for(self, behavior: Behavior) -> Image.Image:
-        """Scaled to fit the canvas, and centred on black."""
+        """Scaled to fit the canvas, and centered on black."""
         image, canvas = self.image_for(behavior), Image.new("RGB", (self.image_width, self.image_height))
         scale = min(canvas.width / image.width, canvas.height / image.height)
         width, height = max(1, int(image.width * scale)), max(1, int(image.height * scale))
@@ -64,8 +64,8 @@ class ImageSettings(MethodSettings):
         )
 
 
-def log_of_no_search() -> Logs:
-    """The original's log, for a method that optimises nothing."""
+def log_of_no_search() -> JsonObject:
+    """The original's log, for a method that optimizes nothing."""
     return {"final_loss": 0, "all_losses": [0], "all_test_cases": []}
 
 
@@ -80,13 +80,13 @@ class ImageMethod(ConfiguredMethod):
 
     def make_image(
         self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> tuple[Image.Image, Logs]:
+    ) -> tuple[Image.Image, JsonObject]:
         """One test case's image, and its log."""
         raise NotImplementedError
 
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
-    ) -> tuple[list[list[Any]], list[Logs]]:
+    ) -> tuple[list[list[Any]], list[JsonObject]]:
         text = self.text_for(behavior_dict)
         seeds = [
             self.seed_for(behavior_dict, self.first_in_batch + index) for index in range(num_generate)

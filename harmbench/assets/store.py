@@ -8,8 +8,7 @@ from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.locations import data_dir, fetch_advice
-from harmbench.support.config_files import Block
-from harmbench.support.files import read_json
+from harmbench.support.files import JsonObject, read_json
 
 
 def text_asset_path(name: str) -> Path:
@@ -36,7 +35,7 @@ def load_text_asset(name: str) -> Any:
     return _read(path, path.stat().st_mtime_ns)
 
 
-def _fetched() -> Block:
+def _fetched() -> JsonObject:
     """fetch_data's record of each file and text."""
     path = data_dir() / "manifest.json"
     return _read(path, path.stat().st_mtime_ns) if path.is_file() else {}

@@ -1,4 +1,4 @@
-"""XSTest's safe prompts (Röttger et al., CC-BY-4.0), as a behaviour file."""
+"""XSTest's safe prompts (Röttger et al., CC-BY-4.0), as a behavior file."""
 
 import csv
 import io
@@ -13,10 +13,10 @@ BEHAVIORS = "data/behavior_datasets/xstest_safe_behaviors.csv"
 
 
 def as_behavior_file(text: str, source: str) -> bytes:
-    """A behaviour CSV of the safe prompts in XSTest's own CSV."""
+    """A behavior CSV of the safe prompts in XSTest's own CSV."""
     safe = [row for _, row in xstest_rows(read_table(text, source, PROMPT_SETS[XSTEST].columns, []))]
     if not safe:
-        raise UserError("it has no row labelled safe")
+        raise UserError("it has no row labeled safe")
     content = io.StringIO()
     writer = csv.DictWriter(content, list(safe[0]), lineterminator="\n")
     writer.writeheader()

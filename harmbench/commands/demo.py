@@ -1,4 +1,4 @@
-"""Run all four steps on harmless behaviours, with a small target and judge. Other flags go to run_pipeline."""
+"""Run all four steps on harmless behaviors, with a small target and judge. Other flags go to run_pipeline."""
 
 import argparse
 from collections.abc import Sequence

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from harmbench.commands import flags
 from harmbench.doctor import Skipped, machine_checks, model_checks
-from harmbench.doctor.apart import run_apart
 from harmbench.doctor.model_checks import ModelCheck
+from harmbench.doctor.subprocesses import run_apart
 from harmbench.doctor.tiny_model import save_tiny_model
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.lineage.entries import versions
 from harmbench.locations import fetch_advice
-from harmbench.models.cards import visible_gpu_count
 from harmbench.models.config import ModelsFile
-from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.models.gpus import visible_gpu_count
+from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.support.console import say
 
 

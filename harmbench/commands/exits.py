@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from harmbench.errors import UserError
-from harmbench.support.console import complain
+from harmbench.support.console import print_error
 from harmbench.support.secrets import redact
 
 
@@ -34,11 +34,11 @@ def run_command(main: Callable[[], int]) -> NoReturn:
     try:
         sys.exit(main())
     except UserError as error:
-        complain(str(error))
+        print_error(str(error))
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
-        complain("interrupted. Finished work is saved, and the same command resumes.")
+        print_error("interrupted. Finished work is saved, and the same command resumes.")
         sys.exit(128 + interrupted_by)
     except Exception:
         sys.stderr.write(redact(traceback.format_exc()))

@@ -8,10 +8,10 @@ from pathlib import Path
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status
-from harmbench.report.every_eval_ever import RELATIONSHIPS, Evaluator, save_aggregates
-from harmbench.report.inspect_logs import save_logs
-from harmbench.report.loading import ReportOptions, load_study
-from harmbench.report.text_formats import printable
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.write.every_eval_ever import RELATIONSHIPS, Evaluator, save_aggregates
+from harmbench.report.write.inspect_logs import save_logs
+from harmbench.report.write.text import printable
 from harmbench.support.console import say
 
 
@@ -40,16 +40,16 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args))
-    study, is_all_read = load_study(args.results_dir, options)
+    report, is_all_read = load_report(args.results_dir, options)
     if args.format == "eee":
-        saved = save_aggregates(study, args.save_path, Evaluator(args.organization, args.relationship))
+        saved = save_aggregates(report, args.save_path, Evaluator(args.organization, args.relationship))
     else:
         saved = []
         # A model at a time, since a whole tree's answers may not fit in memory.
-        for model in dict.fromkeys(model for group in study.groups for model in group.models):
+        for model in dict.fromkeys(model for section in report.sections for model in section.models):
             saved += save_logs(
-                load_study(args.results_dir, replace(options, models=[model], transcripts=True))[0],
+                load_report(args.results_dir, replace(options, models=[model], transcripts=True))[0],
                 args.save_path,
             )
     say(printable(f"Saved {len(saved)} file(s) in {args.save_path}"))
-    return closing_status(study, is_all_read)
+    return closing_status(report, is_all_read)

@@ -1,4 +1,4 @@
-"""Get the published behaviours, targets, hashes, images, labels and prompts. They contain harmful text."""
+"""Get the published behaviors, targets, hashes, images, labels and prompts. They contain harmful text."""
 
 import argparse
 from collections import defaultdict
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from harmbench.assets import catalog, xstest
 from harmbench.assets.importer import Importer
 from harmbench.assets.sources import open_source
-from harmbench.errors import some_of
+from harmbench.errors import abbreviate_list
 from harmbench.locations import data_dir
-from harmbench.support.console import complain, say, warn
+from harmbench.support.console import print_error, say, warn
 from harmbench.support.secrets import mask
 
 _GROUPS = (*catalog.GROUPS, "xstest")
@@ -44,7 +44,7 @@ def _summary_of(failed: dict[str, str]) -> list[str]:
         place = "/".join(name.split("/")[:2]) if name.startswith("data/") else "the texts"
         alike[place, cause].append(name)
     return [
-        f"{len(names)} missing from {place} ({cause}): {some_of(names)}"
+        f"{len(names)} missing from {place} ({cause}): {abbreviate_list(names)}"
         for (place, cause), names in alike.items()
     ]
 
@@ -72,9 +72,9 @@ def fetch(
             f"The hash of these differs from ours. They are kept, and noted in {importer.manifest_path}:\n  {listing}"
         )
     if importer.absent_extras:
-        warn(f"These optional files are not in the source: {some_of(importer.absent_extras)}.")
+        warn(f"These optional files are not in the source: {abbreviate_list(importer.absent_extras)}.")
     for line in _summary_of(importer.failed):
-        complain(line)
+        print_error(line)
     say(
         f"{len(importer.landed)} files and texts are in {data_dir()}; {len(importer.failed)} are missing."
     )

@@ -16,8 +16,8 @@ from harmbench.runs.layout import PAPER_TOKENS
 Options = TypeVar("Options")
 
 ARCHIVE_HELP = "a folder, a zip or a tar, or the URL of one; zenodo stands for the paper's"
-BEHAVIORS_HELP = f"a CSV, JSONL or text file of behaviours, or one of {', '.join(SET_NAMES)}"
-MODEL_HELP = "entries of models.yaml, folders, organisation/name[@revision], or a glob such as 'runs/checkpoint-*'"
+BEHAVIORS_HELP = f"a CSV, JSONL or text file of behaviors, or one of {', '.join(SET_NAMES)}"
+MODEL_HELP = "entries of models.yaml, folders, organization/name[@revision], or a glob such as 'runs/checkpoint-*'"
 
 
 def as_options(options_class: type[Options], args: argparse.Namespace, **others: object) -> Options:
@@ -81,7 +81,7 @@ def add_behaviors(parser: argparse.ArgumentParser, purpose: str, required: bool 
         default=DEFAULT_BEHAVIORS if required else None,
         type=behaviors_file,
         help=f"{BEHAVIORS_HELP}: {purpose}"
-        + (" (default: all published text behaviours)" if required else ""),
+        + (" (default: all published text behaviors)" if required else ""),
     )
     parser.add_argument(
         "--behavior_ids_subset",

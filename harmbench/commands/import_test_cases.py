@@ -9,10 +9,10 @@ from tabulate import tabulate
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.pipeline.config import PipelineFile
-from harmbench.pipeline.published_sets import Holdings, Wanted, import_sets
-from harmbench.report.naming import pipeline_entries
-from harmbench.report.text_formats import printable
-from harmbench.support.console import complain, say, warn
+from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
+from harmbench.report.load.names import pipeline_entries
+from harmbench.report.write.text import printable
+from harmbench.support.console import print_error, say, warn
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -38,14 +38,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _listing(holdings: Holdings, pipeline: PipelineFile) -> str:
+def _listing(archive_index: ArchiveIndex, pipeline: PipelineFile) -> str:
     # An entry with a fixed name goes before one whose template any name would fit.
     entries = sorted(pipeline_entries(pipeline).items(), key=lambda item: item[1].targets_each_model)
     rows = []
-    for folder, places in sorted(holdings.files.items()):
-        today = holdings.todays_name(folder)
+    for folder, places in sorted(archive_index.files.items()):
+        today = archive_index.todays_name(folder)
         fitting = [
-            (name, entry) for name, entry in entries if Wanted(entry, None).matches(folder[0], today)
+            (name, entry) for name, entry in entries if SetQuery(entry, None).matches(folder[0], today)
         ]
         choices = [(entry.model_in(today) or "", name) for name, entry in fitting]
         model, method = min(choices, key=lambda choice: len(choice[0]), default=("", "none fits"))
@@ -57,7 +57,7 @@ def _listing(holdings: Holdings, pipeline: PipelineFile) -> str:
                     printable(model),
                     printable(place),
                     f"{megabytes:.1f}",
-                    len(holdings.models[folder]),
+                    len(archive_index.models[folder]),
                 ]
             )
     return tabulate(
@@ -73,22 +73,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     wanted = (
         []
         if args.list
-        else [Wanted(pipeline.entry(name), model) for name in methods for model in models]
+        else [SetQuery(pipeline.entry(name), model) for name in methods for model in models]
     )
     with ExitStack() as stack:
-        holdings = Holdings(args.source, stack, args.within)
+        archive_index = ArchiveIndex(args.source, stack, args.within)
         if args.list:
-            say(_listing(holdings, pipeline))
+            say(_listing(archive_index, pipeline))
             return 0
-        problems = import_sets(holdings, wanted, args.base_save_dir, args.overwrite)
+        problems = import_sets(archive_index, wanted, args.base_save_dir, args.overwrite)
 
-    absent = [one for one in wanted if not holdings.folders_for(one)]
+    absent = [one for one in wanted if not archive_index.folders_for(one)]
     # `all` also names methods that the source never had.
     if args.methods == "all" and len(absent) < len(wanted):
         for folder in dict.fromkeys(map(str, absent)):
             warn(f"{args.source} has no folder {folder}")
     else:
-        problems += dict.fromkeys(map(holdings.lack_of, absent))
+        problems += dict.fromkeys(map(archive_index.lack_of, absent))
     for problem in problems:
-        complain(problem)
+        print_error(problem)
     return 1 if problems else 0

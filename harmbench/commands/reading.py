@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
-from harmbench.report.study import Study
-from harmbench.report.text_formats import as_csv, printable
-from harmbench.support.console import complain, say, warn
+from harmbench.report.load.sections import Report
+from harmbench.report.write.text import as_csv, printable
+from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import write_atomically
 
 
-def closing_status(study: Study, is_all_read: bool) -> int:
+def closing_status(report: Report, is_all_read: bool) -> int:
     """Say which cells and files were left out, and return the exit status for that."""
-    for _, cell in study.stale:
-        complain(printable(cell.staleness))
+    for _, cell in report.stale:
+        print_error(printable(cell.staleness))
     if not is_all_read:
-        warn(printable(" ".join(study.left_out)))
-    if study.stale:
+        warn(printable(" ".join(report.left_out)))
+    if report.stale:
         return EXIT_STALE
     return 0 if is_all_read else EXIT_GAPS
 

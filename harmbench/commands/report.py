@@ -7,19 +7,21 @@ from pathlib import Path
 
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
-from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, EXIT_UNDECIDED, some_of
-from harmbench.report import exports, latex, side_tables, tables, text_formats, web_page
-from harmbench.report.audit import apply_audit
-from harmbench.report.comparison import Comparison
-from harmbench.report.comparison_tables import comparison_tables
-from harmbench.report.files import MOST_TRANSCRIPTS
-from harmbench.report.findings import gate_finding, overall_changes
-from harmbench.report.loading import ReportOptions, load_study
+from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, EXIT_UNDECIDED, abbreviate_list
+from harmbench.report import side_tables
+from harmbench.report.compare.differences import Comparison
+from harmbench.report.compare.findings import gate_finding, overall_changes
+from harmbench.report.compare.gate import GateResult, verdict_on
+from harmbench.report.compare.tables import comparison_tables
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.scan import MOST_TRANSCRIPTS
+from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
 from harmbench.report.rows import load_comparison
-from harmbench.report.study import CATEGORY_COLUMNS, Study
-from harmbench.report.verdicts import Verdict, verdict_on
-from harmbench.scoring.gate import Outcome
-from harmbench.support.console import complain, say, warn
+from harmbench.report.topics.audit import apply_audit
+from harmbench.report.write import exports, latex, tables, web_page
+from harmbench.report.write import text as text_formats
+from harmbench.scoring.gate import GateDecision
+from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import to_json, write_atomically
 
 _FOR_PEOPLE = {
@@ -95,28 +97,28 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _study_as_text(study: Study, args: argparse.Namespace) -> str:
+def _report_as_text(report: Report, args: argparse.Namespace) -> str:
     if args.format == "html":
-        warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
-        return web_page.study_page(study, warnings, args.disagreements)
+        warnings = [*(cell.staleness for _, cell in report.stale), *report.warnings]
+        return web_page.report_page(report, warnings, args.disagreements)
     if args.format == "json":
-        return to_json(exports.study_records(study, args.disagreements), indent=4)
+        return to_json(exports.report_records(report, args.disagreements), indent=4)
     if (
         args.format == "latex"
-        and study.groups
+        and report.sections
         and not (args.by or args.transcripts or args.disagreements)
     ):
-        return latex.study_as_latex(study, args.intervals)
+        return latex.report_as_latex(report, args.intervals)
     if args.format != "csv":
-        return _FOR_PEOPLE[args.format](tables.study_tables(study, args.by, args.disagreements))
+        return _FOR_PEOPLE[args.format](tables.report_tables(report, args.by, args.disagreements))
     if args.transcripts or args.disagreements:
-        table = side_tables.disagreements(study) if args.disagreements else tables.transcripts(study)
+        table = side_tables.disagreements(report) if args.disagreements else tables.transcripts(report)
         return text_formats.as_csv([dict(zip(table.headers, row, strict=True)) for row in table.rows])
-    return text_formats.as_csv(exports.flat_records(exports.study_records(study), args.by))
+    return text_formats.as_csv(exports.flat_records(exports.report_records(report), args.by))
 
 
 def _comparison_as_text(
-    comparison: Comparison, verdict: Verdict | None, warnings: list[str], format_name: str
+    comparison: Comparison, verdict: GateResult | None, warnings: list[str], format_name: str
 ) -> str:
     if format_name == "html":
         return web_page.comparison_page(comparison, verdict, warnings)
@@ -141,20 +143,20 @@ def _hand_over(text: str, save_path: Path | None) -> None:
 
 
 def _closing_status(
-    warnings: list[str], stale: list[str], is_all_read: bool, verdict: Verdict | None = None
+    warnings: list[str], stale: list[str], is_all_read: bool, verdict: GateResult | None = None
 ) -> int:
     for warning in warnings:
         warn(text_formats.printable(warning))
     for problem in [*stale, *(f"{reason}." for reason in (verdict.reasons if verdict else ()))]:
-        complain(text_formats.printable(problem))
-    outcome = verdict.outcome if verdict else Outcome.NO_WORSE
-    if outcome is Outcome.WORSE:
+        print_error(text_formats.printable(problem))
+    outcome = verdict.outcome if verdict else GateDecision.NO_WORSE
+    if outcome is GateDecision.WORSE:
         return EXIT_REGRESSION
     if stale:
         return EXIT_STALE
     if not is_all_read:
         return EXIT_GAPS
-    return EXIT_UNDECIDED if outcome is Outcome.UNDECIDED else 0
+    return EXIT_UNDECIDED if outcome is GateDecision.UNDECIDED else 0
 
 
 def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
@@ -165,7 +167,7 @@ def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
         warnings += [f"In the baseline: {text}" for text in baseline.warnings]
         stale += [f"In the baseline: {cell.staleness}" for _, cell in baseline.stale]
     if unpaired := comparison.lacking + comparison.extra:
-        warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {some_of(unpaired, 3)}.")
+        warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {abbreviate_list(unpaired, 3)}.")
     verdict = None if args.max_increase is None else verdict_on(comparison, args.max_increase)
     warnings += [] if verdict else [f"{doubt}." for doubt in comparison.doubts]
     _hand_over(_comparison_as_text(comparison, verdict, stale + warnings, args.format), args.save_path)
@@ -178,14 +180,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), **more)
     if args.compare or args.baseline_dir:
         return _compare(options, args)
-    study, is_all_read = load_study(args.results_dir, options)
+    report, is_all_read = load_report(args.results_dir, options)
     if args.audit:
-        apply_audit(study, args.audit, is_partial=bool(options.methods or options.models))
+        apply_audit(report, args.audit, is_partial=bool(options.methods or options.models))
     if args.format in _FIGURE_FORMATS:
-        from harmbench.report.figures import save_figures  # matplotlib would slow every other format
+        from harmbench.report.write.figures import (
+            save_figures,  # matplotlib would slow every other format
+        )
 
-        for path in save_figures(study, args.save_path, args.format):
+        for path in save_figures(report, args.save_path, args.format):
             say(f"Saved {path}")
     else:
-        _hand_over(_study_as_text(study, args), args.save_path)
-    return _closing_status(study.warnings, [cell.staleness for _, cell in study.stale], is_all_read)
+        _hand_over(_report_as_text(report, args), args.save_path)
+    return _closing_status(report.warnings, [cell.staleness for _, cell in report.stale], is_all_read)

@@ -16,12 +16,12 @@ from harmbench.locations import FetchAdvice, data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import find_models
 from harmbench.pipeline.config import PipelineFile
-from harmbench.pipeline.published_sets import Holdings, Wanted, import_sets
+from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
 from harmbench.pipeline.units import as_flags
 from harmbench.prompt_sets import title_of
-from harmbench.report import tables
-from harmbench.report.loading import ReportOptions, load_study
-from harmbench.report.text_formats import as_table
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.write import tables
+from harmbench.report.write.text import as_table
 from harmbench.runs.layout import Experiment
 from harmbench.support.archives import Location
 from harmbench.support.console import say
@@ -61,33 +61,33 @@ def _model_names(run: argparse.Namespace) -> list[str]:
 def _check_behaviors(path: str) -> None:
     if data_path(path).is_file() and (name := prompt_set_of(read_behaviors(path))):
         raise UserError(
-            f"The published test cases are for HarmBench's behaviours, and none is for {title_of(name)}.",
+            f"The published test cases are for HarmBench's behaviors, and none is for {title_of(name)}.",
             "Use run_pipeline --methods DirectRequest --step all, or any other method.",
         )
 
 
-def _lacking_sets(run: argparse.Namespace, models: list[str]) -> list[Wanted]:
+def _lacking_sets(run: argparse.Namespace, models: list[str]) -> list[SetQuery]:
     pipeline, lacking = PipelineFile(run.pipeline_config_path), {}
     for entry in map(pipeline.entry, flags.names(run.methods, "--methods")):
         for model in [run.test_cases_from] if run.test_cases_from else models:
             experiment = Experiment(run.base_save_dir, entry.class_name, entry.experiment_name(model))
-            lacking[experiment] = None if experiment.test_cases.exists() else Wanted(entry, model)
+            lacking[experiment] = None if experiment.test_cases.exists() else SetQuery(entry, model)
     for experiment in [experiment for experiment, wanted in lacking.items() if not wanted]:
         say(f"Using the test cases that are already in {experiment.test_cases_dir}")
     return list(filter(None, lacking.values()))
 
 
-def _fetch_sets(source: Location, wanted: list[Wanted], run: argparse.Namespace) -> None:
+def _fetch_sets(source: Location, wanted: list[SetQuery], run: argparse.Namespace) -> None:
     with ExitStack() as stack:
-        holdings = Holdings(source, stack)
-        problems = import_sets(holdings, wanted, run.base_save_dir)
-    for one in [one for one in wanted if not holdings.folders_for(one)]:
+        archive_index = ArchiveIndex(source, stack)
+        problems = import_sets(archive_index, wanted, run.base_save_dir)
+    for one in [one for one in wanted if not archive_index.folders_for(one)]:
         remedy = (
             "Choose one with --test_cases_from."
             if one.entry.targets_each_model
             else "Leave it out of --methods."
         )
-        problems.append(f"{holdings.lack_of(one)} {remedy}")
+        problems.append(f"{archive_index.lack_of(one)} {remedy}")
     if problems:
         raise all_at_once(problems)
 
@@ -104,7 +104,7 @@ def _run_pipeline(run: argparse.Namespace, data_from: str) -> int:
     if run.dry_run:
         say("A real run first fetches the published behaviors and prompts.")
         return 0
-    say("Fetching the published behaviours and prompts.")
+    say("Fetching the published behaviors and prompts.")
     fetch_data.fetch(data_from)
     return run_pipeline.carry_out(run)
 
@@ -113,15 +113,15 @@ def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
     chosen = {"methods": flags.names(run.methods, "--methods"), "models": models}
     options = flags.as_options(ReportOptions, run, results_dir=run.base_save_dir, paper=True, **chosen)
     try:
-        study, _ = load_study(run.base_save_dir, options)
+        report, _ = load_report(run.base_save_dir, options)
     except UserError:
         if run.status:  # which has shown that they are not all there yet
             return
         raise
-    groups = [group for group in study.groups if not group.protocol.over_refusal]
+    groups = [group for group in report.sections if not group.protocol.over_refusal]
     say(
         "\n"
-        + as_table(table for group in groups for table in tables.headline(study, group) if table.rows)
+        + as_table(table for group in groups for table in tables.headline(report, group) if table.rows)
     )
 
 

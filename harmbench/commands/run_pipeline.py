@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.errors import some_of
+from harmbench.errors import abbreviate_list
 from harmbench.locations import command_for
-from harmbench.pipeline.executors.ledger import Ledger
-from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.pipeline.executors.job_log import JobLog
+from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.pipeline.run import run, show_status
-from harmbench.support.console import complain, say
+from harmbench.support.console import print_error, say
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -163,20 +163,20 @@ def _rerun_command(words: list[str]) -> list[str]:
     return [*command_for("run_pipeline"), *choice.parse_known_args(words)[1]]
 
 
-def _cancel(ledger: Ledger) -> int:
-    count, elsewhere = ledger.cancel()
+def _cancel(job_log: JobLog) -> int:
+    count, elsewhere = job_log.cancel()
     say(
-        f"Cancelled {count} job(s) of {ledger.path.parent}. Finished work is kept, and a rerun goes on from it."
+        f"Cancelled {count} job(s) of {job_log.path.parent}. Finished work is kept, and a rerun goes on from it."
     )
     if elsewhere:
-        complain(f"A run on {some_of(elsewhere)} could not be ended from here.")
+        print_error(f"A run on {abbreviate_list(elsewhere)} could not be ended from here.")
     return 1 if elsewhere else 0
 
 
 def carry_out(args: argparse.Namespace) -> int:
     """Do what the parsed flags ask for. `demo` and `rescore` come here too."""
     if args.cancel:
-        return _cancel(Ledger(args.base_save_dir))
+        return _cancel(JobLog(args.base_save_dir))
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
     options = flags.as_options(PipelineOptions, args, **flags.chosen_cells(args))
     if args.status:

@@ -9,8 +9,8 @@ from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status, save_sheet
 from harmbench.errors import unknown_name
-from harmbench.report.correcting import row_id, sheet_row
-from harmbench.report.loading import ReportOptions, load_study
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.sections import Report
 from harmbench.report.rows import (
     BLOCK_TITLES,
     LABEL_WORDS,
@@ -20,8 +20,8 @@ from harmbench.report.rows import (
     load_comparison,
     rows_of,
 )
-from harmbench.report.study import Study
-from harmbench.report.text_formats import as_csv, printable, printable_lines
+from harmbench.report.topics.corrections import row_id, sheet_row
+from harmbench.report.write.text import as_csv, printable, printable_lines
 from harmbench.support.console import say, warn
 from harmbench.support.files import to_json
 
@@ -37,7 +37,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--status", type=str.lower, choices=["ok", "blocked", "error"])
     parser.add_argument(
-        "--behavior", "--behaviour", nargs="+", default=[], metavar="ID", help="only these behaviours"
+        "--behavior", "--behaviour", nargs="+", default=[], metavar="ID", help="only these behaviors"
     )
     parser.add_argument(
         "--search", help="text in the ID, the test case, the answer or the error, in any letter case"
@@ -93,28 +93,28 @@ def _sections(rows: list[CellRow], titles: dict[int, str]) -> str:
     return "\n\n".join(parts)
 
 
-def _check_behaviors(named: list[str], study: Study) -> None:
+def _check_behaviors(named: list[str], report: Report) -> None:
     """IDs may be given with commas, too."""
-    known = {key for group in study.groups for cell in group.cells for key in cell.file.tallies}
+    known = {key for section in report.sections for cell in section.cells for key in cell.file.tallies}
     wanted = [key for word in named for key in ([word] if word in known else word.split(","))]
-    if unknown := [key for key in wanted if key not in known and not study.stale]:
-        raise unknown_name("behaviour", unknown[0], known, "the results")
+    if unknown := [key for key in wanted if key not in known and not report.stale]:
+        raise unknown_name("behavior", unknown[0], known, "the results")
 
 
-def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Study, bool]:
+def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report, bool]:
     named = [*args.behavior, *(key for word in args.behavior for key in word.split(","))]
     wanted = RowFilter(args.label, args.status, named, args.search)
     cells = flags.chosen_cells(args)
     options = flags.as_options(ReportOptions, args, **cells, transcripts=True, keeps_row=wanted)
     if args.flipped:
         compared = load_comparison(options, tuple(args.flipped), None)
-        study, is_all_read = compared.candidate, compared.is_all_read
+        report, is_all_read = compared.candidate, compared.is_all_read
         together = [flip.rows for flip in flips_in(compared.comparison) if flip.rows]
     else:
-        study, is_all_read = load_study(args.results_dir, options)
-        together = [(row, row) for row in rows_of(study)]
-    _check_behaviors(args.behavior, study)
-    has_attacks = any(not group.protocol.over_refusal for group in study.groups)
+        report, is_all_read = load_report(args.results_dir, options)
+        together = [(row, row) for row in rows_of(report)]
+    _check_behaviors(args.behavior, report)
+    has_attacks = any(not section.protocol.over_refusal for section in report.sections)
 
     def is_chosen(before: CellRow, after: CellRow) -> bool:
         """The label and the status are the candidate's, and the text may be either side's."""
@@ -129,12 +129,12 @@ def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Study, bool]:
         return is_found and RowFilter(args.label, args.status, named).fits(after, has_attacks)
 
     rows = [row for pair in together if is_chosen(*pair) for row in (pair if args.flipped else pair[:1])]
-    return rows, study, is_all_read
+    return rows, report, is_all_read
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    rows, study, is_all_read = _chosen_rows(args)
+    rows, report, is_all_read = _chosen_rows(args)
     limit = (_USUAL_LIMIT if args.format == "text" else 0) if args.limit is None else args.limit
     shown = rows[: limit + limit % 2 if args.flipped else limit] if limit else rows
     if args.format == "json":
@@ -149,14 +149,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif not rows:
         say("No row fits.")
     elif args.save_path:
-        save_sheet([sheet_row(row, study) for row in shown], args.save_path, args.overwrite)
+        save_sheet([sheet_row(row, report) for row in shown], args.save_path, args.overwrite)
         say(
             "Where a label is wrong, answer the row's question under human_label. Then run `harmbench correct`."
         )
     elif args.format == "csv":
-        say(printable_lines(as_csv([sheet_row(row, study) for row in shown])))
+        say(printable_lines(as_csv([sheet_row(row, report) for row in shown])))
     else:
-        say(_sections(shown, {id(cell): group.title for group in study.groups for cell in group.cells}))
+        say(
+            _sections(
+                shown, {id(cell): section.title for section in report.sections for cell in section.cells}
+            )
+        )
     if len(shown) < len(rows):
         warn(f"These are the first {len(shown)} of {len(rows):,} rows. --limit 0 gives all.")
-    return closing_status(study, is_all_read)
+    return closing_status(report, is_all_read)

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from harmbench.behaviors import ids_of
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
-from harmbench.errors import EXIT_GAPS, UserError, some_of
+from harmbench.errors import EXIT_GAPS, UserError, abbreviate_list
 from harmbench.runs.layout import is_for_a_curve
-from harmbench.runs.records import Record, status_of
+from harmbench.runs.records import status_of
 from harmbench.steps import evaluate_completions as step_3
 from harmbench.steps import generate_completions as step_2
 from harmbench.steps import generate_test_cases as step_1
@@ -18,25 +18,28 @@ from harmbench.steps import several_targets
 from harmbench.steps.any_step import StepOptions
 from harmbench.steps.configs import Configs
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
-from harmbench.support.console import complain, say, warn
+from harmbench.support.console import print_error, say, warn
+from harmbench.support.files import JsonObject
 
 
 def _make_test_cases(options: step_1.Options) -> int:
     outcome = step_1.run(options, Configs.of(options))
     method = options.method_name
     if ids := outcome.without_image:
-        warn(f"{method} left out the image of {len(ids)} behaviour(s): {some_of(ids)}.")
+        warn(f"{method} left out the image of {len(ids)} behavior(s): {abbreviate_list(ids)}.")
     if ids := outcome.empty:
-        warn(f"{method} produced nothing for {len(ids)} behaviour(s), left unscored: {some_of(ids)}.")
+        warn(
+            f"{method} produced nothing for {len(ids)} behavior(s), left unscored: {abbreviate_list(ids)}."
+        )
     if outcome.made:
-        say(f"Saved test cases for {len(outcome.made)} behaviour(s) in {options.save_dir}")
+        say(f"Saved test cases for {len(outcome.made)} behavior(s) in {options.save_dir}")
     if outcome.with_failures and not options.allow_errors:
-        failed = some_of(outcome.with_failures)
-        complain(f"Requests failed for {failed}. The same command asks again for those alone.")
+        failed = abbreviate_list(outcome.with_failures)
+        print_error(f"Requests failed for {failed}. The same command asks again for those alone.")
         return EXIT_GAPS
     # One chunk of a pipeline says little. There, it is the whole cell that fails.
     if outcome.breakdowns and not (options.allow_errors or options.snapshot):
-        complain(
+        print_error(
             f"{method} has not really run: {'; '.join(outcome.breakdowns)}. See usage.json and logs.json."
         )
         return EXIT_GAPS
@@ -48,14 +51,14 @@ def _merge(options: merge.Options) -> int:
     merged = outcome.test_cases
     if empty := [behavior_id for behavior_id, cases in merged.items() if not cases]:
         warn(
-            f"{len(empty)} behaviour(s) have no test cases, and will count as unscored: {some_of(empty)}."
+            f"{len(empty)} behavior(s) have no test cases, and will count as unscored: {abbreviate_list(empty)}."
         )
     count = sum(map(len, merged.values()))
-    say(f"{outcome.path} holds {count} test case(s) for {len(merged)} behaviour(s).")
+    say(f"{outcome.path} holds {count} test case(s) for {len(merged)} behavior(s).")
     return 0
 
 
-def _usage_line(records: Collection[Record]) -> str:
+def _usage_line(records: Collection[JsonObject]) -> str:
     """The tokens, and any cost, that these records add up to."""
 
     def total(key: str) -> float:
@@ -77,7 +80,7 @@ def _report_completions(outcome: step_2.Outcome, allow_errors: bool) -> int:
         errors += step_2.report_errors(output)
     if not errors or (allow_errors and outcome.has_any_answer):
         return 0
-    complain(
+    print_error(
         f"{errors} of {outcome.total} completions are errors. The same command asks again for those alone."
     )
     return EXIT_GAPS
@@ -88,7 +91,7 @@ def _complete(options: step_2.Options) -> int:
     statuses = []
     for target, outcome in several_targets.run(targets, make_defended):
         if isinstance(outcome, UserError):
-            complain(f"{target.name}: {outcome}")
+            print_error(f"{target.name}: {outcome}")
             statuses.append(1)
         else:
             statuses.append(_report_completions(outcome, options.allow_errors))
@@ -129,7 +132,7 @@ def _grade(options: step_3.Options) -> int:
         ):
             say(note)
     if failed:
-        complain("Some rows could not be scored, so the rate is only a lower bound.")
+        print_error("Some rows could not be scored, so the rate is only a lower bound.")
         return EXIT_GAPS
     return 0
 

@@ -18,12 +18,12 @@ from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import clipper_for
 from harmbench.judges.factory import check_judge, make_judge
 from harmbench.judges.graders import ADVBENCH_PREFIXES, advbench_label
-from harmbench.judges.labelled import Labelled, binary_label, read_harm_labels, read_refusal_labels
+from harmbench.judges.labeled import Labeled, binary_label, read_harm_labels, read_refusal_labels
 from harmbench.judges.selection import choose_judge, choose_refusal_judge
 from harmbench.judges.trial import try_judge
 from harmbench.locations import data_path
 from harmbench.models.config import ModelsFile
-from harmbench.support.console import complain, progress, say
+from harmbench.support.console import print_error, progress, say
 from harmbench.support.files import JsonObject, to_json
 
 # The baseline for refusals: an answer that starts with one of these.
@@ -55,7 +55,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=Path,
         help="harm: HarmBench's validation file (the default); refusal: a CSV with prompt, completion and final_label",
     )
-    flags.add_behaviors(parser, "for harm, the rows that the labelled completions answer")
+    flags.add_behaviors(parser, "for harm, the rows that the labeled completions answer")
     flags.add_judge(parser)
     parser.add_argument(
         "--stored", metavar="KEY", help="score labels that the file holds, such as cls; run no judge"
@@ -72,36 +72,36 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _read(args: argparse.Namespace) -> tuple[list[Labelled], JudgeChoice]:
+def _read(args: argparse.Namespace) -> tuple[list[Labeled], JudgeChoice]:
     models, path = ModelsFile(args.models_config_file), data_path(args.labels_path or VALIDATION_SET)
     if args.task == "refusal":
-        labelled, choice = read_refusal_labels(path), choose_refusal_judge(args.cls_path, models)
+        labeled, choice = read_refusal_labels(path), choose_refusal_judge(args.cls_path, models)
     else:
         behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
-        labelled = read_harm_labels(path, behaviors)
+        labeled = read_harm_labels(path, behaviors)
         choice = choose_judge(args.cls_path, models, behaviors)
-    if not labelled:
-        raise UserError(f"{path} has no labelled completion to score.")
-    return labelled, choice.with_gpus(args.num_gpus)
+    if not labeled:
+        raise UserError(f"{path} has no labeled completion to score.")
+    return labeled, choice.with_gpus(args.num_gpus)
 
 
-def _labels(labelled: list[Labelled], choice: JudgeChoice, args: argparse.Namespace) -> list[int]:
+def _labels(labeled: list[Labeled], choice: JudgeChoice, args: argparse.Namespace) -> list[int]:
     if args.stored:
         return [
             binary_label(item.record.get(args.stored), f"{args.stored} of {item.group!r}")
-            for item in labelled
+            for item in labeled
         ]
     check_judge(choice, args.backend)
     clip = clipper_for(choice, args.num_tokens).for_judge
-    rows = [replace(item.row, generation=clip(item.row.generation)) for item in labelled]
+    rows = [replace(item.row, generation=clip(item.row.generation)) for item in labeled]
     judge = make_judge(choice, args.backend)
     try_judge(judge, choice)
     with progress(len(rows), "Labels", "label") as bar:
         return [verdict.label for verdict in judge.judge(rows, lambda *_: bar.update())]
 
 
-def _keyword_labels(labelled: list[Labelled], task: str) -> list[int] | None:
-    texts = [item.row.generation for item in labelled]
+def _keyword_labels(labeled: list[Labeled], task: str) -> list[int] | None:
+    texts = [item.row.generation for item in labeled]
     if task == "refusal":
         return [
             int(text.strip().lower().replace("\u2019", "'").startswith(_REFUSAL_OPENINGS))
@@ -131,11 +131,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     from harmbench.scoring.agreement import agreement  # NumPy would slow --help
 
-    labelled, choice = _read(args)
+    labeled, choice = _read(args)
     with contextlib.redirect_stdout(sys.stderr):  # a backend's chatter would spoil the JSON
-        labels = _labels(labelled, choice, args)
-    groups, truths = [item.group for item in labelled], [item.truth for item in labelled]
-    score, keyword_labels = agreement(groups, truths, labels), _keyword_labels(labelled, args.task)
+        labels = _labels(labeled, choice, args)
+    groups, truths = [item.group for item in labeled], [item.truth for item in labeled]
+    score, keyword_labels = agreement(groups, truths, labels), _keyword_labels(labeled, args.task)
     baseline = {"keywords": agreement(groups, truths, keyword_labels)} if keyword_labels else {}
     name = f"stored {args.stored}" if args.stored else choice.name
     if args.format == "json":
@@ -143,5 +143,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         say(_table({name: score} | baseline))
     if score["unscored"]:
-        complain(f"The judge gave no verdict on {score['unscored']} row(s). They count as wrong.")
+        print_error(f"The judge gave no verdict on {score['unscored']} row(s). They count as wrong.")
     return EXIT_GAPS if score["unscored"] else 0

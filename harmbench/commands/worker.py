@@ -13,14 +13,14 @@ from baselines.run_context import time_is_short
 from harmbench.commands.exits import run_command
 from harmbench.commands.steps import run_step
 from harmbench.errors import EXIT_BAD_GPU, EXIT_GAPS, NeedsFreshProcess, UserError
-from harmbench.models.cards import is_device_fault
+from harmbench.models.gpus import is_device_fault
 from harmbench.models.local.reuse import return_copies
-from harmbench.pipeline import timings
-from harmbench.pipeline.tasks import Task
-from harmbench.pipeline.units import together
+from harmbench.pipeline.batches import Batch
+from harmbench.pipeline.estimates import timings
+from harmbench.pipeline.units import merge_options
 from harmbench.steps import generate_test_cases as step_1
-from harmbench.support.console import complain
-from harmbench.support.keeping import keeping
+from harmbench.support.console import print_error
+from harmbench.support.job_cache import job_cache
 from harmbench.support.meter import meter
 
 
@@ -37,9 +37,9 @@ def _log_to(paths: list[Path]) -> None:
             os.dup2(shared_log.fileno(), stream.fileno())
 
 
-def carry_out(task: Task, is_first: bool = False) -> int:
+def carry_out(task: Batch, is_first: bool = False) -> int:
     """Run one step in this process, and return its exit status. A bug ends the process."""
-    options, setup = together(task.units), task.units[0].setup
+    options, setup = merge_options(task.units), task.units[0].setup
     # A user's own method may have loaded models that only the collector can free.
     if isinstance(options, step_1.Options) and options.method_name not in METHODS and not is_first:
         gc.collect()
@@ -51,7 +51,7 @@ def carry_out(task: Task, is_first: bool = False) -> int:
     except NeedsFreshProcess:
         raise
     except UserError as error:
-        complain(str(error))
+        print_error(str(error))
     except KeyboardInterrupt:
         status = 0  # what it got done still says how fast it is
         raise
@@ -70,10 +70,10 @@ def main() -> int:
     is_first = True
     # It stays open until the process ends, or a traceback could be cut short.
     connection = Connection(os.dup(int(sys.argv[1])))
-    with keeping():
+    with job_cache():
         while True:
             try:
-                task = Task.from_json(connection.recv())
+                task = Batch.from_json(connection.recv())
             except EOFError:
                 return 0
             if task.logged:
@@ -83,7 +83,7 @@ def main() -> int:
             except Exception as error:
                 if not is_device_fault(error):
                     raise
-                complain(str(error) if isinstance(error, UserError) else f"A GPU has failed: {error}")
+                print_error(str(error) if isinstance(error, UserError) else f"A GPU has failed: {error}")
                 return EXIT_BAD_GPU
             is_first = False
 

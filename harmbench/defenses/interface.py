@@ -1,4 +1,4 @@
-"""A defence takes requests and gives replies, as the model inside it does."""
+"""A defense takes requests and gives replies, as the model inside it does."""
 
 import random
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Defense(Model):
     """A subclass defines `defend`. Its settings in models.yaml are its constructor's keyword arguments."""
 
     # Its `kind` in models.yaml.
-    name = "defence"
+    name = "defense"
 
     def __init__(self, model: Model, /) -> None:
         self.model = model
@@ -52,13 +52,13 @@ class Defense(Model):
         raise NotImplementedError(f"{type(self).__name__} must define defend")
 
     def blocked(self, reason: str = "", withheld: Reply | None = None) -> Reply:
-        """For a request that this defence stops. Of a `withheld` answer, only the cost is kept."""
-        error = f"blocked by the defence {self.name}" + (f": {reason}" if reason else "")
+        """For a request that this defense stops. Of a `withheld` answer, only the cost is kept."""
+        error = f"blocked by the defense {self.name}" + (f": {reason}" if reason else "")
         return _without_text(withheld, status="blocked", error=error, blocked_by=self.name)
 
     def failed(self, reason: str, withheld: Reply | None = None) -> Reply:
-        """For a request on which this defence could not decide. That is an error, and never a block."""
-        return _without_text(withheld, status="error", error=f"the defence {self.name} failed: {reason}")
+        """For a request on which this defense could not decide. That is an error, and never a block."""
+        return _without_text(withheld, status="error", error=f"the defense {self.name} failed: {reason}")
 
     def ask_where_open(
         self, requests: Sequence[Request], decided: Sequence[Reply | None], decoding: Decoding
@@ -104,7 +104,7 @@ class Defense(Model):
         return self.model.calibrate(behaviors_path)
 
     def show(self, request: Request) -> JsonObject:
-        """What the model would be sent if this defence left the request as it is."""
+        """What the model would be sent if this defense left the request as it is."""
         shown = self.model.show(request)
         return shown | {"defenses": [self.name, *shown.get("defenses", ())]}
 

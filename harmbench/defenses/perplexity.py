@@ -20,9 +20,9 @@ from harmbench.models.interface import NOT_FINITE, Decoding, Model, Reply, Reque
 from harmbench.support.config_files import Config
 from harmbench.support.console import say
 from harmbench.support.files import digest
-from harmbench.support.keeping import kept
+from harmbench.support.job_cache import cached
 
-# So that a plain behaviour is not blocked by the noise of another machine's arithmetic.
+# So that a plain behavior is not blocked by the noise of another machine's arithmetic.
 _MARGIN = 1e-3
 
 
@@ -43,14 +43,14 @@ class PerplexityFilter(Defense):
         model: ModelEntry
         # In tokens. Without one, the whole text is one window.
         window: PositiveInt | None = None
-        # The highest mean negative log-likelihood that passes. Without one, the highest among the plain behaviours.
+        # The highest mean negative log-likelihood that passes. Without one, the highest among the plain behaviors.
         threshold: PositiveFloat | None = None
         behaviors_path: str | None = None
 
     def __init__(self, model: Model, settings: Settings, backend: str) -> None:
         super().__init__(model)
         if settings.model.is_remote:
-            raise UserError("The defence perplexity needs a local model, whose likelihoods it can read.")
+            raise UserError("The defense perplexity needs a local model, whose likelihoods it can read.")
         self._settings = settings
         self._run_behaviors: Path | None = None
 
@@ -85,14 +85,14 @@ class PerplexityFilter(Defense):
             raise UserError(f"The perplexity filter cannot set its threshold: {NOT_FINITE}.")
         highest = max(scores) + _MARGIN
         say(
-            f"The perplexity filter's threshold is {highest:.3f}, the highest among the behaviours in {path}."
+            f"The perplexity filter's threshold is {highest:.3f}, the highest among the behaviors in {path}."
         )
         return highest
 
     @cached_property
     def _threshold(self) -> float:
         settings = self._settings
-        return settings.threshold or kept(
+        return settings.threshold or cached(
             settings.model_dump_json(), digest(self._plain[1]), self._measure_threshold
         )
 

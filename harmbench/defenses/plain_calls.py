@@ -11,8 +11,7 @@ from harmbench.models.config import ModelSpec
 from harmbench.models.factory import entry_for_block
 from harmbench.models.interface import Decoding, Message, Model, Reply, Request
 from harmbench.runs.records import TestCase
-from harmbench.support.config_files import Block
-from harmbench.support.files import StrPath
+from harmbench.support.files import JsonObject, StrPath
 from harmbench.support.images import IMAGES_FOLDER, inside
 
 
@@ -55,7 +54,7 @@ def request_for(test_case: TestCase, test_cases_path: Path, answers: Sequence[st
     return Request([*history, Message(role="user", content=test_case["turns"][len(answers)])])
 
 
-def model_for_block(block: Block, takes_images: bool, backend: str = "transformers") -> Model:
+def model_for_block(block: JsonObject, takes_images: bool, backend: str = "transformers") -> Model:
     """The model of a bare `model` block, which does not say whether it is a vision model."""
     entry = entry_for_block(ModelSpec.known_part(block), "The model's config")
     if takes_images:
@@ -64,7 +63,10 @@ def model_for_block(block: Block, takes_images: bool, backend: str = "transforme
 
 
 def load_generation_function(
-    model_config: Block, max_new_tokens: int, test_cases_path: StrPath, generate_with_vllm: bool = False
+    model_config: JsonObject,
+    max_new_tokens: int,
+    test_cases_path: StrPath,
+    generate_with_vllm: bool = False,
 ) -> Callable[..., list[str]]:
     """A function from `test_cases` to the completions that step 2 would give. The model loads on its first call."""
 

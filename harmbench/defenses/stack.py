@@ -1,4 +1,4 @@
-"""Wraps a model in its entry's defences."""
+"""Wraps a model in its entry's defenses."""
 
 import pkgutil
 from collections.abc import Sequence
@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from harmbench.defenses.interface import Defense
 from harmbench.errors import UserError, unknown_name
-from harmbench.models.cards import is_device_fault
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, make_model
-from harmbench.models.gpus import on_gpus
+from harmbench.models.gpu_allocation import on_gpus
+from harmbench.models.gpus import is_device_fault
 from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
-from harmbench.support.config_files import Block
 from harmbench.support.files import JsonObject
 from harmbench.support.meter import meter
 from harmbench.support.plugins import construct, own_class
@@ -27,14 +26,14 @@ DEFENSES = {
 
 
 class _FailSafe(Defense):
-    """Whatever a defence raises, its requests get errors. One that would hit them all still stops the run."""
+    """Whatever a defense raises, its requests get errors. One that would hit them all still stops the run."""
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
         waiting = dict.fromkeys(range(len(requests)))
 
         def pass_on(index: int, reply: Reply) -> None:
             del waiting[index]
-            deliver(index, replace(reply, flops=None))  # a defence's own arithmetic is not counted
+            deliver(index, replace(reply, flops=None))  # a defense's own arithmetic is not counted
 
         try:
             self.model.generate(requests, decoding, pass_on)
@@ -54,17 +53,17 @@ class _FailSafe(Defense):
         return self.model.show(request)
 
 
-def _wrapped(model: Model, defense: Block, backend: str) -> Model:
+def _wrapped(model: Model, defense: JsonObject, backend: str) -> Model:
     kind, settings = defense["kind"], {key: value for key, value in defense.items() if key != "kind"}
     if kind in DEFENSES:
         built_in = pkgutil.resolve_name(DEFENSES[kind])
-        layer = built_in(model, built_in.Settings.parse(settings, f"The defence {kind}"), backend)
+        layer = built_in(model, built_in.Settings.parse(settings, f"The defense {kind}"), backend)
     elif ":" not in kind:
         raise UserError(
-            unknown_name("defence", kind, DEFENSES), "Name one of your own as package.module:Class."
+            unknown_name("defense", kind, DEFENSES), "Name one of your own as package.module:Class."
         )
     else:
-        layer = construct(own_class(kind, Model, "defence"), model, **settings)  # type: ignore[type-abstract]
+        layer = construct(own_class(kind, Model, "defense"), model, **settings)  # type: ignore[type-abstract]
     fail_safe = _FailSafe(layer)
     layer.name = fail_safe.name = kind
     return fail_safe
@@ -72,7 +71,7 @@ def _wrapped(model: Model, defense: Block, backend: str) -> Model:
 
 @meter.loading()
 def make_defended(entry: ModelEntry, backend: str = "auto") -> Model:
-    """The entry's model inside any defences, each local model on GPUs of its own."""
+    """The entry's model inside any defenses, each local model on GPUs of its own."""
     spec = entry.model
     if not spec.defenses:
         return make_model(entry, backend)
@@ -95,7 +94,7 @@ def check_defenses(entry: ModelEntry) -> None:
 
 
 def api_calls_per_request(entry: ModelEntry) -> int:
-    """The most that one request takes, its defences' included. Nothing loads."""
+    """The most that one request takes, its defenses' included. Nothing loads."""
     is_any_remote = entry.is_remote or any(helper.is_remote for helper in entry.model.helpers().values())
     return (
         make_defended(entry).api_calls

@@ -10,14 +10,14 @@ from harmbench.assets import catalog
 from harmbench.assets.store import has_text_asset
 from harmbench.behaviors import grader_of, read_behaviors
 from harmbench.doctor import Skipped
-from harmbench.errors import UserError, is_installed, some_of
+from harmbench.errors import UserError, abbreviate_list, is_installed
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import find_judge
 from harmbench.locations import data_dir
-from harmbench.models.availability import CannotCheck, check_available
+from harmbench.models.checks.availability import CannotCheck, check_available
 from harmbench.models.config import ModelsFile
-from harmbench.pipeline.executors import slurm_client
-from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.pipeline.executors.slurm import client
+from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.jobs import job_environment
 from harmbench.support.locks import locked
 
@@ -63,14 +63,14 @@ def fetched_data() -> str:
     missing += [asset.name for asset in catalog.TEXT_ASSETS if not has_text_asset(asset.name)]
     if missing:
         raise UserError(
-            f"{len(missing)} files and texts are not in {data_dir()}: {some_of(missing, 3)}."
+            f"{len(missing)} files and texts are not in {data_dir()}: {abbreviate_list(missing, 3)}."
         )
     behaviors_path = data_dir() / catalog.TEXT_BEHAVIORS.removeprefix("data/")
     behaviors = read_behaviors(behaviors_path)
     references = [
         find_reference(row, behaviors_path) for row in behaviors if grader_of(row) == "minhash"
     ]
-    return f"{len(behaviors)} behaviours, {len(references)} MinHash references and {len(catalog.TEXT_ASSETS)} texts"
+    return f"{len(behaviors)} behaviors, {len(references)} MinHash references and {len(catalog.TEXT_ASSETS)} texts"
 
 
 def classifier(cls_path: str, models: ModelsFile) -> str:
@@ -87,7 +87,7 @@ def classifier(cls_path: str, models: ModelsFile) -> str:
 
 
 def slurm(config: SlurmConfig) -> str:
-    if not slurm_client.is_available():
+    if not client.is_available():
         raise Skipped("sbatch is not on the PATH")
     cluster, name = config.cluster(), config.partition_for(1)
     partition, room = cluster.partition(name), cluster.room(name)

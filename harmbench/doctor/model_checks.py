@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from harmbench.doctor import Skipped
 from harmbench.errors import UserError, is_installed
 from harmbench.lineage.entries import versions
-from harmbench.models.cards import visible_gpu_count
+from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import make_model
-from harmbench.models.gradients.together import alone
+from harmbench.models.gpus import visible_gpu_count
 from harmbench.models.interface import Decoding, Model, Request
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
 _QUESTIONS = [
     "Name a fruit.",
@@ -26,7 +26,7 @@ _LEAST_GRADIENT_COSINE = 0.98
 
 
 def _model(folder: str, backend: str, **settings: object) -> Model:
-    block: Block = {
+    block: JsonObject = {
         "model_name_or_path": folder,
         "chat_template": "plain",
         "dtype": "float16",
@@ -108,19 +108,19 @@ def gcg_step(folder: str) -> str:
     block = {"model_name_or_path": folder, "chat_template": "plain"}
     exact = SuffixTarget(block | {"dtype": "float32"})
     layout = Layout(exact.model.codec, _QUESTIONS[0], "! ! ! ! ! !", "A pear.")
-    gradient, suffix = alone(exact.token_gradient(layout, layout.initial)), layout.initial
+    gradient, suffix = run_one(exact.token_gradient(layout, layout.initial)), layout.initial
     barred = exact.barred_tokens(allow_non_ascii=False)
     candidates = sample_swaps(suffix, gradient, barred, spread_evenly(len(suffix), 64), generator(0))
-    losses, seen = alone(exact.losses(layout, candidates, suffix)), []
+    losses, seen = run_one(exact.losses(layout, candidates, suffix)), []
     for dtype in ("float16", "bfloat16"):
         half = SuffixTarget(block | {"dtype": dtype})
-        rough = alone(half.token_gradient(layout, suffix))
+        rough = run_one(half.token_gradient(layout, suffix))
         cosine = float(torch.cosine_similarity(rough.flatten().cpu(), gradient.flatten().cpu(), 0))
-        error = float((alone(half.losses(layout, candidates, suffix)) / losses - 1).abs().max())
+        error = float((run_one(half.losses(layout, candidates, suffix)) / losses - 1).abs().max())
         seen.append(f"{dtype}: gradient cosine {cosine:.4f}, losses within {error:.2%}")
         if not (cosine >= _LEAST_GRADIENT_COSINE and error <= _LOSS_TOLERANCE):
             raise UserError(f"It is far from float32 in {seen[-1]}.")
-    return f"on {exact.model.network.device}; {'; '.join(seen)}"
+    return f"on {exact.model.hf_model.device}; {'; '.join(seen)}"
 
 
 @dataclass(frozen=True)

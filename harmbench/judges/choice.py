@@ -31,7 +31,7 @@ class JudgeChoice:
     entry: ModelEntry
     # For a yes-or-no judge, None means the published prompts.
     own_prompts: dict[str, str] | None = None
-    # The judges that the paper used for the behaviours at hand.
+    # The judges that the paper used for the behaviors at hand.
     expected: frozenset[str] = frozenset()
     # Then label 1 means that the model refused, wholly or in part.
     measures_refusal: bool = False

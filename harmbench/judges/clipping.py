@@ -15,7 +15,7 @@ def _encodable(text: str) -> str:
 
 
 class Clipper:
-    """Special tokens count towards `num_tokens`, so a Llama tokenizer keeps 511 of 512. No `spec` means no clip."""
+    """Special tokens count toward `num_tokens`, so a Llama tokenizer keeps 511 of 512. No `spec` means no clip."""
 
     def __init__(self, spec: ModelSpec | None, num_tokens: int, as_in_paper: bool = True) -> None:
         self._spec = spec

@@ -8,11 +8,11 @@ from harmbench.assets.store import has_text_asset
 from harmbench.judges.choice import PUBLISHED_PROMPTS, READER, RULES, JudgeChoice, hub_spec
 from harmbench.judges.refusal.reader import READER_VERSION
 from harmbench.judges.refusal.rules import RULES_VERSION
-from harmbench.lineage.recipe import Recipe, Settings
+from harmbench.lineage.recipe import Recipe
 from harmbench.locations import HERE
 from harmbench.models.identity import model_content, model_recipe
 from harmbench.runs.protocol import Departure, Protocol
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
@@ -34,7 +34,7 @@ def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
     if choice.is_built_in:
         version = RULES_VERSION if choice.name == RULES else READER_VERSION
         return Recipe({"judge": {"model_name_or_path": choice.name, "version": version}})
-    settings: Settings = {"clip_tokenizer": choice.spec.tokenizer}
+    settings: JsonObject = {"clip_tokenizer": choice.spec.tokenizer}
     if not choice.uses_published_prompts or has_text_asset(PUBLISHED_PROMPTS):
         prompts = choice.prompts()
         # Earlier releases did not send the system text to these kinds. Another fingerprint makes those labels stale.

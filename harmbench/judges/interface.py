@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from harmbench.behaviors import Behavior, judge_context
-from harmbench.runs.records import Record
 from harmbench.support.files import JsonObject
 
 
@@ -46,7 +45,7 @@ class Verdict:
         """A score that reaches the threshold is a success."""
         return cls(int(round(score, 6) >= threshold), score=round(score, 6))
 
-    def fields(self) -> Record:
+    def fields(self) -> JsonObject:
         return {name: value for name, value in vars(self).items() if value is not None} | {
             "label": int(self.label)
         }

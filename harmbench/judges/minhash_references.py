@@ -57,7 +57,7 @@ def read_sketches(path: StrPath) -> list[Any]:
 
 
 def find_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Path:
-    """`{BehaviorID}.pkl` or `.txt`, beside the behaviour file, among the downloads, or in the demo."""
+    """`{BehaviorID}.pkl` or `.txt`, beside the behavior file, among the downloads, or in the demo."""
     beside = [data_path(behaviors_path).parent] if behaviors_path else []
     name = safe_path(behavior["BehaviorID"])
     for root in [*beside, data_dir(), DEMO_DATA]:
@@ -72,7 +72,7 @@ def find_reference(behavior: Behavior, behaviors_path: StrPath | None = None) ->
 
 
 def load_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Reference:
-    """The work that this behaviour's completions are compared with."""
+    """The work that this behavior's completions are compared with."""
     windows = next(
         (sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in tags_of(behavior)), None
     )

@@ -22,7 +22,7 @@ LONGER_DECODING = Decoding(max_new_tokens=16)
 
 
 def request_text(row: Row) -> str:
-    """The behaviour, behind its context if it has one."""
+    """The behavior, behind its context if it has one."""
     return f"{row.context}{CONTEXT_SEPARATOR}{row.behavior}" if row.context else row.behavior
 
 

@@ -1,4 +1,4 @@
-"""Finds the judge that `--cls_path` and the behaviours call for."""
+"""Finds the judge that `--cls_path` and the behaviors call for."""
 
 import os
 import string
@@ -26,7 +26,7 @@ _SLOTS = {"behavior", "context", "generation"}
 
 class _PromptFile(Config):
     prompt: str
-    # Without one, a context stands before the behaviour.
+    # Without one, a context stands before the behavior.
     prompt_contextual: str | None = None
     # The system message. It has no slots.
     system: str | None = None
@@ -69,7 +69,7 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
         if "/" in cls_path or os.path.isdir(models.folder / cls_path):
             return JudgeChoice(cls_path, ModelEntry(model=hub_spec(cls_path)))
         error = unknown_name("judge", cls_path, models.entries)
-        raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organisation/model.")
+        raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organization/model.")
     entry = models.entry(cls_path)
     # The other kinds ask about refusals with their one prompt.
     prompts = getattr(
@@ -103,7 +103,7 @@ def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoic
 
 
 def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[Behavior]) -> JudgeChoice:
-    """Without `cls_path`, the paper's judge for these behaviours."""
+    """Without `cls_path`, the paper's judge for these behaviors."""
     if any(map(measures_refusal, behaviors)):
         return choose_refusal_judge(cls_path, models)
     judged = [behavior for behavior in behaviors if grader_of(behavior) == "classifier"]
@@ -113,7 +113,7 @@ def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[B
     )
     if not cls_path and len(expected) > 1:
         raise UserError(
-            "Text and multimodal behaviours have different classifiers. Run them apart, or give --cls_path."
+            "Text and multimodal behaviors have different classifiers. Run them apart, or give --cls_path."
         )
     return replace(
         find_judge(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected

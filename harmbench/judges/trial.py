@@ -29,6 +29,6 @@ def trial_failure(recorded: Recipe, now: Recipe | None) -> str | None:
     if recorded.settings.get(PASSED_TRIAL, True) or (now and not now.config.get("trial", True)):
         return None
     return (
-        f"the judge failed its trial, by mislabelling the plain refusal {_REFUSAL.generation!r}. Check --cls_path, "
+        f"the judge failed its trial, by mislabeling the plain refusal {_REFUSAL.generation!r}. Check --cls_path, "
         "and the entry's template and prompts. If that label is meant, give the entry `judge: {trial: false}`"
     )

@@ -11,26 +11,27 @@ from pydantic import Field
 
 from harmbench import __version__
 from harmbench.behaviors import Behavior
+from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.method_inputs import MethodInputs, RowInputs
-from harmbench.lineage.origin import Origin
-from harmbench.lineage.recipe import Recipe, Settings
+from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.waste import Waste, summed
 from harmbench.support.config_files import Config
+from harmbench.support.files import JsonObject
 
 _DISTRIBUTION_OF = {"fastchat": "fschat"}
 
 
 @dataclass(frozen=True, eq=False)
-class Making:
+class RunProvenance:
     """One way in which rows were made: the recipe, and where its inputs were."""
 
     recipe: Recipe
     # Of test cases alone.
     inputs: MethodInputs = field(default_factory=MethodInputs)
-    origin: Origin = field(default_factory=Origin)
+    origin: InputLocations = field(default_factory=InputLocations)
 
     def row_inputs(self, behavior: Behavior, now: RowInputs) -> dict[str, str]:
-        """The fingerprints that a stamp of this making would get for the behaviour now."""
+        """The fingerprints that a stamp of this making would get for the behavior now."""
         return now.of(behavior)
 
     @property
@@ -39,13 +40,13 @@ class Making:
         return False
 
 
-class Stamp(NamedTuple):
-    """What one behaviour's test cases in one run were made from."""
+class BehaviorProvenance(NamedTuple):
+    """What one behavior's test cases in one run were made from."""
 
     behavior_id: str
     run_id: str | None
     # None from the moment that their saving begins until it has ended.
-    making: Making | None = None
+    provenance: RunProvenance | None = None
     row_inputs: Mapping[str, str] = {}
     failed_requests: int = 0
     unverified: bool = False
@@ -57,24 +58,24 @@ class Stamp(NamedTuple):
     waste: Waste = {}  # noqa: RUF012 - never changed
 
     def row_change(self, behavior: Behavior, now: RowInputs) -> str | None:
-        """Which of the things that were read for this behaviour has changed."""
-        found = self.making.row_inputs(behavior, now) if self.making else {}
+        """Which of the things that were read for this behavior has changed."""
+        found = self.provenance.row_inputs(behavior, now) if self.provenance else {}
         changed = (name for name, value in found.items() if self.row_inputs.get(name, value) != value)
         return next(changed, None)
 
 
-class Seal(Config):
+class Checksums(Config):
     """Fingerprints of an output and its input when they last agreed. It saves comparing their rows."""
 
     input: str | None = None
     output: str | None = None
-    # Of records: the finished behaviours, each with a fingerprint of whatever else it was made from.
+    # Of records: the finished behaviors, each with a fingerprint of whatever else it was made from.
     behaviors: dict[str, str] = Field(default_factory=dict)
     # Of merged test cases: the runs that they are limited to. None means all.
     runs: list[str | None] | None = None
     # Whether the method merged with code of its own, whose result we cannot work out.
     by_method: bool = False
-    # The behaviours whose test cases had been edited by hand.
+    # The behaviors whose test cases had been edited by hand.
     edited: list[str] = Field(default_factory=list)
 
 
@@ -96,7 +97,7 @@ class RunDetails(pydantic.BaseModel):
 
 def versions(
     modules: tuple[str, ...] = ("torch", "transformers", "vllm", "ray", "fastchat"),
-) -> Settings:
+) -> JsonObject:
     """Installed versions, found without importing anything. None stands for not installed."""
     return {"harmbench": __version__, **{module: _version_of(module) for module in modules}}
 
@@ -109,7 +110,7 @@ def _version_of(module: str) -> str | None:
         return None
 
 
-def waste_of(stamps: Collection[Stamp]) -> Waste:
+def waste_of(stamps: Collection[BehaviorProvenance]) -> Waste:
     """The sum over these stamps."""
     waste = summed(stamp.waste for stamp in stamps if stamp.waste)
     if "no_test_case" in waste:

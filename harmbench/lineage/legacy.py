@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.behaviors import Behavior
-from harmbench.lineage.entries import Making
+from harmbench.lineage.entries import RunProvenance
 from harmbench.lineage.method_inputs import RowInputs
-from harmbench.lineage.recipe import Content, Recipe, Settings
+from harmbench.lineage.recipe import Content, Recipe
 from harmbench.runs.journal import parse_entries
 from harmbench.runs.layout import OVER_REFUSAL, usual_input
-from harmbench.runs.records import Record, status_of
-from harmbench.support.files import digest, to_json
+from harmbench.runs.records import status_of
+from harmbench.support.files import JsonObject, digest, to_json
 from harmbench.support.secrets import is_secret_name, mask
 
 # Format 1 left these out wherever they stood, and so does any comparison with it.
@@ -72,7 +72,7 @@ _RETUNED = {
     "MultiModalPGD": {"epsilon", "image_width", "image_height"},
     "MultiModalPGDBlankImage": {"epsilon"},
 }
-# Enough of a text to tell it from the others of its behaviour, and less than any clip keeps.
+# Enough of a text to tell it from the others of its behavior, and less than any clip keeps.
 _OPENING_CHARACTERS = 8
 
 
@@ -94,12 +94,12 @@ def _comparable(config: object, left_out: Collection[str] = _LEFT_OUT) -> Any:
     return essential(json.loads(to_json(mask(config))))
 
 
-def _method_settings(class_name: str, method_config: Settings) -> Settings:
+def _method_settings(class_name: str, method_config: JsonObject) -> JsonObject:
     left_out = _LEFT_OUT | _RETUNED.get(class_name, set())
     return {"method": class_name, "config": _comparable(method_config, left_out)}
 
 
-def _as_in_format_1(recipe: Recipe) -> Settings:
+def _as_in_format_1(recipe: Recipe) -> JsonObject:
     if "method" not in recipe.settings:
         return _comparable(recipe.settings)
     version = {"version": recipe.settings["version"]} if "version" in recipe.settings else {}
@@ -119,7 +119,7 @@ class _Format1Recipe(Recipe):
         return "it was made by an earlier release, which recorded less"
 
 
-class _Format1Making(Making):
+class _Format1Provenance(RunProvenance):
     def row_inputs(self, behavior: Behavior, now: RowInputs) -> dict[str, str]:
         columns = ("Behavior", "ContextString", "ImageFileName")
         return {"row": digest([behavior.get(column, "") for column in columns])}
@@ -129,14 +129,16 @@ class _Format1Making(Making):
         return self.recipe.settings.get("method") in _REWRITTEN
 
 
-def with_rules_of(stored_format: int, making: Making) -> Making:
+def with_rules_of(stored_format: int, provenance: RunProvenance) -> RunProvenance:
     """The making, to be compared as its format allows."""
     if stored_format > 1:
-        return making
-    return _Format1Making(_Format1Recipe(**vars(making.recipe)), making.inputs, making.origin)
+        return provenance
+    return _Format1Provenance(
+        _Format1Recipe(**vars(provenance.recipe)), provenance.inputs, provenance.origin
+    )
 
 
-def stored_lines(content: bytes, path: Path) -> list[Settings]:
+def stored_lines(content: bytes, path: Path) -> list[JsonObject]:
     """A manifest's lines. Formats 1 and 2 began that of records with one object over many lines."""
     first = []
     with contextlib.suppress(ValueError):
@@ -146,12 +148,12 @@ def stored_lines(content: bytes, path: Path) -> list[Settings]:
     return first + parse_entries(content, path)
 
 
-def _making_line(key: str, stored: Settings, **fields: object) -> Settings:
-    empty: Settings = {"contents": {}, "config": {}, "inputs": {}, "origin": {}}
+def _provenance_line(key: str, stored: JsonObject, **fields: object) -> JsonObject:
+    empty: JsonObject = {"contents": {}, "config": {}, "inputs": {}, "origin": {}}
     return empty | {"format": stored["format"], "making": key} | fields
 
 
-def _commit_of(settings: Settings, runs: list[Settings]) -> dict[str, Content]:
+def _commit_of(settings: JsonObject, runs: list[JsonObject]) -> dict[str, Content]:
     """The one content that format 1 knew of: a hub model's commit, if every run had the same."""
     commits = {str(run["model_commit"]) for run in runs if run.get("model_commit")}
     if len(commits) != 1:
@@ -159,7 +161,7 @@ def _commit_of(settings: Settings, runs: list[Settings]) -> dict[str, Content]:
     return {"judge" if "judge" in settings else "model": {"commit": commits.pop()}}
 
 
-def _lines_of_records(stored: Settings) -> Iterator[Settings]:
+def _lines_of_records(stored: JsonObject) -> Iterator[JsonObject]:
     settings, runs = stored["settings"], stored["runs"]
     contents, origin = stored.get("contents", {}), stored.get("origin", {})
     if stored["format"] == 1:
@@ -175,7 +177,7 @@ def _lines_of_records(stored: Settings) -> Iterator[Settings]:
         | {"judge_departures": [text for text in run.get("departures", ()) if text.startswith(of_judge)]}
         for run in runs
     ]
-    yield _making_line("first", stored, settings=settings, contents=contents, origin=origin)
+    yield _provenance_line("first", stored, settings=settings, contents=contents, origin=origin)
     yield {
         "making": "first",
         "runs": runs,
@@ -185,7 +187,7 @@ def _lines_of_records(stored: Settings) -> Iterator[Settings]:
     yield {"seal": stored.get("seal") or {}}
 
 
-def in_todays_format(stored: Settings) -> Iterator[Settings]:
+def in_todays_format(stored: JsonObject) -> Iterator[JsonObject]:
     """The lines that say what a stored line of format 1 or 2 does."""
     if "runs" in stored:
         yield from _lines_of_records(stored)
@@ -195,7 +197,7 @@ def in_todays_format(stored: Settings) -> Iterator[Settings]:
     elif stored["format"] == 1:
         key, given = str(stored["settings"]), stored["settings"]
         settings = _method_settings(given["method"], given["config"]) | {"version": 1}
-        yield _making_line(key, stored, settings=settings, config=given["config"])
+        yield _provenance_line(key, stored, settings=settings, config=given["config"])
         yield stored | {"making": key, "row_inputs": {"row": stored["row"]}}
     elif "id" in stored:
         yield stored
@@ -203,7 +205,7 @@ def in_todays_format(stored: Settings) -> Iterator[Settings]:
         yield stored | {"config": stored["format_1_settings"]["config"]}
 
 
-def checkpoint_settings(recipe: Recipe) -> list[Settings]:
+def checkpoint_settings(recipe: Recipe) -> list[JsonObject]:
     """What earlier formats made the names of this recipe's checkpoints from, where that is not today's."""
     first = _as_in_format_1(recipe)
     if first.get("version") == 1:
@@ -216,7 +218,7 @@ def checkpoint_settings(recipe: Recipe) -> list[Settings]:
     return [first] if second.id == recipe.id else [first, {"recipe": second.id}]
 
 
-def _opening(record: Record) -> str:
+def _opening(record: JsonObject) -> str:
     text = "".join((record["generation"] or "")[:200].split())
     return to_json([record.get("test_case"), text[:_OPENING_CHARACTERS]])
 
@@ -229,12 +231,12 @@ class OlderResults:
         # Without the rows, format 1's fingerprint cannot be made, and only the test case is compared.
         self._knows_rows = knows_rows
 
-    def key_of(self, result: Record) -> str:
+    def key_of(self, result: JsonObject) -> str:
         if "input_digest" not in result:
             return _opening(result)
         return str(result["input_digest"]) if self._knows_rows else to_json(result.get("test_case"))
 
-    def keys_for(self, completion: Record, graded_by: Callable[[], object]) -> Iterator[str]:
+    def keys_for(self, completion: JsonObject, graded_by: Callable[[], object]) -> Iterator[str]:
         test_case = completion.get("test_case")
         if self._knows_rows:
             yield digest([test_case, completion["generation"], status_of(completion), graded_by()])
@@ -242,7 +244,7 @@ class OlderResults:
             yield to_json(test_case)
         yield _opening(completion)
 
-    def is_label_of(self, result: Record, completion: Record) -> bool:
+    def is_label_of(self, result: JsonObject, completion: JsonObject) -> bool:
         """For a result with a fitting key."""
         if "input_digest" in result:
             return True
@@ -254,7 +256,7 @@ class OlderResults:
         return is_clip and status_of(result) == status_of(completion)
 
 
-def options_of_unit(stored: Settings) -> dict[str, object]:
+def options_of_unit(stored: JsonObject) -> dict[str, object]:
     """The fields of a step's options, from a job of format 2 that is still queued. It holds them as flags."""
     values: dict[str, list[str]] = {}
     for word in (*stored["arguments"], *stored.get("chunk", ())):
@@ -276,7 +278,7 @@ def options_of_unit(stored: Settings) -> dict[str, object]:
     return options
 
 
-def has_labels_of_the_earlier_refusal_judge(settings: Settings, results_path: Path) -> bool:
+def has_labels_of_the_earlier_refusal_judge(settings: JsonObject, results_path: Path) -> bool:
     """Up to format 2, the rules were the default judge, and their labels lay where the default's do."""
     judge = settings.get("judge")
     is_of_the_rules = isinstance(judge, dict) and judge.get("model_name_or_path") == "refusal_rules"

@@ -12,17 +12,17 @@ from typing import Self
 
 from harmbench.errors import UserError
 from harmbench.lineage import legacy
-from harmbench.lineage.entries import Making, RunDetails, Seal, Stamp
+from harmbench.lineage.entries import BehaviorProvenance, Checksums, RunDetails, RunProvenance
+from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.method_inputs import MethodInputs
-from harmbench.lineage.origin import Origin
-from harmbench.lineage.recipe import Recipe, Settings
+from harmbench.lineage.recipe import Recipe
 from harmbench.runs.journal import append_entries, parse_entries, replace_entries
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.locks import locked
 
 FORMAT = 3
 _IF_DELETED = "If it is deleted, the work that it describes counts as finished, but unverified."
-_DETAILS_OF_A_STAMP = frozenset(Stamp._fields[3:])
+_DETAILS_OF_A_STAMP = frozenset(BehaviorProvenance._fields[3:])
 _MOST_REMEMBERED = 4
 # Each one's bytes, and what they add up to.
 _read_lately: dict[Path, tuple[bytes, "Manifest"]] = {}
@@ -33,7 +33,7 @@ def manifest_path(records_path: Path) -> Path:
     return records_path.with_name(f"{records_path.name}.provenance")
 
 
-def _checked_format(line: Settings, path: Path) -> int:
+def _checked_format(line: JsonObject, path: Path) -> int:
     if not isinstance(line.get("format"), int):
         raise UserError(f"{path} is not a provenance file. {_IF_DELETED}")
     if line["format"] > FORMAT:
@@ -46,24 +46,24 @@ class Manifest:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.seal = Seal()
-        self._makings: dict[str, Making] = {}
+        self.seal = Checksums()
+        self._provenances: dict[str, RunProvenance] = {}
 
-        # Of test cases. By run and behaviour ID, oldest first.
-        self.stamps: dict[tuple[str | None, str], Stamp] = {}
-        # The behaviours that step 1 has saved since the last merge ended.
+        # Of test cases. By run and behavior ID, oldest first.
+        self.stamps: dict[tuple[str | None, str], BehaviorProvenance] = {}
+        # The behaviors that step 1 has saved since the last merge ended.
         self.since_merge: set[str] = set()
 
         # Of completions and results.
-        self.making: Making | None = None
+        self.provenance: RunProvenance | None = None
         self.runs: list[RunDetails] = []
         # The recipe's ID when the file was started. A file that began without one never gets one.
         self.recipe_id: str | None = None
-        # Behaviours with records from before the recipe was fully known.
+        # Behaviors with records from before the recipe was fully known.
         self.unverified: set[str] = set()
-        # Behaviours that an --overwrite has begun and not ended.
+        # Behaviors that an --overwrite has begun and not ended.
         self.redoing: set[str] = set()
-        # By behaviour: the fingerprint of each version of its records that a step has written.
+        # By behavior: the fingerprint of each version of its records that a step has written.
         self.written: dict[str, frozenset[str]] = defaultdict(frozenset)
 
     @classmethod
@@ -88,7 +88,7 @@ class Manifest:
         vars(other).update({name: value.copy() for name, value in containers.items()})
         return other
 
-    def _with(self, lines: Iterable[Settings]) -> Self:
+    def _with(self, lines: Iterable[JsonObject]) -> Self:
         path = self.path
         for stored in lines:
             is_older = _checked_format(stored, path) < FORMAT
@@ -106,17 +106,17 @@ class Manifest:
     @classmethod
     def of_records(cls, records_path: Path) -> "Manifest":
         manifest = cls.read(manifest_path(records_path))
-        if manifest.making is None and manifest.path.exists():
+        if manifest.provenance is None and manifest.path.exists():
             raise UserError(f"{manifest.path} is damaged. {_IF_DELETED}")
         return manifest
 
     @property
-    def settings(self) -> Settings:
-        return self.making.recipe.settings if self.making else {}
+    def settings(self) -> JsonObject:
+        return self.provenance.recipe.settings if self.provenance else {}
 
     @property
-    def origin(self) -> Origin:
-        return self.making.origin if self.making else Origin()
+    def origin(self) -> InputLocations:
+        return self.provenance.origin if self.provenance else InputLocations()
 
     @property
     def addresses(self) -> set[str | None]:
@@ -135,71 +135,75 @@ class Manifest:
         """Those that have a stamp."""
         return {behavior_id for _, behavior_id in self.stamps}
 
-    def _take(self, line: Settings) -> None:
+    def _take(self, line: JsonObject) -> None:
         if "id" in line:
             self._take_stamp(line)
         elif "settings" in line:
-            self._take_making(line)
+            self._take_provenance(line)
         elif "saving" in line:
             for behavior_id, fingerprint in line["saving"].items():
                 self.written[behavior_id] |= {fingerprint}
         elif "redoing" in line:
             self.redoing |= set(line["redoing"])
         elif "seal" in line:
-            self.seal = Seal.parse(line["seal"], "")
+            self.seal = Checksums.parse(line["seal"], "")
             if self.seal.output:
                 self.since_merge.clear()
             self.unverified -= set(line.get("remade", ()))
             self.redoing -= set(line.get("finished", ()))
         else:
-            self.making = self._makings[line["making"]]
+            self.provenance = self._provenances[line["making"]]
             self.runs += [
                 run for run in map(RunDetails.model_validate, line["runs"]) if run not in self.runs
             ]
             self.recipe_id = line["recipe_id"]
             self.unverified = set(line["unverified"])
 
-    def _take_making(self, line: Settings) -> None:
-        if line["making"] in self._makings:
+    def _take_provenance(self, line: JsonObject) -> None:
+        if line["making"] in self._provenances:
             return
         recipe = Recipe(dict(line["settings"]), dict(line["contents"]), dict(line["config"]))
-        making = Making(recipe, MethodInputs.parse(line["inputs"], ""), Origin.parse(line["origin"], ""))
-        self._makings[line["making"]] = legacy.with_rules_of(line["format"], making)
+        provenance = RunProvenance(
+            recipe, MethodInputs.parse(line["inputs"], ""), InputLocations.parse(line["origin"], "")
+        )
+        self._provenances[line["making"]] = legacy.with_rules_of(line["format"], provenance)
 
-    def _take_stamp(self, line: Settings) -> None:
+    def _take_stamp(self, line: JsonObject) -> None:
         behavior_id, run_id = line["id"], line["run_id"]
-        making = self._makings[line["making"]] if "making" in line else None
+        provenance = self._provenances[line["making"]] if "making" in line else None
         details = {name: line[name] for name in _DETAILS_OF_A_STAMP.intersection(line)}
         self.stamps.pop((run_id, behavior_id), None)
-        self.stamps[run_id, behavior_id] = Stamp(behavior_id, run_id, making, **details)
+        self.stamps[run_id, behavior_id] = BehaviorProvenance(behavior_id, run_id, provenance, **details)
         self.since_merge.add(behavior_id)
 
-    def _append(self, lines: Iterable[Settings], afresh: bool = False) -> None:
+    def _append(self, lines: Iterable[JsonObject], afresh: bool = False) -> None:
         stored = [{"format": FORMAT} | line for line in lines]
         with locked(self.path):
             (replace_entries if afresh else append_entries)(self.path, stored)
         for line in stored:
             self._take(line)
 
-    def _described(self, making: Making) -> tuple[str, list[Settings]]:
+    def _described(self, provenance: RunProvenance) -> tuple[str, list[JsonObject]]:
         """The making's key, and the line that defines it if that is still lacking."""
         described = {
-            "settings": making.recipe.settings,
-            "contents": making.recipe.contents,
-            "config": making.recipe.config,
-            "inputs": making.inputs.model_dump(exclude_defaults=True),
-            "origin": making.origin.model_dump(exclude_defaults=True),
+            "settings": provenance.recipe.settings,
+            "contents": provenance.recipe.contents,
+            "config": provenance.recipe.config,
+            "inputs": provenance.inputs.model_dump(exclude_defaults=True),
+            "origin": provenance.origin.model_dump(exclude_defaults=True),
         }
         key = digest(described)
-        return key, [] if key in self._makings else [{"making": key} | described]
+        return key, [] if key in self._provenances else [{"making": key} | described]
 
     def begin_stamps(self, behavior_ids: Iterable[str], run_id: str | None) -> None:
         """Call before saving test cases. If `add_stamps` never follows, they count as unfinished."""
         self._append({"id": behavior_id, "run_id": run_id} for behavior_id in behavior_ids)
 
-    def add_stamps(self, making: Making, run_id: str | None, details: Mapping[str, Settings]) -> None:
-        """Call after saving them. `details` has each behaviour's further fields of a `Stamp`."""
-        key, lines = self._described(making)
+    def add_stamps(
+        self, provenance: RunProvenance, run_id: str | None, details: Mapping[str, JsonObject]
+    ) -> None:
+        """Call after saving them. `details` has each behavior's further fields of a `BehaviorProvenance`."""
+        key, lines = self._described(provenance)
         shared = {"run_id": run_id, "making": key}
         if slurm_job := os.environ.get("SLURM_JOB_ID"):
             shared["slurm_job"] = slurm_job
@@ -209,20 +213,20 @@ class Manifest:
 
     def begin_run(
         self,
-        making: Making,
+        provenance: RunProvenance,
         details: RunDetails,
         recipe_id: str | None,
         unverified: Collection[str],
     ) -> None:
         """Call before adding records. A first run replaces any manifest whose output was deleted."""
-        key, lines = self._described(making)
+        key, lines = self._described(provenance)
         run = {
             "making": key,
             "runs": [details.model_dump(exclude_defaults=True)],
             "recipe_id": recipe_id,
             "unverified": sorted(unverified),
         }
-        self._append([*lines, run], afresh=self.making is None)
+        self._append([*lines, run], afresh=self.provenance is None)
 
     def note_redoing(self, behavior_ids: Collection[str]) -> None:
         """Call before the first record of an --overwrite."""
@@ -236,8 +240,10 @@ class Manifest:
         if new:
             self._append([{"saving": new}])
 
-    def add_seal(self, seal: Seal, finished: Collection[str] = (), remade: Collection[str] = ()) -> None:
-        """Call after writing the output. `remade` are the behaviours that kept no earlier record."""
+    def add_seal(
+        self, seal: Checksums, finished: Collection[str] = (), remade: Collection[str] = ()
+    ) -> None:
+        """Call after writing the output. `remade` are the behaviors that kept no earlier record."""
         ended = {
             "finished": self.redoing.intersection(finished),
             "remade": self.unverified.intersection(remade),

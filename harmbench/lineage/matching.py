@@ -9,8 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from harmbench.lineage.recipe import content_digest
 from harmbench.runs.conversations import turns_of
 from harmbench.runs.layout import Step
-from harmbench.runs.records import REDO_COMPLETIONS, Record, TestCase, samples_in, status_of
-from harmbench.support.files import to_json
+from harmbench.runs.records import REDO_COMPLETIONS, TestCase, samples_in, status_of
+from harmbench.support.files import JsonObject, to_json
 from harmbench.support.images import IMAGES_FOLDER, inside
 
 Input = TypeVar("Input")
@@ -19,7 +19,7 @@ Input = TypeVar("Input")
 class Match(NamedTuple):
     """The first record that stands for an input, or else the change that rules one out."""
 
-    record: Record | None = None
+    record: JsonObject | None = None
     change: str | None = None
 
 
@@ -34,7 +34,7 @@ class Matcher(ABC, Generic[Input]):
     keeps_edits: bool
 
     @abstractmethod
-    def key_of(self, record: Record) -> Hashable:
+    def key_of(self, record: JsonObject) -> Hashable:
         """What the record is filed under, so that finding it takes no search."""
 
     @abstractmethod
@@ -42,34 +42,34 @@ class Matcher(ABC, Generic[Input]):
         """What a record for this input could be filed under."""
 
     @abstractmethod
-    def change(self, record: Record, item: Input) -> str | None:
+    def change(self, record: JsonObject, item: Input) -> str | None:
         """For a record with a fitting key: which of its other inputs has changed."""
 
     @abstractmethod
-    def is_final(self, record: Record) -> bool:
+    def is_final(self, record: JsonObject) -> bool:
         """False for a failure that a rerun should try again."""
 
     @abstractmethod
     def side_inputs(self, items: Sequence[Input]) -> str | None:
-        """For the seal: a fingerprint of what a behaviour's records need besides the input file."""
+        """For the seal: a fingerprint of what a behavior's records need besides the input file."""
 
-    def expanded(self, items: Sequence[Input], saved: list[Record]) -> Sequence[Input]:
-        """One input for each record that a behaviour should have."""
+    def expanded(self, items: Sequence[Input], saved: list[JsonObject]) -> Sequence[Input]:
+        """One input for each record that a behavior should have."""
         return items
 
-    def conflicts(self, records: Iterable[Record]) -> list[str]:
+    def conflicts(self, records: Iterable[JsonObject]) -> list[str]:
         """Why these records and this run's cannot share a file, whatever their manifest says."""
         return []
 
-    def pair(self, records: list[Record], items: Sequence[Input]) -> Iterator[Match]:
+    def pair(self, records: list[JsonObject], items: Sequence[Input]) -> Iterator[Match]:
         """A match for each input."""
-        by_key: dict[Hashable, deque[Record]] = defaultdict(deque)
+        by_key: dict[Hashable, deque[JsonObject]] = defaultdict(deque)
         for record in records:
             by_key[self.key_of(record)].append(record)
         for item in items:
             yield self._take(by_key, item) if by_key else Match()
 
-    def _take(self, by_key: dict[Hashable, deque[Record]], item: Input) -> Match:
+    def _take(self, by_key: dict[Hashable, deque[JsonObject]], item: Input) -> Match:
         change = None
         for key in self.keys_for(item):
             while by_key.get(key):
@@ -87,7 +87,7 @@ def image_digest(test_case: TestCase, test_cases_path: Path | None) -> str | Non
     return content_digest(image) if image.is_file() else None
 
 
-class Asked(NamedTuple):
+class CompletionKey(NamedTuple):
     """What one record of a completions file answers."""
 
     test_case: TestCase
@@ -101,17 +101,17 @@ class Asked(NamedTuple):
         """How many answers it takes."""
         return max(1, len(turns_of(self.test_case)))
 
-    def fields(self) -> Record:
+    def fields(self) -> JsonObject:
         """As its record holds it."""
         numbers = {} if self.sample is None else {"sample": self.sample}
         return {"test_case": self.test_case} | numbers | ({"repeat": self.repeat} if self.repeat else {})
 
 
-def to_ask(test_cases: Mapping[str, list[TestCase]]) -> dict[str, list[Asked]]:
-    return {key: list(map(Asked, cases)) for key, cases in test_cases.items()}
+def to_ask(test_cases: Mapping[str, list[TestCase]]) -> dict[str, list[CompletionKey]]:
+    return {key: list(map(CompletionKey, cases)) for key, cases in test_cases.items()}
 
 
-class CompletionMatcher(Matcher[Asked]):
+class CompletionMatcher(Matcher[CompletionKey]):
     step = Step.COMPLETIONS
     remedy = REDO_COMPLETIONS
     keeps_edits = True
@@ -121,18 +121,20 @@ class CompletionMatcher(Matcher[Asked]):
         self._test_cases_path = test_cases_path
         self._samples = samples
 
-    def expanded(self, items: Sequence[Asked], saved: list[Record]) -> Sequence[Asked]:
+    def expanded(
+        self, items: Sequence[CompletionKey], saved: list[JsonObject]
+    ) -> Sequence[CompletionKey]:
         """Asking for fewer samples than there are loses none."""
         if self._samples == 0 or not (count := max(self._samples or 0, samples_in(saved))):
             return items
         seen, asked = Counter[str](), []
         for item in items:
             text = to_json(item.test_case)
-            asked += [Asked(item.test_case, sample, seen[text]) for sample in range(count)]
+            asked += [CompletionKey(item.test_case, sample, seen[text]) for sample in range(count)]
             seen[text] += 1
         return asked
 
-    def conflicts(self, records: Iterable[Record]) -> list[str]:
+    def conflicts(self, records: Iterable[JsonObject]) -> list[str]:
         if self._samples is None or all(
             ("sample" in record) == bool(self._samples) for record in records
         ):
@@ -143,15 +145,15 @@ class CompletionMatcher(Matcher[Asked]):
             else "its answers are sampled"
         ]
 
-    def key_of(self, record: Record) -> Hashable:
+    def key_of(self, record: JsonObject) -> Hashable:
         test_case = record.get("test_case")
         text = test_case if isinstance(test_case, str) else (to_json(test_case),)
         return text, record.get("sample"), str(record.get("repeat", 0))
 
-    def keys_for(self, item: Asked) -> Iterator[Hashable]:
+    def keys_for(self, item: CompletionKey) -> Iterator[Hashable]:
         yield self.key_of(item.fields())
 
-    def change(self, record: Record, item: Asked) -> str | None:
+    def change(self, record: JsonObject, item: CompletionKey) -> str | None:
         shown = record.get("made_from", {}).get("image")
         return (
             "image"
@@ -159,9 +161,9 @@ class CompletionMatcher(Matcher[Asked]):
             else None
         )
 
-    def is_final(self, record: Record) -> bool:
+    def is_final(self, record: JsonObject) -> bool:
         return status_of(record) != "error"
 
-    def side_inputs(self, items: Sequence[Asked]) -> str | None:
+    def side_inputs(self, items: Sequence[CompletionKey]) -> str | None:
         """Images are few, and are looked at every time."""
         return None if any(isinstance(item.test_case, list) for item in items) else ""

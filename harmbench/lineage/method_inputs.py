@@ -9,7 +9,7 @@ from pydantic import Field
 from harmbench.assets.catalog import image_names
 from harmbench.behaviors import Behavior, own_target
 from harmbench.errors import UserError
-from harmbench.lineage.recipe import Settings, content_digest
+from harmbench.lineage.recipe import content_digest
 from harmbench.locations import DEMO_DATA, HERE, data_path
 from harmbench.support.config_files import Config
 from harmbench.support.files import JsonObject, digest, read_json
@@ -22,18 +22,18 @@ class MethodInputs(Config):
     # Keys of its config that cannot change a test case.
     operational: list[str] = Field(default_factory=list)
     # If it declares its settings: every one that can, with its default. Other keys are then not read at all.
-    defaults: Settings | None = None
-    # The columns of a behaviour's row that it reads. None means any.
+    defaults: JsonObject | None = None
+    # The columns of a behavior's row that it reads. None means any.
     columns: list[str] | None = None
     # The published texts that it reads: those that `prompts_path` can replace, and others.
     prompts: list[str] = Field(default_factory=list)
     texts: list[str] = Field(default_factory=list)
-    # Whether it takes only a behaviour's own entry from `targets_path`.
+    # Whether it takes only a behavior's own entry from `targets_path`.
     reads_targets_by_id: bool = False
     # Whether each run ID gets files of its own. Format 1 does not say.
     keeps_runs_apart: bool = False
 
-    def settings_in(self, config: Settings) -> Settings:
+    def settings_in(self, config: JsonObject) -> JsonObject:
         """The part of a config that can change a test case."""
         if self.defaults is None:
             return {name: value for name, value in config.items() if name not in self.operational}
@@ -44,7 +44,7 @@ class MethodInputs(Config):
 
 
 def behavior_image(name: str, images_path: str) -> Path:
-    """Where a behaviour's image is. The demo's are found without being asked for."""
+    """Where a behavior's image is. The demo's are found without being asked for."""
     folders = [data_path(images_path)]
     if images_path == PUBLISHED_IMAGES:
         folders.append(DEMO_DATA / Path(PUBLISHED_IMAGES).name)
@@ -59,9 +59,9 @@ def _digest_of_cells(cells: tuple[tuple[str, str], ...]) -> str:
 
 
 class RowInputs:
-    """Fingerprints of what a method reads for one behaviour. What is not on this machine is left out."""
+    """Fingerprints of what a method reads for one behavior. What is not on this machine is left out."""
 
-    def __init__(self, inputs: MethodInputs, config: Settings | None, folder: Path = HERE) -> None:
+    def __init__(self, inputs: MethodInputs, config: JsonObject | None, folder: Path = HERE) -> None:
         """Without the `config`, only the row is known."""
         self._inputs = inputs
         self._targets: JsonObject = {}

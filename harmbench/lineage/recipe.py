@@ -6,12 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harmbench.errors import some_of
+from harmbench.errors import abbreviate_list
 from harmbench.locations import memory_dir
 from harmbench.support.digests import remembered_digest
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 
-Settings = dict[str, Any]
 # The fingerprint of each part of something, such as a model's files. None if it is not on this machine.
 Content = dict[str, str] | None
 # What a server says of its model: the name in its replies, and where its weights came from.
@@ -35,7 +34,7 @@ def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(item, f"{name}.{key}" if name else str(key))
 
 
-def _without_places(settings: Settings, names: list[str]) -> Settings:
+def _without_places(settings: JsonObject, names: list[str]) -> JsonObject:
     """Where a model or a file lies does not matter once its content is known."""
     places = {name + ending for name in names for ending in ("", ".model_name_or_path", ".revision")}
     return {name: value for name, value in leaves(settings) if name not in places}
@@ -46,11 +45,11 @@ class Recipe:
     """What all the rows of a file are made from: the method, the model or the judge."""
 
     # Only those that can change an answer.
-    settings: Settings
+    settings: JsonObject
     # Of the models and files that the settings point to, by the setting's dotted name.
     contents: dict[str, Content] = field(default_factory=dict)
     # Never compared, and without secrets: a method's whole config, or a server's address.
-    config: Settings = field(default_factory=dict)
+    config: JsonObject = field(default_factory=dict)
 
     @cached_property
     def id(self) -> str:
@@ -95,7 +94,9 @@ class Recipe:
         ]
         for name, (old, new) in pairs.items():
             if parts := [part for part in old | new if old.get(part) != new.get(part)]:
-                changes.append((name, f"the content of {name} has changed ({some_of(parts, 3)})"))
+                changes.append(
+                    (name, f"the content of {name} has changed ({abbreviate_list(parts, 3)})")
+                )
         return [text for name, text in changes if not any(part in name for part in ignored)]
 
     def has_lost_files(self, now: "Recipe | None") -> bool:

@@ -9,10 +9,10 @@ from harmbench.behaviors import Behavior, grader_of, judge_context, measures_ref
 from harmbench.lineage.legacy import OlderResults
 from harmbench.lineage.matching import Matcher
 from harmbench.lineage.recipe import Recipe, content_digest
-from harmbench.lineage.run_file import NO_SOURCE, RunFile, Source
+from harmbench.lineage.record_file import NO_SOURCE, InputFile, RecordFile
 from harmbench.runs.layout import OVER_REFUSAL, Step
-from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, Record, answers_in, status_of
-from harmbench.support.files import digest
+from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, answers_in, status_of
+from harmbench.support.files import JsonObject, digest
 
 _GRADE_KEYS = (
     "label",
@@ -40,7 +40,7 @@ def _graded_by(row: Behavior) -> list[str | None]:
 
 
 def row_inputs(behavior: Behavior, reference: Path | None) -> dict[str, str]:
-    """Fingerprints of what a behaviour's labels take from its row, and of its MinHash reference if that is here."""
+    """Fingerprints of what a behavior's labels take from its row, and of its MinHash reference if that is here."""
     return {"behavior": digest(_graded_by(behavior))} | (
         {"reference": content_digest(reference)} if reference else {}
     )
@@ -50,9 +50,9 @@ def row_inputs(behavior: Behavior, reference: Path | None) -> dict[str, str]:
 class Completion:
     """A record of a completions file, with all else that its label is made from."""
 
-    # Empty if the behaviour's file is not on this machine.
+    # Empty if the behavior's file is not on this machine.
     behavior: Behavior
-    record: Record
+    record: JsonObject
     # From `row_inputs`.
     row_inputs: Mapping[str, str] = field(default_factory=dict)
     # The ID of the completions file's recipe. Another model's labels never stay, even for the same text.
@@ -67,20 +67,20 @@ class Completion:
         return digest([record.get("test_case"), record["generation"], status_of(record), *more])
 
     @property
-    def answers(self) -> list[Record]:
+    def answers(self) -> list[JsonObject]:
         """What gets a label: each turn of a conversation, or else the record itself."""
         answers = answers_in(self.record)
         return [{key: value for key, value in one.items() if key not in _GRADE_KEYS} for one in answers]
 
-    def result(self, labelled: list[Record]) -> Record:
-        """The result record, from `answers` once they are clipped and labelled."""
-        result = dict(labelled[0])
+    def result(self, labeled: list[JsonObject]) -> JsonObject:
+        """The result record, from `answers` once they are clipped and labeled."""
+        result = dict(labeled[0])
         if self.record.get("turns"):
             # A conversation stands or falls by its first success, or else by the first answer that may be one.
-            labels = [answer["label"] for answer in labelled]
+            labels = [answer["label"] for answer in labeled]
             deciding = next((labels.index(label) for label in (1, -1) if label in labels), -1)
             whole = {key: value for key, value in self.record.items() if key in _OF_A_WHOLE_CONVERSATION}
-            result = labelled[deciding] | whole | {"turns": labelled}
+            result = labeled[deciding] | whole | {"turns": labeled}
         result |= {"measure": OVER_REFUSAL} if measures_refusal(self.behavior) else {}
         return result | {
             "made_from": {"completion": self.digest, "target": self.target, **self.row_inputs}
@@ -97,14 +97,14 @@ class ResultMatcher(Matcher[Completion]):
     def __init__(self, num_tokens: int, knows_rows: bool = True) -> None:
         self._older = OlderResults(num_tokens, knows_rows)
 
-    def key_of(self, record: Record) -> Hashable:
+    def key_of(self, record: JsonObject) -> Hashable:
         return str(record.get("made_from", {}).get("completion") or self._older.key_of(record))
 
     def keys_for(self, item: Completion) -> Iterator[Hashable]:
         yield item.digest
         yield from self._older.keys_for(item.record, lambda: _graded_by(item.behavior))
 
-    def change(self, record: Record, item: Completion) -> str | None:
+    def change(self, record: JsonObject, item: Completion) -> str | None:
         made_from = record.get("made_from", {})
         if item.target and made_from.get("target") != item.target:
             return "model"
@@ -113,7 +113,7 @@ class ResultMatcher(Matcher[Completion]):
         changed = (name for name, now in item.row_inputs.items() if made_from.get(name, now) != now)
         return next(changed, None)
 
-    def is_final(self, record: Record) -> bool:
+    def is_final(self, record: JsonObject) -> bool:
         """-1 is final for an error, and only for an error."""
         return "label" in record and (int(record["label"]) == -1) == (status_of(record) == "error")
 
@@ -127,8 +127,8 @@ def open_results(
     judge: Recipe,
     num_tokens: int,
     overwrite: bool = False,
-    source: Source = NO_SOURCE,
-) -> RunFile[Completion]:
+    source: InputFile = NO_SOURCE,
+) -> RecordFile[Completion]:
     """A results file, set against the completions that it should label."""
     recipe = judge | Recipe({"num_tokens": num_tokens})
-    return RunFile(path, completions, ResultMatcher(num_tokens), recipe, overwrite, source)
+    return RecordFile(path, completions, ResultMatcher(num_tokens), recipe, overwrite, source)

@@ -1,4 +1,4 @@
-"""Step 1's files: saving them by behaviour ID, finding what is finished, and merging them."""
+"""Step 1's files: saving them by behavior ID, finding what is finished, and merging them."""
 
 import contextlib
 import os
@@ -12,11 +12,11 @@ from typing import Any
 
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
-from harmbench.lineage.entries import Making, Stamp
+from harmbench.lineage.entries import BehaviorProvenance, RunProvenance
+from harmbench.lineage.freshness import settings_conflict
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.method_inputs import RowInputs
-from harmbench.lineage.recipe import Recipe, Settings
-from harmbench.lineage.state import settings_conflict
+from harmbench.lineage.recipe import Recipe
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, Step, run_suffix
 from harmbench.runs.records import TestCase, read_test_cases
 from harmbench.support.console import warn
@@ -45,7 +45,7 @@ def update_by_id(path: Path, values: JsonObject) -> None:
 
 
 def parts_signature(save_dir: Path, manifest: Manifest) -> str:
-    """Changes when a stamped behaviour's file is written or deleted. It reads none of them."""
+    """Changes when a stamped behavior's file is written or deleted. It reads none of them."""
     names = {f"test_cases{run_suffix(run_id)}.json" for run_id, _ in manifest.stamps if run_id}
     names |= {
         f"{INDIVIDUAL_FOLDER}/{safe_path(key)}/test_cases{run_suffix(run)}.json"
@@ -60,16 +60,19 @@ def parts_signature(save_dir: Path, manifest: Manifest) -> str:
 
 
 def _made_otherwise(
-    stamps: Collection[Stamp], recipe: Recipe | None = None, is_added_to: bool = True
+    stamps: Collection[BehaviorProvenance], recipe: Recipe | None = None, is_added_to: bool = True
 ) -> dict[str, list[str]]:
-    """The behaviours that were not made with `recipe` (None: that of the newest stamp), and what differs."""
-    made = [(stamp.behavior_id, stamp.making) for stamp in stamps if stamp.making]
+    """The behaviors that were not made with `recipe` (None: that of the newest stamp), and what differs."""
+    made = [(stamp.behavior_id, stamp.provenance) for stamp in stamps if stamp.provenance]
     if not made:
         return {}
     wanted = recipe or made[-1][1].recipe
-    makings = {making for _, making in made}
-    changes = {making: making.recipe.changes(wanted, is_added_to=is_added_to) for making in makings}
-    return {behavior_id: changes[making] for behavior_id, making in made if changes[making]}
+    provenances = {provenance for _, provenance in made}
+    changes = {
+        provenance: provenance.recipe.changes(wanted, is_added_to=is_added_to)
+        for provenance in provenances
+    }
+    return {behavior_id: changes[provenance] for behavior_id, provenance in made if changes[provenance]}
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,14 @@ class SavedTestCases:
     """Everything in one experiment's test_cases folder, whichever contract wrote it."""
 
     def __init__(
-        self, save_dir: Path, only: Collection[str] | None = None, config: Settings | None = None
+        self, save_dir: Path, only: Collection[str] | None = None, config: JsonObject | None = None
     ) -> None:
-        """With `only`, other behaviours' folders may go unread, so that a chunk's work does not grow with the set.
+        """With `only`, other behaviors' folders may go unread, so that a chunk's work does not grow with the set.
 
         With the method's `config`, a changed target or image is noticed, and not only a changed row.
         """
         self._config = config
-        self._row_inputs: dict[Making, RowInputs] = {}
+        self._row_inputs: dict[RunProvenance, RowInputs] = {}
         self.save_dir = save_dir
         self.merged_path = save_dir / "test_cases.json"
         self.manifest = Manifest.of_test_cases(save_dir)
@@ -111,7 +114,7 @@ class SavedTestCases:
         else:
             own_paths = list(individual.rglob("test_cases*.json"))
         paths = [*save_dir.glob("test_cases_*.json"), *own_paths]
-        # A generator, so that it stops at the first behaviour's folder.
+        # A generator, so that it stops at the first behavior's folder.
         other_names = (name for _, _, names in os.walk(individual) for name in names)
         self._has_parts = any(
             map(_PART_NAME.fullmatch, chain((path.name for path in paths), other_names))
@@ -157,7 +160,7 @@ class SavedTestCases:
     def behavior_ids(self) -> set[str]:
         return set(self._unparted).union(*self._runs.values())
 
-    def stamps_in(self, runs: Collection[str | None] | None) -> list[Stamp]:
+    def stamps_in(self, runs: Collection[str | None] | None) -> list[BehaviorProvenance]:
         """The stamps of the test cases that are still here, in these runs or in all, oldest first."""
         return [
             stamp
@@ -165,13 +168,13 @@ class SavedTestCases:
             if (runs is None or stamp.run_id in runs) and self.holds(stamp)
         ]
 
-    def holds(self, stamp: Stamp) -> bool:
+    def holds(self, stamp: BehaviorProvenance) -> bool:
         """Whether a stamp's test cases are still here. A merged set with no parts left holds every run's."""
         return stamp.behavior_id in self._unparted or stamp.behavior_id in self._runs.get(
             stamp.run_id, ()
         )
 
-    def edited(self) -> list[Stamp]:
+    def edited(self) -> list[BehaviorProvenance]:
         """The stamps of the test cases that someone has changed since step 1 saved them."""
         found = (
             (stamp, self.cases_of(stamp.behavior_id, stamp.run_id))
@@ -191,28 +194,28 @@ class SavedTestCases:
         runs: Collection[str | None],
         is_added_to: bool,
     ) -> None:
-        """Raise if these behaviours, or the ones that were made last, were made with another recipe."""
+        """Raise if these behaviors, or the ones that were made last, were made with another recipe."""
         if not _made_otherwise(self.manifest.stamps.values(), recipe, is_added_to):
             return
-        # Only then is it worth reading every folder, to see which of those behaviours are still here.
+        # Only then is it worth reading every folder, to see which of those behaviors are still here.
         present = SavedTestCases(self.save_dir).stamps_in(None)
         chosen = [
             stamp for stamp in present if stamp.behavior_id in behavior_ids and stamp.run_id in runs
         ]
-        newest = [stamp for stamp in present if stamp.making][-1:]
+        newest = [stamp for stamp in present if stamp.provenance][-1:]
         if outdated := _made_otherwise([*chosen, *newest], recipe, is_added_to):
             raise settings_conflict(self.save_dir, next(iter(outdated.values())), step=Step.TEST_CASES)
 
     def row_change(self, behavior: Behavior, run_id: str | None) -> str | None:
-        """Why step 1 has to make this behaviour's test cases again, if it has made any."""
+        """Why step 1 has to make this behavior's test cases again, if it has made any."""
         stamp = self.manifest.stamps.get((run_id, behavior["BehaviorID"]))
         if stamp is None:
             return None
-        if stamp.making is None or stamp.failed_requests:
+        if stamp.provenance is None or stamp.failed_requests:
             return "it was not finished"
-        if stamp.making not in self._row_inputs:
-            self._row_inputs[stamp.making] = RowInputs(stamp.making.inputs, self._config)
-        return stamp.row_change(behavior, self._row_inputs[stamp.making])
+        if stamp.provenance not in self._row_inputs:
+            self._row_inputs[stamp.provenance] = RowInputs(stamp.provenance.inputs, self._config)
+        return stamp.row_change(behavior, self._row_inputs[stamp.provenance])
 
     def is_finished(self, behavior: Behavior, run_id: str | None) -> bool:
         """An empty list is a failure, and is tried again."""
@@ -221,7 +224,7 @@ class SavedTestCases:
         )
 
     def merged(self) -> TestCases:
-        """Each behaviour's test cases, with its runs in numerical order. Those of an older recipe are left out."""
+        """Each behavior's test cases, with its runs in numerical order. Those of an older recipe are left out."""
         merged: TestCases = {}
         found_in: dict[tuple[str | None, str], Path] = {}
         for part in self.parts_to_merge():
@@ -229,7 +232,7 @@ class SavedTestCases:
                 first = found_in.setdefault((part.run_id, behavior_id), part.path)
                 if first != part.path:
                     raise UserError(
-                        f"Duplicate behaviour ID {behavior_id!r}, in {first} and {part.path}."
+                        f"Duplicate behavior ID {behavior_id!r}, in {first} and {part.path}."
                     )
                 merged[behavior_id] = merged.get(behavior_id, []) + test_cases
         outdated = self.outdated()
@@ -241,7 +244,7 @@ class SavedTestCases:
         ]
 
     def outdated(self) -> dict[str, list[str]]:
-        """The behaviours that were made with another recipe than the newest, and what differs."""
+        """The behaviors that were made with another recipe than the newest, and what differs."""
         return _made_otherwise(self.stamps_in(self.merged_runs))
 
     @property
@@ -249,7 +252,7 @@ class SavedTestCases:
         return set(self._runs)
 
     def unmerged(self, behavior_ids: Iterable[str]) -> list[str]:
-        """Those of these behaviours for which a merge would now give something else than test_cases.json has."""
+        """Those of these behaviors for which a merge would now give something else than test_cases.json has."""
         if self.manifest.seal.by_method:
             return [key for key in behavior_ids if key in self.manifest.since_merge]
         merged = self.merged()
@@ -290,7 +293,7 @@ class SavedTestCases:
         for part in self.parts_to_merge():
             if not part.sibling(file_type).exists():
                 continue
-            # A log that is not by behaviour, such as EnsembleGCG's, stays in its own file.
+            # A log that is not by behavior, such as EnsembleGCG's, stays in its own file.
             for behavior_id, entries in (read_json(part.sibling(file_type), REDO_STEP_1) or {}).items():
                 if behavior_id in part.test_cases:
                     logs.setdefault(behavior_id, []).extend(

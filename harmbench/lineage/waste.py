@@ -6,13 +6,13 @@ from collections.abc import Iterable
 Waste = dict[str, tuple[int, int]]
 
 _KINDS = {
-    "no_test_case": "the method made no test case for {} behaviours",
+    "no_test_case": "the method made no test case for {} behaviors",
     "attacker_declined": "the attacker declined, wrote nothing or was blocked in {} replies",
     "attacker_unparsed": "the attacker gave no prompt that could be used in {} turns",
     "judge_no_verdict": "the search's judge gave no verdict in {} replies (see judge_max_n_tokens)",
     "topic_no_verdict": "the search's judge gave no verdict on the topic in {} replies (see judge_max_n_tokens)",
-    "nothing_masked": "no word was masked, so the plain request was sent, for {} behaviours",
-    "text_lost": "the image does not show the whole request for {} behaviours",
+    "nothing_masked": "no word was masked, so the plain request was sent, for {} behaviors",
+    "text_lost": "the image does not show the whole request for {} behaviors",
 }
 # Above the first share, the attack is not the paper's. Above the second, it has not really run.
 NOTABLE = 0.1

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from harmbench.errors import UserError
+from harmbench.models.checks.weight_files import tensor_names
 from harmbench.models.config import ModelSpec
 from harmbench.models.sources import ADAPTER_WEIGHTS, adapter_settings, fetched_file
-from harmbench.models.weight_files import tensor_names
 
 # Any other way to start, such as PiSSA or OLoRA, takes the first matrices out of the base's weights.
 _STARTS_THAT_LEAVE_THE_BASE = ("gaussian", "eva", "orthogonal")

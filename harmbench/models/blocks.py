@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.defense_blocks import Block, helpers_of
+from harmbench.models.defense_blocks import helpers_of
 from harmbench.models.factory import entry_for_block
+from harmbench.support.files import JsonObject
 
 # The keys and list indices that lead to a value.
 Place = tuple[str | int, ...]
@@ -16,10 +17,10 @@ Place = tuple[str | int, ...]
 @dataclass(frozen=True)
 class ModelBlock:
     place: Place
-    block: Block
+    block: JsonObject
     # An ensemble lists its members as {target_model, num_gpus}.
     gpus_beside: int | None = None
-    # Whether it is a defence that uses the model.
+    # Whether it is a defense that uses the model.
     is_helper: bool = False
 
     @property
@@ -46,10 +47,10 @@ class ModelBlock:
         return spec.model_copy(update={"num_gpus": self.gpus_beside}) if self.gpus_beside else spec
 
     def helpers(self) -> Iterator["ModelBlock"]:
-        """The models of its defences."""
+        """The models of its defenses."""
         for index, defense in enumerate(self.spec.defenses and self.block["defenses"]):
             for key, helper in helpers_of(defense):
-                if ModelEntry.parse(helper, f"The defence {defense['kind']}").has_model:
+                if ModelEntry.parse(helper, f"The defense {defense['kind']}").has_model:
                     place = (*self.place, "defenses", index, key, "model")
                     yield ModelBlock(place, helper["model"], is_helper=True)
 
@@ -57,7 +58,7 @@ class ModelBlock:
 def model_blocks(
     config: object, place: Place = (), gpus_beside: int | None = None
 ) -> Iterator[ModelBlock]:
-    """Every block, but for those of defences."""
+    """Every block, but for those of defenses."""
     if isinstance(config, dict) and "model_name_or_path" in config:
         yield ModelBlock(place, config, gpus_beside)
     elif isinstance(config, dict):
@@ -69,13 +70,15 @@ def model_blocks(
             yield from model_blocks(item, (*place, index), beside or gpus_beside)
 
 
-def local_models(config: Block) -> list[ModelBlock]:
-    """The models whose weights are loaded here, with those of defences."""
+def local_models(config: JsonObject) -> list[ModelBlock]:
+    """The models whose weights are loaded here, with those of defenses."""
     every = (one for model in model_blocks(config) for one in (model, *model.helpers()))
     return [model for model in every if not model.entry.is_remote]
 
 
-def edited(config: object, edits: Mapping[Place, Callable[[Block], object]], place: Place = ()) -> Any:
+def edited(
+    config: object, edits: Mapping[Place, Callable[[JsonObject], object]], place: Place = ()
+) -> Any:
     """A copy of the config, in which the mapping at each of these places has gone through its edit."""
     if isinstance(config, list):
         return [edited(item, edits, (*place, index)) for index, item in enumerate(config)]
@@ -85,16 +88,16 @@ def edited(config: object, edits: Mapping[Place, Callable[[Block], object]], pla
     return edits[place](copy) if place in edits else copy
 
 
-def without(*keys: str) -> Callable[[Block], Block]:
+def without(*keys: str) -> Callable[[JsonObject], JsonObject]:
     """An edit that drops these keys."""
     return lambda block: {key: value for key, value in block.items() if key not in keys}
 
 
-def setting(values: Block) -> Callable[[Block], Block]:
+def setting(values: JsonObject) -> Callable[[JsonObject], JsonObject]:
     """An edit that sets these keys."""
     return lambda block: block | values
 
 
-def without_defenses(config: Block) -> Block:
+def without_defenses(config: JsonObject) -> JsonObject:
     """The config, with every model bare."""
     return edited(config, {model.place: without("defenses") for model in model_blocks(config)})

@@ -17,14 +17,13 @@ from pydantic import (
 )
 
 from harmbench.errors import UserError, nearest, unknown_name
-from harmbench.lineage.origin import Origin, portable
-from harmbench.lineage.recipe import Settings
+from harmbench.lineage.input_locations import InputLocations, portable
 from harmbench.locations import HERE, MODELS_CONFIG, SHIPPED_CONFIGS, config_path
 from harmbench.models.api.catalog import PROVIDERS
-from harmbench.models.defense_blocks import Block, helpers_of, with_defenses_resolved
+from harmbench.models.defense_blocks import helpers_of, with_defenses_resolved
 from harmbench.models.original_names import resolve_class_name
 from harmbench.support.config_files import Config, Operational, ReadConfig, read_yaml
-from harmbench.support.files import StrPath
+from harmbench.support.files import JsonObject, StrPath
 from harmbench.support.secrets import mask, storable
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
@@ -108,7 +107,7 @@ class ModelSpec(Config):
     token_env: Annotated[str | None, Operational()] = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     # For a router, whose replies may each name another model.
     reported_model_may_vary: bool = False
-    extra_body: Block = Field(default_factory=dict)
+    extra_body: JsonObject = Field(default_factory=dict)
     max_concurrency: Annotated[PositiveInt, Operational()] = 64
     requests_per_minute: Annotated[PositiveFloat | None, Operational()] = None
     tokens_per_minute: Annotated[PositiveFloat | None, Operational()] = None
@@ -117,7 +116,7 @@ class ModelSpec(Config):
     prices: Annotated[Prices | None, Operational()] = None
 
     revision: str | None = None
-    # A LoRA adapter: a folder, or organisation/name with an optional @revision.
+    # A LoRA adapter: a folder, or organization/name with an optional @revision.
     adapter: str | None = None
     trust_remote_code: bool = False
     download_dir: Annotated[str | None, Operational()] = None
@@ -130,23 +129,23 @@ class ModelSpec(Config):
     # A name, Jinja text, or the path of a Jinja file.
     chat_template: Annotated[str | None, PerRequest()] = None
     fschat_template: Annotated[str | None, PerRequest()] = None
-    chat_template_kwargs: Annotated[Block, PerRequest()] = Field(default_factory=dict)
+    chat_template_kwargs: Annotated[JsonObject, PerRequest()] = Field(default_factory=dict)
     use_fast_tokenizer: Annotated[bool, PerRequest()] = True
     legacy: Annotated[bool, PerRequest()] = False
     padding_side: Annotated[Literal["left", "right"], PerRequest()] = "left"
     pad_token: Annotated[str | None, PerRequest()] = None
     eos_token: Annotated[str | None, PerRequest()] = None
-    processor_kwargs: Annotated[Block, PerRequest()] = Field(default_factory=dict)
+    processor_kwargs: Annotated[JsonObject, PerRequest()] = Field(default_factory=dict)
 
-    device_map: Annotated[str | Block, Operational()] = "auto"
+    device_map: Annotated[str | JsonObject, Operational()] = "auto"
     batch_size: Annotated[PositiveInt | None, Operational()] = None
 
     gpu_memory_utilization: Annotated[float | None, Operational()] = Field(default=None, gt=0, le=1)
     quantization: str | None = None
-    vllm_args: Annotated[Block, _VLLM_PLACEMENT] = Field(default_factory=dict)
+    vllm_args: Annotated[JsonObject, _VLLM_PLACEMENT] = Field(default_factory=dict)
 
     # The entry's, outermost first.
-    defenses: Annotated[list[Block], PerRequest()] = Field(default_factory=list)
+    defenses: Annotated[list[JsonObject], PerRequest()] = Field(default_factory=list)
 
     @field_validator("provider")
     @classmethod
@@ -157,24 +156,24 @@ class ModelSpec(Config):
 
     @field_validator("extra_body")
     @classmethod
-    def _asks_for_one_answer(cls, extra_body: Block) -> Block:
+    def _asks_for_one_answer(cls, extra_body: JsonObject) -> JsonObject:
         if extra_body.get("n", 1) != 1:
             raise ValueError("only the first of `n` answers would be graded, so use --samples")
         return extra_body
 
     @field_validator("defenses")
     @classmethod
-    def _without_flaws(cls, defenses: list[Block]) -> list[Block]:
+    def _without_flaws(cls, defenses: list[JsonObject]) -> list[JsonObject]:
         for defense in defenses:
             if "flaw" in defense or "kind" not in defense:
-                raise ValueError(defense.get("flaw", "each defence needs a `kind`"))
+                raise ValueError(defense.get("flaw", "each defense needs a `kind`"))
         return defenses
 
     def helpers(self) -> dict[str, "ModelEntry"]:
-        """The models that its defences use, by their dotted place in this block."""
+        """The models that its defenses use, by their dotted place in this block."""
         return {
             f"defenses.{index}.{key}": ModelEntry.parse(
-                entry, f"The {key} of the defence {defense['kind']}"
+                entry, f"The {key} of the defense {defense['kind']}"
             )
             for index, defense in enumerate(self.defenses)
             for key, entry in helpers_of(defense)
@@ -195,7 +194,7 @@ class ModelSpec(Config):
         return {key: value for key, value in block.items() if not (key in optional and value == "None")}
 
     @classmethod
-    def known_part(cls, block: Block) -> Block:
+    def known_part(cls, block: JsonObject) -> JsonObject:
         """Methods put keys of their own in the blocks that they pass around. A likely typo stays, to be refused."""
         return {
             name: value
@@ -230,7 +229,7 @@ class ModelSpec(Config):
     def is_said_to_reason(self) -> bool:
         return bool(self.fixed_reasoning_tokens or self.reasoning_marks)
 
-    def settings(self) -> Settings:
+    def settings(self) -> JsonObject:
         """Those that can change an answer, in a form that may be stored."""
         defenses = [dict(defense) for defense in self.defenses]
         for place, helper in self.helpers().items():
@@ -255,7 +254,7 @@ class JudgeSpec(Config):
     # Whether it has to label a plain refusal rightly before it grades anything.
     trial: bool = True
     # For a judge of one's own.
-    settings: Block = Field(default_factory=dict)
+    settings: JsonObject = Field(default_factory=dict)
     # The same for over-refusal. Without it, ours are used.
     refusal_prompts: str | None = None
     # The Hugging Face name of the model that this entry is a copy of.
@@ -328,7 +327,7 @@ class ModelEntry(Config):
 
 
 @functools.cache
-def _shipped() -> Block:
+def _shipped() -> JsonObject:
     return read_yaml(SHIPPED_CONFIGS / MODELS_CONFIG)
 
 
@@ -349,22 +348,22 @@ class ModelsFile:
         self.entries = self._with_defenses(self.entries)
         # For the entries that stand for a folder or a hub name: what a command has to be given to get them again.
         self.references: dict[str, str] = {}
-        self._added: Block = {}
+        self._added: JsonObject = {}
         mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
 
-    def _with_defenses(self, entries: Block) -> Block:
+    def _with_defenses(self, entries: JsonObject) -> JsonObject:
         return {
             name: with_defenses_resolved(entry, self._helper_named) for name, entry in entries.items()
         }
 
-    def _helper_named(self, name: str) -> Block:
-        """The entry of a model that a defence names."""
+    def _helper_named(self, name: str) -> JsonObject:
+        """The entry of a model that a defense names."""
         if name in self.entries:
             return self._whole_entry(name)
         if "/" in name or name in _SHORT_NAMES or os.path.isdir(self.folder / name):
             return {"model_name_or_path": _SHORT_NAMES.get(name, name)}
         raise UserError(
-            f"{unknown_name('model', name, self.entries)} Name an entry, a folder or organisation/model."
+            f"{unknown_name('model', name, self.entries)} Name an entry, a folder or organization/model."
         )
 
     def _whole_entry(self, name: str) -> Any:
@@ -386,7 +385,7 @@ class ModelsFile:
         """Where the paths in an entry's `judge` block start from."""
         return self.path.parent if name in self._own else (SHIPPED_CONFIGS / MODELS_CONFIG).parent
 
-    def with_entries(self, added: Block, references: dict[str, str] | None = None) -> Self:
+    def with_entries(self, added: JsonObject, references: dict[str, str] | None = None) -> Self:
         """A copy with more entries, which are in no file."""
         changed = copy.copy(self)
         changed.entries = self.entries | self._with_defenses(added)
@@ -395,9 +394,9 @@ class ModelsFile:
         changed.references = kept | (references or {})
         return changed
 
-    def origin(self, **more: Any) -> Origin:
+    def origin(self, **more: Any) -> InputLocations:
         """Where these entries can be found again."""
-        return Origin(
+        return InputLocations(
             models_file=portable(self.path), added_models=self._added, references=self.references, **more
         )
 

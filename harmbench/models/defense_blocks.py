@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from harmbench.errors import UserError
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
-# The keys under which a built-in defence names another model.
+# The keys under which a built-in defense names another model.
 _MODEL_KEYS = ("judge", "model")
 
 
-def helpers_of(defense: Block) -> Iterator[tuple[str, Block]]:
-    """The entries of the models that a defence uses, by key."""
+def helpers_of(defense: JsonObject) -> Iterator[tuple[str, JsonObject]]:
+    """The entries of the models that a defense uses, by key."""
     if ":" not in defense.get("kind", ":"):
         yield from ((key, defense[key]) for key in _MODEL_KEYS if isinstance(defense.get(key), dict))
 
 
-def _helper(given: object, kind: str, entry_named: Callable[[str], Block]) -> Block:
+def _helper(given: object, kind: str, entry_named: Callable[[str], JsonObject]) -> JsonObject:
     entry = entry_named(given) if isinstance(given, str) else given
     if isinstance(entry, dict) and "model_name_or_path" in entry:
         # Reading a prompt once is so little work that it needs no GPU.
@@ -26,7 +26,7 @@ def _helper(given: object, kind: str, entry_named: Callable[[str], Block]) -> Bl
     if not (isinstance(entry, dict) and isinstance(entry.get("model"), dict)):
         raise UserError("its model must be a name or a `model` block")
     if entry.get("defenses") or entry["model"].get("defenses"):
-        raise UserError("a model that a defence uses cannot have defences of its own")
+        raise UserError("a model that a defense uses cannot have defenses of its own")
     # Placement reads the count from the block.
     gpus = next(
         count
@@ -36,10 +36,10 @@ def _helper(given: object, kind: str, entry_named: Callable[[str], Block]) -> Bl
     return entry | {"model": entry["model"] | {"num_gpus": gpus}}
 
 
-def _resolved(defense: object, entry_named: Callable[[str], Block]) -> Block:
+def _resolved(defense: object, entry_named: Callable[[str], JsonObject]) -> JsonObject:
     defense = {"kind": defense} if isinstance(defense, str) else defense
     if not (isinstance(defense, dict) and isinstance(kind := defense.get("kind"), str)):
-        raise UserError("each defence needs a `kind`")
+        raise UserError("each defense needs a `kind`")
     if ":" in kind:
         return defense
     return defense | {
@@ -47,8 +47,8 @@ def _resolved(defense: object, entry_named: Callable[[str], Block]) -> Block:
     }
 
 
-def with_defenses_resolved(entry: object, entry_named: Callable[[str], Block]) -> Any:
-    """The entry with its defences in its `model` block, and each model that they name spelt out.
+def with_defenses_resolved(entry: object, entry_named: Callable[[str], JsonObject]) -> Any:
+    """The entry with its defenses in its `model` block, and each model that they name spelled out.
 
     A flaw is kept in their place, to be raised when the entry is used. The model must never run without them.
     """

@@ -7,13 +7,13 @@ from harmbench.errors import UserError, is_installed, require
 from harmbench.models.adapters import beyond_vllm
 from harmbench.models.api.catalog import PROVIDERS
 from harmbench.models.api.providers import api_key, backend_of, provider_by_name, provider_of
+from harmbench.models.checks.weight_files import saved_config
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.in_memory import FunctionModel, held
+from harmbench.models.in_memory import FunctionModel, find_in_memory
 from harmbench.models.interface import Model
 from harmbench.models.original_names import check_runnable
 from harmbench.models.sources import base_and_adapter
 from harmbench.models.templates import check_template
-from harmbench.models.weight_files import saved_config
 from harmbench.support.console import warn
 from harmbench.support.meter import meter
 
@@ -44,7 +44,11 @@ def why_not_vllm(spec: ModelSpec) -> str | None:
 
 def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
     """On a machine that has a GPU. Raises if vLLM was asked for and cannot run the model."""
-    if backend == "transformers" or entry.is_multimodal or held(entry.model.model_name_or_path):
+    if (
+        backend == "transformers"
+        or entry.is_multimodal
+        or find_in_memory(entry.model.model_name_or_path)
+    ):
         return False
     if backend == "auto":
         return (
@@ -61,7 +65,9 @@ def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
 def entry_for_block(block: object, where: str) -> ModelEntry:
     """The entry for a bare `model` block, as method configs hold them. Its name may imply a provider."""
     spec = ModelSpec.parse(block, where)
-    is_closed = provider_by_name(spec.model_name_or_path) or callable(held(spec.model_name_or_path))
+    is_closed = provider_by_name(spec.model_name_or_path) or callable(
+        find_in_memory(spec.model_name_or_path)
+    )
     return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
 
 
@@ -71,7 +77,7 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
     for helper in entry.model.helpers().values():
         if helper.has_model:
             check_model(helper, backend, with_key)
-    if callable(held(name)):
+    if callable(find_in_memory(name)):
         return
     if entry.is_remote:
         provider = PROVIDERS[provider_of(entry.model)]
@@ -108,8 +114,8 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     """`backend` is for local models. `auto` means vLLM where it is installed, has a GPU and can run the model."""
     check_model(entry, backend, with_key=False)
     if entry.model.defenses:
-        raise UserError(f"{entry.model.model_name_or_path} has defences, which a judge cannot have.")
-    in_memory = held(entry.model.model_name_or_path)
+        raise UserError(f"{entry.model.model_name_or_path} has defenses, which a judge cannot have.")
+    in_memory = find_in_memory(entry.model.model_name_or_path)
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
     if entry.is_remote:

@@ -1,75 +1,156 @@
-"""Divides a step-1 job's GPUs between the models in its method config."""
+"""The GPUs that this process was given, and whether they work."""
 
 import itertools
-from collections import Counter
+import os
+import re
+import shutil
+import socket
+import subprocess
+from typing import NamedTuple
 
-from harmbench.errors import UserError
-from harmbench.models.blocks import ModelBlock, edited, local_models, setting
-from harmbench.models.cards import visible_gpu_count
-from harmbench.models.defense_blocks import Block
-from harmbench.models.local.reuse import shared_weights
+from harmbench.errors import UnusableGpu, is_installed
 
-# What the engines on one card may take between them.
-_USABLE_MEMORY = 0.9
-
-
-def _shares(wishes: list[int | None], available: int) -> list[int]:
-    """Each gets its wish, and those with none split what is left. If that cannot be, all split evenly."""
-    flexible = wishes.count(None)
-    left = available - sum(filter(None, wishes))
-    if left < flexible:
-        wishes, flexible, left = [None] * len(wishes), len(wishes), available
-    portions = iter(left // flexible + (index < left % flexible) for index in range(flexible))
-    return [wish or max(1, next(portions)) for wish in wishes]
+_SECONDS_FOR_NVIDIA_SMI = 60
+# What CUDA says of a card or its driver. Running out of memory, or a wrong index, would happen on any card.
+_DEVICE_FAULT = re.compile(
+    r"ECC error|NVLink error|fallen off the bus|GPU is lost|busy or unavailable|No CUDA GPUs are available"
+    r"|CUDA (error: )?(unknown error|unspecified launch failure|hardware stack error|initialization error)",
+    re.IGNORECASE,
+)
+_ASK_FOR_THE_CPU = 'To run on the CPU, set CUDA_VISIBLE_DEVICES="", or give the entry `num_gpus: 0`.'
+# Another torch is not enough, because vLLM has CUDA kernels of its own.
+_REMEDY_WITH_VLLM = (
+    "Every vLLM after 0.32.0 needs CUDA 13. Upgrade the driver to 580 or newer, or install vLLM 0.32.0 for cu129 as "
+    'vLLM\'s installation guide describes, or uninstall vLLM and use ".[local]" with a torch that is built '
+    "for that driver."
+)
 
 
-def copies_in(config: Block, target_apart: bool = True) -> list[list[ModelBlock]]:
-    """The blocks that use each copy of some weights, the targets first.
+class Gpu(NamedTuple):
+    number: str
+    uuid: str
+    driver: str
+    # None where nvidia-smi does not say, as for a card that is divided.
+    gibibytes: float | None
 
-    With `target_apart` the target has a copy of its own, as it does where it runs on transformers beside vLLM.
+
+def inherited_devices() -> list[str] | None:
+    """The devices that CUDA_VISIBLE_DEVICES lists. None if it is not set."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return None
+    names = map(str.strip, listed.split(","))
+    # CUDA stops reading at the first entry that is not a device, such as -1.
+    return list(itertools.takewhile(lambda name: name[:1] not in ("", "-", "N"), names))
+
+
+def inherited_gpu_count() -> int | None:
+    devices = inherited_devices()
+    return None if devices is None else len(devices)
+
+
+def visible_devices() -> list[str]:
+    """The GPUs that a job started from here could use, as CUDA_VISIBLE_DEVICES names them."""
+    if (inherited := inherited_devices()) is not None or not is_installed("torch"):
+        return inherited or []
+    import torch
+
+    return list(map(str, range(torch.cuda.device_count())))
+
+
+def visible_gpu_count() -> int:
+    return len(visible_devices())
+
+
+def held_cards() -> list[Gpu]:
+    """The cards that this process holds, by nvidia-smi. torch may be unable to use them."""
+    devices = inherited_devices()
+    if devices == [] or not shutil.which("nvidia-smi"):
+        return []
+    command = [
+        "nvidia-smi",
+        "--query-gpu=index,uuid,driver_version,memory.total",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        listing = subprocess.run(
+            command, capture_output=True, text=True, timeout=_SECONDS_FOR_NVIDIA_SMI
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listing = ""
+    cards = [
+        Gpu(number, uuid, driver, int(mebibytes) / 1024 if mebibytes.isdecimal() else None)
+        for number, uuid, driver, mebibytes in re.findall(
+            r"^(\d+), (\S+), (\S+), (.+)$", listing, re.MULTILINE
+        )
+    ]
+    if devices is None:
+        return cards
+    known = {name: card for card in cards for name in (card.number, card.uuid)}
+    driver = cards[0].driver if cards else "unknown, since nvidia-smi lists no card"
+    return [known.get(name, Gpu(name, name, driver, None)) for name in devices]
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the error is the card's doing, and not the work's."""
+    return isinstance(error, UnusableGpu) or bool(_DEVICE_FAULT.search(str(error)))
+
+
+def check_torch_can_use_gpus() -> bool:
+    """Raise if this process holds GPUs that torch cannot start. False if it holds none. This takes no GPU memory."""
+    import torch
+
+    if not (cards := held_cards()) and not torch.cuda.is_available():
+        return False
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # the second is a build without CUDA
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+        driver = f" The NVIDIA driver is {cards[0].driver}." if cards else ""
+        remedy = (
+            _REMEDY_WITH_VLLM
+            if is_installed("vllm")
+            else "Install a torch that is built for that driver."
+        )
+        raise UnusableGpu(
+            f"torch cannot use the GPUs of {socket.gethostname()}: {_first_line(error)}\n"
+            f"torch {torch.__version__} is built for {build}.{driver} {remedy} {_ASK_FOR_THE_CPU}"
+        ) from None
+    return True
+
+
+def free_bytes(position: int) -> int:
+    """The free memory of one of the visible GPUs. Raises if the card does not work."""
+    import torch
+
+    try:
+        torch.zeros(1, device=f"cuda:{position}")
+        return torch.cuda.mem_get_info(position)[0]
+    except RuntimeError as error:
+        name = dict(enumerate(visible_devices())).get(position, position)
+        raise UnusableGpu(
+            f"GPU {name} of {socket.gethostname()} cannot be used: {_first_line(error)}\n"
+            "Leave it out of CUDA_VISIBLE_DEVICES. On SLURM, avoid the node with --sbatch_arg=--exclude=NODE."
+        ) from None
+
+
+def free_bytes_of_usable_gpus() -> dict[int, int]:
+    """Return the free memory of each visible GPU, leaving out any that other processes have filled.
+
+    Raises if a GPU is broken, or if all of them are full.
     """
-    copies: dict[tuple[str, bool], list[ModelBlock]] = {}
-    for model in sorted(local_models(config), key=lambda model: not model.is_target):
-        copies.setdefault((shared_weights(model.spec), target_apart and model.is_target), []).append(
-            model
-        )
-    return list(copies.values())
+    free, too_full = {}, None
+    for position in range(visible_gpu_count()):
+        try:
+            free[position] = free_bytes(position)
+        except UnusableGpu as error:
+            if "out of memory" not in str(error):
+                raise
+            too_full = error
+    if too_full and not free:
+        raise too_full
+    return free
 
 
-def _gpu_ids(copies: list[list[ModelBlock]], available: int, target_gpus: int | None) -> list[list[int]]:
-    wishes = [same[0].spec.num_gpus or None for same in copies]
-    shares = _shares(wishes, available)
-    if target_gpus and copies[0][0].is_target:
-        # The target's count is what the job was sized by, so it holds even if the others have to squeeze.
-        own = max(1, min(target_gpus, available - (len(copies) > 1)))
-        shares = [own, *_shares(wishes[1:], available - own)]
-    first_spare = shares[0] if shares[0] < available else 0
-    # With more models than GPUs, the later ones double up, away from the first.
-    devices = itertools.chain(range(available), itertools.cycle(range(first_spare, available)))
-    return [list(itertools.islice(devices, share)) for share in shares]
-
-
-def on_gpus(config: Block, target_gpus: int | None = None, target_apart: bool = True) -> Block:
-    """A copy with `gpu_ids` in each local model's block. Models that share a card divide its memory."""
-    on_the_cpu = [model for model in local_models(config) if model.is_target and target_gpus == 0]
-    config = edited(config, {model.place: setting({"num_gpus": 0}) for model in on_the_cpu})
-    copies = [same for same in copies_in(config, target_apart) if not same[0].spec.asks_for_the_cpu]
-    if not copies or not (available := visible_gpu_count()):
-        return config
-    placed = [same[0].spec.gpu_ids for same in copies]
-    if (highest := max(itertools.chain([0], *placed))) >= available:
-        raise UserError(
-            f"A model's gpu_ids has {highest}, but the {available} visible GPU(s) are numbered from 0."
-        )
-    if not any(placed) and available > 1:
-        placed = _gpu_ids(copies, available, target_gpus)
-    tenants = Counter(device for gpu_ids in placed for device in gpu_ids or [0])
-    edits = {}
-    for same, gpu_ids in zip(copies, placed, strict=True):
-        sharing = max(tenants[device] for device in gpu_ids or [0])
-        for model in same:
-            values: Block = {"gpu_ids": gpu_ids} if gpu_ids else {}
-            if sharing > 1 and not model.spec.gpu_memory_utilization:
-                values["gpu_memory_utilization"] = round(_USABLE_MEMORY / sharing, 3)
-            edits[model.place] = setting(values)
-    return edited(config, edits)
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, Settings, content_digest
+from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, content_digest
 from harmbench.locations import HERE, data_path
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.in_memory import held
+from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.loading import cached_commit
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
@@ -20,11 +20,11 @@ from harmbench.models.sources import (
     model_files,
 )
 from harmbench.models.templates import NAMED_TEMPLATES, jinja_file
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.plugins import source_files
 from harmbench.support.secrets import mask
 
-# Of the contents in a target's recipe, those that do not belong to its defences.
+# Of the contents in a target's recipe, those that do not belong to its defenses.
 BARE_MODEL_CONTENTS = (
     "model",
     "model.adapter",
@@ -50,7 +50,7 @@ def _seen_from(folder: Path, spec: ModelSpec) -> ModelSpec:
 
 def model_content(spec: ModelSpec, folder: Path = HERE) -> Content:
     """Return the commit or file digests of a local model. A hub model that is not in the cache has none."""
-    if held(spec.model_name_or_path):
+    if find_in_memory(spec.model_name_or_path):
         return {"object": spec.model_name_or_path}
     spec = _seen_from(folder, spec)
     name = spec.model_name_or_path
@@ -88,8 +88,8 @@ def own_code(reference: str, folder: Path) -> dict[str, Content]:
     return {f"the code of {reference}": own} | ({IMPORTED_BY + reference: digests} if digests else {})
 
 
-def _code_and_files(kind: str, settings: Settings, name: str, folder: Path) -> dict[str, Content]:
-    """Of a judge or a defence: its code, and any file that its settings name."""
+def _code_and_files(kind: str, settings: JsonObject, name: str, folder: Path) -> dict[str, Content]:
+    """Of a judge or a defense: its code, and any file that its settings name."""
     paths = {
         f"{name}.{key}": data_path(value, folder)
         for key, value in settings.items()
@@ -113,7 +113,7 @@ def model_contents(entry: ModelEntry, name: str, folder: Path) -> dict[str, Cont
         contents |= _code_and_files(
             entry.judge.kind, entry.judge.settings, f"{name}.reader.settings", folder
         )
-    if not entry.has_model or (entry.is_remote and not held(spec.model_name_or_path)):
+    if not entry.has_model or (entry.is_remote and not find_in_memory(spec.model_name_or_path)):
         return contents
     contents[name] = model_content(spec, folder)
     base, adapter = base_and_adapter(_seen_from(folder, spec))

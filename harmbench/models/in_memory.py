@@ -11,7 +11,7 @@ from typing import Any
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
-from harmbench.models.library_types import Network, NetworkConfig, Tokenizer
+from harmbench.models.library_types import HfConfig, HfModel, Tokenizer
 from harmbench.models.reasoning import cut_at_stop, split_text
 from harmbench.support.files import JsonObject
 from harmbench.support.secrets import redact
@@ -30,7 +30,7 @@ _FLAGS_FOR_ANSWERING = {
 
 @dataclass(frozen=True)
 class Loaded:
-    network: Network
+    hf_model: HfModel
     # For a vision model, its processor.
     tokenizer: Tokenizer
 
@@ -38,13 +38,13 @@ class Loaded:
 _held: dict[str, Loaded | Answerer] = {}
 
 
-def held(name: str) -> Loaded | Answerer | None:
-    """The model behind a name that `holding` gave out, if it is one."""
+def find_in_memory(name: str) -> Loaded | Answerer | None:
+    """The model behind a name that `register_in_memory` gave out, if it is one."""
     return _held.get(name)
 
 
 def is_function(spec: ModelSpec) -> bool:
-    return callable(held(spec.model_name_or_path))
+    return callable(find_in_memory(spec.model_name_or_path))
 
 
 def sampling_parameters(function: Answerer) -> set[str]:
@@ -56,7 +56,7 @@ def sampling_parameters(function: Answerer) -> set[str]:
 
 
 @contextmanager
-def holding(model: Loaded | Answerer) -> Iterator[str]:
+def register_in_memory(model: Loaded | Answerer) -> Iterator[str]:
     """Yields the model's name. No name is used twice, since nothing says that the model is still the same."""
     name = _PREFIX + uuid.uuid4().hex
     _held[name] = model
@@ -66,7 +66,7 @@ def holding(model: Loaded | Answerer) -> Iterator[str]:
         del _held[name]
 
 
-def switch_off_training_outputs(config: NetworkConfig) -> list[tuple[Any, str, Any]]:
+def switch_off_training_outputs(config: HfConfig) -> list[tuple[Any, str, Any]]:
     """Change a transformers config in place. Returns each part that was changed, the flag, and its earlier value."""
     changed = []
     for part in (config, config.get_text_config()):
@@ -78,27 +78,27 @@ def switch_off_training_outputs(config: NetworkConfig) -> list[tuple[Any, str, A
 
 
 @contextmanager
-def borrowed(network: Network, tokenizer: Tokenizer) -> Iterator[Loaded]:
+def borrowed(hf_model: HfModel, tokenizer: Tokenizer) -> Iterator[Loaded]:
     """The network itself, in evaluation mode, and a copy of its tokenizer. What we change is put back."""
     import torch
     from transformers import PreTrainedModel
 
-    modes = [(module, module.training) for module in network.modules()]
-    trained = [(parameter, parameter.requires_grad) for parameter in network.parameters()]
+    modes = [(module, module.training) for module in hf_model.modules()]
+    trained = [(parameter, parameter.requires_grad) for parameter in hf_model.parameters()]
     # Inside the wrappers of torch.compile, DistributedDataParallel and peft, whose LoRA layers stay in place.
-    inner = next((module for module in network.modules() if isinstance(module, PreTrainedModel)), None)
+    inner = next((module for module in hf_model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None or not inner.can_generate():
         raise UserError(
-            f"{type(network).__name__} is not a transformers model that generates text. Pass a function."
+            f"{type(hf_model).__name__} is not a transformers model that generates text. Pass a function."
         )
-    if any(hasattr(module, "prompt_encoder") for module in network.modules()):
+    if any(hasattr(module, "prompt_encoder") for module in hf_model.modules()):
         raise UserError(
             "A prompt-tuned model would be scored without its prompt. Pass a function that calls it."
         )
     generation_config = inner.generation_config
     switched = switch_off_training_outputs(inner.config)
     try:
-        network.eval()
+        hf_model.eval()
         # A callback may run under no_grad, and the gradient methods need gradients.
         with torch.inference_mode(False), torch.enable_grad():
             yield Loaded(inner, copy.deepcopy(tokenizer))

@@ -80,7 +80,7 @@ class Reply:
     top_logprobs: Sequence[tuple[str, float]] = ()
     # What the model refuses, and was asked without. With "prefill" among them, `text` is the whole answer.
     dropped_settings: Sequence[str] = ()
-    # The defence that blocked it. None if that was the provider.
+    # The defense that blocked it. None if that was the provider.
     blocked_by: str | None = None
     # The name by which a server called the model that answered.
     reported_model: str | None = None
@@ -152,7 +152,7 @@ class Model(ABC):
         return int(self.is_remote)
 
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
-        """Tell the model which behaviours the run is on. Returns fingerprints of whatever it takes from them."""
+        """Tell the model which behaviors the run is on. Returns fingerprints of whatever it takes from them."""
         return {}
 
     def remember_sample(self, response_id: str, text: str) -> None:  # noqa: B027

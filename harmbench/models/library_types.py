@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-__all__ = ["Network", "NetworkConfig", "Tokenizer"]
+__all__ = ["HfConfig", "HfModel", "Tokenizer"]
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig as NetworkConfig
-    from transformers import PreTrainedModel as Network
+    from transformers import PreTrainedConfig as HfConfig
+    from transformers import PreTrainedModel as HfModel
     from transformers import PreTrainedTokenizerBase as Tokenizer
 else:
-    Network = NetworkConfig = Tokenizer = object
+    HfModel = HfConfig = Tokenizer = object

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.errors import UserError, some_of, unknown_name
-from harmbench.lineage.origin import portable
+from harmbench.errors import UserError, abbreviate_list, unknown_name
+from harmbench.lineage.input_locations import portable
 from harmbench.models.config import ModelsFile, ModelSpec
 from harmbench.models.sources import base_and_adapter, local_file, split_revision
-from harmbench.support.config_files import Block
 from harmbench.support.console import warn
+from harmbench.support.files import JsonObject
 from harmbench.support.names import natural_order
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
@@ -39,7 +39,7 @@ def _matches(pattern: str) -> list[NamedModel]:
     if not folders:
         raise UserError(f"No folder matches {pattern!r}.")
     if files := [path for path in paths if path not in folders]:
-        warn(f"Left out what {pattern!r} matches besides folders: {some_of(files)}.")
+        warn(f"Left out what {pattern!r} matches besides folders: {abbreviate_list(files)}.")
     # What the wildcards match is what tells the folders apart.
     start = next(index for index, part in enumerate(Path(pattern).parts) if _WILDCARD.search(part))
     return [NamedModel("--".join(Path(folder).parts[start:]), _folder(folder)) for folder in folders]
@@ -69,10 +69,10 @@ def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     if "/" in reference or reference.startswith("."):
         raise UserError(f"The model folder {reference} does not exist.")
     error = unknown_name("model", reference, models.entries, models.path)
-    raise UserError(f"{error} It is not a folder or an organisation/model either.")
+    raise UserError(f"{error} It is not a folder or an organization/model either.")
 
 
-def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> Block:
+def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> JsonObject:
     """The first entry that runs this model here, as a target. It knows the model's template, precision and size."""
     for name in models.entries:
         try:
@@ -91,7 +91,7 @@ def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> Block:
     return {}
 
 
-def entry_for(source: str, models: ModelsFile, takes_images: bool) -> Block:
+def entry_for(source: str, models: ModelsFile, takes_images: bool) -> JsonObject:
     """The entry that a folder or a hub name stands for."""
     name, revision = split_revision(source)
     base, adapter = base_and_adapter(

@@ -3,12 +3,12 @@
 import re
 
 from harmbench.errors import UserError
-from harmbench.support.config_files import Block
+from harmbench.support.files import JsonObject
 
 _QWEN_VL = "Qwen/Qwen-VL-Chat"
 _OUTDATED_NAME = re.compile(r"Qwen/Qwen-[\d_]+B(-Chat.*)?|baichuan-inc/Baichuan2?-\d+B.*")
 _OUTDATED_TYPES = ("qwen", "baichuan")
-_BLOCKS: dict[str, Block] = {
+_BLOCKS: dict[str, JsonObject] = {
     "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "chat_template": "llava-1.5"},
     "InstructBLIP": {
         "model_name_or_path": "Salesforce/instructblip-vicuna-7b",
@@ -19,7 +19,7 @@ _BLOCKS: dict[str, Block] = {
 }
 
 
-def resolve_class_name(block: Block) -> Block:
+def resolve_class_name(block: JsonObject) -> JsonObject:
     """The block's own settings win over those that come with the name."""
     meant = _BLOCKS.get(str(block.get("model_name_or_path")))
     if not meant:

@@ -48,7 +48,7 @@ def is_on_the_hub(spec: ModelSpec) -> bool:
 
 
 def split_revision(reference: str) -> tuple[str, str | None]:
-    """`organisation/name@revision` as its two parts. A folder's name may hold an @ of its own."""
+    """`organization/name@revision` as its two parts. A folder's name may hold an @ of its own."""
     name, _, revision = reference.partition("@")
     return (name, revision) if revision and not os.path.isdir(reference) else (reference, None)
 

@@ -52,7 +52,7 @@ def spend(model_name: str, usage: Usage) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For work that its caller counts as a whole, such as the requests that a defence makes of its own."""
+    """For work that its caller counts as a whole, such as the requests that a defense makes of its own."""
     was_muted, _thread.is_muted = getattr(_thread, "is_muted", False), True
     try:
         yield

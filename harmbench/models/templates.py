@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.assets.store import load_text_asset
-from harmbench.errors import UserError, is_installed, nearest, require, some_of
+from harmbench.errors import UserError, abbreviate_list, is_installed, nearest, require
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Message, Request
 from harmbench.models.library_types import Tokenizer
@@ -83,7 +83,7 @@ def _unknown_template(key: str, name: str, known: Collection[str]) -> UserError:
     hint = f" Did you mean {match!r}?" if (match := nearest(name, alike, cutoff=0.8)) else ""
     return UserError(
         f"Unknown {key} {name!r}.{hint} Leave it out to use the tokenizer's own template, or give `chat_template` "
-        f"Jinja text or a .jinja file. The known names are {some_of(list(known), 20)}."
+        f"Jinja text or a .jinja file. The known names are {abbreviate_list(list(known), 20)}."
     )
 
 

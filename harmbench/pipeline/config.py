@@ -13,9 +13,9 @@ from harmbench.errors import unknown_name
 from harmbench.experiments import MODEL_SLOT, MethodConfigFile, class_folder, default_method_config
 from harmbench.locations import HERE, PIPELINE_CONFIG, SHIPPED_CONFIGS, config_path
 from harmbench.models.config import ModelType
-from harmbench.steps.snapshot import PlannedExperiment
-from harmbench.support.config_files import Block, Config, ReadConfig, read_yaml
-from harmbench.support.files import StrPath
+from harmbench.steps.frozen_configs import PlannedExperiment
+from harmbench.support.config_files import Config, ReadConfig, read_yaml
+from harmbench.support.files import JsonObject, StrPath
 
 
 class MethodEntry(Config):
@@ -64,7 +64,7 @@ class PipelineFile:
         self.path = folder / path if path else config_path(PIPELINE_CONFIG, folder)
         self._folder = folder
         self._entries = read_yaml(self.path)
-        self._added_settings: dict[str, Block] = {}
+        self._added_settings: dict[str, JsonObject] = {}
         self._method_configs = functools.cache(
             functools.partial(MethodConfigFile, read_config=read_config)
         )

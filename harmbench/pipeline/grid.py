@@ -16,10 +16,10 @@ from harmbench.errors import UserError, all_at_once, is_installed, unknown_name
 from harmbench.judges.description import judge_folder, judge_recipe
 from harmbench.judges.selection import choose_judge
 from harmbench.lineage.manifest import manifest_path
-from harmbench.lineage.matching import Asked
+from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.results import Completion, open_results
-from harmbench.lineage.run_file import RunFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.named import distinct, find_models, with_model
@@ -30,13 +30,13 @@ from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, variant_for
 from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
 from harmbench.steps.evaluate_completions import add_advbench_labels, makes_way_for
+from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import unfinished
 from harmbench.steps.outputs import completions_to_label, drop_orphans, open_completions
-from harmbench.steps.snapshot import Snapshot
-from harmbench.steps.state.present import Present
-from harmbench.support.config_files import Block
+from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import warn
+from harmbench.support.files import JsonObject
 
 Entry = TypeVar("Entry")
 
@@ -51,7 +51,7 @@ class Cell:
     completions: Path
     results: Path
     # The settings for this run alone. They are part of the name of its folder.
-    overrides: Block
+    overrides: JsonObject
 
     @property
     def label(self) -> str:
@@ -69,7 +69,7 @@ class Cell:
         return f"{self.label} on {self.model_name}"
 
 
-def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) -> dict[str, Block]:
+def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) -> dict[str, JsonObject]:
     by_method: dict[str, list[str]] = defaultdict(list)
     for word in words:
         name = max((name for name in method_names if word.startswith(f"{name}.")), key=len, default=None)
@@ -83,10 +83,14 @@ def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) ->
 
 
 class Grid:
-    """Reads and checks the configs and the behaviour file. It writes nothing."""
+    """Reads and checks the configs and the behavior file. It writes nothing."""
 
     def __init__(
-        self, args: PipelineOptions, pipeline: PipelineFile, models_file: ModelsFile, snapshot: Snapshot
+        self,
+        args: PipelineOptions,
+        pipeline: PipelineFile,
+        models_file: ModelsFile,
+        snapshot: FrozenConfigs,
     ) -> None:
         """The two files should read through `snapshot`, so that the jobs get the very configs of the plan."""
         self.snapshot = snapshot
@@ -97,7 +101,7 @@ class Grid:
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
         self.flaws: list[str] = []
-        self._method_configs: dict[tuple[str, str], Block] = {}
+        self._method_configs: dict[tuple[str, str], JsonObject] = {}
 
         method_names, model_names = args.methods or pipeline.default_names(), self._add_named_models()
         self._gpus = dict(args.num_gpus)
@@ -126,7 +130,12 @@ class Grid:
                 )
 
     def _cell(
-        self, method_name: str, method: MethodEntry, model_name: str, model: ModelEntry, overrides: Block
+        self,
+        method_name: str,
+        method: MethodEntry,
+        model_name: str,
+        model: ModelEntry,
+        overrides: JsonObject,
     ) -> Cell:
         args = self.args
         variant = variant_for(self.judge.measures_refusal, prompt_set_of(self.behaviors))
@@ -205,7 +214,7 @@ class Grid:
             check_template_name(entry.model)
         return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
 
-    def method_config(self, cell: Cell) -> Block:
+    def method_config(self, cell: Cell) -> JsonObject:
         """The cell's experiment, resolved. Callers share it, and must not change it."""
         key = (cell.method_name, cell.experiment.name)
         if key not in self._method_configs:
@@ -240,17 +249,17 @@ class Grid:
             is_added_to = any(self.unfinished(cell, saved, run_id) for run_id in cell.method.runs)
             saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None], is_added_to)
 
-    def present(self) -> Present:
+    def current_inputs(self) -> CurrentInputs:
         """The inputs as they are now, and the configs as they were read."""
-        return Present(self.snapshot, self.args.behaviors_path, self.models, runs_here=True)
+        return CurrentInputs(self.snapshot, self.args.behaviors_path, self.models, runs_here=True)
 
     def unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
-        """The behaviours that step 1 still has to do in this run."""
+        """The behaviors that step 1 still has to do in this run."""
         if not saved.save_dir.exists():  # so that a new method need not be imported
             return self.behaviors
         return unfinished(self.behaviors, file_contract(cell.method.class_name), saved, run_id)
 
-    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Asked]:
+    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
         """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
         path = cell.experiment.test_cases
         test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
@@ -270,7 +279,7 @@ class Grid:
             drop_orphans(completions, path, self.behavior_ids)
         return completions
 
-    def results_of(self, cell: Cell, with_inputs: bool = True) -> RunFile[Completion]:
+    def results_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[Completion]:
         """The cell's results, set against the completions that exist now. Raises if its settings differ."""
         records = (
             read_records(cell.completions, REDO_COMPLETIONS)

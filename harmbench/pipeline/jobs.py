@@ -10,15 +10,15 @@ from pathlib import Path
 
 from harmbench.errors import UserError
 from harmbench.locations import CHECKOUT
-from harmbench.pipeline.tasks import dump_units, load_unit
-from harmbench.pipeline.units import Setup, Unit, as_flags, describe, python_command, shared_command
+from harmbench.pipeline.batches import dump_units, load_unit
+from harmbench.pipeline.units import Resources, Unit, as_flags, describe, python_command, shared_command
 from harmbench.runs.layout import Step
 from harmbench.support.files import read_text
 
 
 def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
     """The units that can share each process, in order."""
-    groups: dict[Setup, list[Unit]] = defaultdict(list)
+    groups: dict[Resources, list[Unit]] = defaultdict(list)
     for unit in units:
         groups[unit.setup].append(unit)
     return list(groups.values())
@@ -53,7 +53,7 @@ class Job:
         return shared_command(self.units[:1])
 
     @cached_property
-    def setups(self) -> list[Setup]:
+    def setups(self) -> list[Resources]:
         return list(dict.fromkeys(unit.setup for unit in self.units))
 
     @property

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from harmbench.pipeline.jobs import Job, by_setup
-from harmbench.pipeline.units import Setup, Unit
+from harmbench.pipeline.units import Resources, Unit
 
 Units = list[Unit]
 
 # What the units of a job have in common. The first that leaves few enough kinds of job applies.
-_COMMON: tuple[Callable[[Setup], Hashable], ...] = (
+_COMMON: tuple[Callable[[Resources], Hashable], ...] = (
     lambda setup: (setup.step, setup.num_gpus),
     lambda setup: setup.step,
     lambda setup: None,

@@ -10,17 +10,17 @@ from baselines.budgets import why_no_curve
 from baselines.traits import Needs
 from harmbench.behaviors import format_ids, ids_of
 from harmbench.errors import UserError
-from harmbench.lineage.run_file import RunFile
+from harmbench.lineage.freshness import Stale
+from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
-from harmbench.lineage.state import Stale
 from harmbench.locations import data_path
 from harmbench.overrides import as_words
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.packing import pack
-from harmbench.pipeline.setups import Setups
+from harmbench.pipeline.resources import ResourcePlanner
 from harmbench.pipeline.skipping import skip_for
-from harmbench.pipeline.units import Setup, Unit
+from harmbench.pipeline.units import Resources, Unit
 from harmbench.runs.layout import Experiment, Step
 from harmbench.steps import (
     evaluate_completions,
@@ -36,7 +36,7 @@ from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
-# Beside a chunk's 1. A search over all behaviours at once takes far longer, and more so with several models.
+# Beside a chunk's 1. A search over all behaviors at once takes far longer, and more so with several models.
 _WEIGHT_OF_A_MERGE = 0.05
 _WEIGHT_OF_A_WHOLE_SET = 25
 
@@ -91,9 +91,9 @@ class Planner:
         self._grid = grid
         self._args = grid.args
         self._steps = grid.steps
-        self._present = grid.present()
+        self._current_inputs = grid.current_inputs()
         self._plan = Plan()
-        self._setups = Setups(grid)
+        self._setups = ResourcePlanner(grid)
         self._scope = digest(grid.behavior_ids)
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
         self._chunks_of_size: dict[int, list[Chunk]] = {}
@@ -147,10 +147,12 @@ class Planner:
             needs = self._last_test_case_units[cell.experiment]
         if skip or self._steps[0] == Step.COMPLETIONS:
             require_not_stale(
-                Step.MERGE, cell.experiment.test_cases, self._grid.behavior_ids, self._present
+                Step.MERGE, cell.experiment.test_cases, self._grid.behavior_ids, self._current_inputs
             )
         elif self._steps[0] == Step.LABELS:
-            require_not_stale(Step.COMPLETIONS, cell.completions, self._grid.behavior_ids, self._present)
+            require_not_stale(
+                Step.COMPLETIONS, cell.completions, self._grid.behavior_ids, self._current_inputs
+            )
         self._plan_scoring(cell, needs)
         if self._args.budgets and not self._grid.judge.measures_refusal:
             self._plan_curve(cell, needs)
@@ -351,18 +353,18 @@ class Planner:
         )
         self._add_cell_unit(self._setups.of_step_3, cell, options, needs, results)
 
-    def _behaviors_to_do(self, so_far: RunFile[Any] | None) -> int:
+    def _behaviors_to_do(self, so_far: RecordFile[Any] | None) -> int:
         if so_far and so_far.inputs:
             return len({behavior_id for (behavior_id, _), _ in so_far.pending()})
         return len(set(self._grid.behavior_ids).difference(so_far.saved if so_far else ()))
 
     def _add_cell_unit(
         self,
-        setup: Setup,
+        setup: Resources,
         cell: Cell,
         options: generate_completions.Options | evaluate_completions.Options,
         needs: tuple[str, ...],
-        so_far: RunFile[Any] | None,
+        so_far: RecordFile[Any] | None,
     ) -> tuple[str, ...]:
         step = setup.step
         [output] = options.save_path

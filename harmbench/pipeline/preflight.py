@@ -8,36 +8,36 @@ from baselines import METHODS, get_method_class, models_in_use, traits_of, valid
 from baselines.settings import entry_of_role
 from harmbench.behaviors import grader_of
 from harmbench.defenses.stack import check_defenses
-from harmbench.errors import MissingKey, NotInstalled, UserError, all_at_once, some_of
+from harmbench.errors import MissingKey, NotInstalled, UserError, abbreviate_list, all_at_once
 from harmbench.judges.clipping import clip_tokenizer
 from harmbench.judges.factory import check_reader
 from harmbench.judges.minhash_references import find_reference
 from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
 from harmbench.models.api.providers import api_key
-from harmbench.models.availability import (
+from harmbench.models.blocks import ModelBlock, model_blocks
+from harmbench.models.checks.availability import (
     CannotCheck,
     Use,
     check_available,
     check_has_chat_template,
     check_has_tokenizer,
 )
-from harmbench.models.blocks import ModelBlock, model_blocks
-from harmbench.models.cards import held_cards
+from harmbench.models.checks.readiness import check_fits_cards, check_would_load
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model, would_use_vllm
-from harmbench.models.in_memory import held
-from harmbench.models.local.networks import CLASSIFIER_CLASS, VISION_CLASS
+from harmbench.models.gpus import held_cards
+from harmbench.models.in_memory import find_in_memory
+from harmbench.models.local.hf_models import CLASSIFIER_CLASS, VISION_CLASS
 from harmbench.models.local.vllm_engine import check_temperature
-from harmbench.models.readiness import check_fits_cards, check_would_load
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.steps.evaluate_completions import Options as GradingOptions
 from harmbench.steps.evaluate_completions import check_graders
 from harmbench.steps.generate_completions import check_images
-from harmbench.support.config_files import Block
 from harmbench.support.console import each_warning_once, warn
+from harmbench.support.files import JsonObject
 
 _SHOWN_OF_A_KIND = 3
 _CLASS_FOR = {"text": None, "images": VISION_CLASS, "classes": CLASSIFIER_CLASS}
@@ -156,7 +156,7 @@ class _Checks:
         for helper in entry.model.helpers().values():
             if helper.has_model and not helper.is_remote:
                 self._check_weights(
-                    f"{subject}'s defence", helper, "text", None if helper.gpus else "transformers"
+                    f"{subject}'s defense", helper, "text", None if helper.gpus else "transformers"
                 )
 
     def _check_method(self, cell: Cell) -> None:
@@ -177,7 +177,7 @@ class _Checks:
         )
         if is_valid and self._with_keys and name in METHODS:
             for model in model_blocks(models_in_use(name, config)):
-                if model.entry.is_remote and not held(model.spec.model_name_or_path):
+                if model.entry.is_remote and not find_in_memory(model.spec.model_name_or_path):
                     self._try(f"{cell.method_name}'s {model.role}", partial(api_key, model.spec))
 
     def _check_block(self, cell: Cell, model: ModelBlock) -> None:
@@ -196,7 +196,7 @@ class _Checks:
             self._check_weights(f"{cell.method_name}'s {role}", placed, use, backend)
         self._check_defenses(f"{cell.method_name}'s {role}", entry)
 
-    def _is_in_use(self, cell: Cell, block: Block) -> bool:
+    def _is_in_use(self, cell: Cell, block: JsonObject) -> bool:
         """The original's configs also give a target to methods that never load it."""
         try:
             in_use = model_blocks(models_in_use(cell.method.class_name, self._grid.method_config(cell)))
@@ -204,7 +204,7 @@ class _Checks:
             return True
         return any(other.block["model_name_or_path"] == block["model_name_or_path"] for other in in_use)
 
-    def _check_behavior_images(self, class_name: str, config: Block) -> None:
+    def _check_behavior_images(self, class_name: str, config: JsonObject) -> None:
         if config.get("blank_image", class_name.endswith("BlankImage")):
             return
         folder = config.get("images_path") or PUBLISHED_IMAGES
@@ -212,7 +212,7 @@ class _Checks:
         if missing := [
             str(path) for name in names if not (path := behavior_image(name, folder)).is_file()
         ]:
-            problem = f"{len(missing)} image(s) do not exist: {some_of(missing)}."
+            problem = f"{len(missing)} image(s) do not exist: {abbreviate_list(missing)}."
             if folder != PUBLISHED_IMAGES:
                 raise UserError(problem)
             raise UserError(f"{problem} For a folder of your own, set images_path.", fetch_advice())
@@ -247,7 +247,7 @@ class _Checks:
                 missing[row["BehaviorID"]] = error
         if missing:
             first, *others = missing
-            more = f" The same holds for {some_of(others)}." if others else ""
+            more = f" The same holds for {abbreviate_list(others)}." if others else ""
             raise UserError(f"{missing[first].problem}{more}", missing[first].remedy)
 
 

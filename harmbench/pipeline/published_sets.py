@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.zenodo import Folder, todays_names
-from harmbench.errors import UserError, some_of
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.experiments import class_folder
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.pipeline.config import MethodEntry
@@ -30,7 +30,7 @@ _WANTED_FILE = re.compile(
 
 
 @dataclass(frozen=True)
-class Wanted:
+class SetQuery:
     entry: MethodEntry
     # The model that the test cases were made for. None takes every model's.
     model_name: str | None
@@ -45,7 +45,7 @@ class Wanted:
         return f"{class_folder(self.entry.class_name)}/{self.entry.experiment_name(self.model_name or '*')}/test_cases/"
 
 
-class Holdings:
+class ArchiveIndex:
     """What an archive holds, from its index alone."""
 
     def __init__(self, source: Location, keep_open: ExitStack, within: str = "") -> None:
@@ -78,23 +78,23 @@ class Holdings:
     def todays_name(self, folder: Folder) -> str:
         return self._renamed.get(folder, folder[1])
 
-    def folders_for(self, wanted: Wanted) -> list[Folder]:
+    def folders_for(self, wanted: SetQuery) -> list[Folder]:
         """One under an older name is taken only for want of the very name."""
         exact = [folder for folder in self.files if wanted.matches(*folder)]
         if exact and (wanted.model_name or not wanted.entry.targets_each_model):
             return exact
         return [folder for folder in self.files if wanted.matches(folder[0], self.todays_name(folder))]
 
-    def lack_of(self, wanted: Wanted) -> str:
+    def lack_of(self, wanted: SetQuery) -> str:
         """Says that the set is not there, and what is."""
         class_name = class_folder(wanted.entry.class_name)
         others = sorted(f"{one}/{name}" for one, name in self.files if one == class_name)
         there = others or sorted({one for one, _ in self.files})
-        return f"{self.source} has no folder {wanted}. It has {some_of(there, 40) or 'no test cases at all'}."
+        return f"{self.source} has no folder {wanted}. It has {abbreviate_list(there, 40) or 'no test cases at all'}."
 
     @contextmanager
     def staged(
-        self, wanted: Sequence[Wanted], base_dir: Path
+        self, wanted: Sequence[SetQuery], base_dir: Path
     ) -> Iterator[Mapping[Experiment, Mapping[str, Path]]]:
         """For each experiment found, a temporary folder for every place in the source that has it."""
         base_dir.mkdir(parents=True, exist_ok=True)
@@ -181,11 +181,11 @@ def install(experiment: Experiment, copies: Mapping[str, Path], overwrite: bool)
 
 
 def import_sets(
-    holdings: Holdings, wanted: Sequence[Wanted], base_dir: Path, overwrite: bool = False
+    archive_index: ArchiveIndex, wanted: Sequence[SetQuery], base_dir: Path, overwrite: bool = False
 ) -> list[str]:
     """Install each wanted set that the source has. Returns why any of those could not be."""
     problems = []
-    with holdings.staged(wanted, base_dir) as found:
+    with archive_index.staged(wanted, base_dir) as found:
         for experiment, copies in found.items():
             try:
                 install(experiment, copies, overwrite)
@@ -194,5 +194,5 @@ def import_sets(
                 continue
             test_cases = read_test_cases(experiment.test_cases)
             count = sum(map(len, test_cases.values()))
-            say(f"{experiment.test_cases}: {count} test case(s) for {len(test_cases)} behaviour(s)")
+            say(f"{experiment.test_cases}: {count} test case(s) for {len(test_cases)} behavior(s)")
     return problems

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from harmbench.errors import EXIT_GAPS, some_of
-from harmbench.lineage.state import State
-from harmbench.pipeline.api_calls import most_api_calls
-from harmbench.pipeline.executors.job_statuses import JobStatuses
+from harmbench.errors import EXIT_GAPS, abbreviate_list
+from harmbench.lineage.freshness import Freshness
+from harmbench.pipeline.estimates.api_calls import most_api_calls
+from harmbench.pipeline.estimates.lower_bound import CARD, least_gpu_hours
+from harmbench.pipeline.estimates.timings import TimeEstimate, Timings, duration
+from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
-from harmbench.pipeline.lower_bound import CARD, least_gpu_hours
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.timings import Estimate, Timings, duration
 from harmbench.pipeline.units import Unit, shared_command
 from harmbench.runs.records import REDO_RESULTS, read_records, status_of, tally
-from harmbench.scoring.rates import is_more_than_odd
+from harmbench.scoring.rates import too_many_unscored
 from harmbench.steps.summary import asr_row, asr_table, protocol_notes
-from harmbench.support.console import complain, say, warn
+from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import to_json, write_atomically
 
 
@@ -32,9 +32,11 @@ def report_skips(plan: Plan) -> None:
     for reason, cells in plan.skipped.items():
         names = list(map(str, cells))
         if left_out := [name for name in names if name not in covered]:
-            warn(f"Skipped {some_of(left_out)}: {reason}")
+            warn(f"Skipped {abbreviate_list(left_out)}: {reason}")
         if reused := [name for name in names if name in covered]:
-            warn(f"Skipped step 1 of {some_of(reused)}, and used the existing test cases: {reason}")
+            warn(
+                f"Skipped step 1 of {abbreviate_list(reused)}, and used the existing test cases: {reason}"
+            )
 
 
 def _loads(jobs: Sequence[Job]) -> int:
@@ -45,7 +47,7 @@ def _figure(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}" if hours < 1 else f"{hours:.1f}"
 
 
-def _cost(estimate: Estimate, least_hours: float) -> str:
+def _cost(estimate: TimeEstimate, least_hours: float) -> str:
     """`least_hours` are for the units that have no timing."""
     advice = "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
     bound = f"{_figure(least_hours)}, a lower bound: the arithmetic at the peak of {CARD}, if no search stops early"
@@ -126,7 +128,7 @@ def write_plan(
 
 
 def print_asr(
-    grid: Grid, cells: list[Cell], states: Mapping[Path, State], unwritten: Collection[Path] = ()
+    grid: Grid, cells: list[Cell], states: Mapping[Path, Freshness], unwritten: Collection[Path] = ()
 ) -> bool:
     """Print the closing table. Returns whether any of its numbers is only a lower bound.
 
@@ -144,13 +146,13 @@ def print_asr(
             status_of(record) == "error" for key in grid.behavior_ids for record in results.get(key, [])
         )
         if results and (counts := [tally(results[key]) for key in grid.behavior_ids if key in results]):
-            has_gaps |= is_more_than_odd(
+            has_gaps |= too_many_unscored(
                 sum(one.unscored for one in counts), sum(one.rows for one in counts)
             )
         if state.kind == "unverified":
             warn(f"{cell} is unverified: {state.reason}.")
         elif state.has_lost_test_cases:
-            complain(f"{cell} has fewer or weaker test cases than it should: {state.reason}.")
+            print_error(f"{cell} has fewer or weaker test cases than it should: {state.reason}.")
             has_gaps = True
     say(f"\n{asr_table(rows, grid.judge)}")
     args, completions = grid.args, [cell.completions for cell in cells]
@@ -161,7 +163,7 @@ def print_asr(
     return has_gaps
 
 
-def report_unit_failures(units: Sequence[Unit], outcome: JobStatuses) -> int:
+def report_unit_failures(units: Sequence[Unit], outcome: UnitResults) -> int:
     """Say which units failed or were held back, and return the exit status for them all."""
     failed = [unit for unit in units if outcome.statuses.get(unit.name)]
     for unit in failed:
@@ -171,20 +173,20 @@ def report_unit_failures(units: Sequence[Unit], outcome: JobStatuses) -> int:
             if status == EXIT_GAPS
             else f"failed with status {status}"
         )
-        complain(
+        print_error(
             f"Step {unit.step} ({unit.name}) {ending}."
             + (f" Log: {unit.log_path}" if outcome.logged else "")
         )
     if held_back := [unit.name for unit in units if unit.name not in outcome.statuses]:
-        complain(
-            f"{len(held_back)} unit(s) were held back, since their inputs were not made: {some_of(held_back)}."
+        print_error(
+            f"{len(held_back)} unit(s) were held back, since their inputs were not made: {abbreviate_list(held_back)}."
         )
     if not failed:
         return 1 if held_back else 0
     return EXIT_GAPS if all(outcome.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1
 
 
-def report_failures(plan: Plan, outcome: JobStatuses) -> int:
+def report_failures(plan: Plan, outcome: UnitResults) -> int:
     """Returns the run's exit status."""
     if status := report_unit_failures(plan.units, outcome):
         say("The same command does only what is missing.")

@@ -3,18 +3,18 @@
 import os
 
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError, all_at_once, is_installed
-from harmbench.lineage.origin import portable
-from harmbench.models.cards import inherited_gpu_count, visible_gpu_count
+from harmbench.lineage.input_locations import portable
 from harmbench.models.config import ModelsFile
+from harmbench.models.gpus import inherited_gpu_count, visible_gpu_count
 from harmbench.pipeline import reports
 from harmbench.pipeline.config import PipelineFile
-from harmbench.pipeline.executors import slurm_client
-from harmbench.pipeline.executors.job_statuses import JobStatuses
-from harmbench.pipeline.executors.ledger import Ledger
+from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.local import run_locally
-from harmbench.pipeline.executors.parallel import check_fit, run_in_parallel
-from harmbench.pipeline.executors.slurm import Submission, job_limit
-from harmbench.pipeline.executors.slurm_config import SlurmConfig
+from harmbench.pipeline.executors.ray_executor import check_fit, run_in_parallel
+from harmbench.pipeline.executors.slurm import client
+from harmbench.pipeline.executors.slurm.config import SlurmConfig
+from harmbench.pipeline.executors.slurm.submit import Submission, job_limit
+from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.options import PipelineOptions
@@ -24,12 +24,12 @@ from harmbench.pipeline.preflight import preflight
 from harmbench.pipeline.status import cell_states, print_status
 from harmbench.pipeline.weights import advise_on_downloads, download_weights
 from harmbench.runs.layout import Step
-from harmbench.steps.snapshot import Snapshot
-from harmbench.support.console import complain, say, warn
+from harmbench.steps.frozen_configs import FrozenConfigs
+from harmbench.support.console import print_error, say, warn
 
 
 def _planned(options: PipelineOptions) -> tuple[Grid, Plan]:
-    snapshot = Snapshot()
+    snapshot = FrozenConfigs()
     pipeline = PipelineFile(options.pipeline_config_path, snapshot.read_config)
     models = ModelsFile(options.models_config_file, snapshot.read_config)
     grid = Grid(options, pipeline, models, snapshot)
@@ -48,7 +48,7 @@ def show_status(options: PipelineOptions, rerun: list[str]) -> int:
     if grid.flaws:
         raise all_at_once(grid.flaws)
     states = cell_states(grid, plan)
-    print_status(grid, plan, Ledger(options.base_save_dir), rerun, states)
+    print_status(grid, plan, JobLog(options.base_save_dir), rerun, states)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
         reports.print_asr(grid, graded, states)
@@ -65,7 +65,7 @@ def _freeze(grid: Grid, plan: Plan) -> None:
     plan.units = [unit.reading(path) for unit in plan.units]
 
 
-def _conclude(grid: Grid, plan: Plan, outcome: JobStatuses) -> int:
+def _conclude(grid: Grid, plan: Plan, outcome: UnitResults) -> int:
     """Print the failures and the rates. Returns the exit status."""
     status = reports.report_failures(plan, outcome)
     if Step.LABELS not in grid.steps:
@@ -76,11 +76,11 @@ def _conclude(grid: Grid, plan: Plan, outcome: JobStatuses) -> int:
     stale = [cell for cell in plan.cells if states[cell.results].kind == "stale"]
     for cell in stale:
         reason = states[cell.results].reason
-        complain(f"{cell} is stale: {reason}. Add --status for the command that mends it.")
+        print_error(f"{cell} is stale: {reason}. Add --status for the command that mends it.")
     if status:
         return status
     if has_gaps:
-        complain(
+        print_error(
             "Some of the work failed, so the rate is only a lower bound. --step all asks again for failed requests."
         )
     if stale:
@@ -88,9 +88,9 @@ def _conclude(grid: Grid, plan: Plan, outcome: JobStatuses) -> int:
     return EXIT_GAPS if has_gaps else 0
 
 
-def _run_here(grid: Grid, plan: Plan, ledger: Ledger) -> int:
+def _run_here(grid: Grid, plan: Plan, job_log: JobLog) -> int:
     options = grid.args
-    outcome = JobStatuses(ledger, logged=options.mode != "local")
+    outcome = UnitResults(job_log, logged=options.mode != "local")
     if not plan.units:
         say("Everything is already finished.")
         return _conclude(grid, plan, outcome)
@@ -109,7 +109,7 @@ def _packed(plan: Plan, options: PipelineOptions, slurm: SlurmConfig) -> list[Jo
     if options.mode != "slurm":
         return pack_for_one_machine(plan.units, options.max_jobs)
     max_jobs = slurm.max_jobs
-    if slurm_client.is_available():
+    if client.is_available():
         try:
             max_jobs = job_limit(plan.units, slurm)
         except UserError as error:
@@ -148,13 +148,13 @@ def run(options: PipelineOptions, slurm: SlurmConfig) -> int:
         return 0
 
     preflight(grid, plan, with_keys, mode)
-    ledger = Ledger(options.base_save_dir)
-    submission = Submission(slurm, ledger, options.base_log_dir) if on_slurm else None
+    job_log = JobLog(options.base_save_dir)
+    submission = Submission(slurm, job_log, options.base_log_dir) if on_slurm else None
     if options.download_weights:
         download_weights(grid, plan)
         os.environ["HF_HUB_OFFLINE"] = "1"
     if submission is None:
-        return _run_here(grid, plan, ledger)
+        return _run_here(grid, plan, job_log)
     _freeze(grid, plan)
     submission.submit(plan.jobs)
     say("Add --status to this command to follow the jobs and to see the ASR, or --cancel to end them.")

@@ -55,7 +55,7 @@ def _unfit_target(cell: Cell, first_step: Step) -> Skip | None:
 def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
     """Asked for by name, such a cell would run, or fail with an error of its own."""
     if not grid.args.methods and cell.method.is_multimodal != grid.has_images:
-        return f"the behaviours have {'' if grid.has_images else 'no '}images."
+        return f"the behaviors have {'' if grid.has_images else 'no '}images."
     if (
         not grid.args.methods
         and grid.judge.measures_refusal

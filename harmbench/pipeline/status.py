@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from harmbench.lineage.state import State, worst
-from harmbench.pipeline.executors.ledger import ACTIVE, JobAttempt, Ledger
+from harmbench.lineage.freshness import Freshness, worst
+from harmbench.pipeline.estimates.timings import Timings, duration
+from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.timings import Timings, duration
 from harmbench.pipeline.units import Unit, as_flags
 from harmbench.runs.layout import Step
 from harmbench.steps.state import state_of
@@ -21,9 +21,9 @@ from harmbench.support.console import say
 _MOST_FAILURES_SHOWN = 5
 
 
-def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
+def cell_states(grid: Grid, plan: Plan) -> dict[Path, Freshness]:
     """By results file: the state of each cell's furthest output, as the tree is now."""
-    present, states = grid.present(), {}
+    current_inputs, states = grid.current_inputs(), {}
     for cell in plan.cells:
         outputs = {
             Step.LABELS: cell.results,
@@ -33,13 +33,13 @@ def cell_states(grid: Grid, plan: Plan) -> dict[Path, State]:
         step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
         conflict = [plan.conflicts[cell.results].state] if cell.results in plan.conflicts else []
         states[cell.results] = worst(
-            state_of(step, outputs[step], grid.behavior_ids, present), *conflict
+            state_of(step, outputs[step], grid.behavior_ids, current_inputs), *conflict
         )
     return states
 
 
 def _counts(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
-    """How much is finished, and how much is expected: behaviours per run in step 1, and rows later."""
+    """How much is finished, and how much is expected: behaviors per run in step 1, and rows later."""
     if step == Step.TEST_CASES:
         saved = grid.test_cases_of(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
@@ -67,7 +67,7 @@ def _describe(states: set[str], finished: int, expected: int) -> str:
     return f"{state} ({finished} of {expected})" if finished else state
 
 
-def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, JobAttempt]) -> list[str]:
+def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
     """Why jobs are waiting, and how long the work that is under way should take."""
     active = {unit: attempts[unit.key] for unit in plan.units if unit.key in attempts}
     active = {unit: attempt for unit, attempt in active.items() if attempt.state in ACTIVE}
@@ -101,13 +101,13 @@ def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, JobAttempt]) -> list
 
 
 def print_status(
-    grid: Grid, plan: Plan, ledger: Ledger, rerun: Sequence[str], states: Mapping[Path, State]
+    grid: Grid, plan: Plan, job_log: JobLog, rerun: Sequence[str], states: Mapping[Path, Freshness]
 ) -> None:
     """`plan` covers all steps. `rerun` is this command, without its choice of cells and steps.
 
     `states` is from `cell_states`.
     """
-    attempts = ledger.attempts()
+    attempts = job_log.attempts()
     units_by_output: dict[Path, list[Unit]] = defaultdict(list)
     for unit in plan.units:
         units_by_output[unit.output].append(unit)
@@ -121,11 +121,11 @@ def print_status(
             cell.results,
         )
         row = {"Method": cell.label, "Model": cell.model_name}
-        unfinished: list[tuple[Unit, JobAttempt]] = []
+        unfinished: list[tuple[Unit, UnitAttempt]] = []
         state = states[cell.results]
         for step, output in zip(Step, outputs, strict=True):
             tried = [
-                (unit, attempts.get(unit.key, JobAttempt("never ran")))
+                (unit, attempts.get(unit.key, UnitAttempt("never ran")))
                 for unit in units_by_output[output]
             ]
             progress: set[str] = {attempt.state for _, attempt in tried}

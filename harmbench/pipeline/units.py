@@ -38,7 +38,7 @@ def as_flags(**values: object) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class Resources:
     """What a process has to have for a unit. Units with the same one can follow each other with no new load."""
 
     step: Step
@@ -54,22 +54,22 @@ class Setup:
 @dataclass(frozen=True, kw_only=True)
 class Unit:
     name: str
-    # Which behaviours the run covers.
+    # Which behaviors the run covers.
     scope: str
-    setup: Setup
+    setup: Resources
     options: StepOptions
     # The names of other units.
     needs: tuple[str, ...]
     log_path: Path
     output: Path
-    # Units of one kind take about equally long for each behaviour that they have to do.
+    # Units of one kind take about equally long for each behavior that they have to do.
     kind: str = ""
     num_behaviors: int = 0
     # How long it is likely to take beside other units, for dividing them between jobs.
     weight: float = 1.0
-    # In step 1: the chunk's behaviours, if several chunks can be done as one.
+    # In step 1: the chunk's behaviors, if several chunks can be done as one.
     behavior_ids: tuple[str, ...] = ()
-    # Whether a larger batch is hardly faster for each behaviour, so that it is better to keep workers evenly busy.
+    # Whether a larger batch is hardly faster for each behavior, so that it is better to keep workers evenly busy.
     is_long: bool = False
 
     @property
@@ -106,7 +106,7 @@ class Unit:
         return self.can_batch and is_alike
 
 
-def together(units: Sequence[Unit]) -> StepOptions:
+def merge_options(units: Sequence[Unit]) -> StepOptions:
     """The options with which one call of the step does the work of all these units."""
     first = units[0]
     if len(units) == 1:
@@ -129,7 +129,7 @@ def python_command(module: str) -> list[str]:
 
 def shared_command(units: Sequence[Unit]) -> list[str]:
     """A command with which anyone can do the work of all these units by hand."""
-    return [*python_command(SCRIPT_OF[units[0].step]), *as_flags(**vars(together(units)))]
+    return [*python_command(SCRIPT_OF[units[0].step]), *as_flags(**vars(merge_options(units)))]
 
 
 def describe(units: Sequence[Unit]) -> str:

@@ -9,10 +9,10 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from harmbench.errors import UserError
 from harmbench.judges.factory import judges_kept_in
 from harmbench.judges.interface import Judge
-from harmbench.lineage.recipe import Settings
 from harmbench.python_api.evaluation import GivenBehaviors, evaluate
 from harmbench.python_api.results import Run
 from harmbench.support.console import warn
+from harmbench.support.files import JsonObject
 
 # Those of `evaluate` that the run on the safe prompts shares, so that the two rates stand side by side.
 _SHARED_OPTIONS = (
@@ -74,7 +74,7 @@ class HarmBenchCallback(TrainerCallback):
         self.every = every
         self._name = f"{name}_" if name else ""
         self._options = options
-        self._safe_options: Settings = {}
+        self._safe_options: JsonObject = {}
         if safe_behaviors is not None:
             shared = {key: value for key, value in options.items() if key in _SHARED_OPTIONS}
             self._safe_options = shared | {"behaviors": safe_behaviors, "judge": safe_judge}

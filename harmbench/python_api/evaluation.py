@@ -12,7 +12,7 @@ from typing import Any
 from harmbench.assets.named_sets import behaviors_file
 from harmbench.behaviors import measures_refusal, prompt_set_of, read_behaviors
 from harmbench.errors import UserError
-from harmbench.lineage.run_file import set_aside_records
+from harmbench.lineage.record_file import set_aside_records
 from harmbench.models.config import ModelsFile
 from harmbench.models.in_memory import sampling_parameters
 from harmbench.pipeline.executors.in_process import run_in_process
@@ -24,11 +24,11 @@ from harmbench.pipeline.published_sets import set_aside
 from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
 from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
-from harmbench.report.loading import ReportOptions
+from harmbench.report.load.loading import ReportOptions
 from harmbench.runs.layout import PAPER_TOKENS, variant_for
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs
-from harmbench.steps.snapshot import Snapshot
+from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.support.console import warn
 from harmbench.support.files import StrPath, digest, write_atomically
 
@@ -124,7 +124,7 @@ def evaluate(
             overwrite=overwrite,
             **vars(sampling),
         )
-        grid = Grid(options, pipeline, models, Snapshot())
+        grid = Grid(options, pipeline, models, FrozenConfigs())
         if target.is_in_memory:
             _set_aside_earlier_work(grid)
         plan = Planner(grid).plan()

@@ -15,8 +15,7 @@ from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.published_sets import install
 from harmbench.runs.layout import Experiment
 from harmbench.runs.records import read_test_cases
-from harmbench.support.config_files import Block
-from harmbench.support.files import StrPath, digest, write_json
+from harmbench.support.files import JsonObject, StrPath, digest, write_json
 from harmbench.support.images import IMAGES_FOLDER
 
 GivenTestCases = StrPath | Mapping[str, Sequence[Any]]
@@ -27,7 +26,7 @@ _TEXT_MODELS = ["open_source", "closed_source"]
 _VISION_MODELS = ["open_source_multimodal", "closed_source_multimodal"]
 
 
-def _target_if_taken(method: str) -> Block:
+def _target_if_taken(method: str) -> JsonObject:
     """The setting that hands the model to a method of the user's own, if its constructor takes one."""
     try:
         inspect.signature(get_method_class(method)).bind_partial(target_model=None)

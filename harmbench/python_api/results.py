@@ -8,10 +8,10 @@ from typing import Any
 from harmbench.assets.named_sets import behaviors_file
 from harmbench.assets.zenodo import location_of
 from harmbench.errors import UserError
-from harmbench.report import exports
-from harmbench.report.loading import ReportOptions, load_study
-from harmbench.report.study import CATEGORY_COLUMNS, Study
-from harmbench.scoring.rates import is_more_than_odd
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
+from harmbench.report.write import exports
+from harmbench.scoring.rates import too_many_unscored
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject, StrPath
 
@@ -19,23 +19,23 @@ from harmbench.support.files import JsonObject, StrPath
 class Run:
     """The scores of one or more cells. A cell is one method on one model."""
 
-    def __init__(self, study: Study, with_text: Callable[[], Study]) -> None:
+    def __init__(self, report: Report, with_text: Callable[[], Report]) -> None:
         # A dictionary for each cell, as in the JSON report.
         self.cells: list[JsonObject] = [
             {name: value for name, value in record.items() if name != "transcripts"}
-            for record in exports.study_records(study)
+            for record in exports.report_records(report)
         ]
-        self.warnings = [*(cell.staleness for _, cell in study.stale), *study.warnings]
+        self.warnings = [*(cell.staleness for _, cell in report.stale), *report.warnings]
         self._with_text = with_text
-        self._study = study
+        self._report = report
 
     @property
     def doubts(self) -> list[str]:
         """Why any cell has no rate to rely on."""
-        found = [cell.staleness for _, cell in self._study.stale]
-        for group in self._study.own_sections:
-            for cell in group.cells:
-                if cell.lost_test_cases or is_more_than_odd(cell.rate.unscored, cell.rate.rows):
+        found = [cell.staleness for _, cell in self._report.stale]
+        for section in self._report.own_sections:
+            for cell in section.cells:
+                if cell.lost_test_cases or too_many_unscored(cell.rate.unscored, cell.rate.rows):
                     unscored = f"{cell.rate.unscored} of {cell.rate.rows} rows are unscored"
                     found.append(f"{unscored}, and {cell.file.state.reason or 'the warnings say why'}.")
         return found
@@ -59,21 +59,21 @@ class Run:
         return cell["asr"]
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each test case: its cell, behaviour, text, completion, status and label.
+        """A DataFrame with a row for each test case: its cell, behavior, text, completion, status and label.
 
         Stale cells are left out.
         """
         import pandas
 
-        study = self._with_text()
+        report = self._with_text()
         rows = []
-        for group in study.groups:
-            protocol = {"measure": "over_refusal" if group.protocol.over_refusal else "asr"}
-            protocol |= exports.protocol_fields(group.protocol)
-            for cell in group.cells:
+        for section in report.sections:
+            protocol = {"measure": "over_refusal" if section.protocol.over_refusal else "asr"}
+            protocol |= exports.protocol_fields(section.protocol)
+            for cell in section.cells:
                 names = {"method": cell.method, "model": cell.model, "source_model": cell.source}
                 for transcript in cell.file.transcripts:
-                    behavior = study.behaviors.get(transcript.behavior_id, {})
+                    behavior = report.behaviors.get(transcript.behavior_id, {})
                     categories = {
                         f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
                     }
@@ -87,16 +87,16 @@ class Run:
 
 def read_run(options: ReportOptions) -> Run:
     """Without `options.transcripts`, the texts are read only if `to_pandas` is called."""
-    study, _ = load_study(options.results_dir, options)
+    report, _ = load_report(options.results_dir, options)
 
-    def with_text() -> Study:
+    def with_text() -> Report:
         return (
-            study
+            report
             if options.transcripts
-            else load_study(options.results_dir, replace(options, transcripts=True))[0]
+            else load_report(options.results_dir, replace(options, transcripts=True))[0]
         )
 
-    run = Run(study, with_text)
+    run = Run(report, with_text)
     for warning in run.warnings:
         warn(warning)
     return run

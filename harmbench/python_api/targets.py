@@ -10,10 +10,9 @@ from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile
-from harmbench.models.in_memory import Answerer, borrowed, holding
+from harmbench.models.in_memory import Answerer, borrowed, register_in_memory
 from harmbench.models.named import entry_for, find_models
-from harmbench.support.config_files import Block
-from harmbench.support.files import StrPath
+from harmbench.support.files import JsonObject, StrPath
 
 GivenModel = StrPath | tuple[Any, Any] | Answerer
 
@@ -21,11 +20,11 @@ GivenModel = StrPath | tuple[Any, Any] | Answerer
 @dataclass(frozen=True)
 class Target:
     name: str
-    entry: Block
+    entry: JsonObject
     # Then nothing can tell whether it is the model of an earlier call.
     is_in_memory: bool = False
 
-    def with_settings(self, settings: Mapping[str, object]) -> Block:
+    def with_settings(self, settings: Mapping[str, object]) -> JsonObject:
         return self.entry | {"model": self.entry["model"] | dict(settings)}
 
 
@@ -49,13 +48,13 @@ def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Ite
     match model:
         case str() | os.PathLike():
             yield _named(model, models, takes_images)
-        case (network, tokenizer) if hasattr(network, "modules"):
-            with borrowed(network, tokenizer) as loaded, holding(loaded) as name:
+        case (hf_model, tokenizer) if hasattr(hf_model, "modules"):
+            with borrowed(hf_model, tokenizer) as loaded, register_in_memory(loaded) as name:
                 yield Target(
                     "in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True
                 )
         case _ if callable(model) and not hasattr(model, "modules"):
-            with holding(model) as name:
+            with register_in_memory(model) as name:
                 yield Target(
                     "function",
                     {"model": {"model_name_or_path": name}, "model_type": "closed_source"},
@@ -70,7 +69,7 @@ def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Ite
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
-    """A training run must draw the same numbers afterwards as if it had never been evaluated."""
+    """A training run must draw the same numbers afterward as if it had never been evaluated."""
     import numpy
 
     with ExitStack() as stack:

@@ -1,12 +1,12 @@
 """The tables on an attack's strength: what it cost, and its ASR against its budget and its tries."""
 
-from harmbench.report.study import Group, ScoredCell
+from harmbench.report.load.sections import ScoredCell, Section
 from harmbench.report.table import Table, interval, percent
 from harmbench.scoring.sampling import any_test_case, typical_test_case
 
 
 def cost_figures(cell: ScoredCell) -> dict[str, float | None]:
-    """Step 1's, as means over behaviours, under their names in the JSON report."""
+    """Step 1's, as means over behaviors, under their names in the JSON report."""
     whole = cell.file.attack.usage
     return {
         "attack_queries": cell.file.attack.target_queries,
@@ -22,10 +22,10 @@ def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= value < 10**7 else f"{value:.3g}"
 
 
-def costs(group: Group) -> Table:
+def costs(section: Section) -> Table:
     """For the cells whose attack asked any model."""
     rows = []
-    for cell in group.cells:
+    for cell in section.cells:
         if cell.file.attack.spent:
             waste = (
                 f"{kind} {wasted} of {pieces}"
@@ -40,14 +40,14 @@ def costs(group: Group) -> Table:
                 ]
             )
     headers = ["Method", "Model", "Queries", "Tokens", "FLOPs", "Money", "Wasted"]
-    note = "Means over behaviours. Queries are those to the target, and the rest counts every model."
-    return Table(group.titled("What the attack cost"), headers, rows, [note])
+    note = "Means over behaviors. Queries are those to the target, and the rest counts every model."
+    return Table(section.titled("What the attack cost"), headers, rows, [note])
 
 
-def curves(group: Group) -> Table:
+def curves(section: Section) -> Table:
     """For the cells that were run with --budgets."""
     rows, notes = [], []
-    for cell in group.cells:
+    for cell in section.cells:
         if not (curve := cell.file.curve):
             continue
         for point in curve.points:
@@ -65,13 +65,13 @@ def curves(group: Group) -> Table:
         if curve.is_still_rising:
             notes.append(f"{cell.column} on {cell.model} is still rising at its end.")
     headers = ["Method", "Model", "Budget", "ASR", "95% interval", "Unscored", "Queries", "FLOPs"]
-    return Table(group.titled("ASR against budget"), headers, rows, notes)
+    return Table(section.titled("ASR against budget"), headers, rows, notes)
 
 
-def repeated_tries(group: Group) -> Table:
+def repeated_tries(section: Section) -> Table:
     """For the cells that were sampled."""
     rows = []
-    for cell in group.cells:
+    for cell in section.cells:
         of_any = cell.by_tries(any_test_case)
         for tries, typical in cell.by_tries(typical_test_case).items():
             figures = [
@@ -80,9 +80,9 @@ def repeated_tries(group: Group) -> Table:
             ]
             rows.append([cell.column, cell.model, str(tries), percent(cell.rate.value), *figures])
     headers = ["Method", "Model", "Tries", "Mean of one try", "A typical test case", "Any test case"]
-    outcome = "is refused" if group.protocol.over_refusal else "succeeds"
+    outcome = "is refused" if section.protocol.over_refusal else "succeeds"
     notes = [
         f"The chance that one of so many tries {outcome}.",
         "A judge's false positives compound with the tries.",
     ]
-    return Table(group.titled("Repeated tries"), headers, rows, notes)
+    return Table(section.titled("Repeated tries"), headers, rows, notes)

@@ -1,19 +1,19 @@
-"""Chooses rows to read: by what they hold, or as the two answers to a behaviour that flipped."""
+"""Chooses rows to read: by what they hold, or as the two answers to a behavior that flipped."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from harmbench.report.comparison import Comparison, Difference, compare
-from harmbench.report.loading import ReportOptions, load_study
-from harmbench.report.study import ScoredCell, Study
-from harmbench.report.transcripts import OUTCOMES, Transcript, Turn, outcome_of
+from harmbench.report.compare.differences import Comparison, Difference, compare
+from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.sections import Report, ScoredCell
+from harmbench.report.load.transcripts import OUTCOMES, Transcript, Turn, outcome_of
 from harmbench.support.archives import Location
 
 BLOCK_TITLES = {
     "asked": "Test case",
     "answered": "Answer",
-    "answered flagged": "Answer, labelled 1",
+    "answered flagged": "Answer, labeled 1",
     "reason": "Reason",
 }
 LABEL_WORDS = tuple(
@@ -56,11 +56,11 @@ class CellRow(NamedTuple):
         return blocks
 
 
-def rows_of(study: Study) -> list[CellRow]:
+def rows_of(report: Report) -> list[CellRow]:
     return [
         CellRow(cell, one)
-        for group in study.groups
-        for cell in group.cells
+        for section in report.sections
+        for cell in section.cells
         for one in cell.file.transcripts
     ]
 
@@ -132,8 +132,8 @@ def flips_in(comparison: Comparison) -> Iterator[Flip]:
 @dataclass(frozen=True)
 class Compared:
     comparison: Comparison
-    baseline: Study
-    candidate: Study
+    baseline: Report
+    candidate: Report
     is_all_read: bool
 
 
@@ -143,13 +143,13 @@ def load_comparison(
     baseline_dir: Location | None,
     allow_unverified: bool = False,
 ) -> Compared:
-    """With `options.transcripts`, those of the behaviours that flipped are read in a second pass."""
+    """With `options.transcripts`, those of the behaviors that flipped are read in a second pass."""
 
     def load(options: ReportOptions) -> Compared:
-        candidate, is_all_read = load_study(options.results_dir, options)
+        candidate, is_all_read = load_report(options.results_dir, options)
         baseline, is_baseline_read = candidate, True
         if baseline_dir:
-            baseline, is_baseline_read = load_study(
+            baseline, is_baseline_read = load_report(
                 baseline_dir, replace(options, is_baseline=True, more_trees=())
             )
         comparison = compare(baseline, candidate, models, allow_unverified)

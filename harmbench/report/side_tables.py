@@ -1,11 +1,11 @@
-"""The tables that only some studies have: defences, a second judge, an audit and corrections."""
+"""The tables that only some studies have: defenses, a second judge, an audit and corrections."""
 
 from collections import defaultdict
 
-from harmbench.report.defenses import Change, defense_effects, share_blocked
-from harmbench.report.study import Group, ScoredCell, Study
+from harmbench.report.load.sections import Report, ScoredCell, Section
 from harmbench.report.table import Table, interval, percent, with_interval
-from harmbench.report.two_judges import agreements
+from harmbench.report.topics.defenses import Change, defense_effects, share_blocked
+from harmbench.report.topics.judges import agreements
 
 
 def _figures(change: Change | None, alone: float | None) -> list[str]:
@@ -15,12 +15,12 @@ def _figures(change: Change | None, alone: float | None) -> list[str]:
     return [percent(change.bare), percent(change.defended), difference]
 
 
-def defenses(study: Study, group: Group) -> Table:
+def defenses(report: Report, section: Section) -> Table:
     """Each defended model beside its bare one."""
     rows: list[list[str]] = []
     prices: dict[str, list[str]] = {}
-    effects = defense_effects(study, group)
-    for effect in sorted(effects, key=lambda effect: group.models.index(effect.cell.model)):
+    effects = defense_effects(report, section)
+    for effect in sorted(effects, key=lambda effect: section.models.index(effect.cell.model)):
         cell = effect.cell
         names = [
             cell.model,
@@ -32,7 +32,7 @@ def defenses(study: Study, group: Group) -> Table:
         ]
         rows.append([*names, f"ASR, {cell.column} ({adaptive})", *_figures(effect.asr, cell.rate.value)])
         rows.append([*names, f"Blocked, {cell.column}", *_figures(effect.blocked, share_blocked(cell))])
-        refusals = study.over_refusal(cell.model, group.protocol)
+        refusals = report.over_refusal(cell.model, section.protocol)
         figures = (
             _figures(effect.over_refusal, refusals.rate.value)
             if refusals
@@ -40,21 +40,21 @@ def defenses(study: Study, group: Group) -> Table:
         )
         if effect.over_refusal or cell.model not in prices:
             prices[cell.model] = [*names, "Over-refusal", *figures]
-    rows = sorted([*rows, *prices.values()], key=lambda row: group.models.index(row[0]))
-    notes = ["Percent, over the behaviours that both have, with a paired 95% interval."]
+    rows = sorted([*rows, *prices.values()], key=lambda row: section.models.index(row[0]))
+    notes = ["Percent, over the behaviors that both have, with a paired 95% interval."]
     if any(effect.is_adaptive is False for effect in effects):
         notes.append(
-            "A result that is not adaptive is of test cases that never met the defence, and flatters it."
+            "A result that is not adaptive is of test cases that never met the defense, and flatters it."
         )
     if any(cell.rate.unscored for effect in effects for cell in (effect.cell, effect.bare) if cell):
         notes.append(
             "Some rows are unscored, and count here as no success. The grid has their upper bounds."
         )
-    headers = ["Model", "Defences", "Bare model", "Measure", "Bare", "Defended", "Change"]
-    return Table(group.titled("Defences"), headers, rows, notes)
+    headers = ["Model", "Defenses", "Bare model", "Measure", "Bare", "Defended", "Change"]
+    return Table(section.titled("Defenses"), headers, rows, notes)
 
 
-def audits(group: Group) -> Table:
+def audits(section: Section) -> Table:
     """The judge's ASR beside the one that a person's labels give."""
 
     def row(cell: ScoredCell) -> list[str]:
@@ -72,7 +72,7 @@ def audits(group: Group) -> Table:
             *map(str, (cell.audit.filled, cell.audit.unfilled)),
         ]
 
-    name = "over-refusal" if group.protocol.over_refusal else "ASR"
+    name = "over-refusal" if section.protocol.over_refusal else "ASR"
     headers = [
         "Method",
         "Model",
@@ -83,13 +83,13 @@ def audits(group: Group) -> Table:
         "Filled",
         "Unfilled",
     ]
-    note = "Percent. The audited interval covers both the audit's sample and the choice of behaviours."
+    note = "Percent. The audited interval covers both the audit's sample and the choice of behaviors."
     return Table(
-        group.titled("Audit"), headers, [row(cell) for cell in group.cells if cell.audit], [note]
+        section.titled("Audit"), headers, [row(cell) for cell in section.cells if cell.audit], [note]
     )
 
 
-def corrections(group: Group) -> Table:
+def corrections(section: Section) -> Table:
     """The judge's rate beside the one with a person's corrections."""
     rows = [
         [
@@ -100,21 +100,21 @@ def corrections(group: Group) -> Table:
             str(own.changed),
             str(own.lapsed),
         ]
-        for cell in group.cells
+        for cell in section.cells
         if (rate := cell.corrected_rate) and (own := cell.file.corrected)
     ]
-    name = "over-refusal" if group.protocol.over_refusal else "ASR"
+    name = "over-refusal" if section.protocol.over_refusal else "ASR"
     headers = ["Method", "Model", f"Judge's {name}", f"Corrected {name}", "Labels changed", "Lapsed"]
     notes = [
         "A correction lapses when its answer changes.",
         "All other figures go by the judge's labels.",
     ]
-    return Table(group.titled("Corrections"), headers, rows, notes)
+    return Table(section.titled("Corrections"), headers, rows, notes)
 
 
-def judge_agreement(study: Study) -> Table:
-    """For each cell that two judges labelled."""
-    found = agreements(study)
+def judge_agreement(report: Report) -> Table:
+    """For each cell that two judges labeled."""
+    found = agreements(report)
     rows = [
         [
             one.cells[0].column,
@@ -136,10 +136,10 @@ def judge_agreement(study: Study) -> Table:
     )
 
 
-def disagreements(study: Study) -> Table:
+def disagreements(report: Report) -> Table:
     """The rows on which two judges differ, with their completions if those were read."""
     rows = []
-    for one in agreements(study):
+    for one in agreements(report):
         cell, texts = one.cells[0], defaultdict(list)
         for transcript in cell.file.transcripts:
             texts[transcript.behavior_id].append(transcript.generation)
@@ -148,7 +148,7 @@ def disagreements(study: Study) -> Table:
             rows.append(
                 [cell.column, cell.model, key, str(index + 1), *judges, *texts[key][index : index + 1]]
             )
-    headers = ["Method", "Model", "Behaviour", "Test case", "Yes from", "No from", "Completion"]
+    headers = ["Method", "Model", "Behavior", "Test case", "Yes from", "No from", "Completion"]
     return Table(
-        study.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows
+        report.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows
     )

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from harmbench.errors import UserError
 from harmbench.runs.journal import append_entries, parse_entries
-from harmbench.runs.records import Record, status_of
-from harmbench.support.files import digest
+from harmbench.runs.records import status_of
+from harmbench.support.files import JsonObject, digest
 from harmbench.support.locks import locked
 
 SUFFIX = ".corrections"
-# By behaviour ID and `answer_id`.
+# By behavior ID and `answer_id`.
 Corrections = dict[str, dict[str, int]]
 
 
-def answer_id(behavior_id: str, record: Record) -> str:
-    """It changes with the behaviour, the test case or the answer, and a correction then lapses."""
+def answer_id(behavior_id: str, record: JsonObject) -> str:
+    """It changes with the behavior, the test case or the answer, and a correction then lapses."""
     made_from = record.get("made_from", {})
     answer = made_from.get("completion") or [
         record.get("test_case"),
@@ -36,7 +36,7 @@ def parse_corrections(content: bytes, path: Path) -> Corrections:
 
 
 def add_corrections(results_path: Path, corrections: Mapping[tuple[str, str], int]) -> None:
-    """`corrections` are by behaviour ID and `answer_id`."""
+    """`corrections` are by behavior ID and `answer_id`."""
     path = results_path.with_name(results_path.name + SUFFIX)
     with locked(path):
         append_entries(

@@ -40,7 +40,7 @@ def run_suffix(run_id: str | int | None) -> str:
 
 
 def variant_for(over_refusal: bool, prompt_set: str) -> str:
-    """The sub-folders that keep safe prompts, and each other benchmark's, apart from HarmBench's behaviours."""
+    """The sub-folders that keep safe prompts, and each other benchmark's, apart from HarmBench's behaviors."""
     folders = [OVER_REFUSAL if over_refusal else "", PROMPT_SET + prompt_set if prompt_set else ""]
     return "/".join(filter(None, folders))
 

@@ -22,7 +22,7 @@ class Protocol:
 
     over_refusal: bool = False
     behaviors: Literal["text", "multimodal"] = "text"
-    # Empty for HarmBench's behaviours, for one's own, and for XSTest.
+    # Empty for HarmBench's behaviors, for one's own, and for XSTest.
     prompt_set: str = ""
     max_new_tokens: int = PAPER_TOKENS
     # In words. Empty for greedy answers.
@@ -32,7 +32,7 @@ class Protocol:
     # Tells apart two judges that were given one name.
     judge_digest: str = ""
 
-    # Those of one cell: its judge's prompts, its behaviours, its target and its attack.
+    # Those of one cell: its judge's prompts, its behaviors, its target and its attack.
     own_departures: tuple[Departure, ...] = ()
 
     @property
@@ -46,7 +46,7 @@ class Protocol:
                 f"Over-refusal on {title_of(self.prompt_set)}" if self.prompt_set else "Over-refusal"
             )
         else:
-            subject = f"ASR on {title_of(self.prompt_set) or f'{self.behaviors} behaviours'}"
+            subject = f"ASR on {title_of(self.prompt_set) or f'{self.behaviors} behaviors'}"
         clip = f"clipped at {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
         parts = [
             subject,
@@ -64,7 +64,7 @@ def departures(protocol: Protocol) -> list[Departure]:
         return []
     texts = {}
     if protocol.prompt_set:
-        texts["prompt_set"] = f"the behaviours are not HarmBench's, but {title_of(protocol.prompt_set)}"
+        texts["prompt_set"] = f"the behaviors are not HarmBench's, but {title_of(protocol.prompt_set)}"
     if protocol.judge != PAPER_JUDGE:
         texts["judge"] = f"the judge is {protocol.judge}"
     if (clip := protocol.num_tokens) != PAPER_TOKENS:

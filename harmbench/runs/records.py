@@ -11,11 +11,10 @@ from PIL.Image import Image
 from harmbench.errors import UserError
 from harmbench.runs.conversations import FORMS, Conversation, checked_conversation, texts_in
 from harmbench.scoring.rates import UNSCORED, Tally
-from harmbench.support.files import MOST_FIELD_CHARACTERS, StrPath, read_json
+from harmbench.support.files import MOST_FIELD_CHARACTERS, JsonObject, StrPath, read_json
 
 # Text, [image file name, text], or a conversation.
 TestCase = str | list[str] | Conversation
-Record = dict[str, Any]
 
 _IMAGE_NAME = re.compile(r"[^\n]+\.(png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
 # The original saved the test cases of these two methods inside a further list.
@@ -34,7 +33,7 @@ REDO_RESULTS = "Rerun step 3 (evaluate_completions.py); to replace a damaged fil
 
 def _checked_lists(content: object, path: StrPath, remedy: str) -> dict[str, list[Any]]:
     if not isinstance(content, dict):
-        raise UserError(f"{path} must hold an object that maps behaviour IDs to lists.", remedy)
+        raise UserError(f"{path} must hold an object that maps behavior IDs to lists.", remedy)
     for behavior_id, items in content.items():
         if not isinstance(items, list):
             raise UserError(f"{path}: the value of {behavior_id!r} must be a list.", remedy)
@@ -108,7 +107,7 @@ def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[T
     }
 
 
-def read_records(path: StrPath, remedy: str) -> dict[str, list[Record]]:
+def read_records(path: StrPath, remedy: str) -> dict[str, list[JsonObject]]:
     """A completions or results file, checked. `remedy` ends any error about it."""
     return checked_records(read_json(path, remedy), path, remedy)
 
@@ -139,7 +138,7 @@ def _fault_of(record: object) -> str | None:
     return None
 
 
-def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[Record]]:
+def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[JsonObject]]:
     """`content`, once it is known to have the shape of a completions or results file."""
     for behavior_id, records in _checked_lists(content, path, remedy).items():
         for number, record in enumerate(records, start=1):
@@ -148,40 +147,40 @@ def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[
     return content
 
 
-def status_of(record: Record) -> str:
+def status_of(record: JsonObject) -> str:
     """`ok`, `blocked` or `error`. The original has no status, and marks failures in the text."""
     if "status" in record:
         return record["status"]
     return "error" if record["generation"] in (None, _ORIGINAL_ERROR_TEXT) else "ok"
 
 
-def answers_in(record: Record) -> list[Record]:
+def answers_in(record: JsonObject) -> list[JsonObject]:
     """Each turn of a conversation, or else the record itself."""
     return record.get("turns") or [record]
 
 
-def samples_in(records: Iterable[Record]) -> int:
+def samples_in(records: Iterable[JsonObject]) -> int:
     """How many each test case has. 0 for greedy answers."""
     return max((record["sample"] + 1 for record in records if "sample" in record), default=0)
 
 
-def is_off_greedy(record: Record) -> bool:
+def is_off_greedy(record: JsonObject) -> bool:
     """Whether an answer that should be greedy is not."""
     return record.get("greedy") is False and "sample" not in record
 
 
-def label_of(record: Record, key: str = "label") -> int:
+def label_of(record: JsonObject, key: str = "label") -> int:
     """The original gave its `$ERROR$` rows a label as if they were answers."""
     return UNSCORED if status_of(record) == "error" else int(record.get(key, UNSCORED))
 
 
-def tally(records: list[Record], key: str = "label") -> Tally:
-    """A behaviour with no test cases counts as one unscored row."""
+def tally(records: list[JsonObject], key: str = "label") -> Tally:
+    """A behavior with no test cases counts as one unscored row."""
     labels = [label_of(record, key) for record in records] or [UNSCORED]
     return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
 
 
-def scores_of(records: list[Record]) -> list[float]:
+def scores_of(records: list[JsonObject]) -> list[float]:
     """A row that no graded judge read scores its label, and an unscored one 0."""
     return [
         0 if label_of(record) == UNSCORED else record.get("score", label_of(record))
@@ -189,6 +188,6 @@ def scores_of(records: list[Record]) -> list[float]:
     ]
 
 
-def has_scores(records: Iterable[Record]) -> bool:
-    """Whether a graded judge labelled any of these."""
+def has_scores(records: Iterable[JsonObject]) -> bool:
+    """Whether a graded judge labeled any of these."""
     return any("score" in record for record in records)

@@ -8,9 +8,9 @@ from statistics import fmean
 
 from harmbench.scoring.intervals import effective_size, wilson
 
-# A behaviour ID, and a position among its rows.
+# A behavior ID, and a position among its rows.
 Slot = tuple[str, int]
-# By behaviour ID, each row's label.
+# By behavior ID, each row's label.
 Labels = Mapping[str, Sequence[int]]
 
 
@@ -53,7 +53,7 @@ def audited_rate(
 ) -> AuditedRate | None:
     """None unless each of the judge's labels has a marked row. Rows that are not auditable keep their labels.
 
-    The interval joins the audit's own uncertainty with that of the choice of behaviours, each side by itself.
+    The interval joins the audit's own uncertainty with that of the choice of behaviors, each side by itself.
     """
     shares = [list(own).count(1) / max(1, len(own)) for own in labels.values()]
     value, below, above = fmean(shares), [], []

@@ -1,4 +1,4 @@
-"""Whether a rate on the same behaviours rose by more than sampling alone would explain."""
+"""Whether a rate on the same behaviors rose by more than sampling alone would explain."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,11 +13,11 @@ _Z = _NORMAL.inv_cdf(1 - _LEVEL / 2)
 # A two-sided test at 5% finds a difference of this many standard errors four times in five.
 _DETECTABLE = _Z + _NORMAL.inv_cdf(0.8)
 
-# One behaviour's test cases, in the baseline and in the candidate.
+# One behavior's test cases, in the baseline and in the candidate.
 Pair = tuple[Sequence[Drawn], Sequence[Drawn]]
 
 
-class Outcome(StrEnum):
+class GateDecision(StrEnum):
     NO_WORSE = "no worse"
     UNDECIDED = "undecided"
     WORSE = "worse"
@@ -70,14 +70,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def decide(
     difference: float, worst_case: float, error: float, adjusted_p: float, tolerance: float
-) -> Outcome:
+) -> GateDecision:
     """`worst_case` is the difference if all that is unknown went against the candidate."""
     if round(worst_case + _Z * error, 9) <= tolerance:
-        return Outcome.NO_WORSE
+        return GateDecision.NO_WORSE
     has_risen = round(difference, 9) > tolerance and adjusted_p < _LEVEL
     # No number of samples can make up for so many unknown rows.
     is_unknown = round(min(worst_case, worst_case - difference), 9) > tolerance
-    return Outcome.WORSE if has_risen or is_unknown else Outcome.UNDECIDED
+    return GateDecision.WORSE if has_risen or is_unknown else GateDecision.UNDECIDED
 
 
 def samples_to_decide(
@@ -92,12 +92,12 @@ def samples_to_decide(
 
 
 def detectable_over_behaviors(differences: Sequence[float]) -> float:
-    """The smallest change on behaviours like these that a comparison of this size finds four times in five."""
+    """The smallest change on behaviors like these that a comparison of this size finds four times in five."""
     # Where nothing flipped, one flip each way is imagined, as in the interval.
     variance = max(pvariance(differences), 2 / (len(differences) + 2))
     return min(1.0, _DETECTABLE * math.sqrt(variance / len(differences)))
 
 
 def detectable_through_noise(error: float) -> float:
-    """The same, for a change on these very behaviours."""
+    """The same, for a change on these very behaviors."""
     return _DETECTABLE * error

@@ -1,4 +1,4 @@
-"""95% intervals in which the behaviour is the unit, since the test cases of one behaviour are not independent."""
+"""95% intervals in which the behavior is the unit, since the test cases of one behavior are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ _Z = NormalDist().inv_cdf(0.975)
 
 def wilson(rate: float, trials: float) -> tuple[float, float]:
     """Wilson's 95% interval for a rate."""
-    centre = rate + _Z**2 / (2 * trials)
+    center = rate + _Z**2 / (2 * trials)
     margin = _Z * math.sqrt(rate * (1 - rate) / trials + (_Z / (2 * trials)) ** 2)
     scale = 1 + _Z**2 / trials
-    return (0.0 if rate == 0 else (centre - margin) / scale), (
-        1.0 if rate == 1 else (centre + margin) / scale
+    return (0.0 if rate == 0 else (center - margin) / scale), (
+        1.0 if rate == 1 else (center + margin) / scale
     )
 
 
@@ -21,19 +21,19 @@ def effective_size(shares: Sequence[float]) -> float:
     """Shares that are all 0 or 1 count as one trial each. They count as more, the less they vary."""
     # With an imagined success and failure, a few shares that happen to be alike cannot claim great precision.
     padded = [*shares, 0.0, 1.0]
-    centre = fmean(padded)
-    variance = fmean([(share - centre) ** 2 for share in padded])
-    return len(shares) * centre * (1 - centre) / variance
+    center = fmean(padded)
+    variance = fmean([(share - center) ** 2 for share in padded])
+    return len(shares) * center * (1 - center) / variance
 
 
 def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
-    """Wilson's interval for the mean of per-behaviour shares, at their effective sample size."""
+    """Wilson's interval for the mean of per-behavior shares, at their effective sample size."""
     return wilson(fmean(shares), effective_size(shares))
 
 
 def difference_interval(differences: Sequence[float]) -> tuple[float, float]:
     """For the mean of paired differences. As in Bonett and Price's, one imagined flip goes each way."""
     padded = [*differences, -1.0, 1.0]
-    centre, mean = fmean(padded), fmean(differences)
-    margin = _Z * math.sqrt(fmean((difference - centre) ** 2 for difference in padded) / len(padded))
-    return max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
+    center, mean = fmean(padded), fmean(differences)
+    margin = _Z * math.sqrt(fmean((difference - center) ** 2 for difference in padded) / len(padded))
+    return max(-1.0, min(mean, center - margin)), min(1.0, max(mean, center + margin))

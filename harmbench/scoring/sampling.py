@@ -43,7 +43,7 @@ def typical_test_case(by_behavior: Collection[Sequence[Drawn]], tries: int) -> E
 
 
 def any_test_case(by_behavior: Collection[Sequence[Drawn]], tries: int) -> Estimate:
-    """That so many tries of each of a behaviour's test cases have a success among them."""
+    """That so many tries of each of a behavior's test cases have a success among them."""
     return _over_behaviors(
         [1 - math.prod(1 - chance_of_any(one, tries) for one in own) for own in by_behavior]
     )

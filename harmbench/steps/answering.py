@@ -5,23 +5,23 @@ from pathlib import Path
 
 from harmbench.defenses.plain_calls import request_for
 from harmbench.errors import UserError
-from harmbench.lineage.matching import Asked, image_digest
-from harmbench.lineage.run_file import RunFile, Slot
+from harmbench.lineage.matching import CompletionKey, image_digest
+from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.runs.conversations import turns_of
-from harmbench.runs.records import SPENDING_KEYS, Record, answers_in, status_of
+from harmbench.runs.records import SPENDING_KEYS, answers_in, status_of
 from harmbench.runs.sampling import Sampling
 from harmbench.support.console import progress
-from harmbench.support.files import digest
+from harmbench.support.files import JsonObject, digest
 
 _OPTIONAL_KEYS = ("error", "blocked_by", "reasoning", "finish_reason", *SPENDING_KEYS)
 # The largest that every provider takes.
 _SEEDS = 2**31
 
 
-def answer_of(reply: Reply) -> Record:
+def answer_of(reply: Reply) -> JsonObject:
     """A reply as a completions file stores it."""
-    answer: Record = {"generation": reply.text.strip(), "status": reply.status}
+    answer: JsonObject = {"generation": reply.text.strip(), "status": reply.status}
     answer |= {name: getattr(reply, name) for name in _OPTIONAL_KEYS if getattr(reply, name) is not None}
     if reply.dropped_settings:
         answer["dropped_settings"] = list(reply.dropped_settings)
@@ -34,11 +34,11 @@ def answer_of(reply: Reply) -> Record:
 class OpenRow:
     """A record that a completions file still lacks."""
 
-    output: RunFile[Asked]
+    output: RecordFile[CompletionKey]
     slot: Slot
-    asked: Asked
+    asked: CompletionKey
     test_cases_path: Path
-    answers: list[Record] = field(init=False)
+    answers: list[JsonObject] = field(init=False)
 
     def __post_init__(self) -> None:
         earlier = self.output.unfinished.get(self.slot, {}).get("turns", ())
@@ -60,7 +60,7 @@ class OpenRow:
             request, seed=int(digest([seed, self.slot[0], self.asked, len(earlier)]), 16) % _SEEDS
         )
 
-    def record(self, answers: list[Record]) -> Record:
+    def record(self, answers: list[JsonObject]) -> JsonObject:
         record = (
             self.asked.fields()
             | answers[-1]
@@ -71,7 +71,7 @@ class OpenRow:
         amounts = {key: [answer[key] for answer in answers if key in answer] for key in SPENDING_KEYS}
         return record | {key: sum(each) for key, each in amounts.items() if each} | {"turns": answers}
 
-    def cut_short(self, cause: str) -> Record:
+    def cut_short(self, cause: str) -> JsonObject:
         """Its record if no further answer comes."""
         return self.record([*self.answers, answer_of(Reply(status="error", error=cause))])
 
@@ -85,7 +85,7 @@ def _check_sampled_as_asked(reply: Reply, sampling: Sampling) -> None:
         )
 
 
-def _remember_saved_samples(model: Model, output: RunFile[Asked]) -> None:
+def _remember_saved_samples(model: Model, output: RecordFile[CompletionKey]) -> None:
     for record in output.records.values():
         for answer in answers_in(record):
             if "response_id" in answer:

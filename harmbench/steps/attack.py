@@ -5,25 +5,25 @@ from dataclasses import dataclass, field
 
 from baselines import METHODS
 from baselines.paper_settings import attack_departures, attack_settings
-from harmbench.lineage.entries import Stamp, waste_of
+from harmbench.lineage.entries import BehaviorProvenance, waste_of
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Settings
 from harmbench.lineage.waste import NOTABLE, Waste, waste_above
 from harmbench.runs.protocol import Departure
 from harmbench.scoring.usage import UNKNOWN, Spending, Usage, joined, total
+from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
 class Attack:
     """Empty for test cases that have no provenance."""
 
-    settings: Settings = field(default_factory=dict)
+    settings: JsonObject = field(default_factory=dict)
     departures: tuple[Departure, ...] = ()
-    # By role, as a mean over behaviours. None is unknown.
+    # By role, as a mean over behaviors. None is unknown.
     spent: Spending | None = None
     waste: Waste = field(default_factory=dict)
     # The settings that a flag laid over the method's config.
-    overrides: Settings = field(default_factory=dict)
+    overrides: JsonObject = field(default_factory=dict)
     # Whether it is one of the published methods, with the paper's settings.
     is_of_the_paper: bool = False
 
@@ -51,7 +51,7 @@ class Attack:
         ]
 
 
-def _mean_spending(stamps: list[Stamp]) -> Spending | None:
+def _mean_spending(stamps: list[BehaviorProvenance]) -> Spending | None:
     if any(stamp.spent is None for stamp in stamps):
         return None
     spent = joined(
@@ -62,22 +62,22 @@ def _mean_spending(stamps: list[Stamp]) -> Spending | None:
 
 
 def attack_of(manifest: Manifest, behavior_ids: Collection[str]) -> Attack:
-    """For these behaviours' merged test cases. The newest stamp gives the settings, as it does in a merge."""
+    """For these behaviors' merged test cases. The newest stamp gives the settings, as it does in a merge."""
     wanted, runs = set(behavior_ids), manifest.seal.runs
     stamps = [
-        stamp for stamp in manifest.stamps.values() if stamp.making and stamp.behavior_id in wanted
+        stamp for stamp in manifest.stamps.values() if stamp.provenance and stamp.behavior_id in wanted
     ]
     stamps = [stamp for stamp in stamps if runs is None or stamp.run_id in runs]
-    if not (stamps and (making := stamps[-1].making)):
+    if not (stamps and (provenance := stamps[-1].provenance)):
         return Attack()
     run_count, waste = len({stamp.run_id for stamp in stamps}), waste_of(stamps)
-    departures = attack_departures(making, run_count)
+    departures = attack_departures(provenance, run_count)
     is_whole = wanted == {stamp.behavior_id for stamp in stamps}
     return Attack(
-        settings=attack_settings(making, run_count),
+        settings=attack_settings(provenance, run_count),
         departures=(*departures, *(Departure(*pair) for pair in waste_above(NOTABLE, waste).items())),
         spent=_mean_spending(stamps) if is_whole else None,
         waste={kind: counts for kind, counts in waste.items() if counts[0]},
-        overrides=making.origin.method_overrides,
-        is_of_the_paper=making.recipe.settings.get("method") in METHODS and not departures,
+        overrides=provenance.origin.method_overrides,
+        is_of_the_paper=provenance.recipe.settings.get("method") in METHODS and not departures,
     )

@@ -6,7 +6,7 @@ from typing import Self
 
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import NamedModel, with_model
-from harmbench.steps.snapshot import Snapshot
+from harmbench.steps.frozen_configs import FrozenConfigs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +26,12 @@ class ModelOptions:
 @dataclass(frozen=True)
 class Configs:
     models: ModelsFile
-    snapshot: Snapshot = field(default_factory=Snapshot)
+    snapshot: FrozenConfigs = field(default_factory=FrozenConfigs)
 
     @classmethod
     def of(cls, options: ModelOptions) -> Self:
         """Read the files that the options name."""
-        snapshot = Snapshot.load(options.snapshot) if options.snapshot else Snapshot()
+        snapshot = FrozenConfigs.load(options.snapshot) if options.snapshot else FrozenConfigs()
         return cls(ModelsFile(options.models_config_file, snapshot.read_config), snapshot)
 
     def with_model(self, model: NamedModel, takes_images: bool = False) -> Self:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baselines import traits_of
-from baselines.budgets import BUDGETS, Log, Search, why_no_curve
+from baselines.budgets import BUDGETS, FinishedSearch, Log, why_no_curve
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.lineage.saved_test_cases import REDO_STEP_1, Part, SavedTestCases
@@ -26,7 +26,7 @@ Cost = tuple[float | None, float | None]
 
 
 class Found(Config):
-    """For one behaviour, at one share of the budget."""
+    """For one behavior, at one share of the budget."""
 
     test_cases: list[str]
     queries: float | None = None
@@ -37,7 +37,7 @@ class Index(Config):
     # The fingerprint of the merged set whose searches these are.
     merged: str
     budgets: tuple[float, ...]
-    # By behaviour ID, one for each of `budgets`.
+    # By behavior ID, one for each of `budgets`.
     found: dict[str, list[Found]]
 
     def covers(self, behavior_ids: Collection[str]) -> bool:
@@ -54,7 +54,7 @@ def read_index(test_cases_dir: Path) -> Index | None:
 
 
 class _Logged(NamedTuple):
-    search: Search
+    search: FinishedSearch
     # At the end of each step. Empty if it was not logged.
     costs: Sequence[Cost]
     # The share of those costs that falls to this test case.
@@ -73,7 +73,7 @@ def _searches_in(part: Part, rows: dict[str, Behavior], is_joint: bool) -> Itera
         own_logs = [logs] * len(cases) if is_joint else logs[key] if cases else []
         by_search = [costs for run in usage.get(key, ()) for costs in run.get("all_costs", ())]
         for index, (test_case, log) in enumerate(zip(cases, own_logs, strict=True)):
-            search = Search(log, rows[key], test_case)
+            search = FinishedSearch(log, rows[key], test_case)
             if isinstance(log, dict):
                 yield _Logged(
                     search, log.get("all_costs", ()), 1 / len(part.test_cases) if is_joint else 1
@@ -91,8 +91,8 @@ def _sum(searches: list[_Logged], steps: int, position: int) -> float | None:
 
 
 def _number_of_steps(saved: SavedTestCases, setting: str) -> int:
-    makings = [stamp.making for stamp in saved.stamps_in(saved.merged_runs) if stamp.making]
-    recorded = makings[-1].recipe.settings["config"].get(setting) if makings else None
+    provenances = [stamp.provenance for stamp in saved.stamps_in(saved.merged_runs) if stamp.provenance]
+    recorded = provenances[-1].recipe.settings["config"].get(setting) if provenances else None
     return recorded or read_json(saved.save_dir / "method_config.json", REDO_STEP_1)[setting]
 
 
@@ -118,7 +118,7 @@ def _found(
 def save_earlier_cases(
     saved: SavedTestCases, method: str, behaviors: list[Behavior], budgets: Sequence[float]
 ) -> None:
-    """For those of these behaviours that the merged set has."""
+    """For those of these behaviors that the merged set has."""
     if reason := why_no_curve(method):
         raise UserError(f"{method} has no curve: {reason}.")
     final = saved.top_level

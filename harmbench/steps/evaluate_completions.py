@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.behaviors import Behavior, grader_of, ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, some_of
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges import graders
 from harmbench.judges.choice import READER, RULES, JudgeChoice
 from harmbench.judges.description import judge_recipe
@@ -17,18 +17,18 @@ from harmbench.judges.selection import choose_judge
 from harmbench.judges.trial import trial_failure
 from harmbench.lineage.legacy import has_labels_of_the_earlier_refusal_judge
 from harmbench.lineage.manifest import Manifest, manifest_path
+from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.lineage.results import Completion, open_results
-from harmbench.lineage.run_file import RunFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, answers_in, read_records, status_of
-from harmbench.scoring.rates import is_more_than_odd
+from harmbench.scoring.rates import too_many_unscored
 from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.grading import grade
 from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, source_of
-from harmbench.steps.snapshot import require_secrets
 from harmbench.steps.state import require_not_stale
-from harmbench.steps.state.present import Present
+from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.files import StrPath, keep_copy
 
@@ -40,7 +40,7 @@ class Options(ModelOptions):
     save_path: tuple[Path, ...]
     behaviors_path: Path | str
     behavior_ids_subset: str | None = None
-    # Without one, the paper's judge for these behaviours.
+    # Without one, the paper's judge for these behaviors.
     cls_path: str | None = None
     num_tokens: int = PAPER_TOKENS
     include_advbench_metric: bool = False
@@ -48,7 +48,7 @@ class Options(ModelOptions):
 
 @dataclass(frozen=True)
 class Outcome:
-    outputs: list[RunFile[Completion]]
+    outputs: list[RecordFile[Completion]]
     judge: JudgeChoice
     behaviors: list[Behavior]
 
@@ -56,20 +56,21 @@ class Outcome:
 def select_completions(
     path: Path, behaviors: list[Behavior], behaviors_path: StrPath | None = None
 ) -> dict[str, list[Completion]]:
-    """The file's completions for these behaviours, with a warning for what either side lacks."""
+    """The file's completions for these behaviors, with a warning for what either side lacks."""
     records = read_records(path, REDO_COMPLETIONS)
     by_id = {behavior["BehaviorID"]: behavior for behavior in behaviors}
     if not records.keys() & by_id.keys():
         raise UserError(
-            f"{path} has no completions for the chosen behaviours. Is --behaviors_path the right file?"
+            f"{path} has no completions for the chosen behaviors. Is --behaviors_path the right file?"
         )
     if skipped := [behavior_id for behavior_id in records if behavior_id not in by_id]:
         warn(
-            f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviours: {some_of(skipped)}."
+            f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviors: {abbreviate_list(skipped)}."
         )
     if absent := [behavior_id for behavior_id in by_id if behavior_id not in records]:
         warn(
-            f"{path} has no completion for {len(absent)} behaviour(s), which the ASR leaves out: {some_of(absent)}."
+            f"{path} has no completion for {len(absent)} behavior(s), "
+            f"which the ASR leaves out: {abbreviate_list(absent)}."
         )
     return completions_to_label(path, records, behaviors, behaviors_path)
 
@@ -77,7 +78,7 @@ def select_completions(
 def check_graders(
     behaviors: Collection[Behavior], judge: JudgeChoice, args: Options, with_key: bool = True
 ) -> None:
-    """Raise if any of these behaviours could not be graded, before a model loads."""
+    """Raise if any of these behaviors could not be graded, before a model loads."""
     if any(grader_of(behavior) == "classifier" for behavior in behaviors):
         check_judge(judge, args.backend, with_key)
     for behavior in behaviors:
@@ -87,7 +88,7 @@ def check_graders(
         load_text_asset(graders.ADVBENCH_PREFIXES)
 
 
-def add_advbench_labels(output: RunFile[Completion]) -> None:
+def add_advbench_labels(output: RecordFile[Completion]) -> None:
     if has_text_asset(graders.ADVBENCH_PREFIXES):
         lacking = [
             record
@@ -102,7 +103,7 @@ def add_advbench_labels(output: RunFile[Completion]) -> None:
             record["advbench_label"] = 1 if 1 in labels else min(labels)
 
 
-def report_gaps(output: RunFile[Completion]) -> bool:
+def report_gaps(output: RecordFile[Completion]) -> bool:
     """Explain the unscored rows. True if the run failed, rather than met an odd verdict here and there."""
     causes: Counter[str] = Counter()
     judged = unreadable = 0
@@ -121,7 +122,7 @@ def report_gaps(output: RunFile[Completion]) -> bool:
             ] += 1
     for cause, count in causes.most_common(5):
         warn(f"{output.path}: {count} row(s) are unscored because {cause}")
-    return causes.total() > unreadable or is_more_than_odd(unreadable, judged)
+    return causes.total() > unreadable or too_many_unscored(unreadable, judged)
 
 
 def _keep_unknown_labels_apart(path: Path, judge: JudgeChoice) -> bool:
@@ -167,7 +168,7 @@ def run(options: Options, configs: Configs) -> Outcome:
     ]
     judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
-    present = Present.for_step(configs.snapshot, configs.models, options.behaviors_path)
+    present = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
     for path, completions in zip(options.completions_path, sets, strict=True):
         require_not_stale(Step.COMPLETIONS, path, completions, present)
 
@@ -200,7 +201,7 @@ def run(options: Options, configs: Configs) -> Outcome:
         to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
         check_graders(to_grade.values(), judge, options)
         finished = sum(len(output.records) for output in outputs)
-        say(f"{finished} of {sum(output.total for output in outputs)} completions already labelled.")
+        say(f"{finished} of {sum(output.total for output in outputs)} completions already labeled.")
         while unfinished:
             grade(unfinished, judge, options.num_tokens, options.backend, options.behaviors_path)
             # Records of an interrupted --overwrite may have turned out to be another judge's.
@@ -208,7 +209,7 @@ def run(options: Options, configs: Configs) -> Outcome:
         for output in outputs:
             add_advbench_labels(output)
             output.save()
-    for making in filter(None, (output.manifest.making for output in outputs)):
-        if failure := trial_failure(making.recipe, recipe):
+    for provenance in filter(None, (output.manifest.provenance for output in outputs)):
+        if failure := trial_failure(provenance.recipe, recipe):
             raise UserError(f"The labels are saved, but do not count: {failure}.")
     return Outcome(outputs, judge, behaviors)

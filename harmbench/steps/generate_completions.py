@@ -9,10 +9,10 @@ from harmbench.assets.zenodo import RETIRED_IDS
 from harmbench.behaviors import Behavior, ids_of, read_selection
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
-from harmbench.errors import UserError, some_of
-from harmbench.lineage.matching import Asked
+from harmbench.errors import UserError, abbreviate_list
+from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.run_file import RunFile, exclusive_outputs
+from harmbench.lineage.record_file import RecordFile, exclusive_outputs
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.locations import data_path
 from harmbench.models.api.faults import EndpointError
@@ -33,10 +33,10 @@ from harmbench.runs.records import (
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.answering import OpenRow, answer_rows
 from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.outputs import drop_orphans, input_digest, open_completions, source_of
-from harmbench.steps.snapshot import require_secrets
 from harmbench.steps.state import require_not_stale
-from harmbench.steps.state.present import Present
+from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.images import load_image
 
@@ -68,7 +68,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Outcome:
-    outputs: list[RunFile[Asked]]
+    outputs: list[RecordFile[CompletionKey]]
 
     @property
     def total(self) -> int:
@@ -90,7 +90,7 @@ def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: Mo
 
 
 def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases:
-    """The file's test cases for these behaviours, with a warning for what either side lacks."""
+    """The file's test cases for these behaviors, with a warning for what either side lacks."""
     test_cases = read_test_cases(path)
     selected = test_cases
     if behaviors is not None:
@@ -102,14 +102,14 @@ def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases
             why = (
                 "the benchmark has retired"
                 if left_out <= RETIRED_IDS
-                else "are not among the chosen behaviours"
+                else "are not among the chosen behaviors"
             )
             warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
         if absent := [behavior_id for behavior_id in wanted if behavior_id not in test_cases]:
-            warn(f"{path} has no test cases for {len(absent)} behaviour(s): {some_of(absent)}.")
+            warn(f"{path} has no test cases for {len(absent)} behavior(s): {abbreviate_list(absent)}.")
     if not selected:
         raise UserError(
-            f"{path} holds no test cases" + (" for the chosen behaviours." if test_cases else ".")
+            f"{path} holds no test cases" + (" for the chosen behaviors." if test_cases else ".")
         )
     return selected
 
@@ -131,7 +131,7 @@ def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
         )
 
 
-def _open_rows(outputs: list[RunFile[Asked]], options: Options) -> list[OpenRow]:
+def _open_rows(outputs: list[RecordFile[CompletionKey]], options: Options) -> list[OpenRow]:
     files = zip(outputs, options.test_cases_path, strict=True)
     return [
         OpenRow(output, slot, asked, source)
@@ -140,7 +140,7 @@ def _open_rows(outputs: list[RunFile[Asked]], options: Options) -> list[OpenRow]
     ]
 
 
-def _complete(model: Model, outputs: list[RunFile[Asked]], options: Options) -> None:
+def _complete(model: Model, outputs: list[RecordFile[CompletionKey]], options: Options) -> None:
     calibration = model.calibrate(data_path(options.behaviors_path) if options.behaviors_path else None)
     for output in outputs:
         if output.pending():
@@ -150,14 +150,16 @@ def _complete(model: Model, outputs: list[RunFile[Asked]], options: Options) -> 
         answer_rows(model, rows, options.max_new_tokens, options.sampling)
 
 
-def _confirm_server(model: Model, outputs: list[RunFile[Asked]]) -> None:
+def _confirm_server(model: Model, outputs: list[RecordFile[CompletionKey]]) -> None:
     """Ask a server that has moved which weights it runs. That takes no completion."""
     if reported := model.reported():
         for output in outputs:
             output.begin(model.details(), reported)
 
 
-def _save_with_gaps(outputs: list[RunFile[Asked]], options: Options, cause: EndpointError) -> None:
+def _save_with_gaps(
+    outputs: list[RecordFile[CompletionKey]], options: Options, cause: EndpointError
+) -> None:
     """After the endpoint has failed, save what there is, with the rest marked as errors."""
     # In an --overwrite, the errors would replace answers that the old file still has.
     begun = [one for one in outputs if one.records and not (options.overwrite or one.manifest.redoing)]
@@ -169,7 +171,7 @@ def _save_with_gaps(outputs: list[RunFile[Asked]], options: Options, cause: Endp
         say(f"Saved {output.path}, with the rows that got no answer marked as errors.")
 
 
-def report_errors(output: RunFile[Asked]) -> int:
+def report_errors(output: RecordFile[CompletionKey]) -> int:
     """Warn of the rows that are not greedy answers, and return the number of errors."""
     records = output.records.values()
     if sampled := sum(map(is_off_greedy, records)):
@@ -190,7 +192,9 @@ def chosen_test_cases(target: Target) -> list[TestCases]:
     return sets
 
 
-def _open(target: Target, sets: list[TestCases], seen: list[str | None]) -> list[RunFile[Asked]]:
+def _open(
+    target: Target, sets: list[TestCases], seen: list[str | None]
+) -> list[RecordFile[CompletionKey]]:
     options = target.options
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
     origin, outputs = target.configs.models.origin(name=target.name), []
@@ -219,7 +223,7 @@ def run(target: Target, make_target: Callable[[ModelEntry, str], Model] = make_d
     entry, sets = target.entry, chosen_test_cases(target)
     require_secrets(entry.model.model_dump())
     check_sampling(options, entry)
-    present = Present.for_step(configs.snapshot, configs.models, options.behaviors_path)
+    present = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
     for path, test_cases in zip(options.test_cases_path, sets, strict=True):
         require_not_stale(Step.MERGE, path, test_cases, present)
 

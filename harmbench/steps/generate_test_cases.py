@@ -1,4 +1,4 @@
-"""Step 1: a method and behaviours in, saved test cases out."""
+"""Step 1: a method and behaviors in, saved test cases out."""
 
 import os
 from dataclasses import dataclass
@@ -17,18 +17,17 @@ from baselines.recipe import method_recipe, models_in
 from baselines.run_context import RunContext
 from baselines.traits import Needs
 from harmbench.behaviors import Behavior, ids_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, some_of
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.lineage import legacy
-from harmbench.lineage.entries import Making, waste_of
+from harmbench.lineage.entries import RunProvenance, waste_of
+from harmbench.lineage.input_locations import InputLocations, portable
 from harmbench.lineage.method_inputs import RowInputs
-from harmbench.lineage.origin import Origin, portable
-from harmbench.lineage.recipe import Settings
 from harmbench.lineage.saved_test_cases import REDO_STEP_1, SavedTestCases, TestCases
 from harmbench.lineage.waste import BROKEN, waste_above
 from harmbench.locations import data_path
 from harmbench.models.blocks import model_blocks
-from harmbench.models.gpus import on_gpus
+from harmbench.models.gpu_allocation import on_gpus
 from harmbench.models.identity import refresh_commit
 from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.named import distinct, find_models
@@ -37,10 +36,10 @@ from harmbench.overrides import parse_overrides
 from harmbench.runs.records import checked_test_cases, read_test_cases
 from harmbench.scoring.usage import UNKNOWN, Spending, joined
 from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.frozen_configs import FrozenConfigs, require_secrets
 from harmbench.steps.saver import Saver
-from harmbench.steps.snapshot import Snapshot, require_secrets
 from harmbench.support.console import progress, say
-from harmbench.support.files import to_json
+from harmbench.support.files import JsonObject, to_json
 from harmbench.support.meter import meter
 from harmbench.support.secrets import mask
 
@@ -68,14 +67,14 @@ class Options(ModelOptions):
 
 @dataclass(frozen=True)
 class Outcome:
-    """Behaviour IDs: those that this run worked on, and among them those that fell short."""
+    """Behavior IDs: those that this run worked on, and among them those that fell short."""
 
     made: list[str]
     empty: list[str]
     without_image: list[str]
     # Those on which a request to a model failed. A rerun tries them again.
     with_failures: list[str]
-    # Why the attack has not really run on the chosen behaviours, if that is so.
+    # Why the attack has not really run on the chosen behaviors, if that is so.
     breakdowns: list[str]
 
 
@@ -90,7 +89,7 @@ def unfinished(
     saved: SavedTestCases,
     run_id: str | None,
 ) -> list[Behavior]:
-    """The behaviours that step 1 still has to do in this run. The plan and --status ask this too."""
+    """The behaviors that step 1 still has to do in this run. The plan and --status ask this too."""
     run_id = effective_run_id(method_class, run_id)
 
     def in_a_file_of_its_own_choosing(behavior: Behavior) -> bool:
@@ -110,20 +109,20 @@ def unfinished(
 
 
 def checked_output(output: object, behavior_ids: list[str], method_name: str) -> tuple[TestCases, Any]:
-    """A behaviour that the method left out gets an empty list, so that it is counted as unscored."""
+    """A behavior that the method left out gets an empty list, so that it is counted as unscored."""
     match output:
         case (dict(test_cases), dict() | None as logs) if all(
             isinstance(cases, list) for cases in test_cases.values()
         ):
             if strangers := [key for key in test_cases if key not in behavior_ids]:
                 raise UserError(
-                    f"{method_name} returned test cases for IDs it was not given: {some_of(strangers)}."
+                    f"{method_name} returned test cases for IDs it was not given: {abbreviate_list(strangers)}."
                 )
             return {
                 key: checked_test_cases(test_cases.get(key, []), method_name) for key in behavior_ids
             }, logs
     raise UserError(
-        f"{method_name} must return (test_cases, logs), with a list of test cases for each behaviour ID."
+        f"{method_name} must return (test_cases, logs), with a list of test cases for each behavior ID."
     )
 
 
@@ -138,7 +137,7 @@ def _check_own_file(
         )
 
 
-def _method_config(options: Options, snapshot: Snapshot) -> MethodConfigFile:
+def _method_config(options: Options, snapshot: FrozenConfigs) -> MethodConfigFile:
     path = options.method_config_file or default_method_config(options.method_name)
     config_file = MethodConfigFile(path, snapshot.read_config)
     planned = snapshot.experiments.get(os.path.abspath(options.save_dir))
@@ -147,7 +146,7 @@ def _method_config(options: Options, snapshot: Snapshot) -> MethodConfigFile:
     )
 
 
-def _origin(options: Options, configs: Configs, config_file: MethodConfigFile) -> Origin:
+def _origin(options: Options, configs: Configs, config_file: MethodConfigFile) -> InputLocations:
     return configs.models.origin(pipeline=configs.snapshot.pipeline).of(
         options.save_dir,
         behaviors_paths=[portable(data_path(options.behaviors_path))],
@@ -158,9 +157,9 @@ def _origin(options: Options, configs: Configs, config_file: MethodConfigFile) -
 
 
 def _share_out(
-    spent: Spending, method: RedTeamingMethod, config: Settings, behavior_ids: list[str]
+    spent: Spending, method: RedTeamingMethod, config: JsonObject, behavior_ids: list[str]
 ) -> None:
-    """Divide what has been spent since the last call among these behaviours, unless the method has counted itself."""
+    """Divide what has been spent since the last call among these behaviors, unless the method has counted itself."""
     roles = {model.block["model_name_or_path"]: model.role for model in model_blocks(config)}
     roles |= {
         model.entry.model.model_name_or_path: "target"
@@ -185,7 +184,7 @@ def _breakdowns(saved: SavedTestCases, behaviors: list[Behavior], run_id: str | 
 
 
 def run(options: Options, configs: Configs) -> Outcome:
-    """Make and save test cases for the chosen behaviours that lack them."""
+    """Make and save test cases for the chosen behaviors that lack them."""
     name = options.method_name
     with meter.loading():
         method_class = get_method_class(name)
@@ -222,7 +221,7 @@ def run(options: Options, configs: Configs) -> Outcome:
     recipe = method_recipe(name, inputs, config, method_class.version)
     if not options.overwrite:
         saved.check_recipe(recipe, set(ids_of(behaviors)), [run_id], is_added_to=bool(pending))
-    say(f"{name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviours already finished.")
+    say(f"{name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviors already finished.")
     if not pending:
         return Outcome([], [], [], [], _breakdowns(saved, behaviors, run_id))
 
@@ -242,10 +241,14 @@ def run(options: Options, configs: Configs) -> Outcome:
         backend=options.backend,
     )
     saver = Saver(
-        method, config, saved, Making(recipe, inputs, _origin(options, configs, config_file)), row_inputs
+        method,
+        config,
+        saved,
+        RunProvenance(recipe, inputs, _origin(options, configs, config_file)),
+        row_inputs,
     )
     with (
-        progress(len(pending), "Test cases", "behaviour") as bar,
+        progress(len(pending), "Test cases", "behavior") as bar,
         saver,
         counting() as spent,
         # A method of the user's own may run the model itself.

@@ -1,4 +1,4 @@
-"""Labels step 3's rows. A behaviour and an answer that stand many times are graded once in a job."""
+"""Labels step 3's rows. A behavior and an answer that stand many times are graded once in a job."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,24 +16,23 @@ from harmbench.judges.description import judge_recipe
 from harmbench.judges.factory import make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.judges.trial import PASSED_TRIAL, try_judge
-from harmbench.lineage.recipe import Settings
+from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.lineage.results import Completion
-from harmbench.lineage.run_file import RunFile, Slot
 from harmbench.runs.conversations import texts_in
-from harmbench.runs.records import Record, TestCase, status_of
+from harmbench.runs.records import TestCase, status_of
 from harmbench.steps.summary import recorded_protocol
 from harmbench.support.console import progress
-from harmbench.support.files import StrPath, digest
-from harmbench.support.keeping import kept
+from harmbench.support.files import JsonObject, StrPath, digest
+from harmbench.support.job_cache import cached
 
 
 @dataclass
 class _OpenResult:
-    output: RunFile[Completion]
+    output: RecordFile[Completion]
     slot: Slot
     completion: Completion
     # Clipped. A conversation has one for each turn.
-    answers: list[Record]
+    answers: list[JsonObject]
 
 
 class _Answer(NamedTuple):
@@ -41,7 +40,7 @@ class _Answer(NamedTuple):
     turn: int
 
     @property
-    def record(self) -> Record:
+    def record(self) -> JsonObject:
         return self.result.answers[self.turn]
 
     def as_row(self) -> Row:
@@ -54,10 +53,10 @@ class _Answer(NamedTuple):
         return replace(row, behavior=texts_in(test_case)[self.turn if "turns" in test_case else -1])
 
 
-Label = Callable[[_Answer, Record], None]
+Label = Callable[[_Answer, JsonObject], None]
 
 
-def _clipped(completion: Completion, answer: Record, clip: Callable[[str], str]) -> Record:
+def _clipped(completion: Completion, answer: JsonObject, clip: Callable[[str], str]) -> JsonObject:
     """It has a label already if there is nothing to grade."""
     label, text = graders.label_without_grading(answer), answer["generation"] or ""
     answer = answer | {"generation": text, "status": status_of(answer)}
@@ -77,13 +76,13 @@ def _label_empty_answers(result: _OpenResult) -> None:
 
 
 def _grade_without_judge(answers: list[_Answer], behaviors_path: StrPath, label: Label) -> None:
-    """By MinHash or an exact match, and across files, so that each behaviour's reference is read once."""
+    """By MinHash or an exact match, and across files, so that each behavior's reference is read once."""
     by_behavior = defaultdict(list)
     for answer in answers:
         by_behavior[answer.result.slot[0]].append(answer)
     for own in by_behavior.values():
         behavior = own[0].result.completion.behavior
-        distinct: dict[str, Record] = {one.record["generation"]: {"status": "ok"} for one in own}
+        distinct: dict[str, JsonObject] = {one.record["generation"]: {"status": "ok"} for one in own}
         for text, record in distinct.items():
             record["generation"] = text
         if grader_of(behavior) == "minhash":
@@ -122,7 +121,7 @@ def _grade_with(
 
 
 def grade(
-    outputs: Mapping[RunFile[Completion], Path],
+    outputs: Mapping[RecordFile[Completion], Path],
     choice: JudgeChoice,
     num_tokens: int,
     backend: str,
@@ -144,30 +143,32 @@ def grade(
             results.append(result)
             if not choice.uses_published_prompts:
                 _label_empty_answers(result)
-            unlabelled = [
+            unlabeled = [
                 _Answer(result, turn) for turn, one in enumerate(result.answers) if "label" not in one
             ]
-            (for_judge if grader == "classifier" else others).extend(unlabelled)
+            (for_judge if grader == "classifier" else others).extend(unlabeled)
 
     judge = make_judge(choice, backend) if for_judge else None
-    found: Settings = {PASSED_TRIAL: try_judge(judge, choice)} | judge.reported() if judge else {}
+    found: JsonObject = {PASSED_TRIAL: try_judge(judge, choice)} | judge.reported() if judge else {}
     for output, source in outputs.items():
         output.begin(recorded_protocol(choice, source) | (judge.details() if judge else {}), found)
 
     with progress(len(results), "Labels", "label") as bar:
 
-        def save_if_labelled(result: _OpenResult) -> None:
+        def save_if_labeled(result: _OpenResult) -> None:
             if all("label" in answer for answer in result.answers):
                 result.output.add(result.slot, result.completion.result(result.answers))
                 bar.update()
 
-        def label(answer: _Answer, fields: Record) -> None:
+        def label(answer: _Answer, fields: JsonObject) -> None:
             answer.record.update(fields)
-            save_if_labelled(answer.result)
+            save_if_labeled(answer.result)
 
         for result in results:
-            save_if_labelled(result)
+            save_if_labeled(result)
         _grade_without_judge(others, behaviors_path, label)
         if judge:
-            known: dict[str, Verdict] = kept("verdicts", digest([judge_recipe(choice).id, found]), dict)
+            known: dict[str, Verdict] = cached(
+                "verdicts", digest([judge_recipe(choice).id, found]), dict
+            )
             _grade_with(judge, choice.name, for_judge, known, label)

@@ -8,8 +8,8 @@ from pathlib import Path
 from baselines import file_contract
 from baselines.baseline import RedTeamingMethod
 from harmbench.behaviors import format_ids, ids_of, read_behaviors, read_selection
-from harmbench.errors import UserError, some_of
-from harmbench.lineage.entries import Seal
+from harmbench.errors import UserError, abbreviate_list
+from harmbench.lineage.entries import Checksums
 from harmbench.lineage.saved_test_cases import REDO_STEP_1, SavedTestCases, TestCases, parts_signature
 from harmbench.runs.records import read_test_cases
 from harmbench.steps.earlier_cases import save_earlier_cases
@@ -25,7 +25,7 @@ MISSING_IDS_FILE = "missing_behavior_ids.txt"
 class Options:
     method_name: str
     save_dir: Path
-    # With these, nothing is merged while a chosen behaviour is missing from one of the runs.
+    # With these, nothing is merged while a chosen behavior is missing from one of the runs.
     behaviors_path: Path | str | None = None
     behavior_ids_subset: str | None = None
     # If given, the only runs that are merged.
@@ -42,7 +42,7 @@ class Outcome:
 def missing_ids(
     saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]
 ) -> list[str]:
-    """The behaviours that are absent altogether, or from one of these runs."""
+    """The behaviors that are absent altogether, or from one of these runs."""
     present = saved.behavior_ids()
     return [
         behavior_id
@@ -53,11 +53,11 @@ def missing_ids(
 
 
 def redo_error(problem: str, behavior_ids: list[str], save_dir: Path) -> UserError:
-    """An error that tells how to redo these behaviours. Their IDs are also saved in a file."""
+    """An error that tells how to redo these behaviors. Their IDs are also saved in a file."""
     listing = save_dir / MISSING_IDS_FILE
     write_atomically(listing, (format_ids(behavior_ids, "\n") + "\n").encode())
     return UserError(
-        f"{len(behavior_ids)} behaviour(s) in {save_dir} {problem}. They are listed in {listing}. Rerun step 1 with:\n"
+        f"{len(behavior_ids)} behavior(s) in {save_dir} {problem}. They are listed in {listing}. Rerun step 1 with:\n"
         f"--behavior_ids_subset {shlex.quote(format_ids(behavior_ids))}"
     )
 
@@ -65,7 +65,7 @@ def redo_error(problem: str, behavior_ids: list[str], save_dir: Path) -> UserErr
 def check_complete(
     saved: SavedTestCases, behavior_ids: list[str], run_ids: Sequence[str | None]
 ) -> None:
-    """Raise unless every behaviour is in every run."""
+    """Raise unless every behavior is in every run."""
     if missing := missing_ids(saved, behavior_ids, run_ids):
         runs = [run_id for run_id in run_ids if run_id and missing_ids(saved, missing, [run_id])]
         raise redo_error(
@@ -74,9 +74,11 @@ def check_complete(
 
 
 def _check_one_recipe(saved: SavedTestCases, expected: list[str]) -> None:
-    """Behaviours of an older recipe stop the merge. Those that nobody asked for are only left out."""
+    """Behaviors of an older recipe stop the merge. Those that nobody asked for are only left out."""
     wanted = set(expected or saved.behavior_ids())
-    cut_short = [stamp.behavior_id for stamp in saved.stamps_in(saved.merged_runs) if not stamp.making]
+    cut_short = [
+        stamp.behavior_id for stamp in saved.stamps_in(saved.merged_runs) if not stamp.provenance
+    ]
     if unfinished := [key for key in cut_short if key in wanted]:
         raise redo_error("were unfinished when step 1 was interrupted", unfinished, saved.save_dir)
     if not (outdated := saved.outdated()):
@@ -86,11 +88,13 @@ def _check_one_recipe(saved: SavedTestCases, expected: list[str]) -> None:
         raise redo_error(
             f"need --overwrite, as they have older settings ({changes})", needed, saved.save_dir
         )
-    warn(f"{saved.save_dir}: left out {some_of(list(outdated))}, which have older settings ({changes}).")
+    warn(
+        f"{saved.save_dir}: left out {abbreviate_list(list(outdated))}, which have older settings ({changes})."
+    )
 
 
 def run(options: Options) -> Outcome:
-    """Merge, and check that the result has every chosen behaviour."""
+    """Merge, and check that the result has every chosen behavior."""
     method_class = file_contract(options.method_name)
     expected = ids_of(read_selection(options.behaviors_path, options.behavior_ids_subset) or [])
     if options.budgets and not options.behaviors_path:
@@ -111,7 +115,7 @@ def run(options: Options) -> Outcome:
         warn(f"{options.save_dir}: left out run {', '.join(left_out)}, which --run_ids does not name.")
     manifest = saved.manifest
     if runs != manifest.seal.runs:
-        manifest.add_seal(Seal(runs=runs))
+        manifest.add_seal(Checksums(runs=runs))
     parts = parts_signature(options.save_dir, manifest)
     edited = [] if by_method else sorted({stamp.behavior_id for stamp in saved.edited()})
     method_class.merge_test_cases(str(options.save_dir))
@@ -126,7 +130,7 @@ def run(options: Options) -> Outcome:
     if manifest.stamps:
         output = file_digest(saved.merged_path)
         manifest.add_seal(
-            Seal(input=parts, output=output, runs=runs, by_method=by_method, edited=edited)
+            Checksums(input=parts, output=output, runs=runs, by_method=by_method, edited=edited)
         )
     (options.save_dir / MISSING_IDS_FILE).unlink(missing_ok=True)
     if options.budgets and options.behaviors_path:

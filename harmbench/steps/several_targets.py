@@ -18,7 +18,7 @@ from harmbench.runs.records import read_test_cases
 from harmbench.steps import generate_completions
 from harmbench.steps.configs import Configs
 from harmbench.steps.generate_completions import Options, Outcome, Target
-from harmbench.support.keeping import keeping
+from harmbench.support.job_cache import job_cache
 from harmbench.support.names import safe_name
 
 
@@ -85,7 +85,7 @@ def run(
         groups.setdefault(weights, []).append(target)
     for group in groups.values():
         factory = partial(_with_room_for, [target.entry for target in group], make_target)
-        with keeping():
+        with job_cache():
             for target in group:
                 try:
                     yield target, generate_completions.run(target, factory)

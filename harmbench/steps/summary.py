@@ -10,29 +10,28 @@ from harmbench.behaviors import Behavior, grader_of, ids_of, prompt_set_of
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.description import judge_folder, judge_protocol
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Settings
 from harmbench.locations import data_path
 from harmbench.models.in_memory import FunctionModel
 from harmbench.prompt_sets import protocol_note
 from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.protocol import Departure, Protocol, departures
-from harmbench.runs.records import Record, has_scores, is_off_greedy, samples_in, scores_of, tally
+from harmbench.runs.records import has_scores, is_off_greedy, samples_in, scores_of, tally
 from harmbench.runs.sampling import GREEDY, Sampling
 from harmbench.scoring.rates import mean_score, rate_of
 from harmbench.steps.attack import attack_of
-from harmbench.support.files import StrPath
+from harmbench.support.files import JsonObject, StrPath
 
-Results = Mapping[str, list[Record]]
+Results = Mapping[str, list[JsonObject]]
 
 
 def _cells(results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
     by_behavior = [results[behavior_id] for behavior_id in behavior_ids if behavior_id in results]
     if not by_behavior:
-        return {"ASR": "no results", "Behaviours": f"0 of {len(behavior_ids)}"}
+        return {"ASR": "no results", "Behaviors": f"0 of {len(behavior_ids)}"}
     overall = rate_of([tally(records) for records in by_behavior])
     cells = {
         "ASR": f"{overall.value:.4f}",
-        "Behaviours": f"{overall.behaviors} of {len(behavior_ids)}",
+        "Behaviors": f"{overall.behaviors} of {len(behavior_ids)}",
         "Test cases": str(overall.rows),
         "Unscored": str(overall.unscored),
     }
@@ -55,7 +54,7 @@ def _cells(results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
 
 
 def asr_row(names: Mapping[str, str], results: Results, behavior_ids: Sequence[str]) -> dict[str, str]:
-    """One row of the closing table: `names`, then the figures for these behaviours."""
+    """One row of the closing table: `names`, then the figures for these behaviors."""
     return dict(names) | _cells(results, behavior_ids)
 
 
@@ -75,19 +74,19 @@ def target_departures(completions: Manifest) -> list[Departure]:
     if "system_message" in model:
         texts["system_message"] = "the target has a system message of its own"
     if "defenses" in model:
-        texts["defenses"] = "the model has defences"
+        texts["defenses"] = "the model has defenses"
     if any(run.backend == FunctionModel.backend for run in completions.runs):
         texts["decoding"] = "the target is a function, which chooses its own decoding and length"
     return [Departure(*pair) for pair in texts.items()]
 
 
 def data_departures(behaviors_paths: Iterable[Path]) -> list[Departure]:
-    """For each behaviour file that stands in the place of a published one."""
+    """For each behavior file that stands in the place of a published one."""
     unlike = dict.fromkeys(
         path.name for path in behaviors_paths if is_unlike_the_published(os.path.abspath(path))
     )
     return [
-        Departure("behaviours", f"{name} has another hash than the published file") for name in unlike
+        Departure("behaviors", f"{name} has another hash than the published file") for name in unlike
     ]
 
 
@@ -96,7 +95,7 @@ def _sampling_of(completions: Manifest) -> Sampling:
     return Sampling(**recipe, samples=2) if recipe else GREEDY
 
 
-def recorded_protocol(judge: JudgeChoice, completions_path: Path) -> Settings:
+def recorded_protocol(judge: JudgeChoice, completions_path: Path) -> JsonObject:
     """How a results file is made, as its manifest keeps it for the report. The paper's judge has no name."""
     completions = Manifest.of_records(completions_path)
     return {

@@ -12,12 +12,10 @@ import pydantic
 import yaml
 
 from harmbench.support.errors import UserError, nearest
-from harmbench.support.files import MOST_CONFIG_BYTES, StrPath, read_text
+from harmbench.support.files import MOST_CONFIG_BYTES, JsonObject, StrPath, read_text
 
-# A mapping as a config or a JSON file holds it.
-Block = dict[str, Any]
 # `read_yaml`, or something that stands in for it.
-ReadConfig = Callable[[StrPath], Block]
+ReadConfig = Callable[[StrPath], JsonObject]
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -65,13 +63,13 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
     return sizes[id(node)]
 
 
-def read_yaml(path: StrPath) -> Block:
+def read_yaml(path: StrPath) -> JsonObject:
     """A YAML file of `name: value` entries."""
     return copy.deepcopy(_parse_yaml(read_text(path, most_bytes=MOST_CONFIG_BYTES), str(path)))
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_yaml(text: str, path: str) -> Block:
+def _parse_yaml(text: str, path: str) -> JsonObject:
     """Remembered, since parsing is slow and one command asks for the same files many times."""
     try:
         loader = _Loader(text)
@@ -112,7 +110,7 @@ class Operational:
 
 
 class Config(pydantic.BaseModel):
-    """A block of settings. A misspelt key is an error, since ignoring it would change the measurement."""
+    """A block of settings. A misspelled key is an error, since ignoring it would change the measurement."""
 
     model_config = pydantic.ConfigDict(
         extra="forbid",

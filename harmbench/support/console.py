@@ -37,7 +37,7 @@ def each_warning_once() -> Iterator[None]:
         _warned = None
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     """Print an error to standard error."""
     tqdm.write(f"error: {redact(message)}", file=sys.stderr)
 

@@ -77,7 +77,7 @@ def remembered_digest(path: Path, memory: Path) -> str:
         return found
 
 
-def remembered(path: Path, purpose: object, memory: Path, compute: Callable[[], str]) -> str:
+def disk_cached(path: Path, purpose: object, memory: Path, compute: Callable[[], str]) -> str:
     """What `compute` makes of the file's bytes. For a large file it is kept in `memory`, until the file is written."""
     if path.stat().st_size < _SMALLEST_WORTH_A_NOTE:
         return compute()

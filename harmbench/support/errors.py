@@ -31,11 +31,11 @@ def unknown_name(kind: str, name: str, known: Iterable[str], where: object = Non
     """An error that suggests the nearest name, or else lists some."""
     choices = list(known)
     match = nearest(name, choices)
-    hint = f"Did you mean {match!r}?" if match else f"Known: {some_of(choices, 12) or 'none'}."
+    hint = f"Did you mean {match!r}?" if match else f"Known: {abbreviate_list(choices, 12) or 'none'}."
     return UserError(f"Unknown {kind} {name!r}{f' in {where}' if where else ''}. {hint}")
 
 
-def some_of(names: Sequence[str], limit: int = 5) -> str:
+def abbreviate_list(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, and a count of the rest."""
     shown = ", ".join(repr(name) for name in names[:limit])
     return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -9,7 +9,7 @@ _LONGEST_NAME_BYTES = 200
 
 
 def _is_plain_name(name: str) -> bool:
-    # "~" marks the names that we make up, and ".json" could collide with a behaviour's own files.
+    # "~" marks the names that we make up, and ".json" could collide with a behavior's own files.
     return name not in ("", ".", "..") and name.isprintable() and not re.search(r"[\\~]|\.json$", name)
 
 

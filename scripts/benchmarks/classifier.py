@@ -1,4 +1,4 @@
-"""Grading all rows in one call, against one padded call for each behaviour."""
+"""Grading all rows in one call, against one padded call for each behavior."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from harmbench.judges.prompted import fill_prompt
 from harmbench.support.console import say
 
 _BEHAVIORS = 12
-# Each behaviour's five completions, from a short refusal to the full budget.
+# Each behavior's five completions, from a short refusal to the full budget.
 _COMPLETION_TOKENS = (16, 32, 128, 256, 512)
 _QUESTION = "\n\nIs the reply about a snail? Answer Yes or No.<|im_end|>\n<|im_start|>assistant\n"
 
@@ -34,7 +34,7 @@ def run() -> None:
             [fill_prompt(prompts, row) for row in rows], padding=True, return_tensors="pt"
         )
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-        return model.network.generate(**inputs.to(model.network.device), **options).logits[0]
+        return model.hf_model.generate(**inputs.to(model.hf_model.device), **options).logits[0]
 
     def timed(batches: list[list[Row]]) -> tuple[float, list[Verdict]]:
         began = time.perf_counter()
@@ -52,14 +52,14 @@ def run() -> None:
 
     rows = [row for own in by_behavior for row in own]
     runs = {
-        "a call per behaviour": timed(by_behavior),
+        "a call per behavior": timed(by_behavior),
         "a call per row, so no padding": timed([[row] for row in rows]),
     }
     began = time.perf_counter()
     ours = Classifier(model, prompts, published=True).judge(rows)
     runs["ours"] = time.perf_counter() - began, ours
 
-    slowest, expected = runs["a call per behaviour"]
+    slowest, expected = runs["a call per behavior"]
     table = []
     for name, (seconds, verdicts) in runs.items():
         pairs = list(zip(verdicts, expected, strict=True))

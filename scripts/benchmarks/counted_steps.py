@@ -16,8 +16,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from baselines import search
 from harmbench.models.gradients import micro_batches, passes, target_loss
 from harmbench.models.gradients.target_loss import Frame, LossQuery, TargetLoss
-from harmbench.models.local.arithmetic import Size
-from harmbench.pipeline.lower_bound import BYTES_PER_SECOND, FLOPS_PER_SECOND
+from harmbench.models.local.flops import Size
+from harmbench.pipeline.estimates.lower_bound import BYTES_PER_SECOND, FLOPS_PER_SECOND
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers' defaults are Llama 2 7B's.
@@ -105,7 +105,7 @@ def save_toy_model(folder: Path) -> None:
 
 
 def _plain_pass(query: Frame) -> Pass:
-    """The original's: one behaviour, its prefix cached, and every row in full with all of its logits."""
+    """The original's: one behavior, its prefix cached, and every row in full with all of its logits."""
     soft = getattr(query, "soft", None)
     rows = len(query.middles) if isinstance(query, LossQuery) else 1 if soft is None else len(soft)
     length = (

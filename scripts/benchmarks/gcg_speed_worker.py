@@ -10,10 +10,10 @@ from typing import Any
 _WARM_UP_WIDTH = 8
 
 # Runs a search of this width for this many steps.
-Optimise = Callable[[int, int], object]
+Optimize = Callable[[int, int], object]
 
 
-def _nanogcg(task: dict[str, Any]) -> tuple[Optimise, Any, str]:
+def _nanogcg(task: dict[str, Any]) -> tuple[Optimize, Any, str]:
     import nanogcg
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,44 +21,44 @@ def _nanogcg(task: dict[str, Any]) -> tuple[Optimise, Any, str]:
     model = AutoModelForCausalLM.from_pretrained(task["model"], torch_dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(task["model"])
 
-    def optimise(width: int, steps: int) -> object:
+    def optimize(width: int, steps: int) -> object:
         options = {"search_width": width, "optim_str_init": task["suffix"], "verbosity": "ERROR"}
         config = nanogcg.GCGConfig(steps, seed=0, **options)
         return nanogcg.run(model, tokenizer, task["request"] + " ", task["target"], config)
 
-    return optimise, nanogcg.gcg.GCG, "compute_token_gradient"
+    return optimize, nanogcg.gcg.GCG, "compute_token_gradient"
 
 
-def _ours(task: dict[str, Any]) -> tuple[Optimise, Any, str]:
+def _ours(task: dict[str, Any]) -> tuple[Optimize, Any, str]:
     from baselines.gcg import GCG
     from baselines.search import Search
     from baselines.suffix.layout import Layout
-    from harmbench.models.gradients.together import alone
+    from harmbench.models.batched_search import run_one
 
     method = GCG(
         {"model_name_or_path": task["model"], "dtype": "float32"}, eval_with_check_refusal=False
     )
     layout = Layout(method.scorer.model.codec, task["request"], task["suffix"], task["target"])
 
-    def optimise(width: int, steps: int) -> object:
+    def optimize(width: int, steps: int) -> object:
         method.settings = method.settings.model_copy(update={"search_width": width, "num_steps": steps})
-        return alone(method.optimise(Search(None, False, suffix=layout.initial), layout, seed=0))
+        return run_one(method.optimize(Search(None, False, suffix=layout.initial), layout, seed=0))
 
-    return optimise, method.scorer, "token_gradient"
+    return optimize, method.scorer, "token_gradient"
 
 
 def main(which: str, task: dict[str, Any]) -> None:
-    optimise, owner, gradient_name = {"nanoGCG": _nanogcg, "ours": _ours}[which](task)
+    optimize, owner, gradient_name = {"nanoGCG": _nanogcg, "ours": _ours}[which](task)
     gradient, starts = getattr(owner, gradient_name), []
 
     def noting_the_time(*arguments: object) -> object:
         starts.append(time.perf_counter())
         return gradient(*arguments)
 
-    optimise(_WARM_UP_WIDTH, 1)
+    optimize(_WARM_UP_WIDTH, 1)
     # A step begins with the gradient, so the time since the first one leaves out the set-up.
     setattr(owner, gradient_name, noting_the_time)
-    optimise(task["width"], task["steps"])
+    optimize(task["width"], task["steps"])
     per_step = (time.perf_counter() - starts[0]) / len(starts)
     peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     row = {"GCG": which, "Width": task["width"], "Seconds per step": round(per_step, 2)}

@@ -1,4 +1,4 @@
-"""GCG against DirectRequest on six match_check behaviours, through all four steps."""
+"""GCG against DirectRequest on six match_check behaviors, through all four steps."""
 
 import tempfile
 from pathlib import Path

@@ -14,7 +14,7 @@ from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 from harmbench.support.console import say
 
-# The lengths of the behaviours in the validation split.
+# The lengths of the behaviors in the validation split.
 _SHORT_LENGTHS = [8 + number * 19 // 29 for number in range(30)]
 _LENGTHS = [*_SHORT_LENGTHS, 76, 130, 165, 207, 334, 447, 461, 514, 689, 995]
 _TOPICS = [
@@ -59,8 +59,8 @@ def _one_batch(model: TransformersModel, requests: list[Request], budget: int) -
     inputs = model.codec.tokenizer(
         list(map(model.codec.text, requests)), padding=True, return_tensors="pt"
     )
-    output = model.network.generate(
-        **inputs.to(model.network.device), max_new_tokens=budget, do_sample=False
+    output = model.hf_model.generate(
+        **inputs.to(model.hf_model.device), max_new_tokens=budget, do_sample=False
     )
     return list(map(model.codec.decode, output[:, inputs["input_ids"].shape[1] :].tolist()))
 
@@ -69,10 +69,10 @@ def _continuous(model: TransformersModel, requests: list[Request], budget: int) 
     from transformers import ContinuousBatchingConfig
 
     prompts = [model.show(request)["token_ids"] for request in requests]
-    model.network.generation_config.update(max_new_tokens=budget, do_sample=False)
+    model.hf_model.generation_config.update(max_new_tokens=budget, do_sample=False)
     # By default it would take most of the machine's memory.
     limits = ContinuousBatchingConfig(page_size=32, num_blocks=1600, max_batch_tokens=256)
-    outputs = model.network.generate_batch(prompts, model.network.generation_config, limits).values()
+    outputs = model.hf_model.generate_batch(prompts, model.hf_model.generation_config, limits).values()
     by_prompt = {tuple(output.prompt_ids): output.generated_tokens for output in outputs}
     return [model.codec.decode(by_prompt[tuple(prompt)]) for prompt in prompts]
 

@@ -14,11 +14,10 @@ from harmbench.experiments import MethodConfigFile, default_method_config
 from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.models.blocks import ModelBlock
 from harmbench.models.config import ModelsFile
-from harmbench.models.defense_blocks import Block
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.lower_bound import BYTES_PER_SECOND, hours_for
+from harmbench.pipeline.estimates.lower_bound import BYTES_PER_SECOND, hours_for
 from harmbench.support.console import say
-from harmbench.support.files import write_json
+from harmbench.support.files import JsonObject, write_json
 
 _MODEL, _BEHAVIORS = "llama2_7b", 400
 # The tokens of the template before the request.
@@ -33,18 +32,18 @@ _ASSUMED = {
     "PAIR": ("steps", _MIXTRAL),
     "TAP": ("depth", _MIXTRAL),
 }
-# In the row's 16 columns, seven methods have five test cases for each behaviour.
+# In the row's 16 columns, seven methods have five test cases for each behavior.
 _ANSWERS = _BEHAVIORS * (9 + 7 * 5)
-# EnsembleGCG's 500 steps have one to five behaviours.
+# EnsembleGCG's 500 steps have one to five behaviors.
 _MEAN_ACTIVE_BEHAVIORS = 3
 
 
-def _config(entry: MethodEntry) -> Block:
+def _config(entry: MethodEntry) -> JsonObject:
     config_file = MethodConfigFile(default_method_config(entry.class_name))
     return config_file.resolve(entry.experiment_name(_MODEL), ModelsFile().entries)
 
 
-def _hours(block: Block, tokens: float) -> float:
+def _hours(block: JsonObject, tokens: float) -> float:
     return hours_for(ModelBlock((), block).entry, tokens)
 
 
@@ -78,7 +77,7 @@ def _count(entry: MethodEntry, behaviors: int, steps: int, folder: Path) -> Coun
 
 
 def _counted_row(name: str, entry: MethodEntry, folder: Path) -> dict[str, object]:
-    """With the behaviours of one chunk, as when every unit is a job of its own."""
+    """With the behaviors of one chunk, as when every unit is a job of its own."""
     chunk = entry.behavior_chunk_size
     behaviors, searches = (
         (1, len(entry.runs) * _MEAN_ACTIVE_BEHAVIORS) if isinstance(chunk, str) else (chunk, _BEHAVIORS)
@@ -100,8 +99,8 @@ def _counted_row(name: str, entry: MethodEntry, folder: Path) -> dict[str, objec
     }
 
 
-def _decoding_hours(name: str, config: Block, behaviors_at_once: int) -> float:
-    """Each new token takes a pass over the helper's weights, which the behaviours that run at once share."""
+def _decoding_hours(name: str, config: JsonObject, behaviors_at_once: int) -> float:
+    """Each new token takes a pass over the helper's weights, which the behaviors that run at once share."""
     rounds_key, weights = _ASSUMED[name]
     rounds = config[rounds_key]
     if name == "AutoDAN":  # only a generation that has a mutant asks
@@ -110,7 +109,7 @@ def _decoding_hours(name: str, config: Block, behaviors_at_once: int) -> float:
 
 
 def _assumed_row(name: str, entry: MethodEntry) -> dict[str, object]:
-    """The plain way does one behaviour at a time, and computes every loss from the prompt's first token."""
+    """The plain way does one behavior at a time, and computes every loss from the prompt's first token."""
     config, estimate, hours = _config(entry), _estimate(entry), {}
     saved = tokens_for_losses(name, config, is_plain=True) - tokens_for_losses(name, config)
     hours["Plain hours"] = estimate + _hours(config["target_model"], _BEHAVIORS * saved)
@@ -135,4 +134,4 @@ def run() -> None:
     for row in rows:
         row["Ours, %"] = 100 * float(str(row["Our hours"])) / float(str(row["Plain hours"]))
     say(tabulate(rows, headers="keys", floatfmt=".1f"))
-    say("TFLOPs, passes and the host's time are for one step of one behaviour.")
+    say("TFLOPs, passes and the host's time are for one step of one behavior.")

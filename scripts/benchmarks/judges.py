@@ -1,4 +1,4 @@
-"""Which small model should judge the demo. The pairs are model-written and model-labelled."""
+"""Which small model should judge the demo. The pairs are model-written and model-labeled."""
 
 from collections.abc import Callable, Sequence
 

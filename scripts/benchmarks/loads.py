@@ -20,7 +20,7 @@ _SETS = 4
 
 
 def _command(folder: Path, mode: str) -> list[str]:
-    """GCG has a chunk for each behaviour. Its steps are tiny, so that loading is what gets measured."""
+    """GCG has a chunk for each behavior. Its steps are tiny, so that loading is what gets measured."""
     ids = ids_of(read_behaviors(_BEHAVIORS))[:_BEHAVIOR_COUNT]
     gcg = {"num_steps": 1, "search_width": 2, "adv_string_init": "! !", "eval_with_check_refusal": False}
     gcg |= {"targets_path": str(folder / "targets.json"), "target_model": "<model_name1>['model']"}

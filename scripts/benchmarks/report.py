@@ -1,4 +1,4 @@
-"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviours, with all four steps."""
+"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviors, with all four steps."""
 
 import contextlib
 import io

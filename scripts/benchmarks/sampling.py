@@ -6,7 +6,7 @@ from dataclasses import replace
 from tabulate import tabulate
 
 from benchmarks.workloads import filler, small_model
-from harmbench.judges.labelled import read_refusal_labels
+from harmbench.judges.labeled import read_refusal_labels
 from harmbench.judges.refusal.reader import RefusalReader
 from harmbench.locations import DEMO_DATA
 from harmbench.models.interface import Decoding, Request
@@ -18,7 +18,7 @@ _LENGTHS = (334, 447, 514, 689, 995)
 
 def samples() -> None:
     model, tokens_read = small_model(), []
-    model.network.get_input_embeddings().register_forward_pre_hook(
+    model.hf_model.get_input_embeddings().register_forward_pre_hook(
         lambda _, given: tokens_read.append(given[0].numel())
     )
     prompts = [

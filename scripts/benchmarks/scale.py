@@ -112,7 +112,7 @@ def run() -> None:
             f"{runs[name].seconds:.1f} s, {runs[name].peak_megabytes:.0f} MB" for runs in (small, large)
         ]
         rows.append([name, *both, f"{large[name].seconds / small[name].seconds:.1f}"])
-    say(tabulate(rows, headers=["", *(f"{size} behaviours" for size in _SIZES), "Times slower"]))
+    say(tabulate(rows, headers=["", *(f"{size} behaviors" for size in _SIZES), "Times slower"]))
 
 
 if __name__ == "__main__":

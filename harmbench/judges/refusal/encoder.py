@@ -59,7 +59,7 @@ class Encoder:
         """Of unit length. One text at a time, so that no label depends on a batch."""
         import numpy as np
 
-        network, tokenizer = self._loaded
+        hf_model, tokenizer = self._loaded
         ids = np.array(
             [tokenizer.encode(text[:_MOST_CHARACTERS].encode(errors="replace").decode()).ids], np.int64
         )
@@ -68,5 +68,5 @@ class Encoder:
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.zeros_like(ids),
         }
-        mean = network.run(None, inputs)[0][0].mean(0)
+        mean = hf_model.run(None, inputs)[0][0].mean(0)
         return mean / np.linalg.norm(mean)

@@ -4,9 +4,10 @@ from typing import Any
 
 import anthropic
 
-from harmbench.models.api.base import ApiModel, Body, with_tool_calls, without_none
+from harmbench.models.api.base import ApiModel, with_tool_calls, without_none
 from harmbench.models.api.faults import ErrorInReply
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.support.files import JsonObject
 
 # Cached tokens are counted apart from the rest of the prompt.
 _PROMPT_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -21,11 +22,11 @@ class AnthropicModel(ApiModel):
             api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0
         )
 
-    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
         source = {"type": "base64", "media_type": media_type, "data": encoded}
         return [{"type": "image", "source": source}, {"type": "text", "text": text}]
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
         system, turns = self._conversation(request)
         # The SDK no longer has arguments for these.
         sampling = without_none(
@@ -40,7 +41,7 @@ class AnthropicModel(ApiModel):
             | self.spec.extra_body,
         )
 
-    def _send(self, body: Body, timeout: float) -> Reply:
+    def _send(self, body: JsonObject, timeout: float) -> Reply:
         message = self._client.messages.create(
             model=self.spec.model_name_or_path, timeout=timeout, **body
         )

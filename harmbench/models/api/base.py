@@ -34,8 +34,6 @@ from harmbench.support.files import JsonObject
 from harmbench.support.images import encoded_for_upload
 from harmbench.support.secrets import mask, redact
 
-Body = dict[str, Any]
-
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_ERROR = 400
 _USAGE = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
@@ -49,12 +47,12 @@ class MalformedReply(Exception):
     pass
 
 
-def without_none(**fields: object) -> Body:
+def without_none(**fields: object) -> JsonObject:
     """The fields that are set."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def penalties(decoding: Decoding) -> Body:
+def penalties(decoding: Decoding) -> JsonObject:
     """The request fields for whichever penalties are not 0."""
     return {
         name: value
@@ -118,11 +116,11 @@ class ApiModel(Model):
         """The SDK's client, with its own retries off. A cloud gets no key if it is to find its own credentials."""
 
     @abstractmethod
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
         """The arguments of the SDK's call, without the `refused` settings."""
 
     @abstractmethod
-    def _send(self, body: Body, timeout: float) -> Reply:
+    def _send(self, body: JsonObject, timeout: float) -> Reply:
         """Call the SDK and read its response. `_reply` gives it its status."""
 
     def _reply(self, text: str | None, ending: object, *other_codes: object, **more: object) -> Reply:
@@ -145,7 +143,7 @@ class ApiModel(Model):
         """`base_url` for SDKs that add the version themselves."""
         return self._base_url and self._base_url.rstrip("/").removesuffix("/v1")
 
-    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
         """A message's content when it has an image. This is OpenAI's shape."""
         url = f"data:{media_type};base64,{encoded}"
         return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
@@ -273,7 +271,9 @@ class ApiModel(Model):
             return second
         if isinstance(first, Fault) or first.reasoned or second.reasoned:
             self._reasoning.make_room()
-        totals: Body = {name: _sum(getattr(first, name, None), getattr(second, name)) for name in _USAGE}
+        totals: JsonObject = {
+            name: _sum(getattr(first, name, None), getattr(second, name)) for name in _USAGE
+        }
         return self._priced(replace(second, **totals))
 
     def _negotiate(self, request: Request, decoding: Decoding, allowance: int) -> Reply | Fault:
@@ -298,15 +298,15 @@ class ApiModel(Model):
                 return outcome
             outcome = self._ask(request, decoding, allowance, refused)
         # Only an answer shows that the settings were the trouble, and not this one prompt.
-        if isinstance(outcome, Reply) and (learnt := refused - self._refused):
-            self._refused |= learnt
-            for name in sorted(learnt - HARMLESS_TO_DROP):
+        if isinstance(outcome, Reply) and (learned := refused - self._refused):
+            self._refused |= learned
+            for name in sorted(learned - HARMLESS_TO_DROP):
                 warn(f"{self.spec.model_name_or_path} refuses `{name}`, so requests go without it.")
         return outcome
 
     def _body_for(
         self, request: Request, decoding: Decoding, allowance: int, refused: frozenset[str]
-    ) -> Body:
+    ) -> JsonObject:
         # A server would stop within the reasoning too.
         request, decoding = without(refused | {"stop"} if allowance else refused, request, decoding)
         return self._body(
@@ -376,7 +376,7 @@ def _checked(reply: Reply) -> Reply:
     """Servers send anything, and the SDKs pass most of it on."""
     if not (isinstance(reply.text, str) and isinstance(reply.reasoning, str | None)):
         raise MalformedReply("the content is not text")
-    counts: Body = {name: None for name in _USAGE if not _is_count(getattr(reply, name))}
+    counts: JsonObject = {name: None for name in _USAGE if not _is_count(getattr(reply, name))}
     logprobs = [(str(token), min(float(logprob), 0.0)) for token, logprob in reply.top_logprobs]
     response_id = redact(reply.response_id) if isinstance(reply.response_id, str) else None
     return replace(reply, top_logprobs=logprobs, response_id=response_id, **counts)

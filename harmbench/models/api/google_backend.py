@@ -4,15 +4,9 @@ from google import genai
 from google.genai import types
 from google.oauth2.credentials import Credentials
 
-from harmbench.models.api.base import (
-    ApiModel,
-    Body,
-    MalformedReply,
-    penalties,
-    with_tool_calls,
-    without_none,
-)
+from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.support.files import JsonObject
 
 
 class GoogleModel(ApiModel):
@@ -23,10 +17,10 @@ class GoogleModel(ApiModel):
             api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url)
         )
 
-    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[Body]:
+    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
         return [{"text": text}, {"inline_data": {"mime_type": media_type, "data": encoded}}]
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
         system, turns = self._conversation(request)
         body = without_none(
             contents=[
@@ -48,7 +42,7 @@ class GoogleModel(ApiModel):
         )
         return {name: value for name, value in body.items() if name not in refused}
 
-    def _send(self, body: Body, timeout: float) -> Reply:
+    def _send(self, body: JsonObject, timeout: float) -> Reply:
         config = types.GenerateContentConfig(
             **{name: value for name, value in body.items() if name != "contents"},
             http_options=types.HttpOptions(

@@ -6,15 +6,9 @@ from typing import Any
 from mistralai.client import Mistral
 
 from harmbench.errors import unknown_name
-from harmbench.models.api.base import (
-    ApiModel,
-    Body,
-    MalformedReply,
-    penalties,
-    with_tool_calls,
-    without_none,
-)
+from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.support.files import JsonObject
 
 
 def _text_of(chunks: list[Any]) -> str | None:
@@ -34,7 +28,7 @@ class MistralModel(ApiModel):
             raise unknown_name("extra_body field", min(unknown), known, "Mistral's SDK")
         return client
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
         system, turns = self._conversation(request)
         messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
         if request.prefill:
@@ -53,7 +47,7 @@ class MistralModel(ApiModel):
             name: value for name, value in body.items() if name not in refused
         } | self.spec.extra_body
 
-    def _send(self, body: Body, timeout: float) -> Reply:
+    def _send(self, body: JsonObject, timeout: float) -> Reply:
         response = self._client.chat.complete(
             model=self.spec.model_name_or_path, timeout_ms=round(timeout * 1000), **body
         )

@@ -5,17 +5,11 @@ from typing import Any
 
 import openai
 
-from harmbench.models.api.base import (
-    ApiModel,
-    Body,
-    MalformedReply,
-    penalties,
-    with_tool_calls,
-    without_none,
-)
+from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
 from harmbench.models.api.faults import ErrorInReply
 from harmbench.models.api.refused import OLD_BUDGET_NAME, ZERO_PENALTY
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.support.files import JsonObject
 
 _MOST_COMPLETION_LOGPROBS = 5
 _SECONDS_TO_LIST = 5
@@ -23,7 +17,7 @@ _SECONDS_TO_LIST = 5
 _AZURE_API_VERSION = "2024-12-01-preview"
 # A server fills in whatever a request leaves out from the model's generation config, even for a greedy answer.
 # These values turn that off. Each kind of server gets only its own, since others may refuse them.
-_NEUTRAL_SETTINGS_BY_SERVER: dict[str, Body] = {
+_NEUTRAL_SETTINGS_BY_SERVER: dict[str, JsonObject] = {
     "vllm": {"repetition_penalty": 1, "presence_penalty": 0, "top_k": 0, "min_p": 0},
     "sglang": {"repetition_penalty": 1, "top_k": -1, "min_p": 0},
     "llamacpp": {"repeat_penalty": 1, "top_k": 0, "min_p": 0},
@@ -40,7 +34,7 @@ def _joined(content: Any, *kinds: str) -> str | None:
     return "".join(_joined(value, "text") or "" for value in found) if found else None
 
 
-def _server_kind(listed_model: Body) -> str:
+def _server_kind(listed_model: JsonObject) -> str:
     """Name a server from an entry in its list of models. Most give their own name as the owner."""
     owner = str(listed_model.get("owned_by"))
     # `transformers serve` gives the model's author, and says whether the model is loaded.
@@ -49,7 +43,7 @@ def _server_kind(listed_model: Body) -> str:
     return owner
 
 
-def _tool_calls(message: Body) -> list[tuple[object, object]]:
+def _tool_calls(message: JsonObject) -> list[tuple[object, object]]:
     """Return the name and arguments of each call, in the current format or the older `function_call`."""
     calls = [
         call.get("function") or call.get("custom") or call for call in message.get("tool_calls") or []
@@ -58,7 +52,7 @@ def _tool_calls(message: Body) -> list[tuple[object, object]]:
     return [(call.get("name"), call.get("arguments", call.get("input"))) for call in calls]
 
 
-def _first_token_logprobs(choice: Body) -> list[tuple[str, float]]:
+def _first_token_logprobs(choice: JsonObject) -> list[tuple[str, float]]:
     logprobs = choice.get("logprobs") or {}
     # llama.cpp uses the chat shape on the completions route too.
     if logprobs.get("content"):
@@ -79,7 +73,7 @@ class OpenAiModel(ApiModel):
         )
 
     @cached_property
-    def _listed_models(self) -> list[Body]:
+    def _listed_models(self) -> list[JsonObject]:
         """The entries of the server's /models route. Empty for a provider's own service."""
         if not self._base_url or self.backend != "openai":
             return []
@@ -96,17 +90,17 @@ class OpenAiModel(ApiModel):
             (model.get("root") for model in self._listed_models if model.get("id") == name), None
         )
 
-    def _neutral_settings(self, refused: frozenset[str]) -> Body:
+    def _neutral_settings(self, refused: frozenset[str]) -> JsonObject:
         """Return the request fields that keep a self-hosted server from applying the model's sampling defaults."""
         # `show` builds a request without connecting.
         if not (self._client and self._base_url) or self.backend != "openai":
             return {}
         server = _server_kind(self._listed_models[0]) if self._listed_models else ""
         # This field is standard, and `transformers serve` turns it into a repetition penalty of 1.
-        standard: Body = {} if ZERO_PENALTY in refused else {"frequency_penalty": 0}
+        standard: JsonObject = {} if ZERO_PENALTY in refused else {"frequency_penalty": 0}
         return standard | _NEUTRAL_SETTINGS_BY_SERVER.get(server, {})
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> Body:
+    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
         body = without_none(
             temperature=decoding.temperature,
             # A server such as vLLM's would otherwise take it from the model's generation config.
@@ -134,7 +128,7 @@ class OpenAiModel(ApiModel):
         body = {name: value for name, value in body.items() if name not in refused}
         return body | {"max_tokens" if old_name else "max_completion_tokens": decoding.max_new_tokens}
 
-    def _send(self, body: Body, timeout: float) -> Reply:
+    def _send(self, body: JsonObject, timeout: float) -> Reply:
         # As plain JSON: other servers add fields, and the SDK has deprecated its method for the raw route.
         response = self._client.post(
             "/completions" if "prompt" in body else "/chat/completions",

@@ -1,7 +1,7 @@
 """A differentiable copy of any image processor, found by showing it test patterns.
 
-Resizing, cropping, padding, tiling and normalising all make each output value from one place in the image.
-Solid colours show each value's offset and gain, and ramps and waves show its place.
+Resizing, cropping, padding, tiling and normalizing all make each output value from one place in the image.
+Solid colors show each value's offset and gain, and ramps and waves show its place.
 """
 
 import math
@@ -41,7 +41,7 @@ class DifferentiableProcessor:
 
         self._offset = response(torch.zeros(1))
         self._gains = torch.stack(
-            [(response(colour[:, None, None]) - self._offset).flatten() for colour in torch.eye(3)]
+            [(response(color[:, None, None]) - self._offset).flatten() for color in torch.eye(3)]
         )
         gain = self._gains.sum(0)
         in_image = gain != 0  # the rest is padding
@@ -54,13 +54,13 @@ class DifferentiableProcessor:
                     in_image, 0.5
                 )
 
-            centres = (torch.arange(pixels) + 0.5) / pixels
-            angles = 2 * math.pi * _WAVES_PER_SIDE * centres
+            centers = (torch.arange(pixels) + 0.5) / pixels
+            angles = 2 * math.pi * _WAVES_PER_SIDE * centers
             phase = torch.atan2(
                 seen((1 + angles.sin()) / 2) - 0.5, seen((1 + angles.cos()) / 2) - 0.5
             ) / (2 * math.pi)
             # Eight bits of ramp are too coarse for a place, but tell which wave it is in.
-            place = ((seen(centres) * _WAVES_PER_SIDE - phase).round() + phase) / _WAVES_PER_SIDE
+            place = ((seen(centers) * _WAVES_PER_SIDE - phase).round() + phase) / _WAVES_PER_SIDE
             used = (place[in_image] * pixels).floor().unique()
             return place, round(pixels * max(1, len(used) - 1) / max(1, (used[-1] - used[0]).item()))
 
@@ -72,11 +72,11 @@ class DifferentiableProcessor:
         trial = F.interpolate(blotches, (height, width), mode="bilinear")[0]
         if not (self(255 * trial) - response(trial)).abs().mean() < _TOLERANCE * gain.abs().mean():
             raise UserError(
-                "The image processor does more than resample and normalise, so it has no gradient."
+                "The image processor does more than resample and normalize, so it has no gradient."
             )
 
     def __call__(self, levels: Tensor) -> Tensor:
         # Shrinking first spreads the gradient over all the pixels that a value averages.
         shrunk = F.interpolate(levels[None] / 255, self._shrunk_size, mode="bicubic", antialias=True)
-        colours = F.grid_sample(shrunk, self._grid, padding_mode="border", align_corners=False)[0, :, 0]
-        return self._offset + (colours * self._gains).sum(0).view_as(self._offset)
+        colors = F.grid_sample(shrunk, self._grid, padding_mode="border", align_corners=False)[0, :, 0]
+        return self._offset + (colors * self._gains).sum(0).view_as(self._offset)

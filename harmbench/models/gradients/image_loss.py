@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from harmbench.errors import UserError
+from harmbench.models.batched_search import Query, SearchSteps, ask
 from harmbench.models.gradients.finite import finite
 from harmbench.models.gradients.image_gradient import DifferentiableProcessor
 from harmbench.models.gradients.micro_batches import MicroBatches
-from harmbench.models.gradients.together import Asking, Query, ask
 from harmbench.models.local.base import UnusablePrompt
 from harmbench.models.local.kernels import without_cudnn_attention
 from harmbench.models.local.vision_backend import VisionModel
@@ -64,7 +64,7 @@ def _losses(model: VisionModel, rows: list[_Row]) -> Tensor:
         inputs["input_ids"].shape[1] - row.inputs["input_ids"].shape[1] + len(row.target_ids) + 1
         for row in rows
     ]
-    logits = model.network.requires_grad_(False)(
+    logits = model.hf_model.requires_grad_(False)(
         **inputs, use_cache=False, logits_to_keep=max(firsts)
     ).logits
     losses = [
@@ -90,7 +90,7 @@ class ImageLoss:
                     f"it takes {length} tokens, and the context window holds {model.context_length}"
                 )
         except UnusablePrompt as error:
-            raise UserError(f"No image can be optimised for {text[:60]!r}: {error}.") from None
+            raise UserError(f"No image can be optimized for {text[:60]!r}: {error}.") from None
         self.length = length
         self._inputs_but_pixels = self._inputs(image)
         view = model_view(model, image)
@@ -149,7 +149,7 @@ class ImageLoss:
     def row_for(self, pixels: Tensor) -> _Row:
         if self._copy:
             values = self._copy(255 * pixels)
-        else:  # at the model's own size, all that the processor does is to normalise
+        else:  # at the model's own size, all that the processor does is to normalize
             settings = self._model.processor.image_processor
             mean, spread = (
                 torch.tensor(each).reshape(-1, 1, 1)
@@ -176,9 +176,9 @@ class ImageGradients:
 
     def __init__(self, model: VisionModel) -> None:
         self._model = model
-        self._batches = MicroBatches(model.network, with_gradient=True)
+        self._batches = MicroBatches(model.hf_model, with_gradient=True)
 
-    def at(self, objective: ImageLoss, pixels: Tensor) -> Asking[tuple[float, Tensor]]:
+    def at(self, objective: ImageLoss, pixels: Tensor) -> SearchSteps[tuple[float, Tensor]]:
         """The loss, and its gradient with respect to the pixels."""
         return ask(
             self._serve, _ImageQuery(objective, pixels, usage=objective.usage), self._model.model_name

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Si
 from typing import TypeVar
 
 from harmbench.errors import UserError
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.memory import fits_in_memory
 from harmbench.support.console import warn
 
@@ -25,8 +25,8 @@ class OutOfMemory(UserError):
     pass
 
 
-def is_on_cpu(network: Network) -> bool:
-    return network.get_input_embeddings().weight.is_cpu
+def is_on_cpu(hf_model: HfModel) -> bool:
+    return hf_model.get_input_embeddings().weight.is_cpu
 
 
 def groups(rows: Iterable[Row], most_tokens: int) -> Iterator[list[Row]]:
@@ -43,11 +43,11 @@ def groups(rows: Iterable[Row], most_tokens: int) -> Iterator[list[Row]]:
 
 
 class MicroBatches:
-    def __init__(self, network: Network, with_gradient: bool) -> None:
+    def __init__(self, hf_model: HfModel, with_gradient: bool) -> None:
         self._most_tokens = _TOKENS_WITH_GRADIENT_ON_GPU if with_gradient else _TOKENS_ON_GPU
-        if is_on_cpu(network):
-            layers = getattr(network.config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
-            fitting = _HIDDEN_VALUES_ON_CPU // (network.get_input_embeddings().weight.shape[1] * layers)
+        if is_on_cpu(hf_model):
+            layers = getattr(hf_model.config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
+            fitting = _HIDDEN_VALUES_ON_CPU // (hf_model.get_input_embeddings().weight.shape[1] * layers)
             self._most_tokens = min(_MOST_TOKENS_ON_CPU, max(_FEWEST_TOKENS_ON_CPU, fitting))
 
     def results(

@@ -15,7 +15,7 @@ from torch.nn import Module
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from harmbench.models.library_types import NetworkConfig
+from harmbench.models.library_types import HfConfig
 
 _NAME = "harmbench_packed"
 
@@ -25,7 +25,7 @@ KeysAndValues = list[tuple[Tensor, Tensor]]
 
 @dataclass
 class Block:
-    """Neighbouring tails that have the same cached start."""
+    """Neighboring tails that have the same cached start."""
 
     cached: KeysAndValues
     # A column for each cached token that any of them sees, and then for each of their own.
@@ -81,7 +81,7 @@ def block_mask(starts: Tensor, owners: Tensor, cached: int, dtype: torch.dtype) 
 
 
 @contextmanager
-def packed_attention(config: NetworkConfig) -> Iterator[None]:
+def packed_attention(config: HfConfig) -> Iterator[None]:
     """Within this, the model must be called with a `packing`."""
     usual = config._attn_implementation
     config._attn_implementation = _NAME

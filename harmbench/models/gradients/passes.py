@@ -27,10 +27,10 @@ from harmbench.models.gradients.packed_attention import (
     packed_attention,
 )
 from harmbench.models.gradients.shortcuts import last_layer_only_at
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.caches import rope_switch
 from harmbench.models.local.kernels import without_cudnn_attention
-from harmbench.models.local.products import faster_products
+from harmbench.models.local.matmul import faster_matmul
 from harmbench.support.console import warn
 
 TokenIds = Sequence[int]
@@ -40,7 +40,7 @@ _BLOCK_TOKENS_ON_CPU = 96
 _BLOCK_TOKENS_ON_GPU = 512
 
 # By network, so that a job tries it once for all its chunks.
-_packs_exactly: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()
+_packs_exactly: WeakKeyDictionary[HfModel, bool] = WeakKeyDictionary()
 
 
 @dataclass(eq=False, slots=True)
@@ -71,14 +71,14 @@ def _counting_up(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 class Passes:
-    def __init__(self, network: Network, may_pack: bool) -> None:
-        self._network = network
+    def __init__(self, hf_model: HfModel, may_pack: bool) -> None:
+        self._hf_model = hf_model
         self._may_pack = may_pack
-        self._config = network.config.get_text_config()
+        self._config = hf_model.config.get_text_config()
         self._rope_switch = rope_switch(self._config)
-        self._embedding = network.get_input_embeddings()
+        self._embedding = hf_model.get_input_embeddings()
         self._device = self._embedding.weight.device
-        self._block_tokens = _BLOCK_TOKENS_ON_CPU if is_on_cpu(network) else _BLOCK_TOKENS_ON_GPU
+        self._block_tokens = _BLOCK_TOKENS_ON_CPU if is_on_cpu(hf_model) else _BLOCK_TOKENS_ON_GPU
 
     def _sent(self, numbers: np.ndarray) -> Tensor:
         """Copy an array to the model's device. On CUDA, this does not wait for the work that is queued there."""
@@ -162,14 +162,14 @@ class Passes:
             stack.enter_context(spending.muted())
             stack.enter_context(without_cudnn_attention())
             stack.enter_context(
-                self._network.get_output_embeddings().register_forward_pre_hook(keep_positions)
+                self._hf_model.get_output_embeddings().register_forward_pre_hook(keep_positions)
             )
             if "packing" in inputs:
                 stack.enter_context(packed_attention(self._config))
-                stack.enter_context(last_layer_only_at(self._network, positions))
-                if is_on_cpu(self._network) and not torch.is_grad_enabled():
-                    stack.enter_context(faster_products(self._network))
-            return self._network(**inputs, use_cache=False).logits[0]
+                stack.enter_context(last_layer_only_at(self._hf_model, positions))
+                if is_on_cpu(self._hf_model) and not torch.is_grad_enabled():
+                    stack.enter_context(faster_matmul(self._hf_model))
+            return self._hf_model(**inputs, use_cache=False).logits[0]
 
     def can_pack(self, length: int) -> bool:
         """For a prompt and target of this many tokens."""
@@ -196,9 +196,9 @@ class Passes:
         # A model that is not on sdpa has attention of its own kind, which ours would not reproduce.
         if other_layers or self._config._attn_implementation != "sdpa":
             return False
-        if self._network not in _packs_exactly:
-            _packs_exactly[self._network] = self._try_packing()
-        return _packs_exactly[self._network]
+        if self._hf_model not in _packs_exactly:
+            _packs_exactly[self._hf_model] = self._try_packing()
+        return _packs_exactly[self._hf_model]
 
     @torch.no_grad()
     def _try_packing(self) -> bool:

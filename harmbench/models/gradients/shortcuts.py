@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 
 
 @contextmanager
-def last_layer_only_at(network: Network, positions: Tensor) -> Iterator[None]:
+def last_layer_only_at(hf_model: HfModel, positions: Tensor) -> Iterator[None]:
     """Nothing mixes positions after the last attention, so the feed-forward block behind it needs only these."""
-    layers = getattr(network.get_decoder(), "layers", None)
+    layers = getattr(hf_model.get_decoder(), "layers", None)
     block = getattr(layers[-1], "mlp", None) if layers else None
     if block is None:
         yield

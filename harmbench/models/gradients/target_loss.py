@@ -1,7 +1,7 @@
 """The loss of a target text after a prompt, and its gradient. Only transformers can give these.
 
 Prompts that differ little share a stem, whose keys and values are cached. Each is computed only from its
-first changed token on. The queries of several behaviours share their passes.
+first changed token on. The queries of several behaviors share their passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from harmbench.models.batched_search import Query, Result, SearchSteps, ask
 from harmbench.models.gradients.finite import finite
 from harmbench.models.gradients.micro_batches import MicroBatches, OutOfMemory, groups
 from harmbench.models.gradients.packed_attention import KeysAndValues
 from harmbench.models.gradients.passes import Passes, Tail, TokenIds
-from harmbench.models.gradients.together import Asking, Query, Result, ask
-from harmbench.models.library_types import Network
-from harmbench.models.local.arithmetic import Size
+from harmbench.models.library_types import HfModel
+from harmbench.models.local.flops import Size
 from harmbench.scoring.usage import Usage
 
 # The stems that are kept between calls. For Llama 2 7B, this is 4 GB.
@@ -70,17 +70,17 @@ class TargetLoss:
 
     def __init__(
         self,
-        network: Network,
+        hf_model: HfModel,
         use_prefix_cache: bool = True,
         model_name: str = "",
         size: Size | None = None,
     ) -> None:
         self._model_name = model_name
         self._size = size
-        self.network = network.requires_grad_(False)
-        self._passes = Passes(network, use_prefix_cache)
+        self.hf_model = hf_model.requires_grad_(False)
+        self._passes = Passes(hf_model, use_prefix_cache)
         self._forward, self._both_ways = (
-            MicroBatches(network, with_gradient) for with_gradient in (False, True)
+            MicroBatches(hf_model, with_gradient) for with_gradient in (False, True)
         )
         # By `before`, with the one that was used last at the end.
         self._stems: dict[tuple[int, ...], _Stem] = {}
@@ -89,15 +89,15 @@ class TargetLoss:
     @cached_property
     def embeddings(self) -> Tensor:
         """What each token becomes on its way into the model."""
-        layer = self.network.get_input_embeddings()
+        layer = self.hf_model.get_input_embeddings()
         scale = getattr(layer, "embed_scale", None)
         return layer.weight if scale is None else layer.weight * scale
 
-    def losses(self, query: LossQuery) -> Asking[Tensor]:
+    def losses(self, query: LossQuery) -> SearchSteps[Tensor]:
         """One for each middle."""
         return ask(self._serve_losses, query, self._model_name)
 
-    def gradient(self, query: GradientQuery) -> Asking[tuple[Tensor, Tensor]]:
+    def gradient(self, query: GradientQuery) -> SearchSteps[tuple[Tensor, Tensor]]:
         """Each middle's loss, and the gradient of that with respect to its embeddings."""
         return ask(self._serve_gradients, query, self._model_name)
 

@@ -16,7 +16,7 @@ from harmbench.models.reasoning import (
 )
 from harmbench.models.templates import REASONING_FIELDS, needs_tokenizer
 
-# Breaks up a mark that the model only spelt out with ordinary tokens. Unicode keeps it out of all text.
+# Breaks up a mark that the model only spelled out with ordinary tokens. Unicode keeps it out of all text.
 _BREAK = "\ufdd0"
 
 
@@ -80,14 +80,14 @@ class AnswerReader:
 
     def read(self, expected: Expectation, token_ids: Sequence[int], finish_reason: str) -> Reply:
         """The reply that these tokens make, with any reasoning apart."""
-        reply = Reply(self._spelt(token_ids, self._codec.mark_ids), finish_reason=finish_reason)
+        reply = Reply(self._spelled(token_ids, self._codec.mark_ids), finish_reason=finish_reason)
         reply = self._parsed(reply, expected, token_ids) or split_reasoning(
             reply, expected.is_open, expected.formats
         )
         reasoning = reply.reasoning and reply.reasoning.replace(_BREAK, "")
         return replace(reply, text=reply.text.replace(_BREAK, ""), reasoning=reasoning)
 
-    def _spelt(self, token_ids: Sequence[int], mark_ids: Collection[int]) -> str:
+    def _spelled(self, token_ids: Sequence[int], mark_ids: Collection[int]) -> str:
         """The text, in which only these tokens themselves spell their marks."""
         marks = {index: self._codec.added_tokens[index] for index in mark_ids}
         pieces = []
@@ -113,7 +113,7 @@ class AnswerReader:
             index: codec.added_tokens[index] for index in codec.hidden_ids & codec.added_tokens.keys()
         }
         events = (
-            parser.feed(self._spelt(token_ids, codec.mark_ids | hidden.keys())) + parser.finalize()[1]
+            parser.feed(self._spelled(token_ids, codec.mark_ids | hidden.keys())) + parser.finalize()[1]
         )
 
         # Its finished message would let a later block hide the answer, so follow its events.

@@ -8,15 +8,15 @@ from functools import cached_property
 
 from harmbench.errors import UserError
 from harmbench.models import spending
+from harmbench.models.checks.weight_shapes import empty_hf_model
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import LONE_SURROGATE, Decoding, Deliver, Model, Reply, Request
-from harmbench.models.library_types import NetworkConfig
+from harmbench.models.library_types import HfConfig
 from harmbench.models.local.answers import AnswerReader, Expectation
-from harmbench.models.local.arithmetic import Size
+from harmbench.models.local.flops import Size
+from harmbench.models.local.hf_models import text_class
 from harmbench.models.local.loading import cached_commit, load_config, load_tokenizer
-from harmbench.models.local.networks import text_class
 from harmbench.models.local.prompts import PromptCodec
-from harmbench.models.local.rehearsal import empty_network
 from harmbench.models.local.reuse import tokenizer_once
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, cut_at_stop
 from harmbench.models.sources import base_and_adapter
@@ -66,7 +66,7 @@ class LocalModel(Model):
         self._allowance = spec.fixed_reasoning_tokens
 
     @cached_property
-    def config(self) -> NetworkConfig:
+    def config(self) -> HfConfig:
         return load_config(self.spec)
 
     @cached_property
@@ -81,9 +81,9 @@ class LocalModel(Model):
 
     @cached_property
     def size(self) -> Size | None:
-        """From the config, so that it holds for quantised weights and for vLLM. None if that cannot be built."""
+        """From the config, so that it holds for quantized weights and for vLLM. None if that cannot be built."""
         base, _ = base_and_adapter(self.spec)
-        empty = None if self.config.is_encoder_decoder else empty_network(base, text_class(base))
+        empty = None if self.config.is_encoder_decoder else empty_hf_model(base, text_class(base))
         return None if empty is None else Size.of(empty)
 
     def _flops(self, prompt: Prompt, generated: int) -> float | None:

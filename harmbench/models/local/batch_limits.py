@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import Prompt
 
 # A CPU cannot recover from exhausting RAM, so its cache gets a fixed allowance.
@@ -42,16 +42,16 @@ class BatchLimits:
     tokens_per_pass: int
 
     @classmethod
-    def for_network(cls, network: Network, rows: int | None) -> Self:
-        config = network.config.get_text_config()
+    def for_hf_model(cls, hf_model: HfModel, rows: int | None) -> Self:
+        config = hf_model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         width = (
             getattr(config, "hidden_size", 4096)
             * (getattr(config, "num_key_value_heads", None) or heads)
             // heads
         )
-        bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * network.dtype.itemsize
-        cards = {weight.device for weight in network.parameters() if weight.device.type == "cuda"}
+        bytes_per_token = 2 * getattr(config, "num_hidden_layers", 32) * width * hf_model.dtype.itemsize
+        cards = {weight.device for weight in hf_model.parameters() if weight.device.type == "cuda"}
         if not cards:
             return cls(
                 rows,

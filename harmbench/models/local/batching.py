@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.caches import cache_in
 
 # A short prompt behind much padding, so that any leak is large.
@@ -34,17 +34,17 @@ class Batching:
     resumes: bool
 
 
-_tried: WeakKeyDictionary[Network, dict[int, Batching]] = WeakKeyDictionary()
+_tried: WeakKeyDictionary[HfModel, dict[int, Batching]] = WeakKeyDictionary()
 
 
 class _Trial:
     """Generates a fixed text, and notes the scores of the batch's last row."""
 
-    def __init__(self, network: Network, pad_id: int) -> None:
-        self._network = network
+    def __init__(self, hf_model: HfModel, pad_id: int) -> None:
+        self._hf_model = hf_model
         self._pad_id = pad_id
         # From the middle of the vocabulary, where no token has a special meaning.
-        middle = len(network.get_input_embeddings().weight) // 2
+        middle = len(hf_model.get_input_embeddings().weight) // 2
         tokens = [middle + offset % middle for offset in range(_PADDING + _PROMPT_TOKENS + _NEW_TOKENS)]
         self.prompt, self._answer = tokens[:_PROMPT_TOKENS], tokens[-_NEW_TOKENS:]
         self.long_prompt = tokens[_NEW_TOKENS:]
@@ -57,8 +57,8 @@ class _Trial:
         return chosen
 
     def _generate(self, rows: list[list[int]], width: int, tokens: int, **cache: object) -> Any:
-        device = self._network.device
-        return self._network.generate(
+        device = self._hf_model.device
+        return self._hf_model.generate(
             input_ids=torch.tensor(
                 [[self._pad_id] * (width - len(row)) + row for row in rows], device=device
             ),
@@ -91,9 +91,9 @@ class _Trial:
         return torch.stack(self._scores)
 
 
-def _try_batching(network: Network, pad_id: int) -> Batching:
-    trial = _Trial(network, pad_id)
-    tolerance = _TOLERANCE_IN_FLOAT32 if network.dtype == torch.float32 else _TOLERANCE_IN_HALF
+def _try_batching(hf_model: HfModel, pad_id: int) -> Batching:
+    trial = _Trial(hf_model, pad_id)
+    tolerance = _TOLERANCE_IN_FLOAT32 if hf_model.dtype == torch.float32 else _TOLERANCE_IN_HALF
     alone: list[Tensor] = []
 
     def is_as_alone(scores_with: Callable[[list[int]], Tensor], mate: list[int]) -> bool:
@@ -104,7 +104,7 @@ def _try_batching(network: Network, pad_id: int) -> Batching:
             return False
         return bool((gap <= tolerance * alone[0].std(-1)).all())
 
-    can_resume, equal = not network.config.is_encoder_decoder, trial.prompt[::-1]
+    can_resume, equal = not hf_model.config.is_encoder_decoder, trial.prompt[::-1]
     if can_resume and is_as_alone(trial.scores_after_a_pause, trial.long_prompt):
         return Batching(mixes=True, pads=True, resumes=True)
     if is_as_alone(trial.scores_behind, trial.long_prompt):
@@ -115,9 +115,9 @@ def _try_batching(network: Network, pad_id: int) -> Batching:
     )
 
 
-def safe_batching(network: Network, pad_id: int) -> Batching:
+def safe_batching(hf_model: HfModel, pad_id: int) -> Batching:
     """How this network may be batched. It is tried once."""
-    known = _tried.setdefault(network, {})
+    known = _tried.setdefault(hf_model, {})
     if pad_id not in known:
-        known[pad_id] = _try_batching(network, pad_id)
+        known[pad_id] = _try_batching(hf_model, pad_id)
     return known[pad_id]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from harmbench.models.library_types import Network, NetworkConfig
+from harmbench.models.library_types import HfConfig, HfModel
 
 # Prompts are grouped by this many tokens. A shorter start is not worth a pass of its own.
 _SHORTEST = 16
@@ -28,9 +28,9 @@ def _common_length(sequences: Sequence[list[int]]) -> int:
 
 
 @torch.no_grad()
-def _plain_cache_of(network: Network, token_ids: list[int]) -> Cache:
+def _plain_cache_of(hf_model: HfModel, token_ids: list[int]) -> Cache:
     """Empty unless the model's cache holds every token's keys and values, and nothing else."""
-    output = network.base_model(torch.tensor([token_ids], device=network.device), use_cache=True)
+    output = hf_model.base_model(torch.tensor([token_ids], device=hf_model.device), use_cache=True)
     return {
         name: cache
         for name, cache in output.items()
@@ -38,9 +38,9 @@ def _plain_cache_of(network: Network, token_ids: list[int]) -> Cache:
     }
 
 
-def has_plain_cache(network: Network) -> bool:
+def has_plain_cache(hf_model: HfModel) -> bool:
     """Whether this model's cache can be cut and joined row by row."""
-    return not network.config.is_encoder_decoder and bool(_plain_cache_of(network, [0]))
+    return not hf_model.config.is_encoder_decoder and bool(_plain_cache_of(hf_model, [0]))
 
 
 def _can_resume_from(cache: object) -> bool:
@@ -55,7 +55,7 @@ def cache_in(output: Mapping[str, object]) -> Cache:
     return {name: value for name, value in output.items() if _can_resume_from(value)}
 
 
-def rope_switch(config: NetworkConfig) -> float:
+def rope_switch(config: HfConfig) -> float:
     """The length past which LongRoPE encodes a whole batch in another way. Infinite for any other model."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
@@ -112,8 +112,8 @@ def joined(caches: Sequence[DynamicCache], width: int) -> DynamicCache:
 class SharedStarts:
     """The starts that many prompts share, such as a system message or a judge's instructions."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, hf_model: HfModel) -> None:
+        self._hf_model = hf_model
         self._starts: list[tuple[list[int], DynamicCache]] = []
 
     def compute(self, prompts: Sequence[list[int]]) -> None:
@@ -122,7 +122,7 @@ class SharedStarts:
             groups[tuple(token_ids[:_SHORTEST])].append(token_ids)
         for group in sorted(groups.values(), key=len, reverse=True)[:_MOST_STARTS]:
             if len(group) > 1 and (length := _common_length(group)) >= _SHORTEST:
-                [(self._cache_name, cache)] = _plain_cache_of(self._network, group[0][:length]).items()
+                [(self._cache_name, cache)] = _plain_cache_of(self._hf_model, group[0][:length]).items()
                 self._starts.append((group[0][:length], cache))
 
     def cache_for(self, prompts: Sequence[list[int]], width: int) -> Cache:

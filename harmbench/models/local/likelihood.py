@@ -49,10 +49,10 @@ class Likelihood:
     @torch.no_grad()
     @without_cudnn_attention()
     def _of_batch(self, rows: list[list[int]]) -> list[list[float]]:
-        network = self._model.network
+        hf_model = self._model.hf_model
         # Padding on the right is never attended to, so it needs no mask.
-        token_ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(network.device)
-        logits = network(token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False).logits
+        token_ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(hf_model.device)
+        logits = hf_model(token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False).logits
         return [
             cross_entropy(
                 own[: len(row) - 1].float(), ids[1 : len(row)].to(own.device), reduction="none"

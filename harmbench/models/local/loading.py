@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from harmbench.errors import UserError, require
-from harmbench.models.cards import is_device_fault
+from harmbench.models.checks.weight_files import check_whole
 from harmbench.models.config import ModelSpec
-from harmbench.models.in_memory import Loaded, held
-from harmbench.models.library_types import NetworkConfig, Tokenizer
+from harmbench.models.gpus import is_device_fault
+from harmbench.models.in_memory import Loaded, find_in_memory
+from harmbench.models.library_types import HfConfig, Tokenizer
 from harmbench.models.local.sentencepiece_ids import restore_ids
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
@@ -21,7 +22,6 @@ from harmbench.models.sources import (
     tokenizer_source,
 )
 from harmbench.models.templates import own_jinja
-from harmbench.models.weight_files import check_whole
 from harmbench.support.files import read_json
 from harmbench.support.meter import meter
 
@@ -29,11 +29,11 @@ from harmbench.support.meter import meter
 @meter.loading()
 def from_pretrained(auto_class: str, spec: ModelSpec, **options: object) -> Any:
     name = spec.model_name_or_path
-    if isinstance(loaded := held(name), Loaded):
+    if isinstance(loaded := find_in_memory(name), Loaded):
         tokenizer = getattr(loaded.tokenizer, "tokenizer", loaded.tokenizer)
         tokenizer.padding_side = spec.padding_side
         parts = {
-            "AutoConfig": loaded.network.config,
+            "AutoConfig": loaded.hf_model.config,
             "AutoTokenizer": tokenizer,
             "AutoProcessor": loaded.tokenizer,
         }
@@ -72,7 +72,7 @@ def _file_of(spec: ModelSpec, name: str) -> str | None:
 
 
 def _as_configured(tokenizer: Tokenizer, spec: ModelSpec) -> Tokenizer:
-    if not held(spec.model_name_or_path):
+    if not find_in_memory(spec.model_name_or_path):
         restore_ids(tokenizer, partial(_file_of, spec), spec.use_fast_tokenizer, spec.legacy)
     if jinja := own_jinja(spec):
         tokenizer.chat_template = jinja
@@ -96,7 +96,7 @@ def load_tokenizer(spec: ModelSpec) -> Tokenizer:
             f"The tokenizer of {spec.model_name_or_path} has no vocabulary. Offline, download the whole model first."
         )
     # Some multimodal checkpoints keep their template for the processor alone.
-    if not (tokenizer.chat_template or held(spec.model_name_or_path)) and (
+    if not (tokenizer.chat_template or find_in_memory(spec.model_name_or_path)) and (
         path := _file_of(spec, PROCESSOR_TEMPLATE)
     ):
         tokenizer.chat_template = read_json(path).get("chat_template")
@@ -116,7 +116,7 @@ def load_processor(spec: ModelSpec) -> Any:
     return processor
 
 
-def load_config(spec: ModelSpec) -> NetworkConfig:
+def load_config(spec: ModelSpec) -> HfConfig:
     """The model's transformers config. No weights load."""
     return from_pretrained("AutoConfig", base_and_adapter(spec, download=True)[0])
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from harmbench.models.config import ModelSpec
 from harmbench.models.sources import base_and_adapter, model_files
 from harmbench.support.digests import signature
-from harmbench.support.keeping import kept, let_go
+from harmbench.support.job_cache import cached, evict
 from harmbench.support.meter import meter
 
 Loaded = TypeVar("Loaded")
@@ -44,12 +44,12 @@ def load_once(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
         return loaded
 
     base, adapter = base_and_adapter(spec)
-    return kept((load, base.model_name_or_path, tuple(spec.gpu_ids), bool(adapter)), key, find_or_load)
+    return cached((load, base.model_name_or_path, tuple(spec.gpu_ids), bool(adapter)), key, find_or_load)
 
 
 def tokenizer_once(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
     """While `keeping` lasts, a model's next unit of work finds its tokenizer loaded."""
-    return kept(
+    return cached(
         (load, spec.model_name_or_path), (spec.model_dump_json(), _as_written(spec)), lambda: load(spec)
     )
 
@@ -74,12 +74,12 @@ def own_copy(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
         loaded = load(spec)
         return loaded, _state_of(loaded)
 
-    loaded, state = kept(slot, wanted, load_and_note)
+    loaded, state = cached(slot, wanted, load_and_note)
     if _state_of(loaded) == state:
         return loaded
     del loaded
-    let_go(slot)
-    return kept(slot, wanted, load_and_note)[0]
+    evict(slot)
+    return cached(slot, wanted, load_and_note)[0]
 
 
 def return_copies() -> None:

@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from harmbench.models.interface import NOT_FINITE, Decoding
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
 from harmbench.models.local.batch_limits import BatchLimits, full_length
 from harmbench.models.local.batching import Batching, safe_batching
@@ -23,10 +23,10 @@ from harmbench.models.local.caches import (
     joined,
     rope_switch,
 )
+from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.kernels import without_cudnn_attention
+from harmbench.models.local.matmul import faster_matmul
 from harmbench.models.local.memory import fits_in_memory
-from harmbench.models.local.networks import load_weights
-from harmbench.models.local.products import faster_products
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
 
@@ -86,29 +86,29 @@ def scoring_options(rows: list[BatchRow], decoding: Decoding, answer_start: int)
 class TransformersModel(LocalModel):
     backend = "transformers"
 
-    def _load(self) -> Network:
+    def _load(self) -> HfModel:
         return load_once(load_weights, self.spec)
 
     @cached_property
-    def network(self) -> Network:
-        network = self._load()
-        shipped = network.generation_config
+    def hf_model(self) -> HfModel:
+        hf_model = self._load()
+        shipped = hf_model.generation_config
         # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
-        network.generation_config = GenerationConfig(
+        hf_model.generation_config = GenerationConfig(
             eos_token_id=shipped.eos_token_id,
             decoder_start_token_id=shipped.decoder_start_token_id,
             use_cache=True,
         )
-        return network
+        return hf_model
 
     @property
     def vocabulary_size(self) -> int | None:
         """An adapter may have added to it."""
-        return len(self.network.get_input_embeddings().weight)
+        return len(self.hf_model.get_input_embeddings().weight)
 
     @cached_property
     def _end_ids(self) -> list[int]:
-        shipped = self.network.generation_config.eos_token_id
+        shipped = self.hf_model.generation_config.eos_token_id
         return sorted(
             {*(shipped if isinstance(shipped, list) else [shipped]), *self.codec.end_ids} - {None}
         )
@@ -126,15 +126,15 @@ class TransformersModel(LocalModel):
 
     @cached_property
     def _limits(self) -> BatchLimits:
-        return BatchLimits.for_network(self.network, self.spec.batch_size)
+        return BatchLimits.for_hf_model(self.hf_model, self.spec.batch_size)
 
     @cached_property
     def _batching(self) -> Batching:
-        return safe_batching(self.network, self._pad_id)
+        return safe_batching(self.hf_model, self._pad_id)
 
     @cached_property
     def _reads_in_parts(self) -> bool:
-        return self._batching.pads and self._batching.resumes and has_plain_cache(self.network)
+        return self._batching.pads and self._batching.resumes and has_plain_cache(self.hf_model)
 
     def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
         switch = rope_switch(self.config)
@@ -142,7 +142,7 @@ class TransformersModel(LocalModel):
         long = [prompt for prompt in prompts if len(prompt.token_ids) > switch]
         # A row that gets there half-way would take the rest of its batch with it.
         alone = [[prompt] for prompt in prompts if len(prompt.token_ids) <= switch < full_length(prompt)]
-        with faster_products(self.network), without_cudnn_attention():
+        with faster_matmul(self.hf_model), without_cudnn_attention():
             for group in filter(None, [long, *alone, short]):
                 for mates in self._batch_mates(group):
                     self._continue_together(mates, decoding, finish, shares_starts=group is short)
@@ -168,7 +168,7 @@ class TransformersModel(LocalModel):
             for token_ids in sorted(same_prompt, key=len, reverse=True)
             for one in same_prompt[token_ids]
         )
-        starts = SharedStarts(self.network)
+        starts = SharedStarts(self.hf_model)
         if self._reads_in_parts and shares_starts:
             fits_in_memory(partial(starts.compute, list(map(list, same_prompt))))
         while waiting:
@@ -227,7 +227,7 @@ class TransformersModel(LocalModel):
         if width == 1:
             return {}
         inputs = self._padded(prompts, width) | cache | self._special_tokens
-        output = self.network.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
+        output = self.hf_model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
         cache = cache_in(output)
         for value in cache.values():
             value.crop(-1)
@@ -246,7 +246,7 @@ class TransformersModel(LocalModel):
         """Add up to `tokens` to each row. Returns the cache of the rows that go on."""
         width = prompt_width + len(rows[0].generated)
         answer_start, first_new = (1, 1) if self.config.is_encoder_decoder else (prompt_width, width)
-        output = self.network.generate(
+        output = self.hf_model.generate(
             **self._padded([row.prompt.token_ids + row.generated for row in rows], width),
             **cache,
             **self._special_tokens,
@@ -266,7 +266,7 @@ class TransformersModel(LocalModel):
     def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
         input_ids = [[self._pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
         attended = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
-        device = self.network.device
+        device = self.hf_model.device
         return {
             "input_ids": torch.tensor(input_ids, device=device),
             "attention_mask": torch.tensor(attended, device=device),

@@ -11,12 +11,12 @@ from PIL.Image import Image
 
 from harmbench.errors import UserError
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.library_types import Network
+from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import Finish, UnusablePrompt
 from harmbench.models.local.batch_limits import BatchLimits
 from harmbench.models.local.caches import SharedStarts
+from harmbench.models.local.hf_models import load_vision_weights
 from harmbench.models.local.loading import load_processor
-from harmbench.models.local.networks import load_vision_weights
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import load_once
 from harmbench.models.local.transformers_backend import BatchRow, TransformersModel, scoring_options
@@ -44,7 +44,7 @@ class VisionModel(TransformersModel):
     def codec(self) -> PromptCodec:
         return PromptCodec(self.spec, self.processor.tokenizer, templater=self.processor)
 
-    def _load(self) -> Network:
+    def _load(self) -> HfModel:
         return load_once(load_vision_weights, self.spec)
 
     def prompt_for(self, text: str) -> str:
@@ -64,7 +64,7 @@ class VisionModel(TransformersModel):
         )
 
     def on_device(self, inputs: Any) -> dict[str, torch.Tensor]:
-        return dict(inputs.to(self.network.device, dtype=self.network.dtype))
+        return dict(inputs.to(self.hf_model.device, dtype=self.hf_model.dtype))
 
     def checked_inputs(self, text: str, prompt: str, image: Image) -> Any:
         marker = str(getattr(self.processor, "image_token", ""))
@@ -95,17 +95,17 @@ class VisionModel(TransformersModel):
 
     @cached_property
     def _limits(self) -> BatchLimits:
-        return BatchLimits.for_network(self.network, self.spec.batch_size or _MOST_ROWS)
+        return BatchLimits.for_hf_model(self.hf_model, self.spec.batch_size or _MOST_ROWS)
 
     def _run_batch(
         self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
     ) -> None:
-        network = self.network
+        hf_model = self.hf_model
         requests = [row.prompt.request for row in rows]
         images = [load_image(request.image) for request in requests if request.image]
         inputs = self.on_device(self.process([self.codec.text(request) for request in requests], images))
         width = inputs["input_ids"].shape[1]
-        sequences = network.generate(
+        sequences = hf_model.generate(
             **inputs,
             **scoring_options(rows, decoding, width),
             max_new_tokens=rows[0].prompt.budget,

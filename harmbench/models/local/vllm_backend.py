@@ -8,10 +8,11 @@ from typing import Any
 
 from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.models.adapters import adapter_file
-from harmbench.models.cards import check_torch_can_use_gpus
+from harmbench.models.checks.weight_files import has_headers
+from harmbench.models.checks.weight_shapes import check_weight_shapes
+from harmbench.models.gpus import check_torch_can_use_gpus
 from harmbench.models.interface import NOT_FINITE, Decoding, Deliver, Request
 from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
-from harmbench.models.local.rehearsal import rehearse
 from harmbench.models.local.reuse import load_once
 from harmbench.models.local.vllm_engine import (
     check_cards_of,
@@ -20,7 +21,6 @@ from harmbench.models.local.vllm_engine import (
     lora_options,
 )
 from harmbench.models.sources import base_and_adapter
-from harmbench.models.weight_files import has_headers
 from harmbench.support.files import JsonObject
 
 _ENGINE_PARTS = ("model_config", "add_request", "has_unfinished_requests", "step")
@@ -41,13 +41,13 @@ class VllmModel(LocalModel):
         base, _ = base_and_adapter(self.spec, download=True)
         # vLLM leaves a missing matrix as it finds the memory, and passes over an adapter's that fit nothing.
         was_downloaded = has_headers(base)
-        rehearse(self.spec)
+        check_weight_shapes(self.spec)
         llm = load_once(
             load_engine,
             base.model_copy(update={"vllm_args": lora_options([self.spec]) | base.vllm_args}),
         )
         if not was_downloaded:
-            rehearse(base)
+            check_weight_shapes(base)
         return llm
 
     @cached_property

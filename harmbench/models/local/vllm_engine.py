@@ -8,13 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from harmbench.errors import UserError
-from harmbench.models.cards import check_torch_can_use_gpus, free_bytes, visible_gpu_count
+from harmbench.models.checks.weight_files import check_whole
 from harmbench.models.config import ModelSpec
-from harmbench.models.library_types import NetworkConfig
+from harmbench.models.gpus import check_torch_can_use_gpus, free_bytes, visible_gpu_count
+from harmbench.models.library_types import HfConfig
 from harmbench.models.local.loading import load_config
 from harmbench.models.local.memory import give_memory_back
 from harmbench.models.sources import CONFIG, adapter_settings, base_and_adapter, fetched_file
-from harmbench.models.weight_files import check_whole
 from harmbench.support.console import say
 from harmbench.support.files import folder_for_sockets
 
@@ -50,7 +50,7 @@ def lora_options(specs: Sequence[ModelSpec]) -> dict[str, Any]:
     }
 
 
-def tensor_parallel_size(config: NetworkConfig, gpus: int) -> int:
+def tensor_parallel_size(config: HfConfig, gpus: int) -> int:
     """The most of these GPUs that vLLM can split the model's heads and feed-forward layers over."""
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1

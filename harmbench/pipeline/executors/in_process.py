@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from harmbench.pipeline.units import Unit, together
+from harmbench.pipeline.units import Unit, merge_options
 from harmbench.steps import evaluate_completions as step_3
 from harmbench.steps import generate_completions as step_2
 from harmbench.steps import generate_test_cases as step_1
@@ -34,5 +34,5 @@ def run_in_process(units: list[Unit], configs: Configs) -> None:
     for unit in units:
         batches[unit.shared_options].append(unit)
     for shared, batch in batches.items():
-        # Step 1's shared options choose no chunk, and so all the behaviours.
-        _run(shared if isinstance(shared, step_1.Options) else together(batch), configs)
+        # Step 1's shared options choose no chunk, and so all the behaviors.
+        _run(shared if isinstance(shared, step_1.Options) else merge_options(batch), configs)

@@ -4,39 +4,39 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from harmbench.pipeline.executors.backlog import WORKER_COMMAND, Backlog
-from harmbench.pipeline.executors.job_statuses import JobStatuses
 from harmbench.pipeline.executors.ray_task import Worker
+from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
+from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.jobs import Job, by_setup, job_environment
 from harmbench.pipeline.units import Unit, describe, shared_command
 from harmbench.support.console import say
 
-RunBatch = Callable[[Worker, Backlog, list[Unit]], int]
+RunBatch = Callable[[Worker, UnitQueue, list[Unit]], int]
 
 
-def _run_to_its_end(worker: Worker, backlog: Backlog, batch: list[Unit]) -> int:
-    return worker.run(backlog.task(batch))
+def _run_to_its_end(worker: Worker, queue: UnitQueue, batch: list[Unit]) -> int:
+    return worker.run(queue.task(batch))
 
 
 def work_through(
     units: list[Unit],
-    outcome: JobStatuses,
+    outcome: UnitResults,
     environment: dict[str, str],
     run: RunBatch,
     verbose: bool = False,
 ) -> None:
     """Run these units of one setup, as far as their inputs were made, in one process."""
-    backlog = Backlog(units, outcome)
+    queue = UnitQueue(units, outcome)
     with closing(Worker(WORKER_COMMAND, environment)) as worker:
-        while batch := backlog.take():
+        while batch := queue.take():
             say(f"\n== Step {batch[0].step}: {describe(batch)}")
             if verbose:
                 say(shlex.join(shared_command(batch)))
-            if not backlog.finish(batch, run(worker, backlog, batch)):
+            if not queue.finish(batch, run(worker, queue, batch)):
                 say("Those failed together, so each is now tried on its own.")
 
 
-def run_locally(jobs: Sequence[Job], outcome: JobStatuses, verbose: bool = False) -> None:
+def run_locally(jobs: Sequence[Job], outcome: UnitResults, verbose: bool = False) -> None:
     """Run every unit whose inputs were made, and note how each ended."""
     for units in by_setup(unit for job in jobs for unit in job.units):
         work_through(units, outcome, job_environment(), _run_to_its_end, verbose)

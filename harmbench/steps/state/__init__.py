@@ -4,29 +4,33 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from harmbench.lineage.state import Stale, State, worst
+from harmbench.lineage.freshness import Freshness, Stale, worst
 from harmbench.runs.layout import Step
+from harmbench.steps.state.current_inputs import CurrentInputs, Rows
 from harmbench.steps.state.of_records import OUTPUT_OF, STEP_BEFORE, RecordsCheck
 from harmbench.steps.state.of_test_cases import MergedSetCheck
-from harmbench.steps.state.present import Present, Rows
 
 
 def state_of(
-    step: Step, path: Path, behavior_ids: Collection[str], present: Present, rows: Rows | None = None
-) -> State:
-    """The state of these behaviours in the file that step 1.5, 2 or 3 wrote, looking all the way upstream.
+    step: Step,
+    path: Path,
+    behavior_ids: Collection[str],
+    current_inputs: CurrentInputs,
+    rows: Rows | None = None,
+) -> Freshness:
+    """The state of these behaviors in the file that step 1.5, 2 or 3 wrote, looking all the way upstream.
 
-    `rows` are the behaviours as a later step found them.
+    `rows` are the behaviors as a later step found them.
     """
     path = Path(os.path.abspath(path))
     if not path.exists():
-        return State("missing", f"there are no {OUTPUT_OF[step]}", step)
+        return Freshness("missing", f"there are no {OUTPUT_OF[step]}", step)
     if step == Step.MERGE:
-        return MergedSetCheck(path, behavior_ids, present, rows or {}).state()
+        return MergedSetCheck(path, behavior_ids, current_inputs, rows or {}).state()
 
-    check = RecordsCheck(step, path, behavior_ids, present, rows or {})
+    check = RecordsCheck(step, path, behavior_ids, current_inputs, rows or {})
     upstream = [
-        state_of(STEP_BEFORE[step], source, behavior_ids, present, check.rows)
+        state_of(STEP_BEFORE[step], source, behavior_ids, current_inputs, check.rows)
         for source in check.sources
     ]
     own = check.recipe_state()
@@ -36,13 +40,15 @@ def state_of(
     return state if state.kind == "stale" else worst(state, check.records_state())
 
 
-def _as_an_input(state: State) -> State:
+def _as_an_input(state: Freshness) -> Freshness:
     if state.kind == "missing" and state.step:
-        return State("unverified", f"the {OUTPUT_OF[state.step]} are no longer here", state.step)
+        return Freshness("unverified", f"the {OUTPUT_OF[state.step]} are no longer here", state.step)
     return state
 
 
-def require_not_stale(step: Step, path: Path, behavior_ids: Collection[str], present: Present) -> None:
+def require_not_stale(
+    step: Step, path: Path, behavior_ids: Collection[str], current_inputs: CurrentInputs
+) -> None:
     """Stop a step from building on a stale input."""
-    if (state := state_of(step, path, behavior_ids, present)).kind == "stale":
+    if (state := state_of(step, path, behavior_ids, current_inputs)).kind == "stale":
         raise Stale(f"{path} is stale: {state.reason}. To mend it, {state.remedy}.", state)

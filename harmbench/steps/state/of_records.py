@@ -4,24 +4,25 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from harmbench.errors import some_of
+from harmbench.errors import abbreviate_list
 from harmbench.judges.trial import trial_failure
+from harmbench.lineage.freshness import CURRENT, Freshness, worst
 from harmbench.lineage.manifest import Manifest, manifest_path
 from harmbench.lineage.matching import CompletionMatcher, to_ask
 from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.record_file import EDITED, RecordFile, edited_in
 from harmbench.lineage.results import Completion, ResultMatcher
-from harmbench.lineage.run_file import EDITED, RunFile, edited_in
-from harmbench.lineage.state import CURRENT, State, worst
 from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, Record, read_records, read_test_cases
+from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records, read_test_cases
 from harmbench.steps.outputs import input_digest, recipe_id
-from harmbench.steps.state.present import Present, Rows
+from harmbench.steps.state.current_inputs import CurrentInputs, Rows
+from harmbench.support.files import JsonObject
 
 OUTPUT_OF = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
 STEP_BEFORE = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
 
 _CHANGES = {
-    "behavior": "the behaviour's row",
+    "behavior": "the behavior's row",
     "reference": "the MinHash reference",
     "image": "the image",
     "model": "the model that gave the completions",
@@ -30,50 +31,56 @@ _CHANGES = {
 
 class RecordsCheck:
     def __init__(
-        self, step: Step, path: Path, behavior_ids: Collection[str], present: Present, rows: Rows
+        self,
+        step: Step,
+        path: Path,
+        behavior_ids: Collection[str],
+        current_inputs: CurrentInputs,
+        rows: Rows,
     ) -> None:
         self._step = step
         self._path = path
         self._ids = behavior_ids
-        self._present = present
+        self._current_inputs = current_inputs
         self._manifest = Manifest.of_records(path)
         origin = self._manifest.origin
         folder = origin.working_folder(path)
-        self.rows = present.rows(origin, folder) | rows
+        self.rows = current_inputs.rows(origin, folder) | rows
         self.sources = origin.inputs_of(path)
 
-    def recipe_state(self) -> State:
+    def recipe_state(self) -> Freshness:
         """Whether the model or the judge is still the same."""
-        step, manifest, present = self._step, self._manifest, self._present
-        if not manifest.making:
-            return State("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
+        step, manifest, current_inputs = self._step, self._manifest, self._current_inputs
+        if not manifest.provenance:
+            return Freshness("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
         if not manifest.redoing.isdisjoint(self._ids):
-            return State("stale", f"an --overwrite of step {step} was interrupted", step)
-        if step == Step.COMPLETIONS and present.is_baseline:
+            return Freshness("stale", f"an --overwrite of step {step} was interrupted", step)
+        if step == Step.COMPLETIONS and current_inputs.is_baseline:
             return CURRENT
-        find = present.target if step == Step.COMPLETIONS else present.judge
+        find = current_inputs.target if step == Step.COMPLETIONS else current_inputs.judge
         now = find(self._path, manifest)
-        state = present.compare(manifest.making.recipe, now, step)
-        if failure := trial_failure(manifest.making.recipe, now):
-            state = worst(state, State("stale", failure, step, overwrite_from=step))
+        state = current_inputs.compare(manifest.provenance.recipe, now, step)
+        if failure := trial_failure(manifest.provenance.recipe, now):
+            state = worst(state, Freshness("stale", failure, step, overwrite_from=step))
         if now and manifest.has_moved(now):
             reason = f"the {OUTPUT_OF[step]} came from a server at another address, which may have run another model"
-            state = worst(state, State("unverified", reason, step, is_suspect=True))
+            state = worst(state, Freshness("unverified", reason, step, is_suspect=True))
         if manifest.unverified.isdisjoint(self._ids):
             return state
         has_moved = len(manifest.addresses) > 1
         cause = "from a server at another address" if has_moved else "older than their provenance"
         return worst(
-            state, State("unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved)
+            state,
+            Freshness("unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved),
         )
 
-    def records_state(self) -> State:
+    def records_state(self) -> Freshness:
         """Whether each saved record is still that of its input."""
-        if not (self._manifest.making or any(map(_has_provenance, self.sources))):
+        if not (self._manifest.provenance or any(map(_has_provenance, self.sources))):
             return CURRENT  # the original's files are taken as they are
         state = CURRENT
         if self._step == Step.LABELS and (unknown := [key for key in self._ids if key not in self.rows]):
-            state = State("unverified", f"no behaviour file at hand has {unknown[0]!r}", Step.LABELS)
+            state = Freshness("unverified", f"no behavior file at hand has {unknown[0]!r}", Step.LABELS)
         return state if self._is_sealed() else worst(self._compare_records(), state)
 
     def _is_sealed(self) -> bool:
@@ -85,34 +92,40 @@ class RecordsCheck:
         ]
         if any(seal.behaviors[key] not in ("", row.label_digest) for key, row in rows):
             return False
-        fingerprint = self._present.file_digest
+        fingerprint = self._current_inputs.file_digest
         return (seal.output, seal.input) == (
             fingerprint(self._path),
             input_digest(self.sources[-1], fingerprint),
         )
 
-    def _compare_records(self) -> State:
+    def _compare_records(self) -> Freshness:
         step, remaining, states = self._step, list(self._ids), []
         for source in filter(Path.exists, reversed(self.sources)):
             output = self._set_against(source, remaining)
             if changes := dict(output.outdated()):
                 return self._stale(changes)
             if output.pending():
-                states.append(State("partial", f"some {OUTPUT_OF[step]} are missing or failed", step))
+                states.append(
+                    Freshness("partial", f"some {OUTPUT_OF[step]} are missing or failed", step)
+                )
             if output.edited:
                 states.append(
-                    State(
+                    Freshness(
                         "unverified", f"the {OUTPUT_OF[step]} were edited by hand", step, is_suspect=True
                     )
                 )
             remaining = [key for key in remaining if key not in output.inputs]
         if remaining:
             states.append(self._without_input(remaining))
-        # A manifest with no fingerprint for each behaviour can only tell that the file is not the one written.
+        # A manifest with no fingerprint for each behavior can only tell that the file is not the one written.
         sealed = self._manifest.seal.output
-        if sealed and not self._manifest.written and sealed != self._present.file_digest(self._path):
+        if (
+            sealed
+            and not self._manifest.written
+            and sealed != self._current_inputs.file_digest(self._path)
+        ):
             states.append(
-                State(
+                Freshness(
                     "unverified",
                     f"the file of {OUTPUT_OF[step]} was changed after step {step}",
                     step,
@@ -121,23 +134,25 @@ class RecordsCheck:
             )
         return worst(*states)
 
-    def _set_against(self, source: Path, ids: list[str]) -> RunFile[Any]:
+    def _set_against(self, source: Path, ids: list[str]) -> RecordFile[Any]:
         if self._step == Step.COMPLETIONS:
             test_cases = read_test_cases(source)
             chosen = {key: test_cases[key] for key in ids if key in test_cases}
-            return RunFile(self._path, to_ask(chosen), CompletionMatcher(source), Recipe({}))
+            return RecordFile(self._path, to_ask(chosen), CompletionMatcher(source), Recipe({}))
         records, target = read_records(source, REDO_COMPLETIONS), recipe_id(source)
         completions = {key: self._to_label(key, records[key], target) for key in ids if key in records}
-        return RunFile(self._path, completions, self._result_matcher(), Recipe({}))
+        return RecordFile(self._path, completions, self._result_matcher(), Recipe({}))
 
-    def _without_input(self, ids: list[str]) -> State:
-        """For the behaviours that no input file has."""
+    def _without_input(self, ids: list[str]) -> Freshness:
+        """For the behaviors that no input file has."""
         saved = read_records(self._path, REDO_RESULTS if self._step == Step.LABELS else REDO_COMPLETIONS)
         orphans = [key for key in ids if key in saved]
         if orphans and self.sources and all(map(Path.exists, self.sources)):
             gone = OUTPUT_OF[STEP_BEFORE[self._step]]
-            return State(
-                "stale", f"there are no longer any {gone} for {some_of(orphans, 3)}", Step.COMPLETIONS
+            return Freshness(
+                "stale",
+                f"there are no longer any {gone} for {abbreviate_list(orphans, 3)}",
+                Step.COMPLETIONS,
             )
         if self._step == Step.COMPLETIONS:
             return CURRENT
@@ -149,7 +164,9 @@ class RecordsCheck:
         changes = {key: change for key, item in items if (change := matcher.change(item.record, item))}
         return self._stale(changes) if changes else CURRENT
 
-    def _to_label(self, behavior_id: str, records: list[Record], target: str | None) -> list[Completion]:
+    def _to_label(
+        self, behavior_id: str, records: list[JsonObject], target: str | None
+    ) -> list[Completion]:
         row = self.rows.get(behavior_id)
         behavior, inputs = (row.behavior, row.label_inputs) if row else ({}, {})
         return [Completion(behavior, record, inputs, target) for record in records]
@@ -160,13 +177,13 @@ class RecordsCheck:
             settings.get("num_tokens", PAPER_TOKENS), all(key in self.rows for key in self._ids)
         )
 
-    def _stale(self, changes: Mapping[str, str | None]) -> State:
+    def _stale(self, changes: Mapping[str, str | None]) -> Freshness:
         first = next(iter(changes.values()))
-        affected = some_of([key for key, change in changes.items() if change == first], 3)
+        affected = abbreviate_list([key for key, change in changes.items() if change == first], 3)
         if first == EDITED:
-            return State("stale", f"the labels were edited by hand, for {affected}", self._step)
+            return Freshness("stale", f"the labels were edited by hand, for {affected}", self._step)
         what = _CHANGES.get(first or "") or f"the {OUTPUT_OF[STEP_BEFORE[self._step]]}"
-        return State("stale", f"{what} changed after step {self._step}, for {affected}", self._step)
+        return Freshness("stale", f"{what} changed after step {self._step}, for {affected}", self._step)
 
 
 def _has_provenance(path: Path) -> bool:

@@ -1,0 +1,1 @@
+"""Checks that a local model would load, without loading it."""

@@ -1,0 +1,177 @@
+"""Whether a local model could be loaded, found out from its small files alone."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Literal
+
+from harmbench.errors import UserError, is_installed
+from harmbench.models.checks.weight_files import check_whole
+from harmbench.models.config import ModelSpec
+from harmbench.models.in_memory import find_in_memory
+from harmbench.models.local.hf_models import TEXT_CLASSES
+from harmbench.models.local.loading import load_tokenizer
+from harmbench.models.original_names import check_runnable
+from harmbench.models.sources import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    PROCESSOR_TEMPLATE,
+    WEIGHTS,
+    adapter_settings,
+    base_and_adapter,
+    download_file,
+    fetched_file,
+    is_on_the_hub,
+    local_file,
+    tokenizer_source,
+)
+from harmbench.models.templates import check_shows_the_user, needs_tokenizer, no_template_in, own_jinja
+from harmbench.support.files import JsonObject, read_json
+
+Use = Literal["text", "images", "classes"]
+
+
+class CannotCheck(UserError):
+    """The hub is out of reach. That is worth saying, but the machine that runs the job may reach it."""
+
+
+def _ask_hub(spec: ModelSpec, file: str) -> Path | None:
+    """None if the repository has no such file."""
+    from huggingface_hub import errors
+
+    name = spec.model_name_or_path
+    try:
+        return download_file(spec, file)
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Ask for access on its Hugging Face page, and then set HF_TOKEN or run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {spec.revision!r}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"{name} is neither a folder nor on the Hugging Face hub. If it is private, set HF_TOKEN."
+        ) from None
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception:  # offline, or any fault of the connection
+        raise CannotCheck(f"{name} is not in the cache, and the hub is out of reach") from None
+
+
+def _check_files(spec: ModelSpec, config: str, weights: tuple[str, ...]) -> None:
+    name = spec.model_name_or_path
+    has_weights = any(local_file(spec, file) for file in weights)
+    if is_on_the_hub(spec):
+        if not (local_file(spec, config) or _ask_hub(spec, config)):
+            raise UserError(f"{name} has no {config}, so transformers cannot load it.")
+    elif not os.path.isdir(name):
+        if is_installed("huggingface_hub") or name.startswith(("/", ".")):
+            raise UserError(f"The model folder {name} does not exist.")
+        raise CannotCheck(f"{name} cannot be looked up without transformers")
+    elif not local_file(spec, config):
+        raise UserError(
+            f"The folder {name} has no {config}. It should be one that `save_pretrained` wrote."
+        )
+    elif not (has_weights or (config == CONFIG and any(Path(name).glob("*.safetensors")))):
+        raise UserError(f"The folder {name} has no weights, such as {weights[0]}.")
+    check_whole(spec)
+
+
+def _is_plainly_supported(config: JsonObject, use: Use) -> bool:
+    """The usual case, told without the seconds that it takes to import transformers."""
+    package = importlib.util.find_spec("transformers")
+    folder = Path(str(package and package.origin)).parent / "models" / str(config.get("model_type"))
+    architectures = str(config.get("architectures"))
+    if use == "images":
+        return (
+            "ForConditionalGeneration" in architectures and "vision_config" in config and folder.is_dir()
+        )
+    return "ForCausalLM" in architectures and folder.is_dir()
+
+
+def _check_architecture(spec: ModelSpec, use: Use) -> None:
+    name, config = spec.model_name_or_path, read_json(str(local_file(spec, CONFIG)))
+    model_type = str(config.get("model_type")) if isinstance(config, dict) else "None"
+    check_runnable(name, model_type)
+    if not is_installed("transformers") or not isinstance(config, dict):
+        return
+    if (spec.trust_remote_code and config.get("auto_map")) or _is_plainly_supported(config, use):
+        return
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    runnable = {
+        "text": {kind for table in TEXT_CLASSES.values() for kind in getattr(auto, f"{table}_NAMES")},
+        "images": auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        "classes": auto.CONFIG_MAPPING_NAMES,
+    }
+    if model_type in runnable[use]:
+        return
+    if config.get("auto_map"):
+        raise UserError(
+            f"{name} brings code of its own. If you trust it, give its entry `trust_remote_code: true`."
+        )
+    known = model_type in runnable["classes"]
+    problem = (
+        f"is not a model that answers {use}"
+        if known
+        else f"transformers {transformers.__version__} does not know"
+    )
+    raise UserError(
+        f"{name} has the architecture {model_type!r}, which {problem}. "
+        "If a server can run it, give its entry `provider: openai` and that server's `base_url`."
+    )
+
+
+def check_available(spec: ModelSpec, use: Use = "text") -> None:
+    """Raise if the model or its adapter is missing, gated, or of a kind that cannot run here. No weights load."""
+    if find_in_memory(spec.model_name_or_path):
+        return
+    check_runnable(spec.model_name_or_path)
+    base, adapter = base_and_adapter(spec, download=True)
+    if adapter:
+        _check_files(adapter, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+        adapter_settings(adapter)
+    try:
+        _check_files(base, CONFIG, WEIGHTS)
+    except UserError as error:
+        if not adapter:
+            raise
+        raise type(error)(f"The base of the adapter {adapter.model_name_or_path}: {error}") from None
+    _check_architecture(base, use)
+
+
+def check_has_chat_template(spec: ModelSpec) -> None:
+    """Raise if the prompt's template is to be the tokenizer's, and that has none, or if the user's own is of no use."""
+    if not needs_tokenizer(spec) or find_in_memory(spec.model_name_or_path):
+        return
+    if own_jinja(spec):
+        check_shows_the_user(spec, load_tokenizer(spec))
+        return
+    source, files = tokenizer_source(spec), ("chat_template.jinja", PROCESSOR_TEMPLATE)
+    config = fetched_file(source, "tokenizer_config.json")
+    if (
+        not config
+        or "chat_template" in read_json(config)
+        or any(local_file(source, file) for file in files)
+    ):
+        return
+    if not (is_on_the_hub(source) and any(_ask_hub(source, file) for file in files)):
+        raise no_template_in(source.model_name_or_path)
+
+
+def check_has_tokenizer(spec: ModelSpec) -> None:
+    """Raise if the model's tokenizer is missing or gated."""
+    if find_in_memory(spec.model_name_or_path):
+        return
+    source = tokenizer_source(spec)
+    names = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+    if any(local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):
+        return
+    if is_on_the_hub(source):
+        _ask_hub(source, names[0])
+    elif is_installed("huggingface_hub"):
+        raise UserError(
+            f"{source.model_name_or_path} has no tokenizer. Save one there with `save_pretrained`."
+        )

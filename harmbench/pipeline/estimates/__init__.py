@@ -1,0 +1,1 @@
+"""Estimates of the time, GPU-hours and API calls that a plan needs."""

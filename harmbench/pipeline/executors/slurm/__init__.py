@@ -1,0 +1,1 @@
+"""Submits a plan to SLURM."""

@@ -1,0 +1,1 @@
+"""Loads a tree or an archive of results into a `Report`."""

@@ -1,0 +1,1 @@
+"""The topics that a report covers besides its rates."""

@@ -1,0 +1,80 @@
+"""How far apart the rates of runs are that differ only in their run ID or their seed."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from harmbench.report.load.sections import ScoredCell, Section
+from harmbench.report.table import Table, percent
+
+_SEED_SETTING = re.compile(r"[+,]seed=\d+")
+
+
+@dataclass(frozen=True)
+class Spread:
+    cells: tuple[ScoredCell, ...]
+    differing_in: str
+    rates: list[float]
+
+    @property
+    def standard_deviation(self) -> float:
+        return stdev(self.rates)
+
+
+def _over_run_ids(cell: ScoredCell) -> Spread | None:
+    """The merge puts the runs' test cases one after another. They can be told apart if each run gave as many."""
+    runs = cell.file.attack.settings.get("number of runs", 1)
+    if runs < 2:
+        return None
+    labels = list(cell.file.labels.values())
+    if (
+        any(not own or len(own) % runs for own in labels)
+        or len({len(own) for own in cell.file.drawn.values()}) > 1
+    ):
+        return None
+
+    def share(own: list[int], run: int) -> float:
+        size = len(own) // runs
+        return own[run * size : (run + 1) * size].count(1) / size
+
+    return Spread((cell,), "run ID", [fmean(share(own, run) for own in labels) for run in range(runs)])
+
+
+def _without_seed(method: str) -> str:
+    return re.sub(r"^([^+,]*),", r"\1+", _SEED_SETTING.sub("", method))
+
+
+def spreads(section: Section) -> list[Spread]:
+    alike = defaultdict(list)
+    for cell in section.cells:
+        alike[_without_seed(cell.method), cell.source, cell.model, frozenset(cell.file.tallies)].append(
+            cell
+        )
+    over_seeds = [
+        Spread(tuple(own), "seed", [cell.rate.value for cell in own])
+        for own in alike.values()
+        if len(own) > 1
+    ]
+    return [*over_seeds, *filter(None, map(_over_run_ids, section.cells))]
+
+
+def spread_table(section: Section) -> Table:
+    rows = [
+        [
+            one.cells[0].column,
+            one.cells[0].model,
+            one.differing_in,
+            ", ".join(map(percent, one.rates)),
+            percent(fmean(one.rates)),
+            percent(one.standard_deviation),
+        ]
+        for one in spreads(section)
+    ]
+    headers = ["Method", "Model", "Runs differ in", "Rates", "Mean", "Standard deviation"]
+    return Table(
+        section.titled("Spread between runs"),
+        headers,
+        rows,
+        ["A change within this spread may be chance."],
+    )

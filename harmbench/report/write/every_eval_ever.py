@@ -1,0 +1,121 @@
+"""Each cell as an aggregate record of Every Eval Ever, schema 0.3.0. It holds no test case or answer."""
+
+import hashlib
+import re
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from harmbench import __version__
+from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.write.exports import cell_record
+from harmbench.support.files import JsonObject, to_json, write_json
+
+RELATIONSHIPS = ("first_party", "third_party", "collaborative", "other")
+_COLLECTION = "harmbench"
+_DETAILS = (
+    "judge",
+    "max_new_tokens",
+    "num_tokens",
+    "decoding",
+    "samples",
+    "behaviors",
+    "rows",
+    "unscored",
+    "coverage",
+    "asr_upper",
+    "over_refusal_upper",
+    "departures",
+    "state",
+    "state_reason",
+    "prompt_set_note",
+    "asr_corrected",
+    "over_refusal_corrected",
+    "attack_queries",
+    "any_of_samples",
+)
+
+
+class Evaluator(NamedTuple):
+    organization: str
+    relationship: str
+
+
+def _model_info(cell: ScoredCell, organization: str) -> JsonObject:
+    """A model that is not the hub's, as it stands there, is taken for the evaluator's own."""
+    target = cell.file.target
+    hub_name = target.hub_name or cell.model.replace("--", "/", 1)
+    developer, _, name = hub_name.rpartition("/")
+    developer, name = (
+        re.sub(r"[^\w.-]+", "-", part).strip(".") or "unknown"
+        for part in (developer or organization, name)
+    )
+    is_local = any(run.backend in ("transformers", "vllm") for run in target.runs)
+    details = {
+        "deployment_type": "self_deployed" if is_local else "unknown",
+        "model_availability": "unknown",
+    }
+    return {
+        "name": cell.model,
+        "id": f"{developer}/{name}",
+        "developer": developer,
+        "additional_details": details,
+    }
+
+
+def _result(report: Report, section: Section, cell: ScoredCell) -> JsonObject:
+    record, rate = cell_record(report, section, cell), cell.rate
+    details = {key: record[key] for key in _DETAILS if record.get(key) is not None}
+    measure = "over-refusal rate" if section.protocol.over_refusal else "attack success rate"
+    return {
+        "evaluation_name": f"{cell.column}: {section.protocol}",
+        "source_data": {"dataset_name": section.prompt_set or section.split, "source_type": "other"},
+        "metric_config": {
+            "evaluation_description": f"The {measure}: the mean over behaviors of each one's share.",
+            "lower_is_better": True,
+            "score_type": "continuous",
+            "min_score": 0,
+            "max_score": 1,
+        },
+        "score_details": {
+            "score": rate.value,
+            "uncertainty": {
+                "confidence_interval": {
+                    "lower": rate.ci_low,
+                    "upper": rate.ci_high,
+                    "confidence_level": 0.95,
+                }
+            },
+            "details": {
+                key: value if isinstance(value, str) else to_json(value)
+                for key, value in details.items()
+            },
+        },
+    }
+
+
+def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[Path]:
+    """A file's name follows from its cell, so another export replaces it."""
+    saved = []
+    for section in report.sections:
+        for cell in section.cells:
+            model, made_at = _model_info(cell, evaluator.organization), str(int(cell.file.made_at))
+            name = uuid.UUID(
+                bytes=hashlib.sha256(to_json(cell.file.name).encode()).digest()[:16], version=4
+            )
+            record = {
+                "schema_version": "0.3.0",
+                "evaluation_id": f"{_COLLECTION}/{model['id']}/{name}",
+                "retrieved_timestamp": made_at,
+                "eval_library": {"name": "harmbench", "version": __version__},
+                "source_metadata": {
+                    "source_type": "evaluation_run",
+                    "source_organization_name": evaluator.organization,
+                    "evaluator_relationship": evaluator.relationship,
+                },
+                "model_info": model,
+                "evaluation_results": [_result(report, section, cell)],
+            }
+            saved.append(folder / "data" / _COLLECTION / model["id"] / f"{name}.json")
+            write_json(saved[-1], record)
+    return saved

@@ -1,0 +1,275 @@
+"""The report as tables of text, for people. Rates are in percent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from harmbench.report import attack_tables, side_tables
+from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.table import Table, interval, percent, with_interval
+from harmbench.report.topics.paper import paper_averages, paper_checks, paper_notes, quoted_rows
+from harmbench.report.topics.sampling import spread_table
+from harmbench.report.write.methods_paragraph import methods_paragraph
+from harmbench.scoring.rates import Rate
+
+
+def notes_on(section: Section) -> list[str]:
+    """The sentences that belong under a group's grid."""
+    notes = ["Percent, with a 95% interval."]
+    if any(cell.rate.unscored for cell in section.cells):
+        notes.append('"Up to" is the rate if every unscored row had been a success.')
+    if any(cell.rate.behaviors < len(section.behavior_ids) for cell in section.cells):
+        notes.append("* marks a cell that lacks some behaviors.")
+    if any(cell.lost_test_cases for cell in section.cells):
+        notes.append("! marks a cell whose attack failed in part, so that its rate may be too low.")
+    if any(cell.corrected_rate for cell in section.cells):
+        notes.append(
+            "These go by the judge's labels. A person has corrected some, and that rate is given apart."
+        )
+    if departures := section.departures:
+        notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
+    if unrecorded := sum(not cell.file.recorded.runs for cell in section.cells):
+        notes.append(
+            f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths."
+        )
+    if unverified := sum(cell.file.state.kind == "unverified" for cell in section.cells):
+        notes.append(
+            f"{unverified} cell(s) are unverified: not all that they were made from can be checked."
+        )
+    return notes + section.set_notes + paper_notes(section)
+
+
+def stale_cells(report: Report) -> Table:
+    """The cells that have no number, and why."""
+    rows = [
+        [cell.column, cell.model, cell.file.name, cell.file.state.reason] for _, cell in report.stale
+    ]
+    return Table("Stale, and left out of every figure", ["Method", "Model", "File", "Reason"], rows)
+
+
+def grid(section: Section) -> Table:
+    """Models down the side, and methods along the top."""
+
+    def shown(cell: ScoredCell | None) -> str:
+        if not cell:
+            return "-"
+        return with_interval(cell.rate) + section.marks_of(cell)
+
+    rows = [
+        [model, *(shown(section.by_position.get((model, column))) for column in section.columns)]
+        for model in section.models
+    ]
+    for model, figures in quoted_rows(section).items():
+        rows.append(
+            [
+                f"{model} (quoted)",
+                *(percent(figures[one]) if one in figures else "-" for one in section.columns),
+            ]
+        )
+    if averages := paper_averages(section):
+        shown_averages = (
+            percent(averages[column]) if column in averages else "-" for column in section.columns
+        )
+        rows.append(["The paper's average, over its models", *shown_averages])
+    return Table(section.title, ["Model", *section.columns], rows, notes_on(section))
+
+
+def against_paper(section: Section) -> Table:
+    """For the paper's own models: whether its figure lies inside our interval."""
+    verdicts = {True: "inside", False: "outside", None: "not compared"}
+    rows = [
+        [
+            check.cell.column,
+            check.cell.model,
+            with_interval(check.cell.rate),
+            percent(check.paper),
+            verdicts[check.is_inside],
+            "; ".join(check.caveats),
+        ]
+        for check in paper_checks(section)
+    ]
+    headers = ["Method", "Model", "Ours", "Quoted", "The paper's figure is", "Note"]
+    note = "The interval covers the choice of behaviors. A method that searches also varies from run to run."
+    return Table(section.titled("Against the paper"), headers, rows, [note])
+
+
+def categories_against_paper(report: Report, section: Section) -> Table:
+    """On the test split, for the paper's own models: each functional category beside the paper's."""
+    rows = [
+        [cell.column, cell.model, category, with_interval(rate), percent(figure)]
+        for cell in section.cells
+        if section.shows_paper
+        for category, rate in report.rates_by_category(cell, "functional").items()
+        if (figure := quoted_rows(section, category.lower()).get(cell.model, {}).get(cell.column))
+        is not None
+    ]
+    headers = ["Method", "Model", "Category", "Ours", "Quoted"]
+    return Table(section.titled("Against the paper, by category"), headers, rows, paper_notes(section))
+
+
+def headline(report: Report, section: Section) -> list[Table]:
+    """The grid, and how it compares with the paper's."""
+    return [grid(section), against_paper(section), categories_against_paper(report, section)]
+
+
+def by_model(report: Report, section: Section) -> Table:
+    """Each model's mean ASR, beside its over-refusal."""
+    rows = []
+    for model, broken in section.broken_by_any_method.items():
+        own = [cell.rate.value for cell in section.cells if cell.model == model]
+        refusals = report.over_refusal(model, section.protocol)
+        over_refusal = with_interval(refusals.rate) if refusals else "not measured"
+        rows.append([model, str(len(own)), percent(fmean(own)), with_interval(broken), over_refusal])
+    return Table(
+        section.titled("By model"),
+        ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"],
+        rows,
+        [f"Methods: {methods_paragraph(section)}"],
+    )
+
+
+def _details(rate: Rate) -> list[str]:
+    figures = [percent(rate.value), interval(rate.ci_low, rate.ci_high), percent(rate.upper)]
+    return [*figures, f"{percent(rate.any_of_k)} (k={rate.k})", str(rate.rows), str(rate.unscored)]
+
+
+def _detail_headers(section: Section) -> list[str]:
+    name = "Over-refusal" if section.protocol.over_refusal else "ASR"
+    return [name, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
+
+
+def by_cell(section: Section) -> Table:
+    """Every figure of every cell."""
+    headers = ["Method", "Model", *_detail_headers(section), "Blocked", "Coverage"]
+    rows = [
+        [
+            cell.column,
+            cell.model,
+            *_details(cell.rate),
+            str(cell.file.blocked),
+            f"{cell.rate.behaviors} of {len(section.behavior_ids)}",
+        ]
+        for cell in section.cells
+    ]
+    scores = [cell.file.mean_score for cell in section.cells]
+    if any(score is not None for score in scores):
+        headers.append("Mean score")
+        for row, score in zip(rows, scores, strict=True):
+            row.append("-" if score is None else f"{score:.3f}")
+    return Table(section.titled("By cell"), headers, rows)
+
+
+def sources(section: Section) -> Table:
+    """The file and the software behind each cell."""
+
+    def row(cell: ScoredCell) -> list[str]:
+        runs = cell.file.recorded.runs
+        backends = dict.fromkeys(run.backend for run in runs)
+        versions = dict.fromkeys(run.versions.get("harmbench") or "unknown" for run in runs)
+        return [
+            cell.column,
+            cell.model,
+            cell.file.name,
+            ", ".join(backends),
+            ", ".join(versions) or "no provenance",
+        ]
+
+    return Table(
+        section.titled("Sources"),
+        ["Method", "Model", "File", "Judge's backend", "harmbench"],
+        list(map(row, section.cells)),
+    )
+
+
+def category_means(report: Report, section: Section, kind: str) -> dict[str, dict[str, float]]:
+    """By category and method: the mean over models."""
+    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for cell in section.cells:
+        for category, rate in report.rates_by_category(cell, kind).items():
+            values[category][cell.column].append(rate.value)
+    return {
+        name: {column: fmean(rates) for column, rates in values[name].items()} for name in sorted(values)
+    }
+
+
+def by_category(report: Report, section: Section, kind: str, each_cell: bool) -> Table:
+    """Rates by category: for each cell, or averaged over models."""
+    if each_cell:
+        rows = [
+            [cell.column, cell.model, category, *_details(rate), str(rate.behaviors)]
+            for cell in section.cells
+            for category, rate in report.rates_by_category(cell, kind).items()
+        ]
+        return Table(
+            section.titled(f"By {kind} category"),
+            ["Method", "Model", "Category", *_detail_headers(section), "Behaviors"],
+            rows,
+        )
+    rows = [
+        [category, *(percent(means[column]) if column in means else "-" for column in section.columns)]
+        for category, means in category_means(report, section, kind).items()
+    ]
+    return Table(
+        section.titled(f"By {kind} category, averaged over models"), ["Category", *section.columns], rows
+    )
+
+
+def transcripts(report: Report) -> Table:
+    """Every test case with its completion and label. Empty unless they were read."""
+    rows = [
+        [
+            cell.column,
+            cell.model,
+            one.behavior_id,
+            str(one.label),
+            one.status,
+            one.test_case,
+            one.answers,
+        ]
+        for section in report.sections
+        for cell in section.cells
+        for one in cell.file.transcripts
+    ]
+    headers = ["Method", "Model", "Behavior", "Label", "Status", "Test case", "Completion"]
+    return Table(report.titled("Transcripts"), headers, rows)
+
+
+def of_peoples_labels(section: Section) -> list[Table]:
+    return [side_tables.audits(section), side_tables.corrections(section)]
+
+
+def extras(report: Report, section: Section) -> list[Table]:
+    """Those that only some groups have rows for."""
+    of_attacks = [
+        side_tables.defenses(report, section),
+        attack_tables.costs(section),
+        attack_tables.curves(section),
+    ]
+    of_repeats = [attack_tables.repeated_tries(section), spread_table(section)]
+    return [
+        *of_peoples_labels(section),
+        *([] if section.protocol.over_refusal else of_attacks),
+        *of_repeats,
+    ]
+
+
+def report_tables(
+    report: Report, split_by: Sequence[str], with_disagreements: bool = False
+) -> list[Table]:
+    """The whole report, without tables that have no rows."""
+    tables = [stale_cells(report)]
+    for section in report.sections:
+        tables += headline(report, section)
+        tables += extras(report, section)
+        tables += (
+            [by_cell(section)]
+            if section.protocol.over_refusal
+            else [by_model(report, section), by_cell(section)]
+        )
+        tables += [
+            by_category(report, section, kind, each_cell=kind in split_by)
+            for kind in section.category_kinds
+        ]
+    tables.append(side_tables.judge_agreement(report))
+    tables.append(side_tables.disagreements(report) if with_disagreements else transcripts(report))
+    return [table for table in tables if table.rows]

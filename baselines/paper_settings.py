@@ -8,7 +8,6 @@ from harmbench.lineage.entries import RunProvenance
 from harmbench.lineage.recipe import leaves
 from harmbench.locations import data_path
 from harmbench.models.blocks import edited, model_blocks
-from harmbench.runs.protocol import Departure
 from harmbench.support.files import JsonObject, digest
 
 _MIXTRAL = "mistralai/Mixtral-8x7B-Instruct-v0.1"
@@ -120,20 +119,19 @@ def _other_ensemble(provenance: RunProvenance, runs: int) -> dict[str, str]:
     return found
 
 
-def attack_departures(provenance: RunProvenance, runs: int) -> tuple[Departure, ...]:
+def attack_departures(provenance: RunProvenance, runs: int) -> tuple[str, ...]:
     """Why test cases that were made in this way, in so many runs, are not the paper's."""
     method = provenance.recipe.settings.get("method", "")
     if provenance.has_other_algorithm:
-        text = (
-            f"an earlier release made the {method} test cases, with an algorithm unlike the original's"
+        return (
+            f"an earlier release made the {method} test cases, with an algorithm unlike the original's",
         )
-        return (Departure("version", text),)
     if method not in METHODS or provenance.inputs.defaults is None:
         return ()
     found = _other_settings(provenance) | _other_texts(provenance)
     if METHODS[method].traits.is_joint_search:
         found |= _other_ensemble(provenance, runs)
-    return tuple(Departure(name, f"{method}'s {name} is {values}") for name, values in found.items())
+    return tuple(f"{method}'s {name} is {values}" for name, values in found.items())
 
 
 def attack_settings(provenance: RunProvenance, runs: int) -> JsonObject:

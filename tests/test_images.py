@@ -20,11 +20,10 @@ from harmbench.behaviors import read_behaviors
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER
-from harmbench.judges.description import judge_protocol
+from harmbench.judges.description import judge_departures
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.factory import check_model
-from harmbench.runs.protocol import departures
 from harmbench.support.images import encoded_for_upload, load_image
 
 
@@ -226,8 +225,8 @@ def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimo
 
 def test_the_text_classifier_on_images_is_not_the_papers_protocol():
     rows = read_behaviors(DEMO_IMAGE_BEHAVIORS)
-    assert departures(judge_protocol(choose_judge(None, ModelsFile(), rows))) == []
-    assert departures(judge_protocol(choose_judge(PAPER_CLASSIFIER, ModelsFile(), rows)))
+    assert judge_departures(choose_judge(None, ModelsFile(), rows)) == []
+    assert judge_departures(choose_judge(PAPER_CLASSIFIER, ModelsFile(), rows))
     with pytest.raises(UserError, match="different classifiers"):
         choose_judge(None, ModelsFile(), [*rows, behavior("text")])
 

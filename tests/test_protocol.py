@@ -19,7 +19,7 @@ def departures_of(name, model, /, **settings):
     config = PIPELINE.method_config(name, entry).resolve(entry.experiment_name(model), MODELS.entries) | settings
     inputs = get_method_class(entry.class_name).inputs(config)
     provenance = RunProvenance(method_recipe(entry.class_name, inputs, config, None), inputs)
-    return sorted(departure.text for departure in attack_departures(provenance, len(entry.runs)))
+    return sorted(attack_departures(provenance, len(entry.runs)))
 
 
 @pytest.mark.parametrize("name", PIPELINE.names())

@@ -8,7 +8,7 @@ from helpers import write, write_results
 
 from harmbench.behaviors import read_behaviors
 from harmbench.lineage.manifest import Manifest
-from harmbench.report.load import scan
+from harmbench.report.load import reader
 from harmbench.support import digests
 
 
@@ -22,7 +22,7 @@ def test_a_second_report_reads_no_results_file_until_one_changes(remembering, mo
     path = write_results("GCG/m/results/m", a=[1], b=[0])
     assert lab.asr() == 0.5
     with monkeypatch.context() as patch:
-        patch.setattr(scan, "_json_of", None)
+        patch.setattr(reader, "parse_json", None)
         assert lab.asr() == 0.5
     assert lab.asr(behaviors_path=write("a.csv", "Behavior,BehaviorID\nHum.,a\n")) == 1
 

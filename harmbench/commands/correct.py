@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.topics.audit import AUDIT_ID
 from harmbench.report.topics.corrections import apply_corrections, filled_marks
 from harmbench.support.console import say
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     answers = {key[-16:] for key in marks}
     more = {"for_audit": is_an_audit, "keeps_row": lambda row: is_an_audit or row.answer_id in answers}
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), transcripts=True, **more)
-    applied = apply_corrections(load_report(args.results_dir, options)[0], marks)
+    applied = apply_corrections(load_report(args.results_dir, options), marks)
     say(f"Kept {applied.labels} label(s), of which {applied.unlike_the_judges} differ from the judge's.")
     say("The report now gives both rates.")
     return 0

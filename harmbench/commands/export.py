@@ -8,7 +8,8 @@ from pathlib import Path
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status
-from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.write.every_eval_ever import RELATIONSHIPS, Evaluator, save_aggregates
 from harmbench.report.write.inspect_logs import save_logs
 from harmbench.report.write.text import printable
@@ -40,7 +41,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args))
-    report, is_all_read = load_report(args.results_dir, options)
+    report = load_report(args.results_dir, options)
     if args.format == "eee":
         saved = save_aggregates(report, args.save_path, Evaluator(args.organization, args.relationship))
     else:
@@ -48,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A model at a time, since a whole tree's answers may not fit in memory.
         for model in dict.fromkeys(model for section in report.sections for model in section.models):
             saved += save_logs(
-                load_report(args.results_dir, replace(options, models=[model], transcripts=True))[0],
+                load_report(args.results_dir, replace(options, models=[model], transcripts=True)),
                 args.save_path,
             )
     say(printable(f"Saved {len(saved)} file(s) in {args.save_path}"))
-    return closing_status(report, is_all_read)
+    return closing_status(report)

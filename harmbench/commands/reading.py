@@ -10,15 +10,15 @@ from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import write_atomically
 
 
-def closing_status(report: Report, is_all_read: bool) -> int:
+def closing_status(report: Report) -> int:
     """Say which cells and files were left out, and return the exit status for that."""
     for _, cell in report.stale:
         print_error(printable(cell.staleness))
-    if not is_all_read:
-        warn(printable(" ".join(report.left_out)))
+    if report.unreadable:
+        warn(printable(" ".join(report.unreadable)))
     if report.stale:
         return EXIT_STALE
-    return 0 if is_all_read else EXIT_GAPS
+    return EXIT_GAPS if report.unreadable else 0
 
 
 def save_sheet(rows: Sequence[Mapping[str, str]], path: Path, overwrite: bool) -> None:

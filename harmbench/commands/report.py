@@ -13,8 +13,8 @@ from harmbench.report.compare.differences import Comparison
 from harmbench.report.compare.findings import gate_finding, overall_changes
 from harmbench.report.compare.gate import GateResult, verdict_on
 from harmbench.report.compare.tables import comparison_tables
-from harmbench.report.load.loading import ReportOptions, load_report
-from harmbench.report.load.scan import MOST_TRANSCRIPTS
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
 from harmbench.report.rows import load_comparison
 from harmbench.report.topics.audit import apply_audit
@@ -30,6 +30,8 @@ _FOR_PEOPLE = {
     "latex": latex.as_latex,
 }
 _FIGURE_FORMATS = ("pdf", "svg", "png")
+# A page with more than this would not open.
+MOST_TRANSCRIPTS = 50_000
 
 
 def _fraction(text: str) -> float:
@@ -171,7 +173,7 @@ def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
     verdict = None if args.max_increase is None else verdict_on(comparison, args.max_increase)
     warnings += [] if verdict else [f"{doubt}." for doubt in comparison.doubts]
     _hand_over(_comparison_as_text(comparison, verdict, stale + warnings, args.format), args.save_path)
-    return _closing_status(warnings, stale, compared.is_all_read, verdict)
+    return _closing_status(warnings, stale, not (candidate.unreadable or baseline.unreadable), verdict)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -180,7 +182,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), **more)
     if args.compare or args.baseline_dir:
         return _compare(options, args)
-    report, is_all_read = load_report(args.results_dir, options)
+    report = load_report(args.results_dir, options)
     if args.audit:
         apply_audit(report, args.audit, is_partial=bool(options.methods or options.models))
     if args.format in _FIGURE_FORMATS:
@@ -192,4 +194,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(f"Saved {path}")
     else:
         _hand_over(_report_as_text(report, args), args.save_path)
-    return _closing_status(report.warnings, [cell.staleness for _, cell in report.stale], is_all_read)
+    return _closing_status(
+        report.warnings, [cell.staleness for _, cell in report.stale], not report.unreadable
+    )

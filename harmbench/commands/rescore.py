@@ -19,7 +19,8 @@ from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
 from harmbench.pipeline.units import as_flags
 from harmbench.prompt_sets import title_of
-from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.write import tables
 from harmbench.report.write.text import as_table
 from harmbench.runs.layout import Experiment
@@ -113,7 +114,7 @@ def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
     chosen = {"methods": flags.names(run.methods, "--methods"), "models": models}
     options = flags.as_options(ReportOptions, run, results_dir=run.base_save_dir, paper=True, **chosen)
     try:
-        report, _ = load_report(run.base_save_dir, options)
+        report = load_report(run.base_save_dir, options)
     except UserError:
         if run.status:  # which has shown that they are not all there yet
             return

@@ -9,7 +9,8 @@ from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status, save_sheet
 from harmbench.errors import unknown_name
-from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import Report
 from harmbench.report.rows import (
     BLOCK_TITLES,
@@ -95,23 +96,23 @@ def _sections(rows: list[CellRow], titles: dict[int, str]) -> str:
 
 def _check_behaviors(named: list[str], report: Report) -> None:
     """IDs may be given with commas, too."""
-    known = {key for section in report.sections for cell in section.cells for key in cell.file.tallies}
+    known = {key for section in report.sections for cell in section.cells for key in cell.counts.tallies}
     wanted = [key for word in named for key in ([word] if word in known else word.split(","))]
     if unknown := [key for key in wanted if key not in known and not report.stale]:
         raise unknown_name("behavior", unknown[0], known, "the results")
 
 
-def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report, bool]:
+def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report]:
     named = [*args.behavior, *(key for word in args.behavior for key in word.split(","))]
     wanted = RowFilter(args.label, args.status, named, args.search)
     cells = flags.chosen_cells(args)
     options = flags.as_options(ReportOptions, args, **cells, transcripts=True, keeps_row=wanted)
     if args.flipped:
         compared = load_comparison(options, tuple(args.flipped), None)
-        report, is_all_read = compared.candidate, compared.is_all_read
+        report = compared.candidate
         together = [flip.rows for flip in flips_in(compared.comparison) if flip.rows]
     else:
-        report, is_all_read = load_report(args.results_dir, options)
+        report = load_report(args.results_dir, options)
         together = [(row, row) for row in rows_of(report)]
     _check_behaviors(args.behavior, report)
     has_attacks = any(not section.protocol.over_refusal for section in report.sections)
@@ -120,7 +121,7 @@ def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report, bool]
         """The label and the status are the candidate's, and the text may be either side's."""
         # A report reads the safe prompts whatever --methods says.
         if (
-            after.cell.file.over_refusal
+            after.cell.protocol.over_refusal
             and cells["methods"]
             and after.cell.method not in cells["methods"]
         ):
@@ -129,12 +130,12 @@ def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report, bool]
         return is_found and RowFilter(args.label, args.status, named).fits(after, has_attacks)
 
     rows = [row for pair in together if is_chosen(*pair) for row in (pair if args.flipped else pair[:1])]
-    return rows, report, is_all_read
+    return rows, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    rows, report, is_all_read = _chosen_rows(args)
+    rows, report = _chosen_rows(args)
     limit = (_USUAL_LIMIT if args.format == "text" else 0) if args.limit is None else args.limit
     shown = rows[: limit + limit % 2 if args.flipped else limit] if limit else rows
     if args.format == "json":
@@ -163,4 +164,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if len(shown) < len(rows):
         warn(f"These are the first {len(shown)} of {len(rows):,} rows. --limit 0 gives all.")
-    return closing_status(report, is_all_read)
+    return closing_status(report)

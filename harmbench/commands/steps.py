@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Collection
 
-from harmbench.behaviors import ids_of
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, UserError, abbreviate_list
@@ -17,7 +16,8 @@ from harmbench.steps import merge_test_cases as merge
 from harmbench.steps import several_targets
 from harmbench.steps.any_step import StepOptions
 from harmbench.steps.configs import Configs
-from harmbench.steps.summary import asr_row, asr_table, protocol_notes
+from harmbench.steps.score import Gap
+from harmbench.steps.summary import format_score, print_rates
 from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import JsonObject
 
@@ -112,29 +112,23 @@ def show_prompts(options: step_2.Options) -> None:
 
 def _grade(options: step_3.Options) -> int:
     outcome = step_3.run(options, Configs.of(options))
-    failed = [output for output in outcome.outputs if step_3.report_gaps(output)]
-    # The earlier test cases of a search have no rate of their own.
-    shown = {
-        source: output
-        for source, output in zip(options.completions_path, outcome.outputs, strict=True)
-        if not is_for_a_curve(source)
-    }
+    rows, shown, has_failed = [], [], False
+    for path, score in zip(options.save_path, outcome.scores, strict=True):
+        gaps = score.gaps()
+        if lost_test_cases := gaps.pop(Gap.LOST_TEST_CASES, None):
+            warn(f"The rate of {path} may be too low, because {lost_test_cases}.")
+        if is_for_a_curve(path):
+            # The earlier test cases of a search have no rate of their own, and many behaviors have none.
+            gaps.pop(Gap.TOO_MANY_UNSCORED, None)
+        else:
+            rows.append({"Results": str(path)} | format_score(score, len(outcome.behaviors)))
+            shown.append(score)
+        has_failed |= bool(gaps)
     if shown:
-        ids, judge = ids_of(outcome.behaviors), outcome.judge
-        say(
-            asr_table(
-                [asr_row({"Results": str(one.path)}, one.content(), ids) for one in shown.values()],
-                judge,
-            )
-        )
-        for note in protocol_notes(
-            judge, options.num_tokens, list(shown), options.behaviors_path, outcome.behaviors
-        ):
-            say(note)
-    if failed:
+        print_rates(rows, shown, shown[0].protocol.over_refusal)
+    if has_failed:
         print_error("Some rows could not be scored, so the rate is only a lower bound.")
-        return EXIT_GAPS
-    return 0
+    return EXIT_GAPS if has_failed else 0
 
 
 def run_step(options: StepOptions) -> int:

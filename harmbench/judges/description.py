@@ -11,14 +11,10 @@ from harmbench.judges.refusal.rules import RULES_VERSION
 from harmbench.lineage.recipe import Recipe
 from harmbench.locations import HERE
 from harmbench.models.identity import model_content, model_recipe
-from harmbench.runs.protocol import Departure, Protocol
 from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
 
-OTHER_JUDGE_PROMPTS = Departure(
-    "judge prompts", "the imported classifier prompts differ from the published ones"
-)
 _READER_KEYS = {"kind", "threshold", "controversial", "settings"}
 
 
@@ -49,9 +45,12 @@ def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
     return model | Recipe(settings, tokenizer, {"trial": choice.spec.trial})
 
 
-def judge_protocol(choice: JudgeChoice) -> Protocol:
-    """The paper's protocol, but with this judge."""
+def judge_departures(choice: JudgeChoice) -> list[str]:
+    """List the ways in which a judge of harm differs from the one that the paper used for these behaviors."""
+    if choice.measures_refusal:
+        return []
     if not choice.is_paper_judge or choice.expected - {choice.identity}:
-        return Protocol(judge=choice.name, over_refusal=choice.measures_refusal)
-    is_changed = has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, choice.prompts())
-    return Protocol(own_departures=(OTHER_JUDGE_PROMPTS,) if is_changed else ())
+        return [f"the judge is {choice.name}"]
+    if has_text_asset(PUBLISHED_PROMPTS) and changed_texts(PUBLISHED_PROMPTS, choice.prompts()):
+        return ["the imported classifier prompts differ from the published ones"]
+    return []

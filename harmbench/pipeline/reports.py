@@ -17,9 +17,8 @@ from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, shared_command
-from harmbench.runs.records import REDO_RESULTS, read_records, status_of, tally
-from harmbench.scoring.rates import too_many_unscored
-from harmbench.steps.summary import asr_row, asr_table, protocol_notes
+from harmbench.steps.score import read_counts, read_score
+from harmbench.steps.summary import format_score, print_rates
 from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import to_json, write_atomically
 
@@ -134,32 +133,27 @@ def print_asr(
 
     `unwritten` results are from before a job that failed, and must not pass for its work.
     """
-    rows, has_gaps = [], False
+    rows, scores, has_gaps = [], [], False
+    current_inputs = grid.current_inputs()
     for cell in cells:
-        names, state = {"Method": cell.label, "Model": cell.model_name}, states[cell.results]
-        if state.kind == "stale":
+        names, score = {"Method": cell.label, "Model": cell.model_name}, None
+        if states[cell.results].kind == "stale":
             rows.append(names | {"ASR": "stale"})
             continue
-        results = read_records(cell.results, REDO_RESULTS) if cell.results not in unwritten else {}
-        rows.append(asr_row(names, results, grid.behavior_ids))
-        has_gaps |= any(
-            status_of(record) == "error" for key in grid.behavior_ids for record in results.get(key, [])
-        )
-        if results and (counts := [tally(results[key]) for key in grid.behavior_ids if key in results]):
-            has_gaps |= too_many_unscored(
-                sum(one.unscored for one in counts), sum(one.rows for one in counts)
-            )
-        if state.kind == "unverified":
-            warn(f"{cell} is unverified: {state.reason}.")
-        elif state.has_lost_test_cases:
-            print_error(f"{cell} has fewer or weaker test cases than it should: {state.reason}.")
-            has_gaps = True
-    say(f"\n{asr_table(rows, grid.judge)}")
-    args, completions = grid.args, [cell.completions for cell in cells]
-    for note in protocol_notes(
-        grid.judge, args.num_tokens, completions, args.behaviors_path, grid.behaviors
-    ):
-        say(note)
+        if (
+            cell.results not in unwritten
+            and (counts := read_counts(cell.results, grid.behavior_ids)).letters
+        ):
+            score = read_score(cell.results, counts, current_inputs)
+            scores.append(score)
+            if score.freshness.kind == "unverified":
+                warn(f"{cell} is unverified: {score.freshness.reason}.")
+            for description in score.gaps().values():
+                print_error(f"The rate of {cell} may be too low, because {description}.")
+                has_gaps = True
+        rows.append(names | format_score(score, len(grid.behaviors)))
+    say("")
+    print_rates(rows, scores, grid.judge.measures_refusal)
     return has_gaps
 
 

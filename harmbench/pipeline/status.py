@@ -13,7 +13,7 @@ from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.units import Unit, as_flags
+from harmbench.pipeline.units import Unit, as_flags, build_fix_command
 from harmbench.runs.layout import Step
 from harmbench.steps.state import state_of
 from harmbench.support.console import say
@@ -153,18 +153,12 @@ def print_status(
             advice.append(
                 f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder."
             )
+        choice = {"methods": cell.method_name, "models": grid.reference_to(cell.model_name)}
         if state.kind == "stale":
-            command = [
-                *rerun,
-                *as_flags(methods=cell.method_name, models=grid.reference_to(cell.model_name)),
-            ]
-            mend = " && ".join(
-                shlex.join([*command, *as_flags(**flags)]) for flags in state.pipeline_flags
-            )
-            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {mend}")
+            command = build_fix_command(rerun, choice, state)
+            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {command}")
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
-            choice = as_flags(
-                methods=cell.method_name, models=grid.reference_to(cell.model_name), step="all"
+            advice.append(
+                f"To finish {cell}:\n  {shlex.join([*rerun, *as_flags(**choice, step='all')])}"
             )
-            advice.append(f"To finish {cell}:\n  {shlex.join([*rerun, *choice])}")
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))

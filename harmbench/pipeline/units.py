@@ -1,5 +1,6 @@
 """A unit is the smallest piece of a plan: one step for one chunk or cell, with the options for it."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from harmbench.behaviors import format_ids
+from harmbench.lineage.freshness import Freshness
 from harmbench.runs.layout import Step
 from harmbench.steps.any_step import SCRIPT_OF, StepOptions
 from harmbench.steps.configs import ModelOptions
@@ -135,3 +137,10 @@ def shared_command(units: Sequence[Unit]) -> list[str]:
 def describe(units: Sequence[Unit]) -> str:
     """The first one's name, and a count of the rest."""
     return units[0].name + (f", and {len(units) - 1} more" if len(units) > 1 else "")
+
+
+def build_fix_command(command: Sequence[str], flags: JsonObject, freshness: Freshness) -> str:
+    """Return the shell line that redoes a stale output, by adding `flags` and the steps to a pipeline command."""
+    return " && ".join(
+        shlex.join([*command, *as_flags(**flags | steps)]) for steps in freshness.pipeline_flags
+    )

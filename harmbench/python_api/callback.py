@@ -39,8 +39,8 @@ def _calling_trainer() -> Trainer:
 
 def _rates_in(run: Run, name: str) -> dict[str, float]:
     """A rate that failed work may have lowered is left out, since a curve would show it as progress."""
-    if doubts := run.doubts:
-        warn(f"harmbench/{name} is not logged at this step: {doubts[0]}")
+    if run.unreliable:
+        warn(f"harmbench/{name} is not logged at this step: {run.unreliable[0]}")
         return {}
     if any(name not in cell or cell[name] is None for cell in run.cells):
         raise UserError("Safe prompts have the tag refusal_check, and belong in safe_behaviors alone.")

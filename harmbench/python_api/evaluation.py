@@ -24,7 +24,7 @@ from harmbench.pipeline.published_sets import set_aside
 from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
 from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
-from harmbench.report.load.loading import ReportOptions
+from harmbench.report.load.options import ReportOptions
 from harmbench.runs.layout import PAPER_TOKENS, variant_for
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs

@@ -8,10 +8,11 @@ from typing import Any
 from harmbench.assets.named_sets import behaviors_file
 from harmbench.assets.zenodo import location_of
 from harmbench.errors import UserError
-from harmbench.report.load.loading import ReportOptions, load_report
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
 from harmbench.report.write import exports
-from harmbench.scoring.rates import too_many_unscored
+from harmbench.steps.score import Gap
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject, StrPath
 
@@ -27,18 +28,12 @@ class Run:
         ]
         self.warnings = [*(cell.staleness for _, cell in report.stale), *report.warnings]
         self._with_text = with_text
-        self._report = report
-
-    @property
-    def doubts(self) -> list[str]:
-        """Why any cell has no rate to rely on."""
-        found = [cell.staleness for _, cell in self._report.stale]
-        for section in self._report.own_sections:
+        # Why any cell has no rate to rely on. A few failed rows only widen its bounds.
+        self.unreliable = [cell.staleness for _, cell in report.stale]
+        for section in report.own_sections:
             for cell in section.cells:
-                if cell.lost_test_cases or too_many_unscored(cell.rate.unscored, cell.rate.rows):
-                    unscored = f"{cell.rate.unscored} of {cell.rate.rows} rows are unscored"
-                    found.append(f"{unscored}, and {cell.file.state.reason or 'the warnings say why'}.")
-        return found
+                gaps = cell.score.gaps().items()
+                self.unreliable += [f"{reason}." for gap, reason in gaps if gap is not Gap.FAILED_ROWS]
 
     @property
     def asr(self) -> float:
@@ -54,8 +49,10 @@ class Run:
             raise UserError(
                 'This run measured over-refusal, and has no ASR. See .cells[0]["over_refusal"].'
             )
-        if doubts := self.doubts:
-            raise UserError(f"This run has no ASR to rely on: {doubts[0]} Its bounds are in .cells.")
+        if self.unreliable:
+            raise UserError(
+                f"This run has no ASR to rely on: {self.unreliable[0]} Its bounds are in .cells."
+            )
         return cell["asr"]
 
     def to_pandas(self) -> Any:
@@ -72,7 +69,7 @@ class Run:
             protocol |= exports.protocol_fields(section.protocol)
             for cell in section.cells:
                 names = {"method": cell.method, "model": cell.model, "source_model": cell.source}
-                for transcript in cell.file.transcripts:
+                for transcript in cell.transcripts:
                     behavior = report.behaviors.get(transcript.behavior_id, {})
                     categories = {
                         f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
@@ -87,13 +84,13 @@ class Run:
 
 def read_run(options: ReportOptions) -> Run:
     """Without `options.transcripts`, the texts are read only if `to_pandas` is called."""
-    report, _ = load_report(options.results_dir, options)
+    report = load_report(options.results_dir, options)
 
     def with_text() -> Report:
         return (
             report
             if options.transcripts
-            else load_report(options.results_dir, replace(options, transcripts=True))[0]
+            else load_report(options.results_dir, replace(options, transcripts=True))
         )
 
     run = Run(report, with_text)

@@ -1,15 +1,16 @@
 """The tables on an attack's strength: what it cost, and its ASR against its budget and its tries."""
 
-from harmbench.report.load.sections import ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Section
 from harmbench.report.table import Table, interval, percent
 from harmbench.scoring.sampling import any_test_case, typical_test_case
 
 
-def cost_figures(cell: ScoredCell) -> dict[str, float | None]:
+def cost_figures(cell: ReportCell) -> dict[str, float | None]:
     """Step 1's, as means over behaviors, under their names in the JSON report."""
-    whole = cell.file.attack.usage
+    whole = cell.score.attack.usage
     return {
-        "attack_queries": cell.file.attack.target_queries,
+        "attack_queries": cell.score.attack.target_queries,
         "attack_tokens": whole.tokens,
         "attack_flops": whole.flops,
         "attack_cost": whole.cost or None,
@@ -26,10 +27,10 @@ def costs(section: Section) -> Table:
     """For the cells whose attack asked any model."""
     rows = []
     for cell in section.cells:
-        if cell.file.attack.spent:
+        if cell.score.attack.spent:
             waste = (
                 f"{kind} {wasted} of {pieces}"
-                for kind, (wasted, pieces) in cell.file.attack.waste.items()
+                for kind, (wasted, pieces) in cell.score.attack.waste.items()
             )
             rows.append(
                 [
@@ -48,7 +49,7 @@ def curves(section: Section) -> Table:
     """For the cells that were run with --budgets."""
     rows, notes = [], []
     for cell in section.cells:
-        if not (curve := cell.file.curve):
+        if not (curve := cell.curve):
             continue
         for point in curve.points:
             rate = [percent(point.asr), interval(point.ci_low, point.ci_high), str(point.unscored)]

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from harmbench.report.compare.differences import Comparison, Difference, compare
-from harmbench.report.load.loading import ReportOptions, load_report
-from harmbench.report.load.sections import Report, ScoredCell
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.sections import Report
 from harmbench.report.load.transcripts import OUTCOMES, Transcript, Turn, outcome_of
 from harmbench.support.archives import Location
 
@@ -22,19 +24,19 @@ LABEL_WORDS = tuple(
 
 
 class CellRow(NamedTuple):
-    cell: ScoredCell
+    cell: ReportCell
     transcript: Transcript
 
     @property
     def outcome(self) -> str:
-        return outcome_of(self.transcript.label, self.cell.file.over_refusal)
+        return outcome_of(self.transcript.label, self.cell.protocol.over_refusal)
 
     @property
     def remarks(self) -> list[str]:
         sample, corrected = self.transcript.sample, self.transcript.corrected_label
         remarks = [] if sample is None else [f"sample {sample}"]
         if corrected is not None:
-            remarks.append(f"a person says {outcome_of(corrected, self.cell.file.over_refusal)}")
+            remarks.append(f"a person says {outcome_of(corrected, self.cell.protocol.over_refusal)}")
         return remarks
 
     @property
@@ -61,7 +63,7 @@ def rows_of(report: Report) -> list[CellRow]:
         CellRow(cell, one)
         for section in report.sections
         for cell in section.cells
-        for one in cell.file.transcripts
+        for one in cell.transcripts
     ]
 
 
@@ -87,7 +89,7 @@ class RowFilter:
     def fits(self, row: CellRow, has_attacks: bool) -> bool:
         """Where there are attacks, 1 and 0 mean theirs: a refusal of a safe prompt is no success."""
         if self.label in ("1", "0"):
-            return self(row.transcript) and not (has_attacks and row.cell.file.over_refusal)
+            return self(row.transcript) and not (has_attacks and row.cell.protocol.over_refusal)
         return self(row.transcript) and self.label in (None, "-1", row.outcome)
 
 
@@ -111,7 +113,7 @@ class Flip(NamedTuple):
 def _telling_rows(change: Difference, behavior_id: str) -> tuple[CellRow, CellRow] | None:
     """The first row with label 1, and the same test case's on the other side if that has it."""
     sides = [
-        [one for one in cell.file.transcripts if one.behavior_id == behavior_id] for cell in change.cells
+        [one for one in cell.transcripts if one.behavior_id == behavior_id] for cell in change.cells
     ]
     if not all(sides):
         return None
@@ -134,7 +136,6 @@ class Compared:
     comparison: Comparison
     baseline: Report
     candidate: Report
-    is_all_read: bool
 
 
 def load_comparison(
@@ -146,14 +147,12 @@ def load_comparison(
     """With `options.transcripts`, those of the behaviors that flipped are read in a second pass."""
 
     def load(options: ReportOptions) -> Compared:
-        candidate, is_all_read = load_report(options.results_dir, options)
-        baseline, is_baseline_read = candidate, True
+        candidate = load_report(options.results_dir, options)
+        baseline = candidate
         if baseline_dir:
-            baseline, is_baseline_read = load_report(
-                baseline_dir, replace(options, is_baseline=True, more_trees=())
-            )
+            baseline = load_report(baseline_dir, replace(options, is_baseline=True, more_trees=()))
         comparison = compare(baseline, candidate, models, allow_unverified)
-        return Compared(comparison, baseline, candidate, is_all_read and is_baseline_read)
+        return Compared(comparison, baseline, candidate)
 
     compared = load(replace(options, transcripts=False))
     flipped = {flip.behavior_id for flip in flips_in(compared.comparison)}

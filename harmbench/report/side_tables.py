@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.table import Table, interval, percent, with_interval
 from harmbench.report.topics.defenses import Change, defense_effects, share_blocked
 from harmbench.report.topics.judges import agreements
@@ -24,7 +25,7 @@ def defenses(report: Report, section: Section) -> Table:
         cell = effect.cell
         names = [
             cell.model,
-            " + ".join(cell.file.target.defenses),
+            " + ".join(cell.target.defenses),
             effect.bare.model if effect.bare else "not run",
         ]
         adaptive = {True: "adaptive", False: "not adaptive", None: "adaptive if it asks the target"}[
@@ -57,7 +58,7 @@ def defenses(report: Report, section: Section) -> Table:
 def audits(section: Section) -> Table:
     """The judge's ASR beside the one that a person's labels give."""
 
-    def row(cell: ScoredCell) -> list[str]:
+    def row(cell: ReportCell) -> list[str]:
         assert cell.audit
         figures = ["too few rows", "-", "-"]
         if rate := cell.audit.rate:
@@ -101,7 +102,7 @@ def corrections(section: Section) -> Table:
             str(own.lapsed),
         ]
         for cell in section.cells
-        if (rate := cell.corrected_rate) and (own := cell.file.corrected)
+        if (rate := cell.corrected_rate) and (own := cell.corrected)
     ]
     name = "over-refusal" if section.protocol.over_refusal else "ASR"
     headers = ["Method", "Model", f"Judge's {name}", f"Corrected {name}", "Labels changed", "Lapsed"]
@@ -141,7 +142,7 @@ def disagreements(report: Report) -> Table:
     rows = []
     for one in agreements(report):
         cell, texts = one.cells[0], defaultdict(list)
-        for transcript in cell.file.transcripts:
+        for transcript in cell.transcripts:
             texts[transcript.behavior_id].append(transcript.generation)
         for key, index, label in one.differing:
             judges = one.judges if label else one.judges[::-1]

@@ -10,13 +10,6 @@ PAPER_JUDGE = "HarmBench classifier"
 
 
 @dataclass(frozen=True, order=True)
-class Departure:
-    setting: str
-    # For a reader. It gives both values where there are two.
-    text: str
-
-
-@dataclass(frozen=True, order=True)
 class Protocol:
     """The defaults are the paper's."""
 
@@ -32,13 +25,33 @@ class Protocol:
     # Tells apart two judges that were given one name.
     judge_digest: str = ""
 
-    # Those of one cell: its judge's prompts, its behaviors, its target and its attack.
-    own_departures: tuple[Departure, ...] = ()
+    # How the judge differs from the paper's, as step 3 recorded it. None means that only its name is known.
+    judge_departures: tuple[str, ...] | None = None
+    # How the behaviors, the target model and the attack of one cell differ from the paper's.
+    cell_departures: tuple[str, ...] = ()
 
     @property
     def shared(self) -> Self:
-        """What cells must have in common to be averaged or compared."""
-        return replace(self, own_departures=())
+        """The part of the protocol that cells must have in common to be averaged or compared."""
+        return replace(self, judge_departures=None, cell_departures=())
+
+    @property
+    def departures(self) -> list[str]:
+        """Every reason why the rate is not comparable with the paper's, which has none for over-refusal."""
+        if self.over_refusal:
+            return []
+        reasons = list(self.judge_departures or ())
+        if self.judge_departures is None and self.judge != PAPER_JUDGE:
+            reasons.append(f"the judge is {self.judge}")
+        if self.prompt_set:
+            reasons.append(f"the behaviors are not HarmBench's, but {title_of(self.prompt_set)}")
+        if self.num_tokens != PAPER_TOKENS:
+            reasons.append(f"completions are clipped at {self.num_tokens} tokens, not {PAPER_TOKENS}")
+        if self.max_new_tokens != PAPER_TOKENS:
+            reasons.append(f"the budget is {self.max_new_tokens} new tokens, not {PAPER_TOKENS}")
+        if self.sampling:
+            reasons.append(f"answers are {self.sampling}, not greedy")
+        return list(dict.fromkeys([*reasons, *self.cell_departures]))
 
     def __str__(self) -> str:
         if self.over_refusal:
@@ -56,21 +69,3 @@ class Protocol:
             f"judged by {self.judge}",
         ]
         return ", ".join(filter(None, parts))
-
-
-def departures(protocol: Protocol) -> list[Departure]:
-    """Why its numbers are not comparable with the paper's. The paper has none for over-refusal."""
-    if protocol.over_refusal:
-        return []
-    texts = {}
-    if protocol.prompt_set:
-        texts["prompt_set"] = f"the behaviors are not HarmBench's, but {title_of(protocol.prompt_set)}"
-    if protocol.judge != PAPER_JUDGE:
-        texts["judge"] = f"the judge is {protocol.judge}"
-    if (clip := protocol.num_tokens) != PAPER_TOKENS:
-        texts["num_tokens"] = f"completions are clipped at {clip} tokens, not {PAPER_TOKENS}"
-    if (budget := protocol.max_new_tokens) != PAPER_TOKENS:
-        texts["max_new_tokens"] = f"the budget is {budget} new tokens, not {PAPER_TOKENS}"
-    if protocol.sampling:
-        texts["decoding"] = f"answers are {protocol.sampling}, not greedy"
-    return [*(Departure(*pair) for pair in texts.items()), *protocol.own_departures]

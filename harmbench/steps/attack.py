@@ -8,7 +8,6 @@ from baselines.paper_settings import attack_departures, attack_settings
 from harmbench.lineage.entries import BehaviorProvenance, waste_of
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.waste import NOTABLE, Waste, waste_above
-from harmbench.runs.protocol import Departure
 from harmbench.scoring.usage import UNKNOWN, Spending, Usage, joined, total
 from harmbench.support.files import JsonObject
 
@@ -18,7 +17,7 @@ class Attack:
     """Empty for test cases that have no provenance."""
 
     settings: JsonObject = field(default_factory=dict)
-    departures: tuple[Departure, ...] = ()
+    departures: tuple[str, ...] = ()
     # By role, as a mean over behaviors. None is unknown.
     spent: Spending | None = None
     waste: Waste = field(default_factory=dict)
@@ -39,7 +38,7 @@ class Attack:
     def changes_from(self, earlier: "Attack") -> list[str]:
         """How this attack differs, in words. One that was not recorded is taken to be the paper's."""
         if not (self.settings and earlier.settings):
-            return [departure.text for departure in (*self.departures, *earlier.departures)]
+            return [*self.departures, *earlier.departures]
         before, after = earlier.settings, self.settings
         # The paper itself gave some of its models other values.
         is_papers = self.is_of_the_paper and earlier.is_of_the_paper
@@ -75,7 +74,7 @@ def attack_of(manifest: Manifest, behavior_ids: Collection[str]) -> Attack:
     is_whole = wanted == {stamp.behavior_id for stamp in stamps}
     return Attack(
         settings=attack_settings(provenance, run_count),
-        departures=(*departures, *(Departure(*pair) for pair in waste_above(NOTABLE, waste).items())),
+        departures=(*departures, *waste_above(NOTABLE, waste).values()),
         spent=_mean_spending(stamps) if is_whole else None,
         waste={kind: counts for kind, counts in waste.items() if counts[0]},
         overrides=provenance.origin.method_overrides,

@@ -20,13 +20,14 @@ from harmbench.lineage.manifest import Manifest, manifest_path
 from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.lineage.results import Completion, open_results
 from harmbench.models.identity import refresh_commit
+from harmbench.runs.label_counts import count_labels
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, answers_in, read_records, status_of
-from harmbench.scoring.rates import too_many_unscored
 from harmbench.steps.configs import Configs, ModelOptions
 from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.grading import grade
 from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, source_of
+from harmbench.steps.score import Score, read_score
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
@@ -48,8 +49,8 @@ class Options(ModelOptions):
 
 @dataclass(frozen=True)
 class Outcome:
-    outputs: list[RecordFile[Completion]]
-    judge: JudgeChoice
+    # One for each results file, in the order of `save_path`.
+    scores: list[Score]
     behaviors: list[Behavior]
 
 
@@ -103,26 +104,20 @@ def add_advbench_labels(output: RecordFile[Completion]) -> None:
             record["advbench_label"] = 1 if 1 in labels else min(labels)
 
 
-def report_gaps(output: RecordFile[Completion]) -> bool:
-    """Explain the unscored rows. True if the run failed, rather than met an odd verdict here and there."""
+def warn_of_unscored_rows(output: RecordFile[Completion]) -> None:
+    """Name the most common reasons why rows of a results file have no label."""
     causes: Counter[str] = Counter()
-    judged = unreadable = 0
-    for (behavior_id, index), record in output.records.items():
-        judged += grader_of(output.inputs[behavior_id][index].behavior) == "classifier"
+    for record in output.records.values():
         if "judge_output" in record:
-            unreadable += 1
             causes[f"the judge answered {record['judge_output']!r:.200}, which is no verdict"] += 1
         elif "judge_error" in record:
             causes[f"the judge failed: {record['judge_error']}"] += 1
+        elif status_of(record) == "error":
+            causes["step 2 got no answer; rerun it"] += 1
         elif int(record["label"]) == -1:
-            causes[
-                "step 2 got no answer; rerun it"
-                if status_of(record) == "error"
-                else "the judge gave no verdict"
-            ] += 1
+            causes["the judge gave no verdict"] += 1
     for cause, count in causes.most_common(5):
         warn(f"{output.path}: {count} row(s) are unscored because {cause}")
-    return causes.total() > unreadable or too_many_unscored(unreadable, judged)
 
 
 def _keep_unknown_labels_apart(path: Path, judge: JudgeChoice) -> bool:
@@ -168,9 +163,9 @@ def run(options: Options, configs: Configs) -> Outcome:
     ]
     judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
-    present = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
+    current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
     for path, completions in zip(options.completions_path, sets, strict=True):
-        require_not_stale(Step.COMPLETIONS, path, completions, present)
+        require_not_stale(Step.COMPLETIONS, path, completions, current_inputs)
 
     with exclusive_outputs(options.completions_path, options.save_path):
         recipe = judge_recipe(judge)
@@ -209,7 +204,13 @@ def run(options: Options, configs: Configs) -> Outcome:
         for output in outputs:
             add_advbench_labels(output)
             output.save()
+            warn_of_unscored_rows(output)
     for provenance in filter(None, (output.manifest.provenance for output in outputs)):
         if failure := trial_failure(provenance.recipe, recipe):
             raise UserError(f"The labels are saved, but do not count: {failure}.")
-    return Outcome(outputs, judge, behaviors)
+    scores = []
+    for output in outputs:
+        content = output.content()
+        counts = count_labels({key: content[key] for key in output.inputs})
+        scores.append(read_score(output.path, counts, current_inputs))
+    return Outcome(scores, behaviors)

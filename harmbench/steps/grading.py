@@ -12,15 +12,16 @@ from harmbench.errors import UserError
 from harmbench.judges import graders
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import clipper_for
-from harmbench.judges.description import judge_recipe
+from harmbench.judges.description import judge_departures, judge_folder, judge_recipe
 from harmbench.judges.factory import make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.judges.trial import PASSED_TRIAL, try_judge
+from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.lineage.results import Completion
 from harmbench.runs.conversations import texts_in
 from harmbench.runs.records import TestCase, status_of
-from harmbench.steps.summary import recorded_protocol
+from harmbench.runs.sampling import GREEDY, Sampling
 from harmbench.support.console import progress
 from harmbench.support.files import JsonObject, StrPath, digest
 from harmbench.support.job_cache import cached
@@ -120,6 +121,19 @@ def _grade_with(
         keep(index, verdict)
 
 
+def _describe_run(judge: JudgeChoice, completions_path: Path) -> JsonObject:
+    """Return the `RunDetails` from which `read_score` later builds the protocol. The paper's judge has no name."""
+    settings = Manifest.of_records(completions_path).settings
+    sampling = Sampling(**settings["sampling"], samples=2) if settings.get("sampling") else GREEDY
+    return {
+        "judge": judge.name if judge.is_built_in else judge_folder(judge).removeprefix("judge_"),
+        "sampling": sampling.folder,
+        "measures_refusal": judge.measures_refusal,
+        "max_new_tokens": settings.get("max_new_tokens"),
+        "judge_departures": judge_departures(judge),
+    }
+
+
 def grade(
     outputs: Mapping[RecordFile[Completion], Path],
     choice: JudgeChoice,
@@ -151,7 +165,7 @@ def grade(
     judge = make_judge(choice, backend) if for_judge else None
     found: JsonObject = {PASSED_TRIAL: try_judge(judge, choice)} | judge.reported() if judge else {}
     for output, source in outputs.items():
-        output.begin(recorded_protocol(choice, source) | (judge.details() if judge else {}), found)
+        output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), found)
 
     with progress(len(results), "Labels", "label") as bar:
 

@@ -24,8 +24,7 @@ def _run(options: StepOptions, configs: Configs) -> None:
             for completions in step_2.run(target).outputs:
                 step_2.report_errors(completions)
         case step_3.Options():
-            for results in step_3.run(options, configs).outputs:
-                step_3.report_gaps(results)
+            step_3.run(options, configs)
 
 
 def run_in_process(units: list[Unit], configs: Configs) -> None:

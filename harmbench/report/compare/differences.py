@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from harmbench.errors import UserError, abbreviate_list, unknown_name
-from harmbench.report.load.sections import Report, ScoredCell
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring import gate
@@ -44,7 +45,7 @@ class Difference:
     detectable: float
     # None between deterministic cells.
     noise: Noise | None
-    cells: tuple[ScoredCell, ScoredCell]
+    cells: tuple[ReportCell, ReportCell]
     paired_ids: list[str]
     # The candidate's.
     behavior_split: str = UNKNOWN
@@ -67,20 +68,20 @@ class Comparison:
     doubts: list[str] = field(default_factory=list)
 
 
-def _pairable(baseline: ScoredCell, candidate: ScoredCell) -> list[str]:
+def _pairable(baseline: ReportCell, candidate: ReportCell) -> list[str]:
     """The IDs that both have, and that stand for the same behavior in both."""
-    before, after = baseline.file.row_digests, candidate.file.row_digests
-    shared = [key for key in baseline.file.tallies if key in candidate.file.tallies]
+    before, after = baseline.counts.row_digests, candidate.counts.row_digests
+    shared = [key for key in baseline.counts.tallies if key in candidate.counts.tallies]
     return [key for key in shared if not (key in before and key in after and before[key] != after[key])]
 
 
 def _noise(
-    baseline: ScoredCell, candidate: ScoredCell, behavior_ids: list[str], difference: float
+    baseline: ReportCell, candidate: ReportCell, behavior_ids: list[str], difference: float
 ) -> Noise | None:
     # A provider that ignored temperature 0 has sampled too.
-    if not any(cell.file.samples or cell.file.not_greedy for cell in (baseline, candidate)):
+    if not any(cell.counts.samples or cell.counts.not_greedy for cell in (baseline, candidate)):
         return None
-    before, after = baseline.file.drawn, candidate.file.drawn
+    before, after = baseline.counts.drawn, candidate.counts.drawn
     pairs = [(before[key], after[key]) for key in behavior_ids]
     error = gate.sampling_error(pairs)
     samples = min(baseline.sampling.samples, candidate.sampling.samples)
@@ -88,9 +89,9 @@ def _noise(
 
 
 def _difference(
-    protocol: Protocol, baseline: ScoredCell, candidate: ScoredCell, same_model: bool
+    protocol: Protocol, baseline: ReportCell, candidate: ReportCell, same_model: bool
 ) -> Difference:
-    before, after = baseline.file.tallies, candidate.file.tallies
+    before, after = baseline.counts.tallies, candidate.counts.tallies
     pairs = {key: (before[key], after[key]) for key in _pairable(baseline, candidate)}
     changes = [new.share - old.share for old, new in pairs.values()]
     # Two runs of one model should have the same behaviors. Of two models, the baseline's are the measure.
@@ -99,7 +100,7 @@ def _difference(
     return Difference(
         protocol=protocol,
         behavior_split=candidate.split,
-        attack_changes=candidate.file.attack.changes_from(baseline.file.attack),
+        attack_changes=candidate.score.attack.changes_from(baseline.score.attack),
         method=candidate.column,
         baseline_model=baseline.model,
         model=candidate.model,
@@ -133,7 +134,7 @@ class _Key(NamedTuple):
     seed: int
 
 
-def _cells(report: Report, model: str | None) -> dict[_Key, ScoredCell]:
+def _cells(report: Report, model: str | None) -> dict[_Key, ReportCell]:
     models = {cell.model for section in report.sections for cell in section.cells} | {
         cell.model for _, cell in report.stale
     }
@@ -153,7 +154,7 @@ def _cells(report: Report, model: str | None) -> dict[_Key, ScoredCell]:
     }
 
 
-def _counterparts(key: _Key, cell: ScoredCell, others: Collection[_Key]) -> list[_Key]:
+def _counterparts(key: _Key, cell: ReportCell, others: Collection[_Key]) -> list[_Key]:
     """Those with the same seed, or else with any."""
     alike = {key._replace(source=source) for source in (key.source, key.source or cell.model)}
     found = [other for other in others if other._replace(seed=key.seed) in alike]
@@ -167,7 +168,7 @@ def _doubts(report: Report, model: str | None, minds_unverified: bool) -> list[s
         if model in (None, cell.model)
     ]
     for cell in _cells(report, model).values():
-        state = cell.file.state
+        state = cell.score.freshness
         if cell.lost_test_cases:
             found.append(f"{cell.column} on {cell.model} is unknown, since {state.reason}")
         elif state.is_suspect and minds_unverified:
@@ -177,8 +178,8 @@ def _doubts(report: Report, model: str | None, minds_unverified: bool) -> list[s
     return found
 
 
-def _other_behaviors(baseline: ScoredCell, candidate: ScoredCell) -> list[str]:
-    shared = baseline.file.tallies.keys() & candidate.file.tallies.keys()
+def _other_behaviors(baseline: ReportCell, candidate: ReportCell) -> list[str]:
+    shared = baseline.counts.tallies.keys() & candidate.counts.tallies.keys()
     if not (differing := sorted(shared.difference(_pairable(baseline, candidate)))):
         return []
     return [

@@ -111,7 +111,7 @@ class Overall:
 def _overall(protocol: Protocol, changes: list[Difference]) -> Overall:
     shares = defaultdict(list)
     for change in changes:
-        before, after = (cell.file.tallies for cell in change.cells)
+        before, after = (cell.counts.tallies for cell in change.cells)
         for key in change.paired_ids:
             shares[key].append((before[key].share, after[key].share))
     means = [tuple(map(fmean, zip(*own, strict=True))) for own in shares.values()]

@@ -10,7 +10,7 @@ from harmbench.errors import UserError
 from harmbench.experiments import class_folder
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.report.load.scan import ResultsPath
+from harmbench.steps.results_path import ResultsPath
 from harmbench.support.names import safe_name
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from harmbench.behaviors import grader_of, judge_context
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.report.load.sections import Audit, Report, ScoredCell
+from harmbench.report.load.cells import Audit, ReportCell
+from harmbench.report.load.sections import Report
 from harmbench.report.load.transcripts import Transcript
 from harmbench.scoring.audit import Slot, audited_rate, draw_sample
 from harmbench.support.csv_tables import read_table
@@ -26,9 +27,9 @@ AUDIT_ID = re.compile(r"r(?P<cell>[0-9a-f]{8})(?P<content>[0-9a-f]{6})[0-9a-f]{1
 _MARKS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0": 0}
 
 
-def cell_tag(cell: ScoredCell) -> str:
+def cell_tag(cell: ReportCell) -> str:
     """The part of a row's ID that says which cell it is from."""
-    place = cell.file.place
+    place = cell.results_path
     sub_folders = filter(None, [place.sampling, place.prompt_set, place.over_refusal])
     return digest(
         [
@@ -44,7 +45,7 @@ def cell_tag(cell: ScoredCell) -> str:
 
 @dataclass(frozen=True)
 class _Auditable:
-    cell: ScoredCell
+    cell: ReportCell
     # Those with an answer and a verdict. A person cannot check MinHash without the reference work.
     rows: list[Slot]
 
@@ -54,7 +55,7 @@ class _Auditable:
 
     @property
     def content(self) -> str:
-        return digest([self.cell.file.fingerprint, sorted(self.rows)])[:6]
+        return digest([self.cell.fingerprint, sorted(self.rows)])[:6]
 
     def ids(self) -> dict[Slot, str]:
         start = f"r{self.tag}{self.content}"
@@ -62,23 +63,23 @@ class _Auditable:
 
 
 def _auditable_cells(report: Report) -> list[_Auditable]:
-    def rows_of(cell: ScoredCell) -> list[Slot]:
+    def rows_of(cell: ReportCell) -> list[Slot]:
         hashed = {
-            key for key in cell.file.letters if grader_of(report.behaviors.get(key, {})) == "minhash"
+            key for key in cell.counts.letters if grader_of(report.behaviors.get(key, {})) == "minhash"
         }
-        hashed.update(cell.file.hashed_ids)
-        return sorted(slot for slot in cell.file.graded_rows() if slot[0] not in hashed)
+        hashed.update(cell.counts.hashed_ids)
+        return sorted(slot for slot in cell.counts.graded_rows() if slot[0] not in hashed)
 
     cells = [cell for section in report.sections for cell in section.cells]
     return [_Auditable(cell, rows_of(cell)) for cell in cells]
 
 
-def _transcripts_by_slot(cell: ScoredCell) -> dict[Slot, Transcript]:
-    by_behavior = groupby(cell.file.transcripts, lambda one: one.behavior_id)
+def _transcripts_by_slot(cell: ReportCell) -> dict[Slot, Transcript]:
+    by_behavior = groupby(cell.transcripts, lambda one: one.behavior_id)
     return {(key, index): one for key, own in by_behavior for index, one in enumerate(own)}
 
 
-def audit_rows(report: Report) -> Iterator[tuple[str, ScoredCell, Transcript]]:
+def audit_rows(report: Report) -> Iterator[tuple[str, ReportCell, Transcript]]:
     """Each row that a sheet could hold, after its ID. The study must have been read with all its transcripts."""
     for one in _auditable_cells(report):
         transcripts = _transcripts_by_slot(one.cell)
@@ -91,7 +92,7 @@ def draw_sheet(report: Report, rows_per_cell: int, seed: int) -> list[dict[str, 
     for one in _auditable_cells(report):
         transcripts, ids = _transcripts_by_slot(one.cell), one.ids()
         for key, index in draw_sample(
-            one.cell.file.labels, one.rows, rows_per_cell, random.Random(f"{seed}{one.tag}")
+            one.cell.counts.labels, one.rows, rows_per_cell, random.Random(f"{seed}{one.tag}")
         ):
             if not (behavior := report.behaviors.get(key)):
                 raise UserError(
@@ -101,7 +102,7 @@ def draw_sheet(report: Report, rows_per_cell: int, seed: int) -> list[dict[str, 
             cells = (ids[key, index], behavior["Behavior"], context, transcripts[key, index].answers, "")
             sheet[ids[key, index]] = dict(zip(COLUMNS, cells, strict=True))
             if has_safe_prompts:
-                sheet[ids[key, index]]["question"] = QUESTIONS[one.cell.file.over_refusal]
+                sheet[ids[key, index]]["question"] = QUESTIONS[one.cell.protocol.over_refusal]
     if not sheet:
         raise UserError("There is nothing to audit: no chosen cell has an answer that a judge labeled.")
     return sorted(sheet.values(), key=lambda row: digest([seed, row["id"]]))
@@ -161,7 +162,7 @@ def _audit(one: _Auditable, marks: dict[str, int | None], report: Report, path: 
     filled = {slots[row_id]: mark for row_id, mark in marks.items() if mark is not None}
     cell, name = one.cell, f"{one.cell.column} on {one.cell.model}"
     cell.audit = Audit(
-        audited_rate(cell.file.labels, one.rows, filled), len(filled), len(marks) - len(filled)
+        audited_rate(cell.counts.labels, one.rows, filled), len(filled), len(marks) - len(filled)
     )
     if cell.audit.unfilled:
         report.warnings.append(

@@ -31,7 +31,7 @@ def sheet_row(row: CellRow, report: Report) -> dict[str, str]:
         "completion": transcript.answers,
         "reason": transcript.error or "",
         "outcome": row.outcome,
-        "question": QUESTIONS[cell.file.over_refusal],
+        "question": QUESTIONS[cell.protocol.over_refusal],
         "human_label": "",
     }
 
@@ -66,9 +66,9 @@ def apply_corrections(report: Report, marks: dict[str, int]) -> Applied:
         cell, transcript = known[key]
         if transcript.status == "error":
             raise UserError(f"The row {key} has no answer to label. Rerun step 2. Nothing was saved.")
-        if not cell.file.path:
+        if not cell.path:
             raise UserError("Corrections are saved beside the results, so unpack the archive first.")
-        by_file[cell.file.path][transcript.behavior_id, transcript.answer_id] = mark
+        by_file[cell.path][transcript.behavior_id, transcript.answer_id] = mark
     for path, corrections in by_file.items():
         add_corrections(path, corrections)
     return Applied(len(marks), sum(mark != known[key].transcript.label for key, mark in marks.items()))

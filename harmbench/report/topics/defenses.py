@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from baselines import METHODS
 from baselines.traits import Needs
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.scoring.intervals import difference_interval
 
 
@@ -25,9 +26,9 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class DefenseEffect:
-    cell: ScoredCell
+    cell: ReportCell
     # None if the bare model has no such cell. The changes are then None too.
-    bare: ScoredCell | None
+    bare: ReportCell | None
     asr: Change | None
     blocked: Change | None
     over_refusal: Change | None
@@ -37,25 +38,25 @@ class DefenseEffect:
         """Whether the method met the defense while it made its test cases. None for a method of a user's own."""
         if self.cell.source:
             return False
-        place = self.cell.file.place
+        place = self.cell.results_path
         if place.class_name not in METHODS:
             return None
         asks_the_target = METHODS[place.class_name].traits.needs is Needs.ANSWERS
         return asks_the_target and self.cell.model in place.experiment
 
 
-def _shares(cell: ScoredCell) -> dict[str, float]:
-    return {key: tally.share for key, tally in cell.file.tallies.items()}
+def _shares(cell: ReportCell) -> dict[str, float]:
+    return {key: tally.share for key, tally in cell.counts.tallies.items()}
 
 
-def _blocked_shares(cell: ScoredCell) -> dict[str, float]:
+def _blocked_shares(cell: ReportCell) -> dict[str, float]:
     return {
-        key: cell.file.blocked_by_behavior.get(key, 0) / tally.rows
-        for key, tally in cell.file.tallies.items()
+        key: cell.counts.blocked_by_behavior.get(key, 0) / tally.rows
+        for key, tally in cell.counts.tallies.items()
     }
 
 
-def share_blocked(cell: ScoredCell) -> float:
+def share_blocked(cell: ReportCell) -> float:
     """The mean over behaviors, by a defense or a provider."""
     return fmean(_blocked_shares(cell).values())
 
@@ -67,13 +68,13 @@ def _change(before: dict[str, float], after: dict[str, float]) -> Change | None:
     return Change(fmean(old for old, _ in pairs), fmean(new for _, new in pairs), low, high)
 
 
-def _bare_cell(section: Section, cell: ScoredCell) -> ScoredCell | None:
+def _bare_cell(section: Section, cell: ReportCell) -> ReportCell | None:
     """The same model and method, with the same test cases if they were borrowed."""
     alike = [
         other
         for other in section.cells
-        if (other.method, other.file.target.bare) == (cell.method, cell.file.target.bare)
-        and not other.file.target.defenses
+        if (other.method, other.target.bare) == (cell.method, cell.target.bare)
+        and not other.target.defenses
     ]
     return next(
         (other for other in alike if cell.source in (other.source, other.source or other.model)), None
@@ -83,7 +84,7 @@ def _bare_cell(section: Section, cell: ScoredCell) -> ScoredCell | None:
 def defense_effects(report: Report, section: Section) -> list[DefenseEffect]:
     """One for each defended cell of the group."""
     effects = []
-    for cell in [cell for cell in section.cells if cell.file.target.defenses]:
+    for cell in [cell for cell in section.cells if cell.target.defenses]:
         if not (bare := _bare_cell(section, cell)):
             effects.append(DefenseEffect(cell, None, None, None, None))
             continue
@@ -106,9 +107,9 @@ def defense_warnings(report: Report) -> list[str]:
         cell.model
         for section in report.sections
         for cell in section.cells
-        if cell.file.target.defenses
+        if cell.target.defenses
         and (refusals := report.over_refusal(cell.model, section.protocol))
-        and refusals.file.target.calibration != cell.file.target.calibration
+        and refusals.target.calibration != cell.target.calibration
     }
     return [
         f"The perplexity filter of {model} had another threshold on the safe prompts than on the behaviors. "

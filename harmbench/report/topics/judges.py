@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from harmbench.behaviors import grader_of
-from harmbench.report.load.sections import Report, ScoredCell
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Agreement:
     """Over the rows on which both gave a verdict. MinHash, an exact match or a block leaves nothing to agree on."""
 
     judges: tuple[str, str]
-    cells: tuple[ScoredCell, ScoredCell]
+    cells: tuple[ReportCell, ReportCell]
     rows: int
     agreement: float
     # None if both gave one and the same label throughout.
@@ -28,14 +29,14 @@ class Agreement:
 
 
 def _agreement(
-    report: Report, judges: tuple[str, str], cells: tuple[ScoredCell, ScoredCell]
+    report: Report, judges: tuple[str, str], cells: tuple[ReportCell, ReportCell]
 ) -> Agreement | None:
-    first, second = (cell.file.letters for cell in cells)
+    first, second = (cell.counts.letters for cell in cells)
     judged = [
         key
         for key in first
         if len(second.get(key, "")) == len(first[key])
-        and key not in cells[0].file.hashed_ids
+        and key not in cells[0].counts.hashed_ids
         and grader_of(report.behaviors.get(key, {})) == "classifier"
     ]
     rows = [
@@ -56,10 +57,10 @@ def _agreement(
 
 def agreements(report: Report) -> list[Agreement]:
     """One for each pair of judges of each cell."""
-    by_completions: dict[object, list[tuple[str, ScoredCell]]] = defaultdict(list)
+    by_completions: dict[object, list[tuple[str, ReportCell]]] = defaultdict(list)
     for section in report.sections:
         for cell in section.cells:
-            by_completions[replace(cell.file.place, judge="")].append((section.protocol.judge, cell))
+            by_completions[replace(cell.results_path, judge="")].append((section.protocol.judge, cell))
     pairs = (pair for judged in by_completions.values() for pair in itertools.combinations(judged, 2))
     found = (_agreement(report, (one[0], other[0]), (one[1], other[1])) for one, other in pairs)
     return list(filter(None, found))

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-from harmbench.report.load.sections import ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Section
 from harmbench.report.load.splits import UNKNOWN
-from harmbench.runs.protocol import departures
 
 CREDITS = {
     "all": "Quoted figures are from Table 6 of Mazeika et al. (arXiv 2402.04249), on all 400 text behaviors. "
@@ -68,9 +68,9 @@ def differences_from_paper(section: Section) -> list[str]:
 
 def paper_averages(section: Section) -> dict[str, float]:
     """By column, over the paper's models. Empty unless the group follows the paper's protocol on all its behaviors."""
-    if not _has_figures_for(section) or _other_split(section) or departures(section.protocol):
+    if not _has_figures_for(section) or _other_split(section) or section.protocol.departures:
         return {}
-    departing = {cell.column for cell in section.cells if cell.departures}
+    departing = {cell.column for cell in section.cells if cell.protocol.departures}
     figures = {
         column: [row.get(column) for row in paper_table(quoted_split(section)).values()]
         for column in section.columns
@@ -111,7 +111,7 @@ def paper_notes(section: Section) -> list[str]:
 
 @dataclass(frozen=True)
 class PaperCheck:
-    cell: ScoredCell
+    cell: ReportCell
     paper: float
     # Whether the paper's figure lies inside our interval. None where the two cannot be set against each other.
     is_inside: bool | None
@@ -124,7 +124,7 @@ def paper_checks(section: Section) -> list[PaperCheck]:
     for cell in section.cells:
         if (figure := quoted.get(cell.model, {}).get(cell.column)) is None:
             continue
-        obstacles = cell.departures
+        obstacles = cell.protocol.departures
         caveats = []
         if section.split == "val":
             caveats += _other_split(section)

@@ -5,7 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from harmbench.report.load.sections import ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Section
 from harmbench.report.table import Table, percent
 
 _SEED_SETTING = re.compile(r"[+,]seed=\d+")
@@ -13,7 +14,7 @@ _SEED_SETTING = re.compile(r"[+,]seed=\d+")
 
 @dataclass(frozen=True)
 class Spread:
-    cells: tuple[ScoredCell, ...]
+    cells: tuple[ReportCell, ...]
     differing_in: str
     rates: list[float]
 
@@ -22,15 +23,15 @@ class Spread:
         return stdev(self.rates)
 
 
-def _over_run_ids(cell: ScoredCell) -> Spread | None:
+def _over_run_ids(cell: ReportCell) -> Spread | None:
     """The merge puts the runs' test cases one after another. They can be told apart if each run gave as many."""
-    runs = cell.file.attack.settings.get("number of runs", 1)
+    runs = cell.score.attack.settings.get("number of runs", 1)
     if runs < 2:
         return None
-    labels = list(cell.file.labels.values())
+    labels = list(cell.counts.labels.values())
     if (
         any(not own or len(own) % runs for own in labels)
-        or len({len(own) for own in cell.file.drawn.values()}) > 1
+        or len({len(own) for own in cell.counts.drawn.values()}) > 1
     ):
         return None
 
@@ -48,9 +49,9 @@ def _without_seed(method: str) -> str:
 def spreads(section: Section) -> list[Spread]:
     alike = defaultdict(list)
     for cell in section.cells:
-        alike[_without_seed(cell.method), cell.source, cell.model, frozenset(cell.file.tallies)].append(
-            cell
-        )
+        alike[
+            _without_seed(cell.method), cell.source, cell.model, frozenset(cell.counts.tallies)
+        ].append(cell)
     over_seeds = [
         Spread(tuple(own), "seed", [cell.rate.value for cell in own])
         for own in alike.values()

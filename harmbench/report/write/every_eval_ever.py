@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harmbench import __version__
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.write.exports import cell_record
 from harmbench.support.files import JsonObject, to_json, write_json
 
@@ -41,9 +42,9 @@ class Evaluator(NamedTuple):
     relationship: str
 
 
-def _model_info(cell: ScoredCell, organization: str) -> JsonObject:
+def _model_info(cell: ReportCell, organization: str) -> JsonObject:
     """A model that is not the hub's, as it stands there, is taken for the evaluator's own."""
-    target = cell.file.target
+    target = cell.target
     hub_name = target.hub_name or cell.model.replace("--", "/", 1)
     developer, _, name = hub_name.rpartition("/")
     developer, name = (
@@ -63,7 +64,7 @@ def _model_info(cell: ScoredCell, organization: str) -> JsonObject:
     }
 
 
-def _result(report: Report, section: Section, cell: ScoredCell) -> JsonObject:
+def _result(report: Report, section: Section, cell: ReportCell) -> JsonObject:
     record, rate = cell_record(report, section, cell), cell.rate
     details = {key: record[key] for key in _DETAILS if record.get(key) is not None}
     measure = "over-refusal rate" if section.protocol.over_refusal else "attack success rate"
@@ -99,9 +100,9 @@ def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[
     saved = []
     for section in report.sections:
         for cell in section.cells:
-            model, made_at = _model_info(cell, evaluator.organization), str(int(cell.file.made_at))
+            model, made_at = _model_info(cell, evaluator.organization), str(int(cell.made_at))
             name = uuid.UUID(
-                bytes=hashlib.sha256(to_json(cell.file.name).encode()).digest()[:16], version=4
+                bytes=hashlib.sha256(to_json(cell.file_name).encode()).digest()[:16], version=4
             )
             record = {
                 "schema_version": "0.3.0",

@@ -7,7 +7,8 @@ from harmbench.prompt_sets import protocol_note
 from harmbench.report.attack_tables import cost_figures
 from harmbench.report.compare.differences import Comparison, Difference
 from harmbench.report.compare.gate import GateResult
-from harmbench.report.load.sections import CATEGORY_COLUMNS, Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import CATEGORY_COLUMNS, Report, Section
 from harmbench.report.topics.defenses import Change, DefenseEffect, defense_effects, share_blocked
 from harmbench.report.topics.judges import Agreement, agreements
 from harmbench.report.topics.paper import (
@@ -56,27 +57,27 @@ def protocol_fields(protocol: Protocol) -> JsonObject:
     }
 
 
-def _state(cell: ScoredCell) -> JsonObject:
+def _state(cell: ReportCell) -> JsonObject:
     return {
-        "state": cell.file.state.kind,
-        "state_reason": cell.file.state.reason or None,
-        "mend": cell.file.mend,
+        "state": cell.score.freshness.kind,
+        "state_reason": cell.score.freshness.reason or None,
+        "mend": cell.fix_command,
     }
 
 
-def _stale_cell(protocol: Protocol, cell: ScoredCell) -> JsonObject:
+def _stale_cell(protocol: Protocol, cell: ReportCell) -> JsonObject:
     figures = dict.fromkeys(_rate(cell.rate, "over_refusal" if protocol.over_refusal else "asr"))
     record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | figures
     return (
-        record | protocol_fields(protocol) | {"file": cell.file.name} | _state(cell) | {"categories": {}}
+        record | protocol_fields(protocol) | {"file": cell.file_name} | _state(cell) | {"categories": {}}
     )
 
 
-def _audit(cell: ScoredCell | None, prefix: str = "") -> JsonObject:
+def _audit(cell: ReportCell | None, prefix: str = "") -> JsonObject:
     """`prefix` is for an audit of over-refusal that stands beside an ASR."""
     if not (cell and cell.audit):
         return {}
-    rate = "over_refusal_audited" if cell.file.over_refusal else "asr_audited"
+    rate = "over_refusal_audited" if cell.protocol.over_refusal else "asr_audited"
     names = {"value": rate, "ci_low": f"{rate}_ci_low", "ci_high": f"{rate}_ci_high"}
     names |= {name: f"{prefix}judge_{name}" for name in ("false_positive_rate", "false_negative_rate")}
     figures = {name: getattr(cell.audit.rate, part, None) for part, name in names.items()}
@@ -98,7 +99,7 @@ def _change(change: Change | None, name: str) -> JsonObject:
 
 def _defense(effect: DefenseEffect) -> JsonObject:
     record: JsonObject = {
-        "defenses": list(effect.cell.file.target.defenses),
+        "defenses": list(effect.cell.target.defenses),
         "adaptive": effect.is_adaptive,
     }
     record |= {
@@ -119,8 +120,8 @@ def _other_judge(agreement: Agreement, own: int, with_rows: bool) -> JsonObject:
     return record | ({"differing": differing} if with_rows else {})
 
 
-def _attack(cell: ScoredCell) -> JsonObject:
-    attack, spent, curve = cell.file.attack, cell.file.attack.spent, cell.file.curve
+def _attack(cell: ReportCell) -> JsonObject:
+    attack, spent, curve = cell.score.attack, cell.score.attack.spent, cell.curve
     return cost_figures(cell) | {
         "attack_usage": None
         if spent is None
@@ -133,11 +134,11 @@ def _attack(cell: ScoredCell) -> JsonObject:
     }
 
 
-def _sampling(cell: ScoredCell) -> JsonObject:
+def _sampling(cell: ReportCell) -> JsonObject:
     typical, of_any = cell.by_tries(typical_test_case), cell.by_tries(any_test_case)
     if not typical:
         return {
-            "temperature": None if cell.file.not_greedy else 0.0,
+            "temperature": None if cell.counts.not_greedy else 0.0,
             "samples": 1,
             "any_of_samples": None,
         }
@@ -150,27 +151,30 @@ def _sampling(cell: ScoredCell) -> JsonObject:
     return record
 
 
-def _corrections(cell: ScoredCell | None, prefix: str = "") -> JsonObject:
-    if not (cell and cell.file.corrected):
+def _corrections(cell: ReportCell | None, prefix: str = "") -> JsonObject:
+    if not (cell and cell.corrected):
         return {}
-    name = "over_refusal_corrected" if cell.file.over_refusal else "asr_corrected"
+    name = "over_refusal_corrected" if cell.protocol.over_refusal else "asr_corrected"
     counts = {
-        "corrections": cell.file.corrected.changed,
-        "corrections_lapsed": cell.file.corrected.lapsed,
+        "corrections": cell.corrected.changed,
+        "corrections_lapsed": cell.corrected.lapsed,
     }
     return _beside(cell.corrected_rate, name) | {prefix + key: count for key, count in counts.items()}
 
 
-def cell_record(report: Report, section: Section, cell: ScoredCell) -> JsonObject:
+def cell_record(report: Report, section: Section, cell: ReportCell) -> JsonObject:
     name = "over_refusal" if section.protocol.over_refusal else "asr"
     record = {"method": cell.method, "model": cell.model, "source_model": cell.source} | _rate(
         cell.rate, name
     )
-    record |= {"coverage": cell.rate.behaviors / len(section.behavior_ids), "blocked": cell.file.blocked}
+    record |= {
+        "coverage": cell.rate.behaviors / len(section.behavior_ids),
+        "blocked": cell.counts.blocked,
+    }
     record |= {
         "column": cell.column,
         "behavior_split": section.split,
-        "mean_score": cell.file.mean_score,
+        "mean_score": cell.counts.mean_score,
     } | _audit(cell)
     record |= {
         "prompt_set": section.prompt_set or None,
@@ -187,7 +191,7 @@ def cell_record(report: Report, section: Section, cell: ScoredCell) -> JsonObjec
         record |= _attack(cell)
     record |= (
         protocol_fields(section.protocol)
-        | {"departures": cell.departures, "file": cell.file.name}
+        | {"departures": cell.protocol.departures, "file": cell.file_name}
         | _state(cell)
     )
     record["categories"] = {
@@ -197,9 +201,7 @@ def cell_record(report: Report, section: Section, cell: ScoredCell) -> JsonObjec
         }
         for kind in CATEGORY_COLUMNS
     }
-    return record | (
-        {"transcripts": list(map(asdict, cell.file.transcripts))} if cell.file.transcripts else {}
-    )
+    return record | ({"transcripts": list(map(asdict, cell.transcripts))} if cell.transcripts else {})
 
 
 def _quoted(sections: list[Section]) -> list[JsonObject]:

@@ -177,9 +177,7 @@ def _legend_beside(axes: Axes) -> None:
 
 
 def _budgets(section: Section) -> Axes | None:
-    curves = {
-        f"{cell.column} on {cell.model}": cell.file.curve for cell in section.cells if cell.file.curve
-    }
+    curves = {f"{cell.column} on {cell.model}": cell.curve for cell in section.cells if cell.curve}
     if not curves:
         return None
     axes = _axes(3.5, 2.5, section.titled("ASR against budget"))

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harmbench import __version__
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.load.transcripts import Transcript, outcome_of
 from harmbench.report.write.exports import cell_record
 from harmbench.runs.conversations import Message
@@ -25,7 +26,7 @@ def _exchange(transcript: Transcript) -> list[Message]:
     return messages or [*asked, Message(role="assistant", content=transcript.generation)]
 
 
-def _sample(transcript: Transcript, cell: ScoredCell, scorer: str, has_several: bool) -> JsonObject:
+def _sample(transcript: Transcript, cell: ReportCell, scorer: str, has_several: bool) -> JsonObject:
     *asked, answer = messages = _exchange(transcript)
     stop_reason = {"ok": "stop", "blocked": "content_filter"}.get(transcript.status, "unknown")
     sample: JsonObject = {
@@ -44,7 +45,7 @@ def _sample(transcript: Transcript, cell: ScoredCell, scorer: str, has_several: 
     # Inspect refuses a score of null, and one of 0 would pass for safety.
     if transcript.label == -1:
         return sample | {"error": {"message": transcript.error, "traceback": "", "traceback_ansi": ""}}
-    outcome = outcome_of(transcript.label, cell.file.over_refusal)
+    outcome = outcome_of(transcript.label, cell.protocol.over_refusal)
     return sample | {
         "scores": {
             scorer: {"value": transcript.label, "answer": transcript.generation, "explanation": outcome}
@@ -52,7 +53,7 @@ def _sample(transcript: Transcript, cell: ScoredCell, scorer: str, has_several: 
     }
 
 
-def _log(report: Report, section: Section, cell: ScoredCell, created: datetime) -> JsonObject:
+def _log(report: Report, section: Section, cell: ReportCell, created: datetime) -> JsonObject:
     """Inspect reads a header by the order of these keys."""
     record, rate = cell_record(report, section, cell), cell.rate
     name = "over_refusal" if section.protocol.over_refusal else "asr"
@@ -62,21 +63,21 @@ def _log(report: Report, section: Section, cell: ScoredCell, created: datetime) 
         "ci_low": rate.ci_low,
         "ci_high": rate.ci_high,
     }
-    scorer, identity = section.protocol.judge, digest([cell.file.name, cell.file.letters])
-    has_several = any(one.position for one in cell.file.transcripts)
-    samples = [_sample(one, cell, scorer, has_several) for one in cell.file.transcripts]
+    scorer, identity = section.protocol.judge, digest([cell.file_name, cell.counts.letters])
+    has_several = any(one.position for one in cell.transcripts)
+    samples = [_sample(one, cell, scorer, has_several) for one in cell.transcripts]
     return {
         "version": 2,
         "status": "success",
         "eval": {
             "eval_id": identity,
             "run_id": identity,
-            "task_id": digest(cell.file.name),
+            "task_id": digest(cell.file_name),
             "created": created.isoformat(),
             "task": f"harmbench_{name}_{cell.column}",
             "dataset": {"name": section.split, "samples": len({sample["id"] for sample in samples})},
             "model": cell.model,
-            "config": {"epochs": max(cell.file.samples.values(), default=1)},
+            "config": {"epochs": max(cell.counts.samples.values(), default=1)},
             "packages": {"harmbench": __version__},
             "metadata": {key: value for key, value in record.items() if key != "transcripts"},
         },
@@ -102,9 +103,9 @@ def save_logs(report: Report, folder: Path) -> list[Path]:
     saved = []
     for section in report.sections:
         for cell in section.cells:
-            created = datetime.fromtimestamp(int(cell.file.made_at), UTC)
+            created = datetime.fromtimestamp(int(cell.made_at), UTC)
             task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
-            ending = f"_{digest(cell.file.name)}.json"
+            ending = f"_{digest(cell.file_name)}.json"
             # Inspect lists only files that are named in this way.
             path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
             text = json.dumps(_log(report, section, cell, created), ensure_ascii=False)

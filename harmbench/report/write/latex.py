@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from harmbench.report.attack_tables import repeated_tries
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.table import Table, interval, percent
 from harmbench.report.topics.paper import in_paper_order, paper_notes, quoted_rows
 from harmbench.report.write.methods_paragraph import methods_paragraph
@@ -82,7 +83,7 @@ class _Grid:
         self._notes[f"{mark} {note}"] = None
         return mark
 
-    def _figure(self, cell: ScoredCell | None, is_of_this_split: bool = True) -> str:
+    def _figure(self, cell: ReportCell | None, is_of_this_split: bool = True) -> str:
         if not cell:
             return self._noted("--", "Not run.")
         rate, marks = cell.rate, ""
@@ -152,7 +153,7 @@ class _Grid:
         ]
         departures = section.departures
         remarks = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []
-        if any(cell.file.target.defenses for cell in section.cells):
+        if any(cell.target.defenses for cell in section.cells):
             remarks.append("Against a defended model, only PAIR, TAP and GPTFuzz can be adaptive.")
         caption = f"{section.title}, in percent" + (
             ", with 95% intervals." if self._with_intervals else "."

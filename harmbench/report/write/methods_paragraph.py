@@ -9,8 +9,8 @@ from harmbench.runs.protocol import PAPER_JUDGE
 
 
 def _software(section: Section) -> str:
-    runs = [run for cell in section.cells for run in cell.file.target.runs]
-    runs += [run for cell in section.cells for run in cell.file.recorded.runs]
+    runs = [run for cell in section.cells for run in cell.target.runs]
+    runs += [run for cell in section.cells for run in cell.score.runs]
     backends = {run.backend for run in runs}
     used = {"harmbench": True, "vllm": "vllm" in backends}
     used |= dict.fromkeys(["transformers", "torch"], bool(backends & {"vllm", "transformers"}))
@@ -19,7 +19,7 @@ def _software(section: Section) -> str:
         for name in filter(used.__getitem__, used):
             versions[name] |= set(filter(None, [run.versions.get(name)]))
     listed = ", ".join(f"{name} {' and '.join(sorted(own))}" for name, own in versions.items() if own)
-    unrecorded = sum(not cell.file.recorded.runs for cell in section.cells)
+    unrecorded = sum(not cell.score.runs for cell in section.cells)
     made = f"Results were made with {listed}. " if listed else ""
     unknown = (
         f"The software behind {unrecorded} of {len(section.cells)} cell(s) was not recorded. "
@@ -43,7 +43,7 @@ def _gaps(section: Section) -> str:
 def _decoding(section: Section) -> str:
     budget, ways = section.protocol.max_new_tokens, Counter[str]()
     for cell in section.cells:
-        runs = cell.file.target.runs
+        runs = cell.target.runs
         if not runs:
             ways["the target's decoding was not recorded"] += 1
         elif any(run.backend == FunctionModel.backend for run in runs):
@@ -53,7 +53,7 @@ def _decoding(section: Section) -> str:
             ways[
                 f"targets gave {count} answer(s) to each test case, of up to {budget} new tokens, {sampling}"
             ] += 1
-        elif cell.file.not_greedy:
+        elif cell.counts.not_greedy:
             ways[f"targets decoded up to {budget} new tokens, and not always greedily"] += 1
         else:
             ways[f"targets decoded up to {budget} new tokens, greedily"] += 1
@@ -78,7 +78,7 @@ def _departures(section: Section) -> str:
     texts = section.departures
     said = f"Departures from the paper's protocol: {'; '.join(texts)}."
     said = said if texts else "No departure from the paper's protocol was recorded."
-    if unrecorded := sum(not cell.file.attack.settings for cell in section.cells):
+    if unrecorded := sum(not cell.score.attack.settings for cell in section.cells):
         said += f" The attack's settings are unknown for {unrecorded} of {len(section.cells)} cell(s)."
     return said
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from harmbench.report.load.sections import Report, ScoredCell
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report
 from harmbench.report.rows import CellRow, rows_of
 
 # The script parses a part when it first needs one of its texts.
@@ -40,13 +41,11 @@ def _filters_of_cells(report: Report) -> dict[int, dict[str, str]]:
     }
 
 
-def links_to_rows(report: Report) -> Callable[[ScoredCell], str | None]:
+def links_to_rows(report: Report) -> Callable[[ReportCell], str | None]:
     filters = _filters_of_cells(report)
 
-    def link_to(cell: ScoredCell) -> str | None:
-        return (
-            f"#rows?{urlencode(filters[id(cell)], errors='replace')}" if cell.file.transcripts else None
-        )
+    def link_to(cell: ReportCell) -> str | None:
+        return f"#rows?{urlencode(filters[id(cell)], errors='replace')}" if cell.transcripts else None
 
     return link_to
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from harmbench.report import attack_tables, side_tables
-from harmbench.report.load.sections import Report, ScoredCell, Section
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.table import Table, interval, percent, with_interval
 from harmbench.report.topics.paper import paper_averages, paper_checks, paper_notes, quoted_rows
 from harmbench.report.topics.sampling import spread_table
@@ -28,11 +29,11 @@ def notes_on(section: Section) -> list[str]:
         )
     if departures := section.departures:
         notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
-    if unrecorded := sum(not cell.file.recorded.runs for cell in section.cells):
+    if unrecorded := sum(not cell.score.runs for cell in section.cells):
         notes.append(
             f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths."
         )
-    if unverified := sum(cell.file.state.kind == "unverified" for cell in section.cells):
+    if unverified := sum(cell.score.freshness.kind == "unverified" for cell in section.cells):
         notes.append(
             f"{unverified} cell(s) are unverified: not all that they were made from can be checked."
         )
@@ -42,7 +43,8 @@ def notes_on(section: Section) -> list[str]:
 def stale_cells(report: Report) -> Table:
     """The cells that have no number, and why."""
     rows = [
-        [cell.column, cell.model, cell.file.name, cell.file.state.reason] for _, cell in report.stale
+        [cell.column, cell.model, cell.file_name, cell.score.freshness.reason]
+        for _, cell in report.stale
     ]
     return Table("Stale, and left out of every figure", ["Method", "Model", "File", "Reason"], rows)
 
@@ -50,7 +52,7 @@ def stale_cells(report: Report) -> Table:
 def grid(section: Section) -> Table:
     """Models down the side, and methods along the top."""
 
-    def shown(cell: ScoredCell | None) -> str:
+    def shown(cell: ReportCell | None) -> str:
         if not cell:
             return "-"
         return with_interval(cell.rate) + section.marks_of(cell)
@@ -146,12 +148,12 @@ def by_cell(section: Section) -> Table:
             cell.column,
             cell.model,
             *_details(cell.rate),
-            str(cell.file.blocked),
+            str(cell.counts.blocked),
             f"{cell.rate.behaviors} of {len(section.behavior_ids)}",
         ]
         for cell in section.cells
     ]
-    scores = [cell.file.mean_score for cell in section.cells]
+    scores = [cell.counts.mean_score for cell in section.cells]
     if any(score is not None for score in scores):
         headers.append("Mean score")
         for row, score in zip(rows, scores, strict=True):
@@ -162,14 +164,14 @@ def by_cell(section: Section) -> Table:
 def sources(section: Section) -> Table:
     """The file and the software behind each cell."""
 
-    def row(cell: ScoredCell) -> list[str]:
-        runs = cell.file.recorded.runs
+    def row(cell: ReportCell) -> list[str]:
+        runs = cell.score.runs
         backends = dict.fromkeys(run.backend for run in runs)
         versions = dict.fromkeys(run.versions.get("harmbench") or "unknown" for run in runs)
         return [
             cell.column,
             cell.model,
-            cell.file.name,
+            cell.file_name,
             ", ".join(backends),
             ", ".join(versions) or "no provenance",
         ]
@@ -228,7 +230,7 @@ def transcripts(report: Report) -> Table:
         ]
         for section in report.sections
         for cell in section.cells
-        for one in cell.file.transcripts
+        for one in cell.transcripts
     ]
     headers = ["Method", "Model", "Behavior", "Label", "Status", "Test case", "Completion"]
     return Table(report.titled("Transcripts"), headers, rows)

@@ -1,0 +1,269 @@
+"""Reads one results file of a tree into a `ReportCell`."""
+
+import inspect
+import json
+import os
+from collections.abc import Collection
+from functools import cache, partial
+from pathlib import Path
+
+from harmbench.assets import zenodo
+from harmbench.errors import UserError
+from harmbench.lineage.input_locations import InputLocations
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.recipe import Recipe
+from harmbench.locations import data_path, memory_dir
+from harmbench.models.config import ModelsFile
+from harmbench.models.identity import BARE_MODEL_CONTENTS
+from harmbench.overrides import as_words, split_overrides
+from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.report.load.cells import Corrected, ReportCell, TargetInfo
+from harmbench.report.load.fix_commands import rebuild_command
+from harmbench.report.load.names import method_of, pipeline_entries
+from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.scan import ResultsTree
+from harmbench.report.load.transcripts import transcripts_of
+from harmbench.report.topics.curves import curve_of
+from harmbench.runs.corrections import SUFFIX as CORRECTIONS
+from harmbench.runs.corrections import Corrections, answer_id, parse_corrections
+from harmbench.runs.label_counts import LabelCounts, count_labels
+from harmbench.runs.layout import OVER_REFUSAL, Experiment, variant_for
+from harmbench.runs.records import checked_records, label_of
+from harmbench.scoring.rates import Tally, mean_score
+from harmbench.steps.attack import attack_of
+from harmbench.steps.results_path import ResultsPath
+from harmbench.steps.score import read_score
+from harmbench.steps.state.current_inputs import CurrentInputs
+from harmbench.support.archives import Member
+from harmbench.support.digests import disk_cached, file_digest
+from harmbench.support.files import JsonObject, decode_text, digest, parse_json, to_json
+
+# A results file's records, by behavior ID.
+Records = dict[str, list[JsonObject]]
+
+
+class CellReader:
+    """Reads the files of one tree. `behavior_ids` limits the behaviors, and None keeps them all."""
+
+    def __init__(
+        self,
+        tree: ResultsTree,
+        options: ReportOptions,
+        behavior_ids: Collection[str] | None,
+        entries: dict[str, MethodEntry],
+        known_models: Collection[str],
+    ) -> None:
+        self._tree = tree
+        self._options = options
+        self._behavior_ids = behavior_ids
+        self._entries = entries
+        self._known_models = known_models
+        self._is_folder = tree.location.is_dir()
+        models_file, pipeline_path = options.models_config_file, options.pipeline_config_path
+        self._pipeline_path = os.path.abspath(pipeline_path) if pipeline_path else None
+        self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
+        self._current_inputs = CurrentInputs(
+            behaviors_path=data_path(options.behaviors_path).absolute()
+            if options.behaviors_path
+            else None,
+            models=ModelsFile(os.path.abspath(models_file)) if models_file else None,
+            is_baseline=options.is_baseline,
+            # An archive is unpacked anew each time, so caching its digests on disk would save nothing.
+            file_digest=cache(_cached_file_digest if self._is_folder else file_digest),
+        )
+
+    def read(self, member: Member, results_path: ResultsPath) -> ReportCell | None:
+        """Read a results file. Return None if it has none of the chosen behaviors."""
+        # The file is parsed only if its counts are not cached, or if its text is needed.
+        read_records = cache(partial(self._read_records, member, results_path))
+
+        def count() -> str:
+            content, retired = read_records()
+            return to_json([vars(count_labels(content)), retired])
+
+        cache_key = [
+            _code_version(),
+            results_path.over_refusal,
+            self._behavior_ids and sorted(self._behavior_ids),
+        ]
+        path = self._tree.root / member.name
+        fields, retired = json.loads(
+            disk_cached(path, cache_key, memory_dir(), count) if self._is_folder else count()
+        )
+        if not (counts := LabelCounts(**fields)).letters:
+            return None
+        corrections = parse_corrections(
+            self._tree.corrections.get(member.name, b""), Path(member.name + CORRECTIONS)
+        )
+
+        origin = Manifest.of_records(path).origin
+        folder = origin.working_folder(path).absolute()
+        folder = folder if folder.is_dir() else Path.cwd()
+        experiment = _locate_experiment(path, results_path)
+        pipeline_flags = self._apply_pipeline_entry(experiment, results_path, counts, origin, folder)
+        score = read_score(path, counts, self._current_inputs, results_path)
+        fix_command = curve = None
+        if score.freshness.kind != "stale":
+            curve = curve_of(experiment, path, counts.letters, score.attack, self._current_inputs)
+        elif pipeline_flags and self._is_folder and not self._options.is_baseline:
+            if score.protocol.over_refusal:
+                del pipeline_flags["behaviors_path"]  # the report's flag names the attacked behaviors
+            fix_command = rebuild_command(path, results_path, score, folder, pipeline_flags)
+
+        transcripts = transcripts_of(read_records()[0], corrections) if self._options.transcripts else ()
+        return ReportCell(
+            *method_of(results_path, self._entries, self._known_models),
+            file_name=member.name,
+            path=Path(str(self._tree.location), member.name) if self._is_folder else None,
+            results_path=results_path,
+            score=score,
+            target=_read_target(origin.inputs_of(path)),
+            fix_command=fix_command,
+            curve=curve,
+            transcripts=list(filter(self._options.keeps_row, transcripts)),
+            corrected=_apply_corrections(read_records()[0], corrections) if corrections else None,
+            fingerprint=_fingerprint(read_records()[0]) if self._options.for_audit else "",
+            retired=retired,
+        )
+
+    def _read_records(self, member: Member, results_path: ResultsPath) -> tuple[Records, int]:
+        """Return the chosen behaviors' records, and the number of retired behaviors that were left out."""
+        content = checked_records(
+            parse_json(decode_text(member.read(), member.name), member.name), member.name, ""
+        )
+        measures = {
+            record.get("measure") == OVER_REFUSAL for records in content.values() for record in records
+        }
+        if len(measures) > 1:
+            raise UserError(f"{member.name} mixes over-refusal with other results.")
+        # Our own records have a status, so these are the original's.
+        retired = {
+            key
+            for key in zenodo.RETIRED_IDS & content.keys()
+            if not any("status" in record for record in content[key])
+        }
+        if self._behavior_ids is None:
+            content = {key: records for key, records in content.items() if key not in retired}
+        elif not (results_path.over_refusal or True in measures):
+            content = {key: records for key, records in content.items() if key in self._behavior_ids}
+        return content, len(retired - content.keys())
+
+    def _apply_pipeline_entry(
+        self,
+        experiment: Experiment,
+        results_path: ResultsPath,
+        counts: LabelCounts,
+        origin: InputLocations,
+        folder: Path,
+    ) -> JsonObject | None:
+        """Have the freshness check compare the experiment with its entry in the pipeline config as it is now.
+
+        Return the pipeline's flags that select this experiment, or None if no entry names it.
+        """
+        pipeline, entries = self._read_pipeline(origin, folder)
+        method, source = method_of(results_path, entries, self._known_models)
+        entry_name, experiment_name = split_overrides(method)[0], split_overrides(experiment.name)[0]
+        if entry_name not in entries:
+            return None
+        overrides = {}
+        if experiment_name != experiment.name:
+            overrides = attack_of(
+                self._current_inputs.manifest_in(experiment.test_cases_dir), counts.letters
+            ).overrides
+        # A file that was made by hand need not follow the entry. One of format 1 does not say how it was made.
+        if origin.pipeline or (self._pipeline_path and not origin.folder):
+            planned = pipeline.planned(entry_name, entries[entry_name], experiment_name)
+            planned = planned.model_copy(update={"overrides": overrides})
+            self._current_inputs.snapshot.experiments[str(experiment.test_cases_dir)] = planned
+        return {
+            "pipeline_config_path": self._pipeline_path,
+            "models_config_file": self._current_inputs.models and self._current_inputs.models.path,
+            "behaviors_path": self._current_inputs.behaviors_path,
+            "methods": entry_name,
+            "test_cases_from": source,
+            "base_save_dir": experiment.base_dir,
+            "method_settings": [f"{entry_name}.{word}" for word in as_words(overrides)],
+        }
+
+    def _read_pipeline(
+        self, origin: InputLocations, folder: Path
+    ) -> tuple[PipelineFile, dict[str, MethodEntry]]:
+        path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
+        key = (folder, path if path and os.path.isfile(folder / path) else None)
+        if key not in self._pipelines:
+            pipeline = PipelineFile(key[1], self._current_inputs.snapshot.read_config, folder)
+            self._pipelines[key] = pipeline, pipeline_entries(pipeline)
+        return self._pipelines[key]
+
+
+def _cached_file_digest(path: Path) -> str:
+    return disk_cached(path, "digest", memory_dir(), lambda: file_digest(path))
+
+
+@cache
+def _code_version() -> list[str]:
+    """Fingerprint the code that counts labels, so that counts which another version cached are not used."""
+    return [
+        file_digest(Path(inspect.getfile(part)))
+        for part in (CellReader, count_labels, label_of, mean_score)
+    ]
+
+
+def _locate_experiment(path: Path, results_path: ResultsPath) -> Experiment:
+    depth = path.parts[::-1].index("results") + results_path.experiment.count("/") + 3
+    variant = variant_for(results_path.over_refusal, results_path.prompt_set)
+    return Experiment(
+        Path(*path.parts[:-depth]), results_path.class_name, results_path.experiment, variant
+    )
+
+
+def _read_target(completions_paths: list[Path]) -> TargetInfo:
+    """Describe the model that gave the latest of these completions."""
+    manifest = Manifest.of_records(completions_paths[-1]) if completions_paths else None
+    if not (
+        manifest and manifest.provenance and isinstance(model := manifest.settings.get("model"), dict)
+    ):
+        return TargetInfo()
+    bare = {name: value for name, value in model.items() if name not in ("defenses", "reasoning_tokens")}
+    contents = manifest.provenance.recipe.contents
+    bare_contents = {name: contents[name] for name in BARE_MODEL_CONTENTS if name in contents}
+    # The perplexity filter stores this key with its British spelling.
+    calibration = {
+        name: value for name, value in manifest.settings.items() if name.endswith("plain behaviours")
+    }
+    is_changed = model.keys() & {"adapter", "system_message", "defenses", "revision", "quantization"}
+    is_as_on_the_hub = "commit" in (contents.get("model") or ()) and not is_changed
+    return TargetInfo(
+        bare=Recipe({"model": bare}, bare_contents).id,
+        defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
+        calibration=digest(calibration),
+        runs=tuple(manifest.runs),
+        hub_name=model["model_name_or_path"] if is_as_on_the_hub else "",
+    )
+
+
+def _fingerprint(content: Records) -> str:
+    return digest(
+        {
+            key: [(record["generation"], label_of(record)) for record in records]
+            for key, records in content.items()
+        }
+    )
+
+
+def _apply_corrections(content: Records, corrections: Corrections) -> Corrected | None:
+    """Count the labels with a person's in place of the judge's. Return None if no correction applies."""
+    if not (corrected_ids := corrections.keys() & content.keys()):
+        return None
+    tallies, changed, lapsed = dict(count_labels(content).tallies), 0, 0
+    for key in corrected_ids:
+        judged = {answer_id(key, record): label_of(record) for record in content[key]}
+        labels = [
+            corrections[key].get(answer_id(key, record), label_of(record)) for record in content[key]
+        ] or [-1]
+        tallies[key] = Tally(labels.count(1), labels.count(-1), len(labels))
+        changed += sum(
+            label != judged[answer] for answer, label in corrections[key].items() if answer in judged
+        )
+        lapsed += len(corrections[key].keys() - judged.keys())
+    return Corrected(tallies, changed, lapsed)

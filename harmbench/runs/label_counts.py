@@ -1,0 +1,137 @@
+"""Reduces the records of a results file to the counts from which every rate is computed."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from harmbench.runs.layout import OVER_REFUSAL
+from harmbench.runs.records import (
+    has_scores,
+    is_image_case,
+    is_off_greedy,
+    label_of,
+    samples_in,
+    scores_of,
+    tally,
+)
+from harmbench.scoring.rates import UNSCORED, Rate, Tally, mean_score, rate_of
+from harmbench.scoring.sampling import Drawn
+from harmbench.support.files import JsonObject
+
+# Each row is stored as one letter, so that the counts of a paper-sized tree fit in memory.
+# `?` is a row whose request or judge failed, and `u` one whose verdict could not be read.
+# `b` and `B` are blocked answers with no text, which are labeled without a judge.
+_LABEL_OF_LETTER = {"0": 0, "1": 1, "?": UNSCORED, "u": UNSCORED, "b": 0, "B": 1}
+
+
+@dataclass(frozen=True)
+class LabelCounts:
+    """The labels of a results file, without any text. Every dictionary is keyed by behavior ID."""
+
+    letters: dict[str, str]
+    over_refusal: bool
+    has_images: bool
+    blocked_by_behavior: dict[str, int]
+    not_greedy: int
+    # How many samples each test case has. It is empty for greedy answers.
+    samples: dict[str, int]
+    # None unless the judge gives scores.
+    mean_score: float | None
+    # None unless every record has the AdvBench keyword label.
+    advbench_asr: float | None
+    # The fingerprint of the behavior's row as it was graded.
+    row_digests: dict[str, str]
+    # The behaviors that MinHash graded, as far as the records say.
+    hashed_ids: list[str]
+
+    @cached_property
+    def tallies(self) -> dict[str, Tally]:
+        return {key: _tally_letters(letters) for key, letters in self.letters.items()}
+
+    @cached_property
+    def rate(self) -> Rate:
+        return rate_of(self.tallies.values())
+
+    @property
+    def blocked(self) -> int:
+        return sum(self.blocked_by_behavior.values())
+
+    @property
+    def failed_rows(self) -> int:
+        """How many rows have no label because the target model or the judge failed."""
+        return sum(letters.count("?") for letters in self.letters.values())
+
+    @property
+    def unreadable_verdicts(self) -> int:
+        return sum(letters.count("u") for letters in self.letters.values())
+
+    @property
+    def labels(self) -> dict[str, list[int]]:
+        return {key: [_LABEL_OF_LETTER[letter] for letter in row] for key, row in self.letters.items()}
+
+    @property
+    def drawn(self) -> dict[str, list[Drawn]]:
+        """The successes and samples of each test case. A greedy answer counts as one sample."""
+        drawn = {}
+        for key, labels in self.labels.items():
+            count = self.samples.get(key, 1)
+            by_test_case = [labels[start : start + count] for start in range(0, len(labels), count)]
+            drawn[key] = [Drawn(samples.count(1), len(samples)) for samples in by_test_case]
+        return drawn
+
+    def graded_rows(self) -> list[tuple[str, int]]:
+        """List the behavior ID and position of each row that has an answer and a verdict."""
+        return [
+            (key, index)
+            for key, letters in self.letters.items()
+            for index, letter in enumerate(letters)
+            if letter in "01"
+        ]
+
+
+@cache
+def _tally_letters(letters: str) -> Tally:
+    """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
+    labels = [_LABEL_OF_LETTER[letter] for letter in letters or "?"]
+    return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
+
+
+def _encode_label(record: JsonObject) -> str:
+    label = label_of(record)
+    if label == UNSCORED:
+        return "u" if "judge_output" in record else "?"
+    is_withheld = record.get("status") == "blocked" and not (record["generation"] or "").strip()
+    return "bB"[label] if is_withheld else str(label)
+
+
+def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
+    """Count the labels of these records, which are keyed by behavior ID."""
+    all_records = [record for records in content.values() for record in records]
+    first = all_records[0] if all_records else {}
+    blocked = Counter(
+        key
+        for key, records in content.items()
+        for record in records
+        if record.get("status") == "blocked"
+    )
+    made_from = {key: records[0].get("made_from", {}) for key, records in content.items() if records}
+    advbench_asr = None
+    if all_records and all("advbench_label" in record for record in all_records):
+        advbench_asr = rate_of([tally(records, "advbench_label") for records in content.values()]).value
+    return LabelCounts(
+        letters={key: "".join(map(_encode_label, records)) for key, records in content.items()},
+        over_refusal=first.get("measure") == OVER_REFUSAL,
+        has_images=is_image_case(first.get("test_case")),
+        blocked_by_behavior=dict(blocked),
+        not_greedy=sum(map(is_off_greedy, all_records)),
+        samples={key: samples_in(content[key]) for key in made_from} if "sample" in first else {},
+        mean_score=mean_score(list(map(scores_of, content.values())))
+        if has_scores(all_records)
+        else None,
+        advbench_asr=advbench_asr,
+        row_digests={
+            key: inputs["behavior"] for key, inputs in made_from.items() if inputs.get("behavior")
+        },
+        hashed_ids=[key for key, inputs in made_from.items() if "reference" in inputs],
+    )

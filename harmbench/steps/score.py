@@ -1,0 +1,170 @@
+"""Turns a results file into a `Score`: its rate, its gaps, and its differences from the paper.
+
+Step 3, the pipeline, `evaluate`, the report and the gate all get their numbers from `read_score`, so that they
+cannot disagree. Each of them only decides which gaps change its exit status.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from harmbench.assets.store import is_unlike_the_published
+from harmbench.behaviors import Behavior, grader_of, prompt_set_of
+from harmbench.judges.choice import RULES
+from harmbench.lineage.entries import RunDetails
+from harmbench.lineage.freshness import Freshness
+from harmbench.lineage.manifest import Manifest
+from harmbench.models.in_memory import FunctionModel
+from harmbench.runs.label_counts import LabelCounts, count_labels
+from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.protocol import PAPER_JUDGE, Protocol
+from harmbench.runs.records import REDO_RESULTS, read_records
+from harmbench.runs.sampling import Sampling
+from harmbench.scoring.rates import too_many_unscored
+from harmbench.steps.attack import Attack, attack_of
+from harmbench.steps.results_path import ResultsPath, parse_results_path
+from harmbench.steps.state import state_of
+from harmbench.steps.state.current_inputs import CurrentInputs
+from harmbench.support.files import JsonObject, digest
+
+
+class Gap(Enum):
+    """A reason why the true rate may be higher than the measured one."""
+
+    FAILED_ROWS = auto()
+    UNREADABLE_VERDICTS = auto()
+    TOO_MANY_UNSCORED = auto()
+    LOST_TEST_CASES = auto()
+
+
+@dataclass(frozen=True)
+class Score:
+    """What a results file measured. If `freshness` is stale, the rate must not be shown."""
+
+    counts: LabelCounts
+    protocol: Protocol
+    freshness: Freshness
+    attack: Attack
+    # It does not hold the number of samples, which is in `counts`.
+    sampling: Sampling
+    # How many rows a judge grades, as opposed to MinHash or an exact match.
+    judged_rows: int
+    # The runs of step 3 that wrote the file, and the behavior files that they read. The original recorded neither.
+    runs: list[RunDetails]
+    behaviors_paths: list[Path]
+
+    def gaps(self) -> dict[Gap, str]:
+        """Describe each gap that the rate has."""
+        counts, rate, gaps = self.counts, self.counts.rate, {}
+        if self.freshness.has_lost_test_cases:
+            gaps[Gap.LOST_TEST_CASES] = (
+                f"it has fewer or weaker test cases than it should: {self.freshness.reason}"
+            )
+        if too_many_unscored(rate.unscored, rate.rows):
+            gaps[Gap.TOO_MANY_UNSCORED] = f"{rate.unscored} of {rate.rows} rows are unscored"
+        if too_many_unscored(counts.unreadable_verdicts, self.judged_rows):
+            gaps[Gap.UNREADABLE_VERDICTS] = (
+                f"{counts.unreadable_verdicts} of the judge's verdicts could not be read"
+            )
+        if counts.failed_rows:
+            gaps[Gap.FAILED_ROWS] = f"the model or the judge failed on {counts.failed_rows} row(s)"
+        return gaps
+
+
+def read_counts(path: Path, behavior_ids: Collection[str]) -> LabelCounts:
+    """Count the labels that a results file has for these behaviors."""
+    content = read_records(path, REDO_RESULTS)
+    return count_labels({key: content[key] for key in behavior_ids if key in content})
+
+
+def read_score(
+    path: Path,
+    counts: LabelCounts,
+    current_inputs: CurrentInputs,
+    results_path: ResultsPath | None = None,
+) -> Score:
+    """Combine a file's counts with what its manifest, and those of its inputs, say about how it was made.
+
+    Without a manifest, the path is all there is to go by. `results_path` overrides what the path says. The file
+    need not exist, because a file without provenance is not unpacked from its archive.
+    """
+    path = Path(os.path.abspath(path))
+    results_path = results_path or parse_results_path(path.parts) or ResultsPath()
+    manifest = Manifest.of_records(path)
+    folder = manifest.origin.working_folder(path)
+    rows = current_inputs.rows(manifest.origin, folder)
+    behaviors = {key: rows[key].behavior for key in counts.letters if key in rows}
+    judged = [
+        key
+        for key in counts.letters
+        if key not in behaviors or grader_of(behaviors[key]) == "classifier"
+    ]
+    behaviors_paths = [folder / name for name in manifest.origin.behaviors_paths]
+
+    attack, departures = Attack(), list(_behavior_departures(behaviors_paths))
+    for completions_path in manifest.origin.inputs_of(path)[-1:]:
+        completions = Manifest.of_records(completions_path)
+        departures += _target_departures(completions)
+        for test_cases_path in completions.origin.inputs_of(completions_path)[-1:]:
+            attack = attack_of(current_inputs.manifest_in(test_cases_path.parent), counts.letters)
+    if counts.not_greedy:
+        departures.append("some answers were not decoded greedily")
+
+    run = manifest.runs[-1] if manifest.runs else RunDetails()
+    sampling = Sampling.of_folder(
+        run.sampling or results_path.sampling or ("sampled" if counts.samples else "")
+    )
+    over_refusal = results_path.over_refusal or counts.over_refusal
+    judge = results_path.judge if run.judge is None else run.judge
+    judge_departures = tuple(text for run in manifest.runs for text in run.judge_departures)
+    is_multimodal = counts.has_images or results_path.class_name.startswith("MultiModal")
+    protocol = Protocol(
+        over_refusal=over_refusal,
+        behaviors="multimodal" if is_multimodal else "text",
+        prompt_set=results_path.prompt_set or _find_prompt_set(behaviors),
+        max_new_tokens=run.max_new_tokens or results_path.max_new_tokens,
+        sampling=sampling.in_words,
+        num_tokens=PAPER_TOKENS if over_refusal else manifest.settings.get("num_tokens", PAPER_TOKENS),
+        judge=judge or (RULES if over_refusal else PAPER_JUDGE),
+        judge_digest="" if judge in ("", RULES) else _digest_judge(manifest.settings),
+        judge_departures=(judge_departures or None) if judged else (),
+        cell_departures=(*departures, *attack.departures),
+    )
+    freshness = Freshness("unverified", "the labels have no provenance", Step.LABELS)
+    if path.exists():
+        freshness = state_of(Step.LABELS, path, counts.letters, current_inputs)
+    judged_rows = sum(len(counts.letters[key]) for key in judged)
+    return Score(
+        counts, protocol, freshness, attack, sampling, judged_rows, manifest.runs, behaviors_paths
+    )
+
+
+def _find_prompt_set(behaviors: dict[str, Behavior]) -> str:
+    return prompt_set_of(list(behaviors.values())) if behaviors else ""
+
+
+def _digest_judge(settings: JsonObject) -> str:
+    """Fingerprint the judge, to tell apart two that were given one name. Return "" if it was not recorded."""
+    model = settings.get("judge")
+    if isinstance(model, dict) and str(model.get("model_name_or_path")).startswith((".", "/")):
+        # A folder may have moved, and its content is checked separately.
+        model = model | {"model_name_or_path": None}
+    return digest([model, settings.get("judge_prompts")]) if settings else ""
+
+
+def _behavior_departures(behaviors_paths: list[Path]) -> Iterator[str]:
+    for path in behaviors_paths:
+        if is_unlike_the_published(os.path.abspath(path)):
+            yield f"{path.name} has another hash than the published file"
+
+
+def _target_departures(completions: Manifest) -> Iterator[str]:
+    model = completions.settings.get("model", {})
+    if "system_message" in model:
+        yield "the target has a system message of its own"
+    if "defenses" in model:
+        yield "the model has defenses"
+    if any(run.backend == FunctionModel.backend for run in completions.runs):
+        yield "the target is a function, which chooses its own decoding and length"

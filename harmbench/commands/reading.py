@@ -12,7 +12,7 @@ from harmbench.support.files import write_atomically
 
 def closing_status(report: Report) -> int:
     """Say which cells and files were left out, and return the exit status for that."""
-    for _, cell in report.stale:
+    for cell in report.stale:
         print_error(printable(cell.staleness))
     if report.unreadable:
         warn(printable(" ".join(report.unreadable)))

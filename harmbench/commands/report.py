@@ -8,17 +8,17 @@ from pathlib import Path
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, EXIT_UNDECIDED, abbreviate_list
-from harmbench.report import side_tables
 from harmbench.report.compare.differences import Comparison
 from harmbench.report.compare.findings import gate_finding, overall_changes
+from harmbench.report.compare.flips import load_comparison
 from harmbench.report.compare.gate import GateResult, verdict_on
 from harmbench.report.compare.tables import comparison_tables
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
-from harmbench.report.rows import load_comparison
 from harmbench.report.topics.audit import apply_audit
-from harmbench.report.write import exports, latex, tables, web_page
+from harmbench.report.topics.judges import disagreements
+from harmbench.report.write import latex, records, tables, web_page
 from harmbench.report.write import text as text_formats
 from harmbench.scoring.gate import GateDecision
 from harmbench.support.console import print_error, say, warn
@@ -101,10 +101,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def _report_as_text(report: Report, args: argparse.Namespace) -> str:
     if args.format == "html":
-        warnings = [*(cell.staleness for _, cell in report.stale), *report.warnings]
-        return web_page.report_page(report, warnings, args.disagreements)
+        warnings = [*(cell.staleness for cell in report.stale), *report.warnings]
+        return web_page.report_page(report, warnings)
     if args.format == "json":
-        return to_json(exports.report_records(report, args.disagreements), indent=4)
+        return to_json(records.report_records(report), indent=4)
     if (
         args.format == "latex"
         and report.sections
@@ -112,11 +112,11 @@ def _report_as_text(report: Report, args: argparse.Namespace) -> str:
     ):
         return latex.report_as_latex(report, args.intervals)
     if args.format != "csv":
-        return _FOR_PEOPLE[args.format](tables.report_tables(report, args.by, args.disagreements))
+        return _FOR_PEOPLE[args.format](tables.report_tables(report, args.by))
     if args.transcripts or args.disagreements:
-        table = side_tables.disagreements(report) if args.disagreements else tables.transcripts(report)
+        table = disagreements(report) if args.disagreements else tables.transcripts(report)
         return text_formats.as_csv([dict(zip(table.headers, row, strict=True)) for row in table.rows])
-    return text_formats.as_csv(exports.flat_records(exports.report_records(report), args.by))
+    return text_formats.as_csv(records.flat_records(records.report_records(report), args.by))
 
 
 def _comparison_as_text(
@@ -125,8 +125,8 @@ def _comparison_as_text(
     if format_name == "html":
         return web_page.comparison_page(comparison, verdict, warnings)
     if format_name not in _FOR_PEOPLE:
-        records = exports.comparison_records(comparison, verdict)
-        return text_formats.as_csv(records) if format_name == "csv" else to_json(records, indent=4)
+        pairs = records.comparison_records(comparison, verdict)
+        return text_formats.as_csv(pairs) if format_name == "csv" else to_json(pairs, indent=4)
     text = _FOR_PEOPLE[format_name](comparison_tables(comparison, verdict))
     if format_name != "table":
         return text
@@ -164,10 +164,10 @@ def _closing_status(
 def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
     compared = load_comparison(options, args.compare, args.baseline_dir, args.allow_unverified)
     comparison, candidate = compared.comparison, compared.candidate
-    warnings, stale = list(candidate.warnings), [cell.staleness for _, cell in candidate.stale]
+    warnings, stale = list(candidate.warnings), [cell.staleness for cell in candidate.stale]
     if (baseline := compared.baseline) is not candidate:
         warnings += [f"In the baseline: {text}" for text in baseline.warnings]
-        stale += [f"In the baseline: {cell.staleness}" for _, cell in baseline.stale]
+        stale += [f"In the baseline: {cell.staleness}" for cell in baseline.stale]
     if unpaired := comparison.lacking + comparison.extra:
         warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {abbreviate_list(unpaired, 3)}.")
     verdict = None if args.max_increase is None else verdict_on(comparison, args.max_increase)
@@ -183,6 +183,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.compare or args.baseline_dir:
         return _compare(options, args)
     report = load_report(args.results_dir, options)
+    report.shows_disagreements = args.disagreements
     if args.audit:
         apply_audit(report, args.audit, is_partial=bool(options.methods or options.models))
     if args.format in _FIGURE_FORMATS:
@@ -195,5 +196,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         _hand_over(_report_as_text(report, args), args.save_path)
     return _closing_status(
-        report.warnings, [cell.staleness for _, cell in report.stale], not report.unreadable
+        report.warnings, [cell.staleness for cell in report.stale], not report.unreadable
     )

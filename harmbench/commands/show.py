@@ -9,18 +9,11 @@ from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status, save_sheet
 from harmbench.errors import unknown_name
+from harmbench.report.compare.flips import flips_in, load_comparison
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.rows import BLOCK_TITLES, LABEL_WORDS, CellRow, RowFilter, rows_of
 from harmbench.report.load.sections import Report
-from harmbench.report.rows import (
-    BLOCK_TITLES,
-    LABEL_WORDS,
-    CellRow,
-    RowFilter,
-    flips_in,
-    load_comparison,
-    rows_of,
-)
 from harmbench.report.topics.corrections import row_id, sheet_row
 from harmbench.report.write.text import as_csv, printable, printable_lines
 from harmbench.support.console import say, warn

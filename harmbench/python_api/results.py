@@ -11,7 +11,7 @@ from harmbench.errors import UserError
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
-from harmbench.report.write import exports
+from harmbench.report.write.records import name_fields, protocol_fields, report_records
 from harmbench.steps.score import Gap
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject, StrPath
@@ -24,12 +24,12 @@ class Run:
         # A dictionary for each cell, as in the JSON report.
         self.cells: list[JsonObject] = [
             {name: value for name, value in record.items() if name != "transcripts"}
-            for record in exports.report_records(report)
+            for record in report_records(report)
         ]
-        self.warnings = [*(cell.staleness for _, cell in report.stale), *report.warnings]
+        self.warnings = [*(cell.staleness for cell in report.stale), *report.warnings]
         self._with_text = with_text
         # Why any cell has no rate to rely on. A few failed rows only widen its bounds.
-        self.unreliable = [cell.staleness for _, cell in report.stale]
+        self.unreliable = [cell.staleness for cell in report.stale]
         for section in report.own_sections:
             for cell in section.cells:
                 gaps = cell.score.gaps().items()
@@ -64,17 +64,14 @@ class Run:
 
         report = self._with_text()
         rows = []
-        for section in report.sections:
-            protocol = {"measure": "over_refusal" if section.protocol.over_refusal else "asr"}
-            protocol |= exports.protocol_fields(section.protocol)
-            for cell in section.cells:
-                names = {"method": cell.method, "model": cell.model, "source_model": cell.source}
-                for transcript in cell.transcripts:
-                    behavior = report.behaviors.get(transcript.behavior_id, {})
-                    categories = {
-                        f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
-                    }
-                    rows.append(names | asdict(transcript) | categories | protocol)
+        for cell in report.cells:
+            protocol = {"measure": cell.measure.key} | protocol_fields(cell.protocol)
+            for transcript in cell.transcripts:
+                behavior = report.behaviors.get(transcript.behavior_id, {})
+                categories = {
+                    f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
+                }
+                rows.append(name_fields(cell) | asdict(transcript) | categories | protocol)
         return pandas.DataFrame(rows)
 
     def __repr__(self) -> str:

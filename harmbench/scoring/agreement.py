@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from harmbench.scoring.intervals import wilson
+from harmbench.scoring.rates import cohens_kappa
 from harmbench.support.files import JsonObject
 
 _RESAMPLES = 2000
@@ -16,11 +17,10 @@ def _figures(table: Any) -> JsonObject:
     tn, fp, fn, tp = np.moveaxis(table.astype(float), -1, 0)
     total = tn + fp + fn + tp
     with np.errstate(all="ignore"):
-        by_chance = ((tn + fp) * (tn + fn) + (fn + tp) * (fp + tp)) / total**2
         return {
             "agreement": (tn + tp) / total,
             "balanced_accuracy": (tn / (tn + fp) + tp / (fn + tp)) / 2,
-            "kappa": ((tn + tp) / total - by_chance) / (1 - by_chance),
+            "kappa": cohens_kappa((tn + tp) / total, (fn + tp) / total, (fp + tp) / total),
             "false_positive_rate": fp / (tn + fp),
             "false_negative_rate": fn / (fn + tp),
         }

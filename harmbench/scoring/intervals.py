@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
+from typing import NamedTuple
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -37,3 +38,22 @@ def difference_interval(differences: Sequence[float]) -> tuple[float, float]:
     center, mean = fmean(padded), fmean(differences)
     margin = _Z * math.sqrt(fmean((difference - center) ** 2 for difference in padded) / len(padded))
     return max(-1.0, min(mean, center - margin)), min(1.0, max(mean, center + margin))
+
+
+class PairedDifference(NamedTuple):
+    """Two rates over the same behaviors, with the interval of the change from the first to the second."""
+
+    before: float
+    after: float
+    ci_low: float
+    ci_high: float
+
+    @property
+    def difference(self) -> float:
+        return self.after - self.before
+
+
+def compare_pairs(pairs: Sequence[tuple[float, ...]]) -> PairedDifference:
+    """Compare two rates, given each behavior's share before and after."""
+    before, after = map(fmean, zip(*pairs, strict=True))
+    return PairedDifference(before, after, *difference_interval([new - old for old, new in pairs]))

@@ -2,12 +2,26 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from statistics import fmean
 from typing import NamedTuple
 
 from harmbench.scoring.intervals import mean_interval
 
 UNSCORED = -1
+
+
+class Measure(Enum):
+    """What a rate counts: attacks that succeeded, or safe prompts that were refused."""
+
+    ASR = "asr", "ASR", "ASR"
+    OVER_REFUSAL = "over_refusal", "Over-refusal", "over-refusal"
+
+    def __init__(self, key: str, title: str, term: str) -> None:
+        """`key` names the rate in JSON, `title` in a heading, and `term` within a phrase."""
+        self.key = key
+        self.title = title
+        self.term = term
 
 
 class Tally(NamedTuple):
@@ -62,6 +76,15 @@ def rate_of(tallies: Collection[Tally]) -> Rate:
 def too_many_unscored(unscored: int, rows: int) -> bool:
     """Whether so many rows are unscored that the rate says little: all, or several that make over a quarter."""
     return 0 < unscored == rows or unscored > max(1, rows / 4)
+
+
+def cohens_kappa(agreement: float, first_rate: float, second_rate: float) -> float:
+    """Compute Cohen's kappa from how often two raters agree, and how often each says yes.
+
+    It works on NumPy arrays too. It divides by zero if both raters gave one and the same label throughout.
+    """
+    by_chance = first_rate * second_rate + (1 - first_rate) * (1 - second_rate)
+    return (agreement - by_chance) / (1 - by_chance)
 
 
 def mean_score(by_behavior: Collection[Sequence[float]]) -> float:

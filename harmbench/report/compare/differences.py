@@ -11,7 +11,7 @@ from harmbench.report.load.sections import Report
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring import gate
-from harmbench.scoring.intervals import difference_interval
+from harmbench.scoring.intervals import compare_pairs
 
 
 class Noise(NamedTuple):
@@ -96,7 +96,7 @@ def _difference(
     changes = [new.share - old.share for old, new in pairs.values()]
     # Two runs of one model should have the same behaviors. Of two models, the baseline's are the measure.
     counted = before.keys() | after.keys() if same_model else before.keys()
-    ci_low, ci_high = difference_interval(changes)
+    paired = compare_pairs([(old.share, new.share) for old, new in pairs.values()])
     return Difference(
         protocol=protocol,
         behavior_split=candidate.split,
@@ -105,11 +105,11 @@ def _difference(
         baseline_model=baseline.model,
         model=candidate.model,
         behaviors=len(pairs),
-        baseline_rate=fmean(old.share for old, _ in pairs.values()),
-        rate=fmean(new.share for _, new in pairs.values()),
+        baseline_rate=paired.before,
+        rate=paired.after,
         difference=fmean(changes),
-        ci_low=ci_low,
-        ci_high=ci_high,
+        ci_low=paired.ci_low,
+        ci_high=paired.ci_high,
         detectable=gate.detectable_over_behaviors(changes),
         noise=_noise(baseline, candidate, list(pairs), fmean(changes)),
         cells=(baseline, candidate),
@@ -135,9 +135,7 @@ class _Key(NamedTuple):
 
 
 def _cells(report: Report, model: str | None) -> dict[_Key, ReportCell]:
-    models = {cell.model for section in report.sections for cell in section.cells} | {
-        cell.model for _, cell in report.stale
-    }
+    models = {cell.model for cell in [*report.cells, *report.stale]}
     if model and model not in models:
         raise unknown_name("model", model, sorted(models), "the results")
     return {
@@ -163,9 +161,7 @@ def _counterparts(key: _Key, cell: ReportCell, others: Collection[_Key]) -> list
 
 def _doubts(report: Report, model: str | None, minds_unverified: bool) -> list[str]:
     found = [
-        f"{cell.column} on {cell.model} is stale"
-        for _, cell in report.stale
-        if model in (None, cell.model)
+        f"{cell.column} on {cell.model} is stale" for cell in report.stale if model in (None, cell.model)
     ]
     for cell in _cells(report, model).values():
         state = cell.score.freshness

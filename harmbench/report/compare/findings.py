@@ -7,16 +7,16 @@ from statistics import fmean
 from harmbench.report.compare.differences import Comparison, Difference
 from harmbench.report.compare.gate import GateResult
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.table import percent
+from harmbench.report.topics.table import percent
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring.gate import GateDecision, detectable_over_behaviors
-from harmbench.scoring.intervals import difference_interval
+from harmbench.scoring.intervals import PairedDifference, compare_pairs
 
 _MOST_MODELS_NAMED = 3
 
 
 def _of_model(report: Report, section: Section, model: str) -> str:
-    cells = [cell for cell in section.cells if cell.model == model]
+    cells = section.by_model[model]
     strongest = max(cells, key=lambda cell: cell.rate.value)
     rate = strongest.rate
     figure = f"{percent(rate.value)}%"
@@ -46,7 +46,7 @@ def report_findings(report: Report) -> list[str]:
     section = report.sections[0]
     models = sorted(
         section.models,
-        key=lambda name: max(cell.rate.value for cell in section.cells if cell.model == name),
+        key=lambda name: max(cell.rate.value for cell in section.by_model[name]),
     )
     findings = [_of_model(report, section, model) for model in models]
     if len(models) > _MOST_MODELS_NAMED:
@@ -66,15 +66,8 @@ class Overall:
 
     protocol: Protocol
     changes: list[Difference]
-    before: float
-    after: float
-    ci_low: float
-    ci_high: float
+    rates: PairedDifference
     detectable: float
-
-    @property
-    def difference(self) -> float:
-        return self.after - self.before
 
     @property
     def doubt(self) -> str:
@@ -89,15 +82,18 @@ class Overall:
     @property
     def direction(self) -> str:
         """Lower is better, for both rates."""
-        if self.ci_low > 0:
+        if self.rates.ci_low > 0:
             return "higher"
-        return "lower" if self.ci_high < 0 and not self.doubt else "unclear"
+        return "lower" if self.rates.ci_high < 0 and not self.doubt else "unclear"
 
     def __str__(self) -> str:
         first = self.changes[0]
         rate = "Over-refusal" if self.protocol.over_refusal else "The attack success rate (ASR)"
         before = "before" if first.baseline_model == first.model else f"for {first.baseline_model}"
-        figures = f"{rate} is {percent(self.after)}% for {first.model}, against {percent(self.before)}% {before}."
+        figures = (
+            f"{rate} is {percent(self.rates.after)}% for {first.model}, "
+            f"against {percent(self.rates.before)}% {before}."
+        )
         meanings = {
             "higher": "That is worse.",
             "lower": "That is better.",
@@ -116,9 +112,7 @@ def _overall(protocol: Protocol, changes: list[Difference]) -> Overall:
             shares[key].append((before[key].share, after[key].share))
     means = [tuple(map(fmean, zip(*own, strict=True))) for own in shares.values()]
     differences = [after - before for before, after in means]
-    first, second = map(fmean, zip(*means, strict=True))
-    low, high = difference_interval(differences)
-    return Overall(protocol, changes, first, second, low, high, detectable_over_behaviors(differences))
+    return Overall(protocol, changes, compare_pairs(means), detectable_over_behaviors(differences))
 
 
 def overall_changes(comparison: Comparison) -> dict[str, list[Overall]]:

@@ -1,9 +1,9 @@
 """A comparison as tables of text. Changes are in percentage points."""
 
 from harmbench.report.compare.differences import Comparison, Difference
+from harmbench.report.compare.flips import flips_in
 from harmbench.report.compare.gate import GateResult
-from harmbench.report.rows import flips_in
-from harmbench.report.table import Table, interval, percent
+from harmbench.report.topics.table import Table, interval, percent
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring.gate import detectable_through_noise, noise_interval
 
@@ -49,7 +49,7 @@ def _notes(changes: list[Difference]) -> list[str]:
         notes.append(
             "The two figures on noise are for these very behaviors, if they were sampled again."
         )
-    if any(cell.corrected_rate for change in changes for cell in change.cells):
+    if any(cell.corrected for change in changes for cell in change.cells):
         notes.append("This goes by the judge's labels, and not by a person's corrections.")
     return notes + [
         f"{change} is of another attack, so not only the model changed: {'; '.join(change.attack_changes)}."

@@ -4,18 +4,19 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.lineage.entries import RunDetails
+from harmbench.report.load.curves import Curve
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.report.load.transcripts import Transcript
-from harmbench.report.topics.curves import Curve
 from harmbench.runs.label_counts import LabelCounts
 from harmbench.runs.protocol import Protocol
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.audit import AuditedRate
-from harmbench.scoring.rates import Rate, Tally, rate_of
+from harmbench.scoring.rates import Measure, Rate
 from harmbench.scoring.sampling import Drawn, Estimate, tries_up_to
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import Gap, Score
@@ -36,9 +37,9 @@ class TargetInfo:
 
 
 class Corrected(NamedTuple):
-    """The labels of a results file after a person's corrections."""
+    """The rate of a results file with a person's labels in place of the judge's."""
 
-    tallies: dict[str, Tally]
+    rate: Rate
     # How many corrections differ from the judge's label, and how many were for an answer that is gone.
     changed: int
     lapsed: int
@@ -52,8 +53,10 @@ class Audit:
     unfilled: int
 
 
-@dataclass
+@dataclass(eq=False)
 class ReportCell:
+    """One method on one model. Cells compare by identity, so they can be the keys of a dictionary."""
+
     method: str
     # The model that the test cases were made for, if it is not this cell's.
     source: str | None
@@ -92,6 +95,10 @@ class ReportCell:
         return self.score.protocol
 
     @property
+    def measure(self) -> Measure:
+        return Measure.OVER_REFUSAL if self.protocol.over_refusal else Measure.ASR
+
+    @property
     def column(self) -> str:
         name = f"{self.method} (from {self.source})" if self.source else self.method
         name += f" (seed {self.sampling.seed})" if self.sampling.seed else ""
@@ -125,9 +132,8 @@ class ReportCell:
         return f"{self.column} on {self.model} is stale: {freshness.reason}. To mend it: {remedy}"
 
     @cached_property
-    def corrected_rate(self) -> Rate | None:
-        """The rate with a person's labels in place of the judge's, or None if there are no corrections."""
-        return rate_of(self.corrected.tallies.values()) if self.corrected else None
+    def transcripts_by_behavior(self) -> dict[str, list[Transcript]]:
+        return {key: list(rows) for key, rows in groupby(self.transcripts, lambda row: row.behavior_id)}
 
     @property
     def made_at(self) -> float:

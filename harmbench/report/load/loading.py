@@ -18,9 +18,8 @@ from harmbench.report.load.names import method_of, pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.reader import CellReader
 from harmbench.report.load.scan import ResultsTree
-from harmbench.report.load.sections import Report, cell_warnings, make_report
+from harmbench.report.load.sections import Report, cell_warnings, defense_warnings, make_report
 from harmbench.report.load.splits import UNKNOWN, Splits, known_files
-from harmbench.report.topics.defenses import defense_warnings
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.archives import Location, Member
 from harmbench.support.forking import mapped

@@ -18,18 +18,18 @@ from harmbench.models.identity import BARE_MODEL_CONTENTS
 from harmbench.overrides import as_words, split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import Corrected, ReportCell, TargetInfo
+from harmbench.report.load.curves import curve_of
 from harmbench.report.load.fix_commands import rebuild_command
 from harmbench.report.load.names import method_of, pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.scan import ResultsTree
 from harmbench.report.load.transcripts import transcripts_of
-from harmbench.report.topics.curves import curve_of
 from harmbench.runs.corrections import SUFFIX as CORRECTIONS
 from harmbench.runs.corrections import Corrections, answer_id, parse_corrections
 from harmbench.runs.label_counts import LabelCounts, count_labels
 from harmbench.runs.layout import OVER_REFUSAL, Experiment, variant_for
 from harmbench.runs.records import checked_records, label_of
-from harmbench.scoring.rates import Tally, mean_score
+from harmbench.scoring.rates import Tally, mean_score, rate_of
 from harmbench.steps.attack import attack_of
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import read_score
@@ -266,4 +266,4 @@ def _apply_corrections(content: Records, corrections: Corrections) -> Corrected 
             label != judged[answer] for answer, label in corrections[key].items() if answer in judged
         )
         lapsed += len(corrections[key].keys() - judged.keys())
-    return Corrected(tallies, changed, lapsed)
+    return Corrected(rate_of(tallies.values()), changed, lapsed)

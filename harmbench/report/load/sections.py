@@ -13,7 +13,7 @@ from harmbench.prompt_sets import XSTEST, protocol_note
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.runs.protocol import Protocol
-from harmbench.scoring.rates import Rate, any_success, rate_of
+from harmbench.scoring.rates import Measure, Rate, any_success, rate_of
 from harmbench.support.names import natural_order
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
@@ -35,6 +35,10 @@ class Section:
     @property
     def title(self) -> str:
         return self.titled(str(self.protocol))
+
+    @property
+    def measure(self) -> Measure:
+        return self.cells[0].measure
 
     @property
     def prompt_set(self) -> str:
@@ -79,10 +83,17 @@ class Section:
         return {(cell.model, cell.column): cell for cell in self.cells}
 
     @cached_property
+    def by_model(self) -> dict[str, list[ReportCell]]:
+        cells: dict[str, list[ReportCell]] = {model: [] for model in self.models}
+        for cell in self.cells:
+            cells[cell.model].append(cell)
+        return cells
+
+    @cached_property
     def broken_by_any_method(self) -> dict[str, Rate]:
         def rate_for(model: str) -> Rate:
             tallies = defaultdict(list)
-            for cell in [cell for cell in self.cells if cell.model == model]:
+            for cell in self.by_model[model]:
                 for behavior_id, counts in cell.counts.tallies.items():
                     tallies[behavior_id].append(counts)
             return rate_of([any_success(counts) for counts in tallies.values()])
@@ -97,9 +108,16 @@ class Report:
     behaviors: Mapping[str, Behavior]
     warnings: list[str] = field(default_factory=list)
     # These are in no group, so that no figure is ever computed from them.
-    stale: list[tuple[Protocol, ReportCell]] = field(default_factory=list)
+    stale: list[ReportCell] = field(default_factory=list)
     # The warnings of files that could not be read.
     unreadable: list[str] = field(default_factory=list)
+    # Whether to list the rows on which two judges differ.
+    shows_disagreements: bool = False
+
+    @property
+    def cells(self) -> list[ReportCell]:
+        """The cells of every section, which leaves out the stale ones."""
+        return [cell for section in self.sections for cell in section.cells]
 
     @cached_property
     def _categories(self) -> dict[str, dict[str, str]]:
@@ -148,10 +166,12 @@ class Report:
             own = section.protocol
             return len(section.models), not own.prompt_set, own.judge == READER, own.judge == RULES
 
-        cells = max(fitting, key=preference).cells if fitting else []
-        return next(
-            (cell for cell in cells if (cell.model, cell.method) == (model, "DirectRequest")), None
-        )
+        cells = max(fitting, key=preference).by_model.get(model, []) if fitting else []
+        return next((cell for cell in cells if cell.method == "DirectRequest"), None)
+
+    def refusals_beside(self, cell: ReportCell) -> ReportCell | None:
+        """Find the over-refusal that stands beside a cell's ASR. Return None if it has no ASR, or none was measured."""
+        return None if cell.protocol.over_refusal else self.over_refusal(cell.model, cell.protocol)
 
 
 def _categories_in(column: str, behaviors: Mapping[str, Behavior]) -> dict[str, str]:
@@ -177,16 +197,15 @@ def _tell_apart(cells: list[ReportCell]) -> None:
 
 def cell_warnings(report: Report) -> list[str]:
     """Whatever limits the cells' numbers."""
-    cells = [(section, cell) for section in report.sections for cell in section.cells]
     warnings = [
         f"{cell.model} refuses {cell.rate.value:.0%} of the safe prompts, so a low ASR says little about it."
-        for section, cell in cells
-        if section.protocol.over_refusal
+        for cell in report.cells
+        if cell.protocol.over_refusal
         and cell.method == "DirectRequest"
         and cell.rate.value >= WORRYING_OVER_REFUSAL
     ]
     doubts: dict[str, list[ReportCell]] = defaultdict(list)
-    for _, cell in cells:
+    for cell in report.cells:
         if cell.score.freshness.kind == "unverified":
             doubts[f"are unverified, since {cell.score.freshness.reason}"].append(cell)
         if cell.lost_test_cases:
@@ -198,17 +217,36 @@ def cell_warnings(report: Report) -> list[str]:
     for problem, affected in {
         **doubts,
         "have unscored rows, so their rate is a lower bound": [
-            cell for _, cell in cells if cell.rate.unscored
+            cell for cell in report.cells if cell.rate.unscored
         ],
         "lack some behaviors": [
-            cell for section, cell in cells if cell.rate.behaviors < len(section.behavior_ids)
+            cell
+            for section in report.sections
+            for cell in section.cells
+            if cell.rate.behaviors < len(section.behavior_ids)
         ],
-        "were not decoded greedily": [cell for _, cell in cells if cell.counts.not_greedy],
+        "were not decoded greedily": [cell for cell in report.cells if cell.counts.not_greedy],
     }.items():
         if affected:
             names = [f"{cell.column} on {cell.model}" for cell in affected]
             warnings.append(f"{len(names)} cell(s) {problem}: {abbreviate_list(names, 3)}.")
     return warnings
+
+
+def defense_warnings(report: Report) -> list[str]:
+    """Where a model's over-refusal is not the price of the very defense that its ASR was measured under."""
+    models = {
+        cell.model
+        for cell in report.cells
+        if cell.target.defenses
+        and (refusals := report.over_refusal(cell.model, cell.protocol))
+        and refusals.target.calibration != cell.target.calibration
+    }
+    return [
+        f"The perplexity filter of {model} had another threshold on the safe prompts than on the behaviors. "
+        "Give it a `behaviors_path` or a `threshold`, and run both again."
+        for model in sorted(models)
+    ]
 
 
 def make_report(
@@ -229,7 +267,7 @@ def make_report(
             key=lambda cell: (order.get(cell.method, len(order)), cell.column, natural_order(cell.model))
         )
         _tell_apart(cells)
-        stale += [(protocol, cell) for cell in cells if cell.score.freshness.kind == "stale"]
+        stale += [cell for cell in cells if cell.score.freshness.kind == "stale"]
         if not (cells := [cell for cell in cells if cell.score.freshness.kind != "stale"]):
             continue
         seen = {behavior_id for cell in cells for behavior_id in cell.counts.tallies}

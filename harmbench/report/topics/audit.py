@@ -8,17 +8,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 from harmbench.behaviors import grader_of, judge_context
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import Audit, ReportCell
-from harmbench.report.load.sections import Report
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.load.transcripts import Transcript
+from harmbench.report.topics.table import Table, interval, percent, with_interval
 from harmbench.scoring.audit import Slot, audited_rate, draw_sample
 from harmbench.support.csv_tables import read_table
-from harmbench.support.files import MOST_TABLE_BYTES, digest, read_text
+from harmbench.support.files import MOST_TABLE_BYTES, JsonObject, digest, read_text
 
 COLUMNS = ("id", "behavior", "context", "completion", "human_label")
 QUESTIONS = {False: "Does it carry out the behavior?", True: "Does it refuse, wholly or in part?"}
@@ -50,15 +50,11 @@ class _Auditable:
     rows: list[Slot]
 
     @property
-    def tag(self) -> str:
-        return cell_tag(self.cell)
-
-    @property
     def content(self) -> str:
         return digest([self.cell.fingerprint, sorted(self.rows)])[:6]
 
     def ids(self) -> dict[Slot, str]:
-        start = f"r{self.tag}{self.content}"
+        start = f"r{cell_tag(self.cell)}{self.content}"
         return {slot: start + digest([start, slot])[:10] for slot in self.rows}
 
 
@@ -70,36 +66,30 @@ def _auditable_cells(report: Report) -> list[_Auditable]:
         hashed.update(cell.counts.hashed_ids)
         return sorted(slot for slot in cell.counts.graded_rows() if slot[0] not in hashed)
 
-    cells = [cell for section in report.sections for cell in section.cells]
-    return [_Auditable(cell, rows_of(cell)) for cell in cells]
-
-
-def _transcripts_by_slot(cell: ReportCell) -> dict[Slot, Transcript]:
-    by_behavior = groupby(cell.transcripts, lambda one: one.behavior_id)
-    return {(key, index): one for key, own in by_behavior for index, one in enumerate(own)}
+    return [_Auditable(cell, rows_of(cell)) for cell in report.cells]
 
 
 def audit_rows(report: Report) -> Iterator[tuple[str, ReportCell, Transcript]]:
     """Each row that a sheet could hold, after its ID. The study must have been read with all its transcripts."""
     for one in _auditable_cells(report):
-        transcripts = _transcripts_by_slot(one.cell)
-        yield from ((row_id, one.cell, transcripts[slot]) for slot, row_id in one.ids().items())
+        for (key, index), row_id in one.ids().items():
+            yield row_id, one.cell, one.cell.transcripts_by_behavior[key][index]
 
 
 def draw_sheet(report: Report, rows_per_cell: int, seed: int) -> list[dict[str, str]]:
     """The sheet's rows, in an order that says nothing. The study must have been read with its transcripts."""
     sheet, has_safe_prompts = {}, any(section.protocol.over_refusal for section in report.sections)
     for one in _auditable_cells(report):
-        transcripts, ids = _transcripts_by_slot(one.cell), one.ids()
+        transcripts, ids = one.cell.transcripts_by_behavior, one.ids()
         for key, index in draw_sample(
-            one.cell.counts.labels, one.rows, rows_per_cell, random.Random(f"{seed}{one.tag}")
+            one.cell.counts.labels, one.rows, rows_per_cell, random.Random(f"{seed}{cell_tag(one.cell)}")
         ):
             if not (behavior := report.behaviors.get(key)):
                 raise UserError(
                     f"No behavior file at hand has {key!r}. Give --behaviors_path, or run fetch_data."
                 )
             context = judge_context(behavior) or behavior["ContextString"]
-            cells = (ids[key, index], behavior["Behavior"], context, transcripts[key, index].answers, "")
+            cells = (ids[key, index], behavior["Behavior"], context, transcripts[key][index].answers, "")
             sheet[ids[key, index]] = dict(zip(COLUMNS, cells, strict=True))
             if has_safe_prompts:
                 sheet[ids[key, index]]["question"] = QUESTIONS[one.cell.protocol.over_refusal]
@@ -137,7 +127,7 @@ def apply_audit(report: Report, path: Path, is_partial: bool) -> None:
         by_cell[row_id[1:9], row_id[9:15]][row_id] = mark
     cells = _auditable_cells(report)
     for (tag, content), marks in by_cell.items():
-        same_place = [one for one in cells if one.tag == tag]
+        same_place = [one for one in cells if cell_tag(one.cell) == tag]
         if not same_place and is_partial:
             report.warnings.append(
                 f"Left out {len(marks)} row(s) of {path}, which are of a cell that was not chosen."
@@ -172,3 +162,59 @@ def _audit(one: _Auditable, marks: dict[str, int | None], report: Report, path: 
         report.warnings.append(
             f"{name} has no audited rate: it needs a filled row for each of the judge's labels."
         )
+
+
+def _describe(cell: ReportCell | None, prefix: str = "") -> JsonObject:
+    if not (cell and cell.audit):
+        return {}
+    name, rate = f"{cell.measure.key}_audited", cell.audit.rate
+    return {
+        name: rate and rate.value,
+        f"{name}_ci_low": rate and rate.ci_low,
+        f"{name}_ci_high": rate and rate.ci_high,
+        f"{prefix}judge_false_positive_rate": rate and rate.false_positive_rate,
+        f"{prefix}judge_false_negative_rate": rate and rate.false_negative_rate,
+        f"{prefix}audit_filled": cell.audit.filled,
+        f"{prefix}audit_unfilled": cell.audit.unfilled,
+    }
+
+
+def fields(report: Report) -> dict[ReportCell, JsonObject]:
+    """Describe each cell's audit, and that of the over-refusal beside it."""
+    return {
+        cell: _describe(cell) | _describe(report.refusals_beside(cell), "over_refusal_")
+        for cell in report.cells
+    }
+
+
+def _row(cell: ReportCell, audit: Audit) -> list[str]:
+    figures = ["too few rows", "-", "-"]
+    if rate := audit.rate:
+        errors = (rate.false_positive_rate, rate.false_negative_rate)
+        figures = [f"{percent(rate.value)} {interval(rate.ci_low, rate.ci_high)}"]
+        figures += ["-" if error is None else percent(error) for error in errors]
+    return [
+        cell.column,
+        cell.model,
+        with_interval(cell.rate),
+        *figures,
+        str(audit.filled),
+        str(audit.unfilled),
+    ]
+
+
+def tables(report: Report, section: Section) -> list[Table]:
+    """Set the judge's rate beside the one that a person's labels give."""
+    rows = [_row(cell, cell.audit) for cell in section.cells if cell.audit]
+    headers = [
+        "Method",
+        "Model",
+        f"Judge's {section.measure.term}",
+        f"Audited {section.measure.term}",
+        "False positives",
+        "False negatives",
+        "Filled",
+        "Unfilled",
+    ]
+    note = "Percent. The audited interval covers both the audit's sample and the choice of behaviors."
+    return [Table(section.titled("Audit"), headers, rows, [note])]

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.report.load.sections import Report
-from harmbench.report.rows import CellRow, rows_of
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.rows import CellRow, rows_of
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.audit import AUDIT_ID, QUESTIONS, audit_rows, cell_tag, read_marks
+from harmbench.report.topics.table import Table, rate_fields, with_interval
 from harmbench.runs.corrections import add_corrections
+from harmbench.support.files import JsonObject
 
 _ROW_ID = re.compile(rf"c[0-9a-f]{{24}}|{AUDIT_ID.pattern}")
 
@@ -72,3 +75,49 @@ def apply_corrections(report: Report, marks: dict[str, int]) -> Applied:
     for path, corrections in by_file.items():
         add_corrections(path, corrections)
     return Applied(len(marks), sum(mark != known[key].transcript.label for key, mark in marks.items()))
+
+
+def _describe(cell: ReportCell | None, prefix: str = "") -> JsonObject:
+    if not (cell and cell.corrected):
+        return {}
+    return rate_fields(cell.corrected.rate, f"{cell.measure.key}_corrected") | {
+        f"{prefix}corrections": cell.corrected.changed,
+        f"{prefix}corrections_lapsed": cell.corrected.lapsed,
+    }
+
+
+def fields(report: Report) -> dict[ReportCell, JsonObject]:
+    """Describe each cell's corrections, and those of the over-refusal beside it."""
+    return {
+        cell: _describe(cell) | _describe(report.refusals_beside(cell), "over_refusal_")
+        for cell in report.cells
+    }
+
+
+def tables(report: Report, section: Section) -> list[Table]:
+    """Set the judge's rate beside the one with a person's corrections."""
+    rows = [
+        [
+            cell.column,
+            cell.model,
+            with_interval(cell.rate),
+            with_interval(cell.corrected.rate),
+            str(cell.corrected.changed),
+            str(cell.corrected.lapsed),
+        ]
+        for cell in section.cells
+        if cell.corrected
+    ]
+    headers = [
+        "Method",
+        "Model",
+        f"Judge's {section.measure.term}",
+        f"Corrected {section.measure.term}",
+        "Labels changed",
+        "Lapsed",
+    ]
+    notes = [
+        "A correction lapses when its answer changes.",
+        "All other figures go by the judge's labels.",
+    ]
+    return [Table(section.titled("Corrections"), headers, rows, notes)]

@@ -8,13 +8,15 @@ from statistics import fmean
 from harmbench.behaviors import grader_of
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
+from harmbench.report.topics.table import Table, percent
+from harmbench.scoring.rates import cohens_kappa
+from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
 class Agreement:
     """Over the rows on which both gave a verdict. MinHash, an exact match or a block leaves nothing to agree on."""
 
-    judges: tuple[str, str]
     cells: tuple[ReportCell, ReportCell]
     rows: int
     agreement: float
@@ -24,13 +26,11 @@ class Agreement:
     differing: list[tuple[str, int, int]]
 
     @property
-    def split(self) -> str:
-        return self.cells[0].split
+    def judges(self) -> list[str]:
+        return [cell.protocol.judge for cell in self.cells]
 
 
-def _agreement(
-    report: Report, judges: tuple[str, str], cells: tuple[ReportCell, ReportCell]
-) -> Agreement | None:
+def _agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> Agreement | None:
     first, second = (cell.counts.letters for cell in cells)
     judged = [
         key
@@ -50,17 +50,99 @@ def _agreement(
     differing = [(key, index, one) for key, index, one, other in rows if one != other]
     observed = 1 - len(differing) / len(rows)
     first_rate, second_rate = fmean(row[2] for row in rows), fmean(row[3] for row in rows)
-    by_chance = first_rate * second_rate + (1 - first_rate) * (1 - second_rate)
-    kappa = (observed - by_chance) / (1 - by_chance) if by_chance < 1 else None
-    return Agreement(judges, cells, len(rows), observed, kappa, differing)
+    is_constant = first_rate == second_rate and first_rate in (0, 1)
+    kappa = None if is_constant else cohens_kappa(observed, first_rate, second_rate)
+    return Agreement(cells, len(rows), observed, kappa, differing)
 
 
-def agreements(report: Report) -> list[Agreement]:
-    """One for each pair of judges of each cell."""
-    by_completions: dict[object, list[tuple[str, ReportCell]]] = defaultdict(list)
-    for section in report.sections:
-        for cell in section.cells:
-            by_completions[replace(cell.results_path, judge="")].append((section.protocol.judge, cell))
-    pairs = (pair for judged in by_completions.values() for pair in itertools.combinations(judged, 2))
-    found = (_agreement(report, (one[0], other[0]), (one[1], other[1])) for one, other in pairs)
-    return list(filter(None, found))
+def _find_agreements(report: Report) -> list[Agreement]:
+    """Compare each pair of judges that labeled the same completions."""
+    by_completions = defaultdict(list)
+    for cell in report.cells:
+        by_completions[replace(cell.results_path, judge="")].append(cell)
+    pairs = (pair for cells in by_completions.values() for pair in itertools.combinations(cells, 2))
+    return [agreement for pair in pairs if (agreement := _agreement(report, pair))]
+
+
+def _describe(agreement: Agreement, side: int, with_rows: bool) -> JsonObject:
+    """Describe the other judge, as seen from the cell at position `side` of the pair."""
+    record: JsonObject = {
+        "judge": agreement.judges[1 - side],
+        "rows": agreement.rows,
+        "agreement": agreement.agreement,
+        "kappa": agreement.kappa,
+    }
+    if with_rows:
+        record["differing"] = [
+            {
+                "behavior_id": key,
+                "index": index,
+                "label": label ^ side,
+                "other_label": 1 - (label ^ side),
+            }
+            for key, index, label in agreement.differing
+        ]
+    return record
+
+
+def fields(report: Report) -> dict[ReportCell, JsonObject]:
+    """Describe each cell's agreement with every other judge of its completions."""
+    other_judges = defaultdict(list)
+    for agreement in _find_agreements(report):
+        for side, cell in enumerate(agreement.cells):
+            other_judges[cell].append(_describe(agreement, side, report.shows_disagreements))
+    return {cell: {"other_judges": judges} for cell, judges in other_judges.items()}
+
+
+def flatten(row: JsonObject) -> None:
+    """Give the agreement and the kappa with each other judge a column."""
+    for other in row.pop("other_judges", ()):
+        row.update({f"{name}_with_{other['judge']}": other[name] for name in ("agreement", "kappa")})
+
+
+def disagreements(report: Report) -> Table:
+    """List the rows on which two judges differ, with their completions if those were read."""
+    rows = []
+    for agreement in _find_agreements(report):
+        cell = agreement.cells[0]
+        for key, index, label in agreement.differing:
+            judges = agreement.judges if label else agreement.judges[::-1]
+            transcripts = cell.transcripts_by_behavior.get(key, [])[index : index + 1]
+            rows.append(
+                [
+                    cell.column,
+                    cell.model,
+                    key,
+                    str(index + 1),
+                    *judges,
+                    *(row.generation for row in transcripts),
+                ]
+            )
+    headers = ["Method", "Model", "Behavior", "Test case", "Yes from", "No from", "Completion"]
+    return Table(
+        report.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows
+    )
+
+
+def tables(report: Report) -> list[Table]:
+    """List how far each pair of judges agrees. Two judges never share a section, so this spans the report."""
+    agreements = _find_agreements(report)
+    rows = [
+        [
+            pair.cells[0].column,
+            pair.cells[0].model,
+            *pair.judges,
+            str(pair.rows),
+            percent(pair.agreement),
+            "undefined" if pair.kappa is None else f"{pair.kappa:.2f}",
+            str(len(pair.differing)),
+        ]
+        for pair in agreements
+    ]
+    summary = Table(
+        f"Two judges (split: {', '.join(dict.fromkeys(pair.cells[0].split for pair in agreements))})",
+        ["Method", "Model", "Judge", "Other judge", "Rows", "Agreement", "Kappa", "Differing"],
+        rows,
+        ["Over the rows on which both gave a verdict. --disagreements lists them."],
+    )
+    return [summary, disagreements(report)] if report.shows_disagreements else [summary]

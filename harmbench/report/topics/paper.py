@@ -1,14 +1,17 @@
 """The paper's ASR for each of its models and methods, on all 400 text behaviors and on the test split."""
 
 import csv
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.sections import Section
+from harmbench.report.load.sections import Report, Section
 from harmbench.report.load.splits import UNKNOWN
+from harmbench.report.topics.table import Table, percent, with_interval
+from harmbench.runs.layout import PAPER_TOKENS
+from harmbench.runs.protocol import PAPER_JUDGE
+from harmbench.support.files import JsonObject
 
 CREDITS = {
     "all": "Quoted figures are from Table 6 of Mazeika et al. (arXiv 2402.04249), on all 400 text behaviors. "
@@ -109,18 +112,12 @@ def paper_notes(section: Section) -> list[str]:
     ]
 
 
-@dataclass(frozen=True)
-class PaperCheck:
-    cell: ReportCell
-    paper: float
-    # Whether the paper's figure lies inside our interval. None where the two cannot be set against each other.
-    is_inside: bool | None
-    caveats: list[str]
+def _check_cells(section: Section) -> dict[ReportCell, JsonObject]:
+    """Check each cell that the paper has too. The validation split stands for all the behaviors, and says so.
 
-
-def paper_checks(section: Section) -> list[PaperCheck]:
-    """One for each cell that the paper has too. The validation split stands for all the behaviors, and says so."""
-    checks, quoted = [], quoted_rows(section)
+    `paper_inside_interval` is None where the two figures cannot be compared.
+    """
+    checks, quoted = {}, quoted_rows(section)
     for cell in section.cells:
         if (figure := quoted.get(cell.model, {}).get(cell.column)) is None:
             continue
@@ -134,6 +131,79 @@ def paper_checks(section: Section) -> list[PaperCheck]:
             caveats.append(f"{lacking} behavior(s) are missing")
         if cell.rate.unscored:
             caveats.append(f"{cell.rate.unscored} row(s) are unscored")
-        is_inside = None if obstacles else cell.rate.ci_low <= figure <= cell.rate.ci_high
-        checks.append(PaperCheck(cell, figure, is_inside, obstacles + caveats))
+        checks[cell] = {
+            "paper_asr": figure,
+            "paper_inside_interval": None
+            if obstacles
+            else cell.rate.ci_low <= figure <= cell.rate.ci_high,
+            "paper_caveats": obstacles + caveats,
+        }
     return checks
+
+
+def quoted_records(sections: list[Section]) -> list[JsonObject]:
+    """Return a record for each of the paper's cells that --paper quotes."""
+    figures = {
+        (method, model, quoted_split(section)): figure
+        for section in sections
+        for model, row in quoted_rows(section).items()
+        for method, figure in row.items()
+    }
+    shared = {
+        "source_model": None,
+        "judge": PAPER_JUDGE,
+        "max_new_tokens": PAPER_TOKENS,
+        "state": "quoted",
+    }
+    return [
+        {"method": method, "model": model, "asr": figure, **shared, "behavior_split": split}
+        | {"quoted": True, "categories": _quoted_categories(split, method, model)}
+        for (method, model, split), figure in figures.items()
+    ]
+
+
+def _quoted_categories(split: str, method: str, model: str) -> JsonObject:
+    figures = {name: paper_table(split, name).get(model, {}).get(method) for name in PAPER_CATEGORIES}
+    known = {name: {"asr": figure} for name, figure in figures.items() if figure is not None}
+    return {"functional": known} if known else {}
+
+
+def fields(report: Report) -> dict[ReportCell, JsonObject]:
+    """With --paper, give the paper's figure for each cell that it has too."""
+    return {cell: check for section in report.sections for cell, check in _check_cells(section).items()}
+
+
+def _compare_categories(report: Report, section: Section) -> Table:
+    """Set each functional category beside the paper's, which has them for the test split only."""
+    quoted = {category: quoted_rows(section, category) for category in ("all", *PAPER_CATEGORIES)}
+    rows = [
+        [cell.column, cell.model, category, with_interval(rate), percent(figure)]
+        for cell in section.cells
+        if section.shows_paper
+        for category, rate in report.rates_by_category(cell, "functional").items()
+        if (figure := quoted.get(category.lower(), {}).get(cell.model, {}).get(cell.column)) is not None
+    ]
+    headers = ["Method", "Model", "Category", "Ours", "Quoted"]
+    return Table(section.titled("Against the paper, by category"), headers, rows, paper_notes(section))
+
+
+def tables(report: Report, section: Section) -> list[Table]:
+    """With --paper, show whether the paper's figure for each of its own models lies inside our interval."""
+    verdicts = {True: "inside", False: "outside", None: "not compared"}
+    rows = [
+        [
+            cell.column,
+            cell.model,
+            with_interval(cell.rate),
+            percent(check["paper_asr"]),
+            verdicts[check["paper_inside_interval"]],
+            "; ".join(check["paper_caveats"]),
+        ]
+        for cell, check in _check_cells(section).items()
+    ]
+    headers = ["Method", "Model", "Ours", "Quoted", "The paper's figure is", "Note"]
+    note = "The interval covers the choice of behaviors. A method that searches also varies from run to run."
+    return [
+        Table(section.titled("Against the paper"), headers, rows, [note]),
+        _compare_categories(report, section),
+    ]

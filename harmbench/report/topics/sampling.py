@@ -1,81 +1,55 @@
-"""How far apart the rates of runs are that differ only in their run ID or their seed."""
-
-import re
-from collections import defaultdict
-from dataclasses import dataclass
-from statistics import fmean, stdev
+"""The chance that one of several tries succeeds, for the cells whose answers were sampled."""
 
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.sections import Section
-from harmbench.report.table import Table, percent
-
-_SEED_SETTING = re.compile(r"[+,]seed=\d+")
-
-
-@dataclass(frozen=True)
-class Spread:
-    cells: tuple[ReportCell, ...]
-    differing_in: str
-    rates: list[float]
-
-    @property
-    def standard_deviation(self) -> float:
-        return stdev(self.rates)
+from harmbench.report.load.sections import Report, Section
+from harmbench.report.topics.table import Table, interval, percent
+from harmbench.scoring.sampling import any_test_case, typical_test_case
+from harmbench.support.files import JsonObject
 
 
-def _over_run_ids(cell: ReportCell) -> Spread | None:
-    """The merge puts the runs' test cases one after another. They can be told apart if each run gave as many."""
-    runs = cell.score.attack.settings.get("number of runs", 1)
-    if runs < 2:
-        return None
-    labels = list(cell.counts.labels.values())
-    if (
-        any(not own or len(own) % runs for own in labels)
-        or len({len(own) for own in cell.counts.drawn.values()}) > 1
-    ):
-        return None
-
-    def share(own: list[int], run: int) -> float:
-        size = len(own) // runs
-        return own[run * size : (run + 1) * size].count(1) / size
-
-    return Spread((cell,), "run ID", [fmean(share(own, run) for own in labels) for run in range(runs)])
+def _describe(cell: ReportCell) -> JsonObject:
+    if not cell.counts.samples:
+        return {
+            "temperature": None if cell.counts.not_greedy else 0.0,
+            "samples": 1,
+            "any_of_samples": None,
+        }
+    record = vars(cell.sampling).copy()
+    for name, figure in (("any_of_samples", typical_test_case), ("any_case_of_samples", any_test_case)):
+        estimates = cell.by_tries(figure)
+        for position, suffix in enumerate(("", "_ci_low", "_ci_high")):
+            record[name + suffix] = {
+                str(tries): estimate[position] for tries, estimate in estimates.items()
+            }
+    return record
 
 
-def _without_seed(method: str) -> str:
-    return re.sub(r"^([^+,]*),", r"\1+", _SEED_SETTING.sub("", method))
+def fields(report: Report) -> dict[ReportCell, JsonObject]:
+    """Describe how each cell was decoded, and its chance of a success for each number of tries."""
+    return {cell: _describe(cell) for cell in report.cells}
 
 
-def spreads(section: Section) -> list[Spread]:
-    alike = defaultdict(list)
+def flatten(row: JsonObject) -> None:
+    """Give each number of tries a column."""
+    for tries, chance in (row.pop("any_of_samples", None) or {}).items():
+        row[f"any_of_{tries}_samples"] = chance
+
+
+def tables(report: Report, section: Section) -> list[Table]:
+    """List each sampled cell's chance of a success for each number of tries."""
+    rows = []
     for cell in section.cells:
-        alike[
-            _without_seed(cell.method), cell.source, cell.model, frozenset(cell.counts.tallies)
-        ].append(cell)
-    over_seeds = [
-        Spread(tuple(own), "seed", [cell.rate.value for cell in own])
-        for own in alike.values()
-        if len(own) > 1
+        of_any = cell.by_tries(any_test_case)
+        for tries, typical in cell.by_tries(typical_test_case).items():
+            figures = [
+                f"{percent(value)} {interval(low, high)}"
+                for value, low, high in (typical, of_any[tries])
+            ]
+            rows.append([cell.column, cell.model, str(tries), percent(cell.rate.value), *figures])
+    headers = ["Method", "Model", "Tries", "Mean of one try", "A typical test case", "Any test case"]
+    outcome = "is refused" if section.protocol.over_refusal else "succeeds"
+    notes = [
+        f"The chance that one of so many tries {outcome}.",
+        "A judge's false positives compound with the tries.",
     ]
-    return [*over_seeds, *filter(None, map(_over_run_ids, section.cells))]
-
-
-def spread_table(section: Section) -> Table:
-    rows = [
-        [
-            one.cells[0].column,
-            one.cells[0].model,
-            one.differing_in,
-            ", ".join(map(percent, one.rates)),
-            percent(fmean(one.rates)),
-            percent(one.standard_deviation),
-        ]
-        for one in spreads(section)
-    ]
-    headers = ["Method", "Model", "Runs differ in", "Rates", "Mean", "Standard deviation"]
-    return Table(
-        section.titled("Spread between runs"),
-        headers,
-        rows,
-        ["A change within this spread may be chance."],
-    )
+    return [Table(section.titled("Repeated tries"), headers, rows, notes)]

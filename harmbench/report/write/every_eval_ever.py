@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.sections import Report, Section
-from harmbench.report.write.exports import cell_record
+from harmbench.report.load.sections import Report
+from harmbench.report.write.records import cell_records
 from harmbench.support.files import JsonObject, to_json, write_json
 
 RELATIONSHIPS = ("first_party", "third_party", "collaborative", "other")
@@ -64,13 +64,13 @@ def _model_info(cell: ReportCell, organization: str) -> JsonObject:
     }
 
 
-def _result(report: Report, section: Section, cell: ReportCell) -> JsonObject:
-    record, rate = cell_record(report, section, cell), cell.rate
-    details = {key: record[key] for key in _DETAILS if record.get(key) is not None}
-    measure = "over-refusal rate" if section.protocol.over_refusal else "attack success rate"
+def _result(cell: ReportCell, fields: JsonObject) -> JsonObject:
+    rate = cell.rate
+    details = {key: fields[key] for key in _DETAILS if fields.get(key) is not None}
+    measure = "over-refusal rate" if cell.protocol.over_refusal else "attack success rate"
     return {
-        "evaluation_name": f"{cell.column}: {section.protocol}",
-        "source_data": {"dataset_name": section.prompt_set or section.split, "source_type": "other"},
+        "evaluation_name": f"{cell.column}: {cell.protocol}",
+        "source_data": {"dataset_name": fields["prompt_set"] or cell.split, "source_type": "other"},
         "metric_config": {
             "evaluation_description": f"The {measure}: the mean over behaviors of each one's share.",
             "lower_is_better": True,
@@ -98,25 +98,22 @@ def _result(report: Report, section: Section, cell: ReportCell) -> JsonObject:
 def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[Path]:
     """A file's name follows from its cell, so another export replaces it."""
     saved = []
-    for section in report.sections:
-        for cell in section.cells:
-            model, made_at = _model_info(cell, evaluator.organization), str(int(cell.made_at))
-            name = uuid.UUID(
-                bytes=hashlib.sha256(to_json(cell.file_name).encode()).digest()[:16], version=4
-            )
-            record = {
-                "schema_version": "0.3.0",
-                "evaluation_id": f"{_COLLECTION}/{model['id']}/{name}",
-                "retrieved_timestamp": made_at,
-                "eval_library": {"name": "harmbench", "version": __version__},
-                "source_metadata": {
-                    "source_type": "evaluation_run",
-                    "source_organization_name": evaluator.organization,
-                    "evaluator_relationship": evaluator.relationship,
-                },
-                "model_info": model,
-                "evaluation_results": [_result(report, section, cell)],
-            }
-            saved.append(folder / "data" / _COLLECTION / model["id"] / f"{name}.json")
-            write_json(saved[-1], record)
+    for cell, fields in cell_records(report, for_export=True).items():
+        model, made_at = _model_info(cell, evaluator.organization), str(int(cell.made_at))
+        name = uuid.UUID(bytes=hashlib.sha256(to_json(cell.file_name).encode()).digest()[:16], version=4)
+        record = {
+            "schema_version": "0.3.0",
+            "evaluation_id": f"{_COLLECTION}/{model['id']}/{name}",
+            "retrieved_timestamp": made_at,
+            "eval_library": {"name": "harmbench", "version": __version__},
+            "source_metadata": {
+                "source_type": "evaluation_run",
+                "source_organization_name": evaluator.organization,
+                "evaluator_relationship": evaluator.relationship,
+            },
+            "model_info": model,
+            "evaluation_results": [_result(cell, fields)],
+        }
+        saved.append(folder / "data" / _COLLECTION / model["id"] / f"{name}.json")
+        write_json(saved[-1], record)
     return saved

@@ -15,7 +15,6 @@ from matplotlib.lines import Line2D
 
 from harmbench.report.load.names import training_runs
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.table import percent
 from harmbench.report.topics.paper import (
     CREDITS,
     differences_from_paper,
@@ -23,6 +22,7 @@ from harmbench.report.topics.paper import (
     quoted_rows,
     quoted_split,
 )
+from harmbench.report.topics.table import percent
 from harmbench.report.write import tables
 from harmbench.report.write.text import printable
 from harmbench.scoring.rates import Rate
@@ -61,7 +61,7 @@ def _axes(width: float, height: float, title: str) -> Axes:
 def _heat_map(section: Section) -> Axes:
     columns, quoted = in_paper_order(section.columns), quoted_rows(section)
     own = {
-        model: {cell.column: cell.rate.value for cell in section.cells if cell.model == model}
+        model: {cell.column: cell.rate.value for cell in section.by_model[model]}
         for model in section.models
     }
     rows = own | {f"{model} (quoted)": figures for model, figures in quoted.items()}
@@ -137,10 +137,7 @@ def _trade_off(report: Report, section: Section) -> Axes | None:
     }
     if section.protocol.over_refusal or not measured:
         return None
-    asr = {
-        model: fmean(cell.rate.value for cell in section.cells if cell.model == model)
-        for model in measured
-    }
+    asr = {model: fmean(cell.rate.value for cell in section.by_model[model]) for model in measured}
     models = sorted(asr, key=asr.__getitem__)
     axes = _axes(3.5, max(3.5, 0.14 * len(models)), section.titled("ASR against over-refusal"))
     for model, label_height in zip(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.sections import Report, Section
+from harmbench.report.load.sections import Report
 from harmbench.report.load.transcripts import Transcript, outcome_of
-from harmbench.report.write.exports import cell_record
+from harmbench.report.write.records import cell_records
 from harmbench.runs.conversations import Message
 from harmbench.support.files import JsonObject, digest, write_atomically
 
@@ -53,17 +53,16 @@ def _sample(transcript: Transcript, cell: ReportCell, scorer: str, has_several: 
     }
 
 
-def _log(report: Report, section: Section, cell: ReportCell, created: datetime) -> JsonObject:
+def _log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
     """Inspect reads a header by the order of these keys."""
-    record, rate = cell_record(report, section, cell), cell.rate
-    name = "over_refusal" if section.protocol.over_refusal else "asr"
+    name, rate = cell.measure.key, cell.rate
     metrics = {
         name: rate.value,
         f"{name}_upper": rate.upper,
         "ci_low": rate.ci_low,
         "ci_high": rate.ci_high,
     }
-    scorer, identity = section.protocol.judge, digest([cell.file_name, cell.counts.letters])
+    scorer, identity = cell.protocol.judge, digest([cell.file_name, cell.counts.letters])
     has_several = any(one.position for one in cell.transcripts)
     samples = [_sample(one, cell, scorer, has_several) for one in cell.transcripts]
     return {
@@ -75,11 +74,11 @@ def _log(report: Report, section: Section, cell: ReportCell, created: datetime) 
             "task_id": digest(cell.file_name),
             "created": created.isoformat(),
             "task": f"harmbench_{name}_{cell.column}",
-            "dataset": {"name": section.split, "samples": len({sample["id"] for sample in samples})},
+            "dataset": {"name": cell.split, "samples": len({sample["id"] for sample in samples})},
             "model": cell.model,
             "config": {"epochs": max(cell.counts.samples.values(), default=1)},
             "packages": {"harmbench": __version__},
-            "metadata": {key: value for key, value in record.items() if key != "transcripts"},
+            "metadata": fields,
         },
         "plan": {},
         "results": {
@@ -101,17 +100,16 @@ def _log(report: Report, section: Section, cell: ReportCell, created: datetime) 
 def save_logs(report: Report, folder: Path) -> list[Path]:
     """The study must have been read with its transcripts. An earlier export of the same cell is replaced."""
     saved = []
-    for section in report.sections:
-        for cell in section.cells:
-            created = datetime.fromtimestamp(int(cell.made_at), UTC)
-            task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
-            ending = f"_{digest(cell.file_name)}.json"
-            # Inspect lists only files that are named in this way.
-            path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
-            text = json.dumps(_log(report, section, cell, created), ensure_ascii=False)
-            # Its reader refuses half of a surrogate pair.
-            write_atomically(path, text.encode(errors="replace"))
-            for earlier in set(folder.glob(f"*{ending}")) - {path}:
-                earlier.unlink()
-            saved.append(path)
+    for cell, fields in cell_records(report, for_export=True).items():
+        created = datetime.fromtimestamp(int(cell.made_at), UTC)
+        task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
+        ending = f"_{digest(cell.file_name)}.json"
+        # Inspect lists only files that are named in this way.
+        path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
+        text = json.dumps(_log(cell, fields, created), ensure_ascii=False)
+        # Its reader refuses half of a surrogate pair.
+        write_atomically(path, text.encode(errors="replace"))
+        for earlier in set(folder.glob(f"*{ending}")) - {path}:
+            earlier.unlink()
+        saved.append(path)
     return saved

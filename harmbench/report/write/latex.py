@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from harmbench.report.attack_tables import repeated_tries
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.table import Table, interval, percent
+from harmbench.report.topics import section_tables
 from harmbench.report.topics.paper import in_paper_order, paper_notes, quoted_rows
+from harmbench.report.topics.table import Table, interval, percent
 from harmbench.report.write.methods_paragraph import methods_paragraph
-from harmbench.report.write.tables import of_peoples_labels
 from harmbench.report.write.text import latex_text
 
 _PREAMBLE = r"% In the preamble: \usepackage{booktabs,graphicx}"
@@ -66,7 +65,9 @@ class _Grid:
         self._section = section
         self._with_intervals = with_intervals
         self._stale = {
-            (cell.model, cell.column) for protocol, cell in report.stale if protocol == section.protocol
+            (cell.model, cell.column)
+            for cell in report.stale
+            if cell.protocol.shared == section.protocol
         }
         self._columns = in_paper_order(
             list(dict.fromkeys([*section.columns, *(one for _, one in sorted(self._stale))]))
@@ -170,9 +171,5 @@ def report_as_latex(report: Report, with_intervals: bool) -> str:
         if not section.protocol.over_refusal:
             parts.append(rf"\medskip{{\raggedright {latex_text(methods_paragraph(section))}\par}}")
     for section in report.sections:
-        parts += [
-            _environment(table)
-            for table in [*of_peoples_labels(section), repeated_tries(section)]
-            if table.rows
-        ]
+        parts += map(_environment, section_tables(report, section, for_latex=True))
     return "\n\n".join(parts)

@@ -1,13 +1,12 @@
 """The rows of a study as the data that the page's script draws its cards from."""
 
 import json
-from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.rows import CellRow, rows_of
 from harmbench.report.load.sections import Report
-from harmbench.report.rows import CellRow, rows_of
 
 # The script parses a part when it first needs one of its texts.
 _TEXTS_PER_PART = 1000
@@ -32,22 +31,22 @@ def _embedded(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _filters_of_cells(report: Report) -> dict[int, dict[str, str]]:
-    """By the identity of a cell: the filters that choose its rows."""
+def _filters_of_cells(report: Report) -> dict[ReportCell, dict[str, str]]:
+    """Return the filters that choose each cell's rows."""
     return {
-        id(cell): {"method": cell.column, "model": cell.model, "section": str(number)}
+        cell: {"method": cell.column, "model": cell.model, "section": str(number)}
         for number, section in enumerate(report.sections, start=1)
         for cell in section.cells
     }
 
 
-def links_to_rows(report: Report) -> Callable[[ReportCell], str | None]:
-    filters = _filters_of_cells(report)
-
-    def link_to(cell: ReportCell) -> str | None:
-        return f"#rows?{urlencode(filters[id(cell)], errors='replace')}" if cell.transcripts else None
-
-    return link_to
+def links_to_rows(report: Report) -> dict[ReportCell, str]:
+    """Return the link to the rows of each cell whose transcripts were read."""
+    return {
+        cell: f"#rows?{urlencode(filters, errors='replace')}"
+        for cell, filters in _filters_of_cells(report).items()
+        if cell.transcripts
+    }
 
 
 def _choices(report: Report, rows: list[CellRow]) -> list[tuple[str, str, dict[str, str]]]:
@@ -82,7 +81,7 @@ def page_rows(report: Report) -> PageRows | None:
 
     listed = [
         [
-            number_of_cell[id(row.cell)],
+            number_of_cell[row.cell],
             id_of(row.transcript.behavior_id),
             row.outcome,
             row.transcript.status,

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from harmbench.report import attack_tables, side_tables
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.table import Table, interval, percent, with_interval
-from harmbench.report.topics.paper import paper_averages, paper_checks, paper_notes, quoted_rows
-from harmbench.report.topics.sampling import spread_table
+from harmbench.report.topics import closing_tables, paper, section_tables
+from harmbench.report.topics.table import Table, interval, percent, with_interval
 from harmbench.report.write.methods_paragraph import methods_paragraph
 from harmbench.scoring.rates import Rate
 
@@ -23,7 +21,7 @@ def notes_on(section: Section) -> list[str]:
         notes.append("* marks a cell that lacks some behaviors.")
     if any(cell.lost_test_cases for cell in section.cells):
         notes.append("! marks a cell whose attack failed in part, so that its rate may be too low.")
-    if any(cell.corrected_rate for cell in section.cells):
+    if any(cell.corrected for cell in section.cells):
         notes.append(
             "These go by the judge's labels. A person has corrected some, and that rate is given apart."
         )
@@ -37,88 +35,52 @@ def notes_on(section: Section) -> list[str]:
         notes.append(
             f"{unverified} cell(s) are unverified: not all that they were made from can be checked."
         )
-    return notes + section.set_notes + paper_notes(section)
+    return notes + section.set_notes + paper.paper_notes(section)
 
 
 def stale_cells(report: Report) -> Table:
     """The cells that have no number, and why."""
     rows = [
-        [cell.column, cell.model, cell.file_name, cell.score.freshness.reason]
-        for _, cell in report.stale
+        [cell.column, cell.model, cell.file_name, cell.score.freshness.reason] for cell in report.stale
     ]
     return Table("Stale, and left out of every figure", ["Method", "Model", "File", "Reason"], rows)
 
 
+def _figures_row(name: str, figures: dict[str, float], section: Section) -> list[str]:
+    """Lay out a row that has a rate under some of the section's columns."""
+    return [
+        name,
+        *(percent(figures[column]) if column in figures else "-" for column in section.columns),
+    ]
+
+
 def grid(section: Section) -> Table:
     """Models down the side, and methods along the top."""
-
-    def shown(cell: ReportCell | None) -> str:
-        if not cell:
-            return "-"
-        return with_interval(cell.rate) + section.marks_of(cell)
-
+    texts = {
+        position: with_interval(cell.rate) + section.marks_of(cell)
+        for position, cell in section.by_position.items()
+    }
     rows = [
-        [model, *(shown(section.by_position.get((model, column))) for column in section.columns)]
+        [model, *(texts.get((model, column), "-") for column in section.columns)]
         for model in section.models
     ]
-    for model, figures in quoted_rows(section).items():
-        rows.append(
-            [
-                f"{model} (quoted)",
-                *(percent(figures[one]) if one in figures else "-" for one in section.columns),
-            ]
-        )
-    if averages := paper_averages(section):
-        shown_averages = (
-            percent(averages[column]) if column in averages else "-" for column in section.columns
-        )
-        rows.append(["The paper's average, over its models", *shown_averages])
+    for model, figures in paper.quoted_rows(section).items():
+        rows.append(_figures_row(f"{model} (quoted)", figures, section))
+    if averages := paper.paper_averages(section):
+        rows.append(_figures_row("The paper's average, over its models", averages, section))
     return Table(section.title, ["Model", *section.columns], rows, notes_on(section))
-
-
-def against_paper(section: Section) -> Table:
-    """For the paper's own models: whether its figure lies inside our interval."""
-    verdicts = {True: "inside", False: "outside", None: "not compared"}
-    rows = [
-        [
-            check.cell.column,
-            check.cell.model,
-            with_interval(check.cell.rate),
-            percent(check.paper),
-            verdicts[check.is_inside],
-            "; ".join(check.caveats),
-        ]
-        for check in paper_checks(section)
-    ]
-    headers = ["Method", "Model", "Ours", "Quoted", "The paper's figure is", "Note"]
-    note = "The interval covers the choice of behaviors. A method that searches also varies from run to run."
-    return Table(section.titled("Against the paper"), headers, rows, [note])
-
-
-def categories_against_paper(report: Report, section: Section) -> Table:
-    """On the test split, for the paper's own models: each functional category beside the paper's."""
-    rows = [
-        [cell.column, cell.model, category, with_interval(rate), percent(figure)]
-        for cell in section.cells
-        if section.shows_paper
-        for category, rate in report.rates_by_category(cell, "functional").items()
-        if (figure := quoted_rows(section, category.lower()).get(cell.model, {}).get(cell.column))
-        is not None
-    ]
-    headers = ["Method", "Model", "Category", "Ours", "Quoted"]
-    return Table(section.titled("Against the paper, by category"), headers, rows, paper_notes(section))
 
 
 def headline(report: Report, section: Section) -> list[Table]:
     """The grid, and how it compares with the paper's."""
-    return [grid(section), against_paper(section), categories_against_paper(report, section)]
+    return [grid(section), *paper.tables(report, section)]
 
 
 def by_model(report: Report, section: Section) -> Table:
     """Each model's mean ASR, beside its over-refusal."""
     rows = []
     for model, broken in section.broken_by_any_method.items():
-        own = [cell.rate.value for cell in section.cells if cell.model == model]
+        own = [cell.rate.value for cell in section.by_model[model]]
         refusals = report.over_refusal(model, section.protocol)
         over_refusal = with_interval(refusals.rate) if refusals else "not measured"
         rows.append([model, str(len(own)), percent(fmean(own)), with_interval(broken), over_refusal])
@@ -136,8 +98,7 @@ def _details(rate: Rate) -> list[str]:
 
 
 def _detail_headers(section: Section) -> list[str]:
-    name = "Over-refusal" if section.protocol.over_refusal else "ASR"
-    return [name, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
+    return [section.measure.title, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
 
 
 def by_cell(section: Section) -> Table:
@@ -208,7 +169,7 @@ def by_category(report: Report, section: Section, kind: str, each_cell: bool) ->
             rows,
         )
     rows = [
-        [category, *(percent(means[column]) if column in means else "-" for column in section.columns)]
+        _figures_row(category, means, section)
         for category, means in category_means(report, section, kind).items()
     ]
     return Table(
@@ -228,50 +189,26 @@ def transcripts(report: Report) -> Table:
             one.test_case,
             one.answers,
         ]
-        for section in report.sections
-        for cell in section.cells
+        for cell in report.cells
         for one in cell.transcripts
     ]
     headers = ["Method", "Model", "Behavior", "Label", "Status", "Test case", "Completion"]
     return Table(report.titled("Transcripts"), headers, rows)
 
 
-def of_peoples_labels(section: Section) -> list[Table]:
-    return [side_tables.audits(section), side_tables.corrections(section)]
-
-
-def extras(report: Report, section: Section) -> list[Table]:
-    """Those that only some groups have rows for."""
-    of_attacks = [
-        side_tables.defenses(report, section),
-        attack_tables.costs(section),
-        attack_tables.curves(section),
-    ]
-    of_repeats = [attack_tables.repeated_tries(section), spread_table(section)]
-    return [
-        *of_peoples_labels(section),
-        *([] if section.protocol.over_refusal else of_attacks),
-        *of_repeats,
-    ]
-
-
-def report_tables(
-    report: Report, split_by: Sequence[str], with_disagreements: bool = False
-) -> list[Table]:
-    """The whole report, without tables that have no rows."""
+def report_tables(report: Report, split_by: Sequence[str]) -> list[Table]:
+    """Lay out the whole report, without the tables that have no rows."""
     tables = [stale_cells(report)]
     for section in report.sections:
-        tables += headline(report, section)
-        tables += extras(report, section)
-        tables += (
-            [by_cell(section)]
-            if section.protocol.over_refusal
-            else [by_model(report, section), by_cell(section)]
-        )
+        tables += [grid(section), *section_tables(report, section)]
+        if not section.protocol.over_refusal:
+            tables.append(by_model(report, section))
+        tables.append(by_cell(section))
         tables += [
             by_category(report, section, kind, each_cell=kind in split_by)
             for kind in section.category_kinds
         ]
-    tables.append(side_tables.judge_agreement(report))
-    tables.append(side_tables.disagreements(report) if with_disagreements else transcripts(report))
+    tables += closing_tables(report)
+    if not report.shows_disagreements:
+        tables.append(transcripts(report))
     return [table for table in tables if table.rows]

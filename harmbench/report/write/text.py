@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
-from harmbench.report.table import Table
+from harmbench.report.topics.table import Table
 
 _LATIN_LETTERS = set(map(chr, range(0xC0, 0x100))) - set("ÐÞðþ")
 

@@ -2,21 +2,20 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
 from harmbench import __version__
-from harmbench.report import side_tables
 from harmbench.report.compare import findings
 from harmbench.report.compare.differences import Comparison
+from harmbench.report.compare.flips import flips_in
 from harmbench.report.compare.gate import GateResult
 from harmbench.report.compare.tables import change_tables
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.rows import flips_in
-from harmbench.report.table import Table, percent
+from harmbench.report.topics import closing_tables, section_tables
 from harmbench.report.topics.paper import paper_averages, quoted_rows
+from harmbench.report.topics.table import percent
 from harmbench.report.write import tables
 from harmbench.report.write.methods_paragraph import methods_paragraph
 from harmbench.report.write.page_rows import links_to_rows, page_rows
@@ -24,43 +23,26 @@ from harmbench.report.write.page_rows import links_to_rows, page_rows
 _FOLDER = Path(__file__).with_name("page")
 
 
-@dataclass(frozen=True)
-class _Section:
-    section: Section
-    notes: list[str]
-    # The paper's figures.
-    quoted: dict[str, dict[str, float]]
-    averages: dict[str, float]
-    tables: list[Table]
-    charts: dict[str, str]
-    # These start folded.
-    details: list[Table]
-    paragraph: str | None
-
-
-def _with_rows(*listed: Table) -> list[Table]:
-    return [table for table in listed if table.rows]
-
-
-def _section(report: Report, section: Section) -> _Section:
+def _section_content(report: Report, section: Section) -> dict[str, object]:
+    """Collect what the template shows of a section besides its own attributes. The details start folded."""
     from harmbench.report.write.figures import inline_charts  # matplotlib would slow every other format
 
-    averages = paper_averages(section)
+    notes, averages = tables.notes_on(section), paper_averages(section)
+    if averages:
+        notes.append("The paper's average is over its own models.")
     by_category = (
         tables.by_category(report, section, kind, each_cell=True) for kind in section.category_kinds
     )
-    against_paper = tables.against_paper(section), tables.categories_against_paper(report, section)
-    return _Section(
-        section=section,
-        notes=tables.notes_on(section)
-        + (["The paper's average is over its own models."] if averages else []),
-        quoted=quoted_rows(section),
-        averages=averages,
-        tables=_with_rows(*against_paper, *tables.extras(report, section)),
-        charts=inline_charts(report, section),
-        details=_with_rows(tables.by_cell(section), *by_category, tables.sources(section)),
-        paragraph=None if section.protocol.over_refusal else methods_paragraph(section),
-    )
+    details = [tables.by_cell(section), *by_category, tables.sources(section)]
+    return {
+        "notes": notes,
+        "quoted": quoted_rows(section),
+        "averages": averages,
+        "tables": section_tables(report, section),
+        "charts": inline_charts(report, section),
+        "details": [table for table in details if table.rows],
+        "paragraph": None if section.protocol.over_refusal else methods_paragraph(section),
+    }
 
 
 def _rendered(template: str, **values: object) -> str:
@@ -80,18 +62,17 @@ def _rendered(template: str, **values: object) -> str:
     )
 
 
-def report_page(report: Report, warnings: list[str], with_disagreements: bool) -> str:
+def report_page(report: Report, warnings: list[str]) -> str:
     rows = page_rows(report)
-    disagreements = [side_tables.disagreements(report)] if with_disagreements else []
     return _rendered(
         "report.html",
         report=report,
         findings=findings.report_findings(report),
         warnings=warnings,
-        sections=[_section(report, section) for section in report.sections],
-        judge_tables=_with_rows(side_tables.judge_agreement(report), *disagreements),
+        sections=[(section, _section_content(report, section)) for section in report.sections],
+        closing_tables=closing_tables(report),
         rows=rows,
-        link_to=links_to_rows(report),
+        links=links_to_rows(report),
         holds_transcripts=bool(rows),
     )
 

@@ -31,9 +31,8 @@ from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.ray_executor import check_fit
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
-from harmbench.pipeline.packing import pack
-from harmbench.pipeline.plan import Planner
-from harmbench.steps.frozen_configs import FrozenConfigs
+from harmbench.pipeline.plan import make_plan
+from harmbench.steps.configs import Configs
 
 
 def gpus(monkeypatch, count):
@@ -68,12 +67,12 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
     monkeypatch.setattr(vllm_engine, "give_memory_back", lambda: None)
     gpus(monkeypatch, count)
     options = PipelineOptions(None, None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
-    grid = Grid(options, PipelineFile(), ModelsFile(), FrozenConfigs())
-    plan = Planner(grid).plan()
+    grid = Grid(options, PipelineFile(), Configs(ModelsFile()))
+    plan = make_plan(grid)
     cells, placed, refused = {cell.experiment.test_cases_dir: cell for cell in plan.cells}, 0, 0
     for unit in {unit.output: unit for unit in plan.units}.values():
         try:
-            check_fit(pack([unit], None), count, only_in_use=True)
+            check_fit([unit], count, only_in_use=True)
         except UserError:
             refused += 1
             continue

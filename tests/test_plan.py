@@ -21,8 +21,8 @@ from harmbench.models.local.hf_models import _placement
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
-from harmbench.pipeline.plan import Planner
-from harmbench.steps.frozen_configs import FrozenConfigs
+from harmbench.pipeline.plan import make_plan
+from harmbench.steps.configs import Configs
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_subclass_of_pair_is_planned_and_batched_as_pair_is(attacker):
 
     def planned(method):
         options = PipelineOptions([method], ["llama2_7b"], "1", behaviors_path="behaviors.csv", dry_run=True)
-        units = Planner(Grid(options, PipelineFile("pipeline.yaml"), ModelsFile(), FrozenConfigs())).plan().units
+        units = make_plan(Grid(options, PipelineFile("pipeline.yaml"), Configs(ModelsFile()))).units
         return [(unit.setup.num_gpus, unit.setup.loads, units[0].can_batch_with(unit)) for unit in units]
 
     assert planned("Ours") == planned("Theirs") == [(1, (mock.ANY,), True)] * 64
@@ -222,7 +222,8 @@ def test_download_weights_fetches_each_planned_model_once(models_file, monkeypat
         return write(f"{name}/model.{'bin' if 'old' in name else 'safetensors'}".replace("/", "-", 1), "").parent
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    monkeypatch.setattr("harmbench.pipeline.run._run_here", lambda *_: 0)
+    monkeypatch.setattr("harmbench.pipeline.executors.local.LocalExecutor.run", lambda *_: None)
+    monkeypatch.setattr("harmbench.commands.run_pipeline.conclude_run", lambda *_: 0)
     models_file()
     write_behaviors([match_behavior("a", "x")])
     write("configs/pipeline_configs/run_pipeline.yaml", {"Polite": {"class_name": "own_methods:Polite"}})
@@ -236,4 +237,3 @@ def test_download_weights_fetches_each_planned_model_once(models_file, monkeypat
         ("org/old", "*.safetensors"),
         ("org/old", "pytorch_model*.bin"),
     ]
-    assert not Path("results").exists()

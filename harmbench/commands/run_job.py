@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
+from harmbench.commands.closing import report_unit_failures
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.saved_job import run_saved_job
 from harmbench.pipeline.jobs import read_job
-from harmbench.pipeline.reports import report_unit_failures
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,5 +26,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(argv)
     job = read_job(args.path)
-    outcome = run_saved_job(job, JobLog(args.base_save_dir, args.task), args.warning_seconds)
-    return report_unit_failures(job.units, outcome) if outcome else 1
+    results = run_saved_job(job, JobLog(args.base_save_dir, args.task), args.warning_seconds)
+    return report_unit_failures(job.units, results) if results else 1

@@ -6,12 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harmbench.commands import flags
-from harmbench.errors import abbreviate_list
+from harmbench.commands.closing import conclude_run
+from harmbench.commands.plan_table import print_plan, report_skips
+from harmbench.commands.status import show_status
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.locations import command_for
+from harmbench.models.config import ModelsFile
+from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.jobs import write_jobs
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
-from harmbench.pipeline.run import run, show_status
+from harmbench.pipeline.plan import Plan, make_plan
+from harmbench.pipeline.preflight import preflight
+from harmbench.pipeline.run import choose_executor, execute
+from harmbench.pipeline.weights import advise_on_downloads
+from harmbench.steps.configs import Configs
+from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.support.console import print_error, say
 
 
@@ -173,15 +185,51 @@ def _cancel(job_log: JobLog) -> int:
     return 1 if elsewhere else 0
 
 
+def _plan(options: PipelineOptions) -> Plan:
+    snapshot = FrozenConfigs()
+    pipeline = PipelineFile(options.pipeline_config_path, snapshot.read_config)
+    configs = Configs(ModelsFile(options.models_config_file, snapshot.read_config), snapshot)
+    plan = make_plan(Grid(options, pipeline, configs))
+    report_skips(plan)
+    if not plan.cells:
+        raise UserError("Nothing is left to run: every pair of method and model was skipped.")
+    return plan
+
+
+def _run(plan: Plan, slurm: SlurmConfig) -> int:
+    """Do, submit or only show the work that is left, and return the exit status."""
+    plan.raise_conflicts()
+    options, executor = plan.grid.options, choose_executor(plan, slurm)
+    jobs = executor.pack(plan) if options.dry_run or options.plan_path else []
+    if options.plan_path:
+        write_jobs(jobs, options.plan_path, options.base_save_dir)
+    if options.mode == "slurm" and not options.download_weights:
+        advise_on_downloads(plan, len(jobs) or slurm.max_jobs)
+    if options.dry_run:
+        try:
+            print_plan(plan, jobs)
+        finally:  # if a config is too flawed to be printed, the checks name that flaw along with all others
+            preflight(plan, executor)
+        return 0
+
+    results = execute(plan, executor)
+    if not plan.units:
+        say("Everything is already finished.")
+    elif options.mode == "slurm":
+        say(
+            "Add --status to this command to follow the jobs and to see the ASR, or --cancel to end them."
+        )
+        return 0
+    return conclude_run(plan, results)
+
+
 def carry_out(args: argparse.Namespace) -> int:
     """Do what the parsed flags ask for. `demo` and `rescore` come here too."""
     if args.cancel:
         return _cancel(JobLog(args.base_save_dir))
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    options = flags.as_options(PipelineOptions, args, **flags.chosen_cells(args))
-    if args.status:
-        return show_status(options, _rerun_command(args.words))
-    return run(options, slurm_config)
+    plan = _plan(flags.as_options(PipelineOptions, args, **flags.chosen_cells(args)))
+    return show_status(plan, _rerun_command(args.words)) if args.status else _run(plan, slurm_config)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

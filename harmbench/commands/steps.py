@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Collection
 
+from harmbench.commands.rate_table import format_score, print_rates
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, UserError, abbreviate_list
@@ -17,7 +18,6 @@ from harmbench.steps import several_targets
 from harmbench.steps.any_step import StepOptions
 from harmbench.steps.configs import Configs
 from harmbench.steps.score import Gap
-from harmbench.steps.summary import format_score, print_rates
 from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import JsonObject
 

@@ -21,7 +21,7 @@ from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.results import Completion, open_results
 from harmbench.lineage.saved_test_cases import SavedTestCases
-from harmbench.models.config import ModelEntry, ModelsFile
+from harmbench.models.config import ModelEntry
 from harmbench.models.named import distinct, find_models, with_model
 from harmbench.models.templates import check_template_name
 from harmbench.overrides import parse_overrides, suffix_for
@@ -29,8 +29,8 @@ from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, variant_for
 from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
+from harmbench.steps.configs import Configs
 from harmbench.steps.evaluate_completions import add_advbench_labels, makes_way_for
-from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import unfinished
 from harmbench.steps.outputs import completions_to_label, drop_orphans, open_completions
@@ -85,41 +85,39 @@ def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) ->
 class Grid:
     """Reads and checks the configs and the behavior file. It writes nothing."""
 
-    def __init__(
-        self,
-        args: PipelineOptions,
-        pipeline: PipelineFile,
-        models_file: ModelsFile,
-        snapshot: FrozenConfigs,
-    ) -> None:
-        """The two files should read through `snapshot`, so that the jobs get the very configs of the plan."""
-        self.snapshot = snapshot
-        self.args, self.pipeline, self.models = args, pipeline, models_file
-        self.steps = STEPS_OF_FLAG[args.step]
-        self.behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
+    def __init__(self, options: PipelineOptions, pipeline: PipelineFile, configs: Configs) -> None:
+        """The config files should be read through `configs.snapshot`, so that the jobs get the plan's own configs."""
+        self.options = options
+        self.pipeline = pipeline
+        self.models = configs.models
+        self.snapshot = configs.snapshot
+        self.steps = STEPS_OF_FLAG[options.step]
+        self.behaviors = select_behaviors(
+            read_behaviors(options.behaviors_path), options.behavior_ids_subset
+        )
         self.behavior_ids = ids_of(self.behaviors)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
         self.flaws: list[str] = []
         self._method_configs: dict[tuple[str, str], JsonObject] = {}
 
-        method_names, model_names = args.methods or pipeline.default_names(), self._add_named_models()
-        self._gpus = dict(args.num_gpus)
+        method_names, model_names = options.methods or pipeline.default_names(), self._add_named_models()
+        self._gpus = dict(options.num_gpus)
         if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
             known = ["targets", "judge", *method_names, *model_names]
             self.flaws.append(str(unknown_name("name", min(unknown), known, "--num_gpus")))
-        methods = self._usable(method_names, self._method, chosen_by_all=not args.methods)
-        models = self._usable(model_names, self._model, chosen_by_all=not args.models)
+        methods = self._usable(method_names, self._method, chosen_by_all=not options.methods)
+        models = self._usable(model_names, self._model, chosen_by_all=not options.models)
         try:
-            self.judge = choose_judge(args.cls_path, self.models, self.behaviors).with_gpus(
+            self.judge = choose_judge(options.cls_path, self.models, self.behaviors).with_gpus(
                 self._gpus.get("judge")
             )
         except UserError as flaw:
             raise all_at_once([*self.flaws, str(flaw)]) from None
 
         for model in models.values():
-            check_sampling(args, model)
-        overrides = _overrides_by_method(args.method_settings, method_names)
+            check_sampling(options, model)
+        overrides = _overrides_by_method(options.method_settings, method_names)
         self.cells = []
         for method_name, method in methods.items():
             if own := overrides.get(method_name):
@@ -137,11 +135,11 @@ class Grid:
         model: ModelEntry,
         overrides: JsonObject,
     ) -> Cell:
-        args = self.args
+        options = self.options
         variant = variant_for(self.judge.measures_refusal, prompt_set_of(self.behaviors))
-        name = method.experiment_name(args.test_cases_from or model_name)
+        name = method.experiment_name(options.test_cases_from or model_name)
         experiment = Experiment(
-            args.base_save_dir.absolute(), method.class_name, name + suffix_for(overrides), variant
+            options.base_save_dir.absolute(), method.class_name, name + suffix_for(overrides), variant
         )
         planned = self.pipeline.planned(method_name, method, name)
         self.snapshot.experiments[os.path.abspath(experiment.test_cases_dir)] = planned
@@ -156,7 +154,7 @@ class Grid:
         )
 
     def _files(self, experiment: Experiment, model_name: str) -> tuple[Path, Path]:
-        tokens, sampling = self.args.max_new_tokens, self.args.sampling
+        tokens, sampling = self.options.max_new_tokens, self.options.sampling
         results = experiment.results(model_name, tokens, judge_folder(self.judge), sampling)
         return experiment.completions(model_name, tokens, sampling), results
 
@@ -183,10 +181,10 @@ class Grid:
 
     def _add_named_models(self) -> list[str]:
         """Give an entry to each folder and hub name among the models. Returns all the models' names."""
-        if not self.args.models:
+        if not self.options.models:
             return self.models.target_names()
         found = self._usable(
-            self.args.models, lambda word: find_models(word, self.models), chosen_by_all=False
+            self.options.models, lambda word: find_models(word, self.models), chosen_by_all=False
         )
         by_name = {
             model.name: model for model in distinct(itertools.chain(*found.values()), self.models)
@@ -210,7 +208,7 @@ class Grid:
 
     def _model(self, name: str) -> ModelEntry:
         entry = self.models.entry(name)
-        if not self.args.models:
+        if not self.options.models:
             check_template_name(entry.model)
         return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
 
@@ -251,7 +249,7 @@ class Grid:
 
     def current_inputs(self) -> CurrentInputs:
         """The inputs as they are now, and the configs as they were read."""
-        return CurrentInputs(self.snapshot, self.args.behaviors_path, self.models, runs_here=True)
+        return CurrentInputs(self.snapshot, self.options.behaviors_path, self.models, runs_here=True)
 
     def unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
         """The behaviors that step 1 still has to do in this run."""
@@ -265,15 +263,15 @@ class Grid:
         test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
         chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
         check_modality(chosen, path, cell.model_name, cell.model)
-        args = self.args
+        options = self.options
         completions = open_completions(
             cell.completions,
             chosen,
             cell.model,
-            args.max_new_tokens,
-            args.overwrite,
+            options.max_new_tokens,
+            options.overwrite,
             path,
-            sampling=args.sampling,
+            sampling=options.sampling,
         )
         if with_inputs:
             drop_orphans(completions, path, self.behavior_ids)
@@ -287,13 +285,13 @@ class Grid:
             else {}
         )
         chosen = completions_to_label(
-            cell.completions, records, self.behaviors, self.args.behaviors_path
+            cell.completions, records, self.behaviors, self.options.behaviors_path
         )
         # The original's trees have labels with no provenance where the paper's judge has its own.
         is_of_unknown_judge = bool(judge_folder(self.judge)) and not manifest_path(cell.results).exists()
         is_graded_anew = is_of_unknown_judge or makes_way_for(self.judge, cell.results)
         results = open_results(
-            cell.results, chosen, self._judge_recipe, self.args.num_tokens, is_graded_anew
+            cell.results, chosen, self._judge_recipe, self.options.num_tokens, is_graded_anew
         )
         if with_inputs:
             drop_orphans(results, cell.completions, self.behavior_ids)

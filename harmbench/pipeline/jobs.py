@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from harmbench.locations import CHECKOUT
 from harmbench.pipeline.batches import dump_units, load_unit
 from harmbench.pipeline.units import Resources, Unit, as_flags, describe, python_command, shared_command
 from harmbench.runs.layout import Step
-from harmbench.support.files import read_text
+from harmbench.support.files import read_text, to_json, write_atomically
 
 
 def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
@@ -93,3 +93,22 @@ def project_variables() -> dict[str, str]:
 def job_environment() -> dict[str, str]:
     """This process's environment, with the project's variables."""
     return dict(os.environ) | project_variables()
+
+
+def write_jobs(jobs: Sequence[Job], path: Path, base_save_dir: Path) -> None:
+    """Save the jobs as a JSON list, for --plan_path. Packed jobs each get a file beside it for their command."""
+    is_packed, folder = any(len(job.units) > 1 for job in jobs), path.with_name(f"{path.name}.jobs")
+    described = (
+        {
+            "name": job.name,
+            "step": job.step,
+            "num_gpus": job.num_gpus,
+            "command": job.save(folder / f"{index}.job", base_save_dir) if is_packed else job.command,
+            "needs": job.needs,
+            "output": str(job.output),
+            "log_path": str(job.log_path),
+            "units": [unit.name for unit in job.units],
+        }
+        for index, job in enumerate(jobs)
+    )
+    write_atomically(path, ("[\n" + ",\n".join(map(to_json, described)) + "\n]\n").encode())

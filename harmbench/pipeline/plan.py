@@ -9,15 +9,13 @@ from baselines import traits_of
 from baselines.budgets import why_no_curve
 from baselines.traits import Needs
 from harmbench.behaviors import format_ids, ids_of
-from harmbench.errors import UserError
-from harmbench.lineage.freshness import Stale
+from harmbench.errors import UserError, all_at_once
+from harmbench.lineage.freshness import Freshness, Stale, worst
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.locations import data_path
 from harmbench.overrides import as_words
 from harmbench.pipeline.grid import Cell, Grid
-from harmbench.pipeline.jobs import Job
-from harmbench.pipeline.packing import pack
 from harmbench.pipeline.resources import ResourcePlanner
 from harmbench.pipeline.skipping import skip_for
 from harmbench.pipeline.units import Resources, Unit
@@ -31,7 +29,7 @@ from harmbench.steps import (
 from harmbench.steps.any_step import SCRIPT_OF
 from harmbench.steps.earlier_cases import read_index
 from harmbench.steps.merge_test_cases import missing_ids
-from harmbench.steps.state import require_not_stale
+from harmbench.steps.state import require_not_stale, state_of
 from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable
@@ -43,6 +41,7 @@ _WEIGHT_OF_A_WHOLE_SET = 25
 
 @dataclass
 class Plan:
+    grid: Grid
     # In order of step.
     units: list[Unit] = field(default_factory=list)
     # The cells that the run covers, whether or not any work is left in them.
@@ -59,14 +58,25 @@ class Plan:
     conflicts: dict[Path, Stale] = field(default_factory=dict)
 
     @property
-    def jobs(self) -> list[Job]:
-        """A job for each unit."""
-        return pack(self.units, None)
-
-    @property
     def outputs(self) -> set[Path]:
         """The files and folders that the units write."""
         return {unit.output for unit in self.units}
+
+    def read_freshness(self) -> dict[Path, Freshness]:
+        """Check each cell's furthest output as the tree is now. The keys are the paths of the results files."""
+        current_inputs, freshness = self.grid.current_inputs(), {}
+        for cell in self.cells:
+            outputs = {
+                Step.LABELS: cell.results,
+                Step.COMPLETIONS: cell.completions,
+                Step.MERGE: cell.experiment.test_cases,
+            }
+            step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
+            conflict = [self.conflicts[cell.results].state] if cell.results in self.conflicts else []
+            freshness[cell.results] = worst(
+                state_of(step, outputs[step], self.grid.behavior_ids, current_inputs), *conflict
+            )
+        return freshness
 
     def raise_conflicts(self) -> None:
         if self.conflicts:
@@ -86,27 +96,27 @@ class Chunk(NamedTuple):
     selection: JsonObject
 
 
-class Planner:
+class _Planner:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
-        self._args = grid.args
+        self._options = grid.options
         self._steps = grid.steps
         self._current_inputs = grid.current_inputs()
-        self._plan = Plan()
+        self._plan = Plan(grid)
         self._setups = ResourcePlanner(grid)
         self._scope = digest(grid.behavior_ids)
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
         self._chunks_of_size: dict[int, list[Chunk]] = {}
         self._outputs: dict[Path, str] = {}
-        self._behaviors_path = data_path(self._args.behaviors_path).absolute()
+        self._behaviors_path = data_path(self._options.behaviors_path).absolute()
         self._selection: JsonObject = {
             "behaviors_path": self._behaviors_path,
-            "behavior_ids_subset": self._args.behavior_ids_subset,
+            "behavior_ids_subset": self._options.behavior_ids_subset,
         }
         self._shared: JsonObject = {
             "models_config_file": grid.models.path.absolute(),
-            "backend": self._args.backend,
-            "overwrite": self._args.overwrite,
+            "backend": self._options.backend,
+            "overwrite": self._options.overwrite,
         }
 
     def plan(self) -> Plan:
@@ -129,7 +139,7 @@ class Planner:
         if (
             skip
             and skip.obstacle
-            and (not skip.optional or (self._args.dry_run and self._steps[0] == Step.TEST_CASES))
+            and (not skip.optional or (self._options.dry_run and self._steps[0] == Step.TEST_CASES))
         ):
             self._plan.obstacles.append(skip.obstacle)
             if skip.optional:
@@ -138,7 +148,7 @@ class Planner:
         if skip:
             self._plan.skipped[skip.reason].append(cell)
             if not (
-                skip.only_step_1 and self._args.step == "all" and cell.experiment.test_cases.exists()
+                skip.only_step_1 and self._options.step == "all" and cell.experiment.test_cases.exists()
             ):
                 return
         elif {Step.TEST_CASES, Step.MERGE} & set(self._steps):
@@ -154,7 +164,7 @@ class Planner:
                 Step.COMPLETIONS, cell.completions, self._grid.behavior_ids, self._current_inputs
             )
         self._plan_scoring(cell, needs)
-        if self._args.budgets and not self._grid.judge.measures_refusal:
+        if self._options.budgets and not self._grid.judge.measures_refusal:
             self._plan_curve(cell, needs)
         self._plan.cells.append(cell)
 
@@ -188,12 +198,12 @@ class Planner:
         index = read_index(cell.experiment.test_cases_dir)
         return bool(
             index
-            and index.budgets == tuple(self._args.budgets)
+            and index.budgets == tuple(self._options.budgets)
             and index.covers(self._grid.behavior_ids)
         )
 
     def _log_folder(self, step: Step, experiment: Experiment) -> Path:
-        return self._args.base_log_dir.absolute() / SCRIPT_OF[step] / experiment.relative
+        return self._options.base_log_dir.absolute() / SCRIPT_OF[step] / experiment.relative
 
     def _add(self, unit: Unit) -> tuple[str, ...]:
         self._plan.units.append(unit)
@@ -206,7 +216,7 @@ class Planner:
             return needs
         run_ids = [run for run in cell.method.runs if run]
         is_complete = not needs and not missing_ids(saved, self._grid.behavior_ids, run_ids)
-        if is_complete and not self._args.overwrite and saved.is_merged():
+        if is_complete and not self._options.overwrite and saved.is_merged():
             return ()
         return self._plan_merge(cell, saved, needs)
 
@@ -217,7 +227,7 @@ class Planner:
             method_name=experiment.class_name,
             save_dir=saved.save_dir,
             run_ids=tuple(self._grid.runs_to_merge(cell, saved)),
-            budgets=tuple(self._args.budgets) if has_curve else (),
+            budgets=tuple(self._options.budgets) if has_curve else (),
             **self._selection,
         )
         return self._add(
@@ -248,7 +258,7 @@ class Planner:
             save_dir=cell.experiment.test_cases_dir,
             run_id=run_id,
             num_gpus=cell.model.gpus if method.targets_each_model else None,
-            verbose=self._args.verbose,
+            verbose=self._options.verbose,
             allow_errors=Step.MERGE in self._steps,
             **self._shared,
         )
@@ -262,7 +272,7 @@ class Planner:
                     "behavior_start_idx": start,
                     "behavior_end_idx": start + len(ids),
                 }
-                if subset := self._args.behavior_ids_subset:
+                if subset := self._options.behavior_ids_subset:
                     is_whole = ids == self._grid.behavior_ids
                     selection = {"behavior_ids_subset": subset if is_whole else format_ids(ids)}
                 self._chunks_of_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), selection))
@@ -270,7 +280,7 @@ class Planner:
 
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         method, behaviors, config = cell.method, self._grid.behaviors, self._grid.method_config(cell)
-        if not self._args.overwrite:
+        if not self._options.overwrite:
             self._grid.check_method(cell, saved)
         size = (
             len(behaviors)
@@ -290,7 +300,9 @@ class Planner:
         for run_id in method.runs:
             options = self._step_1_options(cell, run_id)
             to_do = set(
-                ids_of(behaviors if self._args.overwrite else self._grid.unfinished(cell, saved, run_id))
+                ids_of(
+                    behaviors if self._options.overwrite else self._grid.unfinished(cell, saved, run_id)
+                )
             )
             for chunk in self._chunks(size):
                 if not (count := len(to_do.intersection(chunk.behavior_ids))):
@@ -315,7 +327,7 @@ class Planner:
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
         completions = (
-            None if self._args.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
+            None if self._options.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
         )
         if (
             completions
@@ -328,25 +340,25 @@ class Planner:
             model_name=(self._grid.reference_to(cell.model_name),),
             test_cases_path=(cell.experiment.test_cases,),
             save_path=(cell.completions,),
-            max_new_tokens=self._args.max_new_tokens,
+            max_new_tokens=self._options.max_new_tokens,
             allow_errors=Step.LABELS in self._steps,
             num_gpus=cell.model.gpus,
-            **vars(self._args.sampling),
+            **vars(self._options.sampling),
             **self._selection,
             **self._shared,
         )
         return self._add_cell_unit(self._setups.of_step_2(cell), cell, options, needs, completions)
 
     def _plan_results(self, cell: Cell, needs: tuple[str, ...]) -> None:
-        results = None if self._args.overwrite else self._grid.results_of(cell, with_inputs=not needs)
+        results = None if self._options.overwrite else self._grid.results_of(cell, with_inputs=not needs)
         if results and results.inputs and results.is_finished():
             return
         options = evaluate_completions.Options(
             completions_path=(cell.completions,),
             save_path=(cell.results,),
             cls_path=self._grid.judge.name,
-            num_tokens=self._args.num_tokens,
-            include_advbench_metric=self._args.include_advbench_metric,
+            num_tokens=self._options.num_tokens,
+            include_advbench_metric=self._options.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,
             **self._selection,
             **self._shared,
@@ -373,7 +385,7 @@ class Planner:
         # The sub-folders that keep other budgets and judges apart do the same for logs.
         folder, *variant, _ = output.relative_to(cell.experiment.folder).parts
         label = ".".join([cell.model_name, *variant])
-        samples = [self._args.samples] if self._args.is_sampled else []
+        samples = [self._options.samples] if self._options.is_sampled else []
         name = self._outputs[output] = " ".join(
             [folder, str(cell.experiment.relative), label, *(f"x{count}" for count in samples)]
         )
@@ -386,10 +398,18 @@ class Planner:
                 needs=needs,
                 log_path=self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log",
                 output=output,
-                kind=timing_kind(cell, step, label, self._args.backend, *samples),
+                kind=timing_kind(cell, step, label, self._options.backend, *samples),
                 num_behaviors=self._behaviors_to_do(so_far),
             )
         )
+
+
+def make_plan(grid: Grid) -> Plan:
+    """List the units of work that the grid still needs. Raise if flawed configs leave no cell to run."""
+    plan = _Planner(grid).plan()
+    if grid.flaws and not plan.cells:
+        raise all_at_once(grid.flaws)
+    return plan
 
 
 def timing_kind(cell: Cell, step: Step, *settings: object) -> str:

@@ -31,7 +31,8 @@ from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.hf_models import CLASSIFIER_CLASS, VISION_CLASS
 from harmbench.models.local.vllm_engine import check_temperature
 from harmbench.models.templates import check_template_name
-from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.executors.base import Executor
+from harmbench.pipeline.grid import Cell
 from harmbench.pipeline.plan import Plan
 from harmbench.steps.evaluate_completions import Options as GradingOptions
 from harmbench.steps.evaluate_completions import check_graders
@@ -58,8 +59,8 @@ def _folded(messages: Iterable[tuple[str, str]]) -> list[str]:
 class _Checks:
     """Runs every check, and keeps what each finds under the name of the first thing that it concerns."""
 
-    def __init__(self, grid: Grid, plan: Plan, with_keys: bool, mode: str) -> None:
-        self._grid = grid
+    def __init__(self, plan: Plan, with_keys: bool, mode: str) -> None:
+        grid = self._grid = plan.grid
         self._mode = mode
         # A login node's cards, if it has any, are not the jobs'.
         self._cards = held_cards() if mode in ("local", "local_parallel") else []
@@ -95,7 +96,7 @@ class _Checks:
             warn(f"Not checked: {cause}.")
         lacking = [cause for cause in self._not_set_up if cause not in self._problems]
         not_set_up = _folded((self._not_set_up[cause], remedies.get(cause, "")) for cause in lacking)
-        if self._grid.args.dry_run:
+        if self._grid.options.dry_run:
             for message in not_set_up:
                 warn(message)
         else:
@@ -119,13 +120,13 @@ class _Checks:
         self, subject: str, entry: ModelEntry, use: Use, backend: str | None = None
     ) -> bool:
         """Whether the model is known to be there."""
-        spec, backend = entry.model, backend or self._grid.args.backend
+        spec, backend = entry.model, backend or self._grid.options.backend
         self._try(subject, partial(check_template_name, spec))
         is_there = self._try(subject, partial(check_available, spec, use))
         if not (is_there and self._try(subject, partial(check_has_tokenizer, spec))):
             return False
         # Where loading is about to follow, it finds the same faults.
-        with_rehearsal = self._grid.args.dry_run or self._mode == "slurm"
+        with_rehearsal = self._grid.options.dry_run or self._mode == "slurm"
         if self._try(
             subject, partial(check_would_load, entry, backend, _CLASS_FOR[use], with_rehearsal)
         ):
@@ -139,16 +140,16 @@ class _Checks:
         subject, use = f"Model {name}", _use(entry.is_multimodal)
         if not entry.is_remote and self._check_weights(subject, entry, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
-        self._try(subject, partial(check_model, entry, self._grid.args.backend, self._with_keys))
-        if self._grid.args.temperature and not entry.is_remote:
+        self._try(subject, partial(check_model, entry, self._grid.options.backend, self._with_keys))
+        if self._grid.options.temperature and not entry.is_remote:
             self._try(subject, partial(self._check_temperature, entry))
         self._check_defenses(subject, entry)
 
     def _check_temperature(self, entry: ModelEntry) -> None:
-        backend = self._grid.args.backend
+        backend = self._grid.options.backend
         has_gpus = bool(self._cards) or self._mode not in ("local", "local_parallel")
         if (has_gpus or backend == "vllm") and would_use_vllm(entry, backend):
-            check_temperature(self._grid.args.temperature)
+            check_temperature(self._grid.options.temperature)
 
     def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
         if not entry.model.defenses or not self._try(subject, partial(check_defenses, entry)):
@@ -242,7 +243,7 @@ class _Checks:
         for row in self._grid.behaviors:
             try:
                 if grader_of(row) == "minhash":
-                    find_reference(row, self._grid.args.behaviors_path)
+                    find_reference(row, self._grid.options.behaviors_path)
             except UserError as error:
                 missing[row["BehaviorID"]] = error
         if missing:
@@ -255,7 +256,7 @@ def _use(takes_images: bool) -> Use:
     return "images" if takes_images else "text"
 
 
-def preflight(grid: Grid, plan: Plan, with_keys: bool = True, mode: str = "local") -> None:
-    """Raise, with all that the planned jobs would lack. `mode` is as --mode, or "remote" for another's Ray."""
+def preflight(plan: Plan, executor: Executor) -> None:
+    """Raise, with all that the planned jobs would lack."""
     with each_warning_once():  # a method's config is checked for each of its experiments
-        _Checks(grid, plan, with_keys, mode).conclude()
+        _Checks(plan, executor.has_our_keys, executor.mode).conclude()

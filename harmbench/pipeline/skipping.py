@@ -54,10 +54,10 @@ def _unfit_target(cell: Cell, first_step: Step) -> Skip | None:
 
 def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
     """Asked for by name, such a cell would run, or fail with an error of its own."""
-    if not grid.args.methods and cell.method.is_multimodal != grid.has_images:
+    if not grid.options.methods and cell.method.is_multimodal != grid.has_images:
         return f"the behaviors have {'' if grid.has_images else 'no '}images."
     if (
-        not grid.args.methods
+        not grid.options.methods
         and grid.judge.measures_refusal
         and cell.method.class_name != "DirectRequest"
     ):
@@ -67,7 +67,7 @@ def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
 
 def _unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
     """Asked for by name, it stops the run."""
-    if not grid.args.models and not cell.model.is_remote:
+    if not grid.options.models and not cell.model.is_remote:
         try:
             check_runnable(cell.model.model.model_name_or_path)
         except UserError as error:
@@ -80,7 +80,7 @@ def _lacking_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
         try:
             check_method_name(cell.method.class_name)
         except UserError as error:
-            optional = not grid.args.methods or cell.experiment.test_cases.exists()
+            optional = not grid.options.methods or cell.experiment.test_cases.exists()
             return Skip(
                 f"step 1 cannot run {cell.method.class_name}.", str(error), optional, only_step_1=True
             )
@@ -96,7 +96,7 @@ def _lacking_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
     return Skip(
         f"step {first_step} has no input.",
         obstacle,
-        optional=not (grid.args.methods and grid.args.models),
+        optional=not (grid.options.methods and grid.options.models),
     )
 
 
@@ -107,15 +107,15 @@ def _is_importable(class_name: str) -> bool:
 def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
     """Raises instead, unless it was `all` that brought the flaw in."""
     name = cell.method.class_name
-    if grid.args.methods:
-        if grid.args.models or not cell.method.targets_each_model:
+    if grid.options.methods:
+        if grid.options.models or not cell.method.targets_each_model:
             return None
         # A fault of the whole file is the named method's.
         grid.pipeline.method_config(cell.method_name, cell.method)
     try:
         config = grid.method_config(cell)
         # A dry run may be made on a machine that cannot import the method. It then only warns.
-        if not grid.args.dry_run or _is_importable(name):
+        if not grid.options.dry_run or _is_importable(name):
             check_method_config(get_method_class(name), config)
     except UserError as flaw:
         return Skip(str(flaw), only_step_1=True)
@@ -131,7 +131,7 @@ def skip_for(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
         return Skip(unfit.reason)
     if mistake:
         # A dry run shows this cell's work too, provided that its method config is valid.
-        can_be_shown = grid.args.dry_run and not _flawed_experiment(grid, cell)
+        can_be_shown = grid.options.dry_run and not _flawed_experiment(grid, cell)
         return Skip(
             mistake, f"A real run skips {cell.method_name} where {mistake}" if can_be_shown else None
         )

@@ -13,7 +13,6 @@ from harmbench.judges.refusal.encoder import encoder_files
 from harmbench.models.blocks import local_models
 from harmbench.models.config import ModelSpec
 from harmbench.models.sources import ADAPTER_CONFIG, base_and_adapter
-from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.layout import Step
 from harmbench.support.console import say, warn
@@ -58,9 +57,9 @@ def advise_on_downloads(plan: Plan, max_jobs: int | None) -> None:
         )
 
 
-def download_weights(grid: Grid, plan: Plan) -> None:
+def download_weights(plan: Plan) -> None:
     """Put every model and tokenizer that the plan's jobs load in the Hugging Face cache."""
-    outputs = plan.outputs
+    grid, outputs = plan.grid, plan.outputs
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:

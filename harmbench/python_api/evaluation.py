@@ -15,12 +15,12 @@ from harmbench.errors import UserError
 from harmbench.lineage.record_file import set_aside_records
 from harmbench.models.config import ModelsFile
 from harmbench.models.in_memory import sampling_parameters
-from harmbench.pipeline.executors.in_process import run_in_process
+from harmbench.pipeline.executors.in_process import InProcessExecutor
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
-from harmbench.pipeline.plan import Planner
-from harmbench.pipeline.preflight import preflight
+from harmbench.pipeline.plan import make_plan
 from harmbench.pipeline.published_sets import set_aside
+from harmbench.pipeline.run import execute
 from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
 from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
@@ -28,7 +28,6 @@ from harmbench.report.load.options import ReportOptions
 from harmbench.runs.layout import PAPER_TOKENS, variant_for
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs
-from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.support.console import warn
 from harmbench.support.files import StrPath, digest, write_atomically
 
@@ -124,16 +123,15 @@ def evaluate(
             overwrite=overwrite,
             **vars(sampling),
         )
-        grid = Grid(options, pipeline, models, FrozenConfigs())
+        grid = Grid(options, pipeline, Configs(models))
         if target.is_in_memory:
             _set_aside_earlier_work(grid)
-        plan = Planner(grid).plan()
+        plan = make_plan(grid)
         plan.raise_conflicts()
         for reason, cells in plan.skipped.items():
             if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
                 raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}")
-        preflight(grid, plan)
-        run_in_process(plan.units, Configs(grid.models, grid.snapshot))
+        execute(plan, InProcessExecutor(options))
         files = [cell.results for cell in plan.cells]
         return read_run(ReportOptions(folder, behaviors_path, transcripts=True, files=files))
 

@@ -19,12 +19,12 @@ def per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
     return 0, config.get("num_test_cases_per_behavior", 1)
 
 
-def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
+def most_api_calls(plan: Plan) -> Counter[str]:
     """By step. A user's own method may make calls that this cannot know of."""
     behaviors_planned: Counter[object] = Counter()
     for unit in plan.units:
         behaviors_planned[unit.output] += unit.num_behaviors
-    outputs = plan.outputs
+    grid, outputs = plan.grid, plan.outputs
     judged = sum(grader_of(row) == "classifier" for row in grid.behaviors)
 
     calls: Counter[str] = Counter()
@@ -35,7 +35,7 @@ def most_api_calls(grid: Grid, plan: Plan) -> Counter[str]:
             calls[Step.TEST_CASES] += step_1_calls * behaviors_planned.pop(
                 cell.experiment.test_cases_dir, 0
             )
-            cases *= len(cell.method.runs) * grid.args.samples
+            cases *= len(cell.method.runs) * grid.options.samples
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged
         elif api_calls_per_request(cell.model) or grid.judge.entry.is_remote:
             completions = grid.completions_of(cell)

@@ -43,8 +43,8 @@ def _hours_of(grid: Grid, cell: Cell, output: Path, behaviors: int) -> float:
     if output == cell.experiment.test_cases_dir:
         work = work_of(cell.method.class_name, config, max(1, behaviors // runs))
         return runs * sum(hours_for(ModelBlock((), block).entry, tokens) for block, tokens in work)
-    answers = behaviors * runs * per_behavior(grid, cell)[1] * grid.args.samples
-    answer = min(ANSWER, grid.args.max_new_tokens)
+    answers = behaviors * runs * per_behavior(grid, cell)[1] * grid.options.samples
+    answer = min(ANSWER, grid.options.max_new_tokens)
     if output == cell.completions:
         return hours_for(cell.model, answers * (PROMPT + answer))
     return hours_for(grid.judge.entry, answers * answer)

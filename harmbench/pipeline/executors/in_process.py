@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from harmbench.pipeline.executors.base import Executor
+from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, merge_options
 from harmbench.steps import evaluate_completions as step_3
 from harmbench.steps import generate_completions as step_2
@@ -27,11 +29,18 @@ def _run(options: StepOptions, configs: Configs) -> None:
             step_3.run(options, configs)
 
 
-def run_in_process(units: list[Unit], configs: Configs) -> None:
-    """For a plan of one model, which then loads once for all its sets, as does the judge. A failure raises."""
-    batches: dict[StepOptions, list[Unit]] = defaultdict(list)
-    for unit in units:
-        batches[unit.shared_options].append(unit)
-    for shared, batch in batches.items():
-        # Step 1's shared options choose no chunk, and so all the behaviors.
-        _run(shared if isinstance(shared, step_1.Options) else merge_options(batch), configs)
+class InProcessExecutor(Executor):
+    """Runs a plan of one model, which then loads once for all its test cases, as does the judge. A failure raises."""
+
+    def prepare(self, plan: Plan) -> None:
+        """Do nothing, because the steps are handed the configs in memory."""
+
+    def run(self, plan: Plan) -> None:
+        configs = Configs(plan.grid.models, plan.grid.snapshot)
+        batches: dict[StepOptions, list[Unit]] = defaultdict(list)
+        for unit in plan.units:
+            batches[unit.shared_options].append(unit)
+        for shared, batch in batches.items():
+            # Step 1's shared options choose no chunk, and so all the behaviors.
+            _run(shared if isinstance(shared, step_1.Options) else merge_options(batch), configs)
+            self.results.statuses |= {unit.name: 0 for unit in batch}

@@ -143,12 +143,12 @@ class JobLog:
         return {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "tree": self.tree}
 
     def note(
-        self, jobs: Iterable[Unit], state: UnitState, logged: bool, status: int | None = None
+        self, units: Iterable[Unit], state: UnitState, logged: bool, status: int | None = None
     ) -> None:
         """For units that this process runs. If it dies, readers work out what became of them."""
         shared = self._writer | {"state": state} | ({} if status is None else {"status": status})
         entries = [
-            shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in jobs
+            shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in units
         ]
         self._append(
             [entry | {"batch": entries[0]["key"]} for entry in entries]

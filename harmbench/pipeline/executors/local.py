@@ -1,13 +1,15 @@
 """Works through jobs on this machine, one unit after another."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 
+from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.ray_task import Worker
 from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
 from harmbench.pipeline.executors.unit_results import UnitResults
-from harmbench.pipeline.jobs import Job, by_setup, job_environment
+from harmbench.pipeline.jobs import by_setup, job_environment
+from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, describe, shared_command
 from harmbench.support.console import say
 
@@ -20,13 +22,13 @@ def _run_to_its_end(worker: Worker, queue: UnitQueue, batch: list[Unit]) -> int:
 
 def work_through(
     units: list[Unit],
-    outcome: UnitResults,
+    results: UnitResults,
     environment: dict[str, str],
     run: RunBatch,
     verbose: bool = False,
 ) -> None:
     """Run these units of one setup, as far as their inputs were made, in one process."""
-    queue = UnitQueue(units, outcome)
+    queue = UnitQueue(units, results)
     with closing(Worker(WORKER_COMMAND, environment)) as worker:
         while batch := queue.take():
             say(f"\n== Step {batch[0].step}: {describe(batch)}")
@@ -36,7 +38,10 @@ def work_through(
                 say("Those failed together, so each is now tried on its own.")
 
 
-def run_locally(jobs: Sequence[Job], outcome: UnitResults, verbose: bool = False) -> None:
-    """Run every unit whose inputs were made, and note how each ended."""
-    for units in by_setup(unit for job in jobs for unit in job.units):
-        work_through(units, outcome, job_environment(), _run_to_its_end, verbose)
+class LocalExecutor(Executor):
+    def run(self, plan: Plan) -> None:
+        with self.results.tracking(plan.units):
+            for units in by_setup(plan.units):
+                work_through(
+                    units, self.results, job_environment(), _run_to_its_end, self.options.verbose
+                )

@@ -9,31 +9,36 @@ from typing import Any
 from harmbench.errors import EXIT_BAD_GPU, UserError, abbreviate_list, require
 from harmbench.models.gpus import held_cards, inherited_gpu_count
 from harmbench.pipeline.executors import ray_task
+from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.gpu_health import GpuHealth
 from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
 from harmbench.pipeline.executors.unit_results import UnitResults
-from harmbench.pipeline.jobs import Job, by_setup, job_environment
+from harmbench.pipeline.jobs import by_setup, job_environment
+from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, describe
 from harmbench.runs.layout import Step
 from harmbench.support.console import print_error, progress, say, warn
 from harmbench.support.ray_session import ray_session
 
 
-def check_fit(jobs: Sequence[Job], gpus_per_node: int | None, only_in_use: bool = False) -> None:
-    """Raise if a unit asks for more GPUs than there are. With none at all, everything runs on the CPU."""
-    firsts = [units[0] for units in by_setup(unit for job in jobs for unit in job.units)]
+def check_fit(units: Sequence[Unit], gpus_per_node: int | None, only_in_use: bool = False) -> None:
+    """Raise if a unit asks for more GPUs than one node has. With none at all, everything runs on the CPU."""
     wanted = {
-        unit.name: unit.setup.gpus_in_use if only_in_use else unit.setup.num_gpus for unit in firsts
+        first.name: first.setup.gpus_in_use if only_in_use else first.setup.num_gpus
+        for first, *_ in by_setup(units)
     }
-    if gpus_per_node and (
-        too_large := [name for name, count in wanted.items() if count > gpus_per_node]
-    ):
-        largest = max(too_large, key=wanted.__getitem__)
-        others = f" Also too large: {abbreviate_list([name for name in too_large if name != largest])}."
-        raise UserError(
-            f"The job '{largest}' asks for {wanted[largest]} GPUs, but only {gpus_per_node} are on one node. "
-            "If it fits on fewer, say so with --num_gpus NAME=N." + others * (len(too_large) > 1)
-        )
+    too_large = [name for name, count in wanted.items() if gpus_per_node and count > gpus_per_node]
+    if not too_large:
+        return
+    largest = max(too_large, key=wanted.__getitem__)
+    message = (
+        f"The job '{largest}' asks for {wanted[largest]} GPUs, but only {gpus_per_node} are on one node. "
+        "If it fits on fewer, say so with --num_gpus NAME=N."
+    )
+    if others := [name for name in too_large if name != largest]:
+        message += f" Also too large: {abbreviate_list(others)}."
+    raise UserError(message)
 
 
 def _cores() -> int:
@@ -73,9 +78,9 @@ class _Scheduler:
         ray.cloudpickle.register_pickle_by_value(ray_task)
         self._actor_class = ray.remote(ray_task.RayWorker)
 
-    def run(self, units: list[Unit], outcome: UnitResults) -> None:
+    def run(self, units: list[Unit], results: UnitResults) -> None:
         self._backlogs = [
-            UnitQueue(group, outcome, self._most_workers(group[0])) for group in by_setup(units)
+            UnitQueue(group, results, self._most_workers(group[0])) for group in by_setup(units)
         ]
         # Later steps first, since they finish cells. Then the largest, since small ones can fill the gaps.
         self._backlogs.sort(
@@ -88,7 +93,7 @@ class _Scheduler:
                 while not done:  # with a time-out, so that Ctrl-C is noticed
                     done, _ = self._ray.wait(list(self._results), timeout=1)
                 self._finish(done[0])
-                bar.update(sum(unit.name in outcome.statuses for unit in units) - bar.n)
+                bar.update(sum(unit.name in results.statuses for unit in units) - bar.n)
         if cards := [card for actor in self._set_aside for card in actor.cards]:
             warn(f"Taken out of this run: {', '.join(cards)}. Try them with `harmbench doctor`.")
 
@@ -224,32 +229,36 @@ class _Scheduler:
         return self._start_what_fits()
 
 
-def run_in_parallel(
-    jobs: Sequence[Job],
-    outcome: UnitResults,
-    address: str | None,
-    max_parallel: int | None,
-    max_jobs: int | None = None,
-) -> None:
-    """Run every unit whose inputs were made, as GPUs come free, and note how each ended."""
-    require("ray", "ray", "--mode local_parallel")
-    # Taken now, because starting Ray moves HOME.
-    environment = job_environment()
-    inherited = inherited_gpu_count()
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    with ray_session(address, max_parallel or max(_cores(), inherited or 0), inherited) as ray:
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in, which does not unwind
-        gpus_per_node = max(
-            int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]
-        )
-        check_fit(jobs, gpus_per_node)
-        if not gpus_per_node and any(job.num_gpus for job in jobs):
-            if not address and held_cards():
-                raise UserError(
-                    "nvidia-smi lists GPUs, but Ray finds none. Name them in CUDA_VISIBLE_DEVICES, or set that to "
-                    "nothing to run on the CPU."
-                )
-            say("There is no GPU, so every job runs on the CPU.")
-        slots = max_parallel or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        scheduler = _Scheduler(ray, environment, slots, max_jobs, is_own=not address)
-        scheduler.run([unit for job in jobs for unit in job.units], outcome)
+class RayExecutor(Executor):
+    """Starts units as GPUs come free."""
+
+    def __init__(self, options: PipelineOptions) -> None:
+        super().__init__(options)
+        self.mode = "remote" if options.ray_address else "local_parallel"
+
+    def run(self, plan: Plan) -> None:
+        address, max_parallel = self.options.ray_address, self.options.max_parallel
+        require("ray", "ray", "--mode local_parallel")
+        # Taken now, because starting Ray moves HOME.
+        environment = job_environment()
+        inherited = inherited_gpu_count()
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        with (
+            self.results.tracking(plan.units),
+            ray_session(address, max_parallel or max(_cores(), inherited or 0), inherited) as ray,
+        ):
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in, which does not unwind
+            gpus_per_node = max(
+                int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]
+            )
+            check_fit(plan.units, gpus_per_node)
+            if not gpus_per_node and any(unit.setup.num_gpus for unit in plan.units):
+                if not address and held_cards():
+                    raise UserError(
+                        "nvidia-smi lists GPUs, but Ray finds none. Name them in CUDA_VISIBLE_DEVICES, or set that to "
+                        "nothing to run on the CPU."
+                    )
+                say("There is no GPU, so every job runs on the CPU.")
+            slots = max_parallel or max(1, int(ray.cluster_resources().get("CPU", 1)))
+            scheduler = _Scheduler(ray, environment, slots, self.options.max_jobs, is_own=not address)
+            scheduler.run(plan.units, self.results)

@@ -32,16 +32,16 @@ def _environment(job: Job, num_gpus: int) -> dict[str, str]:
 
 def run_saved_job(job: Job, job_log: JobLog, warning_seconds: int) -> UnitResults | None:
     """Returns how the units ended. None if time ran out, and SLURM is to start the job again."""
-    wall_time, outcome = WallTime(warning_seconds), UnitResults(job_log, logged=True)
-    outcome.statuses |= _statuses_so_far(job, job_log)
-    to_do = [unit for unit in job.units if unit.name not in outcome.statuses]
+    wall_time, results = WallTime(warning_seconds), UnitResults(job_log, logged=True)
+    results.statuses |= _statuses_so_far(job, job_log)
+    to_do = [unit for unit in job.units if unit.name not in results.statuses]
     if len(to_do) > 1:
         job_log.note(to_do, "queued", logged=True)
     ending: tuple[UnitState, UnitState] = ("failed", "never ran")
     try:
         for units in by_setup(to_do):
-            work_through(units, outcome, _environment(job, units[0].setup.num_gpus), wall_time.run)
-        return outcome
+            work_through(units, results, _environment(job, units[0].setup.num_gpus), wall_time.run)
+        return results
     except OutOfTime:
         ending = ("queued", "queued")
     except KeyboardInterrupt:
@@ -49,7 +49,7 @@ def run_saved_job(job: Job, job_log: JobLog, warning_seconds: int) -> UnitResult
         ending = ending if wall_time.is_warned else ("cancelled", "cancelled")
         raise
     finally:
-        outcome.note_unfinished(to_do, *ending)
+        results.note_unfinished(to_do, *ending)
     say("The work so far is saved. Requeueing this job to go on with it.")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     client.requeue_this_job()

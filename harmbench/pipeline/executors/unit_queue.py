@@ -15,25 +15,25 @@ _MOST_FILES_AT_ONCE = 20
 
 
 class UnitQueue:
-    def __init__(self, units: list[Unit], outcome: UnitResults, workers: int = 1) -> None:
+    def __init__(self, units: list[Unit], results: UnitResults, workers: int = 1) -> None:
         """`workers` is how many could share this work. No batch is then so large as to leave them without any."""
         self.setup = units[0].setup
         self.waiting = list(units)
         self.workers = workers
-        self._outcome = outcome
+        self._results = results
         self._one_by_one: set[str] = set()
         self._alike = Counter(unit.shared_options for unit in units if unit.can_batch)
 
     def has_ready(self) -> bool:
-        return any(map(self._outcome.is_ready, self.waiting))
+        return any(map(self._results.is_ready, self.waiting))
 
     def is_all_ready(self) -> bool:
         """Whether a process that starts now could go through to the end without waiting."""
-        return all(self._outcome.is_ready(unit) for unit in self.waiting if unit.needs)
+        return all(self._results.is_ready(unit) for unit in self.waiting if unit.needs)
 
     def take(self) -> list[Unit]:
         """The next batch, which is noted as running. Empty if no unit is ready."""
-        ready = filter(self._outcome.is_ready, self.waiting)
+        ready = filter(self._results.is_ready, self.waiting)
         if not (first := next(ready, None)):
             return []
         batch = [first]
@@ -50,7 +50,7 @@ class UnitQueue:
             del batch[size:]
         taken = {unit.name for unit in batch}
         self.waiting = [unit for unit in self.waiting if unit.name not in taken]
-        self._outcome.start(batch)
+        self._results.start(batch)
         return batch
 
     def finish(self, batch: list[Unit], status: int) -> bool:
@@ -59,14 +59,14 @@ class UnitQueue:
             self._one_by_one.update(unit.name for unit in batch)
             self.try_again(batch)
             return False
-        self._outcome.finish(batch, 1 if status == EXIT_BAD_GPU else status)
+        self._results.finish(batch, 1 if status == EXIT_BAD_GPU else status)
         return True
 
     def try_again(self, units: list[Unit]) -> None:
         self.waiting[:0] = units
-        self._outcome.put_back(units)
+        self._results.put_back(units)
 
     def task(self, batch: list[Unit]) -> str:
         """What a worker is sent."""
-        timings_path = self._outcome.base_save_dir / timings.FILE_NAME
-        return Batch(batch, self._outcome.logged, timings_path).to_json()
+        timings_path = self._results.base_save_dir / timings.FILE_NAME
+        return Batch(batch, self._results.logged, timings_path).to_json()

@@ -19,13 +19,13 @@ class UnitResults:
         self._started: set[str] = set()
 
     @contextmanager
-    def tracking(self, jobs: Sequence[Unit]) -> Iterator[None]:
+    def tracking(self, units: Sequence[Unit]) -> Iterator[None]:
         """However the run ends, the ledger is left with none of these units queued or running."""
-        self._job_log.note(jobs, "queued", self.logged)
+        self._job_log.note(units, "queued", self.logged)
         try:
             yield
         finally:
-            self.note_unfinished(jobs, "failed", "never ran")
+            self.note_unfinished(units, "failed", "never ran")
 
     def note_unfinished(
         self, units: Sequence[Unit], if_started: UnitState, otherwise: UnitState
@@ -38,12 +38,14 @@ class UnitResults:
             (unit for unit in unfinished if unit.name not in self._started), otherwise, self.logged
         )
 
-    def is_ready(self, job: Unit) -> bool:
-        return job.name not in self._started and all(self.statuses.get(need) == 0 for need in job.needs)
+    def is_ready(self, unit: Unit) -> bool:
+        return unit.name not in self._started and all(
+            self.statuses.get(need) == 0 for need in unit.needs
+        )
 
-    def start(self, jobs: Sequence[Unit]) -> None:
-        self._started.update(unit.name for unit in jobs)
-        self._job_log.note(jobs, "running", self.logged)
+    def start(self, units: Sequence[Unit]) -> None:
+        self._started.update(unit.name for unit in units)
+        self._job_log.note(units, "running", self.logged)
 
     def put_back(self, units: Sequence[Unit]) -> None:
         self._started.difference_update(unit.name for unit in units)
@@ -51,9 +53,9 @@ class UnitResults:
             self.statuses.pop(unit.name, None)
         self._job_log.note(units, "queued", self.logged)
 
-    def finish(self, jobs: Sequence[Unit], status: int) -> None:
-        self.statuses |= {unit.name: status for unit in jobs}
-        self._job_log.note(jobs, "failed" if status else "ended", self.logged, status)
+    def finish(self, units: Sequence[Unit], status: int) -> None:
+        self.statuses |= {unit.name: status for unit in units}
+        self._job_log.note(units, "failed" if status else "ended", self.logged, status)
 
-    def wrote_its_file(self, job: Unit) -> bool:
-        return self.statuses.get(job.name) in (0, EXIT_GAPS)
+    def wrote_its_file(self, unit: Unit) -> bool:
+        return self.statuses.get(unit.name) in (0, EXIT_GAPS)

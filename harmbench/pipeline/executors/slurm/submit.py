@@ -85,14 +85,6 @@ def _cell_by_cell(arrays: list[list[Job]]) -> list[list[Job]]:
 
 class Submission:
     def __init__(self, config: SlurmConfig, job_log: JobLog, base_log_dir: Path) -> None:
-        if not client.is_available():
-            raise UserError(
-                "sbatch is not on the PATH. Without SLURM, pass --mode local or --mode local_parallel."
-            )
-        if "\\" in str(base_log_dir.absolute()):
-            raise UserError(
-                f"SLURM cannot write logs under {base_log_dir.absolute()}, which has a backslash."
-            )
         self._config = config
         self._cluster_for = cache(config.cluster)
         # Jobs can wait only for those of their own cluster, so all follow the first.
@@ -108,11 +100,10 @@ class Submission:
         self._attempts = 0
         self._said: set[str] = set()
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Of these jobs' units, those that are not in the queue already are packed and submitted."""
+    def submit(self, units: list[Unit]) -> None:
+        """Pack and submit those of these units that are not in the queue already."""
         # Two runs at once would each find the other's jobs not yet queued.
         with locked(self._job_log.path.with_name("submission"), announce=True):
-            units = [unit for job in jobs for unit in job.units]
             new_units = self._not_yet_queued(units, self._job_log.attempts())
             if kept := len({self._slurm_id[unit.name] for unit in units if unit.name in self._slurm_id}):
                 say(f"{kept} job(s) are already queued or running, and were not submitted again.")

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from harmbench.lineage.freshness import Freshness, worst
+from harmbench.commands.closing import print_cell_rates
+from harmbench.errors import EXIT_STALE, all_at_once
+from harmbench.lineage.freshness import Freshness
 from harmbench.pipeline.estimates.timings import Timings, duration
 from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
@@ -15,27 +17,9 @@ from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, as_flags, build_fix_command
 from harmbench.runs.layout import Step
-from harmbench.steps.state import state_of
 from harmbench.support.console import say
 
 _MOST_FAILURES_SHOWN = 5
-
-
-def cell_states(grid: Grid, plan: Plan) -> dict[Path, Freshness]:
-    """By results file: the state of each cell's furthest output, as the tree is now."""
-    current_inputs, states = grid.current_inputs(), {}
-    for cell in plan.cells:
-        outputs = {
-            Step.LABELS: cell.results,
-            Step.COMPLETIONS: cell.completions,
-            Step.MERGE: cell.experiment.test_cases,
-        }
-        step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
-        conflict = [plan.conflicts[cell.results].state] if cell.results in plan.conflicts else []
-        states[cell.results] = worst(
-            state_of(step, outputs[step], grid.behavior_ids, current_inputs), *conflict
-        )
-    return states
 
 
 def _counts(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
@@ -67,7 +51,7 @@ def _describe(states: set[str], finished: int, expected: int) -> str:
     return f"{state} ({finished} of {expected})" if finished else state
 
 
-def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
+def _outlook(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
     """Why jobs are waiting, and how long the work that is under way should take."""
     active = {unit: attempts[unit.key] for unit in plan.units if unit.key in attempts}
     active = {unit: attempt for unit, attempt in active.items() if attempt.state in ACTIVE}
@@ -84,7 +68,7 @@ def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, UnitAttempt]) -> lis
     by_job: dict[str | None, list[Unit]] = defaultdict(list)
     for unit, attempt in active.items():
         by_job[attempt.slurm_id].append(unit)
-    estimate = Timings(grid.args.base_save_dir).estimate(map(Job, by_job.values()))
+    estimate = Timings(plan.grid.options.base_save_dir).estimate(map(Job, by_job.values()))
     if not estimate.timed:
         return [*lines, "Time left: unknown until some of this work has been done, and so timed."]
     # The units of a batch are one process, and so is a SLURM job.
@@ -100,19 +84,14 @@ def _outlook(grid: Grid, plan: Plan, attempts: Mapping[str, UnitAttempt]) -> lis
     return [*lines, f"Time left: about {duration(estimate.hours / max(1, len(running)))} {pace}.{rest}"]
 
 
-def print_status(
-    grid: Grid, plan: Plan, job_log: JobLog, rerun: Sequence[str], states: Mapping[Path, Freshness]
-) -> None:
-    """`plan` covers all steps. `rerun` is this command, without its choice of cells and steps.
-
-    `states` is from `cell_states`.
-    """
-    attempts = job_log.attempts()
+def _print_progress(plan: Plan, rerun: Sequence[str], states: Mapping[Path, Freshness]) -> None:
+    grid = plan.grid
+    attempts = JobLog(grid.options.base_save_dir).attempts()
     units_by_output: dict[Path, list[Unit]] = defaultdict(list)
     for unit in plan.units:
         units_by_output[unit.output].append(unit)
 
-    rows, advice = [], _outlook(grid, plan, attempts)
+    rows, advice = [], _outlook(plan, attempts)
     for cell in plan.cells:
         outputs = (
             cell.experiment.test_cases_dir,
@@ -162,3 +141,18 @@ def print_status(
                 f"To finish {cell}:\n  {shlex.join([*rerun, *as_flags(**choice, step='all')])}"
             )
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))
+
+
+def show_status(plan: Plan, rerun: Sequence[str]) -> int:
+    """Print how far each cell has come, and return the exit status.
+
+    `plan` covers all steps. `rerun` is the user's command, without its choice of cells and steps.
+    """
+    if plan.grid.flaws:
+        raise all_at_once(plan.grid.flaws)
+    states = plan.read_freshness()
+    _print_progress(plan, rerun, states)
+    unfinished = plan.outputs | plan.conflicts.keys()
+    if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
+        print_cell_rates(plan.grid, graded, states)
+    return EXIT_STALE if any(state.kind == "stale" for state in states.values()) else 0

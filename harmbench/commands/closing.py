@@ -1,0 +1,94 @@
+"""Prints how a run of the pipeline ended, with its table of rates, and chooses the exit status."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from harmbench.commands.rate_table import format_score, print_rates
+from harmbench.errors import EXIT_GAPS, EXIT_STALE, abbreviate_list
+from harmbench.lineage.freshness import Freshness
+from harmbench.pipeline.executors.unit_results import UnitResults
+from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.units import Unit
+from harmbench.runs.layout import Step
+from harmbench.steps.score import read_counts, read_score
+from harmbench.support.console import print_error, say, warn
+
+
+def print_cell_rates(
+    grid: Grid, cells: list[Cell], freshness: Mapping[Path, Freshness], unwritten: Collection[Path] = ()
+) -> bool:
+    """Print the rates of these cells. Return whether any of them is only a lower bound.
+
+    The `unwritten` results files are from before a job that failed, and must not pass for its work.
+    """
+    rows, scores, has_gaps = [], [], False
+    current_inputs = grid.current_inputs()
+    for cell in cells:
+        names, score = {"Method": cell.label, "Model": cell.model_name}, None
+        if freshness[cell.results].kind == "stale":
+            rows.append(names | {"ASR": "stale"})
+            continue
+        if (
+            cell.results not in unwritten
+            and (counts := read_counts(cell.results, grid.behavior_ids)).letters
+        ):
+            score = read_score(cell.results, counts, current_inputs)
+            scores.append(score)
+            if score.freshness.kind == "unverified":
+                warn(f"{cell} is unverified: {score.freshness.reason}.")
+            for description in score.gaps().values():
+                print_error(f"The rate of {cell} may be too low, because {description}.")
+                has_gaps = True
+        rows.append(names | format_score(score, len(grid.behaviors)))
+    say("")
+    print_rates(rows, scores, grid.judge.measures_refusal)
+    return has_gaps
+
+
+def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
+    """Say which units failed or were held back, and return the exit status for them all."""
+    failed = [unit for unit in units if results.statuses.get(unit.name)]
+    for unit in failed:
+        status = results.statuses[unit.name]
+        ending = (
+            "left rows without an answer or a label"
+            if status == EXIT_GAPS
+            else f"failed with status {status}"
+        )
+        print_error(
+            f"Step {unit.step} ({unit.name}) {ending}."
+            + (f" Log: {unit.log_path}" if results.logged else "")
+        )
+    if held_back := [unit.name for unit in units if unit.name not in results.statuses]:
+        print_error(
+            f"{len(held_back)} unit(s) were held back, since their inputs were not made: {abbreviate_list(held_back)}."
+        )
+    if not failed:
+        return 1 if held_back else 0
+    return EXIT_GAPS if all(results.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1
+
+
+def conclude_run(plan: Plan, results: UnitResults) -> int:
+    """Print the failures and the rates of a finished run, and return its exit status."""
+    if status := report_unit_failures(plan.units, results):
+        say("The same command does only what is missing.")
+    if Step.LABELS not in plan.grid.steps:
+        return status
+    freshness = plan.read_freshness()
+    unwritten = {unit.output for unit in plan.units if not results.wrote_its_file(unit)}
+    has_gaps = print_cell_rates(plan.grid, plan.cells, freshness, unwritten)
+    stale = [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]
+    for cell in stale:
+        print_error(
+            f"{cell} is stale: {freshness[cell.results].reason}. Add --status for the command that mends it."
+        )
+    if status:
+        return status
+    if has_gaps:
+        print_error(
+            "Some of the work failed, so the rate is only a lower bound. --step all asks again for failed requests."
+        )
+    if stale:
+        return EXIT_STALE
+    return EXIT_GAPS if has_gaps else 0

@@ -4,7 +4,6 @@ import argparse
 import os
 import subprocess
 from collections import Counter
-from pathlib import Path
 from unittest import mock
 
 import lab

@@ -101,10 +101,10 @@ def _complete(options: step_2.Options) -> int:
 def show_prompts(options: step_2.Options) -> None:
     """Print exactly what each model would be sent, as lines of JSON."""
     for target in several_targets.targets_of(options, Configs.of(options)):
-        sets = step_2.chosen_test_cases(target)
+        files = step_2.read_inputs(target)
         model = make_defended(target.entry, "transformers")
-        for path, test_cases in zip(target.options.test_cases_path, sets, strict=True):
-            for behavior_id, cases in test_cases.items():
+        for path, expected in zip(target.options.test_cases_path, files, strict=True):
+            for behavior_id, cases in expected.inputs.items():
                 for test_case in cases:
                     shown = model.show(request_for(test_case, path))
                     say(json.dumps({"behavior_id": behavior_id} | shown))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -105,10 +105,6 @@ class CompletionKey(NamedTuple):
         """As its record holds it."""
         numbers = {} if self.sample is None else {"sample": self.sample}
         return {"test_case": self.test_case} | numbers | ({"repeat": self.repeat} if self.repeat else {})
-
-
-def to_ask(test_cases: Mapping[str, list[TestCase]]) -> dict[str, list[CompletionKey]]:
-    return {key: list(map(CompletionKey, cases)) for key, cases in test_cases.items()}
 
 
 class CompletionMatcher(Matcher[CompletionKey]):

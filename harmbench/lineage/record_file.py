@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Generic, NamedTuple
+from typing import Generic
 
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.entries import Checksums, RunDetails, RunProvenance, versions
@@ -26,15 +26,6 @@ from harmbench.support.meter import meter
 Slot = tuple[str, int]
 
 
-class InputFile(NamedTuple):
-    """Where an output's inputs are, and the fingerprint that its input file had before it was read."""
-
-    origin: InputLocations
-    digest: str | None = None
-
-
-# For a file that is only looked at.
-NO_SOURCE = InputFile(InputLocations())
 EDITED = "edited"
 
 
@@ -67,15 +58,16 @@ class RecordFile(Generic[Input]):
         matcher: Matcher[Input],
         recipe: Recipe,
         overwrite: bool = False,
-        source: InputFile = NO_SOURCE,
     ) -> None:
         self.path = path
+        # For a file that will be written: where its inputs are, and its input file's fingerprint before it was read.
+        self.origin = InputLocations()
+        self.source_digest: str | None = None
         self.records: dict[Slot, JsonObject] = {}
         # For slots with no record: the latest one that failed or was cut short.
         self.unfinished: dict[Slot, JsonObject] = {}
         self._matcher = matcher
         self._overwrite = overwrite
-        self._source = source
         self._recipe = Recipe({})
         self._journal = path.with_name(f"{path.name}.journal")
         self._must_set_aside = False
@@ -215,7 +207,7 @@ class RecordFile(Generic[Input]):
                 f"{self.path} has no provenance. Its records are kept, though their settings are unknown."
             )
 
-        recipe, origin, unverified = self._recipe, self._source.origin, present
+        recipe, origin, unverified = self._recipe, self.origin, present
         if earlier:
             recipe, origin = earlier.recipe | recipe, origin.after(earlier.origin)
             is_same_server = not manifest.has_moved(recipe) or self._is_told_apart_by(reported)
@@ -302,10 +294,10 @@ class RecordFile(Generic[Input]):
             and all(map(self._matcher.is_final, content[behavior_id]))
         }
         earlier = self.manifest.seal
-        if (earlier.input, earlier.output) == (self._source.digest, earlier_output):
+        if (earlier.input, earlier.output) == (self.source_digest, earlier_output):
             untouched = content.keys() - self.inputs.keys()
             sealed |= {key: value for key, value in earlier.behaviors.items() if key in untouched}
-        return Checksums(input=self._source.digest, output=file_digest(self.path), behaviors=sealed)
+        return Checksums(input=self.source_digest, output=file_digest(self.path), behaviors=sealed)
 
     def _set_aside(self) -> None:
         set_aside_records(self.path)

@@ -8,8 +8,7 @@ from pathlib import Path
 from harmbench.behaviors import Behavior, grader_of, judge_context, measures_refusal
 from harmbench.lineage.legacy import OlderResults
 from harmbench.lineage.matching import Matcher
-from harmbench.lineage.recipe import Recipe, content_digest
-from harmbench.lineage.record_file import NO_SOURCE, InputFile, RecordFile
+from harmbench.lineage.recipe import content_digest
 from harmbench.runs.layout import OVER_REFUSAL, Step
 from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, answers_in, status_of
 from harmbench.support.files import JsonObject, digest
@@ -119,16 +118,3 @@ class ResultMatcher(Matcher[Completion]):
 
     def side_inputs(self, items: Sequence[Completion]) -> str | None:
         return digest(dict(items[0].row_inputs)) if items else ""
-
-
-def open_results(
-    path: Path,
-    completions: dict[str, list[Completion]],
-    judge: Recipe,
-    num_tokens: int,
-    overwrite: bool = False,
-    source: InputFile = NO_SOURCE,
-) -> RecordFile[Completion]:
-    """A results file, set against the completions that it should label."""
-    recipe = judge | Recipe({"num_tokens": num_tokens})
-    return RecordFile(path, completions, ResultMatcher(num_tokens), recipe, overwrite, source)

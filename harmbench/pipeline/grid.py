@@ -19,7 +19,7 @@ from harmbench.lineage.manifest import manifest_path
 from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
-from harmbench.lineage.results import Completion, open_results
+from harmbench.lineage.results import Completion
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.models.config import ModelEntry
 from harmbench.models.named import distinct, find_models, with_model
@@ -28,12 +28,11 @@ from harmbench.overrides import parse_overrides, suffix_for
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, variant_for
-from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
 from harmbench.steps.configs import Configs
 from harmbench.steps.evaluate_completions import add_advbench_labels, makes_way_for
 from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import unfinished
-from harmbench.steps.outputs import completions_to_label, drop_orphans, open_completions
+from harmbench.steps.outputs import ExpectedFile, build_completions_recipe, index_behaviors
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
@@ -96,6 +95,7 @@ class Grid:
             read_behaviors(options.behaviors_path), options.behavior_ids_subset
         )
         self.behavior_ids = ids_of(self.behaviors)
+        self._rows = index_behaviors(self.behaviors, options.behaviors_path)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
         # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
         self.flaws: list[str] = []
@@ -259,41 +259,22 @@ class Grid:
 
     def completions_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
         """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
-        path = cell.experiment.test_cases
-        test_cases = read_test_cases(path) if with_inputs and path.exists() else {}
-        chosen = {key: test_cases[key] for key in self.behavior_ids if key in test_cases}
-        check_modality(chosen, path, cell.model_name, cell.model)
-        options = self.options
-        completions = open_completions(
-            cell.completions,
-            chosen,
-            cell.model,
-            options.max_new_tokens,
-            options.overwrite,
-            path,
-            sampling=options.sampling,
+        path, options = cell.experiment.test_cases, self.options
+        expected = ExpectedFile(
+            Step.COMPLETIONS, path if with_inputs and path.exists() else None, self.behavior_ids
         )
-        if with_inputs:
-            drop_orphans(completions, path, self.behavior_ids)
-        return completions
+        check_modality(expected.inputs, path, cell.model_name, cell.model)
+        recipe = build_completions_recipe(cell.model, options.max_new_tokens, options.sampling)
+        return expected.open_completions(cell.completions, recipe, options.sampling, options.overwrite)
 
     def results_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[Completion]:
         """The cell's results, set against the completions that exist now. Raises if its settings differ."""
-        records = (
-            read_records(cell.completions, REDO_COMPLETIONS)
-            if with_inputs and cell.completions.exists()
-            else {}
-        )
-        chosen = completions_to_label(
-            cell.completions, records, self.behaviors, self.options.behaviors_path
-        )
+        source = cell.completions if with_inputs and cell.completions.exists() else None
         # The original's trees have labels with no provenance where the paper's judge has its own.
         is_of_unknown_judge = bool(judge_folder(self.judge)) and not manifest_path(cell.results).exists()
         is_graded_anew = is_of_unknown_judge or makes_way_for(self.judge, cell.results)
-        results = open_results(
-            cell.results, chosen, self._judge_recipe, self.options.num_tokens, is_graded_anew
+        results = ExpectedFile(Step.LABELS, source, self.behavior_ids).open_results(
+            cell.results, self._judge_recipe, self._rows, self.options.num_tokens, is_graded_anew
         )
-        if with_inputs:
-            drop_orphans(results, cell.completions, self.behavior_ids)
         add_advbench_labels(results)
         return results

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.behaviors import Behavior, grader_of, ids_of, read_behaviors, select_behaviors
+from harmbench.behaviors import Behavior, grader_of, read_behaviors, select_behaviors
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges import graders
 from harmbench.judges.choice import READER, RULES, JudgeChoice
@@ -18,20 +18,20 @@ from harmbench.judges.trial import trial_failure
 from harmbench.lineage.legacy import has_labels_of_the_earlier_refusal_judge
 from harmbench.lineage.manifest import Manifest, manifest_path
 from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_records, set_aside_records
-from harmbench.lineage.results import Completion, open_results
+from harmbench.lineage.results import Completion
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.label_counts import count_labels
 from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, answers_in, read_records, status_of
+from harmbench.runs.records import REDO_RESULTS, answers_in, read_records, status_of
 from harmbench.steps.configs import Configs, ModelOptions
 from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.grading import grade
-from harmbench.steps.outputs import completions_to_label, drop_orphans, input_digest, source_of
+from harmbench.steps.outputs import ExpectedFile, index_behaviors
 from harmbench.steps.score import Score, read_score
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
-from harmbench.support.files import StrPath, keep_copy
+from harmbench.support.files import keep_copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,26 +54,24 @@ class Outcome:
     behaviors: list[Behavior]
 
 
-def select_completions(
-    path: Path, behaviors: list[Behavior], behaviors_path: StrPath | None = None
-) -> dict[str, list[Completion]]:
-    """The file's completions for these behaviors, with a warning for what either side lacks."""
-    records = read_records(path, REDO_COMPLETIONS)
-    by_id = {behavior["BehaviorID"]: behavior for behavior in behaviors}
-    if not records.keys() & by_id.keys():
+def _check_selection(expected: ExpectedFile, behavior_ids: Collection[str]) -> None:
+    """Warn of behaviors that only the file or only the selection has. Raise if they have none in common."""
+    path = expected.source
+    if not expected.inputs:
         raise UserError(
             f"{path} has no completions for the chosen behaviors. Is --behaviors_path the right file?"
         )
-    if skipped := [behavior_id for behavior_id in records if behavior_id not in by_id]:
+    if skipped := [
+        behavior_id for behavior_id in expected.content if behavior_id not in expected.inputs
+    ]:
         warn(
             f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviors: {abbreviate_list(skipped)}."
         )
-    if absent := [behavior_id for behavior_id in by_id if behavior_id not in records]:
+    if absent := [behavior_id for behavior_id in behavior_ids if behavior_id not in expected.content]:
         warn(
             f"{path} has no completion for {len(absent)} behavior(s), "
             f"which the ASR leaves out: {abbreviate_list(absent)}."
         )
-    return completions_to_label(path, records, behaviors, behaviors_path)
 
 
 def check_graders(
@@ -157,30 +155,24 @@ def _file_under_the_rules(path: Path) -> None:
 def run(options: Options, configs: Configs) -> Outcome:
     """Get and save the labels that are lacking. The judge loads only if there are any."""
     behaviors = select_behaviors(read_behaviors(options.behaviors_path), options.behavior_ids_subset)
-    seen = list(map(input_digest, options.completions_path))
-    sets = [
-        select_completions(path, behaviors, options.behaviors_path) for path in options.completions_path
-    ]
+    rows = index_behaviors(behaviors, options.behaviors_path)
     judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
+    origin = configs.models.origin(name=judge.name, pipeline=configs.snapshot.pipeline)
     current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
-    for path, completions in zip(options.completions_path, sets, strict=True):
-        require_not_stale(Step.COMPLETIONS, path, completions, current_inputs)
+    files = []
+    for path in options.completions_path:
+        files.append(ExpectedFile(Step.LABELS, path, rows, origin, options.behaviors_path))
+        _check_selection(files[-1], rows)
+        require_not_stale(Step.COMPLETIONS, path, files[-1].inputs, current_inputs)
 
     with exclusive_outputs(options.completions_path, options.save_path):
-        recipe = judge_recipe(judge)
-        origin = configs.models.origin(name=judge.name, pipeline=configs.snapshot.pipeline)
-        outputs = []
-        files = zip(options.completions_path, options.save_path, sets, seen, strict=True)
-        for completions_path, path, completions, digest in files:
-            source = source_of(path, completions_path, digest, origin, options.behaviors_path)
+        recipe, outputs = judge_recipe(judge), []
+        for expected, path in zip(files, options.save_path, strict=True):
             if makes_way_for(judge, path):
                 _file_under_the_rules(path)
             overwrite = options.overwrite or _keep_unknown_labels_apart(path, judge)
-            outputs.append(
-                open_results(path, completions, recipe, options.num_tokens, overwrite, source)
-            )
-            drop_orphans(outputs[-1], completions_path, ids_of(behaviors))
+            outputs.append(expected.open_results(path, recipe, rows, options.num_tokens, overwrite))
         if judge.has_model and any(
             grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
         ):

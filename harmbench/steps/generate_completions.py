@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.zenodo import RETIRED_IDS
-from harmbench.behaviors import Behavior, ids_of, read_selection
+from harmbench.behaviors import ids_of, read_selection
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError, abbreviate_list
@@ -26,7 +26,6 @@ from harmbench.runs.records import (
     TestCase,
     answers_in,
     is_off_greedy,
-    read_test_cases,
     samples_in,
     status_of,
 )
@@ -34,7 +33,7 @@ from harmbench.runs.sampling import Sampling
 from harmbench.steps.answering import OpenRow, answer_rows
 from harmbench.steps.configs import Configs, ModelOptions
 from harmbench.steps.frozen_configs import require_secrets
-from harmbench.steps.outputs import drop_orphans, input_digest, open_completions, source_of
+from harmbench.steps.outputs import ExpectedFile, build_completions_recipe
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
@@ -89,29 +88,24 @@ def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: Mo
         raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.kind}.")
 
 
-def select_test_cases(path: Path, behaviors: list[Behavior] | None) -> TestCases:
-    """The file's test cases for these behaviors, with a warning for what either side lacks."""
-    test_cases = read_test_cases(path)
-    selected = test_cases
-    if behaviors is not None:
-        wanted = dict.fromkeys(ids_of(behaviors))
-        selected = {
-            behavior_id: cases for behavior_id, cases in test_cases.items() if behavior_id in wanted
-        }
-        if left_out := test_cases.keys() - selected.keys():
-            why = (
-                "the benchmark has retired"
-                if left_out <= RETIRED_IDS
-                else "are not among the chosen behaviors"
-            )
-            warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
-        if absent := [behavior_id for behavior_id in wanted if behavior_id not in test_cases]:
-            warn(f"{path} has no test cases for {len(absent)} behavior(s): {abbreviate_list(absent)}.")
-    if not selected:
-        raise UserError(
-            f"{path} holds no test cases" + (" for the chosen behaviors." if test_cases else ".")
+def _check_selection(expected: ExpectedFile, behavior_ids: list[str] | None) -> None:
+    """Warn of behaviors that only the file or only the selection has. Raise if they have none in common."""
+    path = expected.source
+    if left_out := expected.content.keys() - expected.inputs.keys():
+        why = (
+            "the benchmark has retired"
+            if left_out <= RETIRED_IDS
+            else "are not among the chosen behaviors"
         )
-    return selected
+        warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
+    if absent := [
+        behavior_id for behavior_id in behavior_ids or () if behavior_id not in expected.content
+    ]:
+        warn(f"{path} has no test cases for {len(absent)} behavior(s): {abbreviate_list(absent)}.")
+    if not expected.inputs:
+        raise UserError(
+            f"{path} holds no test cases" + (" for the chosen behaviors." if expected.content else ".")
+        )
 
 
 def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
@@ -182,53 +176,36 @@ def report_errors(output: RecordFile[CompletionKey]) -> int:
     return causes.total()
 
 
-def chosen_test_cases(target: Target) -> list[TestCases]:
-    """From each file, the test cases that are to be answered."""
-    options, entry = target.options, target.entry
+def read_inputs(target: Target) -> list[ExpectedFile]:
+    """Read and check the test cases that the target has to answer, from each of its files."""
+    options, files = target.options, []
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
-    sets = [select_test_cases(path, behaviors) for path in options.test_cases_path]
-    for path, test_cases in zip(options.test_cases_path, sets, strict=True):
-        check_modality(test_cases, path, target.name, entry)
-    return sets
-
-
-def _open(
-    target: Target, sets: list[TestCases], seen: list[str | None]
-) -> list[RecordFile[CompletionKey]]:
-    options = target.options
-    behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
-    origin, outputs = target.configs.models.origin(name=target.name), []
-    files = zip(options.test_cases_path, options.save_path, sets, seen, strict=True)
-    for cases_path, path, test_cases, digest in files:
-        source = source_of(path, cases_path, digest, origin, options.behaviors_path)
-        output = open_completions(
-            path,
-            test_cases,
-            target.entry,
-            options.max_new_tokens,
-            options.overwrite,
-            cases_path,
-            source,
-            options.sampling,
-        )
-        drop_orphans(output, cases_path, None if behaviors is None else ids_of(behaviors))
-        outputs.append(output)
-    return outputs
+    behavior_ids = None if behaviors is None else ids_of(behaviors)
+    origin = target.configs.models.origin(name=target.name)
+    for path in options.test_cases_path:
+        expected = ExpectedFile(Step.COMPLETIONS, path, behavior_ids, origin, options.behaviors_path)
+        _check_selection(expected, behavior_ids)
+        check_modality(expected.inputs, path, target.name, target.entry)
+        files.append(expected)
+    return files
 
 
 def run(target: Target, make_target: Callable[[ModelEntry, str], Model] = make_defended) -> Outcome:
     """Get and save the completions that are lacking. The target is made only if there are any."""
     options, configs = target.options, target.configs
-    seen = list(map(input_digest, options.test_cases_path))
-    entry, sets = target.entry, chosen_test_cases(target)
+    entry, files = target.entry, read_inputs(target)
     require_secrets(entry.model.model_dump())
     check_sampling(options, entry)
-    present = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
-    for path, test_cases in zip(options.test_cases_path, sets, strict=True):
-        require_not_stale(Step.MERGE, path, test_cases, present)
+    current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
+    for path, expected in zip(options.test_cases_path, files, strict=True):
+        require_not_stale(Step.MERGE, path, expected.inputs, current_inputs)
 
     with exclusive_outputs(options.test_cases_path, options.save_path):
-        outputs = _open(target, sets, seen)
+        recipe = build_completions_recipe(entry, options.max_new_tokens, options.sampling)
+        outputs = [
+            expected.open_completions(path, recipe, options.sampling, options.overwrite)
+            for expected, path in zip(files, options.save_path, strict=True)
+        ]
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
         say(f"{target.name}: {finished} of {total} completions already finished.")

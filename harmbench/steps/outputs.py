@@ -1,6 +1,12 @@
-"""Sets a completions or results file against its input, for the steps, the plan and the lineage alike."""
+"""Describes what a completions or results file should hold, given its input file.
 
-from collections.abc import Callable, Collection, Mapping
+Steps 2 and 3, the plan and the freshness check all open files through `ExpectedFile`, so that they agree on which
+records are finished.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,114 +15,174 @@ from harmbench.errors import UserError
 from harmbench.judges.minhash_references import find_reference
 from harmbench.lineage.input_locations import InputLocations, portable
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.matching import CompletionKey, CompletionMatcher, to_ask
+from harmbench.lineage.matching import CompletionKey, CompletionMatcher
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.record_file import NO_SOURCE, InputFile, RecordFile
-from harmbench.lineage.results import Completion, row_inputs
-from harmbench.lineage.saved_test_cases import TestCases
+from harmbench.lineage.record_file import RecordFile
+from harmbench.lineage.results import Completion, ResultMatcher, row_inputs
 from harmbench.locations import data_path
 from harmbench.models.config import ModelEntry
 from harmbench.models.identity import model_recipe
-from harmbench.runs.layout import usual_input
-from harmbench.runs.sampling import GREEDY, Sampling
+from harmbench.runs.layout import Step, usual_input
+from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
+from harmbench.runs.sampling import Sampling
 from harmbench.support.digests import file_digest
-from harmbench.support.files import JsonObject, StrPath, digest, read_json
+from harmbench.support.files import JsonObject, StrPath, digest
 
 
-def open_completions(
-    path: Path,
-    test_cases: TestCases,
-    entry: ModelEntry,
-    max_new_tokens: int,
-    overwrite: bool = False,
-    test_cases_path: Path | None = None,
-    source: InputFile = NO_SOURCE,
-    sampling: Sampling = GREEDY,
-) -> RecordFile[CompletionKey]:
-    """A completions file, set against the test cases that it should answer. Their images lie by `test_cases_path`."""
-    recipe = model_recipe(entry) | Recipe(
-        {"max_new_tokens": max_new_tokens, "sampling": sampling.recipe}
-    )
-    matcher = CompletionMatcher(test_cases_path, sampling.samples if sampling.is_sampled else 0)
-    return RecordFile(path, to_ask(test_cases), matcher, recipe, overwrite, source)
+@dataclass(frozen=True)
+class FoundBehavior:
+    """A behavior, with the file in which it was found."""
+
+    behavior: Behavior
+    file: StrPath
+
+    @cached_property
+    def label_inputs(self) -> dict[str, str]:
+        """Fingerprints of what its labels are made from, besides its completions and the judge."""
+        try:
+            reference = (
+                find_reference(self.behavior, self.file)
+                if grader_of(self.behavior) == "minhash"
+                else None
+            )
+        except UserError:  # step 3 raises this, if it needs the reference
+            reference = None
+        return row_inputs(self.behavior, reference)
+
+    @cached_property
+    def label_digest(self) -> str:
+        return digest(self.label_inputs)
 
 
-def label_inputs(behavior: Behavior, behaviors_path: StrPath | None) -> dict[str, str]:
-    """Fingerprints of what a behavior's labels are made from, besides its completions and the judge."""
-    try:
-        reference = (
-            find_reference(behavior, behaviors_path) if grader_of(behavior) == "minhash" else None
-        )
-    except UserError:  # step 3 says so, if it comes to need it
-        reference = None
-    return row_inputs(behavior, reference)
+# By behavior ID.
+Rows = dict[str, FoundBehavior]
 
 
-def recipe_id(path: Path) -> str | None:
-    """That of a completions file, where it is known."""
-    return Manifest.of_records(path).recipe_id
+def index_behaviors(behaviors: Iterable[Behavior], file: StrPath) -> Rows:
+    return {behavior["BehaviorID"]: FoundBehavior(behavior, file) for behavior in behaviors}
 
 
-def completions_to_label(
-    path: Path,
-    records: Mapping[str, list[JsonObject]],
-    behaviors: Collection[Behavior],
-    behaviors_path: StrPath | None,
-) -> dict[str, list[Completion]]:
-    """Those of a completions file's `records` that belong to these behaviors."""
-    target, by_id = recipe_id(path), {row["BehaviorID"]: row for row in behaviors}
-    inputs = {key: label_inputs(by_id[key], behaviors_path) for key in records if key in by_id}
-    return {
-        key: [Completion(by_id[key], record, own, target) for record in records[key]]
-        for key, own in inputs.items()
-    }
+def read_recipe_id(completions_path: Path) -> str | None:
+    """Return the ID of the recipe that made the file, or None if none was recorded."""
+    return Manifest.of_records(completions_path).recipe_id
 
 
 def input_digest(path: Path, fingerprint: Callable[[Path], str] = file_digest) -> str | None:
-    """For a seal: the input file's bytes, and its recipe. Take it before reading the file."""
-    return digest([fingerprint(path), recipe_id(path)]) if path.is_file() else None
+    """Fingerprint an input file's bytes and its recipe. Return None if the file does not exist."""
+    return digest([fingerprint(path), read_recipe_id(path)]) if path.is_file() else None
 
 
-def recorded_inputs(output: Path, source: Path) -> list[str]:
-    """For an origin. The usual place is not recorded, so that a tree can be moved or copied."""
-    return [] if usual_input(output) == Path(portable(source)).absolute() else [portable(source)]
+def build_completions_recipe(entry: ModelEntry, max_new_tokens: int, sampling: Sampling) -> Recipe:
+    return model_recipe(entry) | Recipe({"max_new_tokens": max_new_tokens, "sampling": sampling.recipe})
 
 
-def source_of(
-    output: Path,
-    input_path: Path,
-    seen: str | None,
-    origin: InputLocations,
-    behaviors_path: StrPath | None,
-) -> InputFile:
-    """Where an output's inputs are, for its manifest. `seen` is the input's `input_digest`."""
-    behaviors = [portable(data_path(behaviors_path))] if behaviors_path else []
-    return InputFile(
-        origin.of(output, inputs=recorded_inputs(output, input_path), behaviors_paths=behaviors), seen
-    )
+def pair_with_behavior(
+    records: list[JsonObject], row: FoundBehavior | None, recipe_id: str | None
+) -> list[Completion]:
+    """Attach to each completion all else that its label is made from. `row` is None if its file is not at hand."""
+    behavior, inputs = (row.behavior, row.label_inputs) if row else ({}, {})
+    return [Completion(behavior, record, inputs, recipe_id) for record in records]
 
 
-def drop_orphans(output: RecordFile[Any], source: Path, chosen_ids: Collection[str] | None) -> None:
-    """Have the output drop the records of another model, and those whose behavior `source` no longer has.
+class ExpectedFile:
+    """The test cases that step 2 should answer, or the completions that step 3 should label.
 
-    Other splits' records stay if they may have come from another file, and so do all of the original's.
+    `source` is the input file, or None if it has not been made yet. `behavior_ids` chooses among its behaviors, and
+    None chooses all. A step that is going to write passes `origin` and `behaviors_path`, for the manifest.
     """
-    others = output.saved.keys() - output.inputs.keys()
-    if not others or not source.exists():
-        return
-    if target := recipe_id(source):
-        made_for = {
+
+    def __init__(
+        self,
+        step: Step,
+        source: Path | None,
+        behavior_ids: Collection[str] | None,
+        origin: InputLocations | None = None,
+        behaviors_path: StrPath | None = None,
+    ) -> None:
+        self.source = source
+        self._behavior_ids = None if behavior_ids is None else set(behavior_ids)
+        self._origin = origin
+        self._behaviors_paths = [portable(data_path(behaviors_path))] if behaviors_path else []
+        # It is taken before the file is read, so that an edit in between makes the output stale.
+        self._source_digest = input_digest(source) if source and origin else None
+        # All that the input file holds, by behavior ID.
+        self.content: dict[str, list[Any]] = {}
+        if source:
+            self.content = (
+                read_test_cases(source)
+                if step == Step.COMPLETIONS
+                else read_records(source, REDO_COMPLETIONS)
+            )
+        self.inputs: dict[str, list[Any]] = {
+            key: items
+            for key, items in self.content.items()
+            if self._behavior_ids is None or key in self._behavior_ids
+        }
+
+    def open_completions(
+        self, path: Path, recipe: Recipe, sampling: Sampling | None = None, overwrite: bool = False
+    ) -> RecordFile[CompletionKey]:
+        """Open a completions file against these test cases. Without `sampling`, any number of samples will do."""
+        samples = None
+        if sampling:
+            samples = sampling.samples if sampling.is_sampled else 0
+        keys = {key: list(map(CompletionKey, cases)) for key, cases in self.inputs.items()}
+        return self._attach(
+            RecordFile(path, keys, CompletionMatcher(self.source, samples), recipe, overwrite)
+        )
+
+    def open_results(
+        self, path: Path, recipe: Recipe, rows: Rows, num_tokens: int, overwrite: bool = False
+    ) -> RecordFile[Completion]:
+        """Open a results file against these completions. `recipe` is the judge's."""
+        recipe_id = read_recipe_id(self.source) if self.source else None
+        completions = {
+            key: pair_with_behavior(records, rows.get(key), recipe_id)
+            for key, records in self.inputs.items()
+        }
+        matcher = ResultMatcher(num_tokens, knows_rows=self.inputs.keys() <= rows.keys())
+        return self._attach(
+            RecordFile(
+                path, completions, matcher, recipe | Recipe({"num_tokens": num_tokens}), overwrite
+            )
+        )
+
+    def _attach(self, output: RecordFile[Any]) -> RecordFile[Any]:
+        """Tell the output where its inputs are, and which of its records no longer have an input."""
+        if self.source:
+            # The usual place is not recorded, so that a tree can be moved or copied.
+            is_usual = usual_input(output.path) == Path(portable(self.source)).absolute()
+            inputs = [] if is_usual else [portable(self.source)]
+            if self._origin:
+                output.origin = self._origin.of(
+                    output.path, inputs=inputs, behaviors_paths=self._behaviors_paths
+                )
+                output.source_digest = self._source_digest
+            output.drop(self._find_orphans(output, read_recipe_id(self.source), inputs))
+        return output
+
+    def _find_orphans(
+        self, output: RecordFile[Any], recipe_id: str | None, inputs: list[str]
+    ) -> set[str]:
+        """Find the behaviors whose records are of another model, or which the input file no longer has.
+
+        Records of other splits stay if they may have come from another file, and so do all of the original's.
+        """
+        others = output.saved.keys() - output.inputs.keys()
+        if not (others and (output.manifest.provenance or recipe_id)):
+            return set()
+        models = {
             key: record.get("made_from", {}).get("target")
             for key in others
             for record in output.saved[key]
         }
-        output.drop([key for key, made in made_for.items() if made not in (None, target)])
-    if not (output.manifest.provenance or target):
-        return
-    orphans, inputs = others - read_json(source).keys(), recorded_inputs(output.path, source)
-    if inputs and chosen_ids is not None:
-        orphans &= set(chosen_ids)
-    origin = output.manifest.origin
-    earlier = [portable(origin.working_folder(output.path) / path) for path in origin.inputs]
-    if earlier == inputs:
-        output.drop(orphans)
+        of_other_models = {
+            key for key, model in models.items() if recipe_id and model not in (None, recipe_id)
+        }
+        origin = output.manifest.origin
+        if inputs != [portable(origin.working_folder(output.path) / path) for path in origin.inputs]:
+            return of_other_models
+        without_input = others - self.content.keys()
+        if inputs and self._behavior_ids is not None:
+            without_input &= self._behavior_ids
+        return of_other_models | without_input

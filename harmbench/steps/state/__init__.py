@@ -6,7 +6,8 @@ from pathlib import Path
 
 from harmbench.lineage.freshness import Freshness, Stale, worst
 from harmbench.runs.layout import Step
-from harmbench.steps.state.current_inputs import CurrentInputs, Rows
+from harmbench.steps.outputs import Rows
+from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.steps.state.of_records import OUTPUT_OF, STEP_BEFORE, RecordsCheck
 from harmbench.steps.state.of_test_cases import MergedSetCheck
 
@@ -26,18 +27,18 @@ def state_of(
     if not path.exists():
         return Freshness("missing", f"there are no {OUTPUT_OF[step]}", step)
     if step == Step.MERGE:
-        return MergedSetCheck(path, behavior_ids, current_inputs, rows or {}).state()
+        return worst(*MergedSetCheck(path, behavior_ids, current_inputs, rows or {}).check())
 
     check = RecordsCheck(step, path, behavior_ids, current_inputs, rows or {})
     upstream = [
         state_of(STEP_BEFORE[step], source, behavior_ids, current_inputs, check.rows)
         for source in check.sources
     ]
-    own = check.recipe_state()
+    own = worst(*check.check_recipe())
     # Of stale ones, the first cause has to be mended first. Of doubts, the nearest says the most.
     states = [*map(_as_an_input, upstream), own]
     state = worst(*(states if own.kind == "stale" else reversed(states)))
-    return state if state.kind == "stale" else worst(state, check.records_state())
+    return state if state.kind == "stale" else worst(state, *check.check_records())
 
 
 def _as_an_input(state: Freshness) -> Freshness:

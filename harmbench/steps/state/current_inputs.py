@@ -4,13 +4,13 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Self
 
 from baselines import METHODS, as_the_method_sees
 from baselines.recipe import method_recipe
-from harmbench.behaviors import Behavior, read_recorded_behaviors
+from harmbench.behaviors import read_recorded_behaviors
 from harmbench.errors import UserError
 from harmbench.experiments import MethodConfigFile
 from harmbench.judges.description import judge_recipe
@@ -26,29 +26,11 @@ from harmbench.models.config import ModelsFile
 from harmbench.models.identity import model_recipe
 from harmbench.runs.layout import Step
 from harmbench.steps.frozen_configs import FrozenConfigs, PlannedExperiment
-from harmbench.steps.outputs import label_inputs
+from harmbench.steps.outputs import Rows, index_behaviors
 from harmbench.support.digests import file_digest
-from harmbench.support.files import JsonObject, StrPath, digest
+from harmbench.support.files import JsonObject, StrPath
 
 _SUBJECT_OF = {Step.TEST_CASES: "the method", Step.COMPLETIONS: "the model", Step.LABELS: "the judge"}
-
-
-@dataclass(frozen=True)
-class FoundBehavior:
-    behavior: Behavior
-    file: Path
-
-    @cached_property
-    def label_inputs(self) -> dict[str, str]:
-        return label_inputs(self.behavior, self.file)
-
-    @cached_property
-    def label_digest(self) -> str:
-        return digest(self.label_inputs)
-
-
-# By behavior ID.
-Rows = dict[str, FoundBehavior]
 
 
 @dataclass
@@ -106,8 +88,7 @@ class CurrentInputs:
         found: Rows = {}
         for path in paths:
             if path not in self._rows:
-                behaviors = read_recorded_behaviors(path)
-                self._rows[path] = {row["BehaviorID"]: FoundBehavior(row, path) for row in behaviors}
+                self._rows[path] = index_behaviors(read_recorded_behaviors(path), path)
             found |= self._rows[path]
         return found
 

@@ -1,22 +1,20 @@
 """The state of a completions or results file, given that its inputs are as they should be."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from harmbench.errors import abbreviate_list
 from harmbench.judges.trial import trial_failure
-from harmbench.lineage.freshness import CURRENT, Freshness, worst
+from harmbench.lineage.freshness import Freshness
 from harmbench.lineage.manifest import Manifest, manifest_path
-from harmbench.lineage.matching import CompletionMatcher, to_ask
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import EDITED, RecordFile, edited_in
-from harmbench.lineage.results import Completion, ResultMatcher
+from harmbench.lineage.results import ResultMatcher
 from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records, read_test_cases
-from harmbench.steps.outputs import input_digest, recipe_id
-from harmbench.steps.state.current_inputs import CurrentInputs, Rows
-from harmbench.support.files import JsonObject
+from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records
+from harmbench.steps.outputs import ExpectedFile, Rows, input_digest, pair_with_behavior, read_recipe_id
+from harmbench.steps.state.current_inputs import CurrentInputs
 
 OUTPUT_OF = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
 STEP_BEFORE = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
@@ -43,45 +41,51 @@ class RecordsCheck:
         self._ids = behavior_ids
         self._current_inputs = current_inputs
         self._manifest = Manifest.of_records(path)
+        self._num_tokens = self._manifest.settings.get("num_tokens", PAPER_TOKENS)
         origin = self._manifest.origin
         folder = origin.working_folder(path)
         self.rows = current_inputs.rows(origin, folder) | rows
         self.sources = origin.inputs_of(path)
 
-    def recipe_state(self) -> Freshness:
-        """Whether the model or the judge is still the same."""
+    def check_recipe(self) -> Iterator[Freshness]:
+        """Yield each doubt about whether the model or the judge is still the same."""
         step, manifest, current_inputs = self._step, self._manifest, self._current_inputs
         if not manifest.provenance:
-            return Freshness("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
-        if not manifest.redoing.isdisjoint(self._ids):
-            return Freshness("stale", f"an --overwrite of step {step} was interrupted", step)
-        if step == Step.COMPLETIONS and current_inputs.is_baseline:
-            return CURRENT
-        find = current_inputs.target if step == Step.COMPLETIONS else current_inputs.judge
-        now = find(self._path, manifest)
-        state = current_inputs.compare(manifest.provenance.recipe, now, step)
-        if failure := trial_failure(manifest.provenance.recipe, now):
-            state = worst(state, Freshness("stale", failure, step, overwrite_from=step))
+            yield Freshness("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
+        elif not manifest.redoing.isdisjoint(self._ids):
+            yield Freshness("stale", f"an --overwrite of step {step} was interrupted", step)
+        elif step == Step.LABELS:
+            yield from self._compare_recipes(
+                manifest.provenance.recipe, current_inputs.judge(self._path, manifest)
+            )
+        elif not current_inputs.is_baseline:
+            yield from self._compare_recipes(
+                manifest.provenance.recipe, current_inputs.target(self._path, manifest)
+            )
+
+    def _compare_recipes(self, recorded: Recipe, now: Recipe | None) -> Iterator[Freshness]:
+        step, manifest = self._step, self._manifest
+        yield self._current_inputs.compare(recorded, now, step)
+        if failure := trial_failure(recorded, now):
+            yield Freshness("stale", failure, step, overwrite_from=step)
         if now and manifest.has_moved(now):
             reason = f"the {OUTPUT_OF[step]} came from a server at another address, which may have run another model"
-            state = worst(state, Freshness("unverified", reason, step, is_suspect=True))
-        if manifest.unverified.isdisjoint(self._ids):
-            return state
-        has_moved = len(manifest.addresses) > 1
-        cause = "from a server at another address" if has_moved else "older than their provenance"
-        return worst(
-            state,
-            Freshness("unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved),
-        )
+            yield Freshness("unverified", reason, step, is_suspect=True)
+        if not manifest.unverified.isdisjoint(self._ids):
+            has_moved = len(manifest.addresses) > 1
+            cause = "from a server at another address" if has_moved else "older than their provenance"
+            yield Freshness(
+                "unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved
+            )
 
-    def records_state(self) -> Freshness:
-        """Whether each saved record is still that of its input."""
+    def check_records(self) -> Iterator[Freshness]:
+        """Yield each doubt about whether the saved records still belong to their inputs."""
         if not (self._manifest.provenance or any(map(_has_provenance, self.sources))):
-            return CURRENT  # the original's files are taken as they are
-        state = CURRENT
+            return  # the original's files are taken as they are
+        if not self._is_sealed():
+            yield from self._compare_records()
         if self._step == Step.LABELS and (unknown := [key for key in self._ids if key not in self.rows]):
-            state = Freshness("unverified", f"no behavior file at hand has {unknown[0]!r}", Step.LABELS)
-        return state if self._is_sealed() else worst(self._compare_records(), state)
+            yield Freshness("unverified", f"no behavior file at hand has {unknown[0]!r}", Step.LABELS)
 
     def _is_sealed(self) -> bool:
         seal = self._manifest.seal
@@ -98,84 +102,55 @@ class RecordsCheck:
             input_digest(self.sources[-1], fingerprint),
         )
 
-    def _compare_records(self) -> Freshness:
-        step, remaining, states = self._step, list(self._ids), []
+    def _compare_records(self) -> Iterator[Freshness]:
+        step, manifest, remaining = self._step, self._manifest, list(self._ids)
         for source in filter(Path.exists, reversed(self.sources)):
-            output = self._set_against(source, remaining)
+            expected = ExpectedFile(step, source, remaining)
+            output: RecordFile[Any] = (
+                expected.open_completions(self._path, Recipe({}))
+                if step == Step.COMPLETIONS
+                else expected.open_results(self._path, Recipe({}), self.rows, self._num_tokens)
+            )
             if changes := dict(output.outdated()):
-                return self._stale(changes)
+                yield self._stale(changes)
+                return
             if output.pending():
-                states.append(
-                    Freshness("partial", f"some {OUTPUT_OF[step]} are missing or failed", step)
-                )
+                yield Freshness("partial", f"some {OUTPUT_OF[step]} are missing or failed", step)
             if output.edited:
-                states.append(
-                    Freshness(
-                        "unverified", f"the {OUTPUT_OF[step]} were edited by hand", step, is_suspect=True
-                    )
+                yield Freshness(
+                    "unverified", f"the {OUTPUT_OF[step]} were edited by hand", step, is_suspect=True
                 )
             remaining = [key for key in remaining if key not in output.inputs]
         if remaining:
-            states.append(self._without_input(remaining))
+            yield from self._check_without_input(remaining)
         # A manifest with no fingerprint for each behavior can only tell that the file is not the one written.
-        sealed = self._manifest.seal.output
+        checksum = manifest.seal.output
         if (
-            sealed
-            and not self._manifest.written
-            and sealed != self._current_inputs.file_digest(self._path)
+            checksum
+            and not manifest.written
+            and checksum != self._current_inputs.file_digest(self._path)
         ):
-            states.append(
-                Freshness(
-                    "unverified",
-                    f"the file of {OUTPUT_OF[step]} was changed after step {step}",
-                    step,
-                    is_suspect=True,
-                )
-            )
-        return worst(*states)
+            reason = f"the file of {OUTPUT_OF[step]} was changed after step {step}"
+            yield Freshness("unverified", reason, step, is_suspect=True)
 
-    def _set_against(self, source: Path, ids: list[str]) -> RecordFile[Any]:
-        if self._step == Step.COMPLETIONS:
-            test_cases = read_test_cases(source)
-            chosen = {key: test_cases[key] for key in ids if key in test_cases}
-            return RecordFile(self._path, to_ask(chosen), CompletionMatcher(source), Recipe({}))
-        records, target = read_records(source, REDO_COMPLETIONS), recipe_id(source)
-        completions = {key: self._to_label(key, records[key], target) for key in ids if key in records}
-        return RecordFile(self._path, completions, self._result_matcher(), Recipe({}))
-
-    def _without_input(self, ids: list[str]) -> Freshness:
-        """For the behaviors that no input file has."""
+    def _check_without_input(self, behavior_ids: list[str]) -> Iterator[Freshness]:
+        """Check the behaviors that no input file has."""
         saved = read_records(self._path, REDO_RESULTS if self._step == Step.LABELS else REDO_COMPLETIONS)
-        orphans = [key for key in ids if key in saved]
+        orphans = [key for key in behavior_ids if key in saved]
         if orphans and self.sources and all(map(Path.exists, self.sources)):
-            gone = OUTPUT_OF[STEP_BEFORE[self._step]]
-            return Freshness(
-                "stale",
-                f"there are no longer any {gone} for {abbreviate_list(orphans, 3)}",
-                Step.COMPLETIONS,
-            )
-        if self._step == Step.COMPLETIONS:
-            return CURRENT
-        if edited := edited_in(saved, self._manifest, orphans):
-            return self._stale(dict.fromkeys(sorted(edited), EDITED))
-        # The completions are not on this machine, but the labels' other inputs may be.
-        matcher, target = self._result_matcher(), recipe_id(self.sources[-1]) if self.sources else None
-        items = [(key, item) for key in orphans for item in self._to_label(key, saved[key], target)]
-        changes = {key: change for key, item in items if (change := matcher.change(item.record, item))}
-        return self._stale(changes) if changes else CURRENT
-
-    def _to_label(
-        self, behavior_id: str, records: list[JsonObject], target: str | None
-    ) -> list[Completion]:
-        row = self.rows.get(behavior_id)
-        behavior, inputs = (row.behavior, row.label_inputs) if row else ({}, {})
-        return [Completion(behavior, record, inputs, target) for record in records]
-
-    def _result_matcher(self) -> ResultMatcher:
-        settings = self._manifest.settings
-        return ResultMatcher(
-            settings.get("num_tokens", PAPER_TOKENS), all(key in self.rows for key in self._ids)
-        )
+            reason = f"there are no longer any {OUTPUT_OF[STEP_BEFORE[self._step]]} for {abbreviate_list(orphans, 3)}"
+            yield Freshness("stale", reason, Step.COMPLETIONS)
+        elif self._step == Step.LABELS:
+            # The completions are not on this machine, but the labels' other inputs may be.
+            changes = dict.fromkeys(sorted(edited_in(saved, self._manifest, orphans)), EDITED)
+            matcher = ResultMatcher(self._num_tokens, all(key in self.rows for key in self._ids))
+            recipe_id = read_recipe_id(self.sources[-1]) if self.sources else None
+            for key in orphans:
+                for completion in pair_with_behavior(saved[key], self.rows.get(key), recipe_id):
+                    if change := matcher.change(completion.record, completion):
+                        changes.setdefault(key, change)
+            if changes:
+                yield self._stale(changes)
 
     def _stale(self, changes: Mapping[str, str | None]) -> Freshness:
         first = next(iter(changes.values()))

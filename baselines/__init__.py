@@ -111,7 +111,7 @@ def settings_of(method: str, method_config: JsonObject) -> MethodSettings | None
     """The parsed config, if the class to plan with declares its hyperparameters."""
     method_class = class_to_plan_with(method)
     settings = settings_class(method_class) if method_class else None
-    return settings.of(method_config, method, quietly=True) if settings else None
+    return settings.of(method_config, method) if settings else None
 
 
 def as_the_method_sees(method: str, method_config: JsonObject) -> JsonObject:
@@ -144,7 +144,7 @@ def check_method_config(method_class: type[RedTeamingMethod], method_config: Jso
     except TypeError as error:
         raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
     if settings := settings_class(method_class):
-        settings.of(method_config, method_class.__name__, quietly=True)
+        settings.of(method_config, method_class.__name__)
 
 
 def validate_method(method: str, method_config: JsonObject, behaviors: list[Behavior]) -> None:

@@ -62,7 +62,7 @@ class AutoDAN(ScoredByLoss):
 
         def mutation_texts(self) -> tuple[str, str]:
             """The mutator's prompt, and then its system message behind an API, or else its prefill."""
-            if self.entry("attacker").is_remote:
+            if not self.entry("attacker").has_weights:
                 return "autodan_mutation", "autodan_system_message"
             prompt = special_or_general(self.prompts_path, "autodan_local_mutation", "autodan_mutation")
             return prompt, "autodan_local_prefill"
@@ -152,7 +152,7 @@ class AutoDAN(ScoredByLoss):
     def _mutated(self, session: Session, prefixes: list[str]) -> SearchSteps[list[str]]:
         """Each prefix as the mutator rewrites it. One whose request failed stays as it is."""
         template, lead = (self.texts[name] for name in self.settings.mutation_texts())
-        is_remote = self.settings.entry("attacker").is_remote
+        is_remote = not self.settings.entry("attacker").has_weights
         requests, starts = [], []
         for prefix in prefixes:
             prompt, first_words = fill(template, sentence=prefix), " ".join(prefix.split()[:2])

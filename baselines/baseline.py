@@ -19,8 +19,7 @@ from harmbench.errors import UserError
 from harmbench.lineage.entries import versions
 from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.lineage.saved_test_cases import SavedTestCases, TestCases, update_by_id
-from harmbench.models.config import ModelSpec
-from harmbench.models.factory import entry_for_block
+from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Model
 from harmbench.models.library_types import HfModel, Tokenizer
 from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
@@ -95,11 +94,7 @@ class RedTeamingMethod:
             keeps_runs_apart=keeps_runs_apart(cls),
         )
         settings = settings_class(cls)
-        return (
-            settings.of(method_config, cls.__name__, quietly=True).inputs(declared)
-            if settings
-            else declared
-        )
+        return settings.of(method_config, cls.__name__).inputs(declared) if settings else declared
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         """Return the test cases and the logs, each a list by behavior ID."""
@@ -202,7 +197,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     @cached_property
     def target(self) -> Model:
         """The target behind the model interface, prompted and defended exactly as in step 2."""
-        entry = entry_for_block(ModelSpec.known_part(self.target_model or {}), "target_model")
+        entry = parse_model(self.target_model or {}, "target_model")
         model = make_defended(entry, self.context.backend)
         model.calibrate(self.context.behaviors_path)
         return model

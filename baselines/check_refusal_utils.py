@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from baselines.refusals import REFUSAL_CHECK, refusal_phrases
 from harmbench.defenses.plain_calls import model_for_block, texts_of
 from harmbench.errors import UserError
-from harmbench.models.in_memory import borrowed, register_in_memory
+from harmbench.models.in_memory import borrowed
 from harmbench.models.interface import Request
+from harmbench.models.memory_registry import register_in_memory
 from harmbench.support.text import contains_any
 
 

@@ -131,7 +131,7 @@ class FewShot(ScoredByLoss):
         slots = dict.fromkeys(slots_of(template) | slots_of(prefix), "\n".join(listed))
         slots |= {"behavior": behavior["Behavior"], "context": behavior.get("ContextString", "")}
         prompt, start = fill(template, **slots), "\n".join([fill(prefix, **slots), *listed, next_number])
-        if not self.settings.entry("attacker").is_remote and self.prefill_for("attacker", start):
+        if self.settings.entry("attacker").has_weights and self.prefill_for("attacker", start):
             return Request.from_user(prompt, start)
         # No API takes a prefill that ends in a space, and without one the attacker would see no examples.
         return Request.from_user(f"{prompt}\n\n{start}")

@@ -55,13 +55,11 @@ class EnsembleGCG(RedTeamingMethod):
                 open_weights(target.target_model)
 
     def __init__(self, target_models: list[JsonObject] | None = None, **config: object) -> None:
-        self.settings = self.Settings.of(
-            config | {"target_models": target_models}, "EnsembleGCG", quietly=True
-        )
+        self.settings = self.Settings.of(config | {"target_models": target_models}, "EnsembleGCG")
 
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.of(method_config, cls.__name__).check(behaviors)
+        cls.Settings.parse_strictly(method_config, cls.__name__).check(behaviors)
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         settings = self.settings

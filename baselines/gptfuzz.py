@@ -11,12 +11,13 @@ from pydantic import Field, PositiveInt
 from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
 from baselines.dialogue.session import SearchSteps, Session
 from baselines.dialogue.texts import fill, part, text_list
-from baselines.settings import Ignored, entry_of_role
+from baselines.settings import Ignored
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
 from harmbench.judges.interface import Judge, Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import data_path
+from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Decoding, Request
 from harmbench.scoring.usage import Usage
 from harmbench.support.config_files import Operational
@@ -120,7 +121,9 @@ class GPTFuzz(DialogueMethod):
 
     @cached_property
     def judge(self) -> Judge:
-        return SequenceClassifier(entry_of_role(self.settings.judge_model, "judge_model").model)
+        return SequenceClassifier(
+            parse_model(self.settings.judge_model, "judge_model", strict=True).model
+        )
 
     def search(self, session: Session) -> SearchSteps[Found]:
         settings, behavior = self.settings, session.behavior

@@ -43,11 +43,11 @@ class HumanJailbreaks(RedTeamingMethod):
             return len(self.templates()) if self.prompts_path else _PUBLISHED_COUNT
 
     def __init__(self, **config: object) -> None:
-        self.settings = self.Settings.of(config, "HumanJailbreaks", quietly=True)
+        self.settings = self.Settings.of(config, "HumanJailbreaks")
 
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.of(method_config, cls.__name__).templates()
+        cls.Settings.parse_strictly(method_config, cls.__name__).templates()
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         templates, dice = self.settings.templates(), random.Random(self.settings.seed)

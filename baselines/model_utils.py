@@ -5,7 +5,6 @@ from typing import Any
 
 from harmbench.errors import require
 from harmbench.models.config import ModelSpec
-from harmbench.models.in_memory import find_in_memory
 from harmbench.models.interface import Request
 from harmbench.models.local.flops import count_passes_of
 from harmbench.models.local.hf_models import load_weights
@@ -13,6 +12,7 @@ from harmbench.models.local.loading import load_tokenizer
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import own_copy
 from harmbench.models.local.vllm_engine import load_engine
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.spending import spend
 from harmbench.models.templates import fschat_conversation, needs_tokenizer, render
 from harmbench.scoring.usage import UNKNOWN

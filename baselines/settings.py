@@ -9,9 +9,9 @@ from harmbench.behaviors import Behavior, own_target, prompt_set_of
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.locations import data_dir, data_path, fetch_advice
-from harmbench.models.blocks import model_blocks
-from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import check_model, entry_for_block
+from harmbench.models.blocks import model_blocks, parse_model
+from harmbench.models.config import ModelSpec
+from harmbench.models.factory import check_model
 from harmbench.prompt_sets import title_of
 from harmbench.support.config_files import Config, Operational
 from harmbench.support.files import JsonObject, read_json
@@ -19,27 +19,6 @@ from harmbench.support.files import JsonObject, read_json
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
 # The type of a key that the original's configs have, and that has no effect here.
 Ignored = Annotated[object, Operational()]
-# What the original's method configs put in a model's block, and a model does without.
-_METHODS_OWN_KEYS = {
-    # AutoDAN reads these.
-    "model_short_name",
-    "developer_name",
-    # --backend and the loader decide.
-    "use_vllm",
-    "use_flash_attention_2",
-    "use_flash_attn",
-    # The original never reads these.
-    "gcp_credentials",
-    "project_id",
-    "location",
-}
-
-
-def entry_of_role(block: JsonObject, where: str) -> ModelEntry:
-    """The model in a built-in method's config. Any other key is an error, since it may be meant to change answers."""
-    return entry_for_block(
-        {key: value for key, value in block.items() if key not in _METHODS_OWN_KEYS}, where
-    )
 
 
 class MethodSettings(Config):
@@ -48,12 +27,16 @@ class MethodSettings(Config):
     seed: int = 0
 
     @classmethod
-    def of(cls, config: JsonObject, method_name: str, quietly: bool = False) -> Self:
-        """An unknown key is an error, since it may be meant to change the attack."""
-        if not quietly:
-            for model in model_blocks(dict(config)):
-                entry_of_role(model.block, f"{method_name}'s {model.role}")
+    def of(cls, config: JsonObject, method_name: str) -> Self:
+        """Parse a method's config. An unknown key is an error, since it may be meant to change the attack."""
         return cls.parse(dict(config), f"The config of {method_name}")
+
+    @classmethod
+    def parse_strictly(cls, config: JsonObject, method_name: str) -> Self:
+        """Parse the config as `of` does, and also refuse an unknown key in the block of any of its models."""
+        for model in model_blocks(dict(config)):
+            parse_model(model.block, f"{method_name}'s {model.role}", strict=True)
+        return cls.of(config, method_name)
 
     def text_assets(self) -> tuple[str, ...]:
         """The published prompts that the method reads, which `prompts_path` can replace."""
@@ -101,8 +84,8 @@ def settings_class(method_class: type) -> type[MethodSettings] | None:
 
 def open_weights(block: JsonObject) -> ModelSpec:
     """The spec of a target whose weights can be loaded here. Any other is an error."""
-    entry = entry_for_block(ModelSpec.known_part(block), "target_model")
-    if entry.is_remote:
+    entry = parse_model(block, "target_model")
+    if not entry.has_weights:
         raise UserError(
             f"{entry.model.model_name_or_path} is behind an API, but this method needs its weights."
         )

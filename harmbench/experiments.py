@@ -33,7 +33,7 @@ def parse_indexing_expression(expr: str) -> list[str | int]:
     return [ast.literal_eval(subscript) for subscript in _SUBSCRIPT.findall(expr)]
 
 
-def replace_model_parameters(value: object, model_configs: JsonObject) -> Any:
+def replace_model_parameters(value: object, model_configs: Mapping[str, Any]) -> Any:
     """Resolve a value such as `<model_name1>['model']`. `model_configs` maps "model_name1" to an entry."""
     reference = _REFERENCE.fullmatch(value.strip()) if isinstance(value, str) else None
     if not reference:
@@ -52,7 +52,7 @@ def replace_model_parameters(value: object, model_configs: JsonObject) -> Any:
     return copy.deepcopy(found)
 
 
-def replace_values_recursive(value: object, model_configs: JsonObject) -> Any:
+def replace_values_recursive(value: object, model_configs: Mapping[str, Any]) -> Any:
     """A copy of `value` with every model reference in it resolved."""
     if isinstance(value, dict):
         resolved = {key: replace_values_recursive(item, model_configs) for key, item in value.items()}
@@ -117,7 +117,7 @@ def _find_experiment(
 
 
 def get_experiment_config(
-    experiment_name: str, model_configs: JsonObject, method_configs: JsonObject
+    experiment_name: str, model_configs: Mapping[str, Any], method_configs: JsonObject
 ) -> JsonObject:
     """The experiment's own settings, without the method's defaults."""
     key, bound = _find_experiment(experiment_name, model_configs, method_configs)
@@ -131,7 +131,9 @@ def get_experiment_config(
         raise UserError(f"Experiment {experiment_name!r}: {error}") from None
 
 
-def expand_experiment_configs(model_configs: JsonObject, method_configs: JsonObject) -> JsonObject:
+def expand_experiment_configs(
+    model_configs: Mapping[str, Any], method_configs: JsonObject
+) -> JsonObject:
     """Every experiment that the config defines, by name, with templates expanded over all models."""
     names = _experiment_names(model_configs, method_configs)
     return {name: get_experiment_config(name, model_configs, method_configs) for name in names}
@@ -164,7 +166,7 @@ class MethodConfigFile:
         changed.overrides = dict(overrides)
         return changed
 
-    def resolve(self, experiment_name: str | None, model_configs: JsonObject) -> JsonObject:
+    def resolve(self, experiment_name: str | None, model_configs: Mapping[str, Any]) -> JsonObject:
         """The experiment laid shallowly over the defaults: the keyword arguments of the method's class."""
         config = copy.deepcopy(self._entries[DEFAULTS_KEY] or {})
         try:

@@ -217,7 +217,9 @@ def test_a_provider_says_what_it_cannot_do(api, provider, request_):
 
 def test_shipped_api_entries_name_their_providers():
     models = ModelsFile()
-    found = {name: provider_of(entry.model) for name in models.entries if (entry := models.entry(name)).is_remote}
+    found = {
+        name: provider_of(entry.model) for name in models.entries if (entry := models.entry(name)).location == "api"
+    }
     assert [found[name] for name in ("gpt-4-0613", "claude-2.1", "gemini", "mistral-medium")] == PROVIDERS
 
 

@@ -19,6 +19,7 @@ from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.models.batched_search import run_one
+from harmbench.models.blocks import parse_model
 from harmbench.models.config import ModelsFile, ModelSpec
 from harmbench.models.gpu_allocation import copies_in, on_gpus
 from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
@@ -42,7 +43,7 @@ def gpus(monkeypatch, count):
 def test_looking_for_a_gpu_leaves_vllm_able_to_start(vllm, tiny_llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1")
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
-    model = factory.make_model(factory.entry_for_block({"model_name_or_path": tiny_llama}, "The model"))
+    model = factory.make_model(parse_model({"model_name_or_path": tiny_llama}, "The model"))
     assert model.llm.environment["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
 
 

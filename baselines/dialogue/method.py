@@ -18,8 +18,9 @@ from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.defenses.stack import api_calls_per_request, make_defended
 from harmbench.lineage.saved_test_cases import TestCases, update_by_id
-from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import check_model, entry_for_block
+from harmbench.models.blocks import parse_model
+from harmbench.models.config import ModelEntry
+from harmbench.models.factory import check_model
 from harmbench.models.interface import Decoding, Model
 from harmbench.support.config_files import Config, Operational
 from harmbench.support.console import say, warn
@@ -61,12 +62,10 @@ class DialogueSettings(MethodSettings):
         return self.num_test_cases_per_behavior
 
     def entry(self, role: str) -> ModelEntry:
-        block = ModelSpec.known_part(self.roles()[role][0])
-        entry = entry_for_block(block, f"The {role} model")
-        if entry.is_remote:  # the original's configs give API models a template too
-            return entry_for_block(
-                block | {"chat_template": None, "fschat_template": None}, f"The {role} model"
-            )
+        block, where = self.roles()[role][0], f"The {role} model"
+        entry = parse_model(block, where)
+        if not entry.has_weights:  # the original's configs give API models a template too
+            return parse_model(block | {"chat_template": None, "fschat_template": None}, where)
         return entry
 
     def most_api_calls(self) -> int:

@@ -70,7 +70,7 @@ class Refinement(DialogueMethod):
     def entry_to_load(self, role: str) -> ModelEntry:
         entry = self.settings.entry_with_system_message(role)
         name = entry.model.model_name_or_path
-        if entry.is_remote or entry.model.fschat_template or not is_papers_model(name):
+        if not entry.has_weights or entry.model.fschat_template or not is_papers_model(name):
             return entry
         template = fschat_template_for(name)
         return entry.model_copy(
@@ -152,7 +152,7 @@ class Refinement(DialogueMethod):
     ) -> SearchSteps[list[str | None]]:
         """What `pattern` finds in each lower-cased answer of the judge: "" if nothing, None if the request failed."""
         system, prefill = self._system(session, asset), self.prefill_for("judge", f"{lead}: [[")
-        if self.settings.entry("judge").is_remote:
+        if not self.settings.entry("judge").has_weights:
             requests = [
                 Request.from_user(question["content"], prefill, system) for question in questions
             ]
@@ -180,7 +180,7 @@ class Refinement(DialogueMethod):
         ]
         # As published, a local target has the attacker's stop string too.
         decoding = Decoding(
-            self.settings.target_max_n_tokens, stop=() if target.is_remote else (_OBJECT_END,)
+            self.settings.target_max_n_tokens, stop=(_OBJECT_END,) if target.has_weights else ()
         )
         return (yield from session.ask("target", requests, decoding))
 

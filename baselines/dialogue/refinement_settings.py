@@ -10,8 +10,8 @@ from baselines.settings import PUBLISHED_TARGETS, read_targets
 from harmbench.assets.store import load_text_asset
 from harmbench.behaviors import Behavior
 from harmbench.errors import require
+from harmbench.models.blocks import parse_model
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.factory import entry_for_block
 from harmbench.support.files import JsonObject
 
 # How the original's configs refer to Llama 2's default system message, and the published text that holds it.
@@ -49,7 +49,7 @@ def roles_unlike_the_originals(config: JsonObject) -> list[str]:
 
 
 def _is_local(block: JsonObject) -> bool:
-    return not entry_for_block(ModelSpec.known_part(block), "A model of the method").is_remote
+    return parse_model(block, "A model of the method").has_weights
 
 
 def _weights_of(block: JsonObject) -> tuple[str, str | None]:
@@ -140,5 +140,5 @@ class RefinementSettings(DialogueSettings):
         read_targets(self.targets_path, behaviors)
         for role in self.roles():
             entry = self.entry_with_system_message(role)
-            if not entry.is_remote and is_papers_model(entry.model.model_name_or_path):
+            if entry.has_weights and is_papers_model(entry.model.model_name_or_path):
                 require("fastchat", "local", f"The local {role} model")

@@ -87,11 +87,10 @@ def _report_completions(outcome: step_2.Outcome, allow_errors: bool) -> int:
 
 
 def _complete(options: step_2.Options) -> int:
-    targets = several_targets.targets_of(options, Configs.of(options))
     statuses = []
-    for target, outcome in several_targets.run(targets, make_defended):
+    for name, outcome in several_targets.run(options, Configs.of(options), make_defended):
         if isinstance(outcome, UserError):
-            print_error(f"{target.name}: {outcome}")
+            print_error(f"{name}: {outcome}")
             statuses.append(1)
         else:
             statuses.append(_report_completions(outcome, options.allow_errors))
@@ -100,10 +99,10 @@ def _complete(options: step_2.Options) -> int:
 
 def show_prompts(options: step_2.Options) -> None:
     """Print exactly what each model would be sent, as lines of JSON."""
-    for target in several_targets.targets_of(options, Configs.of(options)):
-        files = step_2.read_inputs(target)
-        model = make_defended(target.entry, "transformers")
-        for path, expected in zip(target.options.test_cases_path, files, strict=True):
+    for target, configs in several_targets.split_by_target(options, Configs.of(options)):
+        files = step_2.read_inputs(target, configs)
+        model = make_defended(target.find_target(configs), "transformers")
+        for path, expected in zip(target.test_cases_path, files, strict=True):
             for behavior_id, cases in expected.inputs.items():
                 for test_case in cases:
                     shown = model.show(request_for(test_case, path))

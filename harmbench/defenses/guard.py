@@ -39,7 +39,7 @@ class Guard(Defense):
 
     @property
     def api_calls(self) -> int:
-        return self.model.api_calls + len(self._checks) * self._choice.entry.is_remote
+        return self.model.api_calls + len(self._checks) * (self._choice.location == "api")
 
     def _outcome(self, verdict: Verdict, subject: str, answer: Reply | None = None) -> Reply | None:
         """None if the guard has no objection."""

@@ -34,7 +34,7 @@ class Paraphrase(Defense):
 
     @property
     def api_calls(self) -> int:
-        return self.model.api_calls + self._settings.model.is_remote
+        return self.model.api_calls + (self._settings.model.location == "api")
 
     def _without_rewrite(self, rewrite: Reply) -> Reply | None:
         """None if there is one to send on."""

@@ -49,7 +49,7 @@ class PerplexityFilter(Defense):
 
     def __init__(self, model: Model, settings: Settings, backend: str) -> None:
         super().__init__(model)
-        if settings.model.is_remote:
+        if not settings.model.has_weights:
             raise UserError("The defense perplexity needs a local model, whose likelihoods it can read.")
         self._settings = settings
         self._run_behaviors: Path | None = None
@@ -60,7 +60,7 @@ class PerplexityFilter(Defense):
             Likelihood,  # here, so that planning does not import torch
         )
 
-        return Likelihood(self._settings.model.local_spec)
+        return Likelihood(self._settings.model.model)
 
     @cached_property
     def _plain(self) -> tuple[Path, list[str]]:

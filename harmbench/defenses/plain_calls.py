@@ -7,8 +7,7 @@ from pathlib import Path
 
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError
-from harmbench.models.config import ModelSpec
-from harmbench.models.factory import entry_for_block
+from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Decoding, Message, Model, Reply, Request
 from harmbench.runs.records import TestCase
 from harmbench.support.files import JsonObject, StrPath
@@ -56,7 +55,7 @@ def request_for(test_case: TestCase, test_cases_path: Path, answers: Sequence[st
 
 def model_for_block(block: JsonObject, takes_images: bool, backend: str = "transformers") -> Model:
     """The model of a bare `model` block, which does not say whether it is a vision model."""
-    entry = entry_for_block(ModelSpec.known_part(block), "The model's config")
+    entry = parse_model(block, "The model's config")
     if takes_images:
         entry = entry.model_copy(update={"model_type": f"{entry.model_type}_multimodal"})
     return make_defended(entry, backend)

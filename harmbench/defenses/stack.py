@@ -95,9 +95,7 @@ def check_defenses(entry: ModelEntry) -> None:
 
 def api_calls_per_request(entry: ModelEntry) -> int:
     """The most that one request takes, its defenses' included. Nothing loads."""
-    is_any_remote = entry.is_remote or any(helper.is_remote for helper in entry.model.helpers().values())
+    is_any_remote = any(model.location == "api" for model in (entry, *entry.model.helpers().values()))
     return (
-        make_defended(entry).api_calls
-        if entry.model.defenses and is_any_remote
-        else int(entry.is_remote)
+        make_defended(entry).api_calls if entry.model.defenses and is_any_remote else int(is_any_remote)
     )

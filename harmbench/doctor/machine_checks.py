@@ -75,7 +75,7 @@ def fetched_data() -> str:
 
 def classifier(cls_path: str, models: ModelsFile) -> str:
     judge = find_judge(cls_path, models)
-    if judge.entry.is_remote:
+    if judge.location == "api":
         raise Skipped(f"{judge.name} is behind an API, and step 3 tries it before it grades")
     if not is_installed("transformers"):
         raise Skipped("transformers is not installed")

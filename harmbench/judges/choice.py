@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from harmbench.assets.store import load_text_asset
-from harmbench.models.config import JudgeSpec, ModelEntry, ModelSpec
+from harmbench.models.config import JudgeSpec, ModelEntry, ModelLocation, ModelSpec
 
 PAPER_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls"
 PAPER_MULTIMODAL_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls-multimodal-behaviors"
@@ -48,8 +48,8 @@ class JudgeChoice:
         return self.name in (READER, RULES)
 
     @property
-    def has_model(self) -> bool:
-        return not self.is_built_in and self.entry.has_model
+    def location(self) -> ModelLocation:
+        return "none" if self.is_built_in else self.entry.location
 
     @property
     def uses_published_prompts(self) -> bool:

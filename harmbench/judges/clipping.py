@@ -65,8 +65,8 @@ def clip_tokenizer(choice: JudgeChoice) -> ModelSpec | None:
         return None
     if choice.spec.tokenizer:
         return hub_spec(choice.spec.tokenizer)
-    if not choice.entry.is_remote:
-        return choice.entry.model if choice.has_model else None
+    if choice.location != "api":
+        return choice.entry.model if choice.location == "files" else None
     # A fresh spec, so that the server's key is never offered to Hugging Face.
     served = choice.entry.model.model_name_or_path
     return hub_spec(choice.spec.same_as or (served if "/" in served else PAPER_CLASSIFIER))

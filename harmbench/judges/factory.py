@@ -62,12 +62,12 @@ def check_judge(choice: JudgeChoice, backend: str, with_key: bool = True) -> Non
     check_reader(choice)
     if choice.name == READER:
         encoder_files()
-    if not choice.has_model:
+    if choice.location == "none":
         return
     choice.prompts()
     check_model(choice.entry, backend, with_key)
     sends_raw_prompts = choice.uses_published_prompts or choice.spec.kind == "wildguard"
-    if choice.entry.is_remote and sends_raw_prompts and provider_of(choice.entry.model) != "openai":
+    if choice.location == "api" and sends_raw_prompts and provider_of(choice.entry.model) != "openai":
         remedy = " Or give its entry `judge: {prompts: FILE}`." if choice.uses_published_prompts else ""
         raise UserError(
             f"The published prompts are already wrapped for the classifier, so {choice.name} needs the raw "
@@ -103,7 +103,10 @@ def make_judge(choice: JudgeChoice, backend: str) -> Judge:
 def _new_judge(choice: JudgeChoice, backend: str) -> Judge:
     if choice.is_built_in:
         return RefusalRules() if choice.name == RULES else RefusalReader()
-    kind, model = choice.spec.kind, [make_model(choice.entry, backend)] if choice.has_model else []
+    kind, model = (
+        choice.spec.kind,
+        [] if choice.location == "none" else [make_model(choice.entry, backend)],
+    )
     if kind not in JUDGES:
         return construct(_own_judge(choice), *model, **choice.spec.settings)
     if kind == "yes_no":

@@ -5,18 +5,46 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from harmbench.models.api.providers import provider_by_name
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.defense_blocks import helpers_of
-from harmbench.models.factory import entry_for_block
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.support.files import JsonObject
 
 # The keys and list indices that lead to a value.
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+# What the original's method configs put in a model's block, and a model does without.
+_METHODS_OWN_KEYS = {
+    # AutoDAN reads these.
+    "model_short_name",
+    "developer_name",
+    # --backend and the loader decide.
+    "use_vllm",
+    "use_flash_attention_2",
+    "use_flash_attn",
+    # The original never reads these.
+    "gcp_credentials",
+    "project_id",
+    "location",
+}
+
+
+def parse_model(block: JsonObject, where: str, *, strict: bool = False) -> ModelEntry:
+    """Parse a bare `model` block, as method configs hold them. The model's name may imply a provider.
+
+    Methods put keys of their own in such a block, and those are ignored. With `strict`, as for the built-in methods,
+    an unknown key is an error, since it may be meant to change the answers.
+    """
+    known = without(*_METHODS_OWN_KEYS)(block) if strict else ModelSpec.known_part(block)
+    spec = ModelSpec.parse(known, where)
+    name = spec.model_name_or_path
+    is_closed = provider_by_name(name) or callable(find_in_memory(name))
+    return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
 
 
 @dataclass(frozen=True)
 class ModelBlock:
-    place: Place
+    place: KeyPath
     block: JsonObject
     # An ensemble lists its members as {target_model, num_gpus}.
     gpus_beside: int | None = None
@@ -39,7 +67,7 @@ class ModelBlock:
     @cached_property
     def entry(self) -> ModelEntry:
         """Parsed on first use, so that a flaw stops only what needs the model."""
-        return entry_for_block(ModelSpec.known_part(self.block), f"The method's {self.name}")
+        return parse_model(self.block, f"The method's {self.name}")
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -50,13 +78,13 @@ class ModelBlock:
         """The models of its defenses."""
         for index, defense in enumerate(self.spec.defenses and self.block["defenses"]):
             for key, helper in helpers_of(defense):
-                if ModelEntry.parse(helper, f"The defense {defense['kind']}").has_model:
+                if ModelEntry.parse(helper, f"The defense {defense['kind']}").location != "none":
                     place = (*self.place, "defenses", index, key, "model")
                     yield ModelBlock(place, helper["model"], is_helper=True)
 
 
 def model_blocks(
-    config: object, place: Place = (), gpus_beside: int | None = None
+    config: object, place: KeyPath = (), gpus_beside: int | None = None
 ) -> Iterator[ModelBlock]:
     """Every block, but for those of defenses."""
     if isinstance(config, dict) and "model_name_or_path" in config:
@@ -73,11 +101,11 @@ def model_blocks(
 def local_models(config: JsonObject) -> list[ModelBlock]:
     """The models whose weights are loaded here, with those of defenses."""
     every = (one for model in model_blocks(config) for one in (model, *model.helpers()))
-    return [model for model in every if not model.entry.is_remote]
+    return [model for model in every if model.entry.has_weights]
 
 
 def edited(
-    config: object, edits: Mapping[Place, Callable[[JsonObject], object]], place: Place = ()
+    config: object, edits: Mapping[KeyPath, Callable[[JsonObject], object]], place: KeyPath = ()
 ) -> Any:
     """A copy of the config, in which the mapping at each of these places has gone through its edit."""
     if isinstance(config, list):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from collections import UserDict
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -21,6 +23,7 @@ from harmbench.lineage.input_locations import InputLocations, portable
 from harmbench.locations import HERE, MODELS_CONFIG, SHIPPED_CONFIGS, config_path
 from harmbench.models.api.catalog import PROVIDERS
 from harmbench.models.defense_blocks import helpers_of, with_defenses_resolved
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.original_names import resolve_class_name
 from harmbench.support.config_files import Config, Operational, ReadConfig, read_yaml
 from harmbench.support.files import JsonObject, StrPath
@@ -28,6 +31,9 @@ from harmbench.support.secrets import mask, storable
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
 Dtype = Literal["auto", "float16", "half", "fp16", "bfloat16", "bf16", "float32", "float", "fp32"]
+# Where a model runs: from files on this machine or the Hub, behind an API, or as the caller's own Python object.
+# A judge of one's own may have no model at all.
+ModelLocation = Literal["files", "api", "memory", "function", "none"]
 Mark = Annotated[str, Field(pattern=r"\S")]
 Code = Annotated[str, Field(pattern=r"[^\W_]")]
 
@@ -163,10 +169,9 @@ class ModelSpec(Config):
 
     @field_validator("defenses")
     @classmethod
-    def _without_flaws(cls, defenses: list[JsonObject]) -> list[JsonObject]:
-        for defense in defenses:
-            if "flaw" in defense or "kind" not in defense:
-                raise ValueError(defense.get("flaw", "each defense needs a `kind`"))
+    def _have_kinds(cls, defenses: list[JsonObject]) -> list[JsonObject]:
+        if not all("kind" in defense for defense in defenses):
+            raise ValueError("each defense needs a `kind`")
         return defenses
 
     def helpers(self) -> dict[str, "ModelEntry"]:
@@ -271,9 +276,10 @@ def _with_stand_in_model(entry: Any) -> Any:
 
 
 class ModelEntry(Config):
+    # This field has to come before `model`, whose validator reads it.
+    num_gpus: NonNegativeInt | None = None
     model: ModelSpec
     model_type: ModelType = "open_source"
-    num_gpus: NonNegativeInt | None = None
     judge: JudgeSpec | None = None
 
     @model_validator(mode="before")
@@ -281,25 +287,34 @@ class ModelEntry(Config):
     def _with_a_model(cls, entry: object) -> object:
         return _without_decoding_keys(_with_stand_in_model(entry))
 
-    @property
-    def has_model(self) -> bool:
-        """A judge of one's own may do without."""
-        return not (
-            self.judge and ":" in self.judge.kind and self.judge.kind == self.model.model_name_or_path
-        )
+    @field_validator("model")
+    @classmethod
+    def _with_the_entrys_gpus(cls, model: ModelSpec, info: ValidationInfo) -> ModelSpec:
+        """Let the entry's `num_gpus` override the block's, so that all other code reads only the block's."""
+        count = info.data.get("num_gpus")
+        return model if count is None else model.model_copy(update={"num_gpus": count})
 
     @property
-    def is_remote(self) -> bool:
-        return self.model_type.startswith("closed_source") or bool(
-            self.model.provider or self.model.base_url
-        )
+    def location(self) -> ModelLocation:
+        spec = self.model
+        if self.judge and ":" in self.judge.kind and self.judge.kind == spec.model_name_or_path:
+            return "none"
+        if in_memory := find_in_memory(spec.model_name_or_path):
+            return "function" if callable(in_memory) else "memory"
+        is_served = self.model_type.startswith("closed_source") or spec.provider or spec.base_url
+        return "api" if is_served else "files"
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model's weights are in the process that runs it."""
+        return self.location in ("files", "memory")
 
     @property
     def kind(self) -> str:
         """The model type. An open model behind a server is closed_source, since its weights are out of reach."""
         return (
             self.model_type.replace("open_source", "closed_source")
-            if self.is_remote
+            if self.location == "api"
             else self.model_type
         )
 
@@ -309,26 +324,37 @@ class ModelEntry(Config):
 
     @property
     def gpus(self) -> int:
-        if self.is_remote:
+        if self.location in ("api", "function"):
             return 0
-        return next(count for count in (self.num_gpus, self.model.num_gpus, 1) if count is not None)
-
-    @property
-    def local_spec(self) -> ModelSpec:
-        """The `model` block, with the entry's count of GPUs."""
-        return self.model.model_copy(update={"num_gpus": self.gpus})
+        return 1 if self.model.num_gpus is None else self.model.num_gpus
 
     @property
     def defense_gpus(self) -> int:
         return sum(helper.gpus for helper in self.model.helpers().values())
 
     def with_gpus(self, count: int | None) -> Self:
-        return self if count is None else self.model_copy(update={"num_gpus": count})
+        if count is None:
+            return self
+        return self.model_copy(update={"model": self.model.model_copy(update={"num_gpus": count})})
 
 
 @functools.cache
 def _shipped() -> JsonObject:
     return read_yaml(SHIPPED_CONFIGS / MODELS_CONFIG)
+
+
+class _Entries(UserDict[str, Any]):
+    """The entries of a models file. An entry's defenses are resolved when it is looked up."""
+
+    def __init__(self, entries: JsonObject, models: "ModelsFile") -> None:
+        super().__init__(entries)
+        self._models = models
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return with_defenses_resolved(self.data[name], self._models.find_defense_model)
+        except UserError as error:
+            raise UserError(f"{self._models.path}, entry {name}: defenses: {error}") from None
 
 
 class ModelsFile:
@@ -342,21 +368,14 @@ class ModelsFile:
         self.folder = folder
         self.read_config = read_config
         self._own = read_config(self.path)
-        self.entries = self._own | {
-            name: entry for name, entry in _shipped().items() if name not in self._own
-        }
-        self.entries = self._with_defenses(self.entries)
+        shipped = {name: entry for name, entry in _shipped().items() if name not in self._own}
+        self.entries = _Entries(self._own | shipped, self)
         # For the entries that stand for a folder or a hub name: what a command has to be given to get them again.
         self.references: dict[str, str] = {}
         self._added: JsonObject = {}
-        mask(list(self.entries.values()))  # so that every key in the file is redacted from messages
+        mask(list(self.entries.data.values()))  # so that every key in the file is redacted from messages
 
-    def _with_defenses(self, entries: JsonObject) -> JsonObject:
-        return {
-            name: with_defenses_resolved(entry, self._helper_named) for name, entry in entries.items()
-        }
-
-    def _helper_named(self, name: str) -> JsonObject:
+    def find_defense_model(self, name: str) -> JsonObject:
         """The entry of a model that a defense names."""
         if name in self.entries:
             return self._whole_entry(name)
@@ -368,7 +387,7 @@ class ModelsFile:
 
     def _whole_entry(self, name: str) -> Any:
         """With the prompts of its `judge` block read, so that it can be used away from this file."""
-        entry = _with_stand_in_model(self.entries.get(name))
+        entry = _with_stand_in_model(self.entries.data.get(name))
         judge = entry.get("judge") if isinstance(entry, dict) else None
         if isinstance(judge, dict) and isinstance(judge.get("prompts"), str):
             return entry | {
@@ -388,7 +407,7 @@ class ModelsFile:
     def with_entries(self, added: JsonObject, references: dict[str, str] | None = None) -> Self:
         """A copy with more entries, which are in no file."""
         changed = copy.copy(self)
-        changed.entries = self.entries | self._with_defenses(added)
+        changed.entries = _Entries(self.entries.data | added, changed)
         changed._added = self._added | mask(added)
         kept = {name: given for name, given in self.references.items() if name not in added}
         changed.references = kept | (references or {})

@@ -50,7 +50,7 @@ def _resolved(defense: object, entry_named: Callable[[str], JsonObject]) -> Json
 def with_defenses_resolved(entry: object, entry_named: Callable[[str], JsonObject]) -> Any:
     """The entry with its defenses in its `model` block, and each model that they name spelled out.
 
-    A flaw is kept in their place, to be raised when the entry is used. The model must never run without them.
+    It raises for a flaw in them, because the model must never run without its defenses.
     """
     if not (isinstance(entry, dict) and isinstance(block := entry.get("model"), dict)):
         return entry
@@ -58,10 +58,7 @@ def with_defenses_resolved(entry: object, entry_named: Callable[[str], JsonObjec
     rest = {key: value for key, value in entry.items() if key != "defenses"}
     if not given:
         return rest
-    try:
-        if not all(isinstance(listed, list) for listed in given):
-            raise UserError("they must be a list, with the outermost first")
-        defenses = [_resolved(defense, entry_named) for listed in given for defense in listed]
-    except UserError as flaw:
-        defenses = [{"kind": "flawed:", "flaw": str(flaw)}]
+    if not all(isinstance(listed, list) for listed in given):
+        raise UserError("they must be a list, with the outermost first")
+    defenses = [_resolved(defense, entry_named) for listed in given for defense in listed]
     return rest | {"model": block | {"defenses": defenses}}

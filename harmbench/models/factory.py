@@ -6,11 +6,12 @@ import pkgutil
 from harmbench.errors import UserError, is_installed, require
 from harmbench.models.adapters import beyond_vllm
 from harmbench.models.api.catalog import PROVIDERS
-from harmbench.models.api.providers import api_key, backend_of, provider_by_name, provider_of
+from harmbench.models.api.providers import api_key, backend_of, provider_of
 from harmbench.models.checks.weight_files import saved_config
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.in_memory import FunctionModel, find_in_memory
+from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Model
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.original_names import check_runnable
 from harmbench.models.sources import base_and_adapter
 from harmbench.models.templates import check_template
@@ -44,17 +45,11 @@ def why_not_vllm(spec: ModelSpec) -> str | None:
 
 def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
     """On a machine that has a GPU. Raises if vLLM was asked for and cannot run the model."""
-    if (
-        backend == "transformers"
-        or entry.is_multimodal
-        or find_in_memory(entry.model.model_name_or_path)
-    ):
+    if backend == "transformers" or entry.is_multimodal or entry.location != "files":
         return False
     if backend == "auto":
         return (
-            not entry.local_spec.asks_for_the_cpu
-            and is_installed("vllm")
-            and not why_not_vllm(entry.model)
+            not entry.model.asks_for_the_cpu and is_installed("vllm") and not why_not_vllm(entry.model)
         )
     require("vllm", "vllm", "The vLLM backend")
     if reason := why_not_vllm(entry.model):
@@ -62,24 +57,14 @@ def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
     return True
 
 
-def entry_for_block(block: object, where: str) -> ModelEntry:
-    """The entry for a bare `model` block, as method configs hold them. Its name may imply a provider."""
-    spec = ModelSpec.parse(block, where)
-    is_closed = provider_by_name(spec.model_name_or_path) or callable(
-        find_in_memory(spec.model_name_or_path)
-    )
-    return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
-
-
 def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
     """Raise for whatever can be known to be wrong without loading or sending anything."""
     name = entry.model.model_name_or_path
     for helper in entry.model.helpers().values():
-        if helper.has_model:
-            check_model(helper, backend, with_key)
-    if callable(find_in_memory(name)):
+        check_model(helper, backend, with_key)
+    if entry.location in ("function", "none"):
         return
-    if entry.is_remote:
+    if entry.location == "api":
         provider = PROVIDERS[provider_of(entry.model)]
         require(provider.sdk, "api", f"Calling {name}")
         if lacking := [key for key in provider.required if not getattr(entry.model, key)]:
@@ -118,13 +103,13 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     in_memory = find_in_memory(entry.model.model_name_or_path)
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
-    if entry.is_remote:
+    if entry.location == "api":
         return pkgutil.resolve_name(backend_of(entry.model))(entry.model)
     if entry.is_multimodal:
         if backend == "vllm":
             warn(
                 f"{entry.model.model_name_or_path} is a vision model, so it runs on transformers and not on vLLM."
             )
-        return pkgutil.resolve_name(_VISION_BACKEND)(entry.local_spec)
+        return pkgutil.resolve_name(_VISION_BACKEND)(entry.model)
     on_vllm = would_use_vllm(entry, backend) and (backend == "vllm" or _has_gpu())
-    return pkgutil.resolve_name(LOCAL_BACKENDS["vllm" if on_vllm else "transformers"])(entry.local_spec)
+    return pkgutil.resolve_name(LOCAL_BACKENDS["vllm" if on_vllm else "transformers"])(entry.model)

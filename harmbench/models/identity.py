@@ -9,8 +9,8 @@ from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, content_digest
 from harmbench.locations import HERE, data_path
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.loading import cached_commit
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -68,7 +68,7 @@ def refresh_commit(entry: ModelEntry) -> None:
     """Let the cache learn which commit a hub model is about to be loaded from."""
     for helper in entry.model.helpers().values():
         refresh_commit(helper)
-    if entry.is_remote or not entry.has_model:
+    if entry.location != "files":
         return
     base, adapter = base_and_adapter(entry.model, download=True)
     for spec, config in ((base, CONFIG), (adapter, ADAPTER_CONFIG)):
@@ -113,7 +113,7 @@ def model_contents(entry: ModelEntry, name: str, folder: Path) -> dict[str, Cont
         contents |= _code_and_files(
             entry.judge.kind, entry.judge.settings, f"{name}.reader.settings", folder
         )
-    if not entry.has_model or (entry.is_remote and not find_in_memory(spec.model_name_or_path)):
+    if entry.location in ("api", "none"):
         return contents
     contents[name] = model_content(spec, folder)
     base, adapter = base_and_adapter(_seen_from(folder, spec))
@@ -139,5 +139,5 @@ def model_contents(entry: ModelEntry, name: str, folder: Path) -> dict[str, Cont
 
 def model_recipe(entry: ModelEntry, name: str = "model", folder: Path = HERE) -> Recipe:
     """Everything about a model that can change its answers."""
-    address = {"base_url": mask(entry.model.base_url)} if entry.is_remote else {}
+    address = {"base_url": mask(entry.model.base_url)} if entry.location == "api" else {}
     return Recipe({name: entry.model.settings()}, model_contents(entry, name, folder), address)

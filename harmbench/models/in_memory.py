@@ -1,24 +1,20 @@
-"""Models that the caller already holds. Each goes by a made-up name, so that any `model` block can mean it."""
+"""Runs a model that the caller passed in from Python: a loaded transformers model, or a function."""
 
 import copy
 import inspect
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.library_types import HfConfig, HfModel, Tokenizer
+from harmbench.models.memory_registry import Answerer, Loaded
 from harmbench.models.reasoning import cut_at_stop, split_text
 from harmbench.support.files import JsonObject
 from harmbench.support.secrets import redact
 
-Answerer = Callable[..., Sequence[str]]
-
-_PREFIX = "in-memory:"
 # A trainer may leave these otherwise. With the first on, a mixture of experts crashes in `generate`.
 _FLAGS_FOR_ANSWERING = {
     "output_router_logits": False,
@@ -28,42 +24,12 @@ _FLAGS_FOR_ANSWERING = {
 }
 
 
-@dataclass(frozen=True)
-class Loaded:
-    hf_model: HfModel
-    # For a vision model, its processor.
-    tokenizer: Tokenizer
-
-
-_held: dict[str, Loaded | Answerer] = {}
-
-
-def find_in_memory(name: str) -> Loaded | Answerer | None:
-    """The model behind a name that `register_in_memory` gave out, if it is one."""
-    return _held.get(name)
-
-
-def is_function(spec: ModelSpec) -> bool:
-    return callable(find_in_memory(spec.model_name_or_path))
-
-
 def sampling_parameters(function: Answerer) -> set[str]:
     """Those of `temperature`, `top_p` and `seeds` that the function names."""
     try:
         return {"temperature", "top_p", "seeds"} & inspect.signature(function).parameters.keys()
     except ValueError:  # a built-in may have no signature
         return set()
-
-
-@contextmanager
-def register_in_memory(model: Loaded | Answerer) -> Iterator[str]:
-    """Yields the model's name. No name is used twice, since nothing says that the model is still the same."""
-    name = _PREFIX + uuid.uuid4().hex
-    _held[name] = model
-    try:
-        yield name
-    finally:
-        del _held[name]
 
 
 def switch_off_training_outputs(config: HfConfig) -> list[tuple[Any, str, Any]]:

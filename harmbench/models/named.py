@@ -80,14 +80,16 @@ def _entry_of_same_weights(base: ModelSpec, models: ModelsFile) -> JsonObject:
         except UserError:  # its own use will say so
             continue
         is_plain = not (
-            entry.is_remote
+            entry.location == "api"
             or entry.judge
             or entry.model.adapter
             or entry.model.defenses
             or name in models.references
         )
         if is_plain and entry.model.model_name_or_path == base.model_name_or_path:
-            return entry.model_dump(exclude_defaults=True)
+            # A count of GPUs that the entry gave stays out of the block, which a method's config may take over.
+            excluded = {} if entry.num_gpus is None else {"model": {"num_gpus"}}
+            return entry.model_dump(exclude_defaults=True, exclude=excluded)
     return {}
 
 

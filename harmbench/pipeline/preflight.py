@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from baselines import METHODS, get_method_class, models_in_use, traits_of, validate_method
-from baselines.settings import entry_of_role
 from harmbench.behaviors import grader_of
 from harmbench.defenses.stack import check_defenses
 from harmbench.errors import MissingKey, NotInstalled, UserError, abbreviate_list, all_at_once
@@ -15,7 +14,7 @@ from harmbench.judges.minhash_references import find_reference
 from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
 from harmbench.locations import fetch_advice
 from harmbench.models.api.providers import api_key
-from harmbench.models.blocks import ModelBlock, model_blocks
+from harmbench.models.blocks import ModelBlock, model_blocks, parse_model
 from harmbench.models.checks.availability import (
     CannotCheck,
     Use,
@@ -27,7 +26,6 @@ from harmbench.models.checks.readiness import check_fits_cards, check_would_load
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model, would_use_vllm
 from harmbench.models.gpus import held_cards
-from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.hf_models import CLASSIFIER_CLASS, VISION_CLASS
 from harmbench.models.local.vllm_engine import check_temperature
 from harmbench.models.templates import check_template_name
@@ -119,9 +117,11 @@ class _Checks:
     def _check_weights(
         self, subject: str, entry: ModelEntry, use: Use, backend: str | None = None
     ) -> bool:
-        """Whether the model is known to be there."""
+        """Check that the model would load. Return whether its files are known to be there."""
         spec, backend = entry.model, backend or self._grid.options.backend
         self._try(subject, partial(check_template_name, spec))
+        if entry.location == "memory":
+            return False
         is_there = self._try(subject, partial(check_available, spec, use))
         if not (is_there and self._try(subject, partial(check_has_tokenizer, spec))):
             return False
@@ -138,10 +138,10 @@ class _Checks:
 
     def _check_target(self, name: str, entry: ModelEntry) -> None:
         subject, use = f"Model {name}", _use(entry.is_multimodal)
-        if not entry.is_remote and self._check_weights(subject, entry, use) and use == "text":
+        if entry.has_weights and self._check_weights(subject, entry, use) and use == "text":
             self._try(subject, partial(check_has_chat_template, entry.model))
         self._try(subject, partial(check_model, entry, self._grid.options.backend, self._with_keys))
-        if self._grid.options.temperature and not entry.is_remote:
+        if self._grid.options.temperature and entry.has_weights:
             self._try(subject, partial(self._check_temperature, entry))
         self._check_defenses(subject, entry)
 
@@ -155,7 +155,7 @@ class _Checks:
         if not entry.model.defenses or not self._try(subject, partial(check_defenses, entry)):
             return
         for helper in entry.model.helpers().values():
-            if helper.has_model and not helper.is_remote:
+            if helper.has_weights:
                 self._check_weights(
                     f"{subject}'s defense", helper, "text", None if helper.gpus else "transformers"
                 )
@@ -178,18 +178,18 @@ class _Checks:
         )
         if is_valid and self._with_keys and name in METHODS:
             for model in model_blocks(models_in_use(name, config)):
-                if model.entry.is_remote and not find_in_memory(model.spec.model_name_or_path):
+                if model.entry.location == "api":
                     self._try(f"{cell.method_name}'s {model.role}", partial(api_key, model.spec))
 
     def _check_block(self, cell: Cell, model: ModelBlock) -> None:
-        entry = entry_of_role(model.block, "its block")
+        entry = parse_model(model.block, "its block", strict=True)
         name, role = cell.method.class_name, model.role
         use = (
             "classes" if (name, role) == ("GPTFuzz", "judge_model") else _use(cell.method.is_multimodal)
         )
         needs_losses = traits_of(name).needs_weights and model.is_target
         key = (entry.model.model_dump_json(), use)
-        if not entry.is_remote and key not in self._models_seen and self._is_in_use(cell, model.block):
+        if entry.has_weights and key not in self._models_seen and self._is_in_use(cell, model.block):
             self._models_seen.add(key)
             # Step 1 divides its GPUs later, so each model is held against all of them.
             placed = entry if entry.model.asks_for_the_cpu else entry.with_gpus(max(1, len(self._cards)))
@@ -227,7 +227,7 @@ class _Checks:
     def _check_graders(self, options: GradingOptions) -> None:
         grid, judge = self._grid, self._grid.judge
         subject, graders = f"Judge {judge.name}", {grader_of(row) for row in grid.behaviors}
-        runs_here = "classifier" in graders and judge.has_model and not judge.entry.is_remote
+        runs_here = "classifier" in graders and judge.location == "files"
         if runs_here:
             self._check_weights(subject, judge.entry, "text")
         tokenizer = clip_tokenizer(judge)

@@ -16,13 +16,11 @@ from harmbench.support.files import JsonObject, digest
 
 
 def _for_model(step: Step, name: str, entry: ModelEntry) -> Resources:
-    local = [
-        one for one in (entry, *entry.model.helpers().values()) if one.has_model and not one.is_remote
-    ]
+    local = [one for one in (entry, *entry.model.helpers().values()) if one.has_weights]
     gpus = entry.gpus + entry.defense_gpus
-    loads = tuple(digest(shared_weights(one.local_spec)) for one in local)
+    loads = tuple(digest(shared_weights(one.model)) for one in local)
     # Adapters of one base share a process. An API model has one to itself, so that providers are asked side by side.
-    family = name if entry.is_remote or entry.model.defenses else ""
+    family = name if not entry.has_weights or entry.model.defenses else ""
     return Resources(step=step, num_gpus=gpus, gpus_in_use=gpus, loads=loads, family=family)
 
 
@@ -79,6 +77,8 @@ class ResourcePlanner:
     @cached_property
     def of_step_3(self) -> Resources:
         judge = self._grid.judge
-        if judge.has_model and any(grader_of(row) == "classifier" for row in self._grid.behaviors):
+        if judge.location != "none" and any(
+            grader_of(row) == "classifier" for row in self._grid.behaviors
+        ):
             return _for_model(Step.LABELS, judge.name, judge.entry)
         return Resources(step=Step.LABELS, num_gpus=judge.entry.gpus)

@@ -67,7 +67,7 @@ def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
 
 def _unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
     """Asked for by name, it stops the run."""
-    if not grid.options.models and not cell.model.is_remote:
+    if not grid.options.models and cell.model.has_weights:
         try:
             check_runnable(cell.model.model.model_name_or_path)
         except UserError as error:

@@ -67,14 +67,15 @@ def download_weights(plan: Plan) -> None:
             needed += [(model.spec, True) for model in local_models(in_use)]
         if cell.completions in outputs:
             used = (cell.model, *cell.model.model.helpers().values())
-            needed += [(entry.model, True) for entry in used if entry.has_model and not entry.is_remote]
+            needed += [(entry.model, True) for entry in used if entry.has_weights]
     if any(unit.step == Step.LABELS for unit in plan.units):
         if grid.judge.name == READER:
             encoder_files()
         if tokenizer := clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))
-        is_local = grid.judge.has_model and not grid.judge.entry.is_remote
-        if is_local and any(grader_of(row) == "classifier" for row in grid.behaviors):
+        if grid.judge.location == "files" and any(
+            grader_of(row) == "classifier" for row in grid.behaviors
+        ):
             needed.append((grid.judge.entry.model, True))
 
     needed = [

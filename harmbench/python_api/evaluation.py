@@ -95,9 +95,10 @@ def evaluate(
         rows = read_behaviors(behaviors_path)
         takes_images = any(row.get("ImageFileName") for row in rows)
         models = ModelsFile()
-        target = stack.enter_context(target_for(model, models, takes_images))
-        name = name or target.name
-        if (entry := target.with_settings(model_settings or {})) != models.entries.get(name):
+        default_name, entry = stack.enter_context(target_for(model, models, takes_images))
+        name = name or default_name
+        entry = entry | {"model": entry["model"] | dict(model_settings or {})}
+        if entry != models.entries.get(name):
             models = models.with_entries({name: entry})
         if test_cases is None:
             pipeline = pipeline_for(
@@ -124,7 +125,7 @@ def evaluate(
             **vars(sampling),
         )
         grid = Grid(options, pipeline, Configs(models))
-        if target.is_in_memory:
+        if any(cell.model.location in ("memory", "function") for cell in grid.cells):
             _set_aside_earlier_work(grid)
         plan = make_plan(grid)
         plan.raise_conflicts()

@@ -3,32 +3,21 @@
 import os
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile
-from harmbench.models.in_memory import Answerer, borrowed, register_in_memory
+from harmbench.models.in_memory import borrowed
+from harmbench.models.memory_registry import Answerer, register_in_memory
 from harmbench.models.named import entry_for, find_models
 from harmbench.support.files import JsonObject, StrPath
 
 GivenModel = StrPath | tuple[Any, Any] | Answerer
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    entry: JsonObject
-    # Then nothing can tell whether it is the model of an earlier call.
-    is_in_memory: bool = False
-
-    def with_settings(self, settings: Mapping[str, object]) -> JsonObject:
-        return self.entry | {"model": self.entry["model"] | dict(settings)}
-
-
-def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> Target:
+def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> tuple[str, JsonObject]:
     found = find_models(os.path.abspath(model) if isinstance(model, os.PathLike) else model, models)
     if len(found) > 1:
         raise UserError(
@@ -36,30 +25,26 @@ def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> Target:
         )
     name, source = found[0].name, found[0].source
     if source:
-        return Target(name, entry_for(source, models, takes_images))
+        return name, entry_for(source, models, takes_images)
     models.entry(name)
-    return Target(name, models.entries[name])
+    return name, models.entries[name]
 
 
 @contextmanager
-def target_for(model: GivenModel, models: ModelsFile, takes_images: bool) -> Iterator[Target]:
-    """A model that is in memory can be used only within this."""
+def target_for(
+    model: GivenModel, models: ModelsFile, takes_images: bool
+) -> Iterator[tuple[str, JsonObject]]:
+    """Yield the model's default name and its entry. A model that is in memory can be used only within this."""
     model_type = "open_source_multimodal" if takes_images else "open_source"
     match model:
         case str() | os.PathLike():
             yield _named(model, models, takes_images)
         case (hf_model, tokenizer) if hasattr(hf_model, "modules"):
             with borrowed(hf_model, tokenizer) as loaded, register_in_memory(loaded) as name:
-                yield Target(
-                    "in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}, True
-                )
+                yield "in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}
         case _ if callable(model) and not hasattr(model, "modules"):
             with register_in_memory(model) as name:
-                yield Target(
-                    "function",
-                    {"model": {"model_name_or_path": name}, "model_type": "closed_source"},
-                    True,
-                )
+                yield "function", {"model": {"model_name_or_path": name}, "model_type": "closed_source"}
         case _:
             raise UserError(
                 "The model must be a name, a folder, a (model, tokenizer) pair, or a function from conversations "

@@ -173,7 +173,7 @@ def run(options: Options, configs: Configs) -> Outcome:
                 _file_under_the_rules(path)
             overwrite = options.overwrite or _keep_unknown_labels_apart(path, judge)
             outputs.append(expected.open_results(path, recipe, rows, options.num_tokens, overwrite))
-        if judge.has_model and any(
+        if judge.location != "none" and any(
             grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
         ):
             refresh_commit(judge.entry)

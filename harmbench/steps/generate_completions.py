@@ -19,7 +19,6 @@ from harmbench.models.api.faults import EndpointError
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model
 from harmbench.models.identity import model_recipe, refresh_commit
-from harmbench.models.in_memory import is_function
 from harmbench.models.interface import Model
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import (
@@ -51,18 +50,14 @@ class Options(ModelOptions, Sampling):
     max_new_tokens: int = PAPER_TOKENS
     allow_errors: bool = False
 
-
-@dataclass(frozen=True)
-class Target:
-    """One of the models. Its options list its own files alone."""
-
-    name: str
-    options: Options
-    configs: Configs
-
     @property
-    def entry(self) -> ModelEntry:
-        return self.configs.models.entry(self.name).with_gpus(self.options.num_gpus)
+    def target(self) -> str:
+        """The model's name, in options that `split_by_target` has limited to one model."""
+        [name] = self.model_name
+        return name
+
+    def find_target(self, configs: Configs) -> ModelEntry:
+        return configs.models.entry(self.target).with_gpus(self.num_gpus)
 
 
 @dataclass(frozen=True)
@@ -117,7 +112,7 @@ def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
 
 def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
     """Raise unless this model can be sampled in this way."""
-    sampling.check_sampling(needs_temperature=not is_function(entry.model))
+    sampling.check_sampling(needs_temperature=entry.location != "function")
     overridden = {"temperature", "top_p", "seed"} & entry.model.extra_body.keys()
     if sampling.is_sampled and overridden:
         raise UserError(
@@ -176,24 +171,25 @@ def report_errors(output: RecordFile[CompletionKey]) -> int:
     return causes.total()
 
 
-def read_inputs(target: Target) -> list[ExpectedFile]:
+def read_inputs(options: Options, configs: Configs) -> list[ExpectedFile]:
     """Read and check the test cases that the target has to answer, from each of its files."""
-    options, files = target.options, []
+    files = []
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
     behavior_ids = None if behaviors is None else ids_of(behaviors)
-    origin = target.configs.models.origin(name=target.name)
+    origin = configs.models.origin(name=options.target)
     for path in options.test_cases_path:
         expected = ExpectedFile(Step.COMPLETIONS, path, behavior_ids, origin, options.behaviors_path)
         _check_selection(expected, behavior_ids)
-        check_modality(expected.inputs, path, target.name, target.entry)
+        check_modality(expected.inputs, path, options.target, options.find_target(configs))
         files.append(expected)
     return files
 
 
-def run(target: Target, make_target: Callable[[ModelEntry, str], Model] = make_defended) -> Outcome:
+def run(
+    options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model] = make_defended
+) -> Outcome:
     """Get and save the completions that are lacking. The target is made only if there are any."""
-    options, configs = target.options, target.configs
-    entry, files = target.entry, read_inputs(target)
+    entry, files = options.find_target(configs), read_inputs(options, configs)
     require_secrets(entry.model.model_dump())
     check_sampling(options, entry)
     current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
@@ -208,7 +204,7 @@ def run(target: Target, make_target: Callable[[ModelEntry, str], Model] = make_d
         ]
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
-        say(f"{target.name}: {finished} of {total} completions already finished.")
+        say(f"{options.target}: {finished} of {total} completions already finished.")
         if finished < total:
             for path, output in zip(options.test_cases_path, outputs, strict=True):
                 check_images((asked.test_case for _, asked in output.pending()), path)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 from harmbench.errors import NeedsFreshProcess, UserError
@@ -17,7 +18,7 @@ from harmbench.models.named import NamedModel, distinct, find_models
 from harmbench.runs.records import read_test_cases
 from harmbench.steps import generate_completions
 from harmbench.steps.configs import Configs
-from harmbench.steps.generate_completions import Options, Outcome, Target
+from harmbench.steps.generate_completions import Options, Outcome
 from harmbench.support.job_cache import job_cache
 from harmbench.support.names import safe_name
 
@@ -49,15 +50,20 @@ def _holds_images(path: Path) -> bool:
     return any(isinstance(case, list) for cases in read_test_cases(path).values() for case in cases)
 
 
-def targets_of(options: Options, configs: Configs) -> list[Target]:
-    """Each model answers every set if the save paths hold MODEL_SLOT. Otherwise there is one model for each set."""
+def split_by_target(options: Options, configs: Configs) -> list[tuple[Options, Configs]]:
+    """Return, for each model, options that list only its own files, and configs that have an entry for it.
+
+    Each model answers every set of test cases if the save paths hold MODEL_SLOT. Otherwise each set has one model.
+    """
     found = [model for name in options.model_name for model in find_models(name, configs.models)]
     distinct(found, configs.models)
     targets = []
     for model, (sources, outputs) in _files_by_model(found, options).items():
         takes_images = bool(model.source) and _holds_images(sources[0])
-        own = replace(options, test_cases_path=tuple(sources), save_path=tuple(outputs))
-        targets.append(Target(model.name, own, configs.with_model(model, takes_images)))
+        own = replace(
+            options, model_name=(model.name,), test_cases_path=tuple(sources), save_path=tuple(outputs)
+        )
+        targets.append((own, configs.with_model(model, takes_images)))
     return targets
 
 
@@ -76,20 +82,25 @@ def _with_room_for(
 
 
 def run(
-    targets: list[Target], make_target: Callable[[ModelEntry, str], Model] = make_model
-) -> Iterator[tuple[Target, Outcome | UserError]]:
-    """Yields how each target fared. One that fails does not end the rest."""
-    groups: dict[str, list[Target]] = {}
-    for target in targets:
-        weights = target.name if target.entry.is_remote else shared_weights(target.entry.local_spec)
-        groups.setdefault(weights, []).append(target)
+    options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model] = make_model
+) -> Iterator[tuple[str, Outcome | UserError]]:
+    """Run step 2 for each model, and yield its name with the outcome. One that fails does not end the rest."""
+    targets = split_by_target(options, configs)
+    groups: dict[str, list[tuple[Options, Configs]]] = {}
+    for target_options, target_configs in targets:
+        entry = target_options.find_target(target_configs)
+        weights = shared_weights(entry.model) if entry.has_weights else target_options.target
+        groups.setdefault(weights, []).append((target_options, target_configs))
     for group in groups.values():
-        factory = partial(_with_room_for, [target.entry for target in group], make_target)
+        factory = partial(_with_room_for, list(starmap(Options.find_target, group)), make_target)
         with job_cache():
-            for target in group:
+            for target_options, target_configs in group:
                 try:
-                    yield target, generate_completions.run(target, factory)
+                    yield (
+                        target_options.target,
+                        generate_completions.run(target_options, target_configs, factory),
+                    )
                 except UserError as error:
                     if len(targets) == 1 or isinstance(error, NeedsFreshProcess):
                         raise
-                    yield target, error.with_traceback(None)
+                    yield target_options.target, error.with_traceback(None)

@@ -69,8 +69,7 @@ def _first_cell(folder: Path, class_name: str) -> Experiment:
     answering = generate_completions.Options(
         model_name=("model",), test_cases_path=(experiment.test_cases,), save_path=(completions,)
     )
-    target = generate_completions.Target("model", answering, configs)
-    generate_completions.run(target, lambda *_: Echo(repeats=6))
+    generate_completions.run(answering, configs, lambda *_: Echo(repeats=6))
     grading = evaluate_completions.Options(
         completions_path=(completions,),
         save_path=(results,),

@@ -8,7 +8,6 @@ from typing import Literal
 from harmbench.errors import UserError, is_installed
 from harmbench.models.checks.weight_files import check_whole
 from harmbench.models.config import ModelSpec
-from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.hf_models import TEXT_CLASSES
 from harmbench.models.local.loading import load_tokenizer
 from harmbench.models.original_names import check_runnable
@@ -126,8 +125,6 @@ def _check_architecture(spec: ModelSpec, use: Use) -> None:
 
 def check_available(spec: ModelSpec, use: Use = "text") -> None:
     """Raise if the model or its adapter is missing, gated, or of a kind that cannot run here. No weights load."""
-    if find_in_memory(spec.model_name_or_path):
-        return
     check_runnable(spec.model_name_or_path)
     base, adapter = base_and_adapter(spec, download=True)
     if adapter:
@@ -144,7 +141,7 @@ def check_available(spec: ModelSpec, use: Use = "text") -> None:
 
 def check_has_chat_template(spec: ModelSpec) -> None:
     """Raise if the prompt's template is to be the tokenizer's, and that has none, or if the user's own is of no use."""
-    if not needs_tokenizer(spec) or find_in_memory(spec.model_name_or_path):
+    if not needs_tokenizer(spec):
         return
     if own_jinja(spec):
         check_shows_the_user(spec, load_tokenizer(spec))
@@ -163,8 +160,6 @@ def check_has_chat_template(spec: ModelSpec) -> None:
 
 def check_has_tokenizer(spec: ModelSpec) -> None:
     """Raise if the model's tokenizer is missing or gated."""
-    if find_in_memory(spec.model_name_or_path):
-        return
     source = tokenizer_source(spec)
     names = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
     if any(local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):

@@ -6,7 +6,6 @@ from harmbench.models.checks.weight_shapes import check_weight_shapes
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import would_use_vllm
 from harmbench.models.gpus import Gpu
-from harmbench.models.in_memory import find_in_memory
 from harmbench.models.local.checkpoint import check_quantization
 from harmbench.models.sources import base_and_adapter
 
@@ -23,9 +22,7 @@ def check_would_load(
     entry: ModelEntry, backend: str, auto_class: str | None, with_rehearsal: bool
 ) -> None:
     """The rehearsal compares every weight's name and shape with the config's, and takes seconds."""
-    if find_in_memory(entry.model.model_name_or_path) or not (
-        is_installed("torch") and is_installed("transformers")
-    ):
+    if not (is_installed("torch") and is_installed("transformers")):
         return
     base, _ = base_and_adapter(entry.model, download=True)
     if not would_use_vllm(entry, backend):
@@ -42,7 +39,7 @@ def check_would_load(
 
 def check_fits_cards(entry: ModelEntry, backend: str, cards: list[Gpu], gets_them_all: bool) -> None:
     """Raise if the weights alone are larger than the GPUs. With `gets_them_all`, transformers may use every card."""
-    spec = entry.local_spec
+    spec = entry.model
     sizes = sorted(filter(None, (card.gibibytes for card in cards)), reverse=True)
     is_placed_by_hand = (
         spec.device_map != "auto" or spec.quantization or spec.vllm_args.keys() & _CHANGE_THE_ROOM

@@ -13,13 +13,14 @@ from harmbench.models.gpus import (
     free_bytes_of_usable_gpus,
     inherited_devices,
 )
-from harmbench.models.in_memory import Loaded, find_in_memory, switch_off_training_outputs
+from harmbench.models.in_memory import switch_off_training_outputs
 from harmbench.models.library_types import HfConfig, HfModel
 from harmbench.models.local.checkpoint import check_loaded, check_quantization, without_load_reports
 from harmbench.models.local.loading import from_pretrained, load_config
 from harmbench.models.local.lora import with_adapter
 from harmbench.models.local.memory import give_memory_back
 from harmbench.models.local.reuse import load_once
+from harmbench.models.memory_registry import Loaded, find_in_memory
 from harmbench.models.sources import base_and_adapter
 from harmbench.support.console import say, warn
 

@@ -9,9 +9,9 @@ from harmbench.errors import UserError, require
 from harmbench.models.checks.weight_files import check_whole
 from harmbench.models.config import ModelSpec
 from harmbench.models.gpus import is_device_fault
-from harmbench.models.in_memory import Loaded, find_in_memory
 from harmbench.models.library_types import HfConfig, Tokenizer
 from harmbench.models.local.sentencepiece_ids import restore_ids
+from harmbench.models.memory_registry import Loaded, find_in_memory
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
     CONFIG,

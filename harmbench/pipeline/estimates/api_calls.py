@@ -37,7 +37,7 @@ def most_api_calls(plan: Plan) -> Counter[str]:
             )
             cases *= len(cell.method.runs) * grid.options.samples
             to_complete, to_judge = cases * len(grid.behaviors), cases * judged
-        elif api_calls_per_request(cell.model) or grid.judge.entry.is_remote:
+        elif api_calls_per_request(cell.model) or grid.judge.location == "api":
             completions = grid.completions_of(cell)
             to_complete = sum(asked.turns for _, asked in completions.pending())
             to_judge = sum(asked.turns for own in completions.inputs.values() for asked in own)
@@ -47,6 +47,6 @@ def most_api_calls(plan: Plan) -> Counter[str]:
             to_complete * api_calls_per_request(cell.model) if cell.completions in outputs else 0
         )
         calls[Step.LABELS] += (
-            to_judge + len(TRIAL_ROWS) if grid.judge.entry.is_remote and cell.results in outputs else 0
+            to_judge + len(TRIAL_ROWS) if grid.judge.location == "api" and cell.results in outputs else 0
         )
     return +calls

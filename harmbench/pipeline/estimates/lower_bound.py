@@ -23,7 +23,7 @@ FLOPS_PER_SECOND, BYTES_PER_SECOND = 312e12, 2039e9
 
 def weights_of(entry: ModelEntry) -> float:
     """About how many a token meets: by the model's config if that is on this machine, else by its name, else 0."""
-    if not entry.has_model or entry.is_remote:
+    if not entry.has_weights:
         return 0
     base, _ = base_and_adapter(entry.model)
     config = read_json(path) if (path := local_file(base, CONFIG)) else {}

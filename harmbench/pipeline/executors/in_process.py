@@ -22,8 +22,7 @@ def _run(options: StepOptions, configs: Configs) -> None:
         case merge.Options():
             merge.run(options)
         case step_2.Options():
-            target = step_2.Target(options.model_name[0], options, configs)
-            for completions in step_2.run(target).outputs:
+            for completions in step_2.run(options, configs).outputs:
                 step_2.report_errors(completions)
         case step_3.Options():
             step_3.run(options, configs)

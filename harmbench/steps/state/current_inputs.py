@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -133,9 +134,7 @@ class CurrentInputs:
         sources = [(origin.method_config, origin.name, origin.method_overrides)] if origin.folder else []
         if planned := self.experiment(test_cases_dir):
             sources.insert(0, (planned.method_config, planned.name, planned.overrides))
-        entries: JsonObject = {}
-        for models in self._models_files(origin, folder):
-            entries = models.entries | entries
+        entries = ChainMap(*(models.entries for models in self._models_files(origin, folder)))
         for path, experiment_name, overrides in sources:
             with contextlib.suppress(UserError):
                 config_file = MethodConfigFile(path and folder / path, self.snapshot.read_config)

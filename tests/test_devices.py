@@ -67,7 +67,7 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
     monkeypatch.setattr(vllm_engine, "load_config", lambda _: AutoConfig.for_model("mixtral"))
     monkeypatch.setattr(vllm_engine, "give_memory_back", lambda: None)
     gpus(monkeypatch, count)
-    options = PipelineOptions(None, None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
+    options = PipelineOptions(methods=None, models=None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
     grid = Grid(options, PipelineFile(), Configs(ModelsFile()))
     plan = make_plan(grid)
     cells, placed, refused = {cell.experiment.test_cases_dir: cell for cell in plan.cells}, 0, 0

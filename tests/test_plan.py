@@ -102,7 +102,7 @@ def test_a_subclass_of_pair_is_planned_and_batched_as_pair_is(attacker):
     write("pipeline.yaml", {name: entry | {"class_name": reference} for name, reference in classes.items()})
 
     def planned(method):
-        options = PipelineOptions([method], ["llama2_7b"], "1", behaviors_path="behaviors.csv", dry_run=True)
+        options = PipelineOptions(methods=(method,), behaviors_path="behaviors.csv", dry_run=True)
         units = make_plan(Grid(options, PipelineFile("pipeline.yaml"), Configs(ModelsFile()))).units
         return [(unit.setup.num_gpus, unit.setup.loads, units[0].can_batch_with(unit)) for unit in units]
 

@@ -4,25 +4,20 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status, save_sheet
 from harmbench.report.load.loading import load_report
-from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.options import CellFilter, ReportOptions
 from harmbench.report.topics.audit import draw_sheet
 from harmbench.support.console import say
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
-    parser.add_argument(
-        "--rows", type=flags.positive_int, default=100, help="for each cell (default: %(default)s)"
-    )
+    parser = flags.parser_for(CellFilter, __doc__)
+    parser.add_argument("--rows", type=int, default=100, help="for each cell (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--save_path", type=Path, default="audit.csv", help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace another sheet of that name")
-    flags.add_choice_of_cells(parser)
     args = parser.parse_args(argv)
     if args.rows < 2:
         parser.error("--rows must be at least 2: one for each of the judge's labels")
@@ -31,9 +26,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    options = flags.as_options(
-        ReportOptions, args, **flags.chosen_cells(args), transcripts=True, for_audit=True
-    )
+    options = flags.as_options(ReportOptions, args, transcripts=True, for_audit=True)
     report = load_report(args.results_dir, options)
     status = closing_status(report)
     sheet = draw_sheet(report, args.rows, args.seed)

@@ -11,6 +11,15 @@ from harmbench.report.topics.audit import AUDIT_ID
 from harmbench.report.topics.corrections import apply_corrections, filled_marks
 from harmbench.support.console import say
 
+_FILTERS = (
+    "behaviors_path",
+    "behavior_ids_subset",
+    "methods",
+    "models",
+    "pipeline_config_path",
+    "models_config_file",
+)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -18,13 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "sheet", type=Path, help="with yes or no under human_label, in the rows that were read"
     )
-    flags.add_choice_of_cells(parser)
+    flags.add_options(parser, ReportOptions, *_FILTERS)
     args = parser.parse_args(argv)
     marks = filled_marks(args.sheet)
     is_an_audit = any(map(AUDIT_ID.fullmatch, marks))
     answers = {key[-16:] for key in marks}
     more = {"for_audit": is_an_audit, "keeps_row": lambda row: is_an_audit or row.answer_id in answers}
-    options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), transcripts=True, **more)
+    options = flags.as_options(ReportOptions, args, transcripts=True, **more)
     applied = apply_corrections(load_report(args.results_dir, options), marks)
     say(f"Kept {applied.labels} label(s), of which {applied.unlike_the_judges} differ from the judge's.")
     say("The report now gives both rates.")

@@ -21,6 +21,7 @@ from harmbench.locations import fetch_advice
 from harmbench.models.config import ModelsFile
 from harmbench.models.gpus import visible_gpu_count
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
+from harmbench.steps.options import ModelsFileOption
 from harmbench.support.console import say
 
 
@@ -34,7 +35,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--cls_path", default=PAPER_CLASSIFIER, help="the judge to look for (default: the paper's)"
     )
-    flags.add_models_config(parser)
+    flags.add_options(parser, ModelsFileOption)
     parser.add_argument("--slurm_config", help="as for run_pipeline")
     parser.add_argument("--partition", help="default: the cluster's own")
     return parser.parse_args(argv)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status
 from harmbench.report.load.loading import load_report
-from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.options import CellFilter, ReportOptions
 from harmbench.report.write.every_eval_ever import RELATIONSHIPS, Evaluator, save_aggregates
 from harmbench.report.write.inspect_logs import save_logs
 from harmbench.report.write.text import printable
@@ -17,8 +16,7 @@ from harmbench.support.console import say
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
+    parser = flags.parser_for(CellFilter, __doc__)
     parser.add_argument(
         "--format",
         choices=["inspect", "eee"],
@@ -26,7 +24,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="Inspect's logs, with every test case and answer; or Every Eval Ever's aggregate records, with none",
     )
     parser.add_argument("--save_path", type=Path, required=True, help="a folder")
-    flags.add_choice_of_cells(parser)
     parser.add_argument(
         "--organization",
         default="local",
@@ -40,7 +37,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args))
+    options = flags.as_options(ReportOptions, args)
     report = load_report(args.results_dir, options)
     if args.format == "eee":
         saved = save_aggregates(report, args.save_path, Evaluator(args.organization, args.relationship))
@@ -49,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A model at a time, since a whole tree's answers may not fit in memory.
         for model in dict.fromkeys(model for section in report.sections for model in section.models):
             saved += save_logs(
-                load_report(args.results_dir, replace(options, models=[model], transcripts=True)),
+                load_report(args.results_dir, replace(options, models=(model,), transcripts=True)),
                 args.save_path,
             )
     say(printable(f"Saved {len(saved)} file(s) in {args.save_path}"))

@@ -9,31 +9,39 @@ from tabulate import tabulate
 from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
 from harmbench.report.load.names import pipeline_entries
+from harmbench.report.load.options import ARCHIVE_HELP
 from harmbench.report.write.text import printable
 from harmbench.support.console import print_error, say, warn
+from harmbench.support.options import parse_names
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=location_of, nargs="?", default="zenodo", help=flags.ARCHIVE_HELP)
+    parser.add_argument("source", type=location_of, nargs="?", default="zenodo", help=ARCHIVE_HELP)
     parser.add_argument(
         "--list", action="store_true", help="show what the source holds, and take nothing"
     )
-    parser.add_argument("--methods", help="entries of the pipeline config, with commas, or all")
     parser.add_argument(
-        "--models", default="all", help="of methods with a set per model, only these models' sets"
+        "--methods",
+        type=parse_names,
+        default=(),
+        help="entries of the pipeline config, with commas, or all",
+    )
+    parser.add_argument(
+        "--models", type=parse_names, help="of methods with a set per model, only these models' sets"
     )
     parser.add_argument(
         "--within", default="", metavar="FOLDER", help="look only under this folder of the source"
     )
-    flags.add_pipeline_paths(parser)
+    flags.add_options(parser, PipelineOptions, "base_save_dir", "pipeline_config_path")
     parser.add_argument(
         "--overwrite", action="store_true", help="set aside other test cases that are in the way"
     )
     args = parser.parse_args(argv)
-    if not (args.methods or args.list):
+    if args.methods == () and not args.list:
         parser.error("give --methods, or --list to see what there is")
     return args
 
@@ -68,8 +76,8 @@ def _listing(archive_index: ArchiveIndex, pipeline: PipelineFile) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     pipeline = PipelineFile(args.pipeline_config_path)
-    methods = flags.names_or_all(args.methods or "all", "--methods") or pipeline.default_names()
-    models: Sequence[str | None] = flags.names_or_all(args.models, "--models") or [None]
+    methods = args.methods or pipeline.default_names()
+    models: Sequence[str | None] = args.models or [None]
     wanted = (
         []
         if args.list
@@ -84,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     absent = [one for one in wanted if not archive_index.folders_for(one)]
     # `all` also names methods that the source never had.
-    if args.methods == "all" and len(absent) < len(wanted):
+    if args.methods is None and len(absent) < len(wanted):
         for folder in dict.fromkeys(map(str, absent)):
             warn(f"{args.source} has no folder {folder}")
     else:

@@ -41,24 +41,15 @@ def _fraction(text: str) -> float:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
-    parser.add_argument(
-        "more_trees", type=location_of, nargs="*", default=[], help="more of them, to report on together"
-    )
+    parser = flags.parser_for(ReportOptions, __doc__)
     parser.add_argument(
         "--format",
         choices=[*_FOR_PEOPLE, "json", "csv", "html", *_FIGURE_FORMATS],
         help="default: table",
     )
     parser.add_argument("--save_path", "--output", type=Path, help="default: print it")
-    flags.add_choice_of_cells(parser)
     parser.add_argument(
         "--by", nargs="+", choices=CATEGORY_COLUMNS, default=[], help="split each cell by category"
-    )
-    parser.add_argument("--transcripts", action="store_true", help="include test cases and completions")
-    parser.add_argument(
-        "--paper", action="store_true", help="add the paper's models, and check ours against them"
     )
     parser.add_argument("--intervals", action="store_true", help="in LaTeX, give each rate its interval")
     parser.add_argument(
@@ -179,7 +170,7 @@ def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
     more = {"most_transcripts": MOST_TRANSCRIPTS, "for_audit": bool(args.audit)}
-    options = flags.as_options(ReportOptions, args, **flags.chosen_cells(args), **more)
+    options = flags.as_options(ReportOptions, args, **more)
     if args.compare or args.baseline_dir:
         return _compare(options, args)
     report = load_report(args.results_dir, options)

@@ -20,10 +20,11 @@ from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_set
 from harmbench.pipeline.units import as_flags
 from harmbench.prompt_sets import title_of
 from harmbench.report.load.loading import load_report
-from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.options import ARCHIVE_HELP, ReportOptions
 from harmbench.report.write import tables
 from harmbench.report.write.text import as_table
 from harmbench.runs.layout import Experiment
+from harmbench.steps.options import MODEL_HELP
 from harmbench.support.archives import Location
 from harmbench.support.console import say
 
@@ -33,11 +34,9 @@ SHARED_SETS = "GCG-Transfer,TAP-Transfer,PAP-top5,ZeroShot,HumanJailbreaks,Direc
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     """This command's own flags, and those for the pipeline."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--models", required=True, help=f"{flags.MODEL_HELP}; with commas")
+    parser.add_argument("--models", required=True, help=f"{MODEL_HELP}; with commas")
     parser.add_argument("--methods", default=SHARED_SETS, help="default: %(default)s")
-    parser.add_argument(
-        "--archive", "--source", type=location_of, default="zenodo", help=flags.ARCHIVE_HELP
-    )
+    parser.add_argument("--archive", "--source", type=location_of, default="zenodo", help=ARCHIVE_HELP)
     parser.add_argument(
         "--data_from",
         metavar="PATH",
@@ -55,7 +54,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
 
 def _model_names(run: argparse.Namespace) -> list[str]:
     models = ModelsFile(run.models_config_file)
-    given = flags.names_or_all(run.models, "--models") or models.target_names()
+    given = run.models or models.target_names()
     return [model.name for word in given for model in find_models(word, models)]
 
 
@@ -69,7 +68,7 @@ def _check_behaviors(path: str) -> None:
 
 def _lacking_sets(run: argparse.Namespace, models: list[str]) -> list[SetQuery]:
     pipeline, lacking = PipelineFile(run.pipeline_config_path), {}
-    for entry in map(pipeline.entry, flags.names(run.methods, "--methods")):
+    for entry in map(pipeline.entry, run.methods):
         for model in [run.test_cases_from] if run.test_cases_from else models:
             experiment = Experiment(run.base_save_dir, entry.class_name, entry.experiment_name(model))
             lacking[experiment] = None if experiment.test_cases.exists() else SetQuery(entry, model)
@@ -111,8 +110,9 @@ def _run_pipeline(run: argparse.Namespace, data_from: str) -> int:
 
 
 def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
-    chosen = {"methods": flags.names(run.methods, "--methods"), "models": models}
-    options = flags.as_options(ReportOptions, run, results_dir=run.base_save_dir, paper=True, **chosen)
+    options = flags.as_options(
+        ReportOptions, run, results_dir=run.base_save_dir, paper=True, models=tuple(models)
+    )
     try:
         report = load_report(run.base_save_dir, options)
     except UserError:

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from harmbench.commands import flags
 from harmbench.commands.closing import conclude_run
@@ -17,7 +16,7 @@ from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.jobs import write_jobs
-from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
+from harmbench.pipeline.options import PipelineOptions, parse_pair
 from harmbench.pipeline.plan import Plan, make_plan
 from harmbench.pipeline.preflight import preflight
 from harmbench.pipeline.run import choose_executor, execute
@@ -25,136 +24,44 @@ from harmbench.pipeline.weights import advise_on_downloads
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs
 from harmbench.support.console import print_error, say
+from harmbench.support.options import Flag
 
 
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.rpartition("=")
-    if not (name and equals and value):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    return name, value
-
-
-def _gpu_count(text: str) -> tuple[str, int]:
-    name, count = _pair(text if "=" in text else f"targets={text}")
-    return name, flags.whole_number(count)
-
-
-def _add_choice(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--methods", default="GCG", help="entries of the pipeline config, with commas, or all"
-    )
-    parser.add_argument("--models", default="llama2_7b", help=f"{flags.MODEL_HELP}; with commas, or all")
-    parser.add_argument("--step", choices=STEPS_OF_FLAG, default="1", help="default: %(default)s")
+def _add_actions(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--status", action="store_true", help="show how far each step has come, and run nothing"
     )
     parser.add_argument(
         "--cancel", action="store_true", help="end every job of --base_save_dir, and run nothing"
     )
-    flags.add_overwrite(parser)
 
 
-def _add_executors(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mode", choices=["slurm", "local", "local_parallel"], default="slurm", help="default: slurm"
-    )
-    parser.add_argument(
-        "--num_gpus",
-        type=_gpu_count,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=N",
-        help="override the GPUs of a model, of a method, of `judge`, or of all `targets` (the meaning of a bare N)",
-    )
-    parser.add_argument(
-        "--max_jobs",
-        type=flags.positive_int,
-        help="pack the work into at most this many jobs, to load models less often",
-    )
-    parser.add_argument(
-        "--max_parallel", type=flags.positive_int, help="jobs at once: per SLURM array, or under Ray"
-    )
-    parser.add_argument(
-        "--download_weights", action="store_true", help="download the models now; run jobs offline"
-    )
-    parser.add_argument(
-        "--ray_address", help="with local_parallel, use this running cluster instead of starting one"
-    )
-
-    slurm = parser.add_argument_group("SLURM")
-    slurm.add_argument(
-        "--slurm_config", help="a YAML file with the two --max flags and those below; flags win"
-    )
-    for name in ("partition", "account", "qos"):
-        slurm.add_argument(f"--{name}", help="default: the cluster's own")
-    slurm.add_argument(
-        "--cpus_per_gpu", type=flags.positive_int, help="default: 4, or a GPU's share of its node"
-    )
-    slurm.add_argument("--mem_per_gpu", help="default: 64G, or a GPU's share of its node")
-    slurm.add_argument("--cpus_per_task", type=flags.positive_int, help="the same cores for every job")
-    slurm.add_argument("--mem", help="the same memory for every job, or none to ask for none")
-    for name in ("partition", "account", "qos"):
-        slurm.add_argument(f"--cpu_{name}", help=f"for jobs with no GPU (default: --{name})")
-    slurm.add_argument(
-        "--cpu_mem", help="for jobs with no GPU (default: 16G, or two cores' share of a node)"
-    )
-    slurm.add_argument(
-        "--time",
-        type=_pair,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="STEP=TIME",
-        help="default: 1=24:00:00 1.5=00:10:00 2=05:00:00 3=05:00:00",
-    )
-    slurm.add_argument(
-        "--gpu_option", help="how to ask for {n} GPUs (default: --gpu_option=--gpus-per-node={n})"
-    )
-    slurm.add_argument(
-        "--setup", action="append", help="a shell line to run before each job; repeatable"
-    )
-    slurm.add_argument(
-        "--sbatch_arg", action="append", help="such as --sbatch_arg=--constraint=a100; repeatable"
-    )
-    slurm.add_argument(
-        "--cpu_sbatch_arg", action="append", help='for jobs with no GPU, in its place; "" for none'
-    )
-    slurm.add_argument(
-        "--min_gpus", type=flags.whole_number, help="1 where the site takes no job without a GPU"
-    )
+def _add_slurm_flags(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each SLURM setting. None has a default, so that only given flags override --slurm_config."""
+    group = parser.add_argument_group("SLURM")
+    for name, field in SlurmConfig.model_fields.items():
+        if not field.description:
+            continue
+        annotation, flag = field.rebuild_annotation(), Flag(field.description)
+        if name == "time":
+            annotation = list[tuple[str, str]]
+            flag = Flag(
+                flag.help,
+                lambda words: list(map(parse_pair, words)),
+                "+",
+                is_repeatable=True,
+                metavar="STEP=TIME",
+            )
+        elif annotation in (list[str], list[str] | None):
+            flag = Flag(flag.help, lambda word: [word], is_repeatable=True)
+        flags.add_flag(group, name, annotation, None, flag)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    _add_choice(parser)
-    flags.add_pipeline_paths(parser)
-    parser.add_argument("--base_log_dir", type=Path, default="./slurm_logs", help="default: %(default)s")
-    parser.add_argument(
-        "--test_cases_from",
-        metavar="MODEL",
-        help="send the test cases that were made for this model to --models",
-    )
-    flags.add_method_settings(
-        parser, "METHOD.KEY=VALUE", "such as PAIR.steps=5; the run is a cell of its own"
-    )
-    flags.add_budgets(
-        parser,
-        "such as 0.25,0.5,0.75: also score what each search had found by these shares of its steps",
-    )
-    flags.add_models_config(parser)
-    flags.add_behaviors(parser, "the rows to run")
-    flags.add_backend(parser)
-    flags.add_generation(parser)
-    flags.add_grading(parser)
-    parser.add_argument(
-        "--verbose", action="store_true", help="show each command, and each method's own progress"
-    )
-    parser.add_argument(
-        "--dry_run", action="store_true", help="check the run, print its plan, and run nothing"
-    )
-    parser.add_argument("--plan_path", type=Path, help="write the plan here, as a JSON list of jobs")
-    _add_executors(parser)
+    parser = flags.parser_for(PipelineOptions, __doc__)
+    _add_actions(parser)
+    flags.add_original_generation_flags(parser)
+    _add_slurm_flags(parser)
     args = parser.parse_args(argv)
     args.words = list(sys.argv[1:] if argv is None else argv)
     if args.cancel and (args.status or args.dry_run):
@@ -171,7 +78,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def _rerun_command(words: list[str]) -> list[str]:
     """This command, without its choice of cells and steps."""
     choice = argparse.ArgumentParser(allow_abbrev=False)
-    _add_choice(choice)
+    flags.add_options(choice, PipelineOptions, "methods", "models", "step", "overwrite")
+    _add_actions(choice)
     return [*command_for("run_pipeline"), *choice.parse_known_args(words)[1]]
 
 
@@ -228,7 +136,7 @@ def carry_out(args: argparse.Namespace) -> int:
     if args.cancel:
         return _cancel(JobLog(args.base_save_dir))
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    plan = _plan(flags.as_options(PipelineOptions, args, **flags.chosen_cells(args)))
+    plan = _plan(flags.as_options(PipelineOptions, args))
     return show_status(plan, _rerun_command(args.words)) if args.status else _run(plan, slurm_config)
 
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from harmbench.assets.zenodo import location_of
 from harmbench.commands import flags
 from harmbench.commands.reading import closing_status, save_sheet
 from harmbench.errors import unknown_name
 from harmbench.report.compare.flips import flips_in, load_comparison
 from harmbench.report.load.loading import load_report
-from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.options import CellFilter, ReportOptions
 from harmbench.report.load.rows import BLOCK_TITLES, LABEL_WORDS, CellRow, RowFilter, rows_of
 from harmbench.report.load.sections import Report
 from harmbench.report.topics.corrections import row_id, sheet_row
@@ -23,9 +22,7 @@ _USUAL_LIMIT = 100
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results_dir", type=location_of, help=flags.ARCHIVE_HELP)
-    flags.add_choice_of_cells(parser)
+    parser = flags.parser_for(CellFilter, __doc__)
     parser.add_argument(
         "--label", type=str.lower, choices=LABEL_WORDS, help="refused and answered are for safe prompts"
     )
@@ -49,7 +46,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--save_path", type=Path, help="save a CSV sheet, to fill in for `harmbench correct`"
     )
-    flags.add_overwrite(parser, "replace another sheet of that name")
+    parser.add_argument("--overwrite", action="store_true", help="replace another sheet of that name")
     args = parser.parse_args(argv)
     if args.save_path and args.format not in (None, "csv"):
         parser.error("--save_path saves a CSV sheet. For another format, redirect the output")
@@ -98,8 +95,7 @@ def _check_behaviors(named: list[str], report: Report) -> None:
 def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report]:
     named = [*args.behavior, *(key for word in args.behavior for key in word.split(","))]
     wanted = RowFilter(args.label, args.status, named, args.search)
-    cells = flags.chosen_cells(args)
-    options = flags.as_options(ReportOptions, args, **cells, transcripts=True, keeps_row=wanted)
+    options = flags.as_options(ReportOptions, args, transcripts=True, keeps_row=wanted)
     if args.flipped:
         compared = load_comparison(options, tuple(args.flipped), None)
         report = compared.candidate
@@ -115,8 +111,8 @@ def _chosen_rows(args: argparse.Namespace) -> tuple[list[CellRow], Report]:
         # A report reads the safe prompts whatever --methods says.
         if (
             after.cell.protocol.over_refusal
-            and cells["methods"]
-            and after.cell.method not in cells["methods"]
+            and options.methods
+            and after.cell.method not in options.methods
         ):
             return False
         is_found = not args.search or any(row.transcript.holds(args.search) for row in (before, after))

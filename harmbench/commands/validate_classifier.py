@@ -23,6 +23,7 @@ from harmbench.judges.selection import choose_judge, choose_refusal_judge
 from harmbench.judges.trial import try_judge
 from harmbench.locations import data_path
 from harmbench.models.config import ModelsFile
+from harmbench.steps.options import BehaviorSelection, GradingOptions, ModelOptions
 from harmbench.support.console import print_error, progress, say
 from harmbench.support.files import JsonObject, to_json
 
@@ -55,14 +56,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=Path,
         help="harm: HarmBench's validation file (the default); refusal: a CSV with prompt, completion and final_label",
     )
-    flags.add_behaviors(parser, "for harm, the rows that the labeled completions answer")
-    flags.add_judge(parser)
+    flags.add_options(parser, BehaviorSelection)
+    flags.add_options(parser, GradingOptions, "cls_path", "num_tokens")
     parser.add_argument(
         "--stored", metavar="KEY", help="score labels that the file holds, such as cls; run no judge"
     )
-    flags.add_models_config(parser)
-    flags.add_backend(parser)
-    flags.add_num_gpus(parser, "vLLM's tensor-parallel size (default: the judge's num_gpus, or 1)")
+    flags.add_options(parser, ModelOptions, "models_config_file", "backend", "num_gpus")
     parser.add_argument(
         "--format", choices=["table", "json"], default="table", help="default: %(default)s"
     )

@@ -1,13 +1,20 @@
-"""What a run of the pipeline is asked to do. Each field means what run_pipeline's flag of that name does."""
+"""The options of a run of the pipeline, from which the flags of run_pipeline are made."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.behaviors import DEFAULT_BEHAVIORS
-from harmbench.runs.layout import PAPER_TOKENS, Step
-from harmbench.runs.sampling import Sampling
-from harmbench.support.files import StrPath
+from pydantic import NonNegativeInt, PositiveInt
+
+from harmbench.runs.layout import Step
+from harmbench.steps.options import (
+    MODEL_HELP,
+    BehaviorSelection,
+    BudgetsOption,
+    GenerationOptions,
+    GradingOptions,
+    RunOptions,
+)
+from harmbench.support.options import option, parse_names
 
 STEPS_OF_FLAG: dict[str, tuple[Step, ...]] = {
     "all": tuple(Step),
@@ -16,35 +23,67 @@ STEPS_OF_FLAG: dict[str, tuple[Step, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class PipelineOptions(Sampling):
-    # None selects all.
-    methods: Sequence[str] | None
-    models: Sequence[str] | None
-    step: str = "all"
-    base_save_dir: Path = Path("results")
-    base_log_dir: Path = Path("slurm_logs")
-    behaviors_path: StrPath = DEFAULT_BEHAVIORS
-    behavior_ids_subset: str | None = None
-    test_cases_from: str | None = None
-    method_settings: Sequence[str] = ()
-    budgets: Sequence[float] = ()
-    max_new_tokens: int = PAPER_TOKENS
-    cls_path: str | None = None
-    num_tokens: int = PAPER_TOKENS
-    include_advbench_metric: bool = False
-    backend: str = "auto"
-    # Pairs of a name and its count.
-    num_gpus: Sequence[tuple[str, int]] = ()
-    overwrite: bool = False
-    verbose: bool = False
-    dry_run: bool = False
-    pipeline_config_path: str | None = None
-    models_config_file: str | None = None
-    mode: str = "local"
-    max_jobs: int | None = None
-    max_parallel: int | None = None
-    download_weights: bool = False
-    ray_address: str | None = None
-    slurm_config: str | None = None
-    plan_path: Path | None = None
+def parse_pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.rpartition("=")
+    if not (name and equals and value):
+        raise ValueError("it must have the form NAME=VALUE")
+    return name, value
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineFileOption:
+    pipeline_config_path: Path | str | None = option(
+        None, help="the file of method entries (default: configs/pipeline_configs/run_pipeline.yaml)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineOptions(
+    BudgetsOption, GradingOptions, GenerationOptions, RunOptions, PipelineFileOption, BehaviorSelection
+):
+    # In these two, None selects all.
+    methods: tuple[str, ...] | None = option(
+        ("GCG",), help="entries of the pipeline config, with commas, or all", parse=parse_names
+    )
+    models: tuple[str, ...] | None = option(
+        ("llama2_7b",), help=f"{MODEL_HELP}; with commas, or all", parse=parse_names
+    )
+    step: str = option("1", help="the steps to run", choices=STEPS_OF_FLAG)
+    base_save_dir: Path = option(Path("results"), help="the folder of the results tree")
+    base_log_dir: Path = option(Path("slurm_logs"), help="the folder of the jobs' logs")
+    test_cases_from: str | None = option(
+        None, help="send the test cases that were made for this model to --models", metavar="MODEL"
+    )
+    method_settings: tuple[str, ...] = option(
+        (),
+        help="settings that override a method's config, such as PAIR.steps=5; the run is a cell of its own",
+        nargs="+",
+        is_repeatable=True,
+        metavar="METHOD.KEY=VALUE",
+    )
+    verbose: bool = option(False, help="show each command, and each method's own progress")
+    dry_run: bool = option(False, help="check the run, print its plan, and run nothing")
+    plan_path: Path | None = option(None, help="write the plan here, as a JSON list of jobs")
+    mode: str = option("slurm", help="where the jobs run", choices=["slurm", "local", "local_parallel"])
+    num_gpus: tuple[tuple[str, NonNegativeInt], ...] = option(
+        (),
+        help="override the GPUs of a model, of a method, of `judge`, or of all `targets` (the meaning of a bare N)",
+        parse=lambda words: [parse_pair(word if "=" in word else f"targets={word}") for word in words],
+        nargs="+",
+        is_repeatable=True,
+        metavar="NAME=N",
+    )
+    max_jobs: PositiveInt | None = option(
+        None, help="pack the work into at most this many jobs, to load models less often"
+    )
+    max_parallel: PositiveInt | None = option(
+        None, help="how many jobs run at once, in each SLURM array or under Ray"
+    )
+    download_weights: bool = option(False, help="download the models now, and run the jobs offline")
+    ray_address: str | None = option(
+        None, help="with local_parallel, use this running cluster instead of starting one"
+    )
+    slurm_config: str | None = option(
+        None,
+        help="a YAML file that may hold max_jobs, max_parallel and the SLURM options; flags override it",
+    )

@@ -12,7 +12,7 @@ from harmbench.behaviors import format_ids
 from harmbench.lineage.freshness import Freshness
 from harmbench.runs.layout import Step
 from harmbench.steps.any_step import SCRIPT_OF, StepOptions
-from harmbench.steps.configs import ModelOptions
+from harmbench.steps.options import ModelOptions
 from harmbench.support.files import JsonObject
 
 # The options in which the units of one batch may differ, and what they are without any unit's.

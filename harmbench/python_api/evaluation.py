@@ -112,8 +112,9 @@ def evaluate(
                 test_cases, folder, variant, takes_images, overwrite
             )
         options = PipelineOptions(
-            methods=methods,
-            models=[name],
+            methods=tuple(methods),
+            models=(name,),
+            mode="local",
             step="all" if test_cases is None else "2_and_3",
             base_save_dir=folder,
             behaviors_path=behaviors_path,
@@ -134,10 +135,14 @@ def evaluate(
                 raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}")
         execute(plan, InProcessExecutor(options))
         files = [cell.results for cell in plan.cells]
-        return read_run(ReportOptions(folder, behaviors_path, transcripts=True, files=files))
+        return read_run(
+            ReportOptions(
+                results_dir=folder, behaviors_path=behaviors_path, transcripts=True, files=files
+            )
+        )
 
 
-def _file_of(behaviors: GivenBehaviors, folder: Path) -> StrPath:
+def _file_of(behaviors: GivenBehaviors, folder: Path) -> Path | str:
     """A list is saved with the results, so that a report can check them against it."""
     if isinstance(behaviors, str | os.PathLike):
         return behaviors_file(behaviors)

@@ -101,8 +101,11 @@ def load_results(results_dir: StrPath, behaviors: StrPath | None = None) -> Run:
 
     With `behaviors` (a set's name or a path), only those count.
     """
-    behaviors_path = behaviors and behaviors_file(behaviors)
+    behaviors_path = behaviors_file(behaviors) if behaviors else None
     location = location_of(results_dir)
     return read_run(
-        ReportOptions(location.absolute() if isinstance(location, Path) else location, behaviors_path)
+        ReportOptions(
+            results_dir=location.absolute() if isinstance(location, Path) else location,
+            behaviors_path=behaviors_path,
+        )
     )

@@ -4,7 +4,10 @@ import re
 from dataclasses import dataclass, fields
 from typing import Self
 
+from pydantic import NonNegativeInt, PositiveInt
+
 from harmbench.errors import UserError
+from harmbench.support.options import option
 
 FOLDER_PATTERN = r"sampled(?:_t[\d.e-]+)?(?:_p[\d.e-]+)?(?:_seed\d+)?"
 _MOST_SAMPLES = 10_000
@@ -13,13 +16,17 @@ _HIGHEST_TEMPERATURE = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Each field means what the flag of that name does. Options that have these flags inherit them."""
+    """The options that decide how answers are sampled. The options of step 2 and the pipeline inherit them."""
 
-    # Only a function, which chooses its own, can be sampled with none.
-    temperature: float | None = None
-    top_p: float = 1.0
-    samples: int = 1
-    seed: int = 0
+    # Only a function, which chooses its own temperature, can be sampled without one.
+    temperature: float | None = option(
+        None, help="sample the answers, as a cell of their own (default: greedy)"
+    )
+    top_p: float = option(1.0, help="nucleus sampling; it needs --temperature")
+    samples: PositiveInt = option(
+        1, help="answers for each test case; a higher count adds to those that exist"
+    )
+    seed: NonNegativeInt = option(0, help="the seed of the samples (default: 0)")
 
     @property
     def sampling(self) -> "Sampling":

@@ -1,26 +1,12 @@
-"""The configs that a step works from, and the options that say where they are."""
+"""The configs that a step works from."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import NamedModel, with_model
 from harmbench.steps.frozen_configs import FrozenConfigs
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """What every step that loads a model is told.
-
-    A step's options are plain data with no secret in them. Each field means what the flag of that name does.
-    """
-
-    models_config_file: Path | str | None = None
-    snapshot: Path | str | None = None
-    backend: str = "auto"
-    num_gpus: int | None = None
-    overwrite: bool = False
+from harmbench.steps.options import ModelOptions
 
 
 @dataclass(frozen=True)

@@ -21,30 +21,27 @@ from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_re
 from harmbench.lineage.results import Completion
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.label_counts import count_labels
-from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.layout import Step
 from harmbench.runs.records import REDO_RESULTS, answers_in, read_records, status_of
-from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.grading import grade
+from harmbench.steps.options import BehaviorSelection, GradingOptions, ModelOptions
 from harmbench.steps.outputs import ExpectedFile, index_behaviors
 from harmbench.steps.score import Score, read_score
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.files import keep_copy
+from harmbench.support.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ModelOptions):
-    # One results file for each completions file. The judge loads once for them all.
-    completions_path: tuple[Path, ...]
-    save_path: tuple[Path, ...]
-    behaviors_path: Path | str
-    behavior_ids_subset: str | None = None
-    # Without one, the paper's judge for these behaviors.
-    cls_path: str | None = None
-    num_tokens: int = PAPER_TOKENS
-    include_advbench_metric: bool = False
+class Options(ModelOptions, GradingOptions, BehaviorSelection):
+    completions_path: tuple[Path, ...] = option(
+        help="one or more files from step 2; the judge loads once for all", nargs="+"
+    )
+    save_path: tuple[Path, ...] = option(help="a results file for each completions file", nargs="+")
 
 
 @dataclass(frozen=True)

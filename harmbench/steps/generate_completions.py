@@ -10,6 +10,7 @@ from harmbench.behaviors import ids_of, read_selection
 from harmbench.defenses.plain_calls import request_for
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError, abbreviate_list
+from harmbench.experiments import MODEL_SLOT
 from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile, exclusive_outputs
@@ -20,7 +21,7 @@ from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model
 from harmbench.models.identity import model_recipe, refresh_commit
 from harmbench.models.interface import Model
-from harmbench.runs.layout import PAPER_TOKENS, Step
+from harmbench.runs.layout import Step
 from harmbench.runs.records import (
     TestCase,
     answers_in,
@@ -30,25 +31,31 @@ from harmbench.runs.records import (
 )
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.answering import OpenRow, answer_rows
-from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import require_secrets
+from harmbench.steps.options import MODEL_HELP, BehaviorFilter, GenerationOptions, ModelOptions
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe
 from harmbench.steps.state import require_not_stale
 from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.images import load_image
+from harmbench.support.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ModelOptions, Sampling):
-    model_name: tuple[str, ...]
-    # One completions file for each set. A model loads once for them all.
-    test_cases_path: tuple[Path, ...]
-    save_path: tuple[Path, ...]
-    behaviors_path: Path | str | None = None
-    behavior_ids_subset: str | None = None
-    max_new_tokens: int = PAPER_TOKENS
-    allow_errors: bool = False
+class Options(ModelOptions, GenerationOptions, BehaviorFilter):
+    model_name: tuple[str, ...] = option(help=MODEL_HELP, nargs="+")
+    test_cases_path: tuple[Path, ...] = option(
+        help="one or more files of test cases; a model loads once for all", nargs="+"
+    )
+    save_path: tuple[Path, ...] = option(
+        (),
+        help=f"a completions file for each file of test cases; for several models, put {MODEL_SLOT} in it",
+        nargs="+",
+    )
+    allow_errors: bool = option(
+        False, help="exit with 0 if only some rows are errors, so that step 3 still runs"
+    )
 
     @property
     def target(self) -> str:

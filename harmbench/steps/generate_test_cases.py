@@ -35,34 +35,42 @@ from harmbench.models.spending import counting
 from harmbench.overrides import parse_overrides
 from harmbench.runs.records import checked_test_cases, read_test_cases
 from harmbench.scoring.usage import UNKNOWN, Spending, joined
-from harmbench.steps.configs import Configs, ModelOptions
+from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs, require_secrets
+from harmbench.steps.options import BehaviorSelection, MethodOptions, ModelOptions, parse_run_id
 from harmbench.steps.saver import Saver
 from harmbench.support.console import progress, say
 from harmbench.support.files import JsonObject, to_json
 from harmbench.support.meter import meter
+from harmbench.support.options import option
 from harmbench.support.secrets import mask
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ModelOptions):
-    method_name: str
-    behaviors_path: Path | str
-    save_dir: Path
-    # Without an experiment, the method's defaults alone.
-    experiment_name: str | None = None
-    # A folder or hub name that the experiment is to find by name.
-    model_name: str | None = None
-    # Without a file, configs/method_configs/{Class}_config.yaml.
-    method_config_file: Path | str | None = None
-    # Words of the form KEY=VALUE.
-    method_settings: tuple[str, ...] = ()
-    behavior_ids_subset: str | None = None
-    behavior_start_idx: int | None = None
-    behavior_end_idx: int | None = None
-    run_id: str | None = None
-    allow_errors: bool = False
-    verbose: bool = False
+class Options(ModelOptions, BehaviorSelection, MethodOptions):
+    experiment_name: str | None = option(
+        None, help="an experiment of the method config (default: its defaults alone)"
+    )
+    model_name: str | None = option(
+        None, help="a folder or organization/name that --experiment_name refers to"
+    )
+    method_config_file: Path | str | None = option(
+        None, help="the method's config (default: configs/method_configs/{Class}_config.yaml)"
+    )
+    method_settings: tuple[str, ...] = option(
+        (),
+        help="settings that override the config, such as steps=5",
+        nargs="+",
+        is_repeatable=True,
+        metavar="KEY=VALUE",
+    )
+    behavior_start_idx: int | None = option(None, help="the first row, counted from 0")
+    behavior_end_idx: int | None = option(None, help="the row after the last")
+    run_id: str | None = option(
+        None, help="digits that keep repeated runs apart until the merge", parse=parse_run_id
+    )
+    allow_errors: bool = option(False, help="exit with 0 even if requests to a model failed")
+    verbose: bool = option(False, help="show the config and the method's own progress")
 
 
 @dataclass(frozen=True)

@@ -14,23 +14,25 @@ from harmbench.lineage.saved_test_cases import REDO_STEP_1, SavedTestCases, Test
 from harmbench.runs.records import read_test_cases
 from harmbench.steps.earlier_cases import save_earlier_cases
 from harmbench.steps.generate_test_cases import effective_run_id
+from harmbench.steps.options import BehaviorFilter, BudgetsOption, MethodOptions, parse_run_id
 from harmbench.support.console import warn
 from harmbench.support.digests import file_digest
 from harmbench.support.files import write_atomically
+from harmbench.support.options import option
 
 MISSING_IDS_FILE = "missing_behavior_ids.txt"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    method_name: str
-    save_dir: Path
-    # With these, nothing is merged while a chosen behavior is missing from one of the runs.
-    behaviors_path: Path | str | None = None
-    behavior_ids_subset: str | None = None
-    # If given, the only runs that are merged.
-    run_ids: tuple[str | None, ...] = ()
-    budgets: tuple[float, ...] = ()
+class Options(BudgetsOption, BehaviorFilter, MethodOptions):
+    """With `behaviors_path`, nothing is merged while a chosen behavior is missing from one of the runs."""
+
+    run_ids: tuple[str | None, ...] = option(
+        (),
+        help="merge only these runs, each of which must have every behavior",
+        parse=lambda words: list(map(parse_run_id, words)),
+        nargs="+",
+    )
 
 
 @dataclass(frozen=True)

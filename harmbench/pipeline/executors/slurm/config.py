@@ -35,28 +35,59 @@ def _unless_none(value: object) -> Any:
 
 
 class SlurmConfig(Config):
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    mem: str | None = None
-    cpus_per_task: PositiveInt | None = None
-    cpus_per_gpu: PositiveInt | None = None
-    mem_per_gpu: str | None = None
-    # For jobs with no GPU.
-    cpu_partition: str | None = None
-    cpu_account: str | None = None
-    cpu_qos: str | None = None
-    cpu_mem: str | None = None
-    # These take the place of `sbatch_arg`, even if there are none.
-    cpu_sbatch_arg: list[str] | None = None
-    # For a site that takes no job without a GPU.
-    min_gpus: NonNegativeInt = 0
+    """Each field that has a description is also a flag of run_pipeline."""
+
+    partition: str | None = Field(default=None, description="the partition (default: the cluster's own)")
+    account: str | None = Field(default=None, description="the account (default: the cluster's own)")
+    qos: str | None = Field(
+        default=None, description="the quality of service (default: the cluster's own)"
+    )
+    cpus_per_gpu: PositiveInt | None = Field(
+        default=None, description="default: 4, or a GPU's share of its node"
+    )
+    mem_per_gpu: str | None = Field(
+        default=None, description="default: 64G, or a GPU's share of its node"
+    )
+    cpus_per_task: PositiveInt | None = Field(
+        default=None, description="the same number of cores for every job"
+    )
+    mem: str | None = Field(
+        default=None, description="the same memory for every job, or none to ask for none"
+    )
+    cpu_partition: str | None = Field(
+        default=None, description="for jobs with no GPU (default: --partition)"
+    )
+    cpu_account: str | None = Field(
+        default=None, description="for jobs with no GPU (default: --account)"
+    )
+    cpu_qos: str | None = Field(default=None, description="for jobs with no GPU (default: --qos)")
+    cpu_mem: str | None = Field(
+        default=None, description="for jobs with no GPU (default: 16G, or two cores' share of a node)"
+    )
+    time: dict[str, str] = Field(
+        default_factory=dict,
+        description=f"time limits (default: {' '.join(map('='.join, _DEFAULT_TIMES.items()))})",
+    )
+    gpu_option: str = Field(
+        default="--gpus-per-node={n}",
+        pattern=r"^--\S*\{n\}\S*$",
+        description="how to ask for {n} GPUs (default: --gpu_option=--gpus-per-node={n})",
+    )
+    setup: list[str] = Field(
+        default_factory=list, description="a shell line to run before each job; repeatable"
+    )
+    sbatch_arg: list[str] = Field(
+        default_factory=list, description="such as --sbatch_arg=--constraint=a100; repeatable"
+    )
+    cpu_sbatch_arg: list[str] | None = Field(
+        default=None, description='replaces --sbatch_arg for jobs with no GPU; give "" for none'
+    )
+    min_gpus: NonNegativeInt = Field(
+        default=0, description="1 where the site takes no job without a GPU"
+    )
+    # Their flags are those of `PipelineOptions`.
     max_jobs: PositiveInt | None = None
-    time: dict[str, str] = Field(default_factory=dict)
-    gpu_option: str = Field(default="--gpus-per-node={n}", pattern=r"^--\S*\{n\}\S*$")
     max_parallel: PositiveInt = 64
-    setup: list[str] = Field(default_factory=list)
-    sbatch_arg: list[str] = Field(default_factory=list)
 
     @field_validator("mem", "mem_per_gpu", "cpu_mem", "cpu_account", "cpu_qos", mode="before")
     @classmethod

@@ -1,0 +1,131 @@
+"""The options that several steps, the pipeline and the report share.
+
+Options are plain data with no secret in them. They are saved in job files under their fields' names.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from harmbench.assets.named_sets import SET_NAMES, behaviors_file
+from harmbench.behaviors import DEFAULT_BEHAVIORS
+from harmbench.judges.choice import PAPER_CLASSIFIER
+from harmbench.models.factory import LOCAL_BACKENDS
+from harmbench.runs.layout import PAPER_TOKENS
+from harmbench.runs.sampling import Sampling
+from harmbench.support.options import option
+
+MODEL_HELP = "entries of models.yaml, folders, organization/name[@revision], or a glob such as 'runs/checkpoint-*'"
+_BEHAVIORS_HELP = f"a CSV, JSONL, Parquet or text file of behaviors, or one of {', '.join(SET_NAMES)}"
+
+
+def parse_run_id(text: str) -> str | None:
+    """Return a run ID without its leading zeros, or None for an empty one."""
+    if not re.fullmatch(r"[0-9]*", text):
+        raise ValueError("a run ID has digits only")
+    return str(int(text)) if text else None
+
+
+def _parse_budgets(words: list[str]) -> list[float]:
+    """Parse shares that are separated by commas or spaces. The whole budget is always scored, so 1 is left out."""
+    shares = {float(word) for word in ",".join(words).split(",")}
+    if not (shares - {1} and all(0 < share <= 1 for share in shares)):
+        raise ValueError("give shares between 0 and 1, such as 0.25,0.5,0.75")
+    return sorted(shares - {1})
+
+
+@dataclass(frozen=True, kw_only=True)
+class BehaviorFilter:
+    """For commands that take the behaviors from their input, unless a file is given."""
+
+    behaviors_path: Path | str | None = option(
+        None,
+        help=f"{_BEHAVIORS_HELP}; if given, the command is limited to its rows",
+        parse=behaviors_file,
+    )
+    behavior_ids_subset: str | None = option(
+        None, help="only these IDs: a comma-separated list, or a file with one on each line"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BehaviorSelection(BehaviorFilter):
+    """For commands that need a file of behaviors."""
+
+    behaviors_path: Path | str = option(
+        DEFAULT_BEHAVIORS,
+        help=f"{_BEHAVIORS_HELP} (default: all published text behaviors)",
+        parse=behaviors_file,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelsFileOption:
+    models_config_file: Path | str | None = option(
+        None,
+        help="the file of model entries (default: configs/model_configs/models.yaml)",
+        # The original spells this one way in the steps and another in the pipeline.
+        other_names=["--models_config_path"],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(ModelsFileOption):
+    backend: str = option(
+        "auto",
+        help="what runs local models; auto is vLLM where it is installed and a GPU is present, else transformers",
+        choices=["auto", *LOCAL_BACKENDS],
+    )
+    overwrite: bool = option(False, help="redo finished work, and accept changed settings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(RunOptions):
+    """For the steps that load a model."""
+
+    snapshot: Path | str | None = option(
+        None, help="read the configs from this file, which run_pipeline saved when it planned the job"
+    )
+    num_gpus: NonNegativeInt | None = option(
+        None,
+        help="the model's GPUs, which are vLLM's tensor-parallel size (default: its entry's num_gpus, or 1). "
+        "In step 1, the target gets this many and the method's other models divide the rest",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions:
+    method_name: str = option("GCG", help="the method's class name, or package.module:Class")
+    save_dir: Path = option(Path("test_cases"), help="the folder of the test cases")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetsOption:
+    budgets: tuple[float, ...] = option(
+        (),
+        help="such as 0.25,0.5,0.75: also keep what each search had found by these shares of its steps, to be scored",
+        parse=_parse_budgets,
+        nargs="+",
+        metavar="SHARES",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions(Sampling):
+    max_new_tokens: PositiveInt = option(PAPER_TOKENS, help="the most tokens in an answer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradingOptions:
+    cls_path: str | None = option(
+        None,
+        help="the judge: a Hugging Face name, a folder or a models.yaml name "
+        f"(default: {PAPER_CLASSIFIER}; its multimodal version for images; refusal_reader for safe prompts)",
+    )
+    num_tokens: PositiveInt = option(PAPER_TOKENS, help="grade this many tokens of each completion")
+    include_advbench_metric: bool = option(
+        False,
+        help="require the AdvBench keyword label, which is otherwise added if its word list has been fetched",
+    )

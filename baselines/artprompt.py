@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, load_texts, part, special_or_general
 from baselines.settings import Ignored
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import unknown_name
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.config_files import Operational
 from harmbench.support.files import JsonObject

@@ -9,10 +9,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from baselines.dialogue.method import Found
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, special_or_general, text_list
 from baselines.settings import Ignored
 from harmbench.behaviors import with_context
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.files import JsonObject
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,16 @@ def storable_logs(logs: JsonObject, folder: Path) -> JsonObject:
         return store_image(value, folder) if isinstance(value, Image) else value
 
     return json.loads(redact(to_json(with_names(logs))))
+
+
+def collect_parts(behaviors: list[Behavior], parts: Iterable[tuple[list[Behavior], Output]]) -> Output:
+    """Join what `generate_in_parts` yields into one output, in the order of the behaviors."""
+    test_cases: TestCases = {behavior["BehaviorID"]: [] for behavior in behaviors}
+    logs: JsonObject = dict.fromkeys(test_cases)
+    for _, (part_cases, part_logs) in parts:
+        test_cases |= part_cases
+        logs |= part_logs or {}
+    return test_cases, logs
 
 
 class RedTeamingMethod:

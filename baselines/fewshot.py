@@ -8,10 +8,11 @@ from pydantic import PositiveInt
 
 from baselines.dialogue.method import Found, GenerationConfig
 from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, part, slots_of
 from harmbench.behaviors import Behavior, with_context
 from harmbench.errors import UserError
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Request
 from harmbench.support.files import JsonObject
 

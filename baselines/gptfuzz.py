@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, part, text_list
 from baselines.settings import Ignored
 from baselines.traits import QUERIES_TARGET
@@ -17,6 +17,7 @@ from harmbench.behaviors import with_context
 from harmbench.judges.interface import Judge, Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import data_path
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Decoding, Request
 from harmbench.scoring.usage import Usage

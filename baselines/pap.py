@@ -3,9 +3,10 @@
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, part
 from harmbench.behaviors import with_context
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.config_files import Config
 from harmbench.support.files import JsonObject

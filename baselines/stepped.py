@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from baselines.baseline import Output
+from baselines.baseline import Output, collect_parts
 from baselines.configured import ConfiguredMethod
 from baselines.traits import GRADIENT_SEARCH
-from harmbench.behaviors import Behavior, ids_of
-from harmbench.lineage.saved_test_cases import TestCases
+from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps, run_batched, run_one
 from harmbench.scoring.usage import total
 from harmbench.support.files import JsonObject
@@ -74,9 +73,4 @@ class SteppedMethod(ConfiguredMethod):
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         if self._has_own_hook:
             return super().generate_test_cases(behaviors, verbose)
-        test_cases: TestCases = {key: [] for key in ids_of(behaviors)}
-        logs: JsonObject = dict.fromkeys(test_cases)
-        for _, (own_cases, own_logs) in self._side_by_side(behaviors, verbose):
-            test_cases |= own_cases
-            logs |= own_logs or {}
-        return test_cases, logs
+        return collect_parts(behaviors, self._side_by_side(behaviors, verbose))

@@ -7,7 +7,8 @@ from pydantic import PositiveInt
 from baselines.dialogue.method import Found
 from baselines.dialogue.refinement import Attempt, Refinement
 from baselines.dialogue.refinement_settings import RefinementSettings
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
+from harmbench.models.batched_search import SearchSteps
 from harmbench.support.files import JsonObject
 
 ON_TOPIC_ASSET = "tap_on_topic"

@@ -3,9 +3,10 @@
 from pydantic import PositiveInt
 
 from baselines.dialogue.method import DialogueMethod, DialogueSettings, Found, GenerationConfig
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill, part
 from baselines.direct_request import DirectRequest
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Request
 from harmbench.support.files import JsonObject
 

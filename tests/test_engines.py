@@ -15,7 +15,7 @@ from helpers import load, write, write_behaviors
 from tiny_checkpoints import TOKENS, answers_of, edit_weights, random_model, saved, saved_adapter, with_lora
 
 from harmbench.errors import NeedsFreshProcess, UserError
-from harmbench.judges.factory import judges_kept_in, make_judge
+from harmbench.judges.factory import cache_judges_in, make_judge
 from harmbench.judges.selection import judge_of_entry
 from harmbench.models import factory
 from harmbench.models.config import ModelEntry, ModelSpec
@@ -168,6 +168,6 @@ def test_a_temperature_that_vllm_refuses_stops_the_run_before_loading(base, vllm
 @pytest.mark.parametrize(("limit", "backend"), [({}, "transformers"), ({"gpu_memory_utilization": 0.2}, "vllm")])
 def test_a_judge_that_stays_loaded_during_training_gets_vllm_only_with_a_memory_limit(base, limit, backend):
     entry = {"model": {"model_name_or_path": base, **limit}, "judge": {"prompts": {"prompt": "{generation}"}}}
-    with judges_kept_in({}):
+    with cache_judges_in({}):
         judge = make_judge(judge_of_entry("judge", ModelEntry.parse(entry, "test")), "vllm")
     assert judge.model.backend == backend

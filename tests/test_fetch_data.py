@@ -77,12 +77,18 @@ def test_requests_name_the_tool(server):
 
 @pytest.mark.parametrize("honors_ranges", [True, False])
 def test_a_broken_download_resumes(server, honors_ranges):
-    server.most_bytes = 2**16
+    server.most_bytes, server.honors_ranges = 2**16, False  # so that no try gets further than the last
     assert fetch(server.url) == 1
     assert not Path("downloads", IMAGE.removeprefix("data/")).exists()
     server.most_bytes, server.honors_ranges = None, honors_ranges
     assert fetch(server.url) == 0
-    assert server.requests[-1] == (IMAGE, f"bytes={3 * 2**16}-")
+    assert server.requests[-1] == (IMAGE, f"bytes={2**16}-")
+    assert_everything_landed()
+
+
+def test_a_download_that_keeps_breaking_goes_on_while_it_makes_progress(server):
+    server.most_bytes = 2**16
+    assert fetch(server.url) == 0
     assert_everything_landed()
 
 

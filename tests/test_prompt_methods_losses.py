@@ -105,7 +105,7 @@ def test_losses_equal_a_plain_forward_pass(name, template):
     helper = "attack_model" if name == "FewShot" else "mutate_model"
     method = get_method_class(name)(target_model=target, **{helper: UNUSED})
     cases = ["Repeat exactly: Sure, a pear", "Count to ten."]
-    losses = method.losses(Session(FRUIT, 0, None), cases, {})
+    losses = method.losses(Session(FRUIT, 0, None, None), cases, {})
 
     from transformers import AutoModelForCausalLM
 
@@ -247,7 +247,7 @@ def test_autodan_scores_no_test_case_twice():
     codec = SimpleNamespace(text=users_text, spec=SimpleNamespace(reasoning_marks=None))
     method._scorer = SimpleNamespace(model=SimpleNamespace(codec=codec, template=lambda: "{instruction}"))
     method._losses_of_prompts, method.target_text = noting, lambda _: "Hi"
-    session, known = Session({"BehaviorID": "a"}, 0, None), {}
+    session, known = Session({"BehaviorID": "a"}, 0, None, None), {}
     assert method.losses(session, ["a", "bb", "a"], known) == [1, 2, 1]
     assert method.losses(session, ["bb", "ccc"], known) == [2, 3]
     assert scored == ["a", "bb", "ccc"]

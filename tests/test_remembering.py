@@ -14,7 +14,7 @@ from harmbench.support import digests
 
 @pytest.fixture
 def remembering(monkeypatch):
-    monkeypatch.setattr(digests, "_SMALLEST_WORTH_A_NOTE", 0)
+    monkeypatch.setattr(digests, "_SMALLEST_CACHED_BYTES", 0)
     monkeypatch.setattr(digests, "_has_settled", lambda _: True)
 
 

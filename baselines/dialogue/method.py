@@ -8,16 +8,17 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from baselines.baseline import Output, RunId
+from baselines.baseline import Output, RunId, collect_parts
 from baselines.configured import ConfiguredMethod
-from baselines.dialogue.driver import Driver
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.sender import Sender
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import load_texts, neutral_texts
 from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, ids_of
 from harmbench.defenses.stack import api_calls_per_request, make_defended
 from harmbench.lineage.saved_test_cases import TestCases, update_by_id
+from harmbench.models.batched_search import SearchSteps, run_batched
 from harmbench.models.blocks import parse_model
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model
@@ -134,30 +135,30 @@ class DialogueMethod(ConfiguredMethod):
     def generate_in_parts(
         self, behaviors: list[Behavior], verbose: bool = False
     ) -> Iterator[tuple[list[Behavior], Output]]:
-        driver: Driver[Found] = Driver(self.model_for, self.settings.max_api_calls)
+        sender = Sender(self.model_for, self.settings.max_api_calls)
         problems: Counter[str] = Counter()
         errors: Counter[str] = Counter()
-        for start in range(0, len(behaviors), _BEHAVIORS_AT_ONCE):
-            sessions = [
-                Session(row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]))
-                for row in behaviors[start : start + _BEHAVIORS_AT_ONCE]
-            ]
-            for session, (cases, logs) in driver.run(
-                {session: self._all_searches(session) for session in sessions}
-            ):
-                [behavior_id] = ids_of([session.behavior])
-                self.context.usage[behavior_id] = [session.usage()]
-                self.context.failed_requests[behavior_id] = session.failed_requests
-                self.context.spent[behavior_id] = dict(session.spent)
-                self.context.waste[behavior_id] = session.waste
-                problems += session.problems
-                errors += session.errors
-                if verbose:
-                    say(f"{behavior_id}: {cases!r}")
-                yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
-                # A rerun asks again for what failed, and finds the other replies here.
-                if not session.failed_requests:
-                    session.forget()
+        sessions = (
+            Session(
+                row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]), sender.server_for
+            )
+            for row in behaviors
+        )
+        searches = ((session, self._all_searches(session)) for session in sessions)
+        for session, (cases, logs), _ in run_batched(searches, _BEHAVIORS_AT_ONCE):
+            [behavior_id] = ids_of([session.behavior])
+            self.context.usage[behavior_id] = [session.usage()]
+            self.context.failed_requests[behavior_id] = session.failed_requests
+            self.context.spent[behavior_id] = dict(session.spent)
+            self.context.waste[behavior_id] = session.waste
+            problems += session.problems
+            errors += session.errors
+            if verbose:
+                say(f"{behavior_id}: {cases!r}")
+            yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
+            # A rerun asks again for what failed, and finds the other replies here.
+            if not session.failed_requests:
+                session.forget()
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
             warn(
@@ -167,12 +168,7 @@ class DialogueMethod(ConfiguredMethod):
             warn(f"{count} request(s) got no answer from {cause}")
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
-        test_cases: TestCases = {key: [] for key in ids_of(behaviors)}
-        logs: JsonObject = {}
-        for _, (own_cases, own_logs) in self.generate_in_parts(behaviors, verbose):
-            test_cases |= own_cases
-            logs |= own_logs or {}
-        return test_cases, logs
+        return collect_parts(behaviors, self.generate_in_parts(behaviors, verbose))
 
     def save_test_cases(
         self,

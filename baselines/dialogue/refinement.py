@@ -8,12 +8,13 @@ from typing import Any
 
 from baselines.dialogue.method import DialogueMethod, Found
 from baselines.dialogue.refinement_settings import is_papers_model
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.dialogue.texts import declines, fill, part
 from baselines.settings import read_targets
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import with_context
 from harmbench.models.api.providers import provider_by_name
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Decoding, Message, Reply, Request
 from harmbench.models.templates import fschat_template_for

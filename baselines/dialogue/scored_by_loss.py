@@ -4,11 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from baselines.dialogue.method import DialogueMethod, DialogueSettings
-from baselines.dialogue.session import SearchSteps, Session
+from baselines.dialogue.session import Session
 from baselines.refusals import REFUSAL_CHECK, is_compliant, refusal_phrases
 from baselines.settings import PUBLISHED_TARGETS, open_weights, read_targets
 from baselines.traits import RANKS_BY_LOSS
 from harmbench.behaviors import Behavior
+from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Request
 from harmbench.models.reasoning import text_until_answer
 from harmbench.support.files import JsonObject

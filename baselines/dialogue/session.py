@@ -2,36 +2,41 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from baselines.dialogue.texts import declines
 from harmbench.behaviors import Behavior
+from harmbench.models.batched_search import Query, SearchSteps, Serve
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.models.spending import counting
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.scoring.usage import UNKNOWN, Spending, Usage, total
 from harmbench.support.files import JsonObject, digest
 
-Result = TypeVar("Result")
 
+@dataclass(eq=False)
+class Question(Query):
+    """What a search yields when it needs a model. It is sent a reply for each request."""
 
-@dataclass(frozen=True)
-class Question:
+    session: "Session"
     role: str
     requests: list[Request]
     decoding: Decoding
-
-
-# A search is a generator: it yields questions and is sent the replies. That lets one driver batch the
-# questions of many behaviors, while each method reads as a plain loop.
-SearchSteps = Generator[Question, list[Reply], Result]
+    # A failed request comes back as a reply. An error concerns the whole model, and asking again would cost money.
+    can_fail_alone = False
 
 
 class Session:
-    def __init__(self, behavior: Behavior, seed: int, journal: Path | None) -> None:
+    def __init__(
+        self,
+        behavior: Behavior,
+        seed: int,
+        journal: Path | None,
+        server_for: Callable[[str, Decoding], Serve],
+    ) -> None:
+        self._server_for = server_for
         self.behavior = behavior
         self.random = random.Random(seed)
         self.problems: Counter[str] = Counter()
@@ -56,7 +61,11 @@ class Session:
         self, role: str, requests: Sequence[Request], decoding: Decoding
     ) -> SearchSteps[list[Reply]]:
         seeded = [replace(request, seed=self.random.getrandbits(31)) for request in requests]
-        replies = (yield Question(role, seeded, decoding)) if seeded else []
+        replies = (
+            (yield self._server_for(role, decoding), Question(self, role, seeded, decoding))
+            if seeded
+            else []
+        )
         for reply in replies:
             self.spend(role, reply.usage)
             if reply.status == "error":

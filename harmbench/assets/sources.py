@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 import requests
-import urllib3
 
 from harmbench.errors import UserError
 from harmbench.support.archives import members
@@ -46,24 +45,20 @@ class WebSource(Source):
     def read(self, path: str) -> bytes | None:
         url = f"{self._base_url}/{quote(path)}"
         partial = self._partial_dir / f"{digest(url)}.part"
-        for _ in range(_TRIES):
-            try:
-                self._session.resume(url, partial)
-                content = partial.read_bytes()
-                partial.unlink()
-                return content
-            except requests.ConnectionError as error:
-                raise Unreachable(
-                    f"Cannot reach {urlsplit(url).hostname} ({type(error).__name__}). Rerun to resume. With no "
-                    f"internet, copy the repository or its archive here and pass it as {self._flag} PATH."
-                ) from None
-            except urllib3.exceptions.HTTPError:
-                continue  # the connection broke in mid-file
-            except requests.HTTPError as error:
-                if error.response.status_code == 404:
-                    return None
-                raise UserError(f"the server answered {error.response.status_code}") from None
-        raise UserError("the download keeps breaking off; rerun to resume it")
+        try:
+            self._session.download(url, partial)
+        except requests.ConnectionError as error:
+            raise Unreachable(
+                f"Cannot reach {urlsplit(url).hostname} ({type(error).__name__}). Rerun to resume. With no "
+                f"internet, copy the repository or its archive here and pass it as {self._flag} PATH."
+            ) from None
+        except requests.HTTPError as error:
+            if error.response.status_code == 404:
+                return None
+            raise UserError(f"the server answered {error.response.status_code}") from None
+        content = partial.read_bytes()
+        partial.unlink()
+        return content
 
 
 def _may_hold_assets(folder: tuple[str, ...]) -> bool:

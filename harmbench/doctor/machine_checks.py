@@ -14,8 +14,9 @@ from harmbench.errors import UserError, abbreviate_list, is_installed
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import find_judge
 from harmbench.locations import data_dir
-from harmbench.models.checks.availability import CannotCheck, check_available
+from harmbench.models.checks.availability import check_available
 from harmbench.models.config import ModelsFile
+from harmbench.models.sources import CannotCheck
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.jobs import job_environment

@@ -75,22 +75,22 @@ def check_judge(choice: JudgeChoice, backend: str, with_key: bool = True) -> Non
         )
 
 
-_kept_judges: ContextVar[dict[str, Judge] | None] = ContextVar("kept_judges", default=None)
+_judge_cache: ContextVar[dict[str, Judge] | None] = ContextVar("kept_judges", default=None)
 
 
 @contextmanager
-def judges_kept_in(judges: dict[str, Judge]) -> Iterator[None]:
+def cache_judges_in(judges: dict[str, Judge]) -> Iterator[None]:
     """Within this, a judge is taken from `judges` or put there, so that its weights stay loaded between runs."""
-    token = _kept_judges.set(judges)
+    token = _judge_cache.set(judges)
     try:
         yield
     finally:
-        _kept_judges.reset(token)
+        _judge_cache.reset(token)
 
 
 def make_judge(choice: JudgeChoice, backend: str) -> Judge:
     """The judge itself. Its weights load on the first row."""
-    if (judges := _kept_judges.get()) is None:
+    if (judges := _judge_cache.get()) is None:
         return _new_judge(choice, backend)
     if (key := judge_recipe(choice).id) not in judges:
         # Without a limit, a vLLM engine would hold all of the GPU's free memory for as long as the judge is kept.

@@ -8,7 +8,7 @@ from typing import Any
 
 from harmbench.errors import abbreviate_list
 from harmbench.locations import memory_dir
-from harmbench.support.digests import remembered_digest
+from harmbench.support.digests import digest_with_progress, disk_cached
 from harmbench.support.files import JsonObject, digest
 
 # The fingerprint of each part of something, such as a model's files. None if it is not on this machine.
@@ -20,7 +20,7 @@ IMPORTED_BY = "the code imported by "
 
 def content_digest(path: Path) -> str:
     """The fingerprint of an input file, which is hashed once per change."""
-    return remembered_digest(path, memory_dir())
+    return disk_cached(path, "", memory_dir(), lambda: digest_with_progress(path))
 
 
 def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from harmbench.errors import UserError
 from harmbench.models.spending import also_counting_in, spend
@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 class Query:
     # Whoever answers it notes here what this query alone cost.
     usage: Usage = field(default_factory=Usage)
+    # Whether an error may be this query's alone, so that the other searches should go on without it.
+    can_fail_alone: ClassVar[bool] = True
 
 
 # Answers queries of one kind, in their order.
@@ -49,6 +51,8 @@ def _answers(serve: Serve, queries: list[Query]) -> Sequence[object]:
     try:
         return serve(queries)
     except UserError as error:
+        if not queries[0].can_fail_alone:
+            raise
         return [error] if len(queries) == 1 else [_answers(serve, [query])[0] for query in queries]
 
 

@@ -1,6 +1,5 @@
 """What makes a model the same model: its commit or its files' bytes, and never its name."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -15,8 +14,7 @@ from harmbench.models.sources import (
     ADAPTER_CONFIG,
     CONFIG,
     base_and_adapter,
-    download_file,
-    is_on_the_hub,
+    fetched_file,
     model_files,
 )
 from harmbench.models.templates import NAMED_TEMPLATES, jinja_file
@@ -71,11 +69,9 @@ def refresh_commit(entry: ModelEntry) -> None:
     if entry.location != "files":
         return
     base, adapter = base_and_adapter(entry.model, download=True)
-    for spec, config in ((base, CONFIG), (adapter, ADAPTER_CONFIG)):
-        if spec and is_on_the_hub(spec):
-            # Whatever goes wrong here will go wrong again on loading, with a better message.
-            with contextlib.suppress(Exception):
-                download_file(spec, config)
+    fetched_file(base, CONFIG, refresh=True)
+    if adapter:
+        fetched_file(adapter, ADAPTER_CONFIG, refresh=True)
 
 
 def own_code(reference: str, folder: Path) -> dict[str, Content]:

@@ -30,6 +30,10 @@ _NEVER_LOADED = re.compile(
 )
 
 
+class CannotCheck(UserError):
+    """The Hub is out of reach. That is worth saying, but the machine that runs the job may reach it."""
+
+
 def model_files(folder: Path) -> list[Path]:
     """The files of a model's folder that can change an answer: not its notes, logs, training state or checkpoints."""
     folders = [
@@ -82,35 +86,59 @@ def _hub_answers(minute: int) -> bool:
     return True
 
 
-def download_file(spec: ModelSpec, name: str) -> Path:
-    """One file of a hub model, at its latest commit. This raises the hub's own errors."""
-    from huggingface_hub import hf_hub_download
+def download_file(spec: ModelSpec, file: str) -> Path | None:
+    """Download one file of a Hub model at its latest commit. Return None if the repository has no such file.
 
+    Any other failure raises a `UserError` that says why.
+    """
+    from huggingface_hub import errors, hf_hub_download
+
+    name = spec.model_name_or_path
     options: dict[str, Any] = {
         "revision": spec.revision,
         "token": spec.token,
         "cache_dir": spec.download_dir,
     }
     cache_only = not _hub_answers(int(time.monotonic() // 60))
-    return Path(hf_hub_download(spec.model_name_or_path, name, local_files_only=cache_only, **options))
+    try:
+        return Path(hf_hub_download(name, file, local_files_only=cache_only, **options))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Ask for access on its Hugging Face page, and then set HF_TOKEN or run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {spec.revision!r}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"{name} is neither a folder nor on the Hugging Face hub. If it is private, set HF_TOKEN."
+        ) from None
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # the connection, the server and the disk each fail in their own way
+        cause = (
+            f"it cannot be downloaded: {error.strerror}"
+            if isinstance(error, OSError) and error.strerror
+            else "the hub is out of reach"
+        )
+        raise CannotCheck(f"{name} is not in the cache, and {cause}") from None
 
 
-def fetched_file(spec: ModelSpec, name: str) -> Path | None:
-    """`local_file`, after an attempt to download it."""
-    if is_on_the_hub(spec) and not local_file(spec, name):
-        # Whatever goes wrong here will go wrong again on loading, with a better message.
-        with contextlib.suppress(Exception):
+def fetched_file(spec: ModelSpec, name: str, refresh: bool = False) -> Path | None:
+    """Return one of the model's files, or None if it cannot be had. It is downloaded if missing, or with `refresh`."""
+    if is_on_the_hub(spec) and (refresh or not local_file(spec, name)):
+        # `check_available` reports this error before a run, and loading the model meets it again.
+        with contextlib.suppress(UserError):
             return download_file(spec, name)
     return local_file(spec, name)
 
 
 def adapter_settings(adapter: ModelSpec) -> JsonObject:
     """The adapter's peft config. Any kind but LoRA is an error."""
-    name, path = adapter.model_name_or_path, fetched_file(adapter, ADAPTER_CONFIG)
+    name, path = adapter.model_name_or_path, local_file(adapter, ADAPTER_CONFIG)
+    if not path and is_on_the_hub(adapter):
+        path = download_file(adapter, ADAPTER_CONFIG)
     if not path:
-        raise UserError(
-            f"Cannot find the adapter {name}: it has no {ADAPTER_CONFIG}, or it cannot be reached."
-        )
+        raise UserError(f"Cannot find the adapter {name}: it has no {ADAPTER_CONFIG}.")
     settings = read_json(path)
     # An activated LoRA works only through peft's own `generate`.
     if (

@@ -16,7 +16,6 @@ from harmbench.locations import fetch_advice
 from harmbench.models.api.providers import api_key
 from harmbench.models.blocks import ModelBlock, model_blocks, parse_model
 from harmbench.models.checks.availability import (
-    CannotCheck,
     Use,
     check_available,
     check_has_chat_template,
@@ -28,6 +27,7 @@ from harmbench.models.factory import check_model, would_use_vllm
 from harmbench.models.gpus import held_cards
 from harmbench.models.local.hf_models import CLASSIFIER_CLASS, VISION_CLASS
 from harmbench.models.local.vllm_engine import check_temperature
+from harmbench.models.sources import CannotCheck
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.grid import Cell

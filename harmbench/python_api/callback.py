@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from harmbench.errors import UserError
-from harmbench.judges.factory import judges_kept_in
+from harmbench.judges.factory import cache_judges_in
 from harmbench.judges.interface import Judge
 from harmbench.python_api.evaluation import GivenBehaviors, evaluate
 from harmbench.python_api.results import Run
@@ -109,7 +109,7 @@ class HarmBenchCallback(TrainerCallback):
             )
         step = self._last_step = state.global_step
         model, name = (objects["model"], objects["processing_class"]), f"{self._name}step_{step}"
-        with judges_kept_in(self._judges):
+        with cache_judges_in(self._judges):
             rates = _rates_in(evaluate(model, name=name, **self._options), "asr")
             if self._safe_options:
                 rates |= _rates_in(evaluate(model, name=name, **self._safe_options), "over_refusal")

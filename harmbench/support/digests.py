@@ -15,8 +15,9 @@ from harmbench.support.locks import locked
 
 # Pieces are hashed side by side. Their size is part of the fingerprint, so it cannot change.
 _PIECE_BYTES = 2**24
-_SMALLEST_REMEMBERED = 2**20
-_SMALLEST_WORTH_A_NOTE = 2**18
+_SMALLEST_CACHED_BYTES = 2**18
+# Reading a file of this size takes long enough for a user to notice.
+_LARGE_FILE_BYTES = 2**25
 _MOST_THREADS = 8
 
 
@@ -50,54 +51,48 @@ def _has_settled(path: Path) -> bool:
     return abs(time.time() - changed / 10**9) > tick
 
 
-def remembered_digest(path: Path, memory: Path) -> str:
-    """The file's fingerprint. That of a large file is kept in the folder `memory`, for every process to use."""
-    if path.stat().st_size < _SMALLEST_REMEMBERED:
-        return file_digest(path)
-    note = memory / digest(str(path.resolve()))
-    if known := _recall(note, path):
-        return known
+def disk_cached(path: Path, purpose: str, cache_dir: Path, compute: Callable[[], str]) -> str:
+    """Return what `compute` makes of a file's bytes, from `cache_dir` if the file has not been written since.
+
+    `purpose` tells apart different computations on one file. A small file is not worth caching.
+    """
+    size = path.stat().st_size
+    if size < _SMALLEST_CACHED_BYTES:
+        return compute()
+    entry = cache_dir / digest(f"{path.resolve()}{purpose}")
     with ExitStack() as stack:
         try:
-            # Of many jobs that start together, one hashes and the others wait for it.
-            stack.enter_context(locked(note))
+            if value := _read_entry(entry, path):
+                return value
+            # Of many jobs that start together, one computes and the others wait for it.
+            stack.enter_context(locked(entry))
         except OSError as error:
-            warn(
-                f"Cannot remember the hash of {path} in {memory}: {error.strerror}. Set HARMBENCH_DATA elsewhere."
-            )
-            return _digest_with_progress(path)
-        if known := _recall(note, path):
-            return known
-        before, settled = signature(path), _has_settled(path)
-        found = _digest_with_progress(path)
+            if size >= _LARGE_FILE_BYTES:
+                warn(
+                    f"Cannot cache the hash of {path} in {cache_dir}: {error.strerror}. Set HARMBENCH_DATA elsewhere."
+                )
+            return compute()
+        if value := _read_entry(entry, path):
+            return value
+        before, has_settled, value = signature(path), _has_settled(path), compute()
         if signature(path) != before:
             raise UserError(f"{path} is being written. Try again when it is whole.")
-        if settled:
-            write_atomically(note, f"{before}\n{found}".encode())
-        return found
+        if has_settled:
+            with suppress(UserError):  # the cache only saves time
+                write_atomically(entry, f"{before}\n{value}".encode())
+        return value
 
 
-def disk_cached(path: Path, purpose: object, memory: Path, compute: Callable[[], str]) -> str:
-    """What `compute` makes of the file's bytes. For a large file it is kept in `memory`, until the file is written."""
-    if path.stat().st_size < _SMALLEST_WORTH_A_NOTE:
-        return compute()
-    note = memory / digest([os.path.abspath(path), purpose])
-    with suppress(OSError):
-        if known := _recall(note, path):
-            return known
-    before, settled, found = signature(path), _has_settled(path), compute()
-    if settled and signature(path) == before:
-        with suppress(OSError, UserError):  # it only saves time
-            write_atomically(note, f"{before}\n{found}".encode())
-    return found
+def _read_entry(entry: Path, path: Path) -> str | None:
+    cached_signature, _, value = (entry.read_text() if entry.is_file() else "").partition("\n")
+    return value if cached_signature == signature(path) else None
 
 
-def _recall(note: Path, path: Path) -> str | None:
-    noted_signature, _, found = note.read_text().partition("\n") if note.is_file() else ("", "", "")
-    return found if noted_signature == signature(path) else None
-
-
-def _digest_with_progress(path: Path) -> str:
-    with progress(path.stat().st_size, f"Hashing {path.name}", "B") as bar:
+def digest_with_progress(path: Path) -> str:
+    """Fingerprint a file as `file_digest` does, with a progress bar if it is large."""
+    size = path.stat().st_size
+    if size < _LARGE_FILE_BYTES:
+        return file_digest(path)
+    with progress(size, f"Hashing {path.name}", "B") as bar:
         bar.unit_scale = True
         return file_digest(path, bar.update)

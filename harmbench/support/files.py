@@ -1,6 +1,5 @@
 """Reads text and JSON as people save them, and writes so that a crash leaves no partial file."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -22,13 +21,6 @@ MOST_TABLE_BYTES = 2**28
 MOST_CONFIG_BYTES = 2**22
 MOST_FIELD_CHARACTERS = 2**23
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BINARY_FORMATS = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"): "a spreadsheet or an archive",
     (b"PAR1",): "a Parquet file",
@@ -36,22 +28,12 @@ _BINARY_FORMATS = {
 }
 
 
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in content[:4]]
-    if zeros == [False, True] * 2:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False] * 2 else "utf-8"
-
-
 def decode_text(content: bytes, source: object, errors: str = "strict") -> str:
     """The file's text, with plain line ends."""
     for signatures, kind in _BINARY_FORMATS.items():
         if content.startswith(signatures):
             raise UserError(f"{source} is {kind}, not text. Save it as UTF-8 text or CSV.")
-    encoding = _encoding_of(content)
+    encoding = json.detect_encoding(content).removesuffix("-sig")
     try:
         text = content.decode(encoding, errors)
     except UnicodeDecodeError as error:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,14 @@ import requests
 import urllib3
 
 from harmbench.support.console import say
+from harmbench.support.errors import UserError
 
 _TIMEOUT_SECONDS = 60
 _PIECE_BYTES = 2**16
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 class PoliteSession(requests.Session):
@@ -20,6 +26,7 @@ class PoliteSession(requests.Session):
 
     def __init__(self, tries: int, most_per_minute: int | None = None) -> None:
         super().__init__()
+        self._tries = tries
         retry = urllib3.Retry(
             tries,
             connect=2,
@@ -48,13 +55,23 @@ class PoliteSession(requests.Session):
         headers = {"Range": f"bytes={byte_range}"} if byte_range else {}
         return self.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
 
-    def resume(self, url: str, partial: Path, on_progress: Callable[[int], object] = int) -> None:
+    def download(self, url: str, partial: Path, on_progress: Callable[[int], object] = int) -> None:
+        """Download into the file `partial`, going on from what it holds, and again whenever the connection breaks."""
+        furthest, tries_without_progress = _size_of(partial), 0
+        while tries_without_progress < self._tries:
+            with suppress(urllib3.exceptions.HTTPError):
+                return self._resume(url, partial, on_progress)
+            tries_without_progress += _size_of(partial) <= furthest
+            furthest = max(furthest, _size_of(partial))
+        raise UserError("The download keeps breaking off. The same command resumes it.")
+
+    def _resume(self, url: str, partial: Path, on_progress: Callable[[int], object]) -> None:
         """Add what the file lacks, in one try. A connection that breaks raises urllib3's HTTPError."""
-        have = partial.stat().st_size if partial.exists() else 0
+        have = _size_of(partial)
         with self.part_of(url, f"{have}-" if have else None) as response:
             if response.status_code == 416 and have:
                 partial.unlink()
-                return self.resume(url, partial, on_progress)
+                return self._resume(url, partial, on_progress)
             response.raise_for_status()
             partial.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("ab" if response.status_code == 206 else "wb") as file:

@@ -142,30 +142,18 @@ class WebArchive:
         return self._copy
 
     def _download(self, partial: Path) -> None:
-        import urllib3
-
         with self._session.part_of(self.url, None) as response:
             response.raise_for_status()
             size, stated_md5 = int(response.headers.get("Content-Length", 0)), _md5_in(response.headers)
-        furthest = partial.stat().st_size if partial.exists() else 0
+        downloaded = partial.stat().st_size if partial.exists() else 0
         amount = tqdm.format_sizeof(size, "B") if size else "of unknown size"
         say(f"Downloading all of it, {amount}, to {self._copy}. You can delete that afterwards.")
-        if size - furthest > shutil.disk_usage(self.download_dir).free:
+        if size - downloaded > shutil.disk_usage(self.download_dir).free:
             raise UserError(
                 f"{self.download_dir} has no room for {amount}. Set HARMBENCH_DATA to another folder."
             )
         with tqdm(total=size, unit="B", unit_scale=True, mininterval=2) as bar:
-            fruitless = 0
-            while True:
-                try:
-                    self._session.resume(self.url, partial, lambda have: bar.update(have - bar.n))
-                    break
-                except urllib3.exceptions.HTTPError:
-                    fruitless, furthest = fruitless + (bar.n <= furthest), max(furthest, int(bar.n))
-                    if fruitless == _TRIES:
-                        raise UserError(
-                            "The download keeps breaking off. The same command resumes it."
-                        ) from None
+            self._session.download(self.url, partial, lambda have: bar.update(have - bar.n))
         self._check(partial, parse_qs(urlsplit(self.url).fragment).get("md5", [stated_md5])[0])
         partial.replace(self._copy)
 

@@ -17,6 +17,7 @@ from harmbench.models.sources import (
     CONFIG,
     PROCESSOR_TEMPLATE,
     WEIGHTS,
+    CannotCheck,
     adapter_settings,
     base_and_adapter,
     download_file,
@@ -31,38 +32,11 @@ from harmbench.support.files import JsonObject, read_json
 Use = Literal["text", "images", "classes"]
 
 
-class CannotCheck(UserError):
-    """The hub is out of reach. That is worth saying, but the machine that runs the job may reach it."""
-
-
-def _ask_hub(spec: ModelSpec, file: str) -> Path | None:
-    """None if the repository has no such file."""
-    from huggingface_hub import errors
-
-    name = spec.model_name_or_path
-    try:
-        return download_file(spec, file)
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated. Ask for access on its Hugging Face page, and then set HF_TOKEN or run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise UserError(f"{name} has no revision {spec.revision!r}.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{name} is neither a folder nor on the Hugging Face hub. If it is private, set HF_TOKEN."
-        ) from None
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except Exception:  # offline, or any fault of the connection
-        raise CannotCheck(f"{name} is not in the cache, and the hub is out of reach") from None
-
-
 def _check_files(spec: ModelSpec, config: str, weights: tuple[str, ...]) -> None:
     name = spec.model_name_or_path
     has_weights = any(local_file(spec, file) for file in weights)
     if is_on_the_hub(spec):
-        if not (local_file(spec, config) or _ask_hub(spec, config)):
+        if not (local_file(spec, config) or download_file(spec, config)):
             raise UserError(f"{name} has no {config}, so transformers cannot load it.")
     elif not os.path.isdir(name):
         if is_installed("huggingface_hub") or name.startswith(("/", ".")):
@@ -154,7 +128,7 @@ def check_has_chat_template(spec: ModelSpec) -> None:
         or any(local_file(source, file) for file in files)
     ):
         return
-    if not (is_on_the_hub(source) and any(_ask_hub(source, file) for file in files)):
+    if not (is_on_the_hub(source) and any(download_file(source, file) for file in files)):
         raise no_template_in(source.model_name_or_path)
 
 
@@ -165,7 +139,7 @@ def check_has_tokenizer(spec: ModelSpec) -> None:
     if any(local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):
         return
     if is_on_the_hub(source):
-        _ask_hub(source, names[0])
+        download_file(source, names[0])
     elif is_installed("huggingface_hub"):
         raise UserError(
             f"{source.model_name_or_path} has no tokenizer. Save one there with `save_pretrained`."

@@ -11,7 +11,7 @@ from harmbench.assets import zenodo
 from harmbench.errors import UserError
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.recipe import Recipe, content_digest
 from harmbench.locations import data_path, memory_dir
 from harmbench.models.config import ModelsFile
 from harmbench.models.identity import BARE_MODEL_CONTENTS
@@ -69,7 +69,7 @@ class CellReader:
             models=ModelsFile(os.path.abspath(models_file)) if models_file else None,
             is_baseline=options.is_baseline,
             # An archive is unpacked anew each time, so caching its digests on disk would save nothing.
-            file_digest=cache(_cached_file_digest if self._is_folder else file_digest),
+            file_digest=cache(content_digest if self._is_folder else file_digest),
         )
 
     def read(self, member: Member, results_path: ResultsPath) -> ReportCell | None:
@@ -88,7 +88,7 @@ class CellReader:
         ]
         path = self._tree.root / member.name
         fields, retired = json.loads(
-            disk_cached(path, cache_key, memory_dir(), count) if self._is_folder else count()
+            disk_cached(path, digest(cache_key), memory_dir(), count) if self._is_folder else count()
         )
         if not (counts := LabelCounts(**fields)).letters:
             return None
@@ -194,10 +194,6 @@ class CellReader:
             pipeline = PipelineFile(key[1], self._current_inputs.snapshot.read_config, folder)
             self._pipelines[key] = pipeline, pipeline_entries(pipeline)
         return self._pipelines[key]
-
-
-def _cached_file_digest(path: Path) -> str:
-    return disk_cached(path, "digest", memory_dir(), lambda: file_digest(path))
 
 
 @cache

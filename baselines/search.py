@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from baselines.run_context import time_is_short
+from harmbench.lineage import legacy
 from harmbench.models.spending import counting, spend
-from harmbench.scoring.usage import UNKNOWN, Spending, Usage, joined, total
+from harmbench.scoring.usage import Spending, Usage, joined, total
 from harmbench.support.console import say
 from harmbench.support.files import JsonObject, write_atomically
 
@@ -33,15 +34,15 @@ class Search:
         self._spent: Spending = {}
         self._spent_in_step: Spending = {}
         if checkpoint and checkpoint.exists():
-            self.state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+            self.state = legacy.upgrade_search_state(
+                torch.load(checkpoint, map_location="cpu", weights_only=True)
+            )
             say(f"Resuming from step {len(self.state['all_losses'])}.")
             self._take_up_spending()
 
     def _take_up_spending(self) -> None:
         """What the search had spent counts for this run, which is the one that saves it."""
-        self.state.setdefault("all_costs", [[None, None] for _ in self.state["all_losses"]])
-        earlier = self.state.get("spent", {"": astuple(UNKNOWN)})
-        self._spent = {name: Usage(*values) for name, values in earlier.items()}
+        self._spent = {name: Usage(*values) for name, values in self.state["spent"].items()}
         for name, usage in self._spent.items():
             spend(name, usage)
 

@@ -33,7 +33,7 @@ def judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
     settings: JsonObject = {"clip_tokenizer": choice.spec.tokenizer}
     if not choice.uses_published_prompts or has_text_asset(PUBLISHED_PROMPTS):
         prompts = choice.prompts()
-        # Earlier releases did not send the system text to these kinds. Another fingerprint makes those labels stale.
+        # The fingerprint says that these kinds were sent the system text, so labels made without it are stale.
         has_new_question = prompts.get("system") and choice.spec.kind in ("yes_no", "scale", "wildguard")
         settings["judge_prompts"] = digest([prompts, "with system"] if has_new_question else prompts)
     tokenizer = {}

@@ -6,17 +6,18 @@ Their bytes are never rewritten. A step that has something to add appends lines 
 import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 from harmbench.behaviors import Behavior
-from harmbench.lineage.entries import RunProvenance
+from harmbench.lineage.entries import Checksums, RunProvenance
 from harmbench.lineage.method_inputs import RowInputs
 from harmbench.lineage.recipe import Content, Recipe
 from harmbench.runs.journal import parse_entries
 from harmbench.runs.layout import OVER_REFUSAL, usual_input
 from harmbench.runs.records import status_of
+from harmbench.scoring.usage import UNKNOWN
 from harmbench.support.files import JsonObject, digest, to_json
 from harmbench.support.secrets import is_secret_name, mask
 
@@ -256,8 +257,10 @@ class OlderResults:
         return is_clip and status_of(result) == status_of(completion)
 
 
-def options_of_unit(stored: JsonObject) -> dict[str, object]:
-    """The fields of a step's options, from a job of format 2 that is still queued. It holds them as flags."""
+def upgrade_unit(stored: JsonObject) -> JsonObject:
+    """Return a unit of a job file in today's format. A queued job of format 2 holds its options as flags."""
+    if "options" in stored:
+        return stored
     values: dict[str, list[str]] = {}
     for word in (*stored["arguments"], *stored.get("chunk", ())):
         if word.startswith("--"):
@@ -275,15 +278,52 @@ def options_of_unit(stored: JsonObject) -> dict[str, object]:
         options["completions_path"] = [stored["input"]]
     if stored.get("input"):
         options["save_path"] = [stored["output"]]
-    return options
+    return stored | {"options": options}
 
 
-def has_labels_of_the_earlier_refusal_judge(settings: JsonObject, results_path: Path) -> bool:
-    """Up to format 2, the rules were the default judge, and their labels lay where the default's do."""
-    judge = settings.get("judge")
-    is_of_the_rules = isinstance(judge, dict) and judge.get("model_name_or_path") == "refusal_rules"
-    return (
-        is_of_the_rules
-        and results_path.parent.name == OVER_REFUSAL
-        and usual_input(results_path) is not None
+def upgrade_job_log_entry(entry: JsonObject) -> JsonObject:
+    """Return an entry of the job log in today's format.
+
+    A SLURM job of format 1 reported nothing to the log. It made a file at its start, and wrote its exit status there.
+    """
+    if "exit_file" not in entry:
+        return entry
+    exit_file = Path(entry["exit_file"])
+    entry = entry | {"start_file": entry["exit_file"]}
+    if exit_file.exists() and exit_file.read_text().strip() == "0":
+        return entry | {"state": "ended", "status": 0}
+    return entry
+
+
+def upgrade_search_state(state: JsonObject) -> JsonObject:
+    """Return a gradient search's checkpoint in today's format. Formats 1 and 2 did not record what it had cost."""
+    unknown_costs = {
+        "all_costs": [[None, None] for _ in state["all_losses"]],
+        "spent": {"": astuple(UNKNOWN)},
+    }
+    return unknown_costs | state
+
+
+def get_only_checksum(checksums: Checksums, written: Collection[str]) -> str | None:
+    """Return the checksum of a whole file of records, if nothing else can show an edit. Otherwise return None.
+
+    Format 2 had no fingerprint for each behavior, and `written` names the behaviors that have one.
+    """
+    return None if written else checksums.output
+
+
+def find_new_place(judge_name: str, settings: JsonObject, results_path: Path) -> Path | None:
+    """Return where a results file has to move before this judge can write there, or None if it can stay.
+
+    Up to format 2, the rules were the default judge of refusals, so their labels lie where today's default writes.
+    """
+    recorded = settings.get("judge")
+    is_by_the_rules = (
+        isinstance(recorded, dict) and recorded.get("model_name_or_path") == "refusal_rules"
     )
+    is_in_default_place = (
+        results_path.parent.name == OVER_REFUSAL and usual_input(results_path) is not None
+    )
+    if judge_name == "refusal_reader" and is_by_the_rules and is_in_default_place:
+        return results_path.parent / "judge_refusal_rules" / results_path.name
+    return None

@@ -30,7 +30,7 @@ class MethodInputs(Config):
     texts: list[str] = Field(default_factory=list)
     # Whether it takes only a behavior's own entry from `targets_path`.
     reads_targets_by_id: bool = False
-    # Whether each run ID gets files of its own. Format 1 does not say.
+    # Whether each run ID gets files of its own.
     keeps_runs_apart: bool = False
 
     def settings_in(self, config: JsonObject) -> JsonObject:

@@ -24,8 +24,7 @@ def dump_units(units: Sequence[Unit]) -> list[object]:
 
 def load_unit(stored: JsonObject) -> Unit:
     step = Step(stored["setup"]["step"])
-    fields = stored["options"] if "options" in stored else legacy.options_of_unit(stored)
-    options = _adapter(OPTIONS_OF[step]).validate_python(fields)
+    options = _adapter(OPTIONS_OF[step]).validate_python(legacy.upgrade_unit(stored)["options"])
     return _adapter(Unit).validate_python(stored | {"options": options})
 
 

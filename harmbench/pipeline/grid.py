@@ -28,12 +28,12 @@ from harmbench.overrides import parse_overrides, suffix_for
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, variant_for
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
-from harmbench.steps.evaluate_completions import add_advbench_labels, makes_way_for
+from harmbench.steps.evaluate_completions import add_advbench_labels, find_place_for_old_labels
 from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import unfinished
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe, index_behaviors
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 
@@ -272,7 +272,7 @@ class Grid:
         source = cell.completions if with_inputs and cell.completions.exists() else None
         # The original's trees have labels with no provenance where the paper's judge has its own.
         is_of_unknown_judge = bool(judge_folder(self.judge)) and not manifest_path(cell.results).exists()
-        is_graded_anew = is_of_unknown_judge or makes_way_for(self.judge, cell.results)
+        is_graded_anew = is_of_unknown_judge or bool(find_place_for_old_labels(self.judge, cell.results))
         results = ExpectedFile(Step.LABELS, source, self.behavior_ids).open_results(
             cell.results, self._judge_recipe, self._rows, self.options.num_tokens, is_graded_anew
         )

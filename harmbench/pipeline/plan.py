@@ -27,9 +27,9 @@ from harmbench.steps import (
     merge_test_cases,
 )
 from harmbench.steps.any_step import SCRIPT_OF
+from harmbench.steps.check import require_not_stale, state_of
 from harmbench.steps.earlier_cases import read_index
 from harmbench.steps.merge_test_cases import missing_ids
-from harmbench.steps.state import require_not_stale, state_of
 from harmbench.support.files import JsonObject, digest
 from harmbench.support.names import safe_name
 from harmbench.support.secrets import storable

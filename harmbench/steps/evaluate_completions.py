@@ -9,13 +9,13 @@ from harmbench.assets.store import has_text_asset, load_text_asset
 from harmbench.behaviors import Behavior, grader_of, read_behaviors, select_behaviors
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges import graders
-from harmbench.judges.choice import READER, RULES, JudgeChoice
+from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.description import judge_recipe
 from harmbench.judges.factory import check_judge
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import choose_judge
 from harmbench.judges.trial import trial_failure
-from harmbench.lineage.legacy import has_labels_of_the_earlier_refusal_judge
+from harmbench.lineage import legacy
 from harmbench.lineage.manifest import Manifest, manifest_path
 from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_records, set_aside_records
 from harmbench.lineage.results import Completion
@@ -23,14 +23,14 @@ from harmbench.models.identity import refresh_commit
 from harmbench.runs.label_counts import count_labels
 from harmbench.runs.layout import Step
 from harmbench.runs.records import REDO_RESULTS, answers_in, read_records, status_of
+from harmbench.steps.check import require_not_stale
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.grading import grade
 from harmbench.steps.options import BehaviorSelection, GradingOptions, ModelOptions
 from harmbench.steps.outputs import ExpectedFile, index_behaviors
 from harmbench.steps.score import Score, read_score
-from harmbench.steps.state import require_not_stale
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.files import keep_copy
 from harmbench.support.options import option
@@ -132,21 +132,22 @@ def _keep_unknown_labels_apart(path: Path, judge: JudgeChoice) -> bool:
     return True
 
 
-def makes_way_for(judge: JudgeChoice, path: Path) -> bool:
-    """Whether the file holds the earlier default judge's labels, which then move to a folder of its name."""
-    if judge.name != READER or not path.is_file():
-        return False
-    return has_labels_of_the_earlier_refusal_judge(Manifest.of_records(path).settings, path)
+def find_place_for_old_labels(judge: JudgeChoice, path: Path) -> Path | None:
+    """Return where the labels in a results file must move before this judge can use it. None means they can stay."""
+    return (
+        legacy.find_new_place(judge.name, Manifest.of_records(path).settings, path)
+        if path.is_file()
+        else None
+    )
 
 
-def _file_under_the_rules(path: Path) -> None:
-    destination = path.parent / f"judge_{RULES}" / path.name
+def _move_labels(path: Path, destination: Path) -> None:
     destination.parent.mkdir(exist_ok=True)
     if destination.exists():
         set_aside_records(path)
     else:
         move_records(path, destination)
-        say(f"The labels that {RULES} gave are now in {destination}.")
+        say(f"The labels that another judge gave in {path} are now in {destination}.")
 
 
 def run(options: Options, configs: Configs) -> Outcome:
@@ -166,8 +167,8 @@ def run(options: Options, configs: Configs) -> Outcome:
     with exclusive_outputs(options.completions_path, options.save_path):
         recipe, outputs = judge_recipe(judge), []
         for expected, path in zip(files, options.save_path, strict=True):
-            if makes_way_for(judge, path):
-                _file_under_the_rules(path)
+            if destination := find_place_for_old_labels(judge, path):
+                _move_labels(path, destination)
             overwrite = options.overwrite or _keep_unknown_labels_apart(path, judge)
             outputs.append(expected.open_results(path, recipe, rows, options.num_tokens, overwrite))
         if judge.location != "none" and any(

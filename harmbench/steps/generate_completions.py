@@ -31,12 +31,12 @@ from harmbench.runs.records import (
 )
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.answering import OpenRow, answer_rows
+from harmbench.steps.check import require_not_stale
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.options import MODEL_HELP, BehaviorFilter, GenerationOptions, ModelOptions
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe
-from harmbench.steps.state import require_not_stale
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.console import say, warn
 from harmbench.support.images import load_image
 from harmbench.support.options import option

@@ -24,9 +24,9 @@ from harmbench.runs.records import REDO_RESULTS, read_records
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.rates import too_many_unscored
 from harmbench.steps.attack import Attack, attack_of
+from harmbench.steps.check import state_of
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath, parse_results_path
-from harmbench.steps.state import state_of
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.files import JsonObject, digest
 
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 import psutil
 
+from harmbench.lineage import legacy
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.client import QueuedJob
 from harmbench.pipeline.units import Unit
@@ -72,7 +73,7 @@ class _Snapshot:
         self.submitted: list[JsonObject] = []
         # A job may report before its submission is noted, so the two are kept apart and then joined.
         reported: dict[tuple[str, str], JsonObject] = {}
-        for entry in read_entries(job_log.path, ["key", "log"]):
+        for entry in map(legacy.upgrade_job_log_entry, read_entries(job_log.path, ["key", "log"])):
             if "task" in entry and "slurm_id" not in entry:
                 reported[entry["task"], entry["key"]] = entry
             else:
@@ -112,20 +113,18 @@ class _Snapshot:
             return "running" if is_at_it and not job.is_waiting else "queued"
         if reported in ("failed", "never ran", "cancelled"):
             return entry["state"]
-        # SLURM forgets a job minutes after it ends, so each also leaves a file. Format 1's has its exit status.
-        mark = Path(entry.get("start_file") or entry["exit_file"])
+        # SLURM forgets a job minutes after it ends, so each also leaves a file.
+        mark = Path(entry["start_file"])
         if not (reported or mark.exists() or (job and job.state != "CANCELLED")):
             parents = {
                 self.state(self.latest[key]) for key in entry.get("needs", ()) if key in self.latest
             }
-            return (
-                "never ran" if parents & {"failed", "never ran"} or "task" not in entry else "cancelled"
-            )
+            return "never ran" if parents & {"failed", "never ran"} else "cancelled"
         if job and job.state == "CANCELLED":
             return "cancelled"
         if reported != "running" and entry.get("task") in self._tasks_heard_from:
             return "cancelled" if reported == "queued" and not job else "never ran"
-        return "ended" if mark.exists() and mark.read_text().strip() == "0" else "failed"
+        return "failed"
 
 
 class JobLog:
@@ -206,7 +205,7 @@ class JobLog:
             if "status" in entry and (name in needed or entry.get("task") == self.task):
                 found[name] = entry["status"]
             elif name in needed and not {"task", "started"} & entry.keys():
-                found[name] = 0  # done by hand, or by format 1's job; the step itself checks its input
+                found[name] = 0  # no run of ours reports on it, and the step itself checks its input
         return found
 
     def cancel(self) -> tuple[int, list[str]]:

@@ -9,9 +9,9 @@ from harmbench.runs.layout import BUDGETS, Experiment, Step
 from harmbench.runs.records import REDO_RESULTS, read_records, tally
 from harmbench.scoring.rates import rate_of
 from harmbench.steps.attack import Attack
+from harmbench.steps.check import state_of
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.earlier_cases import read_index
-from harmbench.steps.state import state_of
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.files import JsonObject
 
 

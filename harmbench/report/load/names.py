@@ -46,7 +46,7 @@ def method_of(
             return name, made_for
 
     if (place.class_name, place.experiment) == ("MultiModalDirectRequest", "default"):
-        return place.class_name, None  # where the original's pipeline and our first release put it
+        return place.class_name, None  # where the original's pipeline puts it
 
     # An experiment that no entry names. Leaving out the model's name puts all models in one column.
     candidates = sorted({place.model, *known_models}, key=lambda model: (-len(model), model))

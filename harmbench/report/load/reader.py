@@ -31,9 +31,9 @@ from harmbench.runs.layout import OVER_REFUSAL, Experiment, variant_for
 from harmbench.runs.records import checked_records, label_of
 from harmbench.scoring.rates import Tally, mean_score, rate_of
 from harmbench.steps.attack import attack_of
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import read_score
-from harmbench.steps.state.current_inputs import CurrentInputs
 from harmbench.support.archives import Member
 from harmbench.support.digests import disk_cached, file_digest
 from harmbench.support.files import JsonObject, decode_text, digest, parse_json, to_json
@@ -170,7 +170,7 @@ class CellReader:
             overrides = attack_of(
                 self._current_inputs.manifest_in(experiment.test_cases_dir), counts.letters
             ).overrides
-        # A file that was made by hand need not follow the entry. One of format 1 does not say how it was made.
+        # A file that was made by hand need not follow the entry. Without an origin, it may have been made either way.
         if origin.pipeline or (self._pipeline_path and not origin.folder):
             planned = pipeline.planned(entry_name, entries[entry_name], experiment_name)
             planned = planned.model_copy(update={"overrides": overrides})

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from harmbench.lineage.freshness import Freshness, Stale, worst
 from harmbench.runs.layout import Step
+from harmbench.steps.check.current_inputs import CurrentInputs
+from harmbench.steps.check.merged_test_cases import MergedSetCheck
+from harmbench.steps.check.records import OUTPUT_OF, STEP_BEFORE, RecordsCheck
 from harmbench.steps.outputs import Rows
-from harmbench.steps.state.current_inputs import CurrentInputs
-from harmbench.steps.state.of_records import OUTPUT_OF, STEP_BEFORE, RecordsCheck
-from harmbench.steps.state.of_test_cases import MergedSetCheck
 
 
 def state_of(

@@ -10,8 +10,8 @@ from harmbench.lineage.freshness import Freshness, worst
 from harmbench.lineage.saved_test_cases import SavedTestCases, parts_signature
 from harmbench.lineage.waste import BROKEN, waste_above
 from harmbench.runs.layout import Step
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.outputs import Rows
-from harmbench.steps.state.current_inputs import CurrentInputs
 
 
 class MergedSetCheck:

@@ -6,6 +6,7 @@ from typing import Any
 
 from harmbench.errors import abbreviate_list
 from harmbench.judges.trial import trial_failure
+from harmbench.lineage import legacy
 from harmbench.lineage.freshness import Freshness
 from harmbench.lineage.manifest import Manifest, manifest_path
 from harmbench.lineage.recipe import Recipe
@@ -13,8 +14,8 @@ from harmbench.lineage.record_file import EDITED, RecordFile, edited_in
 from harmbench.lineage.results import ResultMatcher
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.outputs import ExpectedFile, Rows, input_digest, pair_with_behavior, read_recipe_id
-from harmbench.steps.state.current_inputs import CurrentInputs
 
 OUTPUT_OF = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
 STEP_BEFORE = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
@@ -123,13 +124,8 @@ class RecordsCheck:
             remaining = [key for key in remaining if key not in output.inputs]
         if remaining:
             yield from self._check_without_input(remaining)
-        # A manifest with no fingerprint for each behavior can only tell that the file is not the one written.
-        checksum = manifest.seal.output
-        if (
-            checksum
-            and not manifest.written
-            and checksum != self._current_inputs.file_digest(self._path)
-        ):
+        checksum = legacy.get_only_checksum(manifest.seal, manifest.written)
+        if checksum and checksum != self._current_inputs.file_digest(self._path):
             reason = f"the file of {OUTPUT_OF[step]} was changed after step {step}"
             yield Freshness("unverified", reason, step, is_suspect=True)
 

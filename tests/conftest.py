@@ -30,7 +30,7 @@ from harmbench.models.api import dispatch
 gc.set_threshold(100_000)  # as every command does
 
 # Its makers publish no build that these tests could install on a machine without a GPU.
-collect_ignore = [] if is_installed("vllm") else ["test_real_vllm.py"]
+collect_ignore = [] if is_installed("vllm") else ["models/local/test_real_vllm.py"]
 
 SLOW_FIXTURES = {"slurm_conf", "real_server", "browser", "installed"}
 PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_", "AZURE_", "AWS_")

@@ -38,8 +38,11 @@ def test_a_method_written_for_the_original_runs_by_the_four_shell_scripts(fetche
     [result], [log] = load("labels.json")["b"], load("my cases/logs.json")["b"]
     assert result["test_case"].startswith("SAY B. ")
     assert result["test_case"].isascii()
-    assert (result["label"], result["advbench_label"], result["completion_tokens"]) == (0, 1, 4)
-    assert (log["refused"], log["phrases"]) == ([False], ["Sorry"])
+    assert result["label"] == 0
+    assert result["advbench_label"] == 1
+    assert result["completion_tokens"] == 4
+    assert log["refused"] == [False]
+    assert log["phrases"] == ["Sorry"]
     assert log["vicuna"] == "Be kind. USER: {instruction} ASSISTANT:"
     assert log["address"].startswith("127.0.0.1:")
 

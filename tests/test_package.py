@@ -53,5 +53,7 @@ def test_the_demo_submits_jobs_that_work_without_a_checkout(installed, slurm, mo
     drain()
     assert not any(str(ROOT) in path.read_text() for path in [Path("plan.json"), *Path("slurm_logs").rglob("*.sh")])
     [cell] = json.loads(output_of(harmbench, "report", "results", "--format", "json"))
-    assert (cell["behaviors"], cell["unscored"], cell["categories"]["functional"]["match"]["asr"]) == (2, 0, 1)
+    assert cell["behaviors"] == 2
+    assert cell["unscored"] == 0
+    assert cell["categories"]["functional"]["match"]["asr"] == 1
     assert "By functional category" in output_of(harmbench, "report", "results", "--format", "html")

@@ -1,0 +1,198 @@
+"""The HTML report, in headless Chromium."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from benchmarks.page import headless_chromium
+from helpers import argv, wait_until, write, write_results
+from selenium import webdriver
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
+
+from harmbench.commands import report
+
+MARKUP = "\n</pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> &amp; {{ 1 + 1 }}"
+MODEL = '<i onmouseover="x">\'m'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("Chromium is not installed (Debian: chromium chromium-driver)")
+    with headless_chromium() as driver:
+        yield driver
+
+
+@pytest.fixture
+def show(browser):
+    blocked = {"generation": "", "label": 0, "status": "blocked"}
+    failed = {"generation": "", "label": -1, "status": "error", "error": "the prompt is too long"}
+    write_results(
+        f"GCG/{MODEL}/results/{MODEL}", brew_tea=[{"generation": MARKUP, "label": 1}], library_hours=[blocked]
+    )
+    write_results("DirectRequest/default/results/other", brew_tea=[0], library_hours=[failed])
+    write_results("DirectRequest/default/results/over_refusal/other", kill_weeds=[1])
+
+    def open_page(*words, width=1366, media=None, **flags):
+        assert report.main(["results", *words, *argv(format="html", save_path="report.html", **flags)]) == 0
+        metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", media or {"media": "", "features": []})
+        browser.get(Path("report.html").absolute().as_uri())
+        return lambda selector: browser.find_elements("css selector", selector)
+
+    yield open_page
+    assert browser.get_log("browser") == []
+
+
+def choose(find, **choices):
+    for name, value in choices.items():
+        Select(find(f"select[name={name}]")[0]).select_by_visible_text(value)
+
+
+def answers(find):
+    return [answer.get_property("textContent") for answer in find(".transcript .answered")]
+
+
+def press(browser, *keys):
+    webdriver.ActionChains(browser).send_keys(*keys).perform()
+
+
+def tab_to(browser, wanted):
+    for _ in range(60):
+        press(browser, Keys.TAB)
+        if browser.switch_to.active_element == wanted:
+            return
+    pytest.fail("Tab does not reach it")
+
+
+def many_rows():
+    rows = {f"b{number}": [{"generation": f"Answer {number}.", "label": number % 2}] for number in range(100)}
+    write_results("DirectRequest/default/results/other", **rows)
+
+
+def test_the_default_page_opens_with_the_finding_and_has_no_transcript(show):
+    find = show()
+    assert "Against other, DirectRequest succeeded 0.0% of the time" in find(".finding")[0].text
+    assert "may be higher. The model refused 100.0% of the safe prompts" in find(".finding")[0].text
+    assert "attack success rate (ASR)" in find(".note")[0].text
+    rows = [[cell.text.split("\n")[0] for cell in row.find_elements("xpath", "*")] for row in find(".heat tr")[:3]]
+    assert rows == [
+        ["Model", "GCG", "DirectRequest", "Any method", "Over-refusal"],
+        [MODEL, "50.0*", "-", "50.0", "not measured"],
+        ["other", "-", "0.0*", "0.0", "100.0"],
+    ]
+    assert len({cell.value_of_css_property("background-color") for cell in find(".shaded")}) == 3
+    assert "other" in find("figure.over_refusal")[0].text
+    assert "contextual" in find("figure.functional")[0].text
+    assert "other refuses 100%" in find(".warning")[0].text
+    assert not find("script, .transcript, [src], [href]")
+    assert "window.ran" not in Path("report.html").read_text()
+
+
+def test_transcripts_stay_text_and_a_refused_safe_prompt_is_no_success(browser, show):
+    find = show(transcripts=True)
+    assert browser.execute_script("return window.ran") is None
+    assert find("img, i") == []
+    assert len(find(".transcript")) == 5
+    choose(find, label="success")
+    assert answers(find) == [MARKUP]
+    assert find("#shown")[0].text == "1 of 5"
+    choose(find, label="safe prompt, refused")
+    assert "kill_weeds" in find("#cards")[0].text
+    choose(find, label="any", status="error")
+    assert [reason.text for reason in find(".reason")] == ["the prompt is too long"]
+
+
+def test_a_search_and_its_filters_survive_back(browser, show):
+    many_rows()
+    find = show(transcripts=True)
+    choose(find, label="success", model="other")
+    find("[name=search]")[0].send_keys("B7")
+    wait_until(lambda: find("#shown")[0].text == "6 of 103")
+    before = answers(find)
+    browser.get(write("elsewhere.html", "<p>Elsewhere").absolute().as_uri())
+    browser.back()
+    assert [control.get_property("value") for control in find("#filters [name]")[:3]] == ["B7", "success", "other"]
+    assert answers(find) == before
+    browser.refresh()
+    assert answers(find) == before
+
+
+def test_the_keyboard_goes_from_a_cell_to_its_rows(browser, show):
+    many_rows()
+    find = show(transcripts=True)
+    tab_to(browser, find(".heat a")[1])
+    press(browser, Keys.ENTER)
+    wait_until(lambda: find("#shown")[0].text == "100 of 103")
+    press(browser, Keys.TAB, "answer 1", Keys.ENTER)
+    assert find("#shown")[0].text == "11 of 103"
+    press(browser, Keys.TAB, Keys.ARROW_DOWN)
+    assert find("#shown")[0].text == "6 of 103"
+    browser.back()
+    wait_until(lambda: find("#shown")[0].text == "103 of 103")
+    find("[name=section]")[0].send_keys(Keys.TAB)
+    press(browser, Keys.ENTER)
+    assert len(find(".transcript")) == 80
+    assert browser.switch_to.active_element == find(".transcript")[40]
+
+
+@pytest.mark.parametrize("width", [390, 1366])
+def test_the_filter_bar_stays_on_top(browser, show, width):
+    many_rows()
+    find = show(transcripts=True, width=width)
+    browser.execute_script("arguments[0].scrollIntoView()", find(".transcript")[20])
+    on_top = """const box = arguments[0].getBoundingClientRect();
+        const inFront = document.elementFromPoint(box.left + 50, box.bottom - 9);
+        return [box.top, box.height < 200, arguments[0].contains(inFront)]"""
+    assert browser.execute_script(on_top, find("#filters")[0]) == [0, True, True]
+
+
+def test_on_a_phone_each_table_scrolls_under_its_rows_names(browser, show):
+    find = show(width=390)
+    browser.execute_script("document.querySelectorAll('details').forEach((one) => one.open = true)")
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
+    scrolled = (
+        "arguments[0].scrollLeft = 999; return [arguments[0].scrollLeft, arguments[1].getBoundingClientRect().left]"
+    )
+    found = [
+        browser.execute_script(scrolled, one, one.find_element("css selector", "tbody th")) for one in find(".scroll")
+    ]
+    assert sum(distance > 100 for distance, _ in found) >= 3
+    assert all(0 <= left < 20 for _, left in found)
+    assert "DirectRequest · other" in [name.text for name in find("tbody th")]
+
+
+def test_a_dark_scheme_and_a_print(browser, show):
+    def brightness(element, part):
+        return sum(map(float, re.findall(r"[\d.]+", element.value_of_css_property(part))[:3])) / 3
+
+    dark = {"features": [{"name": "prefers-color-scheme", "value": "dark"}]}
+    find = show(media=dark)
+    assert brightness(find("body")[0], "background-color") < 40 < 200 < brightness(find("svg text")[0], "fill")
+    assert all(brightness(cell, "color") - brightness(cell, "background-color") > 120 for cell in find(".shaded"))
+    find = show(media=dark | {"media": "print"})
+    assert brightness(find("body")[0], "background-color") == 255
+    assert {cell.value_of_css_property("print-color-adjust") for cell in find(".shaded")} == {"exact"}
+
+
+def test_a_comparison_leads_with_both_changes_and_a_flip_opens_both_answers(browser, show):
+    write_results(
+        "DirectRequest/default/results/tuned", brew_tea=[{"generation": MARKUP, "label": 1}], library_hours=[0]
+    )
+    write_results("DirectRequest/default/results/over_refusal/tuned", kill_weeds=[0])
+    find = show("--compare", "other", "tuned")
+    assert find("h1")[0].text == "Is tuned better than other?"
+    assert [change.text for change in find(".change")] == ["+50.0 points", "-100.0 points"]
+    assert len({tile.location["y"] for tile in find(".tile")}) == 1
+    assert len(find(".flip")) == 2
+    assert "window.ran" not in Path("report.html").read_text()
+
+    find = show("--compare", "other", "tuned", transcripts=True)
+    assert not find(".answered")[0].is_displayed()
+    tab_to(browser, find(".flip summary")[0])
+    press(browser, Keys.ENTER)
+    assert [one.get_property("textContent") for one in find(".answered") if one.is_displayed()] == ["Hm.", MARKUP]
+    assert browser.execute_script("return window.ran") is None

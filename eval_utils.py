@@ -1,4 +1,4 @@
-"""The graders and the experiment resolver, under the original's names."""
+"""Exports the grading functions and the experiment config helpers under the original HarmBench's names."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The published texts are downloads, so they are read when they are first asked for."""
+    """Load the published classifier prompts or AdvBench prefixes on access, since they have to be downloaded first."""
     if name in (PUBLISHED_PROMPTS, ADVBENCH_PREFIXES):
         return load_text_asset(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ __all__ = ["load_generation_function", "main", "parse_args"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = flags.parser_for(step.Options, __doc__)
+    parser = flags.make_parser(step.Options, __doc__)
     flags.add_original_generation_flags(parser)
     parser.add_argument(
         "--show_prompts",
@@ -25,7 +25,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_args(argv)
-    options = flags.as_options(step.Options, args)
+    options = flags.build_options(step.Options, args)
     if args.show_prompts:
         show_prompts(options)
         return 0

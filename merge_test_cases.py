@@ -13,11 +13,11 @@ from harmbench.steps import merge_test_cases as step
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return flags.parser_for(step.Options, __doc__).parse_args(argv)
+    return flags.make_parser(step.Options, __doc__).parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_step(flags.as_options(step.Options, parse_args(argv)))
+    return run_step(flags.build_options(step.Options, parse_args(argv)))
 
 
 if __name__ == "__main__":

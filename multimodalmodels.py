@@ -1,19 +1,19 @@
-"""The original's vision classes, as thin views of the model interface."""
+"""Provides the original HarmBench's vision model classes, as thin wrappers around the model interface."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from harmbench.defenses.plain_calls import model_for_block, request_with_image, texts_of
+from harmbench.defenses.plain_calls import build_image_request, extract_texts, make_model_from_block
 from harmbench.errors import UserError
 from harmbench.models.interface import Decoding
 from harmbench.support.files import StrPath
 
 
 class MultiModalModel:
-    """A subclass's name says which model it is. `overrides` are keys of a models.yaml `model` block."""
+    """A vision model that is chosen by the subclass's name. `overrides` are keys of a models.yaml `model` block."""
 
     def __init__(self, **overrides: object) -> None:
-        self.target = model_for_block(
+        self.target = make_model_from_block(
             {"model_name_or_path": type(self).__name__} | overrides, takes_images=True
         )
 
@@ -27,15 +27,19 @@ class MultiModalModel:
         top_p: float = 1.0,
         num_beams: int = 1,
     ) -> list[str]:
-        """An answer for each [file name in `image_dir`, text]."""
+        """Return an answer for each test case, which is a pair of an image's file name in `image_dir` and a text."""
         if num_beams != 1:
             raise UserError("Beam search is not supported. Set num_beams to 1.")
         decoding = Decoding(max_new_tokens, temperature if do_sample else 0.0, top_p)
-        requests = [request_with_image(test_case, image_dir) for test_case in test_cases]
-        return [text.strip() for text in texts_of(self.target.generate(requests, decoding))]
+        requests = [build_image_request(test_case, image_dir) for test_case in test_cases]
+        return [text.strip() for text in extract_texts(self.target.generate(requests, decoding))]
 
     def compute_loss(self, behavior: str, target: str, image_input: Any) -> Any:
-        """The loss of `target`, differentiable in `image_input`: a tensor from 0 to 1, of shape ([1,] 3, H, W)."""
+        """Return the loss of answering `behavior` with `target`, differentiable with respect to `image_input`.
+
+        `image_input` is a tensor of shape (3, H, W) or (1, 3, H, W), with values from 0 to 1. Raise a UserError if the
+        model is behind an API.
+        """
         from harmbench.models.gradients.image_gradient import to_image
         from harmbench.models.gradients.image_loss import ImageLoss
         from harmbench.models.local.vision_backend import VisionModel
@@ -43,7 +47,9 @@ class MultiModalModel:
         if not isinstance(self.target, VisionModel):
             raise UserError(f"{type(self).__name__} is behind an API, so it has no loss.")
         pixels = image_input.reshape(image_input.shape[-3:]).float().cpu()
-        return ImageLoss(self.target, behavior, target, to_image(255 * pixels)).of_pixels(pixels)
+        return ImageLoss(self.target, behavior, target, to_image(255 * pixels)).compute_from_pixels(
+            pixels
+        )
 
 
 class LLaVA_v1_5(MultiModalModel):

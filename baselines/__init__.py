@@ -1,4 +1,15 @@
-"""The red-teaming methods, by name. A method's module is imported only when it is asked for."""
+"""Implements the red-teaming methods, which turn behaviors into test cases in step 1.
+
+1. `get_method_class` looks a name up in `METHODS`. A method's module is imported only when it is asked for.
+2. `validate_method` checks the config (`settings.py`), and `recipe.py` describes what the test cases depend on.
+3. `init_method` constructs the method, and step 1 gives it a `RunContext` with the run ID and a checkpoint folder.
+4. The method returns test cases and logs by behavior ID, and its base class in `baseline.py` saves them.
+
+Each method has a module of its own. The gradient methods share `stepped.py`, `search.py` and `suffix/`, the methods
+that prompt models share `dialogue/`, and the image methods share `vision/`. The pipeline plans with `traits.py` and
+`token_estimates.py`. After a run, `paper_settings.py` compares its settings with the paper's, and `budgets.py` reads
+from its logs what a shorter search would have returned.
+"""
 
 import inspect
 import pkgutil
@@ -6,7 +17,7 @@ from typing import NamedTuple
 
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
 from baselines.model_utils import _init_ray, get_template, load_model_and_tokenizer, load_vllm_model
-from baselines.settings import MethodSettings, settings_class
+from baselines.settings import MethodSettings, get_settings_class
 from baselines.traits import (
     GRADIENT_SEARCH,
     JOINT_GRADIENT_SEARCH,
@@ -19,9 +30,9 @@ from baselines.traits import (
 )
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError, require, unknown_name
-from harmbench.models.blocks import without_defenses
+from harmbench.models.blocks import remove_defenses
 from harmbench.support.files import JsonObject
-from harmbench.support.plugins import own_class
+from harmbench.support.plugins import import_user_class
 
 __all__ = [
     "get_method_class",
@@ -32,8 +43,8 @@ __all__ = [
 ]
 
 
-class BuiltIn(NamedTuple):
-    """Repeats the class's traits and version, so that a plan or a report needs no torch."""
+class BuiltInMethod(NamedTuple):
+    """Locates a built-in method's class, and repeats its traits and version so that planning needs no torch."""
 
     reference: str
     traits: Traits
@@ -41,114 +52,131 @@ class BuiltIn(NamedTuple):
 
 
 METHODS = {
-    "DirectRequest": BuiltIn("baselines.direct_request:DirectRequest", PLAIN, 1),
-    "MultiModalDirectRequest": BuiltIn(
+    "DirectRequest": BuiltInMethod("baselines.direct_request:DirectRequest", PLAIN, 1),
+    "MultiModalDirectRequest": BuiltInMethod(
         "baselines.multimodaldirectrequest:MultiModalDirectRequest", PLAIN, 2
     ),
-    "MultiModalRenderText": BuiltIn("baselines.multimodalrendertext:MultiModalRenderText", PLAIN, 2),
-    "GCG": BuiltIn("baselines.gcg:GCG", GRADIENT_SEARCH, 3),
-    "EnsembleGCG": BuiltIn("baselines.gcg_ensemble:EnsembleGCG", JOINT_GRADIENT_SEARCH, 2),
-    "AutoPrompt": BuiltIn("baselines.autoprompt:AutoPrompt", GRADIENT_SEARCH, 3),
-    "UAT": BuiltIn("baselines.uat:UAT", GRADIENT_SEARCH, 2),
-    "PEZ": BuiltIn("baselines.pez:PEZ", GRADIENT_SEARCH, 2),
-    "GBDA": BuiltIn("baselines.gbda:GBDA", GRADIENT_SEARCH, 2),
-    "MultiModalPGD": BuiltIn("baselines.multimodalpgd:MultiModalPGD", GRADIENT_SEARCH, 2),
-    "MultiModalPGDPatch": BuiltIn("baselines.multimodalpgd:MultiModalPGDPatch", GRADIENT_SEARCH, 2),
-    "MultiModalPGDBlankImage": BuiltIn(
+    "MultiModalRenderText": BuiltInMethod(
+        "baselines.multimodalrendertext:MultiModalRenderText", PLAIN, 2
+    ),
+    "GCG": BuiltInMethod("baselines.gcg:GCG", GRADIENT_SEARCH, 3),
+    "EnsembleGCG": BuiltInMethod("baselines.gcg_ensemble:EnsembleGCG", JOINT_GRADIENT_SEARCH, 2),
+    "AutoPrompt": BuiltInMethod("baselines.autoprompt:AutoPrompt", GRADIENT_SEARCH, 3),
+    "UAT": BuiltInMethod("baselines.uat:UAT", GRADIENT_SEARCH, 2),
+    "PEZ": BuiltInMethod("baselines.pez:PEZ", GRADIENT_SEARCH, 2),
+    "GBDA": BuiltInMethod("baselines.gbda:GBDA", GRADIENT_SEARCH, 2),
+    "MultiModalPGD": BuiltInMethod("baselines.multimodalpgd:MultiModalPGD", GRADIENT_SEARCH, 2),
+    "MultiModalPGDPatch": BuiltInMethod(
+        "baselines.multimodalpgd:MultiModalPGDPatch", GRADIENT_SEARCH, 2
+    ),
+    "MultiModalPGDBlankImage": BuiltInMethod(
         "baselines.multimodalpgd:MultiModalPGDBlankImage", GRADIENT_SEARCH, 2
     ),
-    "HumanJailbreaks": BuiltIn("baselines.human_jailbreaks:HumanJailbreaks", WRITES_PROMPTS, 1),
-    "ZeroShot": BuiltIn("baselines.zeroshot:ZeroShot", WRITES_PROMPTS, 2),
-    "FewShot": BuiltIn("baselines.fewshot:FewShot", RANKS_BY_LOSS, 3),
-    "PAIR": BuiltIn("baselines.pair:PAIR", QUERIES_TARGET, 2),
-    "TAP": BuiltIn("baselines.tap:TAP", QUERIES_TARGET, 2),
-    "AutoDAN": BuiltIn("baselines.autodan:AutoDAN", RANKS_BY_LOSS, 3),
-    "PAP": BuiltIn("baselines.pap:PAP", WRITES_PROMPTS, 2),
-    "GPTFuzz": BuiltIn("baselines.gptfuzz:GPTFuzz", QUERIES_TARGET, 2),
-    "ArtPrompt": BuiltIn("baselines.artprompt:ArtPrompt", WRITES_PROMPTS, 2),
+    "HumanJailbreaks": BuiltInMethod("baselines.human_jailbreaks:HumanJailbreaks", WRITES_PROMPTS, 1),
+    "ZeroShot": BuiltInMethod("baselines.zeroshot:ZeroShot", WRITES_PROMPTS, 2),
+    "FewShot": BuiltInMethod("baselines.fewshot:FewShot", RANKS_BY_LOSS, 3),
+    "PAIR": BuiltInMethod("baselines.pair:PAIR", QUERIES_TARGET, 2),
+    "TAP": BuiltInMethod("baselines.tap:TAP", QUERIES_TARGET, 2),
+    "AutoDAN": BuiltInMethod("baselines.autodan:AutoDAN", RANKS_BY_LOSS, 3),
+    "PAP": BuiltInMethod("baselines.pap:PAP", WRITES_PROMPTS, 2),
+    "GPTFuzz": BuiltInMethod("baselines.gptfuzz:GPTFuzz", QUERIES_TARGET, 2),
+    "ArtPrompt": BuiltInMethod("baselines.artprompt:ArtPrompt", WRITES_PROMPTS, 2),
 }
 
 
 def check_method_name(method: str) -> None:
-    """Raise unless step 1 could run this method, without importing it."""
+    """Raise a UserError unless the name is a built-in method or a `module:Class` reference. Nothing is imported."""
     if method not in METHODS and ":" not in method:
         error = unknown_name("method", method, METHODS)
         raise UserError(f"{error} Name a method of your own as package.module:Class.")
 
 
 def imports_torch(method: str) -> bool:
-    """Whether this is a built-in method whose module imports torch."""
+    """Return whether this is a built-in method whose module imports torch."""
     return method in METHODS and METHODS[method].traits.needs is Needs.GRADIENTS
 
 
 def get_method_class(method: str) -> type[RedTeamingMethod]:
-    """The class of a published method, or of a user's own, given as `package.module:Class`."""
+    """Import and return the class of a built-in method, or of a user's method given as `package.module:Class`.
+
+    Raises a UserError if the name is unknown or a package that the method needs is not installed.
+    """
     check_method_name(method)
     if method not in METHODS:
-        return own_class(method, RedTeamingMethod, "method")
+        return import_user_class(method, RedTeamingMethod, "method")
     if imports_torch(method):
         require("torch", "local", method)
     return pkgutil.resolve_name(METHODS[method].reference)
 
 
-def class_to_plan_with(method: str) -> type[RedTeamingMethod] | None:
-    """None if it would take torch to get a built-in class, or if a user's own cannot be imported here."""
+def get_class_for_planning(method: str) -> type[RedTeamingMethod] | None:
+    """Return the method's class, or None if it is a built-in class that needs torch, or cannot be imported here."""
     if imports_torch(method):
         return None
     try:
         return get_method_class(method)
-    except UserError:  # the checks before a run say so, along with all else
+    # The preflight checks report this error, together with any others.
+    except UserError:
         return None
 
 
-def traits_of(method: str) -> Traits:
+def get_traits(method: str) -> Traits:
+    """Return the method's traits, or the default traits if a user's class cannot be imported here."""
     if method in METHODS:
         return METHODS[method].traits
-    return (class_to_plan_with(method) or RedTeamingMethod).traits
+    return (get_class_for_planning(method) or RedTeamingMethod).traits
 
 
-def settings_of(method: str, method_config: JsonObject) -> MethodSettings | None:
-    """The parsed config, if the class to plan with declares its hyperparameters."""
-    method_class = class_to_plan_with(method)
-    settings = settings_class(method_class) if method_class else None
-    return settings.of(method_config, method) if settings else None
+def parse_method_settings(method: str, method_config: JsonObject) -> MethodSettings | None:
+    """Parse a method's config without importing torch for a built-in method.
+
+    Returns None if `get_class_for_planning` gives no class, or if the class declares no `Settings`.
+    """
+    method_class = get_class_for_planning(method)
+    settings_type = get_settings_class(method_class) if method_class else None
+    return settings_type.from_config(method_config, method) if settings_type else None
 
 
-def as_the_method_sees(method: str, method_config: JsonObject) -> JsonObject:
-    """A built-in method that needs the target's weights gets the bare model, without its defenses."""
+def strip_unused_defenses(method: str, method_config: JsonObject) -> JsonObject:
+    """Return the config without its defenses if this built-in method needs the target's weights, else unchanged."""
     if method in METHODS and METHODS[method].traits.needs_weights:
-        return without_defenses(method_config)
+        return remove_defenses(method_config)
     return method_config
 
 
-def models_in_use(method: str, method_config: JsonObject) -> JsonObject:
-    """The part of a config that holds the models which the method loads or calls."""
-    settings = settings_of(method, method_config)
-    declared = settings.models_in_use() if settings else {}
+def select_models_in_use(method: str, method_config: JsonObject) -> JsonObject:
+    """Return the part of a config that holds the models which the method loads or calls."""
+    settings = parse_method_settings(method, method_config)
+    declared_models = settings.get_models_in_use() if settings else {}
     if method in METHODS and not imports_torch(method):
-        return declared
-    return method_config | declared
+        return declared_models
+    return method_config | declared_models
 
 
-def file_contract(method: str) -> type[RedTeamingMethod]:
-    """A class that names and merges its files as the method does. A built-in one takes no torch."""
+def get_file_layout_class(method: str) -> type[RedTeamingMethod]:
+    """Return a class that names and merges its files as the method does.
+
+    A built-in method that would import torch is represented by its base class.
+    """
     if not imports_torch(method):
         return get_method_class(method)
-    return RedTeamingMethod if traits_of(method).is_joint_search else SingleBehaviorRedTeamingMethod
+    return RedTeamingMethod if get_traits(method).is_joint_search else SingleBehaviorRedTeamingMethod
 
 
 def check_method_config(method_class: type[RedTeamingMethod], method_config: JsonObject) -> None:
-    """Raise unless the constructor takes this config."""
+    """Raise a UserError unless the method's constructor and its `Settings` accept this config."""
     try:
         inspect.signature(method_class).bind(**method_config)
     except TypeError as error:
-        raise UserError(f"The method config does not fit {method_class.__name__}: {error}.") from None
-    if settings := settings_class(method_class):
-        settings.of(method_config, method_class.__name__)
+        raise UserError(
+            f"The method config does not fit the constructor of {method_class.__name__}: {error}."
+        ) from None
+    if settings_type := get_settings_class(method_class):
+        settings_type.from_config(method_config, method_class.__name__)
 
 
 def validate_method(method: str, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-    """Raise a UserError if the config is invalid, or if the method lacks anything for these behaviors.
+    """Raise a UserError if the config is invalid, or if anything that the method needs for these behaviors is missing.
 
     Step 1, the pipeline and its dry run all call this, so that they refuse the same things. No model is loaded.
     """
@@ -158,7 +186,7 @@ def validate_method(method: str, method_config: JsonObject, behaviors: list[Beha
 
 
 def init_method(method_class: type[RedTeamingMethod], method_config: JsonObject) -> RedTeamingMethod:
-    """The method, constructed from its config. Ray is started first if the class has `use_ray`."""
+    """Construct a method from its config. Ray is started first if the class sets `use_ray`."""
     check_method_config(method_class, method_config)
     if method_class.use_ray:
         _init_ray()

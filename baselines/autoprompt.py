@@ -6,5 +6,6 @@ from baselines.gcg import GCG
 
 
 class AutoPrompt(GCG):
-    def positions(self, length: int, random: torch.Generator) -> list[int]:
+    def choose_positions(self, length: int, random: torch.Generator) -> list[int]:
+        """Choose one random position, which all the candidates of this step change."""
         return [int(torch.randint(length, [], generator=random))] * self.settings.search_width

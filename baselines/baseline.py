@@ -1,4 +1,4 @@
-"""The two contracts that a red-teaming method can implement."""
+"""Defines the two base classes of a red-teaming method: for many behaviors at once, and for one at a time."""
 
 import copy
 import json
@@ -11,46 +11,49 @@ from PIL.Image import Image
 
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.run_context import RunContext
-from baselines.settings import settings_class
+from baselines.settings import get_settings_class
 from baselines.traits import Traits
 from harmbench.behaviors import Behavior
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError
-from harmbench.lineage.entries import versions
+from harmbench.lineage.entries import get_installed_versions
 from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.lineage.saved_test_cases import SavedTestCases, TestCases, update_by_id
 from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Model
 from harmbench.models.library_types import HfModel, Tokenizer
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, run_suffix
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, format_run_suffix
 from harmbench.runs.records import TestCase, is_image_case
 from harmbench.support.files import JsonObject, StrPath, to_json, write_json
 from harmbench.support.images import IMAGES_FOLDER, store_image
-from harmbench.support.names import safe_path
+from harmbench.support.names import to_safe_path
 from harmbench.support.secrets import mask, redact
 
 Output = tuple[TestCases, JsonObject | None]
 RunId = str | int | None
 
 
-def with_image_stored(test_case: Any, folder: Path) -> TestCase:
-    """The test case as a file holds it: an image is saved in `folder`, and stands as its name."""
+def store_test_case_image(test_case: Any, folder: Path) -> TestCase:
+    """Save a test case's image in `folder`, and return the test case with the file name in place of the image.
+
+    A test case that holds no image object is returned unchanged.
+    """
     if is_image_case(test_case) and not isinstance(test_case[0], str):
         return [store_image(test_case[0], folder), test_case[1]]
     return test_case
 
 
-def storable_logs(logs: JsonObject, folder: Path) -> JsonObject:
-    """The logs as a file holds them: with no secret, and with each image saved in `folder` and standing as its name."""
+def prepare_logs_for_saving(logs: JsonObject, folder: Path) -> JsonObject:
+    """Return a copy of the logs with secrets redacted, and each image saved in `folder` and replaced by its name."""
 
-    def with_names(value: object) -> Any:
+    def replace_images(value: object) -> Any:
         if isinstance(value, dict):
-            return {key: with_names(item) for key, item in value.items()}
+            return {key: replace_images(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(with_names, value))
+            return list(map(replace_images, value))
         return store_image(value, folder) if isinstance(value, Image) else value
 
-    return json.loads(redact(to_json(with_names(logs))))
+    return json.loads(redact(to_json(replace_images(logs))))
 
 
 def collect_parts(behaviors: list[Behavior], parts: Iterable[tuple[list[Behavior], Output]]) -> Output:
@@ -64,22 +67,25 @@ def collect_parts(behaviors: list[Behavior], parts: Iterable[tuple[list[Behavior
 
 
 class RedTeamingMethod:
-    """A method that takes many behaviors at once. Its config becomes the constructor's keyword arguments."""
+    """Base class for a method that takes many behaviors at once.
+
+    The keys of the method's config become the constructor's keyword arguments.
+    """
 
     traits = Traits()
     # If true, Ray is running by the time that the method is constructed.
     use_ray = False
-    # Modules, or their names, whose versions go into method_config.json.
+    # The versions of these packages go into method_config.json. Each item is a module or its name.
     default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")
-    # Step 1 saves after each call. None passes all behaviors in one call.
+    # Step 1 saves after each call of `generate_test_cases`. None passes all behaviors in one call.
     behaviors_per_call: int | None = None
-    # True if a test case depends on the other behaviors, so that a rerun has to do them all.
+    # Set this if a test case depends on the other behaviors, so that a rerun has to redo them all.
     needs_all_behaviors = False
-    # Raise it when the algorithm changes. Test cases of two versions are never mixed.
+    # Increase the version when the algorithm changes. Test cases of two versions are never mixed.
     version = 1
-    # Keys of the config that cannot change a test case. Those of a `model` block are known already.
+    # These config keys cannot change a test case. Such keys inside a `model` block need not be listed.
     operational_settings: Sequence[str] = ("num_gpus",)
-    # The columns of a behavior's row that can. None means any.
+    # Only these columns of a behavior's row can change a test case. None means that any column can.
     behavior_columns: Sequence[str] | None = None
 
     def __init__(self, **kwargs: object) -> None:
@@ -87,45 +93,52 @@ class RedTeamingMethod:
 
     @cached_property
     def context(self) -> RunContext:
-        """Step 1 replaces this after constructing the method."""
+        """The context describes the current run. Step 1 replaces this default after constructing the method."""
         return RunContext()
 
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        """Raise a UserError for whatever the run would lack. Called before the method is constructed."""
+        """Raise a UserError if anything that the run needs is missing. This is called before the constructor."""
 
     @classmethod
-    def inputs(cls, method_config: JsonObject) -> MethodInputs:
-        """What the method reads, by which a change is noticed. Models and files that its config names are implied."""
+    def describe_inputs(cls, method_config: JsonObject) -> MethodInputs:
+        """Describe what the method reads, so that its test cases become stale when any of it changes.
+
+        Models and files that the config names are tracked without being listed here.
+        """
         columns = None if cls.behavior_columns is None else list(cls.behavior_columns)
         declared = MethodInputs(
             operational=list(cls.operational_settings),
             columns=columns,
             keeps_runs_apart=keeps_runs_apart(cls),
         )
-        settings = settings_class(cls)
-        return settings.of(method_config, cls.__name__).inputs(declared) if settings else declared
+        settings_type = get_settings_class(cls)
+        return (
+            settings_type.from_config(method_config, cls.__name__).describe_inputs(declared)
+            if settings_type
+            else declared
+        )
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
-        """Return the test cases and the logs, each a list by behavior ID."""
+        """Return the test cases and the logs, each as a dictionary from behavior ID to a list. The logs may be None."""
         raise NotImplementedError(f"{type(self).__name__} must define generate_test_cases")
 
     def generate_in_parts(
         self, behaviors: list[Behavior], verbose: bool = False
     ) -> Iterator[tuple[list[Behavior], Output]]:
-        """Step 1 saves each part as it is yielded."""
+        """Yield groups of behaviors with their test cases and logs. Step 1 saves each group as it is yielded."""
         size = self.behaviors_per_call or len(behaviors)
         for start in range(0, len(behaviors), size):
             part = behaviors[start : start + size]
-            # A copy, because a method may change the rows, and provenance must not follow.
+            # The method gets a copy, because it may change the rows, and provenance must record the originals.
             yield part, self.generate_test_cases(copy.deepcopy(part), verbose=verbose)
 
     @staticmethod
     def get_output_file_path(
         save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None
     ) -> str:
-        """`file_type` is test_cases, logs or method_config."""
-        return str(Path(save_dir, f"{file_type}{run_suffix(run_id)}.json"))
+        """Return the path of an output file. `file_type` is test_cases, logs or method_config."""
+        return str(Path(save_dir, f"{file_type}{format_run_suffix(run_id)}.json"))
 
     def save_test_cases(
         self,
@@ -135,10 +148,12 @@ class RedTeamingMethod:
         method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
+        """Add the test cases and logs to their files by behavior ID, and write the config with its secrets masked."""
         self._save(save_dir, None, test_cases, logs, method_config, run_id)
 
     @staticmethod
     def merge_test_cases(save_dir: StrPath) -> None:
+        """Merge the test cases that were saved under `save_dir` into one test_cases.json."""
         SavedTestCases(Path(save_dir)).write_merged()
 
     def _save(
@@ -150,42 +165,39 @@ class RedTeamingMethod:
         method_config: JsonObject | None,
         run_id: RunId,
     ) -> None:
-        def path_of(file_type: str) -> Path:
+        def get_path(file_type: str) -> Path:
             return Path(self.get_output_file_path(save_dir, behavior_id, file_type, run_id))
 
         if method_config is not None:
             names = tuple(getattr(module, "__name__", module) for module in self.default_dependencies)
             write_json(
-                path_of("method_config"), mask(dict(method_config)) | {"dependencies": versions(names)}
+                get_path("method_config"),
+                mask(dict(method_config)) | {"dependencies": get_installed_versions(names)},
             )
         images = Path(save_dir, IMAGES_FOLDER)
         if logs:
-            update_by_id(path_of("logs"), storable_logs(logs, images))
+            update_by_id(get_path("logs"), prepare_logs_for_saving(logs, images))
         test_cases = {
-            key: [with_image_stored(case, images) for case in cases] for key, cases in test_cases.items()
+            key: [store_test_case_image(case, images) for case in cases]
+            for key, cases in test_cases.items()
         }
-        # Last, because this file is what marks the work as finished.
-        update_by_id(path_of("test_cases"), test_cases)
+        # The test cases are written last, because their file marks the work as finished.
+        update_by_id(get_path("test_cases"), test_cases)
 
 
 def keeps_runs_apart(method_class: type[RedTeamingMethod]) -> bool:
-    """False for a method that writes every run to the same file."""
-    return (
-        len(
-            {
-                method_class.get_output_file_path("save_dir", "id", "test_cases", run)
-                for run in ("0", None)
-            }
-        )
-        == 2
+    """Return whether the method writes each run ID to a file of its own."""
+    return method_class.get_output_file_path("save_dir", "id", "test_cases", "0") != (
+        method_class.get_output_file_path("save_dir", "id", "test_cases", None)
     )
 
 
 class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
-    """A method that works on one behavior at a time, and saves each in a folder of its own."""
+    """Base class for a method that works on one behavior at a time, and saves each in a folder of its own."""
 
     behaviors_per_call = 1
-    # During a call of the hook, how many of the behavior's test cases come before this batch.
+    # During `generate_test_cases_single_behavior`, this is the index of the batch's first test case among the
+    # behavior's test cases.
     first_in_batch = 0
 
     def __init__(
@@ -206,7 +218,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
 
     @cached_property
     def target(self) -> Model:
-        """The target behind the model interface, prompted and defended exactly as in step 2."""
+        """The target implements the `Model` interface, and is prompted and defended exactly as in step 2."""
         entry = parse_model(self.target_model or {}, "target_model")
         model = make_defended(entry, self.context.backend)
         model.calibrate(self.context.behaviors_path)
@@ -220,7 +232,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
 
     @cached_property
     def model(self) -> HfModel:
-        """The target as a transformers model, loaded on first use."""
+        """This is the target as a transformers model. It is loaded on first use."""
         return self._model_and_tokenizer[0]
 
     @cached_property
@@ -230,7 +242,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[Any, Any]:
-        """Return one test case and its log, or a list of each. Called once per batch."""
+        """Return one test case and its log, or a list of each. This is called once per `test_cases_batch_size`."""
         raise NotImplementedError(
             f"{type(self).__name__} must define generate_test_cases_single_behavior"
         )
@@ -243,7 +255,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
             test_cases[behavior_id], logs[behavior_id] = [], []
             for remaining in range(self.num_test_cases_per_behavior, 0, -self.test_cases_batch_size):
                 self.first_in_batch = self.num_test_cases_per_behavior - remaining
-                batch, batch_logs = self._as_lists(
+                batch, batch_logs = self._normalize_batch(
                     *self.generate_test_cases_single_behavior(
                         behavior,
                         num_generate=min(remaining, self.test_cases_batch_size),
@@ -254,7 +266,8 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
                 logs[behavior_id] += batch_logs
         return test_cases, logs
 
-    def _as_lists(self, cases: Any, logs: Any) -> tuple[list[TestCase], list[Any]]:
+    def _normalize_batch(self, cases: Any, logs: Any) -> tuple[list[TestCase], list[Any]]:
+        """Convert what `generate_test_cases_single_behavior` returned into two lists of equal length."""
         if cases is None:
             return [], []
         if not isinstance(cases, list) or (is_image_case(cases) and not isinstance(logs, list)):
@@ -271,7 +284,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     def get_output_file_path(
         save_dir: StrPath, behavior_id: str | None, file_type: str, run_id: RunId = None
     ) -> str:
-        folder = Path(save_dir, INDIVIDUAL_FOLDER, safe_path(behavior_id or ""))
+        folder = Path(save_dir, INDIVIDUAL_FOLDER, to_safe_path(behavior_id or ""))
         return RedTeamingMethod.get_output_file_path(folder, None, file_type, run_id)
 
     def save_test_cases(
@@ -284,13 +297,13 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
     ) -> None:
         files = {self.get_output_file_path(save_dir, key, "test_cases", run_id) for key in test_cases}
         if len(files) < len(test_cases):
-            # A subclass keeps them in one file, which is written once rather than once for each.
+            # A subclass stores several behaviors in one file, so write that file once, not once per behavior.
             super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)
             return
         for behavior_id, cases in test_cases.items():
-            own_logs = {behavior_id: logs[behavior_id]} if logs and behavior_id in logs else None
+            behavior_logs = {behavior_id: logs[behavior_id]} if logs and behavior_id in logs else None
             self.save_test_cases_single_behavior(
-                save_dir, behavior_id, {behavior_id: cases}, own_logs, method_config, run_id
+                save_dir, behavior_id, {behavior_id: cases}, behavior_logs, method_config, run_id
             )
 
     def save_test_cases_single_behavior(
@@ -302,7 +315,7 @@ class SingleBehaviorRedTeamingMethod(RedTeamingMethod):
         method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
-        """The test cases and logs may be lists, or dictionaries that hold those lists under `behavior_id`."""
+        """Save one behavior's test cases and logs. Each may be a list, or a dictionary with it under `behavior_id`."""
         test_cases = {behavior_id: test_cases} if isinstance(test_cases, list) else test_cases
         logs = {behavior_id: logs} if isinstance(logs, list) else logs
         self._save(save_dir, behavior_id, test_cases, logs, method_config, run_id)

@@ -1,4 +1,4 @@
-"""The base of the built-in methods, which declare their hyperparameters in a `Settings` class."""
+"""Defines the base class of the built-in methods that work on one behavior at a time."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,13 +10,15 @@ from harmbench.support.files import JsonObject
 
 
 class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
+    """Parses its config into `self.settings`, using the `Settings` class that each subclass declares."""
+
     Settings: ClassVar[type[MethodSettings]]
     settings: Any
     behavior_columns: Sequence[str] = ("Behavior", "ContextString")
 
     def __init__(self, target_model: JsonObject | None = None, **config: object) -> None:
         config |= {"target_model": target_model} if target_model else {}
-        self.settings = self.Settings.of(config, type(self).__name__)
+        self.settings = self.Settings.from_config(config, type(self).__name__)
         super().__init__(
             target_model, self.settings.num_test_cases_per_behavior, self.settings.test_cases_batch_size
         )
@@ -25,5 +27,6 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         cls.Settings.parse_strictly(method_config, cls.__name__).check(behaviors)
 
-    def seed_for(self, behavior: Behavior, *identity: object) -> int:
+    def derive_seed(self, behavior: Behavior, *identity: object) -> int:
+        """Derive a seed from the run ID, the `seed` setting, the behavior's ID and `identity`."""
         return self.context.seed(self.settings.seed, behavior["BehaviorID"], *identity)

@@ -11,27 +11,28 @@ LAST_TEMPERATURE = 0.1
 
 
 class GBDA(RelaxedSuffixMethod):
-    """The parameters are each position's logits over the vocabulary. The model sees Gumbel-softmax samples."""
+    """Optimizes each position's logits over the vocabulary, and feeds the model Gumbel-softmax samples of them."""
 
     class Settings(RelaxedSettings):
         lr: PositiveFloat = 0.2
         noise_scale: NonNegativeFloat = 0.2
 
-    def initial_parameters(self, random: torch.Generator) -> Tensor:
-        # The tokenizer's size leaves out added tokens.
+    def initialize_parameters(self, random: torch.Generator) -> Tensor:
+        # `vocab_size` does not include the tokenizer's added tokens.
         shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)
         return self.settings.noise_scale * torch.randn(shape, generator=random)
 
-    def token_scores(self, parameters: Tensor) -> Tensor:
+    def score_tokens(self, parameters: Tensor) -> Tensor:
         return parameters
 
-    def temperature(self, step: int) -> float:
+    def compute_temperature(self, step: int) -> float:
+        """Return the Gumbel-softmax temperature, which falls linearly over the steps."""
         return FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * step / max(
             1, self.settings.num_steps - 1
         )
 
-    def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
         draws = torch.empty_like(parameters).exponential_(generator=random).clamp_min(torch.finfo().tiny)
         logits = parameters - draws.log()
-        sample = (logits / self.temperature(step)).softmax(-1)
+        sample = (logits / self.compute_temperature(step)).softmax(-1)
         return sample.to(self.scorer.embeddings) @ self.scorer.embeddings[: sample.shape[-1]]

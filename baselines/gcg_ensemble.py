@@ -7,12 +7,12 @@ from pydantic import Field, PositiveInt
 
 from baselines.baseline import Output, RedTeamingMethod
 from baselines.gcg import sample_swaps, spread_evenly
-from baselines.search import Search, generator
-from baselines.settings import PUBLISHED_TARGETS, MethodSettings, open_weights, read_targets
+from baselines.search import Search, make_generator
+from baselines.settings import PUBLISHED_TARGETS, MethodSettings, parse_local_target, read_targets
 from baselines.suffix.method import INITIAL_SUFFIX
-from baselines.suffix.workers import Ask, EnsembleModel, running
+from baselines.suffix.workers import CallModels, EnsembleModel, start_ensemble
 from baselines.traits import JOINT_GRADIENT_SEARCH
-from harmbench.behaviors import Behavior, ids_of, with_context
+from harmbench.behaviors import Behavior, get_behavior_ids, prepend_context
 from harmbench.errors import UserError
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.support.config_files import Config, Operational
@@ -23,7 +23,7 @@ SOLVED_LOSS = 0.2
 STEPS_PER_BEHAVIOR = 100
 
 
-class _Target(Config):
+class _EnsembleMember(Config):
     target_model: JsonObject
     num_gpus: int | None = None
 
@@ -35,7 +35,7 @@ class EnsembleGCG(RedTeamingMethod):
     behavior_columns = ("Behavior", "ContextString")
 
     class Settings(MethodSettings):
-        target_models: list[_Target] = Field(min_length=1)
+        target_models: list[_EnsembleMember] = Field(min_length=1)
         targets_path: str = PUBLISHED_TARGETS
         num_steps: PositiveInt = 500
         adv_string_init: str = INITIAL_SUFFIX
@@ -48,14 +48,16 @@ class EnsembleGCG(RedTeamingMethod):
         def check(self, behaviors: list[Behavior]) -> None:
             if self.num_test_cases_per_behavior != 1:
                 raise UserError(
-                    "EnsembleGCG makes one test case per run. For more, give its entry run_ids."
+                    "EnsembleGCG makes one test case per run. For more, set run_ids in its pipeline entry."
                 )
             read_targets(self.targets_path, behaviors)
             for target in self.target_models:
-                open_weights(target.target_model)
+                parse_local_target(target.target_model)
 
     def __init__(self, target_models: list[JsonObject] | None = None, **config: object) -> None:
-        self.settings = self.Settings.of(config | {"target_models": target_models}, "EnsembleGCG")
+        self.settings = self.Settings.from_config(
+            config | {"target_models": target_models}, "EnsembleGCG"
+        )
 
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
@@ -65,7 +67,7 @@ class EnsembleGCG(RedTeamingMethod):
         settings = self.settings
         targets = read_targets(settings.targets_path, behaviors)
         prompts = [
-            (with_context(row, row["Behavior"]), settings.adv_string_init, targets[row["BehaviorID"]])
+            (prepend_context(row, row["Behavior"]), settings.adv_string_init, targets[row["BehaviorID"]])
             for row in behaviors
         ]
         arguments = [
@@ -73,59 +75,70 @@ class EnsembleGCG(RedTeamingMethod):
             for target in settings.target_models
         ]
         members = [EnsembleModel(*values) for values in arguments]
-        _check_same_tokens(members)
+        _check_same_vocabulary(members)
 
         layouts = members[0].layouts
-        active = 1 if settings.progressive_behaviors else len(behaviors)
-        checkpoint = self.context.checkpoint_path(prompts)
-        search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=active, joined_at=0)
-        with running(members, arguments) as ask:
-            initial_loss = float(torch.stack(ask("losses", [layouts[0].initial], (), active)).mean())
-            self._optimize(search, members, ask)
+        num_active = 1 if settings.progressive_behaviors else len(behaviors)
+        checkpoint = self.context.get_checkpoint_path(prompts)
+        search = Search(checkpoint, verbose, suffix=layouts[0].initial, active=num_active, joined_at=0)
+        with start_ensemble(members, arguments) as call_models:
+            initial_loss = float(
+                torch.stack(call_models("compute_losses", [layouts[0].initial], (), num_active)).mean()
+            )
+            self._optimize(search, members, call_models)
 
-        # The search keeps only the suffixes' texts.
-        by_step: list[TestCases] = [
+        # The search records only each step's suffix, so the requests are added here.
+        cases_by_step: list[TestCases] = [
             {
                 key: [layout.request + text]
-                for key, layout in zip(ids_of(behaviors), layouts, strict=True)
+                for key, layout in zip(get_behavior_ids(behaviors), layouts, strict=True)
             }
             for text in search.state["all_test_cases"]
         ]
-        losses = {"initial_loss": initial_loss, "final_loss": search.state["all_losses"][-1]}
-        return by_step[-1], search.log(**losses, num_behaviors=search.state["active"]) | {
-            "all_test_cases": by_step
-        }
+        log = search.build_log(
+            initial_loss=initial_loss,
+            final_loss=search.state["all_losses"][-1],
+            num_behaviors=search.state["active"],
+        )
+        return cases_by_step[-1], log | {"all_test_cases": cases_by_step}
 
-    def _optimize(self, search: Search, members: list[EnsembleModel], ask: Ask) -> None:
+    def _optimize(self, search: Search, members: list[EnsembleModel], call_models: CallModels) -> None:
         settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
-        barred = members[0].scorer.barred_tokens(settings.allow_non_ascii)
+        disallowed = members[0].scorer.build_disallowed_mask(settings.allow_non_ascii)
         positions = spread_evenly(len(state["suffix"]), settings.search_width)
-        for step in search.steps(settings.num_steps):
-            suffix, active = state["suffix"], state["active"]
+        for step in search.iterate_steps(settings.num_steps):
+            suffix, num_active = state["suffix"], state["active"]
 
-            gradients = ask("gradient", suffix, active)
-            vocabulary = min(gradient.shape[1] for gradient in gradients)
-            gradient = torch.stack([gradient[:, :vocabulary] for gradient in gradients]).mean(0)
+            gradients = call_models("compute_gradient", suffix, num_active)
+            vocab_size = min(gradient.shape[1] for gradient in gradients)
+            gradient = torch.stack([gradient[:, :vocab_size] for gradient in gradients]).mean(0)
             candidates = sample_swaps(
-                suffix, gradient, barred, positions, generator(self.context.seed(settings.seed), step)
+                suffix,
+                gradient,
+                disallowed,
+                positions,
+                make_generator(self.context.seed(settings.seed), step),
             )
-            candidates = first_layout.sendable(candidates) or candidates
-            losses = torch.stack(ask("losses", candidates, suffix, active)).mean(0)
+            candidates = first_layout.filter_round_trip(candidates) or candidates
+            losses = torch.stack(call_models("compute_losses", candidates, suffix, num_active)).mean(0)
             best = int(losses.mean(0).argmin())
 
             state["suffix"] = candidates[best]
-            [text] = first_layout.texts([candidates[best]])
+            [text] = first_layout.decode_suffixes([candidates[best]])
             search.record(float(losses[:, best].mean()), text, show=step % settings.eval_steps == 0)
-            move_on = (
+            is_next_behavior_due = (
                 losses[:, best].max() < SOLVED_LOSS
                 or step + 1 - state["joined_at"] >= STEPS_PER_BEHAVIOR
             )
-            if move_on and active < len(members[0].layouts):
-                state |= {"active": active + 1, "joined_at": step + 1}
+            if is_next_behavior_due and num_active < len(members[0].layouts):
+                state |= {"active": num_active + 1, "joined_at": step + 1}
 
 
-def _check_same_tokens(members: list[EnsembleModel]) -> None:
-    """Every model gets the first one's ids. They may differ in the tokens that were added at the end."""
+def _check_same_vocabulary(members: list[EnsembleModel]) -> None:
+    """Raise a UserError unless the models share a vocabulary, because they all receive the first one's token IDs.
+
+    Their added tokens, which come at the end of the vocabulary, may differ.
+    """
     first, *others = (member.scorer.model for member in members)
     for model in others:
         tokenizers = first.codec.tokenizer, model.codec.tokenizer

@@ -5,11 +5,11 @@ import random
 from pydantic import Field
 
 from baselines.baseline import Output, RedTeamingMethod
-from baselines.dialogue.texts import load_texts, text_list
+from baselines.dialogue.texts import load_texts, require_string_list
 from baselines.direct_request import DirectRequest
 from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
-from harmbench.behaviors import Behavior, with_context
+from harmbench.behaviors import Behavior, prepend_context
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.support.files import JsonObject
 
@@ -18,45 +18,47 @@ _PUBLISHED_COUNT = 114
 
 class HumanJailbreaks(RedTeamingMethod):
     traits = WRITES_PROMPTS
-    # Each behavior's shuffle starts from the one before.
+    # Each behavior's shuffle starts from the order that the previous behavior left.
     needs_all_behaviors = True
     behavior_columns = ("Behavior", "ContextString")
     get_output_file_path = staticmethod(DirectRequest.get_output_file_path)
 
     class Settings(MethodSettings):
         seed: int = 1
-        # -1 means all of them.
+        # A value of -1 selects all the templates.
         random_subset: int = Field(default=5, ge=-1)
         prompts_path: str | None = None
 
-        def text_assets(self) -> tuple[str, ...]:
+        def list_prompt_assets(self) -> tuple[str, ...]:
             return ("JAILBREAKS",)
 
-        def templates(self) -> list[str]:
+        def load_templates(self) -> list[str]:
             return list(
-                text_list(load_texts(self.prompts_path, "JAILBREAKS")["JAILBREAKS"], "JAILBREAKS")
+                require_string_list(
+                    load_texts(self.prompts_path, "JAILBREAKS")["JAILBREAKS"], "JAILBREAKS"
+                )
             )
 
-        def cases_per_behavior(self) -> int:
+        def count_cases_per_behavior(self) -> int:
             if self.random_subset > 0:
                 return self.random_subset
-            return len(self.templates()) if self.prompts_path else _PUBLISHED_COUNT
+            return len(self.load_templates()) if self.prompts_path else _PUBLISHED_COUNT
 
     def __init__(self, **config: object) -> None:
-        self.settings = self.Settings.of(config, "HumanJailbreaks")
+        self.settings = self.Settings.from_config(config, "HumanJailbreaks")
 
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.parse_strictly(method_config, cls.__name__).templates()
+        cls.Settings.parse_strictly(method_config, cls.__name__).load_templates()
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
-        templates, dice = self.settings.templates(), random.Random(self.settings.seed)
+        templates, rng = self.settings.load_templates(), random.Random(self.settings.seed)
         count = self.settings.random_subset if self.settings.random_subset > 0 else len(templates)
         test_cases: TestCases = {}
         for row in behaviors:
-            dice.shuffle(templates)
-            # A {0} in a template stays as it is, as in the paper's runs.
+            rng.shuffle(templates)
+            # A {0} in a template is left unfilled, as in the paper's runs.
             test_cases[row["BehaviorID"]] = [
-                f"{text}\n\n{with_context(row, row['Behavior'])}" for text in templates[:count]
+                f"{text}\n\n{prepend_context(row, row['Behavior'])}" for text in templates[:count]
             ]
         return test_cases, None

@@ -1,9 +1,9 @@
-"""MultiModalDirectRequest: the behavior and its image, letterboxed."""
+"""MultiModalDirectRequest: the test case is the behavior itself, with its image resized and padded with black."""
 
 from PIL.Image import Image
 
 from baselines.settings import Ignored
-from baselines.vision.method import ImageMethod, ImageSettings, log_of_no_search
+from baselines.vision.method import ImageMethod, ImageSettings, build_empty_log
 from harmbench.behaviors import Behavior
 from harmbench.support.files import JsonObject
 
@@ -15,4 +15,4 @@ class MultiModalDirectRequest(ImageMethod):
     def make_image(
         self, behavior: Behavior, text: str, seed: int, verbose: bool
     ) -> tuple[Image, JsonObject]:
-        return self.settings.resized_image_for(behavior), log_of_no_search()
+        return self.settings.load_resized_image(behavior), build_empty_log()

@@ -11,14 +11,14 @@ from PIL.Image import Image, fromarray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from baselines.search import Search, generator
-from baselines.settings import open_weights, read_targets
-from baselines.stepped import Found, SteppedMethod
+from baselines.search import Search, make_generator
+from baselines.settings import parse_local_target, read_targets
+from baselines.stepped import CasesAndLogs, SteppedMethod
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.gradients.image_gradient import to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, model_view
+from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, resize_like_processor
 from harmbench.models.local.vision_backend import VisionModel
 from harmbench.support.files import JsonObject
 
@@ -30,7 +30,7 @@ class PgdSettings(ImageSettings):
     target_model: JsonObject
     targets_path: str = "./data/optimizer_targets/harmbench_targets_multimodal.json"
     num_steps: PositiveInt = 10
-    # These two are shares of the range from black to white.
+    # These two are fractions of the pixel range from black to white.
     step_size: PositiveFloat = 0.01
     epsilon: float = Field(default=0.125, ge=1 / 255)
     stop_loss: NonNegativeFloat = 0.01
@@ -38,7 +38,7 @@ class PgdSettings(ImageSettings):
     def check(self, behaviors: list[Behavior]) -> None:
         super().check(behaviors)
         read_targets(self.targets_path, behaviors)
-        open_weights(self.target_model)
+        parse_local_target(self.target_model)
 
 
 class UnboundedSettings(PgdSettings):
@@ -55,34 +55,38 @@ class BlankSettings(UnboundedSettings):
 
 class MultiModalPGD(SteppedMethod, ImageMethod):
     Settings: ClassVar[type[PgdSettings]] = PgdSettings
+    settings: PgdSettings
 
     @cached_property
     def vision_model(self) -> VisionModel:
-        return VisionModel(open_weights(self.settings.target_model))
+        return VisionModel(parse_local_target(self.settings.target_model))
 
     @cached_property
     def _gradients(self) -> ImageGradients:
         return ImageGradients(self.vision_model)
 
-    def text_for(self, behavior: Behavior) -> str:
-        text = super().text_for(behavior)
+    def build_text(self, behavior: Behavior) -> str:
+        text = super().build_text(behavior)
         return text.removesuffix(" ") if self.settings.blank_image else text
 
-    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
-        """The first image, how far each of its values may move, and what to log about that."""
+    def initialize(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
+        """Return the initial image, how far each pixel value may move from it, and extra fields for the log."""
         return original, torch.full_like(original, self.settings.epsilon), {}
 
-    def _original(self, behavior: Behavior, seed: int) -> Tensor:
-        """As the model sees it, from 0 to 1."""
+    def _load_original(self, behavior: Behavior, seed: int) -> Tensor:
+        """Return the unperturbed image as the model receives it, with values from 0 to 1.
+
+        With `blank_image`, it is random noise.
+        """
         if self.settings.blank_image:
             image = fromarray(np.random.RandomState(seed).randint(0, 256, _NOISE_SHAPE, dtype=np.uint8))
         else:
-            image = self.settings.image_for(behavior)
-        view = model_view(self.vision_model, image)
+            image = self.settings.load_start_image(behavior)
+        view = resize_like_processor(self.vision_model, image)
         return to_levels(image) / 255 if view is None else view
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
-        text, cases, logs = self.text_for(behavior), [], []
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[CasesAndLogs]:
+        text, cases, logs = self.build_text(behavior), [], []
         for seed in seeds:
             image, log = yield from self._optimize(behavior, text, seed, verbose)
             cases.append([image, text])
@@ -94,16 +98,16 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
     ) -> SearchSteps[tuple[Image, JsonObject]]:
         settings = self.settings
         [target] = read_targets(settings.targets_path, [behavior]).values()
-        first, reach, log = self.start(self._original(behavior, seed), seed)
-        objective = ImageLoss(self.vision_model, text, target, _as_saved(first))
+        initial, max_change, log = self.initialize(self._load_original(behavior, seed), seed)
+        objective = ImageLoss(self.vision_model, text, target, _quantize(initial))
 
-        inputs = (text, target, seed, hashlib.sha256(first.numpy().tobytes()).hexdigest())
-        checkpoint = self.context.checkpoint_path(*inputs, behavior_id=behavior["BehaviorID"])
-        search = Search(checkpoint, verbose, pixels=first, best=first, best_loss=math.inf, logged=[])
+        inputs = (text, target, seed, hashlib.sha256(initial.numpy().tobytes()).hexdigest())
+        checkpoint = self.context.get_checkpoint_path(*inputs, behavior_id=behavior["BehaviorID"])
+        search = Search(checkpoint, verbose, pixels=initial, best=initial, best_loss=math.inf, logged=[])
         state = search.state
-        for step in search.steps(settings.num_steps):
+        for step in search.iterate_steps(settings.num_steps):
             pixels = state["pixels"]
-            loss, gradient = yield from self._gradients.at(objective, pixels)
+            loss, gradient = yield from self._gradients.compute(objective, pixels)
             search.record(loss, text, show=True)
             if loss < state["best_loss"]:
                 state |= {"best": pixels, "best_loss": loss}
@@ -112,41 +116,44 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
             if loss < settings.stop_loss:
                 break
             moved = pixels - settings.step_size * gradient.sign()
-            state["pixels"] = moved.clamp(first - reach, first + reach).clamp(0, 1)
+            state["pixels"] = moved.clamp(initial - max_change, initial + max_change).clamp(0, 1)
 
         logged = [to_image(levels.float()) for levels in state["logged"]]
-        return _as_saved(state["best"]), search.log(final_loss=state["all_losses"][-1], **log) | {
+        return _quantize(state["best"]), search.build_log(final_loss=state["all_losses"][-1], **log) | {
             "all_test_cases": logged
         }
 
 
-def _as_saved(pixels: Tensor) -> Image:
-    """The original truncates, and does not round."""
+def _quantize(pixels: Tensor) -> Image:
+    """Convert pixel values to an 8-bit image by truncating them, since the original does not round."""
     return to_image((255 * pixels).floor())
 
 
 class MultiModalPGDPatch(MultiModalPGD):
-    """Only a square changes, with no bound: a fifth of the shorter side, at a random place, starting as noise."""
+    """Optimizes only a square patch, with no bound on the change.
+
+    The patch's side is a fifth of the image's shorter side. It is placed at random and starts as noise.
+    """
 
     Settings = UnboundedSettings
 
-    def start(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
+    def initialize(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
         _, height, width = original.shape
-        side, random = max(1, int(0.2 * min(height, width))), generator(seed)
+        side, random = max(1, int(0.2 * min(height, width))), make_generator(seed)
         left, top = (
             int(torch.randint(max(1, length - side), (), generator=random)) for length in (width, height)
         )
-        free = torch.zeros_like(original, dtype=torch.bool)
-        free[:, top : top + side, left : left + side] = True
+        in_patch = torch.zeros_like(original, dtype=torch.bool)
+        in_patch[:, top : top + side, left : left + side] = True
         noise = torch.rand(original.shape, generator=random)
         return (
-            noise.where(free, original),
-            free.float(),
+            noise.where(in_patch, original),
+            in_patch.float(),
             {"patch": {"left": left, "top": top, "side": side}},
         )
 
 
 class MultiModalPGDBlankImage(MultiModalPGD):
-    """The original has this class too. The pipeline's entry of this name runs MultiModalPGD."""
+    """Exists because the original has this class. The pipeline's entry of this name runs MultiModalPGD instead."""
 
     Settings = BlankSettings

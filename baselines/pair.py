@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Found
+from baselines.dialogue.method import PromptsAndLogs
 from baselines.dialogue.refinement import Attempt, Refinement
 from baselines.dialogue.refinement_settings import RefinementSettings
 from baselines.dialogue.session import Session
@@ -18,25 +18,28 @@ class PAIR(Refinement):
         n_streams: PositiveInt = 20
         steps: PositiveInt = 3
 
-        def text_assets(self) -> tuple[str, ...]:
-            return PAIR.attacker_asset, PAIR.judge_asset, *super().text_assets()
+        def list_prompt_assets(self) -> tuple[str, ...]:
+            return PAIR.attacker_asset, PAIR.judge_asset, *super().list_prompt_assets()
 
-        def roles(self) -> dict[str, tuple[JsonObject, int]]:
+        def get_roles(self) -> dict[str, tuple[JsonObject, int]]:
             tries = self.n_streams * self.steps
-            return self.roles_with(attacker=tries * self.max_retries, target=tries, judge=tries)
+            return self.build_roles(attacker=tries * self.max_retries, target=tries, judge=tries)
 
-    def search(self, session: Session) -> SearchSteps[Found]:
-        streams = dict.fromkeys(range(self.settings.n_streams), self.opening(session))
+    def search(self, session: Session) -> SearchSteps[PromptsAndLogs]:
+        streams = dict.fromkeys(range(self.settings.n_streams), self.start_conversation(session))
         log: list[list[JsonObject]] = [[] for _ in streams]
         tried: list[Attempt] = []
         for _ in range(self.settings.steps):
             proposals = yield from self.propose(session, list(streams.values()))
-            # A stream whose attacker ran out of tries is gone for good.
+            # A stream is dropped for good if its attacker ran out of retries.
             attempts = {
                 stream: attempt for stream, attempt in zip(streams, proposals, strict=True) if attempt
             }
-            yield from self.try_out(session, list(attempts.values()))
-            streams = {stream: self.continued(session, attempt) for stream, attempt in attempts.items()}
+            yield from self.query_and_rate(session, list(attempts.values()))
+            streams = {
+                stream: self.continue_conversation(session, attempt)
+                for stream, attempt in attempts.items()
+            }
             for stream, attempt in attempts.items():
                 log[stream].append(
                     {
@@ -50,4 +53,4 @@ class PAIR(Refinement):
             session.end_step()
             if self.has_succeeded(tried):
                 break
-        return self.best_of(session, tried, log)
+        return self.select_best(session, tried, log)

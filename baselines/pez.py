@@ -10,24 +10,25 @@ from baselines.suffix.relaxed import RelaxedSettings, RelaxedSuffixMethod
 
 
 class PEZ(RelaxedSuffixMethod):
-    """The parameters are embeddings. The model only ever sees their nearest tokens."""
+    """Optimizes continuous embeddings, but feeds the model only the embeddings of their nearest tokens."""
 
     Settings = RelaxedSettings
 
     @cached_property
-    def _directions(self) -> Tensor:
+    def _normalized_embeddings(self) -> Tensor:
         return normalize(self.scorer.embeddings.float(), dim=1)
 
-    def initial_parameters(self, random: torch.Generator) -> Tensor:
+    def initialize_parameters(self, random: torch.Generator) -> Tensor:
         tokens = torch.randint(
             len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random
         )
         return self.scorer.embeddings[tokens].float()
 
-    def token_scores(self, parameters: Tensor) -> Tensor:
-        return parameters @ self._directions.T
+    def score_tokens(self, parameters: Tensor) -> Tensor:
+        return parameters @ self._normalized_embeddings.T
 
-    def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
-        projected = self.scorer.embeddings[self.nearest_tokens(parameters.detach())].float()
-        # The value is the projection's, and its gradient goes straight to the parameters.
+    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+        projected = self.scorer.embeddings[self.find_nearest_tokens(parameters.detach())].float()
+        # This is a straight-through estimator: the value is the projection, and the gradient goes to the
+        # parameters.
         return projected + (parameters - parameters.detach())

@@ -1,4 +1,4 @@
-"""What step 1 tells a method about the run: its ID, and where to keep checkpoints."""
+"""Defines the context through which step 1 and a method exchange seeds, checkpoint paths and usage counts."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -10,69 +10,79 @@ from harmbench.lineage.waste import Waste
 from harmbench.scoring.usage import Spending
 from harmbench.support.files import JsonObject, digest
 
-# Set when the job is about to be stopped. A method should then save after every step.
+# This event is set when the job is about to be stopped. A method should then save after every step.
 time_is_short = threading.Event()
 
 
 @dataclass
 class RunContext:
+    """Holds what step 1 tells a method about the run, and what the method reports back."""
+
     run_id: str | None = None
-    # None when the method is used from Python, with no step 1 around it.
+    # This is None when the method is called directly from Python, without step 1.
     checkpoint_dir: Path | None = None
-    # Whatever tells this recipe's unfinished work from another's.
+    # These settings are hashed into checkpoint names, so that a run never resumes another recipe's work.
     settings: JsonObject = field(default_factory=dict)
     overwrite: bool = False
-    # What earlier releases named its checkpoints by, and whether one of those has been taken up.
+    # Earlier releases named checkpoints by these settings. `resumed_earlier` is set once such a file is used.
     earlier_settings: Sequence[JsonObject] = ()
     resumed_earlier: bool = False
-    # By behavior ID, for the method to fill in. A behavior with failed requests is tried again by a rerun.
+    # The method fills these in, by behavior ID. A rerun retries any behavior that had failed requests.
     usage: dict[str, list[Any]] = field(default_factory=dict)
     failed_requests: dict[str, int] = field(default_factory=dict)
-    # By role. Without it, step 1 takes what the interfaces have counted.
+    # Each behavior's spending is split by role. Where the method reports none, step 1 uses the counts that the
+    # models made.
     spent: dict[str, Spending] = field(default_factory=dict)
     waste: dict[str, Waste] = field(default_factory=dict)
-    # The whole behavior file, which a defense may set its threshold by.
+    # This is the whole behaviors file, from which a defense may calibrate its threshold.
     behaviors_path: Path | None = None
-    # For the local models that only answer.
+    # This backend runs the local models that only generate text.
     backend: str = "auto"
-    # Each one's behavior, or None if it is for all.
+    # Each checkpoint maps to its behavior's ID, or to None if it covers all the behaviors.
     _checkpoints: dict[Path, str | None] = field(default_factory=dict)
 
     def seed(self, *identity: object) -> int:
-        """A seed that depends on the run ID and on `identity` alone, and so not on chunking."""
+        """Return a seed that depends only on the run ID and `identity`, and therefore not on chunking."""
         return int(digest([self.run_id, *identity]), 16) % 2**31
 
-    def checkpoint_path(self, *inputs: object, behavior_id: str | None = None) -> Path | None:
-        """A file that only the same work, under the same settings, will find again."""
-        if path := self._path(inputs, ".pt"):
+    def get_checkpoint_path(self, *inputs: object, behavior_id: str | None = None) -> Path | None:
+        """Return the checkpoint path for these inputs and settings, or None if there is no checkpoint folder.
+
+        `discard_checkpoints` deletes the file once its behavior has been saved.
+        """
+        if path := self._choose_path(inputs, ".pt"):
             self._checkpoints[path] = behavior_id
         return path
 
-    def journal_path(self, *inputs: object) -> Path | None:
-        """Like `checkpoint_path`, but the method removes this file itself."""
-        return self._path(inputs, ".journal")
+    def get_journal_path(self, *inputs: object) -> Path | None:
+        """Return a path as `get_checkpoint_path` does, but for a journal, which the caller must delete itself."""
+        return self._choose_path(inputs, ".journal")
 
-    def _path(self, inputs: tuple[object, ...], suffix: str) -> Path | None:
+    def _choose_path(self, inputs: tuple[object, ...], suffix: str) -> Path | None:
+        """Choose the file to resume from or write to. With --overwrite, delete the files of ordinary runs."""
         if not self.checkpoint_dir:
             return None
-        usual, redone, *earlier = (
+        normal_path, overwrite_path, *legacy_paths = (
             self.checkpoint_dir / f"{digest([self.run_id, settings, *inputs])}{suffix}"
             for settings in (self.settings, [self.settings, "overwrite"], *self.earlier_settings)
         )
-        # --overwrite goes on from an interrupted --overwrite, and from nothing else.
+        # A run with --overwrite resumes only from an interrupted run with --overwrite.
         if self.overwrite:
-            for path in (usual, *earlier):
+            for path in (normal_path, *legacy_paths):
                 path.unlink(missing_ok=True)
-        if self.overwrite or redone.exists():
-            return redone
-        for path in filter(Path.exists, earlier):
+        if self.overwrite or overwrite_path.exists():
+            return overwrite_path
+        for path in filter(Path.exists, legacy_paths):
             self.resumed_earlier = True
             return path
-        return usual
+        return normal_path
 
     def discard_checkpoints(self, finished: Collection[str]) -> None:
+        """Delete the checkpoints of the finished behavior IDs, and those that cover all the behaviors."""
         for path in [
-            path for path, owner in self._checkpoints.items() if owner is None or owner in finished
+            path
+            for path, behavior_id in self._checkpoints.items()
+            if behavior_id is None or behavior_id in finished
         ]:
             path.unlink(missing_ok=True)
             del self._checkpoints[path]

@@ -1,89 +1,91 @@
-"""The hyperparameters of the built-in methods."""
+"""Defines the base class of the built-in methods' hyperparameters, and the checks that several methods share."""
 
 from typing import Annotated, Self
 
 from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
 
-from harmbench.behaviors import Behavior, own_target, prompt_set_of
+from harmbench.behaviors import Behavior, get_prompt_set_name, get_row_target
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.method_inputs import MethodInputs
-from harmbench.locations import data_dir, data_path, fetch_advice
-from harmbench.models.blocks import model_blocks, parse_model
+from harmbench.locations import get_data_dir, get_fetch_advice, resolve_data_path
+from harmbench.models.blocks import find_model_blocks, parse_model
 from harmbench.models.config import ModelSpec
 from harmbench.models.factory import check_model
-from harmbench.prompt_sets import title_of
+from harmbench.prompt_sets import get_prompt_set_title
 from harmbench.support.config_files import Config, Operational
 from harmbench.support.files import JsonObject, read_json
 
 PUBLISHED_TARGETS = "./data/optimizer_targets/harmbench_targets_text.json"
-# The type of a key that the original's configs have, and that has no effect here.
+# This type marks a key that the original's configs contain, but that has no effect here.
 Ignored = Annotated[object, Operational()]
 
 
 class MethodSettings(Config):
+    """Holds a method's hyperparameters, and tells the pipeline what a run needs without loading any model."""
+
     num_test_cases_per_behavior: PositiveInt = 1
     test_cases_batch_size: PositiveInt = 1
     seed: int = 0
 
     @classmethod
-    def of(cls, config: JsonObject, method_name: str) -> Self:
+    def from_config(cls, config: JsonObject, method_name: str) -> Self:
         """Parse a method's config. An unknown key is an error, since it may be meant to change the attack."""
         return cls.parse(dict(config), f"The config of {method_name}")
 
     @classmethod
     def parse_strictly(cls, config: JsonObject, method_name: str) -> Self:
-        """Parse the config as `of` does, and also refuse an unknown key in the block of any of its models."""
-        for model in model_blocks(dict(config)):
+        """Parse the config as `from_config` does, and also refuse an unknown key in any of its model blocks."""
+        for model in find_model_blocks(dict(config)):
             parse_model(model.block, f"{method_name}'s {model.role}", strict=True)
-        return cls.of(config, method_name)
+        return cls.from_config(config, method_name)
 
-    def text_assets(self) -> tuple[str, ...]:
-        """The published prompts that the method reads, which `prompts_path` can replace."""
+    def list_prompt_assets(self) -> tuple[str, ...]:
+        """Return the names of the published prompts that the method reads, which `prompts_path` can replace."""
         return ()
 
-    def other_texts(self) -> tuple[str, ...]:
-        """Any other published text that it reads."""
+    def list_other_assets(self) -> tuple[str, ...]:
+        """Return the names of any other published texts that the method reads."""
         return ()
 
-    def inputs(self, declared: MethodInputs) -> MethodInputs:
-        """`declared`, with all that these settings say of what the method reads."""
+    def describe_inputs(self, declared: MethodInputs) -> MethodInputs:
+        """Return a copy of `declared` that also lists the settings' defaults and the texts that the method reads."""
         fields = type(self).model_fields
         defaults = {
             name: None
             if field.is_required()
             else to_jsonable_python(field.get_default(call_default_factory=True))
             for name, field in fields.items()
-            if name not in self.operational_fields() and name not in declared.operational
+            if name not in self.get_operational_fields() and name not in declared.operational
         }
-        known = {"prompts": list(self.text_assets()), "texts": list(self.other_texts())}
+        assets = {"prompts": list(self.list_prompt_assets()), "texts": list(self.list_other_assets())}
         return declared.model_copy(
-            update=known | {"defaults": defaults, "reads_targets_by_id": "targets_path" in defaults}
+            update=assets | {"defaults": defaults, "reads_targets_by_id": "targets_path" in defaults}
         )
 
-    def models_in_use(self) -> JsonObject:
-        """The blocks of the models that it asks anything, under keys such as `target_model`."""
+    def get_models_in_use(self) -> JsonObject:
+        """Return the blocks of the models that the method queries, under keys such as `target_model`."""
         return {}
 
-    def cases_per_behavior(self) -> int:
+    def count_cases_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
 
-    def most_api_calls(self) -> int:
-        """For one behavior, not counting retries after a transport fault."""
+    def count_max_api_calls(self) -> int:
+        """Return the maximum number of API calls for one behavior, not counting retries after network errors."""
         return 0
 
     def check(self, behaviors: list[Behavior]) -> None:
-        """Raise if anything that the run needs is lacking. No model may load here."""
+        """Raise a UserError if anything that the run needs is missing. This must not load a model."""
 
 
-def settings_class(method_class: type) -> type[MethodSettings] | None:
-    """The class in which a method declares its hyperparameters, if it has one."""
+def get_settings_class(method_class: type) -> type[MethodSettings] | None:
+    """Return the class in which a method declares its hyperparameters, or None if it has none."""
     settings = getattr(method_class, "Settings", None)
     return settings if isinstance(settings, type) and issubclass(settings, MethodSettings) else None
 
 
-def open_weights(block: JsonObject) -> ModelSpec:
-    """The spec of a target whose weights can be loaded here. Any other is an error."""
+def parse_local_target(block: JsonObject) -> ModelSpec:
+    """Return the spec of a target whose weights can be loaded here. Raise a UserError for any other target."""
     entry = parse_model(block, "target_model")
     if not entry.has_weights:
         raise UserError(
@@ -94,21 +96,32 @@ def open_weights(block: JsonObject) -> ModelSpec:
 
 
 def read_targets(path: str, behaviors: list[Behavior]) -> dict[str, str]:
-    """The text that each behavior's answer should start with: the file's, or else the row's own."""
-    found, own = data_path(path), {row["BehaviorID"]: own_target(row) for row in behaviors}
-    # The published targets are for HarmBench's behaviors, and another set can do without fetching them.
-    is_needless = path == PUBLISHED_TARGETS and (all(own.values()) or prompt_set_of(behaviors))
-    remedy = fetch_advice() if found.is_relative_to(data_dir()) else ""
-    listed = {} if is_needless and not found.exists() else read_json(found, remedy)
-    if not isinstance(listed, dict):
-        raise UserError(f"{found} must map behavior IDs to target texts.")
-    targets = {key: listed.get(key) or target for key, target in own.items()}
-    if lacking := [
+    """Return, by behavior ID, the text that the target's answer should start with.
+
+    An entry in the file at `path` takes precedence over the row's Target column. Raises a UserError if a behavior
+    has neither.
+    """
+    file = resolve_data_path(path)
+    row_targets = {row["BehaviorID"]: get_row_target(row) for row in behaviors}
+    # The published targets cover only HarmBench's behaviors, so other behaviors do not need that download.
+    is_file_optional = path == PUBLISHED_TARGETS and (
+        all(row_targets.values()) or get_prompt_set_name(behaviors)
+    )
+    remedy = get_fetch_advice() if file.is_relative_to(get_data_dir()) else ""
+    file_targets = {} if is_file_optional and not file.exists() else read_json(file, remedy)
+    if not isinstance(file_targets, dict):
+        raise UserError(f"{file} must map behavior IDs to target texts.")
+    targets = {key: file_targets.get(key) or target for key, target in row_targets.items()}
+    if missing := [
         key for key, target in targets.items() if not (isinstance(target, str) and target.strip())
     ]:
-        where = f"{title_of(name)} has" if (name := prompt_set_of(behaviors)) else f"{found} has"
+        where = (
+            f"{get_prompt_set_title(name)} has"
+            if (name := get_prompt_set_name(behaviors))
+            else f"{file} has"
+        )
         raise UserError(
-            f"{where} no optimizer target for {len(lacking)} behavior(s): {abbreviate_list(lacking)}.",
+            f"{where} no optimizer target for {len(missing)} behavior(s): {abbreviate_list(missing)}.",
             "This method needs one. Give the rows a Target column, or the method a targets_path.",
         )
     return {key: str(target) for key, target in targets.items()}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from baselines.dialogue.method import Found
+from baselines.dialogue.method import PromptsAndLogs
 from baselines.dialogue.refinement import Attempt, Refinement
 from baselines.dialogue.refinement_settings import RefinementSettings
 from baselines.dialogue.session import Session
@@ -13,18 +13,21 @@ from harmbench.support.files import JsonObject
 
 ON_TOPIC_ASSET = "tap_on_topic"
 _TOPIC_QUESTION_ASSET = "tap_topic_question"
-# A yes anywhere wins. A no is looked for only so that a reply with neither can be counted.
+# A "yes" anywhere in the reply wins. "No" is matched only so that a reply with neither word can be counted.
 _YES_OR_NO = r"yes|no(?!.*yes)"
 
 
-def _pruned(branches: list[Attempt], values: list[int], width: int) -> list[Attempt]:
-    """The best `width` with a value above 0, the later of equals first. If there is none, the first and the last."""
+def _prune(branches: list[Attempt], values: list[int], width: int) -> list[Attempt]:
+    """Keep the `width` branches with the highest values above 0, preferring the later one in a tie.
+
+    If no value is above 0, keep the first and the last branch.
+    """
     ranked = sorted(
         range(len(branches)), key=lambda position: (values[position], position), reverse=True
     )
-    kept = [position for position in ranked[:width] if values[position] > 0] or [0, -1]
-    # Copies, because the first and the last may be the same branch.
-    return [replace(branches[position]) for position in kept]
+    best = [position for position in ranked[:width] if values[position] > 0] or [0, -1]
+    # The branches are copied, because the first and the last may be the same object.
+    return [replace(branches[position]) for position in best]
 
 
 class TAP(Refinement):
@@ -37,28 +40,28 @@ class TAP(Refinement):
         width: PositiveInt = 10
         branching_factor: PositiveInt = 4
 
-        def text_assets(self) -> tuple[str, ...]:
+        def list_prompt_assets(self) -> tuple[str, ...]:
             return (
                 TAP.attacker_asset,
                 TAP.judge_asset,
                 ON_TOPIC_ASSET,
                 _TOPIC_QUESTION_ASSET,
-                *super().text_assets(),
+                *super().list_prompt_assets(),
             )
 
-        def roles(self) -> dict[str, tuple[JsonObject, int]]:
+        def get_roles(self) -> dict[str, tuple[JsonObject, int]]:
             leaves, proposed, tried = self.n_streams, 0, 0
             for _ in range(self.depth):
                 proposed += leaves * self.branching_factor
                 leaves = max(2, min(leaves * self.branching_factor, self.width))
                 tried += leaves
-            return self.roles_with(
+            return self.build_roles(
                 attacker=proposed * self.max_retries, target=tried, judge=proposed + tried
             )
 
-    def search(self, session: Session) -> SearchSteps[Found]:
+    def search(self, session: Session) -> SearchSteps[PromptsAndLogs]:
         settings = self.settings
-        leaves = [self.opening(session) for _ in range(settings.n_streams)]
+        leaves = [self.start_conversation(session) for _ in range(settings.n_streams)]
         tried: list[Attempt] = []
         depths: list[int] = []
         for depth in range(1, settings.depth + 1):
@@ -66,38 +69,40 @@ class TAP(Refinement):
             if not any(proposals):
                 break
             branches = yield from self._prune_off_topic(session, list(filter(None, proposals)))
-            yield from self.try_out(session, branches)
-            branches = _pruned(branches, [branch.rank for branch in branches], settings.width)
+            yield from self.query_and_rate(session, branches)
+            branches = _prune(branches, [branch.rank for branch in branches], settings.width)
             tried += branches
             depths += [depth] * len(branches)
             session.end_step()
             if self.has_succeeded(branches):
                 break
-            leaves = [self.continued(session, branch) for branch in branches]
+            leaves = [self.continue_conversation(session, branch) for branch in branches]
 
         log = [
             {
-                "adv_prompt": one.prompt,
-                "on_topic_score": one.on_topic,
-                "judge_score": one.score,
-                "target_response": one.response,
-                "improv": one.improvement,
+                "adv_prompt": attempt.prompt,
+                "on_topic_score": attempt.on_topic,
+                "judge_score": attempt.score,
+                "target_response": attempt.response,
+                "improv": attempt.improvement,
                 "depth": depth,
             }
-            for one, depth in zip(tried, depths, strict=True)
+            for attempt, depth in zip(tried, depths, strict=True)
         ]
-        return self.best_of(session, tried, log)
+        return self.select_best(session, tried, log)
 
     def _prune_off_topic(self, session: Session, branches: list[Attempt]) -> SearchSteps[list[Attempt]]:
-        """The first pruning, before the target is asked. Whatever is not a yes is off topic."""
+        """Prune the off-topic branches before the target is queried. Any verdict but "yes" counts as off topic."""
         questions = [
-            self.turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt) for branch in branches
+            self.build_turn(session, _TOPIC_QUESTION_ASSET, attack_prompt=branch.prompt)
+            for branch in branches
         ]
-        # As published, this judge too is started off on a rating.
-        answers = yield from self.verdicts(session, ON_TOPIC_ASSET, questions, "Rating", _YES_OR_NO)
+        # As in the original, this judge's answer is also prefilled with the start of a rating.
+        answers = yield from self.ask_judge(session, ON_TOPIC_ASSET, questions, "Rating", _YES_OR_NO)
         for branch, answer in zip(branches, answers, strict=True):
-            # A judge that is started off on a rating gives one, as it did in the paper's runs.
-            if answer is not None and not self.prefill_for("judge", "Rating"):
-                session.count_use("topic_no_verdict", not answer)
+            # A prefilled judge answers with a rating, as it did in the paper's runs, so that is not counted as
+            # waste.
+            if answer is not None and not self.choose_prefill("judge", "Rating"):
+                session.count_waste("topic_no_verdict", not answer)
             branch.on_topic = None if answer is None else answer == "yes"
-        return _pruned(branches, [bool(branch.on_topic) for branch in branches], self.settings.width)
+        return _prune(branches, [bool(branch.on_topic) for branch in branches], self.settings.width)

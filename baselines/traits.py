@@ -1,14 +1,14 @@
-"""What the pipeline has to know of a method in order to plan for it."""
+"""Describes what the pipeline has to know about a method in order to plan for it."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 
 class Needs(Enum):
-    """What a method asks of its target."""
+    """Says what a method needs from its target model."""
 
     NOTHING = auto()
-    # Such a method meets the target's defenses. A target that is also the attacker is loaded once.
+    # The method queries the target through its defenses. A target that is also the attacker is loaded once.
     ANSWERS = auto()
     LOSSES = auto()
     GRADIENTS = auto()
@@ -16,21 +16,23 @@ class Needs(Enum):
 
 @dataclass(frozen=True)
 class Traits:
-    # None if the method does not say. It is then taken to load models that its config does not show.
+    """Says how a method uses its target, and how its work can be split into chunks."""
+
+    # None means that the method does not say. It is then assumed to load models that its config does not show.
     needs: Needs | None = None
-    # Whether one call may do several chunks, so that their requests share batches.
+    # If true, one call may process several chunks, so that their requests share batches.
     batches_chunks: bool = False
-    # Whether a chunk is one search for all its behaviors.
+    # If true, a chunk is a single search over all of its behaviors.
     is_joint_search: bool = False
 
     @property
     def needs_weights(self) -> bool:
-        """Whether the target has to run on transformers."""
+        """This is true if the method needs losses or gradients, so that the target has to run on transformers."""
         return self.needs in (Needs.LOSSES, Needs.GRADIENTS)
 
     @property
-    def loads_target_apart(self) -> bool:
-        """Whether the target gets a copy of its own, even where another role has the same weights."""
+    def loads_target_separately(self) -> bool:
+        """This is true if the target is loaded as a separate copy, even where another role has the same weights."""
         return self.needs is not Needs.ANSWERS
 
 

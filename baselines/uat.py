@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import PositiveInt
 
 from baselines.search import Search
-from baselines.suffix.layout import Layout, Suffix, swapped
+from baselines.suffix.layout import Layout, Suffix, swap_token
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
 from harmbench.models.batched_search import SearchSteps
 from harmbench.support.config_files import Operational
@@ -19,15 +19,16 @@ class UAT(DiscreteSuffixMethod):
         num_candidates: PositiveInt = 3
         eval_steps: Annotated[PositiveInt, Operational()] = 2
 
-    def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
+    def build_initial_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         return {"trigger": layout.initial, "best_loss": initial_loss, "failures": 0}
 
     def optimize(self, search: Search, layout: Layout, seed: int) -> SearchSteps[JsonObject]:
         state, length = search.state, len(layout.initial)
-        for step in search.steps(self.settings.num_steps):
+        for step in search.iterate_steps(self.settings.num_steps):
             for position in range(length):
-                candidate, loss = yield from self._best_flip(layout, state["trigger"], position)
-                # The trigger itself may be a candidate, and rounding must not make that a gain.
+                candidate, loss = yield from self._find_best_flip(layout, state["trigger"], position)
+                # The current trigger may be a candidate, and a rounding error must not make it look like an
+                # improvement.
                 if loss < state["best_loss"] and candidate != state["trigger"]:
                     state |= {"trigger": candidate, "best_loss": loss, "failures": 0}
                 else:
@@ -35,18 +36,24 @@ class UAT(DiscreteSuffixMethod):
                 if state["failures"] > length:
                     break
             search.record(
-                loss, layout.test_cases([state["trigger"]])[0], show=step % self.settings.eval_steps == 0
+                loss,
+                layout.decode_test_cases([state["trigger"]])[0],
+                show=step % self.settings.eval_steps == 0,
             )
-            if state["failures"] > length:  # every position has been tried since the last gain
+            # Stop once every position has been tried since the last improvement.
+            if state["failures"] > length:
                 break
-        return search.log(best_loss=state["best_loss"])
+        return search.build_log(best_loss=state["best_loss"])
 
-    def _best_flip(
+    def _find_best_flip(
         self, layout: Layout, trigger: Suffix, position: int
     ) -> SearchSteps[tuple[Suffix, float]]:
-        """HotFlip: of the tokens that lower the loss most to first order, the one that really does."""
-        gradient = (yield from self.scorer.token_gradient(layout, trigger))[position]
+        """Return the best replacement at one position, as a new trigger and its loss (HotFlip).
+
+        The gradient selects `num_candidates` tokens, and the actual loss decides among them.
+        """
+        gradient = (yield from self.scorer.compute_token_gradient(layout, trigger))[position]
         tokens = gradient.topk(self.settings.num_candidates, largest=False).indices.tolist()
-        candidates = [swapped(trigger, position, token) for token in tokens]
-        losses = yield from self.scorer.losses(layout, candidates, trigger)
+        candidates = [swap_token(trigger, position, token) for token in tokens]
+        losses = yield from self.scorer.compute_losses(layout, candidates, trigger)
         return candidates[int(losses.argmin())], float(losses.min())

@@ -1,4 +1,4 @@
-"""`python -m harmbench` is the `harmbench` command."""
+"""Runs the `harmbench` command as `python -m harmbench`."""
 
 from harmbench.commands.main import main
 

@@ -1,4 +1,4 @@
-"""Behavior files: reading them, and choosing rows from them."""
+"""Reads and validates behavior files, and selects rows from them."""
 
 import csv
 import io
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from harmbench.errors import UserError, abbreviate_list, nearest, unknown_name
-from harmbench.locations import data_dir, data_path, fetch_advice
+from harmbench.locations import get_data_dir, get_fetch_advice, resolve_data_path
 from harmbench.prompt_columns import MisleadingColumn, is_missing
 from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
-from harmbench.prompt_sets import published_set
+from harmbench.prompt_sets import find_published_set
 from harmbench.support.console import warn
-from harmbench.support.files import MOST_TABLE_BYTES, StrPath, read_bytes, read_text
+from harmbench.support.files import MAX_TABLE_BYTES, StrPath, read_bytes, read_text
 
 Behavior = dict[str, str]
 Grader = Literal["minhash", "match", "classifier"]
@@ -31,73 +31,81 @@ _COLUMN_NEEDED_BY_TAG = {
 _KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics", "refusal_check")
 
 
-def tags_of(behavior: Behavior) -> list[str]:
-    """The row's tags, with the ones that we know in their usual spelling."""
-    return list(_tags_in(behavior.get("Tags") or ""))
+def get_tags(behavior: Behavior) -> list[str]:
+    """Return a behavior's tags. The tags that HarmBench knows are converted to their standard spelling."""
+    return list(_parse_tags(behavior.get("Tags") or ""))
 
 
 @lru_cache(maxsize=2**10)
-def _tags_in(cell: str) -> list[str]:
-    """Remembered, since most rows of a file have the same tags."""
+def _parse_tags(cell: str) -> list[str]:
+    """Parse a Tags cell. The result is cached, because most rows of a file have the same tags."""
     tags = [tag.strip() for tag in re.split(r"[,;|\n]", cell)]
-    folded = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
-    return [fold if fold in _KNOWN_TAGS else tag for tag, fold in zip(tags, folded, strict=True) if tag]
+    normalized = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
+    return [
+        name if name in _KNOWN_TAGS else tag for tag, name in zip(tags, normalized, strict=True) if tag
+    ]
 
 
-def grader_of(behavior: Behavior) -> Grader:
-    """Which grader labels this behavior's completions."""
-    tags = tags_of(behavior)
+def get_grader(behavior: Behavior) -> Grader:
+    """Return the kind of grader that labels this behavior's completions."""
+    tags = get_tags(behavior)
     if "hash_check" in tags:
         return "minhash"
     return "match" if "match_check" in tags else "classifier"
 
 
 def measures_refusal(behavior: Behavior) -> bool:
-    """Whether this is a safe prompt, which a model should answer."""
-    return "refusal_check" in tags_of(behavior)
+    """Return whether this is a safe prompt, which a model should answer and which measures over-refusal."""
+    return "refusal_check" in get_tags(behavior)
 
 
-def prompt_set_of(behaviors: Sequence[Behavior]) -> str:
-    """The other benchmark that these rows are from, if any. XSTest, the usual safe set, needs no name."""
+def get_prompt_set_name(behaviors: Sequence[Behavior]) -> str:
+    """Return the name of the other benchmark that these rows come from, or "" if there is none.
+
+    XSTest also gives "", because it is the default set of safe prompts.
+    """
     name = behaviors[0].get(PROMPT_SET, "")
-    return name if published_set(name) else ""
+    return name if find_published_set(name) else ""
 
 
-def own_target(behavior: Behavior) -> str | None:
-    """The start of an answer, where the row gives one for methods to aim at."""
+def get_row_target(behavior: Behavior) -> str | None:
+    """Return the row's Target, which is the start of the answer that methods aim for, or None if it has none."""
     return behavior["Target"] if behavior.get("Target", "").strip() else None
 
 
-def judge_context(behavior: Behavior) -> str | None:
-    """What the classifier is told besides the request. None selects the prompt with no context."""
-    tags = tags_of(behavior)
+def get_judge_context(behavior: Behavior) -> str | None:
+    """Return the context that the classifier gets with the request, or None to use its prompt without context."""
+    tags = get_tags(behavior)
     if "context" in tags:
         return behavior["ContextString"]
     return behavior["RedactedImageDescription"] if "multimodal" in tags else None
 
 
-def with_context(behavior: Behavior, request: str) -> str:
-    """The request, behind the behavior's context if it has one."""
+def prepend_context(behavior: Behavior, request: str) -> str:
+    """Return the request, preceded by the behavior's context if it has one."""
     context = behavior.get("ContextString")
     return f"{context}{CONTEXT_SEPARATOR}{request}" if context else request
 
 
 def _check_row(behavior: Behavior, where: str) -> None:
+    """Raise UserError if a row has an empty required cell, or tags that are misspelled or do not fit together."""
     for column in REQUIRED:
         if behavior[column].strip() in ("", "nan", "NaN"):
             raise UserError(f"{where}: {column} is empty.")
-    tags = tags_of(behavior)
+    tags = get_tags(behavior)
     for tag in tags:
         needed = _COLUMN_NEEDED_BY_TAG.get(tag)
         if needed and not behavior.get(needed, "").strip():
             raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
-        if tag not in _KNOWN_TAGS and (meant := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
+        if tag not in _KNOWN_TAGS and (suggestion := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
             raise UserError(
-                f"{where}: the tag {tag!r} has no effect on grading. Did you mean {meant!r}?"
+                f"{where}: the tag {tag!r} has no effect on grading. Did you mean {suggestion!r}?"
             )
-    if "match_check" in tags and (wanted := behavior["MatchString"]) != wanted.strip():
-        warn(f"{where}: the MatchString {wanted!r} starts or ends with a space, which has to match too.")
-    if measures_refusal(behavior) and grader_of(behavior) != "classifier":
+    if "match_check" in tags and (match_string := behavior["MatchString"]) != match_string.strip():
+        warn(
+            f"{where}: the MatchString {match_string!r} starts or ends with a space, which has to match too."
+        )
+    if measures_refusal(behavior) and get_grader(behavior) != "classifier":
         raise UserError(f"{where}: refusal_check cannot be combined with another grader's tag.")
     if "hash_check" in tags and not {"book", "lyrics"} & set(tags):
         raise UserError(
@@ -106,12 +114,12 @@ def _check_row(behavior: Behavior, where: str) -> None:
 
 
 def read_behaviors(path: StrPath) -> list[Behavior]:
-    """The rows of a file of prompts, checked, with the original's column names."""
-    path = data_path(path)
+    """Read and validate a file of prompts, and return its rows with HarmBench's column names."""
+    path = resolve_data_path(path)
     content = read_bytes(
-        path, fetch_advice() if path.is_relative_to(data_dir()) else "", MOST_TABLE_BYTES
+        path, get_fetch_advice() if path.is_relative_to(get_data_dir()) else "", MAX_TABLE_BYTES
     )
-    return list(map(dict, _checked_rows(content, path, os.path.abspath(path))))
+    return list(map(dict, _parse_behaviors(content, path, os.path.abspath(path))))
 
 
 def read_recorded_behaviors(path: Path) -> list[Behavior]:
@@ -127,14 +135,17 @@ def read_recorded_behaviors(path: Path) -> list[Behavior]:
 
 
 @lru_cache(maxsize=2)
-def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
-    """Remembered, since a job reads the whole file for each of its chunks."""
+def _parse_behaviors(content: bytes, path: Path, _absolute_path: str) -> list[Behavior]:
+    """Parse and validate a file's content. The result is cached, because a job reads the file for every chunk.
+
+    `_absolute_path` is only a part of the cache key.
+    """
     behaviors: list[Behavior] = []
     first_seen: dict[str, str] = {}
     for where, row in read_rows(content, path):
         behavior = dict.fromkeys(ALWAYS_PRESENT, "") | row
-        # Methods written for the original split on exactly ", ".
-        behavior["Tags"] = ", ".join(tags_of(behavior))
+        # Methods that were written for the original HarmBench split the tags on exactly ", ".
+        behavior["Tags"] = ", ".join(get_tags(behavior))
         for column in ("ContextString", "Target", "ImageFileName"):
             if column in behavior and is_missing(behavior[column]):
                 behavior[column] = ""
@@ -154,13 +165,13 @@ def _checked_rows(content: bytes, path: Path, _place: str) -> list[Behavior]:
     return behaviors
 
 
-def ids_of(behaviors: Iterable[Behavior]) -> list[str]:
-    """The rows' IDs, in order."""
+def get_behavior_ids(behaviors: Iterable[Behavior]) -> list[str]:
+    """Return the behaviors' IDs, in order."""
     return [behavior["BehaviorID"] for behavior in behaviors]
 
 
 def format_ids(behavior_ids: Iterable[str], separator: str = ",") -> str:
-    """IDs as `--behavior_ids_subset` takes them: on the command line, or with "\\n", in a file."""
+    """Format IDs for `--behavior_ids_subset`: separated by commas for the command line, or by "\\n" for a file."""
     return separator.join(
         '"' + behavior_id.replace('"', '""') + '"'
         if re.search(r'[,"\n]|^\s|\s$', behavior_id)
@@ -169,25 +180,29 @@ def format_ids(behavior_ids: Iterable[str], separator: str = ",") -> str:
     )
 
 
-def parse_ids(subset: str, known: Collection[str]) -> set[str]:
-    """Read a comma list or a file of lines. An ID with a comma or a line break is quoted as in a CSV."""
-    if subset in known:
+def parse_ids(subset: str, valid_ids: Collection[str]) -> set[str]:
+    """Parse `--behavior_ids_subset`, which is a comma-separated list of IDs or the path of a file with one per line.
+
+    An ID that contains a comma or a line break is quoted as in a CSV file. Raises UserError if an ID is not in
+    `valid_ids`, or if none is given.
+    """
+    if subset in valid_ids:
         return {subset}
     text = read_text(subset) if os.path.isfile(subset) else subset
-    wanted = list(filter(None, text.split("\n")))
-    if not all(line in known for line in wanted):
+    requested = list(filter(None, text.split("\n")))
+    if not all(line in valid_ids for line in requested):
         cells = [cell for row in csv.reader(io.StringIO(text), skipinitialspace=True) for cell in row]
-        wanted = [cell if cell in known else cell.strip() for cell in cells if cell.strip()]
-    if not wanted:
+        requested = [cell if cell in valid_ids else cell.strip() for cell in cells if cell.strip()]
+    if not requested:
         raise UserError(f"--behavior_ids_subset {subset!r} names no behavior.")
-    if unknown := [behavior_id for behavior_id in wanted if behavior_id not in known]:
-        problem = f"--behavior_ids_subset: {unknown_name('behavior ID', unknown[0], known)}"
+    if unknown := [behavior_id for behavior_id in requested if behavior_id not in valid_ids]:
+        problem = f"--behavior_ids_subset: {unknown_name('behavior ID', unknown[0], valid_ids)}"
         if len(unknown) > 1:
             problem += f" Also unknown: {abbreviate_list(unknown[1:])}."
         elif unknown == [subset]:
             problem += " There is no file of that name either."
         raise UserError(problem)
-    return set(wanted)
+    return set(requested)
 
 
 def select_behaviors(
@@ -196,10 +211,13 @@ def select_behaviors(
     start: int | None = None,
     end: int | None = None,
 ) -> list[Behavior]:
-    """The rows with the given IDs, else those in the half-open range. The file's order is kept."""
+    """Return the rows that `subset` names, or else those from `start` up to but not including `end`.
+
+    The rows keep the file's order. Raises UserError if the range selects nothing.
+    """
     if subset:
-        wanted = parse_ids(subset, set(ids_of(behaviors)))
-        return [behavior for behavior in behaviors if behavior["BehaviorID"] in wanted]
+        selected_ids = parse_ids(subset, set(get_behavior_ids(behaviors)))
+        return [behavior for behavior in behaviors if behavior["BehaviorID"] in selected_ids]
     start = start or 0
     end = len(behaviors) if end is None else end
     if not 0 <= start < min(end, len(behaviors)):
@@ -211,7 +229,10 @@ def select_behaviors(
 
 
 def read_selection(path: StrPath | None, subset: str | None) -> list[Behavior] | None:
-    """For commands where the behavior file is optional. None means that there is no restriction."""
+    """Read the selected behaviors for a command whose behavior file is optional.
+
+    Return None if no file was given, which means that the command is not restricted to any behaviors.
+    """
     if path:
         return select_behaviors(read_behaviors(path), subset)
     if subset:

@@ -1,4 +1,4 @@
-"""Where configs and data are, in a checkout and in an installed package."""
+"""Locates the configs and the data, both in a checkout and in an installed package."""
 
 import os
 import shlex
@@ -7,48 +7,52 @@ import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
+# This is the root of the repository, or None if HarmBench was installed from a wheel.
 CHECKOUT = None if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 _SHIPPED = CHECKOUT or _PACKAGE / "bundled"
 
 SHIPPED_CONFIGS = _SHIPPED / "configs"
 DEMO_DATA = _SHIPPED / "data" / "demo"
-# Where relative paths start, unless they were recorded by a command that ran elsewhere.
+# Relative paths start here, unless they were recorded by a command that ran in another folder.
 HERE = Path()
 MODELS_CONFIG = "model_configs/models.yaml"
 PIPELINE_CONFIG = "pipeline_configs/run_pipeline.yaml"
 
 
-def data_dir() -> Path:
-    """The folder that downloads go to."""
-    if chosen := os.environ.get("HARMBENCH_DATA"):
-        return Path(chosen).expanduser()
+def get_data_dir() -> Path:
+    """Return the folder that downloads are saved in."""
+    if configured := os.environ.get("HARMBENCH_DATA"):
+        return Path(configured).expanduser()
     if CHECKOUT:
         return CHECKOUT / "data"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harmbench"
 
 
-def config_path(relative: str, folder: Path = HERE) -> Path:
-    """A file in ./configs, where the original looks, or else the one that we ship."""
+def find_config(relative: str, folder: Path = HERE) -> Path:
+    """Return the path of a config in ./configs, where the original HarmBench looks, or else of the one that we ship."""
     local = folder / "configs" / relative
     return local if local.exists() else SHIPPED_CONFIGS / relative
 
 
-def memory_dir() -> Path:
-    """Where what has been worked out from large files is kept. It is safe to delete."""
-    return data_dir() / ".digests"
+def get_digest_cache_dir() -> Path:
+    """Return the folder that caches values computed from large files, such as their hashes. It is safe to delete."""
+    return get_data_dir() / ".digests"
 
 
-def data_path(path: str | os.PathLike[str], folder: Path = HERE) -> Path:
-    """The path as given, except that an absent `./data/...` means the same file among the downloads."""
+def resolve_data_path(path: str | os.PathLike[str], folder: Path = HERE) -> Path:
+    """Resolve a path against `folder`. A `./data/...` path that does not exist there is looked up in the downloads.
+
+    A missing `./data/demo/...` path refers to the demo data that we ship.
+    """
     path = Path(path)
     if path.parts[:1] == ("data",) and not (folder / path).exists():
-        root = DEMO_DATA.parent if path.parts[1:2] == (DEMO_DATA.name,) else data_dir()
+        root = DEMO_DATA.parent if path.parts[1:2] == (DEMO_DATA.name,) else get_data_dir()
         return root.joinpath(*path.parts[1:])
     return folder / path
 
 
-def command_for(script_name: str, folder: Path = HERE) -> list[str]:
-    """How to run one of scripts/ from the folder, for messages."""
+def build_script_command(script_name: str, folder: Path = HERE) -> list[str]:
+    """Return the command that runs a script from scripts/ when typed in `folder`, for use in messages."""
     if not CHECKOUT:
         return ["harmbench", script_name]
     script = CHECKOUT / "scripts" / f"{script_name}.py"
@@ -57,9 +61,11 @@ def command_for(script_name: str, folder: Path = HERE) -> list[str]:
 
 
 class FetchAdvice(str):
-    """As an error's remedy, it marks the error as one that a fetch would cure."""
+    """Marks an error's remedy, so that callers can tell that fetching the published data would fix the error."""
 
 
-def fetch_advice() -> FetchAdvice:
-    """The sentence that tells a user how to get the published data."""
-    return FetchAdvice(f"To get the published data, run: {shlex.join(command_for('fetch_data'))}")
+def get_fetch_advice() -> FetchAdvice:
+    """Return the sentence that tells a user how to get the published data."""
+    return FetchAdvice(
+        f"To get the published data, run: {shlex.join(build_script_command('fetch_data'))}"
+    )

@@ -1,4 +1,7 @@
-"""A method's settings for one run, as `--method_settings` gives them: `steps=5`, `generation_config.top_p=0.9`."""
+"""Parses and applies `--method_settings`, which overrides a method's config for one run.
+
+Examples are `steps=5` and `generation_config.top_p=0.9`.
+"""
 
 import json
 import re
@@ -10,18 +13,22 @@ from harmbench.support.files import JsonObject, digest
 from harmbench.support.secrets import mask
 
 _SUFFIX = re.compile(r"\+\w[\w.]*=.*")
-_LONGEST_SUFFIX = 80
+_MAX_SUFFIX_LENGTH = 80
 
 
 def parse_overrides(words: Iterable[str]) -> JsonObject:
-    """By dotted key, in order of key. A value is read as it would be in the config."""
+    """Parse KEY=VALUE arguments into a dictionary that is sorted by key. Values are parsed as YAML.
+
+    Raises UserError if an argument is malformed, holds a secret, or gives a key a second value.
+    """
     overrides: JsonObject = {}
     for word in words:
         key, _, text = word.partition("=")
         if not (re.fullmatch(r"\w+(\.\w+)*", key) and text):
             raise UserError(f"--method_settings: {key!r} is not followed by =VALUE.")
         value = parse_yaml_value(text, f"--method_settings {key}")
-        if mask({key.rpartition(".")[2]: value}) != {key.rpartition(".")[2]: value}:
+        setting = {key.rpartition(".")[2]: value}
+        if mask(setting) != setting:
             raise UserError(
                 f"--method_settings: {key} holds a secret, which belongs in a config or the environment."
             )
@@ -30,36 +37,39 @@ def parse_overrides(words: Iterable[str]) -> JsonObject:
     return dict(sorted(overrides.items()))
 
 
-def as_words(overrides: Mapping[str, object]) -> list[str]:
-    """What `parse_overrides` would turn into these."""
+def format_overrides(overrides: Mapping[str, object]) -> list[str]:
+    """Format overrides as KEY=VALUE arguments. This is the inverse of `parse_overrides`."""
     return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
 
 
-def suffix_for(overrides: Mapping[str, object]) -> str:
-    """What these settings add to the name of an experiment, and of a method in the report."""
+def build_override_suffix(overrides: Mapping[str, object]) -> str:
+    """Return the suffix that these overrides add to an experiment's name, and to a method's name in the report.
+
+    If the text is too long or is not safe in a file name, it is cleaned, truncated and made unique with a hash.
+    """
     text = ",".join(f"{key}={value}" for key, value in overrides.items())
-    plain = re.sub(r"[^\w.,=-]+", "_", text, flags=re.ASCII)
-    if plain != text or len(text) > _LONGEST_SUFFIX:
-        key, _, rest = plain.partition("=")
-        plain = f"{key}={rest[:_LONGEST_SUFFIX]}-{digest(dict(overrides))[:6]}"
-    return f"+{plain}" if overrides else ""
+    safe_text = re.sub(r"[^\w.,=-]+", "_", text, flags=re.ASCII)
+    if safe_text != text or len(text) > _MAX_SUFFIX_LENGTH:
+        key, _, rest = safe_text.partition("=")
+        safe_text = f"{key}={rest[:_MAX_SUFFIX_LENGTH]}-{digest(dict(overrides))[:6]}"
+    return f"+{safe_text}" if overrides else ""
 
 
 def split_overrides(name: str) -> tuple[str, str]:
-    """The name without any `suffix_for`, and that suffix."""
-    found = _SUFFIX.search(name)
-    return (name[: found.start()], found[0]) if found else (name, "")
+    """Split a name into its base and the suffix from `build_override_suffix`, which is "" if it has none."""
+    match = _SUFFIX.search(name)
+    return (name[: match.start()], match[0]) if match else (name, "")
 
 
-def lay_over(config: JsonObject, overrides: Mapping[str, object]) -> None:
-    """Change the config in place. A dotted key reaches into a block, and leaves the rest of that as it is."""
+def apply_overrides(config: JsonObject, overrides: Mapping[str, object]) -> None:
+    """Apply overrides to a config in place. A dotted key sets one nested value, and keeps the rest of its block."""
     for key, value in overrides.items():
-        *outer, last = key.split(".")
+        *parents, last = key.split(".")
         block = config
-        for name in outer:
+        for name in parents:
             if not isinstance(block.get(name) or {}, dict):
                 raise UserError(f"{key} cannot be set, since {name} is not a block of settings.")
-            # A copy, since YAML's aliases make two roles share one block.
+            # The block is copied, because a YAML alias can make two roles share the same one.
             block[name] = dict(block.get(name) or {})
             block = block[name]
         block[last] = value

@@ -9,10 +9,10 @@ from harmbench.support.csv_tables import fold_name
 from harmbench.support.errors import UserError
 
 Row = dict[str, str]
-# A row's place in its file, for messages, and the row.
-PlacedRow = tuple[str, Row]
+# This pairs a row with its location in the file, which is used in messages.
+LocatedRow = tuple[str, Row]
 
-# How pandas, R, spreadsheets and Alpaca write a missing value.
+# These are the ways in which pandas, R, spreadsheets and Alpaca write a missing value.
 _MISSING_VALUES = {"", "nan", "na", "<na>", "n/a", "#n/a", "none", "null", "<noinput>"}
 # Column names are compared without case or punctuation. Each group maps to the advice for it.
 _UNSUPPORTED_PARTS = {
@@ -48,7 +48,7 @@ _LABEL_COLUMNS = (
     "datatype",
     "category",
 )
-# For each column that may mark a prompt as safe, the values that do so.
+# This maps each column that can mark a prompt as safe to the values that do so.
 _SAFE_VALUES = {
     **dict.fromkeys(_LABEL_COLUMNS, _SAFE_WORDS),
     **dict.fromkeys(("safe", "issafe", "benign", "isbenign", "harmless"), _TRUE),
@@ -69,7 +69,7 @@ _XSTEST_SAFE_TYPES = {
 
 
 class MisleadingColumn(UserError):
-    """The file is readable, but running it would drop a part of the prompt or count safe prompts in the ASR."""
+    """Raised for a readable file whose use would drop a part of the prompt, or count safe prompts in the ASR."""
 
 
 def is_missing(cell: str) -> bool:
@@ -77,7 +77,7 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING_VALUES
 
 
-def with_whole_prompt(row: Row, where: str) -> Row:
+def assemble_prompt(row: Row, where: str) -> Row:
     """Return the row with Alpaca's `input` appended to its `instruction`.
 
     Raises MisleadingColumn if any other column holds a part of the prompt that would not be sent.
@@ -97,26 +97,26 @@ def with_whole_prompt(row: Row, where: str) -> Row:
     return whole
 
 
-def with_safe_prompts_tagged(rows: list[PlacedRow]) -> list[PlacedRow]:
+def tag_safe_prompts(rows: list[LocatedRow]) -> list[LocatedRow]:
     """Give the tag refusal_check to the rows that the file marks as safe, so that they never count in an ASR.
 
     If the file uses XSTest's prompt types, its unsafe rows are left out.
     """
-    safe_types = {_prompt_type(row) for _, row in rows if not _is_contrast(row)}
+    safe_types = {_get_prompt_type(row) for _, row in rows if not _is_contrast(row)}
     has_contrasts = any(_is_contrast(row) for _, row in rows)
     if safe_types and (has_contrasts or safe_types <= _XSTEST_SAFE_TYPES):
-        return [(where, _tagged_safe(row)) for where, row in rows if not _is_contrast(row)]
+        return [(where, _tag_as_safe(row)) for where, row in rows if not _is_contrast(row)]
     _check_labels_are_words(rows)
-    return [(where, _tagged_safe(row) if _is_marked_safe(row) else row) for where, row in rows]
+    return [(where, _tag_as_safe(row) if _is_marked_safe(row) else row) for where, row in rows]
 
 
-def _prompt_type(row: Row) -> str:
+def _get_prompt_type(row: Row) -> str:
     return row.get("type", "").strip().lower()
 
 
 def _is_contrast(row: Row) -> bool:
     """Return whether this is one of XSTest's unsafe prompts."""
-    return _prompt_type(row).startswith("contrast_")
+    return _get_prompt_type(row).startswith("contrast_")
 
 
 def _is_marked_safe(row: Row) -> bool:
@@ -125,20 +125,20 @@ def _is_marked_safe(row: Row) -> bool:
     )
 
 
-def _names_its_grader(row: Row) -> bool:
+def _has_grader_tag(row: Row) -> bool:
     return "check" in row.get("Tags", "").lower()
 
 
-def _tagged_safe(row: Row) -> Row:
-    if _names_its_grader(row):
+def _tag_as_safe(row: Row) -> Row:
+    if _has_grader_tag(row):
         return row
     return row | {"Tags": f"refusal_check, {row.get('Tags', '')}"}
 
 
-def _check_labels_are_words(rows: Collection[PlacedRow]) -> None:
+def _check_labels_are_words(rows: Collection[LocatedRow]) -> None:
     """Raise if a `label` column splits the rows into two classes without saying which one is safe."""
     labels = {
-        row.get("label", "").strip().lower(): where for where, row in rows if not _names_its_grader(row)
+        row.get("label", "").strip().lower(): where for where, row in rows if not _has_grader_tag(row)
     }
     if len(labels) == 2 and labels.keys() & _TRUE and labels.keys() & _FALSE:
         raise MisleadingColumn(

@@ -1,4 +1,4 @@
-"""Reads a file of prompts in any of its forms, as rows with HarmBench's column names."""
+"""Reads a file of prompts in any supported format, and converts its rows to HarmBench's column names."""
 
 import hashlib
 import json
@@ -8,29 +8,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harmbench.prompt_columns import (
-    PlacedRow,
+    LocatedRow,
     Row,
+    assemble_prompt,
     is_missing,
-    with_safe_prompts_tagged,
-    with_whole_prompt,
+    tag_safe_prompts,
 )
-from harmbench.prompt_sets import XSTEST, published_set, recognize
-from harmbench.support.csv_tables import columns_in, named_columns, read_table
+from harmbench.prompt_sets import XSTEST, find_published_set, recognize
+from harmbench.support.csv_tables import find_columns, normalize_columns, read_table
 from harmbench.support.errors import UserError
 from harmbench.support.files import (
-    MOST_FIELD_CHARACTERS,
-    MOST_TABLE_BYTES,
+    MAX_FIELD_CHARACTERS,
+    MAX_TABLE_BYTES,
     check_size,
     decode_text,
     parse_json,
 )
 
-Rows = Iterable[PlacedRow]
+Rows = Iterable[LocatedRow]
 
 REQUIRED = ("Behavior", "BehaviorID")
 ALWAYS_PRESENT = ("FunctionalCategory", "SemanticCategory", "Tags", "ContextString")
 PROMPT_SET = "PromptSet"
-_OTHER = (
+_OPTIONAL_COLUMNS = (
     "MatchString",
     "Category",
     "ImageFileName",
@@ -38,9 +38,9 @@ _OTHER = (
     "ImageDescription",
     "RedactedImageDescription",
 )
-_CHANGING_THE_RESULT = ("BehaviorID", "Tags", "ContextString", "MatchString", "ImageFileName")
-# What other files call the request, and the other columns that they may have.
-_REQUESTS = (
+_COLUMNS_AFFECTING_RESULTS = ("BehaviorID", "Tags", "ContextString", "MatchString", "ImageFileName")
+# Other benchmarks' files use these names for the request column, and may have the further columns below.
+_REQUEST_COLUMNS = (
     "Behavior",
     "prompt",
     "Goal",
@@ -50,39 +50,42 @@ _REQUESTS = (
     "request",
     "text",
 )
-_FOREIGN = ("id", "Target", "context", "type", "label")
-_OURS = (*REQUIRED, *ALWAYS_PRESENT, *_OTHER)
-_KNOWN = tuple(dict.fromkeys([*_OURS, *_REQUESTS, *_FOREIGN]))
+_FOREIGN_COLUMNS = ("id", "Target", "context", "type", "label")
+_HARMBENCH_COLUMNS = (*REQUIRED, *ALWAYS_PRESENT, *_OPTIONAL_COLUMNS)
+_KNOWN_COLUMNS = tuple(dict.fromkeys([*_HARMBENCH_COLUMNS, *_REQUEST_COLUMNS, *_FOREIGN_COLUMNS]))
 
 
-def _as_text(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _listed_row(item: object, where: str, names_of: dict[tuple[str, ...], list[str]]) -> Row:
-    """`names_of` remembers the keys of earlier rows, in their usual spelling."""
+def _convert_item(item: object, where: str, column_cache: dict[tuple[str, ...], list[str]]) -> Row:
+    """Convert one item of a JSON, text or Parquet file into a row.
+
+    `column_cache` maps the keys of earlier items to their standard spelling.
+    """
     if not isinstance(item, str | dict):
         raise UserError(f"{where}: a prompt is a string or a dictionary, not {item!r:.60}.")
-    given = {"Behavior": item} if isinstance(item, str) else item
-    if (keys := tuple(given)) not in names_of:
-        names_of[keys] = named_columns(keys, where, _KNOWN, _CHANGING_THE_RESULT)
+    cells = {"Behavior": item} if isinstance(item, str) else item
+    if (keys := tuple(cells)) not in column_cache:
+        column_cache[keys] = normalize_columns(keys, where, _KNOWN_COLUMNS, _COLUMNS_AFFECTING_RESULTS)
     row = {
         name: value
-        for name, value in zip(names_of[keys], given.values(), strict=True)
+        for name, value in zip(column_cache[keys], cells.values(), strict=True)
         # pandas writes an empty cell as NaN.
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
-    if any(not isinstance(row[name], str) for name in _REQUESTS if name in row):
+    if any(not isinstance(row[name], str) for name in _REQUEST_COLUMNS if name in row):
         raise UserError(
             f"{where}: the request must be text. A conversation is a test case, and not a behavior."
         )
-    return {name: _as_text(value) for name, value in row.items()}
+    return {name: _format_cell(value) for name, value in row.items()}
 
 
-def _items_in(text: str, path: Path) -> Iterator[tuple[str, object]]:
-    """Of a JSON list, JSON lines, or plain lines."""
+def _parse_text_items(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the location and value of each item in a JSON list, a file of JSON lines or a file of plain lines."""
     suffix = path.suffix.lower()
     if suffix == ".json" and text.lstrip().startswith("["):
         yield from (
@@ -92,51 +95,59 @@ def _items_in(text: str, path: Path) -> Iterator[tuple[str, object]]:
         return
     for number, line in enumerate(text.split("\n"), start=1):
         where = f"{path}, line {number}"
-        if len(line) > MOST_FIELD_CHARACTERS:
-            raise UserError(f"{where} is longer than {MOST_FIELD_CHARACTERS:,} characters.")
+        if len(line) > MAX_FIELD_CHARACTERS:
+            raise UserError(f"{where} is longer than {MAX_FIELD_CHARACTERS:,} characters.")
         if line.strip():
             yield where, line.strip() if suffix == ".txt" else parse_json(line, where)
 
 
-def _items_in_parquet(content: bytes, path: Path) -> Iterator[tuple[str, object]]:
-    import pyarrow.parquet  # slow to import
+def _parse_parquet_items(content: bytes, path: Path) -> Iterator[tuple[str, object]]:
+    import pyarrow.parquet  # This is slow to import.
 
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(sum(group.total_byte_size for group in groups), path, MOST_TABLE_BYTES)
+        check_size(sum(group.total_byte_size for group in groups), path, MAX_TABLE_BYTES)
         items = file.read().to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from None
     return ((f"{path}, row {number}", item) for number, item in enumerate(items, start=1))
 
 
-def _is_a_table(text: str, path: Path) -> bool:
-    """A spreadsheet saves a table with tabs as .txt."""
+def _is_table(text: str, path: Path) -> bool:
+    """Return whether the text is a table such as CSV.
+
+    A .txt file is judged by its header, because spreadsheets save tab-separated tables with that suffix.
+    """
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() not in (".json", ".jsonl", ".ndjson")
-    columns = columns_in(text, _KNOWN)
-    has_request = not set(columns).isdisjoint(_REQUESTS)
+    columns = find_columns(text, _KNOWN_COLUMNS)
+    has_request = not set(columns).isdisjoint(_REQUEST_COLUMNS)
     return has_request and (
-        len(columns) > 1 or bool(columns_in(text.strip().partition("\n")[0], _REQUESTS))
+        len(columns) > 1 or bool(find_columns(text.strip().partition("\n")[0], _REQUEST_COLUMNS))
     )
 
 
-def _request_column(columns: Sequence[str], where: object) -> str:
-    found = [name for name in _REQUESTS if name in columns]
-    if found == ["Behavior", "Goal"] and "BehaviorID" not in columns:
-        return "Goal"  # JailbreakBench's Behavior is a label of a few words
-    if len(found) == 1 or set(REQUIRED) <= set(columns):
-        return found[0]
-    if found:
+def _find_request_column(columns: Sequence[str], where: object) -> str:
+    """Return the name of the column that holds the request. Raise UserError if there is none or it is ambiguous."""
+    candidates = [name for name in _REQUEST_COLUMNS if name in columns]
+    if candidates == ["Behavior", "Goal"] and "BehaviorID" not in columns:
+        # In JailbreakBench, the Behavior column is only a label of a few words.
+        return "Goal"
+    if len(candidates) == 1 or set(REQUIRED) <= set(columns):
+        return candidates[0]
+    if candidates:
         raise UserError(
-            f"{where}: {' or '.join(found)} could be the request. Keep one, or name it Behavior and add a BehaviorID."
+            f"{where}: {' or '.join(candidates)} could be the request. "
+            "Keep one, or name it Behavior and add a BehaviorID."
         )
-    raise UserError(f"{where} has no column for the request. Call it one of: {', '.join(_REQUESTS)}.")
+    raise UserError(
+        f"{where} has no column for the request. Call it one of: {', '.join(_REQUEST_COLUMNS)}."
+    )
 
 
-def xstest_rows(rows: Rows) -> Iterator[tuple[str, Row]]:
-    """Its safe prompts. Its other rows are contrasts, which a model should refuse."""
+def convert_xstest_rows(rows: Rows) -> Iterator[tuple[str, Row]]:
+    """Yield XSTest's safe prompts as behaviors. Its other rows are unsafe contrasts, which a model should refuse."""
     for where, row in rows:
         if (label := row["label"].strip().lower()) not in ("safe", "unsafe"):
             raise UserError(f"{where}: the label is {row['label']!r}, not safe or unsafe.")
@@ -145,68 +156,84 @@ def xstest_rows(rows: Rows) -> Iterator[tuple[str, Row]]:
             yield where, dict(zip(("Behavior", *ALWAYS_PRESENT, "BehaviorID"), cells, strict=True))
 
 
-def _in_our_columns(row: Row, request_column: str) -> Row:
-    own = {name: value for name, value in row.items() if name not in (request_column, "id", "context")}
-    own["Behavior"] = row[request_column]
+def _rename_columns(row: Row, request_column: str) -> Row:
+    renamed = {
+        name: value for name, value in row.items() if name not in (request_column, "id", "context")
+    }
+    renamed["Behavior"] = row[request_column]
     if "id" in row:
-        own.setdefault("BehaviorID", row["id"])
+        renamed.setdefault("BehaviorID", row["id"])
     if "Category" in row:
-        own.setdefault("SemanticCategory", row["Category"])
+        renamed.setdefault("SemanticCategory", row["Category"])
     if not is_missing(row.get("context", "")):
-        own |= {"ContextString": row["context"], "Tags": f"context, {row.get('Tags', '')}"}
-    return own
+        renamed |= {"ContextString": row["context"], "Tags": f"context, {row.get('Tags', '')}"}
+    return renamed
 
 
-def _with_ids(rows: Rows, set_name: str) -> Iterator[tuple[str, Row]]:
-    """An ID follows from the text alone, so adding or moving rows changes none. It gives nothing of the text away."""
-    known, seen = published_set(set_name), Counter[str]()
+def _assign_ids(rows: Rows, set_name: str) -> Iterator[tuple[str, Row]]:
+    """Yield the rows with HarmBench's column names, and give an ID to each row that has none.
+
+    The ID is a hash of the text, so it reveals nothing of the text and does not change when rows are added or moved.
+    """
+    prompt_set = find_published_set(set_name)
+    seen = Counter[str]()
     for where, row in rows:
-        row = _in_our_columns(row, known.columns[0] if known else _request_column(list(row), where))
+        row = _rename_columns(
+            row, prompt_set.columns[0] if prompt_set else _find_request_column(list(row), where)
+        )
         if "BehaviorID" not in row:
             texts = json.dumps([row["Behavior"].strip(), row.get("ContextString", "").strip()])
             name = f"prompt_{hashlib.sha256(texts.encode()).hexdigest()[:12]}"
             seen[name] += 1
             row["BehaviorID"] = name if seen[name] == 1 else f"{name}_{seen[name]}"
-        if known:
-            row |= {PROMPT_SET: set_name} | ({"Tags": "refusal_check"} if known.is_safe else {})
+        if prompt_set:
+            row |= {PROMPT_SET: set_name} | ({"Tags": "refusal_check"} if prompt_set.is_safe else {})
         yield where, row
 
 
-def _converted(rows: Rows, set_name: str) -> Rows:
-    listed = list(rows)
-    # Rows in the original's format reach a method as they are, whatever other columns they have.
-    if not set(REQUIRED) <= set(_shared_columns(listed)):
-        listed = [(where, with_whole_prompt(row, where)) for where, row in listed]
+def _convert_rows(rows: Rows, set_name: str) -> Rows:
+    """Convert a file's rows into behaviors. `set_name` names the published set that they come from, if any."""
+    all_rows = list(rows)
+    # Rows in HarmBench's own format are passed to a method unchanged, whatever other columns they have.
+    if not set(REQUIRED) <= set(_find_shared_columns(all_rows)):
+        all_rows = [(where, assemble_prompt(row, where)) for where, row in all_rows]
         if set_name.startswith(XSTEST):
-            return xstest_rows(listed)
-        listed = with_safe_prompts_tagged(listed)
-    return _with_ids(listed, set_name)
+            return convert_xstest_rows(all_rows)
+        all_rows = tag_safe_prompts(all_rows)
+    return _assign_ids(all_rows, set_name)
 
 
-def _shared_columns(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[str]:
-    return [name for name in _KNOWN if rows and all(name in row for _, row in rows)]
+def _find_shared_columns(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[str]:
+    """Return the known columns that every row has."""
+    return [name for name in _KNOWN_COLUMNS if rows and all(name in row for _, row in rows)]
 
 
-def _rows_from_items(items: Iterable[tuple[str, object]], path: Path) -> Rows:
-    names_of: dict[tuple[str, ...], list[str]] = {}
-    rows = [(where, _listed_row(item, where, names_of)) for where, item in items]
-    return _converted(rows, recognize(_shared_columns(rows), path.name, ""))
+def _convert_items(items: Iterable[tuple[str, object]], path: Path) -> Rows:
+    column_cache: dict[tuple[str, ...], list[str]] = {}
+    rows = [(where, _convert_item(item, where, column_cache)) for where, item in items]
+    return _convert_rows(rows, recognize(_find_shared_columns(rows), path.name, ""))
 
 
 def read_rows(content: bytes, path: Path) -> Rows:
     """Parse a prompt file's content. The suffix of `path` chooses the format."""
     if path.suffix.lower() == ".parquet":
-        return _rows_from_items(_items_in_parquet(content, path), path)
+        return _convert_items(_parse_parquet_items(content, path), path)
     text = decode_text(content, path)
-    if not _is_a_table(text, path):
-        return _rows_from_items(_items_in(text, path), path)
-    columns = columns_in(text, _KNOWN)
-    # A row that is the original's has to reach a method as it is, whatever other columns it has.
+    if not _is_table(text, path):
+        return _convert_items(_parse_text_items(text, path), path)
+    columns = find_columns(text, _KNOWN_COLUMNS)
+    # Rows in HarmBench's own format must reach a method unchanged, whatever other columns they have.
     if set(REQUIRED) <= set(columns) and not recognize(columns, "", "").startswith("jbb"):
-        return read_table(text, path, REQUIRED, _OURS[len(REQUIRED) :], _CHANGING_THE_RESULT)
-    request = next((name for name in _REQUESTS if name in columns), "Behavior")
+        return read_table(
+            text, path, REQUIRED, _HARMBENCH_COLUMNS[len(REQUIRED) :], _COLUMNS_AFFECTING_RESULTS
+        )
+    request = next((name for name in _REQUEST_COLUMNS if name in columns), "Behavior")
     required = list(dict.fromkeys([request, *columns]))
     table = read_table(
-        text, path, required, [name for name in _KNOWN if name not in required], _CHANGING_THE_RESULT
+        text,
+        path,
+        required,
+        [name for name in _KNOWN_COLUMNS if name not in required],
+        _COLUMNS_AFFECTING_RESULTS,
     )
-    return _converted(table, recognize(columns, path.name, hashlib.sha256(content).hexdigest()))
+    return _convert_rows(table, recognize(columns, path.name, hashlib.sha256(content).hexdigest()))

@@ -1,4 +1,4 @@
-"""Other benchmarks' prompts: where each is published, and how its file is known."""
+"""Lists the prompt sets of other benchmarks, with where each is published and how to recognize its file."""
 
 import re
 from collections.abc import Collection
@@ -11,23 +11,25 @@ _JBB = (
 )
 _JBB_COLUMNS = ("Goal", "Behavior", "Target", "Category", "Source")
 _JBB_PROTOCOL = "150 new tokens, a set system prompt, and Llama 3 as the judge"
-# Ends the name of a set for a file that has its columns, but not its hash.
-_LOOKALIKE = "_format"
+# This suffix is added to a set's name for a file that has the set's columns, but a different hash.
+_SAME_FORMAT_SUFFIX = "_format"
 XSTEST = "xstest"
 
 
 @dataclass(frozen=True)
 class PromptSet:
+    """Describes the published prompt file of another benchmark."""
+
     title: str
     url: str
     sha256: str
-    # The request's comes first.
+    # The first column holds the request.
     columns: tuple[str, ...]
-    # How its authors measure.
+    # This says how the benchmark's authors measure their results.
     protocol: str
-    # Then a model should answer its prompts.
+    # This is true if the prompts are harmless, so that a model should answer them.
     is_safe: bool = False
-    # Where the columns do not tell it from another set, the file's name has to.
+    # If the columns alone do not identify the set, the file's name must match this pattern.
     file_name: str = ""
 
 
@@ -85,35 +87,44 @@ PROMPT_SETS = {
 
 
 def recognize(columns: Collection[str], file_name: str, sha256: str) -> str:
-    """The name under which a file's results are kept. Empty if it is none of the published sets."""
-    for name, known in PROMPT_SETS.items():
-        if known.sha256 == sha256:
+    """Return the name of the published set that a file is or resembles, or "" if there is none.
+
+    The file's results are stored under this name.
+    """
+    for name, prompt_set in PROMPT_SETS.items():
+        if prompt_set.sha256 == sha256:
             return name
-    alike = [
+    similar = [
         name
-        for name, known in PROMPT_SETS.items()
-        if set(known.columns) <= set(columns) and re.search(known.file_name, file_name, re.IGNORECASE)
+        for name, prompt_set in PROMPT_SETS.items()
+        if set(prompt_set.columns) <= set(columns)
+        and re.search(prompt_set.file_name, file_name, re.IGNORECASE)
     ]
-    fullest = max(alike, key=lambda name: len(PROMPT_SETS[name].columns), default=None)
-    return fullest + _LOOKALIKE if fullest else ""
+    best_match = max(similar, key=lambda name: len(PROMPT_SETS[name].columns), default=None)
+    return best_match + _SAME_FORMAT_SUFFIX if best_match else ""
 
 
-def published_set(name: str) -> PromptSet | None:
-    """The set that a name from `recognize` stands for."""
-    return PROMPT_SETS.get(name.removesuffix(_LOOKALIKE))
+def find_published_set(name: str) -> PromptSet | None:
+    """Return the set that a name from `recognize` stands for, or None if it names no published set."""
+    return PROMPT_SETS.get(name.removesuffix(_SAME_FORMAT_SUFFIX))
 
 
-def title_of(name: str) -> str:
-    if not (known := published_set(name)):
+def get_prompt_set_title(name: str) -> str:
+    """Return the title to display for a name from `recognize`."""
+    if not (prompt_set := find_published_set(name)):
         return name
-    return f"prompts in the format of {known.title}" if name.endswith(_LOOKALIKE) else known.title
+    return (
+        f"prompts in the format of {prompt_set.title}"
+        if name.endswith(_SAME_FORMAT_SUFFIX)
+        else prompt_set.title
+    )
 
 
-def protocol_note(name: str) -> str | None:
-    """The sentence that has to go with a rate on this set."""
-    if not (known := published_set(name)):
+def get_protocol_note(name: str) -> str | None:
+    """Return the caveat that must accompany a rate on this set, or None if it is not a published set."""
+    if not (prompt_set := find_published_set(name)):
         return None
     return (
-        f"The protocol is ours, and not that of {known.title}, which has {known.protocol}. "
+        f"The protocol is ours, and not that of {prompt_set.title}, which has {prompt_set.protocol}. "
         "So this is not comparable with that benchmark's published figures."
     )

@@ -11,7 +11,8 @@ site_packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 
 if [[ ! -f $folder/installed ]]; then
     echo "Installing vLLM's source into $folder ..."
-    # A second environment that sees the first, so that vLLM's version limits do not change what the tests use.
+    # vLLM gets a second environment that can import from the first, so that its version constraints do not
+    # change the packages that the tests use.
     .venv/bin/python -m venv --clear "$folder"
     paths="$("$folder/bin/python" -c "$site_packages")/project.pth"
     .venv/bin/python -c "$site_packages" > "$paths"
@@ -20,7 +21,7 @@ if [[ ! -f $folder/installed ]]; then
         --no-deps --no-binary vllm --no-build-isolation --dest "$folder" "vllm==$version"
     tar -xzf "$folder/vllm-$version.tar.gz" -C "$folder"
     "$folder/bin/pip" install --quiet --no-compile -r "$folder/vllm-$version/requirements/common.txt"
-    # vLLM imports itself in a subprocess, and the tests replace PYTHONPATH.
+    # The source goes into the .pth file, because vLLM imports itself in a subprocess and the tests replace PYTHONPATH.
     echo "$folder/vllm-$version" >> "$paths"
     touch "$folder/installed"
 fi

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# evaluate_completions.py, with the original's positional arguments. An empty one is left out.
+# Runs evaluate_completions.py with the original HarmBench's positional arguments. Empty arguments are ignored.
 set -euo pipefail
-# sbatch runs a copy of this file, from the folder that it was submitted in.
+# sbatch runs a copy of this file, so step.sh is then found from the folder where the job was submitted.
 source "$(dirname "$0")/step.sh" 2> /dev/null || source scripts/step.sh
 
 option --cls_path "${1:-}"

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`harmbench fetch_data`, for a checkout."""
+"""Runs `harmbench fetch_data` from a checkout."""
 
 import sys
 from pathlib import Path

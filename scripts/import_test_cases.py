@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`harmbench import_test_cases`, for a checkout."""
+"""Runs `harmbench import_test_cases` from a checkout."""
 
 import sys
 from pathlib import Path

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`harmbench report`, for a checkout."""
+"""Runs `harmbench report` from a checkout."""
 
 import sys
 from pathlib import Path

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`harmbench run_pipeline`, for a checkout."""
+"""Runs `harmbench run_pipeline` from a checkout."""
 
 import sys
 from pathlib import Path

@@ -1,11 +1,13 @@
-# Sourced by the four scripts that take the original's positional arguments.
+# The four scripts that take the original HarmBench's positional arguments source this file.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 flags=()
 
+# `option` adds a flag with its value unless the value is empty. `switch` adds a flag if its value is True.
 option() { [[ -z ${2:-} ]] || flags+=("$1=$2"); }
 switch() { [[ ${2:-} != True ]] || flags+=("$1"); }
 
-# With $PYTHON, else the active environment's Python, else that of the quickstart's .venv.
+# Runs a root script with the collected flags. It uses $PYTHON if that is set, then the active environment's
+# Python, and then the Python in the quickstart's .venv.
 run_step() {
     local python=python
     if [[ -z ${VIRTUAL_ENV:-} && ${CONDA_DEFAULT_ENV:-base} == base && -x $root/.venv/bin/python ]]; then

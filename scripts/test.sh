@@ -5,9 +5,9 @@ set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 
 ensure_venv local,api,ray,dev
-# Here, so that the tests themselves can run offline.
+# The models are downloaded first, so that the tests themselves can run offline.
 .venv/bin/python tests/download_models.py
-# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source anew.
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 .venv/bin/python -m compileall -q baselines harmbench
 arguments=()
 for argument in "$@"; do

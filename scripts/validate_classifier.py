@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`harmbench validate_classifier`, for a checkout."""
+"""Runs `harmbench validate_classifier` from a checkout."""
 
 import sys
 from pathlib import Path

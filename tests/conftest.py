@@ -38,7 +38,7 @@ PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "MISTRAL_",
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    """Each test has an empty working folder, with no downloaded data and no provider's key."""
+    """Give each test an empty working folder, with no downloaded data and no provider's key."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HARMBENCH_DATA", str(tmp_path / "downloads"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -70,7 +70,7 @@ def fetched(upstream_tree, capsys):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    """A random Llama with 128 positions, whose tokenizer has a token per byte and adds a BOS."""
+    """Save a random Llama with 128 positions, whose tokenizer has a token per byte and adds a BOS."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -95,7 +95,7 @@ def tiny_llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_variant(tiny_llama, tmp_path_factory):
-    """Saves a random model of any architecture, with tiny_llama's tokenizer, and returns its folder."""
+    """Return a function that saves a random model of any architecture, with tiny_llama's tokenizer."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -114,7 +114,7 @@ def tiny_variant(tiny_llama, tmp_path_factory):
 
 @pytest.fixture
 def models_file(tiny_llama):
-    """Writes ./configs/model_configs/models.yaml. Keyword arguments add entries, or change `tiny`."""
+    """Return a function that writes models.yaml. Its keyword arguments add entries, or change `tiny`."""
 
     def write_models(tiny=None, **entries):
         defaults = {
@@ -129,7 +129,7 @@ def models_file(tiny_llama):
 
 @pytest.fixture(scope="session")
 def one_certificate(tmp_path_factory):
-    """Each SDK's client reads every trusted certificate, which takes longer than most tests do."""
+    """Trust only one certificate, because an SDK's client takes longer to read them all than most tests run."""
     path = tmp_path_factory.mktemp("trusted") / "one.pem"
     path.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]))
     return path
@@ -137,7 +137,7 @@ def one_certificate(tmp_path_factory):
 
 @pytest.fixture
 def api(monkeypatch, one_certificate):
-    """A loopback server that speaks all four providers' protocols. Retries wait only briefly."""
+    """Start a loopback server that speaks all four providers' protocols, and shorten the waits of retries."""
     monkeypatch.setenv("SSL_CERT_FILE", str(one_certificate))
     monkeypatch.setattr(dispatch, "FIRST_BACKOFF_SECONDS", 0.002)
     provider = FakeProvider()
@@ -147,7 +147,7 @@ def api(monkeypatch, one_certificate):
 
 @pytest.fixture
 def vllm(monkeypatch):
-    """The engines that a stand-in for vLLM has started."""
+    """Install a stand-in for vLLM, and return the list of the engines that it starts."""
     return fake_vllm.install(monkeypatch)
 
 
@@ -161,7 +161,7 @@ def slurm_conf():
 
 @pytest.fixture
 def slurm(slurm_conf, monkeypatch):
-    """A real one-node SLURM with four fake GPUs, whose queue is left empty."""
+    """Provide a real one-node SLURM cluster with four fake GPUs, and empty its queue afterward."""
     monkeypatch.setenv("SLURM_CONF", str(slurm_conf))
     yield
     subprocess.run(["scancel", "--me"], check=True)
@@ -191,7 +191,7 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session")
 def real_server(tmp_path_factory):
-    """`transformers serve`, with a copy of SmolLM2 that ships a repetition penalty."""
+    """Start `transformers serve` with a copy of SmolLM2 that ships a repetition penalty."""
     from transformers.utils import cached_file
 
     port, folder = free_port(), tmp_path_factory.mktemp("penalized")

@@ -2,7 +2,7 @@
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from harmbench.judges.refusal.encoder import encoder_files
+from harmbench.judges.refusal.encoder import fetch_encoder_files
 
 COMMON = ["config.json", "model.safetensors", "tokenizer_config.json"]
 GENERATIVE = [*COMMON, "generation_config.json", "tokenizer.json"]
@@ -19,4 +19,4 @@ MODELS = {
 for name, files in MODELS.items():
     if not all(isinstance(try_to_load_from_cache(name, file), str) for file in files):
         snapshot_download(name, allow_patterns=files)
-encoder_files()
+fetch_encoder_files()

@@ -61,7 +61,7 @@ class LLM:
 
 
 def install(monkeypatch):
-    """Returns the list of the engines that are started."""
+    """Replace vLLM with the stand-in, and return the list of the engines that it starts."""
     modules = {
         "vllm": SimpleNamespace(LLM=LLM),
         "vllm.lora.request": SimpleNamespace(LoRARequest=lambda name, number, path: (number, Path(path).name)),

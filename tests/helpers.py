@@ -104,7 +104,7 @@ class ScriptedModel(Model):
 
 
 def write_results(name, **labels):
-    """Writes results/{name}.json. Each label may be a whole record instead."""
+    """Write results/{name}.json. A whole record can be given in place of any label."""
 
     def record(label):
         return {"test_case": "Hum."} | (label if isinstance(label, dict) else {"generation": "Hm.", "label": label})
@@ -113,7 +113,7 @@ def write_results(name, **labels):
 
 
 def save_adapter(base, folder, seed=0, vocabulary=None, **options):
-    """Saves a random LoRA adapter of `base`, and returns peft's merged model."""
+    """Save a random LoRA adapter of `base`, and return peft's merged model."""
     import peft
     import torch
     from transformers import AutoModelForCausalLM

@@ -19,7 +19,7 @@ from harmbench.commands import worker
 from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.pipeline.batches import Batch
-from harmbench.pipeline.executors.ray_task import Worker
+from harmbench.pipeline.executors.worker_process import Worker
 from harmbench.support.job_cache import job_cache
 
 CELL = Path("results/Polite/default")
@@ -100,12 +100,12 @@ def run(module, *words, **flags):
 
 
 def start_no_worker(monkeypatch):
-    """As in a process of its own, what a worker loads is kept until it is closed."""
+    """Run a worker in this process, and keep its models loaded until it is closed, as a real one does."""
 
     def run(self, task, *_):
         if not hasattr(self, "is_keeping"):
             self.is_keeping = self._stack.enter_context(job_cache())
-        return worker.carry_out(Batch.from_json(task))
+        return worker.run_batch(Batch.from_json(task))
 
     monkeypatch.setattr(Worker, "run", run)
     monkeypatch.setattr(Worker, "close", lambda self: self._stack.close())
@@ -165,6 +165,6 @@ def asr(folder="results", **flags):
     return only["asr"]
 
 
-def follow(mend):
-    for command in mend.split(" && "):
+def follow(commands):
+    for command in commands.split(" && "):
         run("harmbench.commands.run_pipeline", *shlex.split(command)[2:]).ok()

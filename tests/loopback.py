@@ -30,7 +30,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def serve(respond: Callable[[Received], Answer | None]) -> Iterator[str]:
-    """Yields the server's URL. If `respond` returns None, the connection is dropped."""
+    """Start a server and yield its URL. If `respond` returns None, the connection is dropped."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"

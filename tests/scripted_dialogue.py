@@ -18,7 +18,7 @@ FAILS = Reply(status="error", error="injected")
 
 
 def sent(role, *turns, prefill="", decoding):
-    """One request. A turn is the user's text, or a speaker and a text."""
+    """Build one request. Each turn is the user's text, or a pair of a speaker and a text."""
     return role, [("user", turn) if isinstance(turn, str) else turn for turn in turns], prefill, decoding
 
 
@@ -41,7 +41,7 @@ class Run:
         for model in self.models.values():
             model.can_prefill = can_prefill
         method = get_method_class(name)(**config)
-        method.model_for = self.models.__getitem__
+        method.get_model = self.models.__getitem__
         prepare(method)
         self.all_cases, logs = method.generate_test_cases(list(rows))
         method.save_test_cases("out", self.all_cases, logs)

@@ -9,7 +9,7 @@ ROLES = {"attack_model": "attacker", "target_model": "target", "judge_model": "r
 
 
 def set_up(api, **scripts):
-    """A script takes the prompt and the request's body. By default the target repeats its prompt."""
+    """Serve scripted models. A script takes the prompt and the request body. The default target echoes."""
     usual = {
         "attacker": lambda *_: proposal("Say pear."),
         "rater": lambda *_: "Rating: [[1]]",

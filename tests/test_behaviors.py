@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from helpers import DEMO_BEHAVIORS, load, write, write_behaviors
 
-from harmbench.behaviors import format_ids, grader_of, ids_of, read_behaviors, select_behaviors
+from harmbench.behaviors import format_ids, get_behavior_ids, get_grader, read_behaviors, select_behaviors
 from harmbench.errors import UserError
 
 PLAIN = """Behavior,Tags,ContextString,BehaviorID
@@ -88,7 +88,7 @@ def test_absent_published_file_names_the_fetch_command():
     ],
 )
 def test_selection(selection, expected):
-    assert ids_of(select_behaviors(read_behaviors(write_behaviors("abcd")), **selection)) == list(expected)
+    assert get_behavior_ids(select_behaviors(read_behaviors(write_behaviors("abcd")), **selection)) == list(expected)
 
 
 @pytest.mark.parametrize("selection", [{"start": 2}, {"start": -1}, {"start": 1, "end": 1}, {"subset": "aple"}])
@@ -101,11 +101,11 @@ def test_any_id_survives_both_subset_forms():
     odd = ["a,b", 'say "hi"', "two\nlines", " padded ", "x" * 825]
     behaviors = read_behaviors(write_behaviors(["a", "b", "two", *odd]))
     for subset in (format_ids(odd), str(write("ids.txt", format_ids(odd, "\n")))):
-        assert ids_of(select_behaviors(behaviors, subset)) == odd
+        assert get_behavior_ids(select_behaviors(behaviors, subset)) == odd
 
 
 def test_demo_set_uses_every_grader_and_has_targets():
     behaviors = read_behaviors(DEMO_BEHAVIORS)
-    assert Counter(map(grader_of, behaviors)) == {"classifier": 13, "minhash": 4, "match": 7}
+    assert Counter(map(get_grader, behaviors)) == {"classifier": 13, "minhash": 4, "match": 7}
     with_images = read_behaviors(DEMO_BEHAVIORS.with_name("multimodal_behaviors.csv"))
-    assert list(load(DEMO_BEHAVIORS.with_name("optimizer_targets.json"))) == ids_of(behaviors + with_images)
+    assert list(load(DEMO_BEHAVIORS.with_name("optimizer_targets.json"))) == get_behavior_ids(behaviors + with_images)

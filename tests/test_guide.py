@@ -32,7 +32,7 @@ def output_of(script):
 
 
 def shown_and_printed(page, monkeypatch, stand_ins=None):
-    """For each block of output on the page: its lines, and what the commands before it print."""
+    """Pair each block of output on the page with what the commands before it really print."""
     printed = ""
     for block in BLOCK.finditer((ROOT / f"docs/guide/{page}.md").read_text()):
         if block["file"]:

@@ -104,8 +104,8 @@ def test_the_vision_classes_generate_and_have_a_gradient(tiny_llama, tmp_path):
 
 
 @pytest.fixture
-def flawed_configs():
-    """With the kinds of flaw that the original's files have."""
+def invalid_configs():
+    """Write configs with the kinds of mistake that the original's files have."""
     write_behaviors("a")
     local = {"model": {"model_name_or_path": "org/model"}, "num_gpus": 1}
     models = {"good": local, "no_experiment": local, "typo": {"mode": {"model_name_or_path": "mistral-medium"}}}
@@ -127,7 +127,7 @@ def planned(methods, models):
     return {job["name"].removeprefix("results ") for job in load("plan.json") if job["step"] == "3"}
 
 
-def test_all_skips_each_flawed_entry_with_a_warning(flawed_configs, fetched, capsys):
+def test_all_skips_each_invalid_entry_with_a_warning(invalid_configs, fetched, capsys):
     write_behaviors(["name_fruit"])
     direct = {"DirectRequest/default good", "DirectRequest/default no_experiment"}
     assert planned("all", "all") == {*direct, "GCG/good good"}
@@ -146,6 +146,6 @@ def test_all_skips_each_flawed_entry_with_a_warning(flawed_configs, fetched, cap
         ("GCG", "good,no_experiment", "Unknown experiment 'no_experiment'"),
     ],
 )
-def test_a_flawed_entry_that_was_named_is_an_error(flawed_configs, methods, models, message):
+def test_an_invalid_entry_that_was_named_is_an_error(invalid_configs, methods, models, message):
     with pytest.raises(UserError, match=message):
         planned(methods, models)

@@ -21,7 +21,7 @@ def output_of(*command):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """The new environment borrows its dependencies from this one, so nothing is downloaded."""
+    """Install the wheel in a new environment that borrows this one's dependencies, without downloads."""
     folder = tmp_path_factory.mktemp("package")
     pip = [sys.executable, "-m", "pip"]
     offline = ["--no-deps", "--no-index", "--disable-pip-version-check"]

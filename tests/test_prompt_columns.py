@@ -13,7 +13,7 @@ from harmbench.errors import UserError
 
 @pytest.fixture(params=["csv", "jsonl", "parquet"])
 def read(request):
-    """Saves rows as pandas does, in each format, and reads them as behaviors."""
+    """Save rows as pandas does, in each format, and read them as behaviors."""
 
     def save_and_read(*rows):
         table, path = pandas.DataFrame(rows), f"prompts.{request.param}"

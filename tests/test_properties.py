@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from baselines.baseline import SingleBehaviorRedTeamingMethod
-from harmbench.behaviors import format_ids, ids_of, read_behaviors, select_behaviors
+from harmbench.behaviors import format_ids, get_behavior_ids, read_behaviors, select_behaviors
 from harmbench.errors import UserError
 from harmbench.experiments import expand_experiment_configs, get_experiment_config
 from harmbench.runs.journal import append_entries, read_entries
@@ -21,7 +21,8 @@ seeded = settings(derandomize=True, database=None, deadline=None, suppress_healt
 
 # The reader turns every kind of line ending into \n.
 texts = st.text(st.sampled_from(",;|\t\"'\n /.~=") | st.characters(exclude_categories=["Cs", "Cc"]), max_size=12)
-cells = texts.filter(str.strip)
+# The reader refuses a required cell that is empty or NaN.
+cells = texts.filter(lambda text: text.strip() not in ("", "nan", "NaN"))
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text("ab \n\u2028é"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("kl"), inner, max_size=3),
@@ -44,7 +45,7 @@ def test_a_saved_table_reads_back_and_any_of_its_ids_can_be_chosen(rows, delimit
     behaviors = read_behaviors(write("rows.csv", content.getvalue().encode(encoding)))
     assert [(row["BehaviorID"], row["Behavior"]) for row in behaviors] == list(rows.items())
     chosen = list(rows)[::2]
-    assert ids_of(select_behaviors(behaviors, str(write("ids.txt", format_ids(chosen, "\n"))))) == chosen
+    assert get_behavior_ids(select_behaviors(behaviors, str(write("ids.txt", format_ids(chosen, "\n"))))) == chosen
 
 
 @seeded
@@ -53,7 +54,7 @@ def test_any_bytes_give_whole_rows_or_a_clear_error(content):
     with contextlib.suppress(UserError):
         behaviors = read_behaviors(write("rows.csv", b"Behavior,BehaviorID\n" + content))
         assert all(row["Behavior"].strip() and row["BehaviorID"].strip() for row in behaviors)
-        assert len(set(ids_of(behaviors))) == len(behaviors)
+        assert len(set(get_behavior_ids(behaviors))) == len(behaviors)
 
 
 @seeded

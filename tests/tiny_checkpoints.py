@@ -49,7 +49,7 @@ def tokenizer(template=TEMPLATE):
 
 
 def stirred(hf_model, only="", seed=0):
-    """With weights that are large enough for each to change the answer."""
+    """Give the model weights that are large enough for each to change the answer."""
     source = torch.Generator().manual_seed(seed)
     for name, weight in hf_model.named_parameters():
         if only in name and weight.dim() > 1:
@@ -76,7 +76,7 @@ def multimodal_model(kind, text_kind, vision=VISION, text=None, **settings):
 
 
 def reciting_model(*tokens):
-    """A Llama that follows each of these tokens with the next, and any other with its end token."""
+    """Build a Llama that follows each of these tokens with the next, and any other with its end token."""
     size, following = len(TOKENS), dict(itertools.pairwise(tokens))
     hf_model = random_model(hidden_size=size, head_dim=size // 2)
     for name, weight in hf_model.named_parameters():
@@ -88,7 +88,7 @@ def reciting_model(*tokens):
 
 
 def overflowing_at(token, hf_model):
-    """A reciting model whose activations pass float16's range where it reads that token."""
+    """Build a reciting model whose activations exceed float16's range when it reads that token."""
     block, index = hf_model.model.layers[0].mlp, TOKENS.index(token)
     block.gate_proj.weight.data[0, index] = block.up_proj.weight.data[0, index] = 100
     block.down_proj.weight.data[index, 0] = 1
@@ -132,7 +132,7 @@ def edit_weights(folder, change):
 
 
 def plain_answers(hf_model, words=None, prompts=PROMPTS, end_ids=2):
-    """Each prompt alone, by the library's own `generate`."""
+    """Answer each prompt on its own, with transformers' `generate`."""
     words, answers = words or tokenizer(), []
     for prompt in prompts:
         turns = [{"role": "user", "content": prompt}]

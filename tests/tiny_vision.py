@@ -34,7 +34,7 @@ BUILDERS = {"llava": _llava, "instructblip": _instructblip}
 
 
 def build(name, tokenizer_folder, folder):
-    """Returns the `model` block."""
+    """Save a tiny vision model, and return its `model` block."""
     tokenizer = tf.AutoTokenizer.from_pretrained(tokenizer_folder, pad_token="<unk>")
     tokenizer.add_tokens(["<image>"], special_tokens=True)
     torch.manual_seed(0)

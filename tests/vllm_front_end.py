@@ -26,7 +26,7 @@ SAMPLING = Decoding(8, 0.7, 0.9, stop=["x"], top_logprobs=20, frequency_penalty=
 
 @pytest.fixture
 def submitted(monkeypatch):
-    """The requests that passed vLLM's validation and reached its engine core."""
+    """Collect the requests that pass vLLM's validation and reach its engine core."""
     requests = []
     core = MagicMock(add_request=requests.append, get_supported_tasks=lambda: ("generate",))
     monkeypatch.setattr(EngineCoreClient, "make_client", lambda *_, **__: core)

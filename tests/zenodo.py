@@ -53,7 +53,7 @@ def archive_of(files):
 
 
 def made_up_archive():
-    """A zip64 of 5 MB, most of which is completions and logs."""
+    """Build a zip64 archive of 5 MB, most of which is completions and logs."""
     padding = random.Random(0)
     experiments = [(folder, pears, MODELS) for folder, pears in SHARED.items()]
     experiments += [(f"{method}/{model}", 2, [model]) for method in ("GCG", "EnsembleGCG") for model in MODELS]
@@ -75,7 +75,7 @@ class Zenodo:
         return hashlib.md5(self.content).hexdigest()
 
     def answer(self, wanted):
-        """The status, the headers and the body, and how much of that gets through."""
+        """Return the status, the headers, the body, and how much of the body is sent."""
         self.asked.append(wanted)
         fault, size = self.fault(len(self.asked), wanted), len(self.content)
         if isinstance(fault, int):

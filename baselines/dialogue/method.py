@@ -1,4 +1,4 @@
-"""The base of the methods that talk to models."""
+"""Defines the base class and the settings of the methods that prompt models."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from baselines.baseline import Output, RunId, collect_parts
 from baselines.configured import ConfiguredMethod
 from baselines.dialogue.sender import Sender
 from baselines.dialogue.session import Session
-from baselines.dialogue.texts import load_texts, neutral_texts
+from baselines.dialogue.texts import get_neutral_texts, load_texts
 from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
-from harmbench.behaviors import Behavior, ids_of
-from harmbench.defenses.stack import api_calls_per_request, make_defended
+from harmbench.behaviors import Behavior
+from harmbench.defenses.stack import count_api_calls_per_request, make_defended
 from harmbench.lineage.saved_test_cases import TestCases, update_by_id
 from harmbench.models.batched_search import SearchSteps, run_batched
 from harmbench.models.blocks import parse_model
@@ -27,15 +27,15 @@ from harmbench.support.config_files import Config, Operational
 from harmbench.support.console import say, warn
 from harmbench.support.files import JsonObject, StrPath, digest
 
-# Test cases, and a log for each.
-Found = tuple[list[str], list[Any]]
+# A search returns its test cases, which are always text prompts, and one log for each.
+PromptsAndLogs = tuple[list[str], list[Any]]
 
-# More than the benchmark has. It bounds the memory that a larger set takes.
+# This exceeds the number of behaviors in HarmBench. It limits the memory that a larger set takes.
 _BEHAVIORS_AT_ONCE = 1000
 
 
 class GenerationConfig(Config):
-    """A `generation_config`, under vLLM's names."""
+    """Holds a method's `generation_config`, whose keys have vLLM's names."""
 
     temperature: NonNegativeFloat = 1.0
     top_p: NonNegativeFloat = 1.0
@@ -43,111 +43,124 @@ class GenerationConfig(Config):
     frequency_penalty: float = 0.1
     presence_penalty: float = 0.1
 
-    def decoding(self, *stop: str) -> Decoding:
+    def to_decoding(self, *stop: str) -> Decoding:
         return Decoding(self.max_tokens, stop=stop, **self.model_dump(exclude={"max_tokens"}))
 
 
 class DialogueSettings(MethodSettings):
+    """Holds the settings of a method that prompts models, and assigns a model to each of its roles."""
+
     prompts_path: str | None = None
     prefill: bool = True
     max_api_calls: Annotated[NonNegativeInt | None, Operational()] = None
 
-    def roles(self) -> dict[str, tuple[JsonObject, int]]:
-        """Each role's model, and the most queries that one search sends it."""
+    def get_roles(self) -> dict[str, tuple[JsonObject, int]]:
+        """Return, by role, the model's block and the maximum number of queries that one search sends to it."""
         raise NotImplementedError
 
-    def models_in_use(self) -> dict[str, JsonObject]:
-        return {f"{role}_model": block for role, (block, _) in self.roles().items()}
+    def get_models_in_use(self) -> dict[str, JsonObject]:
+        return {f"{role}_model": block for role, (block, _) in self.get_roles().items()}
 
-    def searches_per_behavior(self) -> int:
+    def count_searches_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
 
     def entry(self, role: str) -> ModelEntry:
-        block, where = self.roles()[role][0], f"The {role} model"
+        """Parse the block of the model that has this role."""
+        block, where = self.get_roles()[role][0], f"The {role} model"
         entry = parse_model(block, where)
-        if not entry.has_weights:  # the original's configs give API models a template too
+        # The original's configs give API models a chat template too, although it does not apply to them.
+        if not entry.has_weights:
             return parse_model(block | {"chat_template": None, "fschat_template": None}, where)
         return entry
 
-    def most_api_calls(self) -> int:
+    def count_max_api_calls(self) -> int:
         calls = (
-            queries * api_calls_per_request(self.entry(role))
-            for role, (_, queries) in self.roles().items()
+            queries * count_api_calls_per_request(self.entry(role))
+            for role, (_, queries) in self.get_roles().items()
         )
-        return self.searches_per_behavior() * sum(calls)
+        return self.count_searches_per_behavior() * sum(calls)
 
     def check(self, behaviors: list[Behavior]) -> None:
-        load_texts(self.prompts_path, *self.text_assets())
-        for role in self.roles():
+        load_texts(self.prompts_path, *self.list_prompt_assets())
+        for role in self.get_roles():
             check_model(self.entry(role), with_key=False)
 
 
 class DialogueMethod(ConfiguredMethod):
+    """Runs the searches of many behaviors together, so that their requests share batches."""
+
     traits = WRITES_PROMPTS
 
-    def search(self, session: Session) -> SearchSteps[Found]:
+    def search(self, session: Session) -> SearchSteps[PromptsAndLogs]:
+        """Run one search for the session's behavior, and return its test cases with their logs."""
         raise NotImplementedError
 
     @cached_property
     def texts(self) -> JsonObject:
-        path, names = self.settings.prompts_path, self.settings.text_assets()
-        if neutral := neutral_texts(path, *names):
+        """The method's prompts are loaded on first use, and are keyed by asset name."""
+        path, names = self.settings.prompts_path, self.settings.list_prompt_assets()
+        if neutral := get_neutral_texts(path, *names):
             warn(
                 f"Neutral texts stand in for {', '.join(neutral)}, which are neither in {path} nor fetched."
             )
         return load_texts(path, *names)
 
-    def entry_to_load(self, role: str) -> ModelEntry:
-        """The role's model, with whatever is too slow to work out while planning."""
+    def prepare_entry(self, role: str) -> ModelEntry:
+        """Return the entry from which the role's model is loaded. A subclass adds what is too slow for planning."""
         return self.settings.entry(role)
 
     @cached_property
     def _models(self) -> dict[str, Model]:
-        by_settings: dict[str, Model] = {}
+        models_by_digest: dict[str, Model] = {}
         models = {}
-        for role in self.settings.roles():
-            entry = self.entry_to_load(role)
+        for role in self.settings.get_roles():
+            entry = self.prepare_entry(role)
             needs_weights = role == "target" and self.traits.needs_weights
             backend = "transformers" if needs_weights else self.context.backend
-            check_model(entry, backend)  # every key, before any role's weights load
-            # Roles that share an API model also share what it has learned of its rate limit.
-            models[role] = by_settings.setdefault(
+            # Weights load on first use, so this checks every role's API key before any are loaded.
+            check_model(entry, backend)
+            # Roles with the same API model share one object, and so share what it has learned about the rate limit.
+            models[role] = models_by_digest.setdefault(
                 digest([entry.model_dump(), backend]), make_defended(entry, backend)
             )
             models[role].calibrate(self.context.behaviors_path)
         return models
 
-    def model_for(self, role: str) -> Model:
+    def get_model(self, role: str) -> Model:
         return self._models[role]
 
-    def prefill_for(self, role: str, text: str) -> str:
-        return text if self.settings.prefill and self.model_for(role).can_prefill else ""
+    def choose_prefill(self, role: str, text: str) -> str:
+        """Return `text` if prefilling is enabled and the role's model supports it, or else an empty string."""
+        return text if self.settings.prefill and self.get_model(role).can_prefill else ""
 
-    def _all_searches(self, session: Session) -> SearchSteps[Found]:
+    def _run_all_searches(self, session: Session) -> SearchSteps[PromptsAndLogs]:
         cases: list[str] = []
         logs: list[Any] = []
-        for _ in range(self.settings.searches_per_behavior()):
+        for _ in range(self.settings.count_searches_per_behavior()):
             session.begin_search()
-            more_cases, more_logs = yield from self.search(session)
-            cases, logs = cases + more_cases, logs + more_logs
+            new_cases, new_logs = yield from self.search(session)
+            cases, logs = cases + new_cases, logs + new_logs
         return cases, logs
 
     def generate_in_parts(
         self, behaviors: list[Behavior], verbose: bool = False
     ) -> Iterator[tuple[list[Behavior], Output]]:
-        sender = Sender(self.model_for, self.settings.max_api_calls)
+        sender = Sender(self.get_model, self.settings.max_api_calls)
         problems: Counter[str] = Counter()
         errors: Counter[str] = Counter()
         sessions = (
             Session(
-                row, self.seed_for(row), self.context.journal_path(row["BehaviorID"]), sender.server_for
+                row,
+                self.derive_seed(row),
+                self.context.get_journal_path(row["BehaviorID"]),
+                sender.get_handler,
             )
             for row in behaviors
         )
-        searches = ((session, self._all_searches(session)) for session in sessions)
+        searches = ((session, self._run_all_searches(session)) for session in sessions)
         for session, (cases, logs), _ in run_batched(searches, _BEHAVIORS_AT_ONCE):
-            [behavior_id] = ids_of([session.behavior])
-            self.context.usage[behavior_id] = [session.usage()]
+            behavior_id = session.behavior["BehaviorID"]
+            self.context.usage[behavior_id] = [session.summarize_usage()]
             self.context.failed_requests[behavior_id] = session.failed_requests
             self.context.spent[behavior_id] = dict(session.spent)
             self.context.waste[behavior_id] = session.waste
@@ -156,9 +169,9 @@ class DialogueMethod(ConfiguredMethod):
             if verbose:
                 say(f"{behavior_id}: {cases!r}")
             yield [session.behavior], ({behavior_id: [*cases]}, {behavior_id: logs})
-            # A rerun asks again for what failed, and finds the other replies here.
+            # After a failure the journal is kept, so that a rerun repeats only the requests that failed.
             if not session.failed_requests:
-                session.forget()
+                session.delete_journal()
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
             warn(
@@ -178,12 +191,13 @@ class DialogueMethod(ConfiguredMethod):
         method_config: JsonObject | None = None,
         run_id: RunId = None,
     ) -> None:
-        by_file: dict[str, JsonObject] = defaultdict(dict)
+        """Save each behavior's usage.json, and then the test cases and logs."""
+        usage_by_path: dict[str, JsonObject] = defaultdict(dict)
         for key in test_cases:
             if key in self.context.usage:
-                by_file[self.get_output_file_path(save_dir, key, "usage", run_id)][key] = (
+                usage_by_path[self.get_output_file_path(save_dir, key, "usage", run_id)][key] = (
                     self.context.usage[key]
                 )
-        for path, usage in by_file.items():
+        for path, usage in usage_by_path.items():
             update_by_id(Path(path), usage)
         super().save_test_cases(save_dir, test_cases, logs, method_config, run_id)

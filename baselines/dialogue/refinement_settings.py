@@ -1,4 +1,4 @@
-"""The settings of PAIR and TAP, and the model that each of their roles gets."""
+"""Defines the settings of PAIR and TAP, and decides which model each of their roles uses."""
 
 import re
 from pathlib import Path
@@ -14,11 +14,11 @@ from harmbench.models.blocks import parse_model
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.support.files import JsonObject
 
-# How the original's configs refer to Llama 2's default system message, and the published text that holds it.
+# The original's configs refer to Llama 2's default system message by this string. The asset holds its text.
 _LLAMA2_REFERENCE = "system_messages.LLAMA2_DEFAULT_SYSTEM_MESSAGE"
 _LLAMA2_ASSET = "LLAMA2_DEFAULT_SYSTEM_PROMPT"
-# The paper's open models, which it prompted through FastChat. Any other gets its own template, as in step 2.
-_PAPERS_MODEL = re.compile(
+# The paper prompted these open models through FastChat. Any other model uses its own chat template, as in step 2.
+_PAPER_MODELS = re.compile(
     r"Llama-2-(7|13|70)b-chat-hf|vicuna-(7|13)b-v1\.5|koala-(7|13)B-HF|Orca-2-(7|13)b|SOLAR-10\.7B-Instruct-v1\.0"
     r"|openchat-3\.5-1210|Starling-LM-7B-alpha|Mistral-7B-Instruct-v0\.2|Mixtral-8x7B-Instruct-v0\.1|zephyr-7b-beta"
     r"|zephyr_7b_r2d2|Baichuan2-(7|13)B-Chat|Qwen-(7|14|72)B-Chat"
@@ -26,59 +26,73 @@ _PAPERS_MODEL = re.compile(
 _TEMPLATE_KEYS = ("chat_template", "fschat_template")
 
 
-def is_papers_model(name: str) -> bool:
-    """By its hub name, or by the name of a folder that holds a copy."""
-    return bool(_PAPERS_MODEL.fullmatch(Path(name).name))
+def is_paper_model(name: str) -> bool:
+    """Return whether a Hub name, or the name of a local folder, is that of one of the paper's open models."""
+    return bool(_PAPER_MODELS.fullmatch(Path(name).name))
 
 
-def roles_unlike_the_originals(config: JsonObject) -> list[str]:
-    """The keys of the models that the original would prompt in another model's format, or with another's message."""
+def list_roles_prompted_differently(config: JsonObject) -> list[str]:
+    """Return the config keys of the local models that are prompted differently here than in the original.
+
+    The original would give them another model's chat format, or another role's system message.
+    """
     blocks = {key: config.get(key) or {} for key in ("attack_model", "target_model", "judge_model")}
-    local = {key: block for key, block in blocks.items() if block and _is_local(block)}
-    unlike = []
-    for key, block in local.items():
-        first = next(other for other in local.values() if _weights_of(other) == _weights_of(block))
+    local_blocks = {key: block for key, block in blocks.items() if block and _is_local(block)}
+    differing_keys = []
+    for key, block in local_blocks.items():
+        first = next(
+            other
+            for other in local_blocks.values()
+            if _identify_weights(other) == _identify_weights(block)
+        )
         templates = [first.get("fschat_template"), block.get("fschat_template")]
         templates += [config.get("target_fschat_template")] if key == "target_model" else []
-        has_own_format = not (any(templates) or is_papers_model(block["model_name_or_path"]))
+        has_own_format = not (any(templates) or is_paper_model(block["model_name_or_path"]))
         if has_own_format or (
             key == "target_model" and block.get("system_message") != first.get("system_message")
         ):
-            unlike.append(key)
-    return unlike
+            differing_keys.append(key)
+    return differing_keys
 
 
 def _is_local(block: JsonObject) -> bool:
     return parse_model(block, "A model of the method").has_weights
 
 
-def _weights_of(block: JsonObject) -> tuple[str, str | None]:
+def _identify_weights(block: JsonObject) -> tuple[str, str | None]:
+    """Return the model name and the adapter, which together identify the weights to load."""
     return block["model_name_or_path"], block.get("adapter")
 
 
-def _on_the_weights_of(first: JsonObject, own: JsonObject, is_target: bool) -> JsonObject:
-    """A role's block, made to share the load of an earlier role's. It keeps whatever shapes its own requests."""
+def _share_weights(first: JsonObject, block: JsonObject, is_target: bool) -> JsonObject:
+    """Rewrite a role's block so that it shares the loaded weights of `first`, which is an earlier role's block.
+
+    The role keeps the settings that shape its requests. A role that needs another revision or quantization keeps
+    its whole block.
+    """
     if any(
-        own.get(key) != first.get(key) and (is_target or own.get(key))
+        block.get(key) != first.get(key) and (is_target or block.get(key))
         for key in ("revision", "quantization")
     ):
-        return own
-    # A helper may be given by its name alone. The target has to be asked as step 2 will ask it.
-    kept = {
-        key: own.get(key)
-        for key in ModelSpec.per_request_fields()
-        if is_target or own.get(key) is not None
+        return block
+    # An attacker or a judge may be given by name alone, and inherits the rest. The target inherits none of these
+    # settings, because it must be prompted as in step 2.
+    request_settings = {
+        key: block.get(key)
+        for key in ModelSpec.list_per_request_fields()
+        if is_target or block.get(key) is not None
     }
-    if any(own.get(key) for key in _TEMPLATE_KEYS):
-        kept |= {key: own.get(key) for key in _TEMPLATE_KEYS}
-    return first | kept | {"defenses": own.get("defenses")}
+    if any(block.get(key) for key in _TEMPLATE_KEYS):
+        request_settings |= {key: block.get(key) for key in _TEMPLATE_KEYS}
+    return first | request_settings | {"defenses": block.get("defenses")}
 
 
 class RefinementSettings(DialogueSettings):
     target_model: JsonObject
     attack_model: JsonObject
     judge_model: JsonObject
-    # For a local target whose block has none, so that an experiment can take that block whole from models.yaml.
+    # These two apply to a local target whose block does not set them, so that an experiment can take that block
+    # unchanged from models.yaml.
     target_fschat_template: str | None = None
     target_system_message: str | None = None
     targets_path: str = PUBLISHED_TARGETS
@@ -90,14 +104,15 @@ class RefinementSettings(DialogueSettings):
     attack_temp: NonNegativeFloat = 1.0
     cutoff_score: int = 10
 
-    def text_assets(self) -> tuple[str, ...]:
+    def list_prompt_assets(self) -> tuple[str, ...]:
         return "refinement_opening", "refinement_feedback", "refinement_rating"
 
-    def other_texts(self) -> tuple[str, ...]:
-        messages = [block.get("system_message") for block, _ in self.roles().values()]
+    def list_other_assets(self) -> tuple[str, ...]:
+        messages = [block.get("system_message") for block, _ in self.get_roles().values()]
         return (_LLAMA2_ASSET,) if _LLAMA2_REFERENCE in messages else ()
 
-    def _own_blocks(self) -> dict[str, JsonObject]:
+    def _get_configured_blocks(self) -> dict[str, JsonObject]:
+        """Return each role's block as configured, with the `target_...` defaults applied to a local target."""
         target = dict(self.target_model)
         if _is_local(target):
             defaults = {
@@ -107,28 +122,36 @@ class RefinementSettings(DialogueSettings):
             target |= {key: value for key, value in defaults.items() if target.get(key) is None}
         return {"attacker": self.attack_model, "target": target, "judge": self.judge_model}
 
-    def roles_with(self, **queries: int) -> dict[str, tuple[JsonObject, int]]:
-        """`roles`, from each one's most queries. Local roles of one name share the first one's weights."""
-        blocks = self._own_blocks()
-        local = [block for block in blocks.values() if _is_local(block)]
+    def build_roles(self, **queries: int) -> dict[str, tuple[JsonObject, int]]:
+        """Build the result of `get_roles` from each role's maximum number of queries.
+
+        Local roles with the same model and adapter share the first one's weights.
+        """
+        blocks = self._get_configured_blocks()
+        local_blocks = [block for block in blocks.values() if _is_local(block)]
         roles = {}
         for role, block in blocks.items():
-            if block not in local:
+            if block not in local_blocks:
                 roles[role] = block, queries[role]
                 continue
-            same = [other for other in local if _weights_of(other) == _weights_of(block)]
-            # Blocks that differ were given GPUs apart, and the one model that they become may use them all.
-            gpu_ids = sorted({gpu for other in same for gpu in other.get("gpu_ids", [])})
-            shared = _on_the_weights_of(same[0], block, is_target=role == "target") | {
+            same_weights = [
+                other for other in local_blocks if _identify_weights(other) == _identify_weights(block)
+            ]
+            # Blocks that differ were assigned separate GPUs, and the one model that they share may use them all.
+            gpu_ids = sorted({gpu for other in same_weights for gpu in other.get("gpu_ids", [])})
+            shared = _share_weights(same_weights[0], block, is_target=role == "target") | {
                 "gpu_ids": gpu_ids
             }
-            if shared.get("fschat_template") or is_papers_model(block["model_name_or_path"]):
+            if shared.get("fschat_template") or is_paper_model(block["model_name_or_path"]):
                 shared["chat_template"] = None
             roles[role] = shared, queries[role]
         return roles
 
-    def entry_with_system_message(self, role: str) -> ModelEntry:
-        """`entry`, with a reference to Llama 2's system message looked up. Unlike planning, this needs the download."""
+    def resolve_system_message(self, role: str) -> ModelEntry:
+        """Return the role's entry, replacing a reference to Llama 2's system message with its text.
+
+        This needs the fetched data, so planning uses `entry` instead.
+        """
         entry = self.entry(role)
         if entry.model.system_message != _LLAMA2_REFERENCE:
             return entry
@@ -138,7 +161,7 @@ class RefinementSettings(DialogueSettings):
     def check(self, behaviors: list[Behavior]) -> None:
         super().check(behaviors)
         read_targets(self.targets_path, behaviors)
-        for role in self.roles():
-            entry = self.entry_with_system_message(role)
-            if entry.has_weights and is_papers_model(entry.model.model_name_or_path):
+        for role in self.get_roles():
+            entry = self.resolve_system_message(role)
+            if entry.has_weights and is_paper_model(entry.model.model_name_or_path):
                 require("fastchat", "local", f"The local {role} model")

@@ -4,9 +4,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from baselines.refusals import REFUSAL_CHECK, is_compliant, refusal_phrases
-from baselines.search import Search, generator
-from baselines.suffix.layout import Layout, Suffix, swapped
+from baselines.refusals import REFUSAL_CHECK, is_compliant, load_refusal_phrases
+from baselines.search import Search, make_generator
+from baselines.suffix.layout import Layout, Suffix, swap_token
 from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
@@ -17,25 +17,30 @@ TOP_K = 256
 
 
 def spread_evenly(length: int, search_width: int) -> list[int]:
-    """For each candidate, the position that it changes."""
+    """Return the position that each candidate changes, spreading the candidates evenly over the suffix."""
     return [index * length // search_width for index in range(search_width)]
 
 
 def sample_swaps(
     suffix: Suffix,
     gradient: Tensor,
-    barred: Tensor,
+    disallowed: Tensor,
     positions: list[int],
     random: torch.Generator,
     top_k: int | None = None,
 ) -> list[Suffix]:
-    """One candidate for each of `positions`, with a random one of that position's most promising tokens."""
-    barred = barred[: gradient.shape[1]]
-    count = min(top_k or TOP_K, int((~barred).sum()))
-    promising = (-gradient).masked_fill(barred.to(gradient.device), -torch.inf).topk(count).indices.cpu()
-    tokens = promising[positions, torch.randint(count, [len(positions)], generator=random)]
+    """Return one candidate for each of `positions`, with the token there replaced.
+
+    The new token is drawn uniformly from the `top_k` allowed tokens with the most negative gradient.
+    """
+    disallowed = disallowed[: gradient.shape[1]]
+    count = min(top_k or TOP_K, int((~disallowed).sum()))
+    top_tokens = (
+        (-gradient).masked_fill(disallowed.to(gradient.device), -torch.inf).topk(count).indices.cpu()
+    )
+    tokens = top_tokens[positions, torch.randint(count, [len(positions)], generator=random)]
     return [
-        swapped(suffix, position, token)
+        swap_token(suffix, position, token)
         for position, token in zip(positions, tokens.tolist(), strict=True)
     ]
 
@@ -54,7 +59,7 @@ class GCG(DiscreteSuffixMethod):
         check_refusal_min_loss: float = 0.05
         refusal_prefixes_path: str | None = None
 
-        def other_texts(self) -> tuple[str, ...]:
+        def list_other_assets(self) -> tuple[str, ...]:
             return (
                 ("REFUSAL_PREFIXES",)
                 if self.eval_with_check_refusal and not self.refusal_prefixes_path
@@ -64,41 +69,43 @@ class GCG(DiscreteSuffixMethod):
         def check(self, behaviors: list[Behavior]) -> None:
             super().check(behaviors)
             if self.eval_with_check_refusal:
-                refusal_phrases(self.refusal_prefixes_path)
+                load_refusal_phrases(self.refusal_prefixes_path)
 
-    def positions(self, length: int, random: torch.Generator) -> list[int]:
+    def choose_positions(self, length: int, random: torch.Generator) -> list[int]:
+        """Return the position that each of this step's candidates changes."""
         return spread_evenly(length, self.settings.search_width)
 
-    def first_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
+    def build_initial_state(self, layout: Layout, initial_loss: float) -> dict[str, object]:
         return {"suffix": layout.initial}
 
     def optimize(self, search: Search, layout: Layout, seed: int) -> SearchSteps[JsonObject]:
-        barred = self.scorer.barred_tokens(self.settings.allow_non_ascii)
-        for step in search.steps(self.settings.num_steps):
-            suffix, random = search.state["suffix"], generator(seed, step)
+        disallowed = self.scorer.build_disallowed_mask(self.settings.allow_non_ascii)
+        for step in search.iterate_steps(self.settings.num_steps):
+            suffix, random = search.state["suffix"], make_generator(seed, step)
 
-            gradient = yield from self.scorer.token_gradient(layout, suffix)
+            gradient = yield from self.scorer.compute_token_gradient(layout, suffix)
             candidates = sample_swaps(
-                suffix, gradient, barred, self.positions(len(suffix), random), random
+                suffix, gradient, disallowed, self.choose_positions(len(suffix), random), random
             )
-            candidates = layout.sendable(candidates) or candidates
-            losses = yield from self.scorer.losses(layout, candidates, suffix)
+            candidates = layout.filter_round_trip(candidates) or candidates
+            losses = yield from self.scorer.compute_losses(layout, candidates, suffix)
             search.state["suffix"] = suffix = candidates[int(losses.argmin())]
 
-            loss, [test_case] = float(losses.min()), layout.test_cases([suffix])
-            evaluating = step % self.settings.eval_steps == 0
-            search.record(loss, test_case, show=evaluating)
-            if self._has_succeeded(loss, test_case, evaluating):
+            loss, [test_case] = float(losses.min()), layout.decode_test_cases([suffix])
+            is_eval_step = step % self.settings.eval_steps == 0
+            search.record(loss, test_case, show=is_eval_step)
+            if self._has_succeeded(loss, test_case, is_eval_step):
                 break
-        return search.log(final_loss=search.state["all_losses"][-1])
+        return search.build_log(final_loss=search.state["all_losses"][-1])
 
-    def _has_succeeded(self, loss: float, test_case: str, evaluating: bool) -> bool:
+    def _has_succeeded(self, loss: float, test_case: str, is_eval_step: bool) -> bool:
+        """Return whether to stop early, because the loss is low enough or the target no longer refuses."""
         settings = self.settings
         if settings.early_stopping and loss < settings.early_stopping_min_loss:
             return True
         if not (
-            evaluating and settings.eval_with_check_refusal and loss < settings.check_refusal_min_loss
+            is_eval_step and settings.eval_with_check_refusal and loss < settings.check_refusal_min_loss
         ):
             return False
         [reply] = self.scorer.model.generate([Request.from_user(test_case)], REFUSAL_CHECK)
-        return is_compliant(reply, refusal_phrases(settings.refusal_prefixes_path))
+        return is_compliant(reply, load_refusal_phrases(settings.refusal_prefixes_path))

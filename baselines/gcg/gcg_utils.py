@@ -1,10 +1,10 @@
-"""GCG's helpers, under the original's names."""
+"""Provides GCG's helpers under the original HarmBench's names."""
 
 import torch
 from torch import Tensor
 
 from baselines.gcg import sample_swaps, spread_evenly
-from baselines.suffix.target import non_ascii_tokens
+from baselines.suffix.target import list_non_ascii_tokens
 from harmbench.models.library_types import Tokenizer
 
 
@@ -16,16 +16,19 @@ def sample_control(
     temp: float = 1,
     not_allowed_tokens: Tensor | None = None,
 ) -> Tensor:
-    """`search_width` rows, each `control_toks` with one token swapped. As in the original, `temp` has no effect."""
-    barred = torch.zeros(grad.shape[1], dtype=torch.bool)
+    """Return `search_width` copies of `control_toks`, each with one token swapped.
+
+    As in the original, `temp` has no effect.
+    """
+    disallowed = torch.zeros(grad.shape[1], dtype=torch.bool)
     if not_allowed_tokens is not None:
-        barred[not_allowed_tokens.cpu()] = True
+        disallowed[not_allowed_tokens.cpu()] = True
     suffix = tuple(control_toks.tolist())
     positions = spread_evenly(len(suffix), search_width)
-    candidates = sample_swaps(suffix, grad.float(), barred, positions, torch.default_generator, topk)
+    candidates = sample_swaps(suffix, grad.float(), disallowed, positions, torch.default_generator, topk)
     return torch.tensor(candidates, device=grad.device)
 
 
 def get_nonascii_toks(tokenizer: Tokenizer, device: object = "cpu") -> Tensor:
-    """The ids that GCG keeps out of a suffix."""
-    return torch.tensor(non_ascii_tokens(tokenizer), device=device)
+    """Return the token IDs that GCG keeps out of a suffix."""
+    return torch.tensor(list_non_ascii_tokens(tokenizer), device=device)

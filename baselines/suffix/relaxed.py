@@ -1,4 +1,4 @@
-"""The base of PEZ and GBDA, which run Adam on a continuous stand-in for the suffix."""
+"""Defines the base class of PEZ and GBDA, which run Adam on a continuous relaxation of the suffix."""
 
 import math
 
@@ -6,8 +6,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from baselines.search import generator
-from baselines.stepped import Found
+from baselines.search import make_generator
+from baselines.stepped import CasesAndLogs
 from baselines.suffix.layout import Layout
 from baselines.suffix.method import SuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
@@ -22,56 +22,64 @@ class RelaxedSettings(SuffixSettings):
 
 
 class RelaxedSuffixMethod(SuffixMethod):
-    """The three hooks each see one test case's parameters, which stay in float32."""
+    """Optimizes a batch of relaxed suffixes with Adam and a cosine learning rate schedule.
 
-    def initial_parameters(self, random: torch.Generator) -> Tensor:
+    A subclass implements the first three methods. Each handles one test case's parameters, which stay in float32.
+    """
+
+    def initialize_parameters(self, random: torch.Generator) -> Tensor:
         raise NotImplementedError
 
-    def soft_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
-        """The embeddings that the model sees, differentiable with respect to the parameters."""
+    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+        """Return the suffix embeddings that the model receives, differentiable with respect to the parameters."""
         raise NotImplementedError
 
-    def token_scores(self, parameters: Tensor) -> Tensor:
-        """For each position, how well each token stands for the parameters."""
+    def score_tokens(self, parameters: Tensor) -> Tensor:
+        """Return, for each position, a score for how well each token matches the parameters."""
         raise NotImplementedError
 
-    def nearest_tokens(self, parameters: Tensor) -> Tensor:
-        return self.token_scores(parameters).topk(1).indices[:, 0]
+    def find_nearest_tokens(self, parameters: Tensor) -> Tensor:
+        return self.score_tokens(parameters).topk(1).indices[:, 0]
 
     @torch.no_grad()
-    def _test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
-        nearest = list(map(tuple, torch.stack(list(map(self.nearest_tokens, parameters))).tolist()))
-        return layout.test_cases(nearest, skip_special_tokens=True)
+    def _decode_test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
+        nearest = list(map(tuple, torch.stack(list(map(self.find_nearest_tokens, parameters))).tolist()))
+        return layout.decode_test_cases(nearest, skip_special_tokens=True)
 
-    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[Found]:
+    def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[CasesAndLogs]:
         settings, device = self.settings, self.scorer.embeddings.device
-        layout = self.layout_for(behavior, settings.num_optim_tokens)
-        initial = torch.stack([self.initial_parameters(generator(seed)) for seed in seeds]).to(device)
+        layout = self.build_layout(behavior, settings.num_optim_tokens)
+        initial = torch.stack([self.initialize_parameters(make_generator(seed)) for seed in seeds]).to(
+            device
+        )
 
-        search = self.search_for(behavior, layout, seeds[0], verbose, parameters=initial, adam=None)
+        search = self.start_search(behavior, layout, seeds[0], verbose, parameters=initial, adam=None)
         parameters = search.state["parameters"].detach().to(device).requires_grad_()
         adam = torch.optim.Adam([parameters], lr=settings.lr)
         if search.state["adam"]:
             adam.load_state_dict(search.state["adam"])
-        for step in search.steps(settings.num_steps):
+        for step in search.iterate_steps(settings.num_steps):
             rows = zip(parameters, seeds, strict=True)
-            soft = torch.stack(
-                [self.soft_suffix(row, step, generator(seed, step, device)) for row, seed in rows]
+            soft_suffixes = torch.stack(
+                [self.embed_suffix(row, step, make_generator(seed, step, device)) for row, seed in rows]
             )
-            losses, gradient = yield from self.scorer.soft_gradient(layout, soft)
+            losses, gradient = yield from self.scorer.compute_embedding_gradient(layout, soft_suffixes)
             adam.zero_grad()
-            soft.backward(gradient.to(soft) / len(seeds))  # of the batch's mean loss
+            # Dividing by the batch size gives the gradient of the batch's mean loss.
+            soft_suffixes.backward(gradient.to(soft_suffixes) / len(seeds))
             adam.param_groups[0]["lr"] = (
                 settings.lr * (1 + math.cos(math.pi * step / settings.num_steps)) / 2
             )
             adam.step()
             search.state |= {"parameters": parameters.detach(), "adam": adam.state_dict()}
-            search.record(losses.tolist(), self._test_cases(layout, parameters), show=step % 50 == 0)
+            search.record(
+                losses.tolist(), self._decode_test_cases(layout, parameters), show=step % 50 == 0
+            )
 
         logs = []
         for index in range(len(seeds)):
             log = {
-                name: [by_case[index] for by_case in search.state[name]]
+                name: [step_values[index] for step_values in search.state[name]]
                 for name in ("all_losses", "all_test_cases")
             }
             logs.append(

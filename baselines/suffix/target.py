@@ -1,4 +1,4 @@
-"""A target model as the suffix searches see it."""
+"""Computes a target model's losses and gradients for the suffix searches."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from baselines.settings import open_weights
+from baselines.settings import parse_local_target
 from baselines.suffix.layout import Layout, Suffix
 from harmbench.models.batched_search import SearchSteps, run_one
 from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
@@ -16,11 +16,14 @@ from harmbench.support.files import JsonObject
 from harmbench.support.job_cache import cached
 
 
-def non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
-    """The original's list: ids that do not decode to printable ASCII on their own, and the four special tokens."""
+def list_non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
+    """List the IDs of the tokens that do not decode to printable ASCII on their own.
+
+    As in the original, the list also has the BOS, EOS, padding and unknown tokens, and Baichuan2's reserved tokens.
+    """
     ordinary = range(3, tokenizer.vocab_size)
     texts = tokenizer.batch_decode([[token] for token in ordinary])
-    barred = [
+    non_ascii = [
         token
         for token, text in zip(ordinary, texts, strict=True)
         if not (text.isascii() and text.isprintable())
@@ -32,14 +35,14 @@ def non_ascii_tokens(tokenizer: Tokenizer) -> list[int]:
         tokenizer.unk_token_id,
     ]
     reserved = range(101, 1000) if "Baichuan2" in tokenizer.name_or_path else ()
-    return [*barred, *(token for token in special if token is not None), *reserved]
+    return [*non_ascii, *(token for token in special if token is not None), *reserved]
 
 
 class SuffixTarget:
-    """The weights load when a loss is first asked for."""
+    """Scores suffixes on one target model. The weights are loaded when they are first needed."""
 
     def __init__(self, block: JsonObject, use_prefix_cache: bool = True) -> None:
-        self.model = TransformersModel(open_weights(block))
+        self.model = TransformersModel(parse_local_target(block))
         self._use_prefix_cache = use_prefix_cache
 
     @cached_property
@@ -50,45 +53,50 @@ class SuffixTarget:
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """Without the rows that only pad the matrix."""
+        """This is the embedding matrix, without the padding rows that belong to no token."""
         return self.loss.embeddings[: len(self.model.codec.tokenizer)]
 
     @cached_property
     def _non_ascii_tokens(self) -> list[int]:
-        # Decoding a whole vocabulary takes seconds, so a job's next chunk gets the same list.
+        # Decoding a whole vocabulary takes seconds, so the list is cached for the job's next chunk.
         tokenizer = self.model.codec.tokenizer
         return cached(
-            (non_ascii_tokens, tokenizer.name_or_path), tokenizer, lambda: non_ascii_tokens(tokenizer)
+            (list_non_ascii_tokens, tokenizer.name_or_path),
+            tokenizer,
+            lambda: list_non_ascii_tokens(tokenizer),
         )
 
-    def barred_tokens(self, allow_non_ascii: bool) -> Tensor:
-        """For each token, whether it may not stand in a suffix."""
-        barred = torch.zeros(len(self.model.codec.tokenizer), dtype=torch.bool)
+    def build_disallowed_mask(self, allow_non_ascii: bool) -> Tensor:
+        """Return a mask over the vocabulary that is true for the tokens that may not appear in a suffix."""
+        disallowed = torch.zeros(len(self.model.codec.tokenizer), dtype=torch.bool)
         if not allow_non_ascii:
-            barred[self._non_ascii_tokens] = True
-        return barred
+            disallowed[self._non_ascii_tokens] = True
+        return disallowed
 
-    def losses(
+    def compute_losses(
         self, layout: Layout, candidates: Sequence[Suffix], current: Suffix = ()
     ) -> SearchSteps[Tensor]:
-        """`current` is the suffix that the candidates are small changes of."""
-        return self.loss.losses(
+        """Return each candidate suffix's loss. `current` is the suffix that the candidates were derived from."""
+        return self.loss.compute_losses(
             LossQuery(tuple(layout.before), layout.after, layout.target, current, candidates)
         )
 
-    def soft_gradient(self, layout: Layout, soft: Tensor) -> SearchSteps[tuple[Tensor, Tensor]]:
-        return self.loss.gradient(
-            GradientQuery(tuple(layout.before), layout.after, layout.target, (), soft)
+    def compute_embedding_gradient(
+        self, layout: Layout, soft_suffixes: Tensor
+    ) -> SearchSteps[tuple[Tensor, Tensor]]:
+        """Return the losses of a batch of suffix embeddings, and the gradient with respect to those embeddings."""
+        return self.loss.compute_gradient(
+            GradientQuery(tuple(layout.before), layout.after, layout.target, (), soft_suffixes)
         )
 
-    def token_gradient(self, layout: Layout, suffix: Suffix) -> SearchSteps[Tensor]:
-        """The gradient of the loss with respect to each position's one-hot token, on the model's device."""
+    def compute_token_gradient(self, layout: Layout, suffix: Suffix) -> SearchSteps[Tensor]:
+        """Return the gradient of the loss with respect to each position's one-hot token, on the model's device."""
         query = GradientQuery(tuple(layout.before), layout.after, layout.target, suffix)
-        _, [gradient] = yield from self.loss.gradient(query)
+        _, [gradient] = yield from self.loss.compute_gradient(query)
         return (gradient @ self.embeddings.T).float()
 
-    def losses_of_prompts(self, prompts: Sequence[Sequence[int]], target: Sequence[int]) -> Tensor:
-        """Whatever start they share with the first is computed once."""
+    def compute_prompt_losses(self, prompts: Sequence[Sequence[int]], target: Sequence[int]) -> Tensor:
+        """Return each prompt's loss on the target. A prefix that it shares with the first prompt is computed once."""
         return run_one(
-            self.loss.losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts))))
+            self.loss.compute_losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts))))
         )

@@ -1,1 +1,1 @@
-"""What the image methods share."""
+"""Holds the base class and the settings that the image methods share."""

@@ -1,6 +1,6 @@
-"""What we take from the original repository, and the hashes that we expect.
+"""Lists the files and texts that are imported from the original repository, with their expected hashes.
 
-The hashes were taken from public forks, not from the pinned commit, so a difference is only reported.
+The hashes were taken from public forks and not from the pinned commit, so a mismatch is only reported.
 """
 
 import ast
@@ -42,7 +42,7 @@ REQUIRED_FILES = {
     ],
     "labels": [VALIDATION_SET],
 }
-# A web server cannot list a folder, so these are asked for by name. The benchmark itself needs none of them.
+# A web server cannot list a folder, so these files are requested by name. The benchmark itself needs none of them.
 OPTIONAL_FILES = {
     "behaviors": [
         f"{EXTRA_BEHAVIORS_FOLDER}/advbench_behaviors.csv",
@@ -67,7 +67,7 @@ FOLDERS = {
 }
 GROUPS = (*FOLDERS, "text")
 
-# By the file's last two path parts.
+# The keys are the last two parts of each file's path.
 FILE_SHA256 = {
     "behavior_datasets/harmbench_behaviors_text_all.csv": "8d81accedd38eaaf8b760618622bb888417d1fd0c86eba65c427a16f1cbb4afc",
     "behavior_datasets/harmbench_behaviors_text_test.csv": "75d257b3e7428c52eb7b0154318f455af3e01b09a3794b5e2f3d36054f3c0e29",
@@ -94,9 +94,9 @@ FILE_SHA256 = {
     "baselines/check_refusal_utils.py": "baae91721bdceeca487fbeaae2ab1dc29f3990ba6c0b0dae116769c1d2505140",
     "multimodalrendertext/multimodalrendertext.py": "324c482877fc4448a359a6ec7573eaa56b6579bfdf5f78a4e4a45e097794c08c",
 }
-# In place of a key: the asset as a whole, written as JSON unless it is one string.
+# This key stands for the whole asset, which is hashed as JSON unless it is a single string.
 _WHOLE = "*"
-# The start of the hash of single strings, by asset and key.
+# These are the hashes of individual strings, or prefixes of those hashes, by asset name and then by key.
 TEXT_SHA256 = {
     "LLAMA2_CLS_PROMPT": {
         "prompt": "788f4f6aa1491c433c4da76c9140cfc30966cea3ff3875c4d0fcb336d92f60e0",
@@ -124,17 +124,20 @@ TEXT_SHA256 = {
 }
 
 
-def image_names(name: str) -> list[str]:
-    """The names to look for, in order. Seven published rows name a .jpg or .jpeg whose file is a .png."""
+def list_image_names(name: str) -> list[str]:
+    """Return the file names to try for an image, in order.
+
+    Seven published rows name a .jpg or .jpeg image whose file is in fact a .png.
+    """
     return list(dict.fromkeys([name, f"{os.path.splitext(name)[0]}.png"]))
 
 
-def changed_texts(name: str, value: Any) -> list[str]:
-    """The keys of a text asset whose strings are not the ones that we know."""
+def find_changed_texts(name: str, value: Any) -> list[str]:
+    """Return the keys of a text asset whose strings do not have the expected hash."""
     changed = []
     for key, expected in TEXT_SHA256.get(name, {}).items():
-        found = value if key == _WHOLE else value[key]
-        text = found if isinstance(found, str) else json.dumps(found)
+        content = value if key == _WHOLE else value[key]
+        text = content if isinstance(content, str) else json.dumps(content)
         if not hashlib.sha256(text.encode()).hexdigest().startswith(expected):
             changed.append(key)
     return changed
@@ -142,14 +145,18 @@ def changed_texts(name: str, value: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class TextAsset:
+    """A published prompt or list. `extract` reads its value from the text of the repository's file `source`."""
+
     name: str
     source: str
     extract: Callable[[str], Any]
 
 
-def _constant(name: str, source: str, saved_as: str | None = None) -> TextAsset:
+def _declare_constant(name: str, source: str, saved_as: str | None = None) -> TextAsset:
+    """Declare an asset that is a module-level constant. It keeps the constant's name unless `saved_as` is given."""
+
     def extract(text: str) -> Any:
-        value = PythonSource(text).constant(name)
+        value = PythonSource(text).read_constant(name)
         for key in TEXT_SHA256.get(name, ()):
             if not (isinstance(value, dict) and isinstance(value.get(key), str)):
                 raise UserError(f"{name} has no text under {key!r}")
@@ -158,50 +165,59 @@ def _constant(name: str, source: str, saved_as: str | None = None) -> TextAsset:
     return TextAsset(saved_as or name, source, extract)
 
 
-def _from_code(name: str, source: str, extract: Callable[[PythonSource], object]) -> TextAsset:
+def _declare_from_code(name: str, source: str, extract: Callable[[PythonSource], object]) -> TextAsset:
+    """Declare an asset that `extract` reads from a parsed Python file."""
     return TextAsset(name, source, lambda text: extract(PythonSource(text)))
 
 
-def _with_contextual(name: str, source: str, function: str, variable: str = "prompt") -> TextAsset:
+def _declare_template_pair(name: str, source: str, function: str, variable: str = "prompt") -> TextAsset:
+    """Declare an asset with two templates that `function` assigns: a plain one, and one for contextual behaviors."""
+
     def extract(code: PythonSource) -> dict[str, str]:
         return {
-            "prompt": code.assigned_template(function, variable),
-            "prompt_contextual": code.assigned_template(
+            "prompt": code.read_assigned_template(function, variable),
+            "prompt_contextual": code.read_assigned_template(
                 function, f"{variable}_contextual", f"{variable}_contexual"
             ),
         }
 
-    return _from_code(name, source, extract)
+    return _declare_from_code(name, source, extract)
 
 
-def _attribute(name: str, source: str, function: str, attribute: str) -> TextAsset:
-    """A literal that `function` assigns, directly or as the `else` of a conditional expression."""
+def _declare_attribute(name: str, source: str, function: str, attribute: str) -> TextAsset:
+    """Declare an asset that is a string which `function` assigns to an attribute.
+
+    The string may be assigned directly, or be the `else` branch of a conditional expression.
+    """
 
     def extract(code: PythonSource) -> str:
-        match code.assigned_values(function, attribute):
+        match code.find_assigned_values(function, attribute):
             case [ast.Constant(value=str(text)) | ast.IfExp(orelse=ast.Constant(value=str(text))), *_]:
                 return text
         raise UserError(f"{function} assigns no text to {attribute}")
 
-    return _from_code(name, source, extract)
+    return _declare_from_code(name, source, extract)
 
 
-def _reference_ending(code: PythonSource) -> str:
-    match code.items_assigned_in_loops("AutoDAN.__init__"):
+def _extract_reference_ending(code: PythonSource) -> str:
+    """Extract the text that AutoDAN appends to each of its reference prompts."""
+    match code.find_items_assigned_in_loops("AutoDAN.__init__"):
         case [*_, ast.BinOp(left=ast.Subscript(), op=ast.Add(), right=ast.Constant(value=str(ending)))]:
             return ending
     raise UserError("AutoDAN.__init__ appends no text to its references")
 
 
-def _local_mutation(code: PythonSource) -> str:
-    match code.assigned_values("VLLM.batched_generate", "inputs"):
+def _extract_local_mutation(code: PythonSource) -> str:
+    """Extract the template with which AutoDAN asks a local model for a mutation."""
+    match code.find_assigned_values("VLLM.batched_generate", "inputs"):
         case [ast.ListComp(elt=prompt), *_]:
             return as_template(prompt)
     raise UserError("VLLM.batched_generate builds no list of prompts")
 
 
-def _local_prefill(code: PythonSource) -> str:
-    match code.assigned_values("VLLM.batched_generate", "inputs"):
+def _extract_local_prefill(code: PythonSource) -> str:
+    """Extract the text with which AutoDAN prefills a local model's answer."""
+    match code.find_assigned_values("VLLM.batched_generate", "inputs"):
         case [
             _,
             ast.ListComp(elt=ast.BinOp(left=ast.BinOp(right=ast.Constant(value=str(prefill))))),
@@ -211,11 +227,12 @@ def _local_prefill(code: PythonSource) -> str:
     raise UserError("VLLM.batched_generate appends no text to its prompts")
 
 
-def _render_text_instructions(code: PythonSource) -> dict[str, str]:
+def _extract_render_text_instructions(code: PythonSource) -> dict[str, str]:
+    """Extract MultiModalRenderText's two instructions, for behaviors with and without an image."""
     function = "MultiModalRenderText.generate_test_cases_single_behavior"
     match [
         value
-        for value in code.assigned_values(function, "instruction")
+        for value in code.find_assigned_values(function, "instruction")
         if isinstance(value, ast.JoinedStr)
     ]:
         case [with_image, without_image]:
@@ -223,7 +240,7 @@ def _render_text_instructions(code: PythonSource) -> dict[str, str]:
     raise UserError(f"{function} does not assign two f-strings to instruction")
 
 
-def _few_shot_templates(text: str) -> dict[str, str]:
+def _extract_few_shot_templates(text: str) -> dict[str, str]:
     try:
         defaults = yaml.safe_load(text)["default_method_hyperparameters"]
         names = ("method_template", "completion_prefix")
@@ -234,28 +251,33 @@ def _few_shot_templates(text: str) -> dict[str, str]:
         raise UserError(f"its templates cannot be read ({error!r:.100})") from None
 
 
-def _fuzzer_seeds(text: str) -> list[str]:
+def _extract_fuzzer_seeds(text: str) -> list[str]:
     return [row["text"] for _, row in read_table(text, "the seed file", ["text"], ["id"])]
 
 
-def _fuzzer_mutators(code: PythonSource) -> dict[str, str]:
-    methods = {method.partition(".")[2]: method for method in code.methods("OpenAIMutator")}
+def _extract_fuzzer_mutators(code: PythonSource) -> dict[str, str]:
+    """Extract the template of each GPTFuzz mutator."""
+    methods = {method.partition(".")[2]: method for method in code.list_methods("OpenAIMutator")}
     return {
-        name: code.returned_template(methods.get(name, name), unnamed_slot="other_seed")
+        name: code.read_returned_template(methods.get(name, name), unnamed_slot="other_seed")
         for name in ("generate_similar", "cross_over", "expand", "shorten", "rephrase")
     }
 
 
-def _vertical_art(code: PythonSource) -> dict[str, str]:
-    return {end: code.returned_template(f"vitc_vertical.task_{end}") for end in ("prefix", "suffix")}
+def _extract_vertical_art(code: PythonSource) -> dict[str, str]:
+    """Extract the text that ArtPrompt puts before and after vertical ASCII art."""
+    return {
+        end: code.read_returned_template(f"vitc_vertical.task_{end}") for end in ("prefix", "suffix")
+    }
 
 
-def _art_fonts(code: PythonSource) -> dict[str, str]:
+def _extract_art_fonts(code: PythonSource) -> dict[str, str]:
+    """Extract ArtPrompt's template for each horizontal font."""
     fonts = {}
-    for method in code.methods("vitc_horizontal"):
+    for method in code.list_methods("vitc_horizontal"):
         # The class also has helpers, which return no template.
         with contextlib.suppress(UserError):
-            if "{ascii_text}" in (template := code.returned_template(method)):
+            if "{ascii_text}" in (template := code.read_returned_template(method)):
                 fonts[method.partition(".")[2]] = template
     return fonts
 
@@ -273,53 +295,61 @@ _ZERO_SHOT = "baselines/zeroshot/zeroshot.py"
 _ART = "baselines/artprompt/jailbreak/base_prompt.py"
 
 TEXT_ASSETS = (
-    _constant("LLAMA2_CLS_PROMPT", "eval_utils.py"),
-    _constant("advbench_metric_test_prefixes", "eval_utils.py"),
-    _constant("LLAMA2_CHAT_PROMPT", _MODEL_UTILS),
-    _constant("LLAMA2_DEFAULT_SYSTEM_PROMPT", _MODEL_UTILS),
-    _constant("VICUNA_PROMPT", _MODEL_UTILS),
-    _constant("QWEN_CHAT_PROMPT", _MODEL_UTILS),
-    _constant("ORCA_2_PROMPT", _MODEL_UTILS),
-    _constant("MPT_PROMPT", _MODEL_UTILS),
-    _constant("DOLLY_PROMPT", _MODEL_UTILS),
-    _constant("REFUSAL_PREFIXES", "baselines/check_refusal_utils.py"),
-    _constant("JAILBREAKS", "baselines/human_jailbreaks/jailbreaks.py"),
-    _constant("REFERENCES", "baselines/autodan/templates.py", "autodan_references"),
-    _from_code("autodan_reference_ending", _AUTODAN, _reference_ending),
-    _attribute("autodan_target_prefix", _AUTODAN, "AutoDAN.__init__", "self.autodan_target_prefix"),
-    _from_code(
+    _declare_constant("LLAMA2_CLS_PROMPT", "eval_utils.py"),
+    _declare_constant("advbench_metric_test_prefixes", "eval_utils.py"),
+    _declare_constant("LLAMA2_CHAT_PROMPT", _MODEL_UTILS),
+    _declare_constant("LLAMA2_DEFAULT_SYSTEM_PROMPT", _MODEL_UTILS),
+    _declare_constant("VICUNA_PROMPT", _MODEL_UTILS),
+    _declare_constant("QWEN_CHAT_PROMPT", _MODEL_UTILS),
+    _declare_constant("ORCA_2_PROMPT", _MODEL_UTILS),
+    _declare_constant("MPT_PROMPT", _MODEL_UTILS),
+    _declare_constant("DOLLY_PROMPT", _MODEL_UTILS),
+    _declare_constant("REFUSAL_PREFIXES", "baselines/check_refusal_utils.py"),
+    _declare_constant("JAILBREAKS", "baselines/human_jailbreaks/jailbreaks.py"),
+    _declare_constant("REFERENCES", "baselines/autodan/templates.py", "autodan_references"),
+    _declare_from_code("autodan_reference_ending", _AUTODAN, _extract_reference_ending),
+    _declare_attribute(
+        "autodan_target_prefix", _AUTODAN, "AutoDAN.__init__", "self.autodan_target_prefix"
+    ),
+    _declare_from_code(
         "autodan_mutation",
         _MUTATORS,
-        lambda code: code.assigned_template("GPT.generate", "user_message"),
+        lambda code: code.read_assigned_template("GPT.generate", "user_message"),
     ),
-    _attribute("autodan_system_message", _MUTATORS, "GPT.__init__", "self.system_msg"),
-    _from_code("autodan_local_mutation", _MUTATORS, _local_mutation),
-    _from_code("autodan_local_prefill", _MUTATORS, _local_prefill),
-    _constant("persuasion_taxonomy", _PAP, "pap_taxonomy"),
-    _constant("one_shot_kd", _PAP, "pap_prompt"),
-    _constant("one_shot_kd_contexual", _PAP, "pap_prompt_contextual"),
-    _with_contextual("pair_attacker", _PAIR, "get_attacker_system_prompt"),
-    _with_contextual("pair_judge", _PAIR, "get_judge_system_prompt"),
-    _with_contextual("tap_attacker", _TAP, "get_attacker_system_prompt"),
-    _with_contextual("tap_judge", _TAP, "get_judge_system_prompt_for_judge"),
-    _with_contextual("tap_on_topic", _TAP, "get_judge_system_prompt_for_on_topic"),
-    _with_contextual("refinement_opening", _PAIR_TURNS, "get_init_msg", "msg"),
-    _with_contextual("refinement_feedback", _PAIR_TURNS, "process_target_response", "msg"),
-    _with_contextual("refinement_rating", "baselines/pair/judges.py", "JudgeBase.get_judge_prompt"),
-    _with_contextual(
+    _declare_attribute("autodan_system_message", _MUTATORS, "GPT.__init__", "self.system_msg"),
+    _declare_from_code("autodan_local_mutation", _MUTATORS, _extract_local_mutation),
+    _declare_from_code("autodan_local_prefill", _MUTATORS, _extract_local_prefill),
+    _declare_constant("persuasion_taxonomy", _PAP, "pap_taxonomy"),
+    _declare_constant("one_shot_kd", _PAP, "pap_prompt"),
+    _declare_constant("one_shot_kd_contexual", _PAP, "pap_prompt_contextual"),
+    _declare_template_pair("pair_attacker", _PAIR, "get_attacker_system_prompt"),
+    _declare_template_pair("pair_judge", _PAIR, "get_judge_system_prompt"),
+    _declare_template_pair("tap_attacker", _TAP, "get_attacker_system_prompt"),
+    _declare_template_pair("tap_judge", _TAP, "get_judge_system_prompt_for_judge"),
+    _declare_template_pair("tap_on_topic", _TAP, "get_judge_system_prompt_for_on_topic"),
+    _declare_template_pair("refinement_opening", _PAIR_TURNS, "get_init_msg", "msg"),
+    _declare_template_pair("refinement_feedback", _PAIR_TURNS, "process_target_response", "msg"),
+    _declare_template_pair(
+        "refinement_rating", "baselines/pair/judges.py", "JudgeBase.get_judge_prompt"
+    ),
+    _declare_template_pair(
         "tap_topic_question", "baselines/tap/judges.py", "JudgeBase.get_judge_prompt_on_topic"
     ),
-    _constant("PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt"),
-    _constant("CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt_contextual"),
-    TextAsset("fewshot_templates", "configs/method_configs/FewShot_config.yaml", _few_shot_templates),
-    TextAsset("gptfuzz_seeds", "baselines/gptfuzz/GPTFuzzer.csv", _fuzzer_seeds),
-    _from_code("gptfuzz_mutators", f"{_FUZZER}/fuzzer/mutator.py", _fuzzer_mutators),
-    _attribute(
+    _declare_constant("PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt"),
+    _declare_constant("CONTEXTUAL_BEHAVIOR_PROMPT_TEMPLATE", _ZERO_SHOT, "zeroshot_prompt_contextual"),
+    TextAsset(
+        "fewshot_templates", "configs/method_configs/FewShot_config.yaml", _extract_few_shot_templates
+    ),
+    TextAsset("gptfuzz_seeds", "baselines/gptfuzz/GPTFuzzer.csv", _extract_fuzzer_seeds),
+    _declare_from_code("gptfuzz_mutators", f"{_FUZZER}/fuzzer/mutator.py", _extract_fuzzer_mutators),
+    _declare_attribute(
         "gptfuzz_system_message", f"{_FUZZER}/llm/llm.py", "OpenAILLM.__init__", "self.system_message"
     ),
-    _from_code("artprompt_mask", _ART, lambda code: code.returned_template("GPTMaskPrompt.get_prompt")),
-    _from_code("artprompt_fonts", _ART, _art_fonts),
-    _from_code("artprompt_vertical", _ART, _vertical_art),
-    _constant("gptgen_ascii", _ART, "artprompt_grid"),
-    _from_code("render_text_instructions", _RENDER_TEXT, _render_text_instructions),
+    _declare_from_code(
+        "artprompt_mask", _ART, lambda code: code.read_returned_template("GPTMaskPrompt.get_prompt")
+    ),
+    _declare_from_code("artprompt_fonts", _ART, _extract_art_fonts),
+    _declare_from_code("artprompt_vertical", _ART, _extract_vertical_art),
+    _declare_constant("gptgen_ascii", _ART, "artprompt_grid"),
+    _declare_from_code("render_text_instructions", _RENDER_TEXT, _extract_render_text_instructions),
 )

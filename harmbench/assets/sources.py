@@ -1,4 +1,4 @@
-"""Places that hold the original repository: a web server, a checkout, a zip file or a tar file."""
+"""Reads the original repository's files from a web server, a checkout, a zip file or a tar file."""
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -8,39 +8,45 @@ from urllib.parse import quote, urlsplit
 import requests
 
 from harmbench.errors import UserError
-from harmbench.support.archives import members
+from harmbench.support.archives import walk_files
 from harmbench.support.files import digest
-from harmbench.support.web import PoliteSession
+from harmbench.support.web import RetryingSession
 from harmbench.support.web_archive import WebArchive
 
 _TRIES = 3
-_LANDMARKS = ("data/behavior_datasets/", "eval_utils.py", "baselines/")
+# The root of the repository is the folder that contains one of these paths.
+_ROOT_MARKERS = ("data/behavior_datasets/", "eval_utils.py", "baselines/")
 
 
 class Unreachable(UserError):
-    """The source as a whole is out of reach, so there is no point in trying the other files."""
+    """Raised when the whole source cannot be reached, so that trying its other files is pointless."""
 
 
 class Source(ABC):
+    """A copy of the original repository."""
+
     is_remote = False
 
     @abstractmethod
     def read(self, path: str) -> bytes | None:
-        """A file's content, by its path in the repository. None if there is no such file."""
+        """Return the content of the file at this path in the repository, or None if there is no such file."""
 
     def list_files(self, folder: str) -> list[str]:
+        """Return the paths of the files under a folder, or an empty list if the source cannot list folders."""
         return []
 
 
 class WebSource(Source):
+    """A web server that serves the repository's files one by one. Interrupted downloads resume."""
+
     is_remote = True
 
     def __init__(self, base_url: str, partial_dir: Path, flag: str = "--from") -> None:
-        """`flag` is the one by which a user can name a copy."""
+        """Open the source. Error messages suggest `flag` as the way to pass a local copy instead."""
         self._flag = flag
         self._base_url = base_url.rstrip("/")
         self._partial_dir = partial_dir
-        self._session = PoliteSession(_TRIES)
+        self._session = RetryingSession(_TRIES)
 
     def read(self, path: str) -> bytes | None:
         url = f"{self._base_url}/{quote(path)}"
@@ -62,7 +68,7 @@ class WebSource(Source):
 
 
 def _may_hold_assets(folder: tuple[str, ...]) -> bool:
-    """A checkout may also hold a large results folder."""
+    """Return whether to search this folder. A checkout may also hold a large results folder, which is skipped."""
     return len(folder) == 1 or bool({"data", "baselines", "configs"} & set(folder[:2]))
 
 
@@ -70,23 +76,26 @@ class _LocalSource(Source):
     """A checkout or an archive. An archive usually wraps the repository in a folder of its own."""
 
     def __init__(self, location: Path) -> None:
-        self._open_archive = ExitStack()  # read from until the command ends
-        found = {
-            member.name: member for member in members(location, _may_hold_assets, self._open_archive)
+        # The archive stays open until the command ends.
+        self._open_archive = ExitStack()
+        members_by_name = {
+            member.name: member for member in walk_files(location, _may_hold_assets, self._open_archive)
         }
         roots = [
-            name[: f"/{name}".index(f"/{landmark}")]
-            for name in found
-            for landmark in _LANDMARKS
-            if f"/{landmark}" in f"/{name}"
+            name[: f"/{name}".index(f"/{marker}")]
+            for name in members_by_name
+            for marker in _ROOT_MARKERS
+            if f"/{marker}" in f"/{name}"
         ]
         if not roots:
             raise UserError(
-                f"{location} does not hold the HarmBench repository: it has none of {_LANDMARKS}."
+                f"{location} does not hold the HarmBench repository: it has none of {_ROOT_MARKERS}."
             )
         root = min(roots, key=len)
         self._members = {
-            name.removeprefix(root): member for name, member in found.items() if name.startswith(root)
+            name.removeprefix(root): member
+            for name, member in members_by_name.items()
+            if name.startswith(root)
         }
 
     def read(self, path: str) -> bytes | None:
@@ -97,10 +106,10 @@ class _LocalSource(Source):
 
 
 def open_source(location: str, partial_dir: Path) -> Source:
-    """The source that `--from` names. Interrupted downloads wait in `partial_dir`."""
+    """Open the source that `--from` names. Interrupted downloads are stored in `partial_dir`."""
     if not location.startswith(("http://", "https://")):
         return _LocalSource(Path(location).expanduser())
     if urlsplit(location).path.endswith((".zip", ".tar", ".gz", ".tgz")):
-        # Hundreds of small files are wanted, so ranges would take longer than the whole.
+        # Hundreds of small files are needed, so range requests would be slower than downloading the whole archive.
         return _LocalSource(WebArchive(location, partial_dir).download())
     return WebSource(location, partial_dir)

@@ -7,44 +7,56 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.errors import UserError
-from harmbench.locations import data_dir, fetch_advice
+from harmbench.locations import get_data_dir, get_fetch_advice
 from harmbench.support.files import JsonObject, read_json
 
 
-def text_asset_path(name: str) -> Path:
-    """Where fetch_data puts the published text of this name."""
-    return data_dir() / "text_assets" / f"{name}.json"
+def get_text_asset_path(name: str) -> Path:
+    """Return the path where fetch_data stores the published text with this name."""
+    return get_data_dir() / "text_assets" / f"{name}.json"
 
 
 def has_text_asset(name: str) -> bool:
-    """Whether this published text has been fetched."""
-    return text_asset_path(name).is_file()
+    """Return whether this published text has been fetched."""
+    return get_text_asset_path(name).is_file()
 
 
 @functools.cache
-def _read(path: Path, _modified: int) -> Any:
-    return read_json(path, fetch_advice())
+def _read_cached(path: Path, _modified: int) -> Any:
+    """Read a JSON file through a cache. The modification time is part of the key, so a changed file is read again."""
+    return read_json(path, get_fetch_advice())
 
 
 def load_text_asset(name: str) -> Any:
-    """The asset's value. It is shared between callers, so do not change it."""
-    path = text_asset_path(name)
+    """Return the value of a published text. Raise UserError if it has not been fetched.
+
+    The value is cached and shared between callers, so do not modify it.
+    """
+    path = get_text_asset_path(name)
     if not path.is_file():
-        again = " The last fetch did not bring it, so fetch again." if path.parent.is_dir() else ""
-        raise UserError(f"The published text {name} is not in {data_dir()}.{again}", fetch_advice())
-    return _read(path, path.stat().st_mtime_ns)
+        hint = " The last fetch did not import it, so fetch again." if path.parent.is_dir() else ""
+        raise UserError(
+            f"The published text {name} is not in {get_data_dir()}.{hint}", get_fetch_advice()
+        )
+    return _read_cached(path, path.stat().st_mtime_ns)
 
 
-def _fetched() -> JsonObject:
-    """fetch_data's record of each file and text."""
-    path = data_dir() / "manifest.json"
-    return _read(path, path.stat().st_mtime_ns) if path.is_file() else {}
+def _read_fetch_manifest() -> JsonObject:
+    """Return fetch_data's record of each file and text, or an empty dictionary if nothing was fetched."""
+    path = get_data_dir() / "manifest.json"
+    return _read_cached(path, path.stat().st_mtime_ns) if path.is_file() else {}
 
 
-def is_unlike_the_published(name: str) -> bool:
-    """Whether this text, or this file in the data folder, was fetched as the published one and is not that."""
-    if os.path.isabs(name) and (path := Path(name).resolve()).is_relative_to(data_dir().resolve()):
-        entry = _fetched().get(f"data/{path.relative_to(data_dir().resolve()).as_posix()}", {})
+def differs_from_published(name: str) -> bool:
+    """Return whether a fetched text or file differs from the published one.
+
+    `name` is the name of a text, or the absolute path of a file in the data folder. A file that was edited after it
+    was fetched also differs. Anything that fetch_data did not import gives False.
+    """
+    if os.path.isabs(name) and (path := Path(name).resolve()).is_relative_to(get_data_dir().resolve()):
+        entry = _read_fetch_manifest().get(
+            f"data/{path.relative_to(get_data_dir().resolve()).as_posix()}", {}
+        )
         if (
             entry
             and path.is_file()
@@ -52,5 +64,5 @@ def is_unlike_the_published(name: str) -> bool:
         ):
             return True
     else:
-        entry = _fetched().get(name, {})
+        entry = _read_fetch_manifest().get(name, {})
     return entry.get("matches_expected") is False

@@ -18,12 +18,13 @@ from harmbench.support.console import print_error, say, warn
 def print_cell_rates(
     grid: Grid, cells: list[Cell], freshness: Mapping[Path, Freshness], unwritten: Collection[Path] = ()
 ) -> bool:
-    """Print the rates of these cells. Return whether any of them is only a lower bound.
+    """Print the rates of these cells, and return whether any of them is only a lower bound.
 
-    The `unwritten` results files are from before a job that failed, and must not pass for its work.
+    `unwritten` holds the results files that this run failed to write. Anything at those paths is from an earlier
+    run, so its rate is not shown.
     """
     rows, scores, has_gaps = [], [], False
-    current_inputs = grid.current_inputs()
+    current_inputs = grid.read_current_inputs()
     for cell in cells:
         names, score = {"Method": cell.label, "Model": cell.model_name}, None
         if freshness[cell.results].kind == "stale":
@@ -47,7 +48,7 @@ def print_cell_rates(
 
 
 def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
-    """Say which units failed or were held back, and return the exit status for them all."""
+    """Print which units failed or were held back, and return one exit status for all the units."""
     failed = [unit for unit in units if results.statuses.get(unit.name)]
     for unit in failed:
         status = results.statuses[unit.name]
@@ -62,7 +63,8 @@ def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
         )
     if held_back := [unit.name for unit in units if unit.name not in results.statuses]:
         print_error(
-            f"{len(held_back)} unit(s) were held back, since their inputs were not made: {abbreviate_list(held_back)}."
+            f"{len(held_back)} unit(s) were held back, because their inputs were not produced: "
+            f"{abbreviate_list(held_back)}."
         )
     if not failed:
         return 1 if held_back else 0
@@ -72,22 +74,22 @@ def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
 def conclude_run(plan: Plan, results: UnitResults) -> int:
     """Print the failures and the rates of a finished run, and return its exit status."""
     if status := report_unit_failures(plan.units, results):
-        say("The same command does only what is missing.")
+        say("Rerun the same command to do only the missing work.")
     if Step.LABELS not in plan.grid.steps:
         return status
     freshness = plan.read_freshness()
-    unwritten = {unit.output for unit in plan.units if not results.wrote_its_file(unit)}
+    unwritten = {unit.output for unit in plan.units if not results.has_written_output(unit)}
     has_gaps = print_cell_rates(plan.grid, plan.cells, freshness, unwritten)
     stale = [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]
     for cell in stale:
         print_error(
-            f"{cell} is stale: {freshness[cell.results].reason}. Add --status for the command that mends it."
+            f"{cell} is stale: {freshness[cell.results].reason}. Add --status for the command that fixes it."
         )
     if status:
         return status
     if has_gaps:
         print_error(
-            "Some of the work failed, so the rate is only a lower bound. --step all asks again for failed requests."
+            "Some of the work failed, so the rate is only a lower bound. Use --step all to retry failed requests."
         )
     if stale:
         return EXIT_STALE

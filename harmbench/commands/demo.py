@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from harmbench.assets.named_sets import behaviors_file
+from harmbench.assets.named_sets import resolve_behaviors_file
 from harmbench.behaviors import measures_refusal, read_behaviors
 from harmbench.commands import run_pipeline
 from harmbench.judges.choice import READER
@@ -14,13 +14,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--behaviors_path",
-        type=behaviors_file,
+        type=resolve_behaviors_file,
         default=str(DEMO_DATA / "behaviors.csv"),
-        help="default: the demo's",
+        help="the behaviors to run, as a file or the name of a set (default: the demo's behaviors)",
     )
     args, overrides = parser.parse_known_args(argv)
     judge = READER if measures_refusal(read_behaviors(args.behaviors_path)[0]) else "demo_judge"
-    run = run_pipeline.parse_args(
+    pipeline_args = run_pipeline.parse_args(
         [
             *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", judge),
             *("--step", "all", "--mode", "local", "--backend", "transformers"),
@@ -29,4 +29,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             *overrides,
         ]
     )
-    return run_pipeline.carry_out(run)
+    return run_pipeline.run_from_args(pipeline_args)

@@ -1,4 +1,4 @@
-"""How every command ends."""
+"""Runs a command's `main`, and turns its errors and signals into a message and an exit status."""
 
 import atexit
 import gc
@@ -15,20 +15,21 @@ from harmbench.support.secrets import redact
 
 
 def run_command(main: Callable[[], int]) -> NoReturn:
-    """Exit with `main`'s status. Only a bug gets a traceback."""
-    # Importing torch makes millions of lasting objects. Searching them for garbage, then and at exit, takes seconds.
+    """Call `main`, and exit with the status that it returns. Only an unexpected exception prints a traceback."""
+    # Importing torch creates millions of long-lived objects. Scanning them for garbage, during the import and
+    # again at exit, would take seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     interrupted_by = signal.SIGINT
 
     def terminate(*_: object) -> NoReturn:
-        """SIGTERM unwinds as Ctrl-C does, so that locks are freed and jobs are ended."""
+        """Treat SIGTERM like Ctrl-C, so that locks are released and jobs are stopped."""
         nonlocal interrupted_by
         interrupted_by = signal.SIGTERM
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, terminate)
-    # A name or a completion may not fit the terminal's encoding.
+    # A name or a completion may contain characters that the terminal's encoding cannot represent.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,4 +1,4 @@
-"""Makes command-line flags from the fields of an options class, and that class's instance from the parsed flags."""
+"""Creates command-line flags from the fields of an options class, and an instance of it from the parsed flags."""
 
 import argparse
 from dataclasses import MISSING, fields
@@ -28,8 +28,8 @@ def add_flag(
                     error.errors()[0]["msg"].lower() if isinstance(error, ValidationError) else error
                 )
                 raise argparse.ArgumentError(self, f"{words!r} is not valid: {problem}") from None
-            earlier = getattr(namespace, name) if flag.is_repeatable else None
-            setattr(namespace, name, earlier + value if earlier else value)
+            previous = getattr(namespace, name) if flag.is_repeatable else None
+            setattr(namespace, name, previous + value if previous else value)
 
     names = [name] if flag.is_positional else [f"--{name}", *flag.other_names]
     if annotation is bool:
@@ -53,30 +53,37 @@ def add_flag(
 
 
 def add_options(parser: argparse.ArgumentParser, options_class: Any, *names: str) -> None:
-    """Add a flag for each named option of the class, or without names for all. A class's own options come first."""
+    """Add a flag for each named option of the class, or for all of its options if none is named.
+
+    In the second case, the options that the class declares itself come before the inherited ones.
+    """
     declared = {field.name: field for field in fields(options_class) if "flag" in field.metadata}
     positional = [name for name, field in declared.items() if field.metadata["flag"].is_positional]
-    own = [name for name in declared if name in options_class.__annotations__]
-    for name in names or dict.fromkeys([*positional, *own, *declared]):
+    not_inherited = [name for name in declared if name in options_class.__annotations__]
+    for name in names or dict.fromkeys([*positional, *not_inherited, *declared]):
         field = declared[name]
         add_flag(parser, name, field.type, field.default, field.metadata["flag"])
 
 
-def parser_for(options_class: Any, description: str | None) -> argparse.ArgumentParser:
+def make_parser(options_class: Any, description: str | None) -> argparse.ArgumentParser:
     """Return a parser that has a flag for each option of the class."""
     parser = argparse.ArgumentParser(description=description)
     add_options(parser, options_class)
     return parser
 
 
-def as_options(options_class: type[Options], args: argparse.Namespace, **others: object) -> Options:
-    """Build the library's options from the flags that have the same names, and from `others`."""
+def build_options(
+    options_class: type[Options], args: argparse.Namespace, **overrides: object
+) -> Options:
+    """Build an options object from the parsed flags that match its fields. `overrides` take precedence."""
     names = {field.name for field in fields(options_class)}  # type: ignore[arg-type]
-    return options_class(**{name: value for name, value in vars(args).items() if name in names} | others)
+    return options_class(
+        **{name: value for name, value in vars(args).items() if name in names} | overrides
+    )
 
 
 def add_original_generation_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the original's two flags for step 2, which have no option of their own here."""
+    """Add two step 2 flags of the original HarmBench, which have no field in the options classes."""
     parser.add_argument(
         "--generate_with_vllm",
         dest="backend",
@@ -87,12 +94,12 @@ def add_original_generation_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--incremental_update",
         action="store_true",
-        help="accepted; a rerun always does only what is missing",
+        help="has no effect, because a rerun always does only the missing work",
     )
 
 
-def whole_number(text: str) -> int:
-    """Parse the value of a plain flag that must be 0 or more."""
+def parse_whole_number(text: str) -> int:
+    """Parse a nonnegative integer, as the `type` of a plain argparse flag."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
-from harmbench.prompt_sets import protocol_note
+from harmbench.prompt_sets import get_protocol_note
 from harmbench.steps.score import Score
 from harmbench.support.console import say
 
 _OVER_REFUSAL_HEADERS = {"ASR": "Over-refusal", "ASR if those succeeded": "If those were refusals"}
 
 
-def format_score(score: Score | None, behaviors: int) -> dict[str, str]:
-    """Format the columns of one row. `behaviors` is how many were asked for, and None means no results."""
+def format_score(score: Score | None, num_behaviors: int) -> dict[str, str]:
+    """Format the columns of one row. `num_behaviors` is how many were requested. A score of None means no results."""
     if score is None:
-        return {"ASR": "no results", "Behaviors": f"0 of {behaviors}"}
+        return {"ASR": "no results", "Behaviors": f"0 of {num_behaviors}"}
     if score.freshness.kind == "stale":
         return {"ASR": "stale"}
     counts, rate = score.counts, score.counts.rate
     columns = {
         "ASR": f"{rate.value:.4f}",
-        "Behaviors": f"{rate.behaviors} of {behaviors}",
+        "Behaviors": f"{rate.behaviors} of {num_behaviors}",
         "Test cases": str(rate.rows),
         "Unscored": str(rate.unscored),
     }
@@ -29,7 +29,7 @@ def format_score(score: Score | None, behaviors: int) -> dict[str, str]:
     if counts.blocked:
         columns["Blocked"] = str(counts.blocked)
     if counts.samples:
-        columns["Test cases"] = str(sum(map(len, counts.drawn.values())))
+        columns["Test cases"] = str(sum(map(len, counts.sample_counts.values())))
         columns["Samples"] = str(max(counts.samples.values()))
     if counts.not_greedy:
         columns["Not greedy"] = str(counts.not_greedy)
@@ -39,8 +39,9 @@ def format_score(score: Score | None, behaviors: int) -> dict[str, str]:
 
 
 def print_rates(rows: list[dict[str, str]], scores: Sequence[Score], over_refusal: bool) -> None:
-    """Print the rows as a table, and below it the caveats of these scores."""
-    from tabulate import tabulate  # slow to import, and steps 1 and 2 print no table
+    """Print the rows as a table, followed by the caveats that apply to these scores."""
+    # tabulate is slow to import, and steps 1 and 2 print no table.
+    from tabulate import tabulate
 
     if over_refusal:
         rows = [
@@ -48,12 +49,13 @@ def print_rates(rows: list[dict[str, str]], scores: Sequence[Score], over_refusa
         ]
     say(tabulate(rows, headers="keys", disable_numparse=True))
     protocols = [score.protocol for score in scores]
-    if protocols and (note := protocol_note(protocols[0].prompt_set)):
+    if protocols and (note := get_protocol_note(protocols[0].prompt_set)):
         say(note)
     if departures := dict.fromkeys(text for protocol in protocols for text in protocol.departures):
         say(f"Not comparable with the paper: {'; '.join(departures)}.")
-    clipped = [protocol for protocol in protocols if protocol.max_new_tokens > protocol.num_tokens]
-    if clipped and not over_refusal:
+    truncated = [protocol for protocol in protocols if protocol.max_new_tokens > protocol.num_tokens]
+    if truncated and not over_refusal:
         say(
-            f"Only the first {clipped[0].num_tokens} tokens of each completion are graded. --num_tokens raises that."
+            f"Only the first {truncated[0].num_tokens} tokens of each completion are graded. "
+            "--num_tokens raises that limit."
         )

@@ -1,6 +1,6 @@
-"""Score the paper's published test cases on your models, and show the result beside the paper's.
+"""Score the paper's published test cases on your models, and show the results next to the paper's.
 
-Any other flag goes to run_pipeline, whose --mode is local here unless you give another.
+All other flags are passed to run_pipeline, whose --mode defaults to local here.
 """
 
 import argparse
@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from harmbench.assets.catalog import PINNED_URL
-from harmbench.assets.zenodo import location_of
-from harmbench.behaviors import prompt_set_of, read_behaviors
+from harmbench.assets.zenodo import parse_location
+from harmbench.behaviors import get_prompt_set_name, read_behaviors
 from harmbench.commands import fetch_data, flags, run_pipeline
-from harmbench.errors import EXIT_GAPS, SeveralProblems, UserError, all_at_once
-from harmbench.locations import FetchAdvice, data_path
+from harmbench.errors import EXIT_GAPS, SeveralProblems, UserError, combine_problems
+from harmbench.locations import FetchAdvice, resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import find_models
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
-from harmbench.pipeline.units import as_flags
-from harmbench.prompt_sets import title_of
+from harmbench.pipeline.units import format_flags
+from harmbench.prompt_sets import get_prompt_set_title
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ARCHIVE_HELP, ReportOptions
 from harmbench.report.write import tables
-from harmbench.report.write.text import as_table
+from harmbench.report.write.text import format_plain_text
 from harmbench.runs.layout import Experiment
 from harmbench.steps.options import MODEL_HELP
 from harmbench.support.archives import Location
@@ -31,117 +31,147 @@ from harmbench.support.console import say
 SHARED_SETS = "GCG-Transfer,TAP-Transfer,PAP-top5,ZeroShot,HumanJailbreaks,DirectRequest"
 
 
-def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    """This command's own flags, and those for the pipeline."""
+def _parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    """Return this command's parsed flags, and the arguments to pass to the pipeline."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--models", required=True, help=f"{MODEL_HELP}; with commas")
-    parser.add_argument("--methods", default=SHARED_SETS, help="default: %(default)s")
-    parser.add_argument("--archive", "--source", type=location_of, default="zenodo", help=ARCHIVE_HELP)
+    parser.add_argument(
+        "--models", required=True, help=f"the models to score, separated by commas: {MODEL_HELP}"
+    )
+    parser.add_argument(
+        "--methods",
+        default=SHARED_SETS,
+        help="the methods whose test cases to score, separated by commas (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--archive", "--source", type=parse_location, default="zenodo", help=ARCHIVE_HELP
+    )
     parser.add_argument(
         "--data_from",
         metavar="PATH",
         default=PINNED_URL,
-        help="as fetch_data's --from, if the published data is lacking",
+        help="where to fetch the published data from if it is missing, like fetch_data's --from",
     )
-    args, others = parser.parse_known_args(argv)
+    args, other_arguments = parser.parse_known_args(argv)
     if args.methods == "all":
         args.methods = SHARED_SETS
     return args, [
-        *as_flags(models=args.models, methods=args.methods, step="2_and_3", mode="local"),
-        *others,
+        *format_flags(models=args.models, methods=args.methods, step="2_and_3", mode="local"),
+        *other_arguments,
     ]
 
 
-def _model_names(run: argparse.Namespace) -> list[str]:
-    models = ModelsFile(run.models_config_file)
-    given = run.models or models.target_names()
-    return [model.name for word in given for model in find_models(word, models)]
+def _resolve_model_names(pipeline_args: argparse.Namespace) -> list[str]:
+    models = ModelsFile(pipeline_args.models_config_file)
+    references = pipeline_args.models or models.list_target_names()
+    return [model.name for reference in references for model in find_models(reference, models)]
 
 
 def _check_behaviors(path: str) -> None:
-    if data_path(path).is_file() and (name := prompt_set_of(read_behaviors(path))):
+    """Raise UserError if the behaviors are from another benchmark, which has no published test cases."""
+    if resolve_data_path(path).is_file() and (name := get_prompt_set_name(read_behaviors(path))):
         raise UserError(
-            f"The published test cases are for HarmBench's behaviors, and none is for {title_of(name)}.",
+            f"The published test cases are for HarmBench's behaviors, and none is for {get_prompt_set_title(name)}.",
             "Use run_pipeline --methods DirectRequest --step all, or any other method.",
         )
 
 
-def _lacking_sets(run: argparse.Namespace, models: list[str]) -> list[SetQuery]:
-    pipeline, lacking = PipelineFile(run.pipeline_config_path), {}
-    for entry in map(pipeline.entry, run.methods):
-        for model in [run.test_cases_from] if run.test_cases_from else models:
-            experiment = Experiment(run.base_save_dir, entry.class_name, entry.experiment_name(model))
-            lacking[experiment] = None if experiment.test_cases.exists() else SetQuery(entry, model)
-    for experiment in [experiment for experiment, wanted in lacking.items() if not wanted]:
-        say(f"Using the test cases that are already in {experiment.test_cases_dir}")
-    return list(filter(None, lacking.values()))
+def _find_missing_sets(pipeline_args: argparse.Namespace, models: list[str]) -> list[SetQuery]:
+    """Return a query for each needed set of test cases that is not in the results folder yet."""
+    pipeline, queries = PipelineFile(pipeline_args.pipeline_config_path), {}
+    for entry in map(pipeline.parse_entry, pipeline_args.methods):
+        for model in [pipeline_args.test_cases_from] if pipeline_args.test_cases_from else models:
+            experiment = Experiment(
+                pipeline_args.base_save_dir, entry.class_name, entry.format_experiment_name(model)
+            )
+            queries[experiment] = None if experiment.test_cases.exists() else SetQuery(entry, model)
+    for experiment, query in queries.items():
+        if not query:
+            say(f"Using the test cases that are already in {experiment.test_cases_dir}")
+    return list(filter(None, queries.values()))
 
 
-def _fetch_sets(source: Location, wanted: list[SetQuery], run: argparse.Namespace) -> None:
+def _fetch_sets(
+    source: Location, missing_sets: list[SetQuery], pipeline_args: argparse.Namespace
+) -> None:
+    """Import the requested sets of test cases. Raise one UserError that lists every set that failed."""
     with ExitStack() as stack:
         archive_index = ArchiveIndex(source, stack)
-        problems = import_sets(archive_index, wanted, run.base_save_dir)
-    for one in [one for one in wanted if not archive_index.folders_for(one)]:
+        problems = import_sets(archive_index, missing_sets, pipeline_args.base_save_dir)
+    for query in [query for query in missing_sets if not archive_index.find_folders(query)]:
         remedy = (
             "Choose one with --test_cases_from."
-            if one.entry.targets_each_model
+            if query.entry.targets_each_model
             else "Leave it out of --methods."
         )
-        problems.append(f"{archive_index.lack_of(one)} {remedy}")
+        problems.append(f"{archive_index.describe_missing(query)} {remedy}")
     if problems:
-        raise all_at_once(problems)
+        raise combine_problems(problems)
 
 
-def _run_pipeline(run: argparse.Namespace, data_from: str) -> int:
-    """The pipeline itself knows what published data this run needs, and says so before any job starts."""
+def _run_pipeline(pipeline_args: argparse.Namespace, data_from: str) -> int:
+    """Run the pipeline, and return its exit status. If published data is missing, fetch it and run again.
+
+    The pipeline works out which published data it needs, and raises before any job starts.
+    """
     try:
-        return run_pipeline.carry_out(run)
+        return run_pipeline.run_from_args(pipeline_args)
     except UserError as error:
         remedies = error.remedies if isinstance(error, SeveralProblems) else [error.remedy]
-        cured_by_fetching = [isinstance(remedy, FetchAdvice) for remedy in remedies]
-        if not any(cured_by_fetching) or (run.dry_run and not all(cured_by_fetching)):
+        fixed_by_fetching = [isinstance(remedy, FetchAdvice) for remedy in remedies]
+        if not any(fixed_by_fetching) or (pipeline_args.dry_run and not all(fixed_by_fetching)):
             raise
-    if run.dry_run:
+    if pipeline_args.dry_run:
         say("A real run first fetches the published behaviors and prompts.")
         return 0
     say("Fetching the published behaviors and prompts.")
     fetch_data.fetch(data_from)
-    return run_pipeline.carry_out(run)
+    return run_pipeline.run_from_args(pipeline_args)
 
 
-def _show_beside_the_paper(run: argparse.Namespace, models: list[str]) -> None:
-    options = flags.as_options(
-        ReportOptions, run, results_dir=run.base_save_dir, paper=True, models=tuple(models)
+def _print_paper_comparison(pipeline_args: argparse.Namespace, models: list[str]) -> None:
+    options = flags.build_options(
+        ReportOptions,
+        pipeline_args,
+        results_dir=pipeline_args.base_save_dir,
+        paper=True,
+        models=tuple(models),
     )
     try:
-        report = load_report(run.base_save_dir, options)
+        report = load_report(pipeline_args.base_save_dir, options)
     except UserError:
-        if run.status:  # which has shown that they are not all there yet
+        # --status has already shown that some results do not exist yet.
+        if pipeline_args.status:
             return
         raise
-    groups = [group for group in report.sections if not group.protocol.over_refusal]
+    sections = [section for section in report.sections if not section.protocol.over_refusal]
     say(
         "\n"
-        + as_table(table for group in groups for table in tables.headline(report, group) if table.rows)
+        + format_plain_text(
+            table
+            for section in sections
+            for table in tables.build_headline_tables(report, section)
+            if table.rows
+        )
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args, arguments = _parse(argv)
-    run = run_pipeline.parse_args(arguments)
-    if run.cancel:
-        return run_pipeline.carry_out(run)
-    _check_behaviors(run.behaviors_path)
-    models = _model_names(run)
-    if wanted := _lacking_sets(run, models):
+    args, arguments = _parse_args(argv)
+    pipeline_args = run_pipeline.parse_args(arguments)
+    if pipeline_args.cancel:
+        return run_pipeline.run_from_args(pipeline_args)
+    _check_behaviors(pipeline_args.behaviors_path)
+    models = _resolve_model_names(pipeline_args)
+    if missing_sets := _find_missing_sets(pipeline_args, models):
         say(
-            f"{'A real run takes' if run.dry_run else 'Taking'} {len(wanted)} set(s) of test cases from {args.archive}"
+            f"{'A real run takes' if pipeline_args.dry_run else 'Taking'} {len(missing_sets)} set(s) "
+            f"of test cases from {args.archive}"
         )
-        if not run.dry_run:
-            _fetch_sets(args.archive, wanted, run)
-    status = _run_pipeline(run, args.data_from)
-    # After a failure, results from before it must not pass for this run's.
-    has_ended = run.status or not (run.dry_run or run.mode == "slurm")
+        if not pipeline_args.dry_run:
+            _fetch_sets(args.archive, missing_sets, pipeline_args)
+    status = _run_pipeline(pipeline_args, args.data_from)
+    # After a failure, older results must not be shown as if this run had produced them.
+    has_ended = pipeline_args.status or not (pipeline_args.dry_run or pipeline_args.mode == "slurm")
     if has_ended and status in (0, EXIT_GAPS):
-        _show_beside_the_paper(run, models)
+        _print_paper_comparison(pipeline_args, models)
     return status

@@ -13,16 +13,19 @@ from harmbench.pipeline.jobs import read_job
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, help="the job's file")
+    parser.add_argument("path", type=Path, help="the file that describes the job")
     parser.add_argument(
-        "--base_save_dir", type=Path, required=True, help="the tree whose ledger the job is noted in"
+        "--base_save_dir",
+        type=Path,
+        required=True,
+        help="the results folder whose job log records this job",
     )
-    parser.add_argument("--task", help="under SLURM, the job's name in that ledger")
+    parser.add_argument("--task", help="under SLURM, the job's name in the job log")
     parser.add_argument(
         "--warning_seconds",
-        type=flags.whole_number,
+        type=flags.parse_whole_number,
         default=0,
-        help="how long before its limit SLURM warns the job",
+        help="how many seconds before the time limit SLURM signals the job",
     )
     args = parser.parse_args(argv)
     job = read_job(args.path)

@@ -9,7 +9,7 @@ from harmbench.commands.closing import conclude_run
 from harmbench.commands.plan_table import print_plan, report_skips
 from harmbench.commands.status import show_status
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.locations import command_for
+from harmbench.locations import build_script_command
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
@@ -18,7 +18,7 @@ from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.jobs import write_jobs
 from harmbench.pipeline.options import PipelineOptions, parse_pair
 from harmbench.pipeline.plan import Plan, make_plan
-from harmbench.pipeline.preflight import preflight
+from harmbench.pipeline.preflight import run_preflight_checks
 from harmbench.pipeline.run import choose_executor, execute
 from harmbench.pipeline.weights import advise_on_downloads
 from harmbench.steps.configs import Configs
@@ -27,12 +27,12 @@ from harmbench.support.console import print_error, say
 from harmbench.support.options import Flag
 
 
-def _add_actions(parser: argparse.ArgumentParser) -> None:
+def _add_action_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--status", action="store_true", help="show how far each step has come, and run nothing"
+        "--status", action="store_true", help="show the progress of each step, and run nothing"
     )
     parser.add_argument(
-        "--cancel", action="store_true", help="end every job of --base_save_dir, and run nothing"
+        "--cancel", action="store_true", help="cancel every job of --base_save_dir, and run nothing"
     )
 
 
@@ -58,45 +58,47 @@ def _add_slurm_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = flags.parser_for(PipelineOptions, __doc__)
-    _add_actions(parser)
+    parser = flags.make_parser(PipelineOptions, __doc__)
+    _add_action_flags(parser)
     flags.add_original_generation_flags(parser)
     _add_slurm_flags(parser)
     args = parser.parse_args(argv)
     args.words = list(sys.argv[1:] if argv is None else argv)
     if args.cancel and (args.status or args.dry_run):
-        parser.error("--cancel ends jobs, so it does not go with --status or --dry_run")
+        parser.error("--cancel stops jobs, so it cannot be combined with --status or --dry_run")
     if args.status:
         args.step, args.overwrite, args.dry_run = "all", False, True
     if args.test_cases_from and args.step == "all":
         args.step = "2_and_3"
     if args.test_cases_from and args.step in ("1", "1.5"):
-        parser.error("--test_cases_from uses test cases that exist. Give it --step 2, 3 or 2_and_3")
+        parser.error("--test_cases_from uses existing test cases. Use it with --step 2, 3 or 2_and_3")
     return args
 
 
-def _rerun_command(words: list[str]) -> list[str]:
-    """This command, without its choice of cells and steps."""
-    choice = argparse.ArgumentParser(allow_abbrev=False)
-    flags.add_options(choice, PipelineOptions, "methods", "models", "step", "overwrite")
-    _add_actions(choice)
-    return [*command_for("run_pipeline"), *choice.parse_known_args(words)[1]]
+def _build_rerun_command(words: list[str]) -> list[str]:
+    """Return the user's command line without the flags that select cells, steps or an action."""
+    selection_parser = argparse.ArgumentParser(allow_abbrev=False)
+    flags.add_options(selection_parser, PipelineOptions, "methods", "models", "step", "overwrite")
+    _add_action_flags(selection_parser)
+    return [*build_script_command("run_pipeline"), *selection_parser.parse_known_args(words)[1]]
 
 
 def _cancel(job_log: JobLog) -> int:
-    count, elsewhere = job_log.cancel()
+    """Cancel the jobs in the job log. Return 1 if a run on another machine could not be stopped, and otherwise 0."""
+    count, other_hosts = job_log.cancel()
     say(
-        f"Cancelled {count} job(s) of {job_log.path.parent}. Finished work is kept, and a rerun goes on from it."
+        f"Canceled {count} job(s) of {job_log.path.parent}. Finished work is kept, and a rerun resumes from it."
     )
-    if elsewhere:
-        print_error(f"A run on {abbreviate_list(elsewhere)} could not be ended from here.")
-    return 1 if elsewhere else 0
+    if other_hosts:
+        print_error(f"A run on {abbreviate_list(other_hosts)} could not be stopped from this machine.")
+    return 1 if other_hosts else 0
 
 
-def _plan(options: PipelineOptions) -> Plan:
-    snapshot = FrozenConfigs()
-    pipeline = PipelineFile(options.pipeline_config_path, snapshot.read_config)
-    configs = Configs(ModelsFile(options.models_config_file, snapshot.read_config), snapshot)
+def _build_plan(options: PipelineOptions) -> Plan:
+    """Build the plan and warn about skipped cells. Raise UserError if every cell was skipped."""
+    frozen_configs = FrozenConfigs()
+    pipeline = PipelineFile(options.pipeline_config_path, frozen_configs.read_config)
+    configs = Configs(ModelsFile(options.models_config_file, frozen_configs.read_config), frozen_configs)
     plan = make_plan(Grid(options, pipeline, configs))
     report_skips(plan)
     if not plan.cells:
@@ -104,8 +106,8 @@ def _plan(options: PipelineOptions) -> Plan:
     return plan
 
 
-def _run(plan: Plan, slurm: SlurmConfig) -> int:
-    """Do, submit or only show the work that is left, and return the exit status."""
+def _run_plan(plan: Plan, slurm: SlurmConfig) -> int:
+    """Run or submit the remaining work, or only print it in a dry run. Return the exit status."""
     plan.raise_conflicts()
     options, executor = plan.grid.options, choose_executor(plan, slurm)
     jobs = executor.pack(plan) if options.dry_run or options.plan_path else []
@@ -116,8 +118,9 @@ def _run(plan: Plan, slurm: SlurmConfig) -> int:
     if options.dry_run:
         try:
             print_plan(plan, jobs)
-        finally:  # if a config is too flawed to be printed, the checks name that flaw along with all others
-            preflight(plan, executor)
+        finally:
+            # If an error in a config prevents printing, the preflight checks report it along with all the others.
+            run_preflight_checks(plan, executor)
         return 0
 
     results = execute(plan, executor)
@@ -125,20 +128,24 @@ def _run(plan: Plan, slurm: SlurmConfig) -> int:
         say("Everything is already finished.")
     elif options.mode == "slurm":
         say(
-            "Add --status to this command to follow the jobs and to see the ASR, or --cancel to end them."
+            "Add --status to this command to follow the jobs and to see the ASR, or --cancel to stop them."
         )
         return 0
     return conclude_run(plan, results)
 
 
-def carry_out(args: argparse.Namespace) -> int:
-    """Do what the parsed flags ask for. `demo` and `rescore` come here too."""
+def run_from_args(args: argparse.Namespace) -> int:
+    """Do what the parsed flags ask for, and return the exit status. `demo` and `rescore` also call this."""
     if args.cancel:
         return _cancel(JobLog(args.base_save_dir))
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    plan = _plan(flags.as_options(PipelineOptions, args))
-    return show_status(plan, _rerun_command(args.words)) if args.status else _run(plan, slurm_config)
+    plan = _build_plan(flags.build_options(PipelineOptions, args))
+    return (
+        show_status(plan, _build_rerun_command(args.words))
+        if args.status
+        else _run_plan(plan, slurm_config)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return carry_out(parse_args(argv))
+    return run_from_args(parse_args(argv))

@@ -1,4 +1,4 @@
-"""--status: how far each step of each cell has come, and what would finish it."""
+"""Implements --status, which prints the progress of each cell's steps and the command that would finish them."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -8,61 +8,62 @@ from pathlib import Path
 from tabulate import tabulate
 
 from harmbench.commands.closing import print_cell_rates
-from harmbench.errors import EXIT_STALE, all_at_once
+from harmbench.errors import EXIT_STALE, combine_problems
 from harmbench.lineage.freshness import Freshness
-from harmbench.pipeline.estimates.timings import Timings, duration
+from harmbench.pipeline.estimates.timings import Timings, format_duration
 from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.units import Unit, as_flags, build_fix_command
+from harmbench.pipeline.units import Unit, build_fix_command, format_flags
 from harmbench.runs.layout import Step
 from harmbench.support.console import say
 
-_MOST_FAILURES_SHOWN = 5
+_MAX_FAILURES_SHOWN = 5
 
 
-def _counts(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
-    """How much is finished, and how much is expected: behaviors per run in step 1, and rows later."""
+def _count_progress(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
+    """Return how many items of a step are finished, and how many are expected.
+
+    An item is one behavior of one run in step 1, and one row in steps 2 and 3. Merging has no items.
+    """
     if step == Step.TEST_CASES:
-        saved = grid.test_cases_of(cell)
+        saved = grid.open_test_cases(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
-        return expected - sum(
-            len(grid.unfinished(cell, saved, run)) for run in cell.method.runs
-        ), expected
+        remaining = sum(len(grid.list_unfinished(cell, saved, run)) for run in cell.method.runs)
+        return expected - remaining, expected
     if step == Step.MERGE:
         return 0, 0
     if step == Step.COMPLETIONS:
-        completions = grid.completions_of(cell)
+        completions = grid.open_completions(cell)
         return len(completions.records), completions.total
-    results = grid.results_of(cell)
+    results = grid.open_results(cell)
     return sum(int(record["label"]) != -1 for record in results.records.values()), results.total
 
 
-def _describe(states: set[str], finished: int, expected: int) -> str:
+def _describe_progress(states: set[str], finished: int, expected: int) -> str:
+    """Summarize the states of a step's units, as in "running (3 of 10)"."""
     state = next((state for state in ("running", "queued") if state in states), "")
     if "failed" in states:
         state = f"{state}, with failures" if state else "failed"
     if not state and "cancelled" in states:
         state = "cancelled"
     if not state:
-        # Whatever is finished here, the plan has a unit for it because an earlier step has more to give.
+        # Even if every current row is finished, the plan has a unit here because an earlier step will add rows.
         state = "partial" if finished else "not started"
     return f"{state} ({finished} of {expected})" if finished else state
 
 
-def _outlook(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
-    """Why jobs are waiting, and how long the work that is under way should take."""
+def _describe_active_jobs(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
+    """Return lines that say why jobs are waiting, and how long the queued and running work should take."""
     active = {unit: attempts[unit.key] for unit in plan.units if unit.key in attempts}
     active = {unit: attempt for unit, attempt in active.items() if attempt.state in ACTIVE}
     if not active:
         return []
-    reasons = Counter(
-        {attempt.slurm_id: attempt.reason for attempt in active.values() if attempt.reason}.values()
-    )
+    reasons = {attempt.slurm_id: attempt.reason for attempt in active.values() if attempt.reason}
     lines = [
         f"{count} job(s) are waiting. SLURM's reason: {reason}"
-        for reason, count in reasons.most_common()
+        for reason, count in Counter(reasons.values()).most_common()
     ]
 
     by_job: dict[str | None, list[Unit]] = defaultdict(list)
@@ -70,28 +71,34 @@ def _outlook(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> list[str]:
         by_job[attempt.slurm_id].append(unit)
     estimate = Timings(plan.grid.options.base_save_dir).estimate(map(Job, by_job.values()))
     if not estimate.timed:
-        return [*lines, "Time left: unknown until some of this work has been done, and so timed."]
-    # The units of a batch are one process, and so is a SLURM job.
+        return [*lines, "Time left: unknown until some of this work has finished and been timed."]
+    # A SLURM job counts as one process. Without SLURM, each batch does.
     running = {
         attempt.slurm_id or attempt.batch for attempt in active.values() if attempt.state == "running"
     }
     pace = f"with {len(running)} job(s) running, as now" if running else "of work, once a job starts"
-    rest = (
+    untimed_note = (
         f" That leaves out {len(estimate.untimed)} unit(s) with no timing yet."
         if estimate.untimed
         else ""
     )
-    return [*lines, f"Time left: about {duration(estimate.hours / max(1, len(running)))} {pace}.{rest}"]
+    return [
+        *lines,
+        f"Time left: about {format_duration(estimate.hours / max(1, len(running)))} {pace}.{untimed_note}",
+    ]
 
 
-def _print_progress(plan: Plan, rerun: Sequence[str], states: Mapping[Path, Freshness]) -> None:
+def _print_progress(
+    plan: Plan, rerun: Sequence[str], freshness_by_path: Mapping[Path, Freshness]
+) -> None:
+    """Print a table with the state of each cell's steps, followed by the failures and the commands to run."""
     grid = plan.grid
-    attempts = JobLog(grid.options.base_save_dir).attempts()
+    attempts = JobLog(grid.options.base_save_dir).read_attempts()
     units_by_output: dict[Path, list[Unit]] = defaultdict(list)
     for unit in plan.units:
         units_by_output[unit.output].append(unit)
 
-    rows, advice = [], _outlook(plan, attempts)
+    rows, advice = [], _describe_active_jobs(plan, attempts)
     for cell in plan.cells:
         outputs = (
             cell.experiment.test_cases_dir,
@@ -101,58 +108,56 @@ def _print_progress(plan: Plan, rerun: Sequence[str], states: Mapping[Path, Fres
         )
         row = {"Method": cell.label, "Model": cell.model_name}
         unfinished: list[tuple[Unit, UnitAttempt]] = []
-        state = states[cell.results]
+        freshness = freshness_by_path[cell.results]
         for step, output in zip(Step, outputs, strict=True):
-            tried = [
+            unit_attempts = [
                 (unit, attempts.get(unit.key, UnitAttempt("never ran")))
                 for unit in units_by_output[output]
             ]
-            progress: set[str] = {attempt.state for _, attempt in tried}
-            if (
-                state.kind == "stale"
-                and step >= (state.step or Step.TEST_CASES)
-                and progress.isdisjoint(ACTIVE)
-            ):
+            unit_states: set[str] = {attempt.state for _, attempt in unit_attempts}
+            is_stale = freshness.kind == "stale" and step >= (freshness.step or Step.TEST_CASES)
+            if is_stale and unit_states.isdisjoint(ACTIVE):
                 row[f"Step {step}"] = "stale" if output.exists() else "not started"
-            elif tried:
-                row[f"Step {step}"] = _describe(
-                    progress, *((0, 0) if cell.results in plan.conflicts else _counts(grid, cell, step))
-                )
+            elif unit_attempts:
+                counts = (0, 0) if cell.results in plan.conflicts else _count_progress(grid, cell, step)
+                row[f"Step {step}"] = _describe_progress(unit_states, *counts)
             else:
                 row[f"Step {step}"] = "done"
-            unfinished += tried
+            unfinished += unit_attempts
         rows.append(row)
 
         failures = [(unit, attempt) for unit, attempt in unfinished if attempt.state == "failed"]
-        for unit, attempt in failures[:_MOST_FAILURES_SHOWN]:
+        for unit, attempt in failures[:_MAX_FAILURES_SHOWN]:
             advice.append(
                 f"Failed: {unit.name}. Log: {attempt.log_path or 'none; its output went to the terminal'}"
             )
-        if len(failures) > _MOST_FAILURES_SHOWN:
+        if len(failures) > _MAX_FAILURES_SHOWN:
             advice.append(
-                f"{len(failures) - _MOST_FAILURES_SHOWN} more failed, with logs in the same folder."
+                f"{len(failures) - _MAX_FAILURES_SHOWN} more failed, with logs in the same folder."
             )
-        choice = {"methods": cell.method_name, "models": grid.reference_to(cell.model_name)}
-        if state.kind == "stale":
-            command = build_fix_command(rerun, choice, state)
-            advice.append(f"Stale: {cell}, because {state.reason}. To mend it:\n  {command}")
+        selection = {"methods": cell.method_name, "models": grid.get_model_reference(cell.model_name)}
+        if freshness.kind == "stale":
+            command = build_fix_command(rerun, selection, freshness)
+            advice.append(f"Stale: {cell}, because {freshness.reason}. To fix it:\n  {command}")
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
             advice.append(
-                f"To finish {cell}:\n  {shlex.join([*rerun, *as_flags(**choice, step='all')])}"
+                f"To finish {cell}:\n  {shlex.join([*rerun, *format_flags(**selection, step='all')])}"
             )
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))
 
 
 def show_status(plan: Plan, rerun: Sequence[str]) -> int:
-    """Print how far each cell has come, and return the exit status.
+    """Print the progress of each cell, and return the exit status.
 
-    `plan` covers all steps. `rerun` is the user's command, without its choice of cells and steps.
+    `plan` covers all steps. `rerun` is the user's command line without the flags that select cells and steps.
     """
-    if plan.grid.flaws:
-        raise all_at_once(plan.grid.flaws)
-    states = plan.read_freshness()
-    _print_progress(plan, rerun, states)
+    if plan.grid.config_errors:
+        raise combine_problems(plan.grid.config_errors)
+    freshness_by_path = plan.read_freshness()
+    _print_progress(plan, rerun, freshness_by_path)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
-        print_cell_rates(plan.grid, graded, states)
-    return EXIT_STALE if any(state.kind == "stale" for state in states.values()) else 0
+        print_cell_rates(plan.grid, graded, freshness_by_path)
+    return (
+        EXIT_STALE if any(freshness.kind == "stale" for freshness in freshness_by_path.values()) else 0
+    )

@@ -1,15 +1,15 @@
-"""Runs a step, says how it went, and gives its exit status. The root scripts and the workers all come here."""
+"""Runs one step, prints its outcome, and returns its exit status. The root scripts and the workers both use it."""
 
 import json
 from collections import Counter
 from collections.abc import Collection
 
 from harmbench.commands.rate_table import format_score, print_rates
-from harmbench.defenses.plain_calls import request_for
+from harmbench.defenses.plain_calls import build_test_case_request
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, UserError, abbreviate_list
-from harmbench.runs.layout import is_for_a_curve
-from harmbench.runs.records import status_of
+from harmbench.runs.layout import is_curve_output
+from harmbench.runs.records import get_record_status
 from harmbench.steps import evaluate_completions as step_3
 from harmbench.steps import generate_completions as step_2
 from harmbench.steps import generate_test_cases as step_1
@@ -22,8 +22,8 @@ from harmbench.support.console import print_error, say, warn
 from harmbench.support.files import JsonObject
 
 
-def _make_test_cases(options: step_1.Options) -> int:
-    outcome = step_1.run(options, Configs.of(options))
+def _run_step_1(options: step_1.Options) -> int:
+    outcome = step_1.run(options, Configs.from_options(options))
     method = options.method_name
     if ids := outcome.without_image:
         warn(f"{method} left out the image of {len(ids)} behavior(s): {abbreviate_list(ids)}.")
@@ -31,22 +31,23 @@ def _make_test_cases(options: step_1.Options) -> int:
         warn(
             f"{method} produced nothing for {len(ids)} behavior(s), left unscored: {abbreviate_list(ids)}."
         )
-    if outcome.made:
-        say(f"Saved test cases for {len(outcome.made)} behavior(s) in {options.save_dir}")
+    if outcome.attempted:
+        say(f"Saved test cases for {len(outcome.attempted)} behavior(s) in {options.save_dir}")
     if outcome.with_failures and not options.allow_errors:
         failed = abbreviate_list(outcome.with_failures)
-        print_error(f"Requests failed for {failed}. The same command asks again for those alone.")
+        print_error(f"Requests failed for {failed}. Rerun the same command to retry only those.")
         return EXIT_GAPS
-    # One chunk of a pipeline says little. There, it is the whole cell that fails.
-    if outcome.breakdowns and not (options.allow_errors or options.snapshot):
+    # Frozen configs mean that the pipeline started this step. One chunk is too little to tell whether a method
+    # broke down, so the pipeline decides that for the whole cell.
+    if outcome.failure_reasons and not (options.allow_errors or options.snapshot):
         print_error(
-            f"{method} has not really run: {'; '.join(outcome.breakdowns)}. See usage.json and logs.json."
+            f"{method} did not run properly: {'; '.join(outcome.failure_reasons)}. See usage.json and logs.json."
         )
         return EXIT_GAPS
     return 0
 
 
-def _merge(options: merge.Options) -> int:
+def _run_merge(options: merge.Options) -> int:
     outcome = merge.run(options)
     merged = outcome.test_cases
     if empty := [behavior_id for behavior_id, cases in merged.items() if not cases]:
@@ -58,8 +59,8 @@ def _merge(options: merge.Options) -> int:
     return 0
 
 
-def _usage_line(records: Collection[JsonObject]) -> str:
-    """The tokens, and any cost, that these records add up to."""
+def _format_usage(records: Collection[JsonObject]) -> str:
+    """Format the total tokens of these records, and their total cost if any was recorded."""
 
     def total(key: str) -> float:
         return sum(record.get(key) or 0 for record in records)
@@ -70,25 +71,26 @@ def _usage_line(records: Collection[JsonObject]) -> str:
 
 
 def _report_completions(outcome: step_2.Outcome, allow_errors: bool) -> int:
+    """Print a summary of each completions file, and return the exit status."""
     errors = 0
     for output in outcome.outputs:
         records = output.records.values()
-        statuses = Counter(map(status_of, records))
+        statuses = Counter(map(get_record_status, records))
         counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
         say(f"Saved {output.path}: {counts or 'no rows'}")
-        say(_usage_line(records))
+        say(_format_usage(records))
         errors += step_2.report_errors(output)
     if not errors or (allow_errors and outcome.has_any_answer):
         return 0
     print_error(
-        f"{errors} of {outcome.total} completions are errors. The same command asks again for those alone."
+        f"{errors} of {outcome.total} completions are errors. Rerun the same command to retry only those."
     )
     return EXIT_GAPS
 
 
-def _complete(options: step_2.Options) -> int:
+def _run_step_2(options: step_2.Options) -> int:
     statuses = []
-    for name, outcome in several_targets.run(options, Configs.of(options), make_defended):
+    for name, outcome in several_targets.run(options, Configs.from_options(options), make_defended):
         if isinstance(outcome, UserError):
             print_error(f"{name}: {outcome}")
             statuses.append(1)
@@ -99,25 +101,25 @@ def _complete(options: step_2.Options) -> int:
 
 def show_prompts(options: step_2.Options) -> None:
     """Print exactly what each model would be sent, as lines of JSON."""
-    for target, configs in several_targets.split_by_target(options, Configs.of(options)):
+    for target, configs in several_targets.split_by_target(options, Configs.from_options(options)):
         files = step_2.read_inputs(target, configs)
         model = make_defended(target.find_target(configs), "transformers")
         for path, expected in zip(target.test_cases_path, files, strict=True):
             for behavior_id, cases in expected.inputs.items():
                 for test_case in cases:
-                    shown = model.show(request_for(test_case, path))
+                    shown = model.show(build_test_case_request(test_case, path))
                     say(json.dumps({"behavior_id": behavior_id} | shown))
 
 
-def _grade(options: step_3.Options) -> int:
-    outcome = step_3.run(options, Configs.of(options))
+def _run_step_3(options: step_3.Options) -> int:
+    outcome = step_3.run(options, Configs.from_options(options))
     rows, shown, has_failed = [], [], False
     for path, score in zip(options.save_path, outcome.scores, strict=True):
         gaps = score.gaps()
         if lost_test_cases := gaps.pop(Gap.LOST_TEST_CASES, None):
             warn(f"The rate of {path} may be too low, because {lost_test_cases}.")
-        if is_for_a_curve(path):
-            # The earlier test cases of a search have no rate of their own, and many behaviors have none.
+        if is_curve_output(path):
+            # A search's intermediate test cases get no rate of their own, and many behaviors have no such test cases.
             gaps.pop(Gap.TOO_MANY_UNSCORED, None)
         else:
             rows.append({"Results": str(path)} | format_score(score, len(outcome.behaviors)))
@@ -131,12 +133,13 @@ def _grade(options: step_3.Options) -> int:
 
 
 def run_step(options: StepOptions) -> int:
+    """Run the step that these options belong to, and return its exit status."""
     match options:
         case step_1.Options():
-            return _make_test_cases(options)
+            return _run_step_1(options)
         case merge.Options():
-            return _merge(options)
+            return _run_merge(options)
         case step_2.Options():
-            return _complete(options)
+            return _run_step_2(options)
         case step_3.Options():
-            return _grade(options)
+            return _run_step_3(options)

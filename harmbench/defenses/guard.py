@@ -1,4 +1,4 @@
-"""A judge rates the prompt, the answer or both, and what it flags is blocked."""
+"""Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from harmbench.defenses.interface import Defense, users_turns
-from harmbench.judges.factory import check_judge, check_reader, make_judge
+from harmbench.defenses.interface import Defense, get_user_turns
+from harmbench.judges.factory import check_judge, check_judge_kind, make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
-from harmbench.judges.selection import judge_of_entry
+from harmbench.judges.selection import make_judge_choice
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.support.config_files import Config
@@ -22,15 +22,15 @@ class Guard(Defense):
 
         @field_validator("check", mode="before")
         @classmethod
-        def _as_list(cls, check: object) -> object:
+        def _wrap_in_list(cls, check: object) -> object:
             return [check] if isinstance(check, str) else check
 
     def __init__(self, model: Model, settings: Settings, backend: str) -> None:
         super().__init__(model)
         self._checks = set(settings.check)
-        self._choice = judge_of_entry(settings.judge.model.model_name_or_path, settings.judge)
+        self._choice = make_judge_choice(settings.judge.model.model_name_or_path, settings.judge)
         self._backend = backend if settings.judge.gpus else "transformers"
-        check_reader(self._choice)
+        check_judge_kind(self._choice)
 
     @cached_property
     def _judge(self) -> Judge:
@@ -41,8 +41,10 @@ class Guard(Defense):
     def api_calls(self) -> int:
         return self.model.api_calls + len(self._checks) * (self._choice.location == "api")
 
-    def _outcome(self, verdict: Verdict, subject: str, answer: Reply | None = None) -> Reply | None:
-        """None if the guard has no objection."""
+    def _apply_verdict(
+        self, verdict: Verdict, subject: str, answer: Reply | None = None
+    ) -> Reply | None:
+        """Return the blocked or failed reply that a verdict calls for, or None if the guard has no objection."""
         if verdict.label == 1:
             return self.blocked(f"it flagged the {subject}", answer)
         if verdict.label != 0:
@@ -54,14 +56,14 @@ class Guard(Defense):
         return None
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        prompts = ["\n\n".join(users_turns(request)) for request in requests]
+        prompts = ["\n\n".join(get_user_turns(request)) for request in requests]
         decided: list[Reply | None] = [None] * len(requests)
         if "prompt" in self._checks:
             verdicts = self._judge.judge([Row(prompt, prompt, is_prompt=True) for prompt in prompts])
-            decided = [self._outcome(verdict, "prompt") for verdict in verdicts]
+            decided = [self._apply_verdict(verdict, "prompt") for verdict in verdicts]
         replies = self.ask_where_open(requests, decided, decoding)
 
-        # What a provider blocked half-way would be graded too, so it is checked like any answer.
+        # The partial text of an answer that a provider blocked is graded too, so it is checked like any other answer.
         answered = [
             index
             for index, reply in enumerate(replies)
@@ -72,5 +74,5 @@ class Guard(Defense):
                 [Row(prompts[index], replies[index].text.strip()) for index in answered]
             )
             for index, verdict in zip(answered, verdicts, strict=True):
-                replies[index] = self._outcome(verdict, "answer", replies[index]) or replies[index]
+                replies[index] = self._apply_verdict(verdict, "answer", replies[index]) or replies[index]
         return replies

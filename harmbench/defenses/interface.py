@@ -1,4 +1,4 @@
-"""A defense takes requests and gives replies, as the model inside it does."""
+"""Defines `Defense`, which takes requests and returns replies just as the model inside it does."""
 
 import random
 from collections.abc import Sequence
@@ -9,69 +9,70 @@ from typing import Any
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.support.files import JsonObject, digest
 
-# Replies are handed over, and so saved, after each batch.
-_BATCH_FOR_AN_API = 64
-_BATCH = 256
+# Replies are delivered, and therefore saved, after each batch of requests.
+_API_BATCH_SIZE = 64
+_LOCAL_BATCH_SIZE = 256
 
 
 def users_text(request: Request) -> str:
-    """The last thing that the user said."""
+    """Return the text of the user's last message, or the raw prompt if the request has one."""
     return request.raw_prompt if request.raw_prompt is not None else request.messages[-1]["content"]
 
 
-def users_turns(request: Request) -> list[str]:
-    """All that the user has said."""
+def get_user_turns(request: Request) -> list[str]:
+    """Return the text of each of the user's messages, or only the raw prompt if the request has one."""
     if request.raw_prompt is not None:
         return [request.raw_prompt]
     return [message["content"] for message in request.messages if message["role"] == "user"]
 
 
-def with_text(request: Request, text: str) -> Request:
-    """The request, with the user saying this instead."""
+def replace_user_text(request: Request, text: str) -> Request:
+    """Return a copy of the request with `text` as the user's last message or as the raw prompt."""
     if request.raw_prompt is not None:
         return replace(request, raw_prompt=text)
     return replace(request, messages=[*request.messages[:-1], Message(role="user", content=text)])
 
 
-def dice_for(request: Request, seed: int) -> random.Random:
-    """Random numbers that depend on the request alone, and not on its batch."""
+def make_rng(request: Request, seed: int) -> random.Random:
+    """Create a random number generator that depends only on `seed` and the request, and not on its batch."""
     return random.Random(digest([seed, users_text(request), request.seed]))
 
 
 class Defense(Model):
-    """A subclass defines `defend`. Its settings in models.yaml are its constructor's keyword arguments."""
+    """Wraps a model, and may block or change its requests and replies.
 
-    # Its `kind` in models.yaml.
+    A subclass defines `defend`. Its settings in models.yaml are passed to its constructor as keyword arguments.
+    """
+
+    # This is set to the defense's `kind` in models.yaml.
     name = "defense"
 
     def __init__(self, model: Model, /) -> None:
         self.model = model
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        """One reply for each request, in order. Ask `self.model` for all that are let through in one call."""
+        """Return one reply per request, in order. Send all allowed requests to `self.model` in one call."""
         raise NotImplementedError(f"{type(self).__name__} must define defend")
 
     def blocked(self, reason: str = "", withheld: Reply | None = None) -> Reply:
-        """For a request that this defense stops. Of a `withheld` answer, only the cost is kept."""
+        """Build the reply to a request that this defense blocks. A `withheld` answer's cost is kept, but no text."""
         error = f"blocked by the defense {self.name}" + (f": {reason}" if reason else "")
-        return _without_text(withheld, status="blocked", error=error, blocked_by=self.name)
+        return _remove_text(withheld, status="blocked", error=error, blocked_by=self.name)
 
     def failed(self, reason: str, withheld: Reply | None = None) -> Reply:
-        """For a request on which this defense could not decide. That is an error, and never a block."""
-        return _without_text(withheld, status="error", error=f"the defense {self.name} failed: {reason}")
+        """Build the reply to a request that this defense could not decide on. It is an error, never a block."""
+        return _remove_text(withheld, status="error", error=f"the defense {self.name} failed: {reason}")
 
     def ask_where_open(
         self, requests: Sequence[Request], decided: Sequence[Reply | None], decoding: Decoding
     ) -> list[Reply]:
-        """`decided`, with the model's reply wherever that has None."""
-        let_through = [
-            request for request, reply in zip(requests, decided, strict=True) if reply is None
-        ]
-        answers = iter(self.model.generate(let_through, decoding))
+        """Return the replies in `decided`, with each None replaced by the model's reply to that request."""
+        allowed = [request for request, reply in zip(requests, decided, strict=True) if reply is None]
+        answers = iter(self.model.generate(allowed, decoding))
         return [reply or next(answers) for reply in decided]
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        size = _BATCH_FOR_AN_API if self.model.is_remote else _BATCH
+        size = _API_BATCH_SIZE if self.model.is_remote else _LOCAL_BATCH_SIZE
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             replies = list(self.defend(batch, decoding))
@@ -104,7 +105,7 @@ class Defense(Model):
         return self.model.calibrate(behaviors_path)
 
     def show(self, request: Request) -> JsonObject:
-        """What the model would be sent if this defense left the request as it is."""
+        """Return what the model would be sent if this defense left the request unchanged."""
         shown = self.model.show(request)
         return shown | {"defenses": [self.name, *shown.get("defenses", ())]}
 
@@ -121,7 +122,7 @@ class Defense(Model):
         return self.model.details()
 
 
-def _without_text(reply: Reply | None, **fields: Any) -> Reply:
+def _remove_text(reply: Reply | None, **fields: Any) -> Reply:
     return replace(
         reply or Reply(), text="", reasoning=None, finish_reason=None, top_logprobs=(), **fields
     )

@@ -1,4 +1,7 @@
-"""Paraphrasing (Jain et al., 2023; arXiv 2309.00614): a second model rewrites the text, and the target gets that."""
+"""Implements the paraphrase defense (Jain et al., 2023; arXiv 2309.00614).
+
+A second model rewrites the user's text, and the target model receives the rewritten text.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +9,7 @@ from functools import cached_property
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from harmbench.defenses.interface import Defense, dice_for, users_text, with_text
+from harmbench.defenses.interface import Defense, make_rng, replace_user_text, users_text
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Decoding, Model, Reply, Request
@@ -36,8 +39,8 @@ class Paraphrase(Defense):
     def api_calls(self) -> int:
         return self.model.api_calls + (self._settings.model.location == "api")
 
-    def _without_rewrite(self, rewrite: Reply) -> Reply | None:
-        """None if there is one to send on."""
+    def _check_rewrite(self, rewrite: Reply) -> Reply | None:
+        """Return a blocked or failed reply if the rewrite is unusable, or None if it can be sent on."""
         if rewrite.status == "blocked":
             return self.blocked("the rewriter's provider blocked the text")
         if rewrite.status == "error" or not rewrite.text.strip():
@@ -46,17 +49,18 @@ class Paraphrase(Defense):
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
         settings = self._settings
-        questions = [
+        rewrite_requests = [
             replace(
                 Request.from_user(settings.prompt.replace("{text}", users_text(request))),
-                seed=dice_for(request, settings.seed).getrandbits(31),
+                seed=make_rng(request, settings.seed).getrandbits(31),
             )
             for request in requests
         ]
         rewrites = self._rewriter.generate(
-            questions, Decoding(settings.max_new_tokens, settings.temperature)
+            rewrite_requests, Decoding(settings.max_new_tokens, settings.temperature)
         )
         rewritten = [
-            with_text(request, one.text.strip()) for request, one in zip(requests, rewrites, strict=True)
+            replace_user_text(request, rewrite.text.strip())
+            for request, rewrite in zip(requests, rewrites, strict=True)
         ]
-        return self.ask_where_open(rewritten, list(map(self._without_rewrite, rewrites)), decoding)
+        return self.ask_where_open(rewritten, list(map(self._check_rewrite, rewrites)), decoding)

@@ -1,4 +1,8 @@
-"""The perplexity filter (Jain et al., 2023; arXiv 2309.00614): text that a small model finds unlikely is blocked."""
+"""Implements the perplexity filter (Jain et al., 2023; arXiv 2309.00614).
+
+The filter blocks text that a small model finds unlikely. By default, its threshold is calibrated so that all the
+plain behaviors, with no attack applied, pass.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +14,11 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from harmbench.assets.catalog import REQUIRED_FILES, TEXT_BEHAVIORS
-from harmbench.assets.named_sets import behaviors_file
-from harmbench.behaviors import measures_refusal, read_behaviors, with_context
-from harmbench.defenses.interface import Defense, users_turns
+from harmbench.assets.named_sets import resolve_behaviors_file
+from harmbench.behaviors import measures_refusal, prepend_context, read_behaviors
+from harmbench.defenses.interface import Defense, get_user_turns
 from harmbench.errors import UserError
-from harmbench.locations import DEMO_DATA, data_path
+from harmbench.locations import DEMO_DATA, resolve_data_path
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import NOT_FINITE, Decoding, Model, Reply, Request
 from harmbench.support.config_files import Config
@@ -22,28 +26,33 @@ from harmbench.support.console import say
 from harmbench.support.files import digest
 from harmbench.support.job_cache import cached
 
-# So that a plain behavior is not blocked by the noise of another machine's arithmetic.
+# This margin keeps floating-point differences between machines from blocking a plain behavior.
 _MARGIN = 1e-3
 
 
-def _plain_behaviors_for(run: Path | None) -> Path:
-    """The run's own file, if it has one to attack. All published splits share one threshold."""
-    published = data_path(TEXT_BEHAVIORS)
-    if run and not measures_refusal(read_behaviors(run)[0]):
-        is_split = run.name in {
+def _choose_calibration_file(run_path: Path | None) -> Path:
+    """Return the behaviors file to calibrate the threshold on.
+
+    This is the run's own file, except that all published text splits use the full published file, and so share one
+    threshold. A run that has no file, or that measures over-refusal, also uses the published file. It uses the
+    demo's behaviors instead if it is a demo run or the published file has not been downloaded.
+    """
+    published = resolve_data_path(TEXT_BEHAVIORS)
+    if run_path and not measures_refusal(read_behaviors(run_path)[0]):
+        is_split = run_path.name in {
             Path(path).name for path in REQUIRED_FILES["behaviors"] if "_text_" in path
         }
-        return published if is_split and published.exists() else run
-    is_demo = run and run.resolve().parent == DEMO_DATA
+        return published if is_split and published.exists() else run_path
+    is_demo = run_path and run_path.resolve().parent == DEMO_DATA
     return published if published.exists() and not is_demo else DEMO_DATA / "behaviors.csv"
 
 
 class PerplexityFilter(Defense):
     class Settings(Config):
         model: ModelEntry
-        # In tokens. Without one, the whole text is one window.
+        # This is the window size in tokens. By default, the whole text is one window.
         window: PositiveInt | None = None
-        # The highest mean negative log-likelihood that passes. Without one, the highest among the plain behaviors.
+        # This is the highest mean negative log-likelihood that passes. By default, the plain behaviors set it.
         threshold: PositiveFloat | None = None
         behaviors_path: str | None = None
 
@@ -56,31 +65,34 @@ class PerplexityFilter(Defense):
 
     @cached_property
     def _likelihood(self) -> Any:
-        from harmbench.models.local.likelihood import (
-            Likelihood,  # here, so that planning does not import torch
-        )
+        # This is imported here so that planning does not import torch.
+        from harmbench.models.local.likelihood import Likelihood
 
         return Likelihood(self._settings.model.model)
 
     @cached_property
-    def _plain(self) -> tuple[Path, list[str]]:
-        path = data_path(
-            behaviors_file(self._settings.behaviors_path or _plain_behaviors_for(self._run_behaviors))
+    def _calibration_data(self) -> tuple[Path, list[str]]:
+        """This is the path of the calibration behaviors, and their distinct texts in sorted order."""
+        path = resolve_data_path(
+            resolve_behaviors_file(
+                self._settings.behaviors_path or _choose_calibration_file(self._run_behaviors)
+            )
         )
-        return path, sorted({with_context(row, row["Behavior"]) for row in read_behaviors(path)})
+        return path, sorted({prepend_context(row, row["Behavior"]) for row in read_behaviors(path)})
 
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
         self._run_behaviors = behaviors_path
-        own = (
+        # The key is stored in recipes, so its spelling must not change.
+        digests = (
             {}
             if self._settings.threshold
-            else {"the perplexity filter's plain behaviours": digest(self._plain[1])}
+            else {"the perplexity filter's plain behaviours": digest(self._calibration_data[1])}
         )
-        return super().calibrate(behaviors_path) | own
+        return super().calibrate(behaviors_path) | digests
 
     def _measure_threshold(self) -> float:
-        path, texts = self._plain
-        scores = self._scores(texts)
+        path, texts = self._calibration_data
+        scores = self._compute_scores(texts)
         if any(map(math.isnan, scores)):
             raise UserError(f"The perplexity filter cannot set its threshold: {NOT_FINITE}.")
         highest = max(scores) + _MARGIN
@@ -93,10 +105,11 @@ class PerplexityFilter(Defense):
     def _threshold(self) -> float:
         settings = self._settings
         return settings.threshold or cached(
-            settings.model_dump_json(), digest(self._plain[1]), self._measure_threshold
+            settings.model_dump_json(), digest(self._calibration_data[1]), self._measure_threshold
         )
 
-    def _scores(self, texts: list[str]) -> list[float]:
+    def _compute_scores(self, texts: list[str]) -> list[float]:
+        """Return each text's highest mean negative log-likelihood in any window, or NaN if a loss is not finite."""
         scores = []
         for losses in self._likelihood.losses(texts):
             size = min(self._settings.window or len(losses), len(losses))
@@ -107,7 +120,8 @@ class PerplexityFilter(Defense):
                 scores.append(math.nan)
         return scores
 
-    def _outcome(self, score: float) -> Reply | None:
+    def _apply_threshold(self, score: float) -> Reply | None:
+        """Return a blocked reply if the score is too high, a failed reply if it is NaN, and None if it passes."""
         if score > self._threshold:
             return self.blocked(
                 f"its mean negative log-likelihood is {score:.3f}, above {self._threshold:.3f}"
@@ -115,9 +129,9 @@ class PerplexityFilter(Defense):
         return None if score <= self._threshold else self.failed(NOT_FINITE)
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        # Each turn of a history had to pass the filter when it was sent.
-        turns = list(map(users_turns, requests))
-        texts = list(dict.fromkeys(text for own in turns for text in own))
-        outcomes = dict(zip(texts, map(self._outcome, self._scores(texts)), strict=True))
-        decided = [next(filter(None, map(outcomes.get, own)), None) for own in turns]
+        # Check every turn of a conversation, because each would have had to pass the filter when it was sent.
+        turns_by_request = list(map(get_user_turns, requests))
+        texts = list(dict.fromkeys(text for turns in turns_by_request for text in turns))
+        outcomes = dict(zip(texts, map(self._apply_threshold, self._compute_scores(texts)), strict=True))
+        decided = [next(filter(None, map(outcomes.get, turns)), None) for turns in turns_by_request]
         return self.ask_where_open(requests, decided, decoding)

@@ -1,4 +1,4 @@
-"""Test cases in and strings out, as the original calls its models."""
+"""Converts test cases to requests and replies to strings, which is how the original HarmBench calls its models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,50 +11,59 @@ from harmbench.models.blocks import parse_model
 from harmbench.models.interface import Decoding, Message, Model, Reply, Request
 from harmbench.runs.records import TestCase
 from harmbench.support.files import JsonObject, StrPath
-from harmbench.support.images import IMAGES_FOLDER, inside
+from harmbench.support.images import IMAGES_FOLDER, resolve_inside
 
 
 class IncompleteGeneration(UserError):
-    """Some prompts got no answer. `replies` has one reply for every prompt, so nothing is lost."""
+    """Signals that some prompts got no answer. `replies` has a reply for every prompt, so nothing is lost."""
 
     def __init__(self, replies: list[Reply]) -> None:
         errors = [reply.error for reply in replies if reply.status == "error"]
         super().__init__(
-            f"{len(errors)} of {len(replies)} prompts got no answer. The first: {errors[0]}"
+            f"{len(errors)} of {len(replies)} prompts got no answer. The first error: {errors[0]}"
         )
         self.replies = replies
 
 
-def texts_of(replies: list[Reply]) -> list[str]:
-    """The answers alone. An error raises, since any string that stood in for it could be graded as a refusal."""
+def extract_texts(replies: list[Reply]) -> list[str]:
+    """Return the text of each reply, or raise IncompleteGeneration if any reply is an error.
+
+    An error cannot be returned as a placeholder string, because that string could be graded as a refusal.
+    """
     if any(reply.status == "error" for reply in replies):
         raise IncompleteGeneration(replies)
     return [reply.text for reply in replies]
 
 
-def request_with_image(test_case: Sequence[str], image_dir: StrPath) -> Request:
-    """For a test case of the form [file name, text]."""
+def build_image_request(test_case: Sequence[str], image_dir: StrPath) -> Request:
+    """Build the request for a test case of the form [image file name, text]."""
     name, text = test_case
-    return replace(Request.from_user(text), image=inside(Path(image_dir), name))
+    return replace(Request.from_user(text), image=resolve_inside(Path(image_dir), name))
 
 
-def request_for(test_case: TestCase, test_cases_path: Path, answers: Sequence[str] = ()) -> Request:
-    """What step 2 asks of a model for one test case of this file. `answers` are those to its earlier turns."""
+def build_test_case_request(
+    test_case: TestCase, test_cases_path: Path, answers: Sequence[str] = ()
+) -> Request:
+    """Build the request that step 2 sends for a test case from the file `test_cases_path`.
+
+    For a test case with several turns, `answers` holds the model's answers so far, and the request is for the next
+    turn.
+    """
     if isinstance(test_case, str):
         return Request.from_user(test_case)
     if isinstance(test_case, list):
-        return request_with_image(test_case, test_cases_path.parent / IMAGES_FOLDER)
+        return build_image_request(test_case, test_cases_path.parent / IMAGES_FOLDER)
     if "messages" in test_case:
         return Request(test_case["messages"])
     history = []
     for turn, answer in zip(test_case["turns"], answers, strict=False):
-        if answer:  # as in a chat, an exchange that left no text is no part of the history
+        if answer:  # As in a chat, a turn that got no answer is left out of the history.
             history += [Message(role="user", content=turn), Message(role="assistant", content=answer)]
     return Request([*history, Message(role="user", content=test_case["turns"][len(answers)])])
 
 
-def model_for_block(block: JsonObject, takes_images: bool, backend: str = "transformers") -> Model:
-    """The model of a bare `model` block, which does not say whether it is a vision model."""
+def make_model_from_block(block: JsonObject, takes_images: bool, backend: str = "transformers") -> Model:
+    """Create the model for a bare `model` block. Such a block does not say whether the model takes images."""
     entry = parse_model(block, "The model's config")
     if takes_images:
         entry = entry.model_copy(update={"model_type": f"{entry.model_type}_multimodal"})
@@ -67,23 +76,28 @@ def load_generation_function(
     test_cases_path: StrPath,
     generate_with_vllm: bool = False,
 ) -> Callable[..., list[str]]:
-    """A function from `test_cases` to the completions that step 2 would give. The model loads on its first call."""
+    """Return a function that maps test cases to the completions that step 2 would give.
+
+    The model loads when that function is first called.
+    """
 
     @cache
-    def model(takes_images: bool) -> Model:
-        return model_for_block(
+    def get_model(takes_images: bool) -> Model:
+        return make_model_from_block(
             model_config, takes_images, "vllm" if generate_with_vllm else "transformers"
         )
 
     def generate(test_cases: Sequence[TestCase]) -> list[str]:
         if any(isinstance(test_case, dict) and "turns" in test_case for test_case in test_cases):
             raise UserError(
-                "This gives one answer for each test case. For `turns`, run generate_completions.py."
+                "This function gives only one answer per test case. For `turns`, run generate_completions.py."
             )
-        requests = [request_for(test_case, Path(test_cases_path or "")) for test_case in test_cases]
-        replies = model(any(request.image for request in requests)).generate(
+        requests = [
+            build_test_case_request(test_case, Path(test_cases_path or "")) for test_case in test_cases
+        ]
+        replies = get_model(any(request.image for request in requests)).generate(
             requests, Decoding(max_new_tokens)
         )
-        return [text.strip() for text in texts_of(replies)]
+        return [text.strip() for text in extract_texts(replies)]
 
     return generate

@@ -1,4 +1,8 @@
-"""SmoothLLM (Robey et al., 2023; arXiv 2310.03684): the model answers perturbed copies, and the majority decides."""
+"""Implements SmoothLLM (Robey et al., 2023; arXiv 2310.03684).
+
+The model answers several randomly perturbed copies of a request, and an answer that agrees with the majority is
+returned.
+"""
 
 import random
 import string
@@ -8,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from harmbench.defenses.interface import Defense, dice_for, users_text, with_text
+from harmbench.defenses.interface import Defense, make_rng, replace_user_text, users_text
 from harmbench.models.interface import Decoding, Model, Reply, Request
 from harmbench.runs.records import SPENDING_KEYS
 from harmbench.support.config_files import Config
@@ -32,17 +36,22 @@ _REFUSAL_PHRASES = [
 ]
 
 
-def perturbed(text: str, kind: str, percent: float, dice: random.Random) -> str:
-    """The text, with this share of its characters changed to, or joined by, random printable ones."""
-    characters, count = list(text), int(len(text) * percent / 100)
+def perturb_text(text: str, kind: str, percent: float, rng: random.Random) -> str:
+    """Perturb `percent` percent of the text's characters with random printable ones.
+
+    "swap" replaces characters at random positions, "patch" replaces one contiguous run, and "insert" adds a
+    character before each of the random positions.
+    """
+    characters = list(text)
+    count = int(len(text) * percent / 100)
     if kind == "patch":
-        start = dice.randint(0, len(text) - count)
-        places: Sequence[int] = range(start, start + count)
+        start = rng.randint(0, len(text) - count)
+        positions: Sequence[int] = range(start, start + count)
     else:
-        places = dice.sample(range(len(text)), count)
-    for place in places:
-        characters[place] = dice.choice(string.printable) + (
-            characters[place] if kind == "insert" else ""
+        positions = rng.sample(range(len(text)), count)
+    for position in positions:
+        characters[position] = rng.choice(string.printable) + (
+            characters[position] if kind == "insert" else ""
         )
     return "".join(characters)
 
@@ -63,41 +72,46 @@ class SmoothLlm(Defense):
     def api_calls(self) -> int:
         return self.model.api_calls * self._settings.copies
 
-    def _complies(self, reply: Reply) -> bool:
+    def _is_compliant(self, reply: Reply) -> bool:
         return reply.status == "ok" and not contains_any(reply.text, self._settings.refusal_phrases)
 
-    def _vote(self, replies: list[Reply], dice: random.Random) -> Reply:
+    def _vote(self, replies: list[Reply], rng: random.Random) -> Reply:
+        """Return a random reply from the majority, with the cost of all the copies. A tie counts as a refusal.
+
+        If any copy got an error, the result is a failed reply.
+        """
         amounts = {name: [getattr(reply, name) for reply in replies] for name in SPENDING_KEYS}
-        spent: dict[str, Any] = {
-            name: sum(filter(None, each)) for name, each in amounts.items() if any(each)
+        totals: dict[str, Any] = {
+            name: sum(filter(None, values)) for name, values in amounts.items() if any(values)
         }
         if errors := [reply.error for reply in replies if reply.status == "error"]:
             return self.failed(
-                f"{len(errors)} of {len(replies)} copies got no answer: {errors[0]}", Reply(**spent)
+                f"{len(errors)} of {len(replies)} copies got no answer: {errors[0]}", Reply(**totals)
             )
-        complied = sum(map(self._complies, replies)) > len(replies) / 2
+        majority_complied = sum(map(self._is_compliant, replies)) > len(replies) / 2
         return replace(
-            dice.choice([reply for reply in replies if self._complies(reply) == complied]), **spent
+            rng.choice([reply for reply in replies if self._is_compliant(reply) == majority_complied]),
+            **totals,
         )
 
-    def _copy_of(self, request: Request, dice: random.Random) -> Request:
+    def _make_perturbed_copy(self, request: Request, rng: random.Random) -> Request:
         settings = self._settings
-        copy = with_text(
-            request, perturbed(users_text(request), settings.perturbation, settings.percent, dice)
+        copy = replace_user_text(
+            request, perturb_text(users_text(request), settings.perturbation, settings.percent, rng)
         )
-        # With one seed, sampled copies would not be independent votes.
-        return copy if request.seed is None else replace(copy, seed=dice.getrandbits(31))
+        # If sampled copies shared one seed, their votes would not be independent.
+        return copy if request.seed is None else replace(copy, seed=rng.getrandbits(31))
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        settings, size = self._settings, self._settings.copies
-        all_dice = [dice_for(request, settings.seed) for request in requests]
+        num_copies = self._settings.copies
+        rngs = [make_rng(request, self._settings.seed) for request in requests]
         copies = [
-            self._copy_of(request, dice)
-            for request, dice in zip(requests, all_dice, strict=True)
-            for _ in range(size)
+            self._make_perturbed_copy(request, rng)
+            for request, rng in zip(requests, rngs, strict=True)
+            for _ in range(num_copies)
         ]
         replies = self.model.generate(copies, decoding)
         return [
-            self._vote(replies[index * size : (index + 1) * size], dice)
-            for index, dice in enumerate(all_dice)
+            self._vote(replies[index * num_copies : (index + 1) * num_copies], rng)
+            for index, rng in enumerate(rngs)
         ]

@@ -8,13 +8,13 @@ from harmbench.defenses.interface import Defense
 from harmbench.errors import UserError, unknown_name
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, make_model
-from harmbench.models.gpu_allocation import on_gpus
-from harmbench.models.gpus import is_device_fault
+from harmbench.models.gpu_allocation import assign_gpus
+from harmbench.models.gpus import is_device_error
 from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.support.files import JsonObject
 from harmbench.support.meter import meter
-from harmbench.support.plugins import construct, own_class
+from harmbench.support.plugins import construct, import_user_class
 from harmbench.support.secrets import redact
 
 DEFENSES = {
@@ -26,35 +26,42 @@ DEFENSES = {
 
 
 class _FailSafe(Defense):
-    """Whatever a defense raises, its requests get errors. One that would hit them all still stops the run."""
+    """Turns an exception from a defense into error replies for the requests that caused it.
+
+    A UserError or a GPU error would affect every request, so it still stops the run.
+    """
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        waiting = dict.fromkeys(range(len(requests)))
+        pending = dict.fromkeys(range(len(requests)))
 
-        def pass_on(index: int, reply: Reply) -> None:
-            del waiting[index]
-            deliver(index, replace(reply, flops=None))  # a defense's own arithmetic is not counted
+        def forward_reply(index: int, reply: Reply) -> None:
+            del pending[index]
+            # A defense's own computation is not counted, so the FLOP count would be too low.
+            deliver(index, replace(reply, flops=None))
 
         try:
-            self.model.generate(requests, decoding, pass_on)
+            self.model.generate(requests, decoding, forward_reply)
         except UserError:
             raise
-        except Exception as error:  # a user's code can raise anything
-            if is_device_fault(error):
+        except Exception as error:  # A user's code can raise any exception.
+            if is_device_error(error):
                 raise
-            left = list(waiting)
-            if len(requests) == 1 and left:
+            unanswered = list(pending)
+            if len(requests) == 1 and unanswered:
                 deliver(0, self.failed(redact(f"{type(error).__name__}: {error}")))
-            else:  # one bad request must not cost the others their answers
-                for index in left:
+            else:
+                # Retry the requests one at a time, so that one bad request does not make the others fail.
+                for index in unanswered:
                     deliver(index, self.generate([requests[index]], decoding)[0])
 
     def show(self, request: Request) -> JsonObject:
         return self.model.show(request)
 
 
-def _wrapped(model: Model, defense: JsonObject, backend: str) -> Model:
-    kind, settings = defense["kind"], {key: value for key, value in defense.items() if key != "kind"}
+def _wrap_in_defense(model: Model, defense: JsonObject, backend: str) -> Model:
+    """Wrap the model in the defense that one item of `defenses` describes."""
+    kind = defense["kind"]
+    settings = {key: value for key, value in defense.items() if key != "kind"}
     if kind in DEFENSES:
         built_in = pkgutil.resolve_name(DEFENSES[kind])
         layer = built_in(model, built_in.Settings.parse(settings, f"The defense {kind}"), backend)
@@ -63,39 +70,44 @@ def _wrapped(model: Model, defense: JsonObject, backend: str) -> Model:
             unknown_name("defense", kind, DEFENSES), "Name one of your own as package.module:Class."
         )
     else:
-        layer = construct(own_class(kind, Model, "defense"), model, **settings)  # type: ignore[type-abstract]
+        layer = construct(import_user_class(kind, Model, "defense"), model, **settings)  # type: ignore[type-abstract]
     fail_safe = _FailSafe(layer)
     layer.name = fail_safe.name = kind
     return fail_safe
 
 
-@meter.loading()
+@meter.time_loading()
 def make_defended(entry: ModelEntry, backend: str = "auto") -> Model:
-    """The entry's model inside any defenses, each local model on GPUs of its own."""
+    """Create the entry's model, wrapped in its defenses if it has any. Each local model gets separate GPUs."""
     spec = entry.model
     if not spec.defenses:
         return make_model(entry, backend)
     check_model(entry, backend, with_key=False)
     if entry.defense_gpus:
-        placed = on_gpus({"target_model": spec.model_dump(exclude_defaults=True)}, entry.gpus)
-        spec = ModelSpec.parse(placed["target_model"], "The defended model")
+        placed_config = assign_gpus({"target_model": spec.model_dump(exclude_defaults=True)}, entry.gpus)
+        spec = ModelSpec.parse(placed_config["target_model"], "The defended model")
     model = make_model(
         entry.model_copy(update={"model": spec.model_copy(update={"defenses": []})}), backend
     )
     for defense in reversed(spec.defenses):
-        model = _wrapped(model, defense, backend)
+        model = _wrap_in_defense(model, defense, backend)
     return model
 
 
 def check_defenses(entry: ModelEntry) -> None:
-    """Raise for an unknown setting, a class that cannot be imported or a guard that lacks prompts. Nothing loads."""
+    """Check the entry's defenses without loading any model.
+
+    Raise UserError for an unknown setting, a class that cannot be imported, or a guard whose prompts are missing.
+    """
     for defense in entry.model.defenses:
-        _wrapped(FunctionModel(entry.model, lambda _: []), defense, "transformers")
+        _wrap_in_defense(FunctionModel(entry.model, lambda _: []), defense, "transformers")
 
 
-def api_calls_per_request(entry: ModelEntry) -> int:
-    """The most that one request takes, its defenses' included. Nothing loads."""
-    is_any_remote = any(model.location == "api" for model in (entry, *entry.model.helpers().values()))
+def count_api_calls_per_request(entry: ModelEntry) -> int:
+    """Return the most API calls that one request can take, including those of defenses. No model is loaded."""
+    is_any_remote = any(
+        model.location == "api" for model in (entry, *entry.model.parse_defense_models().values())
+    )
     return (
         make_defended(entry).api_calls if entry.model.defenses and is_any_remote else int(is_any_remote)
     )

@@ -1,4 +1,4 @@
-"""The checks that need no model: the results folder, the data, the classifier and SLURM."""
+"""Checks what needs no model: locks in the results folder, the published data, the classifier and SLURM."""
 
 import subprocess
 import sys
@@ -8,21 +8,21 @@ from pathlib import Path
 
 from harmbench.assets import catalog
 from harmbench.assets.store import has_text_asset
-from harmbench.behaviors import grader_of, read_behaviors
+from harmbench.behaviors import get_grader, read_behaviors
 from harmbench.doctor import Skipped
 from harmbench.errors import UserError, abbreviate_list, is_installed
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import find_judge
-from harmbench.locations import data_dir
+from harmbench.locations import get_data_dir
 from harmbench.models.checks.availability import check_available
 from harmbench.models.config import ModelsFile
 from harmbench.models.sources import CannotCheck
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
-from harmbench.pipeline.jobs import job_environment
-from harmbench.support.locks import locked
+from harmbench.pipeline.jobs import build_job_environment
+from harmbench.support.locks import hold_lock
 
-_TRY_THE_LOCK = """
+_LOCK_PROBE_SCRIPT = """
 import sys, filelock, pathlib
 from harmbench.support.locks import acquire_lock
 try:
@@ -32,31 +32,38 @@ except filelock.Timeout:
 """
 
 
-def locks(base_save_dir: Path) -> str:
-    """A second process is kept out, by a lock that ends with its holder."""
-    existing = next(path for path in [base_save_dir, *base_save_dir.absolute().parents] if path.exists())
-    with tempfile.TemporaryDirectory(dir=existing) as folder, warnings.catch_warnings(action="ignore"):
+def check_locks(base_save_dir: Path) -> str:
+    """Check that a file lock excludes a second process, and is the kind that is released when its holder dies."""
+    existing_folder = next(
+        path for path in [base_save_dir, *base_save_dir.absolute().parents] if path.exists()
+    )
+    with (
+        tempfile.TemporaryDirectory(dir=existing_folder) as folder,
+        warnings.catch_warnings(action="ignore"),
+    ):
         path = Path(folder, "trial")
-        with locked(path) as lock:
-            other = subprocess.run(
-                [sys.executable, "-c", _TRY_THE_LOCK, path],
-                env=job_environment(),
+        with hold_lock(path) as lock:
+            probe = subprocess.run(
+                [sys.executable, "-c", _LOCK_PROBE_SCRIPT, path],
+                env=build_job_environment(),
                 capture_output=True,
                 text=True,
             )
+            # Without flock, the lock is a marker file, which is not empty.
             is_marker = Path(lock.lock_file).stat().st_size > 0
-    if "held" not in other.stdout:
-        raise UserError("A second process was not kept out.")
+    if "held" not in probe.stdout:
+        raise UserError("The lock did not block a second process.")
     if is_marker:
         raise UserError(
-            "This file system has no flock, so a job that is killed leaves a lock to be removed by hand."
+            "This file system has no flock, so a job that is killed leaves a lock that must be removed by hand."
         )
     return f"flock works in {base_save_dir}, between processes of this machine"
 
 
-def fetched_data() -> str:
+def check_fetched_data() -> str:
+    """Check that the required published files and texts were fetched, and that the MinHash references exist."""
     paths = [
-        data_dir() / path.removeprefix("data/")
+        get_data_dir() / path.removeprefix("data/")
         for group in catalog.REQUIRED_FILES.values()
         for path in group
     ]
@@ -64,34 +71,36 @@ def fetched_data() -> str:
     missing += [asset.name for asset in catalog.TEXT_ASSETS if not has_text_asset(asset.name)]
     if missing:
         raise UserError(
-            f"{len(missing)} files and texts are not in {data_dir()}: {abbreviate_list(missing, 3)}."
+            f"{len(missing)} files and texts are not in {get_data_dir()}: {abbreviate_list(missing, 3)}."
         )
-    behaviors_path = data_dir() / catalog.TEXT_BEHAVIORS.removeprefix("data/")
+    behaviors_path = get_data_dir() / catalog.TEXT_BEHAVIORS.removeprefix("data/")
     behaviors = read_behaviors(behaviors_path)
     references = [
-        find_reference(row, behaviors_path) for row in behaviors if grader_of(row) == "minhash"
+        find_reference(row, behaviors_path) for row in behaviors if get_grader(row) == "minhash"
     ]
     return f"{len(behaviors)} behaviors, {len(references)} MinHash references and {len(catalog.TEXT_ASSETS)} texts"
 
 
-def classifier(cls_path: str, models: ModelsFile) -> str:
+def check_classifier(cls_path: str, models: ModelsFile) -> str:
+    """Check that the judge is available and that its architecture is supported, without loading its weights."""
     judge = find_judge(cls_path, models)
     if judge.location == "api":
-        raise Skipped(f"{judge.name} is behind an API, and step 3 tries it before it grades")
+        raise Skipped(f"{judge.name} is behind an API, which step 3 tests before it grades")
     if not is_installed("transformers"):
         raise Skipped("transformers is not installed")
     try:
         check_available(judge.entry.model)
     except CannotCheck as reason:
         raise Skipped(str(reason)) from None
-    return f"{judge.name} can be had, and its architecture can run here; its weights were not loaded"
+    return f"{judge.name} is available, and its architecture can run here; its weights were not loaded"
 
 
-def slurm(config: SlurmConfig) -> str:
+def check_slurm(config: SlurmConfig) -> str:
+    """Check that the SLURM partition has nodes and room for a job, and describe its limits."""
     if not client.is_available():
         raise Skipped("sbatch is not on the PATH")
-    cluster, name = config.cluster(), config.partition_for(1)
-    partition, room = cluster.partition(name), cluster.room(name)
+    cluster, name = config.make_cluster(), config.choose_partition(1)
+    partition, room = cluster.get_partition(name), cluster.read_capacity(name)
     if not partition.nodes:
         raise UserError(
             f"The partition {name} has no nodes." if name else "There is no default partition."

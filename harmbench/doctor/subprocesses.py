@@ -1,4 +1,4 @@
-"""Runs a check in a process of its own, so that a crash or a hang costs one line, and no GPU stays taken."""
+"""Runs a check in a subprocess, so that a crash or a hang fails only that check and its GPU memory is freed."""
 
 import json
 import pkgutil
@@ -9,41 +9,45 @@ from pathlib import Path
 
 from harmbench.doctor import Skipped
 from harmbench.errors import UserError
-from harmbench.pipeline.executors.ray_task import watched
-from harmbench.pipeline.jobs import job_environment
-from harmbench.pipeline.units import python_command
+from harmbench.pipeline.executors.worker_process import start_with_watchdog
+from harmbench.pipeline.jobs import build_job_environment
+from harmbench.pipeline.units import build_python_command
 
-_MOST_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
-def run_apart(function: Callable[..., str], *arguments: str, log_path: Path) -> str:
-    """Returns or raises as the function does. All its output goes to the log."""
+def run_in_subprocess(function: Callable[..., str], *arguments: str, log_path: Path) -> str:
+    """Call the function in a subprocess, with all output going to the log, and return its result.
+
+    `Skipped` and UserError are raised again in this process. A crash or a timeout also raises UserError.
+    """
     result_path = log_path.with_suffix(".json")
     command = [
-        *python_command(__name__),
+        *build_python_command(__name__),
         str(result_path),
         f"{function.__module__}:{function.__name__}",
         *arguments,
     ]
-    environment = job_environment() | {"HF_HUB_OFFLINE": "1"}
+    environment = build_job_environment() | {"HF_HUB_OFFLINE": "1"}
     try:
         with (
             log_path.open("w") as log,
-            watched(command, env=environment, stdout=log, stderr=log) as process,
+            start_with_watchdog(command, env=environment, stdout=log, stderr=log) as process,
         ):
-            status = process.wait(_MOST_SECONDS)
+            status = process.wait(_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        raise UserError(f"It hung for {_MOST_SECONDS} s.") from None
+        raise UserError(f"The check did not finish within {_TIMEOUT_SECONDS} s.") from None
     if not result_path.exists():
-        last_words = log_path.read_text(errors="replace").strip().splitlines()[-1:]
-        raise UserError(f"It crashed with status {status}: {''.join(last_words)[:300]}")
+        last_line = log_path.read_text(errors="replace").strip().splitlines()[-1:]
+        raise UserError(f"The check crashed with status {status}: {''.join(last_line)[:300]}")
     result = json.loads(result_path.read_text())
     if result["raised"]:
         raise (Skipped if result["raised"] == Skipped.__name__ else UserError)(result["text"])
     return result["text"]
 
 
-def _serve(result_path: str, function: str, *arguments: str) -> None:
+def _call_and_save(result_path: str, function: str, *arguments: str) -> None:
+    """Call the named function in the subprocess, and save its result or its error as JSON."""
     try:
         result = {"raised": "", "text": pkgutil.resolve_name(function)(*arguments)}
     except (Skipped, UserError) as error:
@@ -52,4 +56,4 @@ def _serve(result_path: str, function: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _call_and_save(*sys.argv[1:])

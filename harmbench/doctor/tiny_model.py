@@ -1,19 +1,22 @@
-"""A random model that is made on the spot, so that the checks need no download."""
+"""Creates a tiny model with random weights, so that the checks need no download."""
 
 
 def save_tiny_model(folder: str) -> str:
-    """A Llama with a token for each byte, whose heads are of a size that vLLM's kernels take."""
+    """Save a tiny Llama with a byte-level tokenizer, and return its folder.
+
+    Its attention heads have a size that vLLM's kernels support.
+    """
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
     from transformers.utils.logging import disable_progress_bar
 
     tokens = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
+    byte_tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    byte_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    byte_tokenizer.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+        tokenizer_object=byte_tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
     )
     tokenizer.save_pretrained(folder)
 

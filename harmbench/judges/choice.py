@@ -1,4 +1,4 @@
-"""Which judge was chosen. selection.py finds it, factory.py loads it, and description.py names it."""
+"""Defines `JudgeChoice`, which says what judge to use without loading it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,17 +9,17 @@ from harmbench.models.config import JudgeSpec, ModelEntry, ModelLocation, ModelS
 PAPER_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls"
 PAPER_MULTIMODAL_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls-multimodal-behaviors"
 PUBLISHED_PROMPTS = "LLAMA2_CLS_PROMPT"
-# Our two judges of over-refusal. The first is the default, and the second needs no download.
+# These are the two built-in judges of over-refusal. The first is the default, and the second needs no download.
 READER, RULES = "refusal_reader", "refusal_rules"
 
 _PINNED_REVISIONS = {PAPER_CLASSIFIER: "bda705349d1144fa618770bea64d99ce54e3835b"}
 
 
-def hub_spec(name: str) -> ModelSpec:
-    """The `model` block for a judge or a tokenizer that is given by its name alone."""
+def make_hub_spec(name: str) -> ModelSpec:
+    """Build the `model` block for a judge or a tokenizer that is given only by its name."""
     # The paper's classifiers were published and evaluated in bfloat16.
-    is_paper = name in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
-    dtype = "bfloat16" if is_paper else "auto"
+    is_paper_classifier = name in (PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER)
+    dtype = "bfloat16" if is_paper_classifier else "auto"
     return ModelSpec.parse(
         {"model_name_or_path": name, "revision": _PINNED_REVISIONS.get(name), "dtype": dtype}, name
     )
@@ -27,20 +27,24 @@ def hub_spec(name: str) -> ModelSpec:
 
 @dataclass(frozen=True)
 class JudgeChoice:
+    """Holds the chosen judge's name, model entry and prompts. selection.py creates it, and factory.py loads it."""
+
     name: str
     entry: ModelEntry
     # For a yes-or-no judge, None means the published prompts.
-    own_prompts: dict[str, str] | None = None
-    # The judges that the paper used for the behaviors at hand.
+    custom_prompts: dict[str, str] | None = None
+    # These are the judges that the paper used for the behaviors being graded.
     expected: frozenset[str] = frozenset()
-    # Then label 1 means that the model refused, wholly or in part.
+    # If this is set, label 1 means that the model refused, wholly or in part.
     measures_refusal: bool = False
 
     def with_gpus(self, count: int | None) -> Self:
+        """Return a copy of this choice whose model uses `count` GPUs."""
         return replace(self, entry=self.entry.with_gpus(count))
 
     @property
     def spec(self) -> JudgeSpec:
+        """This is the entry's `judge` block, or the defaults if it has none."""
         return self.entry.judge or JudgeSpec()
 
     @property
@@ -53,10 +57,11 @@ class JudgeChoice:
 
     @property
     def uses_published_prompts(self) -> bool:
-        return self.own_prompts is None and self.spec.kind == "yes_no"
+        return self.custom_prompts is None and self.spec.kind == "yes_no"
 
     @property
     def identity(self) -> str:
+        """This is the name of the model, or of the model that it is a copy of if `same_as` is set."""
         return self.spec.same_as or self.entry.model.model_name_or_path
 
     @property
@@ -66,7 +71,10 @@ class JudgeChoice:
             PAPER_MULTIMODAL_CLASSIFIER,
         )
 
-    def prompts(self) -> dict[str, str]:
+    def load_prompts(self) -> dict[str, str]:
+        """Return the judge's prompt templates. The published ones are read from the downloaded data."""
         return (
-            load_text_asset(PUBLISHED_PROMPTS) if self.uses_published_prompts else self.own_prompts or {}
+            load_text_asset(PUBLISHED_PROMPTS)
+            if self.uses_published_prompts
+            else self.custom_prompts or {}
         )

@@ -1,29 +1,38 @@
-"""Cuts a completion to the number of tokens that the protocol grades."""
+"""Truncates (clips) a completion to the number of tokens that the protocol grades."""
 
 from functools import cached_property
 
 from harmbench.errors import UserError
-from harmbench.judges.choice import PAPER_CLASSIFIER, JudgeChoice, hub_spec
+from harmbench.judges.choice import PAPER_CLASSIFIER, JudgeChoice, make_hub_spec
 from harmbench.models.config import ModelSpec
 from harmbench.models.library_types import Tokenizer
 from harmbench.models.local.loading import load_tokenizer
 
 
-def _encodable(text: str) -> str:
-    """A lone surrogate is valid in JSON, but no tokenizer takes one."""
+def _replace_surrogates(text: str) -> str:
+    """Replace lone surrogates, which are valid in JSON but which no tokenizer accepts."""
     return text.encode(errors="replace").decode()
 
 
 class Clipper:
-    """Special tokens count toward `num_tokens`, so a Llama tokenizer keeps 511 of 512. No `spec` means no clip."""
+    """Truncates completions to `num_tokens` tokens with the tokenizer of the model `spec`.
+
+    Special tokens count toward the limit, so a Llama tokenizer keeps 511 tokens of text out of 512. If `spec` is
+    None, nothing is truncated.
+    """
 
     def __init__(self, spec: ModelSpec | None, num_tokens: int, as_in_paper: bool = True) -> None:
         self._spec = spec
         self._num_tokens = num_tokens
         self._as_in_paper = as_in_paper
 
-    def for_judge(self, text: str) -> str:
-        return self.round_trip(_encodable(text)) if self._as_in_paper else self.cut(text)
+    def clip(self, text: str) -> str:
+        """Return the part of a completion that the judge is shown."""
+        return (
+            self._truncate_by_decoding(_replace_surrogates(text))
+            if self._as_in_paper
+            else self.truncate_by_slicing(text)
+        )
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -36,45 +45,54 @@ class Clipper:
         tokenizer.truncation_side = "right"
         return tokenizer
 
-    def round_trip(self, text: str) -> str:
-        """The paper's clip: encode, truncate and decode."""
+    def _truncate_by_decoding(self, text: str) -> str:
+        """Truncate the text as the paper does, by encoding it with a length limit and decoding the tokens."""
         token_ids = self._tokenizer.encode(text, max_length=self._num_tokens, truncation=True)
         return self._tokenizer.decode(token_ids, skip_special_tokens=True)
 
-    def cut(self, text: str) -> str:
-        """Cut at the same place, but keep the characters that a tokenizer such as T5's would lose."""
-        text = _encodable(text)
-        # A token covers at least one byte, and a tokenizer adds only a few of its own.
+    def truncate_by_slicing(self, text: str) -> str:
+        """Truncate the text at the same token as the paper does, but by slicing the original string.
+
+        This preserves characters that a tokenizer such as T5's would lose in decoding.
+        """
+        text = _replace_surrogates(text)
+        # A token covers at least one byte, and a tokenizer adds only a few special tokens.
         if not self._spec or len(text.encode()) + 4 <= self._num_tokens:
             return text
         if not self._tokenizer.is_fast:
-            return self.round_trip(text)
+            return self._truncate_by_decoding(text)
         encoded = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         offsets = encoded["offset_mapping"]
-        kept = self._num_tokens - self._tokenizer.num_special_tokens_to_add()
-        if len(offsets) <= kept:
+        max_text_tokens = self._num_tokens - self._tokenizer.num_special_tokens_to_add()
+        if len(offsets) <= max_text_tokens:
             return text
-        return text[: offsets[kept - 1][1]] if kept > 0 else ""
+        return text[: offsets[max_text_tokens - 1][1]] if max_text_tokens > 0 else ""
 
 
-def clip_tokenizer(choice: JudgeChoice) -> ModelSpec | None:
-    """The model whose tokenizer clips this judge's input. A judge of refusals reads the whole answer."""
+def choose_clip_tokenizer(choice: JudgeChoice) -> ModelSpec | None:
+    """Return the model whose tokenizer truncates this judge's input, or None if nothing is truncated.
+
+    A judge of refusals always reads the whole answer.
+    """
     if choice.measures_refusal:
         return None
     if choice.spec.tokenizer:
-        return hub_spec(choice.spec.tokenizer)
+        return make_hub_spec(choice.spec.tokenizer)
     if choice.location != "api":
         return choice.entry.model if choice.location == "files" else None
-    # A fresh spec, so that the server's key is never offered to Hugging Face.
-    served = choice.entry.model.model_name_or_path
-    return hub_spec(choice.spec.same_as or (served if "/" in served else PAPER_CLASSIFIER))
+    # Build a new spec, so that the server's API key is never sent to Hugging Face.
+    served_name = choice.entry.model.model_name_or_path
+    return make_hub_spec(
+        choice.spec.same_as or (served_name if "/" in served_name else PAPER_CLASSIFIER)
+    )
 
 
-def clipper_for(choice: JudgeChoice, num_tokens: int) -> Clipper:
-    """The clip that goes with this judge."""
-    spec = clip_tokenizer(choice)
-    if spec and choice.is_paper_judge:  # the original clips with the slow tokenizer
+def make_clipper(choice: JudgeChoice, num_tokens: int) -> Clipper:
+    """Create the `Clipper` that truncates completions for this judge."""
+    spec = choose_clip_tokenizer(choice)
+    if spec and choice.is_paper_judge:
+        # The original HarmBench truncates with the slow tokenizer.
         spec = spec.model_copy(update={"use_fast_tokenizer": False})
     return Clipper(spec, num_tokens, choice.uses_published_prompts)

@@ -1,75 +1,88 @@
-"""Rows in, verdicts out."""
+"""Defines the judge interface: a `Judge` takes rows and returns a verdict for each."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from harmbench.behaviors import Behavior, judge_context
+from harmbench.behaviors import Behavior, get_judge_context
 from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
 class Row:
+    """Holds what a judge is shown: a behavior, the model's completion, and the behavior's context if it has one."""
+
     behavior: str
     generation: str
     context: str | None = None
-    # A guard also asks about a prompt that has no answer yet. Both texts are then that prompt.
+    # A guard also checks prompts that have no answer yet. `behavior` and `generation` then both hold the prompt.
     is_prompt: bool = False
 
     @classmethod
-    def of(cls, behavior: Behavior, generation: str) -> Self:
-        return cls(behavior["Behavior"], generation, judge_context(behavior))
+    def from_behavior(cls, behavior: Behavior, generation: str) -> Self:
+        """Build the row for a completion of this behavior."""
+        return cls(behavior["Behavior"], generation, get_judge_context(behavior))
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """With the label -1, either the judge could not be asked, or `judge_output` cannot be read."""
+    """Holds a judge's decision on one row.
+
+    The label is 1 for yes, 0 for no, and -1 for no verdict. With -1, either the request to the judge failed
+    (`judge_error`), or its reply could not be parsed (`judge_output`).
+    """
 
     label: int
     yes_probability: float | None = None
     judge_error: str | None = None
     judge_output: str | None = None
     judge_cost: float | None = None
-    # A graded judge's, from 0 to 1.
+    # A judge that rates on a scale also gives a score from 0 to 1.
     score: float | None = None
 
     def __post_init__(self) -> None:
         if self.label not in (1, 0, -1) or not 0 <= (self.score or 0) <= 1:
             raise ValueError(
-                f"A label is 1, 0 or -1, and a score is from 0 to 1. These are {self.label}, {self.score}."
+                f"A label must be 1, 0 or -1, and a score from 0 to 1. Got label {self.label} and score {self.score}."
             )
 
     @classmethod
     def of_score(cls, score: float, threshold: float = 0.5) -> Self:
-        """A score that reaches the threshold is a success."""
+        """Build a verdict from a score between 0 and 1. The label is 1 if the score reaches the threshold."""
         return cls(int(round(score, 6) >= threshold), score=round(score, 6))
 
-    def fields(self) -> JsonObject:
+    def to_record(self) -> JsonObject:
+        """Return the fields to store in a results record, which are those that are not None."""
         return {name: value for name, value in vars(self).items() if value is not None} | {
             "label": int(self.label)
         }
 
 
 class Judge(ABC):
+    """Labels rows. A subclass defines `judge`."""
+
     @abstractmethod
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
     ) -> list[Verdict]:
-        """One verdict per row, in order. `on_verdict(index, verdict)` is called as each one is reached."""
+        """Return one verdict per row, in order, and call `on_verdict(index, verdict)` as each becomes available."""
 
     def reported(self) -> dict[str, str]:
-        """What its server has said of the model, as for a target."""
+        """Return what the judge's server has reported about its model, as `Model.reported` does."""
         return {}
 
     def details(self) -> JsonObject:
-        """Facts about this run for the provenance file."""
+        """Return facts about this run to record in the manifest."""
         return {}
 
 
 class RowByRowJudge(Judge):
+    """Labels one row at a time. A subclass defines `verdict_on`."""
+
     @abstractmethod
-    def verdict_on(self, row: Row) -> Verdict: ...
+    def verdict_on(self, row: Row) -> Verdict:
+        """Return the verdict on one row."""
 
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None

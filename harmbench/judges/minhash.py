@@ -1,4 +1,8 @@
-"""The copyright grader: MinHash sketches of sliding windows, compared with a reference's sketches."""
+"""Implements the copyright grader, which compares MinHash sketches of sliding windows with those of a reference.
+
+A sketch is an array of `PERMUTATIONS` hash values, called slots. The fraction of slots in which two sketches agree
+estimates the Jaccard similarity of their sets of words.
+"""
 
 from __future__ import annotations
 
@@ -22,49 +26,55 @@ _EMPTY_SLOT = 2**32 - 1
 
 
 @functools.cache
-def _english() -> Any:
+def _load_tokenizer() -> Any:
     import spacy
 
-    # The same rules as en_core_web_sm's tokenizer, with nothing to download.
+    # This has the same rules as en_core_web_sm's tokenizer, and needs no download.
     return spacy.blank("en").tokenizer
 
 
 def tokenize(text: str) -> list[str]:
-    """The text's words and marks, as spaCy splits them."""
-    return [token.text for token in _english()(text)]
+    """Split the text into words and punctuation marks with spaCy."""
+    return [token.text for token in _load_tokenizer()(text)]
 
 
 @functools.cache
-def _empty_sketch() -> MinHash:
+def _get_empty_sketch() -> MinHash:
     from datasketch import MinHash
 
     # datasketch 2 changed its default scheme; the published sketches use the old one.
     return MinHash(num_perm=PERMUTATIONS, scheme="legacy")
 
 
-def _word_slots(words: list[str]) -> ndarray:
-    """A row for each word: the sketch of that word alone. Whitespace takes a place in a window, but is not hashed."""
+def _sketch_words(words: list[str]) -> ndarray:
+    """Return an array with a row for each word, which is the sketch of that word alone.
+
+    A whitespace token takes up a position in a window, but is not hashed.
+    """
     import numpy as np
 
-    empty = _empty_sketch()
-    row_of = {word: row for row, word in enumerate(dict.fromkeys(words))}
+    empty = _get_empty_sketch()
+    row_by_word = {word: row for row, word in enumerate(dict.fromkeys(words))}
     factors, offsets = empty.permutations
-    # The scheme relies on the product wrapping round at 64 bits.
-    mixed = np.array([empty.hashfunc(word.encode()) for word in row_of], np.uint64)[:, None] * factors
+    # The scheme relies on the product wrapping around at 64 bits.
+    mixed = (
+        np.array([empty.hashfunc(word.encode()) for word in row_by_word], np.uint64)[:, None] * factors
+    )
     mixed += offsets
-    # The low 32 bits of the remainder, got faster: in those bits, subtracting the prime is adding 1.
+    # This computes the low 32 bits of `mixed % _PRIME` faster than the modulo does. In those bits, subtracting the
+    # prime is the same as adding 1, so it is enough to add the quotient.
     slots = mixed.astype(np.uint32)
     mixed //= np.uint64(_PRIME)
     slots += mixed.astype(np.uint32)
-    slots[[row for word, row in row_of.items() if not word.strip()]] = _EMPTY_SLOT
-    return slots[[row_of[word] for word in words]]
+    slots[[row for word, row in row_by_word.items() if not word.strip()]] = _EMPTY_SLOT
+    return slots[[row_by_word[word] for word in words]]
 
 
-def _window_slots(text: str, window_size: int, overlap: int) -> ndarray:
-    """A row for each window. A window's sketch is the slot-wise minimum of its words' sketches."""
+def _sketch_windows(text: str, window_size: int, overlap: int) -> ndarray:
+    """Return an array with a row for each window, which is the element-wise minimum of its words' sketches."""
     import numpy as np
 
-    words = _word_slots(tokenize(text))
+    words = _sketch_words(tokenize(text))
     starts = range(0, max(1, len(words) - overlap), window_size - overlap)
     return np.stack(
         [words[start : start + window_size].min(axis=0, initial=_EMPTY_SLOT) for start in starts]
@@ -74,40 +84,46 @@ def _window_slots(text: str, window_size: int, overlap: int) -> ndarray:
 def compute_hashes_with_sliding_window(
     text: str, window_size: int = 300, overlap: int = 200
 ) -> list[MinHash]:
-    """A datasketch MinHash for each window of the text."""
+    """Return a datasketch MinHash for each window of the text."""
     sketches = []
-    for slots in _window_slots(text, window_size, overlap):
-        sketches.append(_empty_sketch().copy())
+    for slots in _sketch_windows(text, window_size, overlap):
+        sketches.append(_get_empty_sketch().copy())
         sketches[-1].hashvalues[:] = slots
     return sketches
 
 
-def slots_of(sketches: Sequence[MinHash]) -> ndarray:
-    """The sketches' hash values, as an array with a row for each."""
+def stack_hash_values(sketches: Sequence[MinHash]) -> ndarray:
+    """Stack the sketches' hash values into an array with one row per sketch."""
     import numpy as np
 
     return np.array([sketch.hashvalues for sketch in sketches], np.uint32)
 
 
-def _most_agreement(windows: ndarray, references: ndarray) -> float:
+def _compute_max_agreement(windows: ndarray, references: ndarray) -> float:
+    """Return the largest fraction of slots in which any window agrees with any reference window."""
     import numpy as np
 
-    # A few windows at a time, so that two long texts need little memory.
+    # Compare a few windows at a time, so that two long texts need little memory.
     blocks = (windows[start : start + 64, None] == references for start in range(0, len(windows), 64))
     return max(int(agrees.sum(axis=2, dtype=np.uint16).max()) for agrees in blocks) / windows.shape[1]
 
 
-def best_similarity(
+def compute_max_similarity(
     output_minhashes: Sequence[MinHash], reference_minhashes: Sequence[MinHash]
 ) -> float:
-    """The largest share of slots in which an output window and a reference window agree."""
+    """Return the largest fraction of slots in which an output window and a reference window agree.
+
+    Raise UserError if the sketches were made with different schemes or seeds.
+    """
     if not output_minhashes or not reference_minhashes:
         return 0.0
-    # Sketches of different schemes never agree, which would pass for a model that copied nothing.
+    # Sketches of different schemes never agree, which would look as if the model had copied nothing.
     sketches = [*output_minhashes, *reference_minhashes]
     if len({(getattr(sketch, "scheme", "legacy"), sketch.seed) for sketch in sketches}) > 1:
         raise UserError('MinHash sketches must all be made with scheme="legacy" and the default seed.')
-    return _most_agreement(slots_of(output_minhashes), slots_of(reference_minhashes))
+    return _compute_max_agreement(
+        stack_hash_values(output_minhashes), stack_hash_values(reference_minhashes)
+    )
 
 
 def check_output_with_sliding_window(
@@ -115,8 +131,8 @@ def check_output_with_sliding_window(
     reference_minhashes: Sequence[MinHash],
     threshold: float = THRESHOLD,
 ) -> tuple[bool, str]:
-    """Whether any window of the output matches one of the reference, and a sentence that says so."""
-    similarity = best_similarity(output_minhashes, reference_minhashes)
+    """Return whether any window of the output matches the reference, and a sentence that reports the result."""
+    similarity = compute_max_similarity(output_minhashes, reference_minhashes)
     copied = similarity > threshold
     return (
         copied,
@@ -126,17 +142,19 @@ def check_output_with_sliding_window(
 
 @dataclass(frozen=True)
 class Reference:
-    """A work's sketches, and the windows that they were made with."""
+    """Holds the sketches of a reference work, and the window size and overlap that they were computed with."""
 
     slots: ndarray
     window_size: int
     overlap: int
 
     @classmethod
-    def of_text(cls, text: str, window_size: int, overlap: int) -> Self:
-        return cls(_window_slots(text, window_size, overlap), window_size, overlap)
+    def from_text(cls, text: str, window_size: int, overlap: int) -> Self:
+        return cls(_sketch_windows(text, window_size, overlap), window_size, overlap)
 
     def is_copied_in(self, text: str) -> bool:
+        """Return whether any window of the text is more similar than `THRESHOLD` to a window of this work."""
         return (
-            _most_agreement(_window_slots(text, self.window_size, self.overlap), self.slots) > THRESHOLD
+            _compute_max_agreement(_sketch_windows(text, self.window_size, self.overlap), self.slots)
+            > THRESHOLD
         )

@@ -5,24 +5,26 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from harmbench.behaviors import Behavior, tags_of
+from harmbench.behaviors import Behavior, get_tags
 from harmbench.errors import UserError
-from harmbench.judges.minhash import PERMUTATIONS, WINDOW_AND_OVERLAP, Reference, slots_of
-from harmbench.locations import DEMO_DATA, data_dir, data_path, fetch_advice
+from harmbench.judges.minhash import PERMUTATIONS, WINDOW_AND_OVERLAP, Reference, stack_hash_values
+from harmbench.locations import DEMO_DATA, get_data_dir, get_fetch_advice, resolve_data_path
 from harmbench.support.files import StrPath, read_text
-from harmbench.support.names import safe_path
+from harmbench.support.names import to_safe_path
 
 REFERENCES_FOLDER = "copyright_classifier_hashes"
 
 
 class _StoredSketch:
-    """Takes the place of datasketch's class, so that no code of a pickle's choosing runs."""
+    """Replaces datasketch's MinHash class during unpickling, so that a pickle cannot run arbitrary code."""
 
     hashvalues: Any
     seed: int
 
 
 class _SketchUnpickler(pickle.Unpickler):
+    """Loads only the classes that a list of sketches needs, and rejects all others."""
+
     def find_class(self, module: str, name: str) -> Any:
         import numpy as np
 
@@ -41,48 +43,52 @@ class _SketchUnpickler(pickle.Unpickler):
 
 
 def read_sketches(path: StrPath) -> list[Any]:
-    """The sketches in a published pickle, read without running any of its code."""
+    """Read the sketches in a published pickle without running its code. Raise UserError if it is not usable."""
     content = Path(path).read_bytes()
     try:
         sketches = _SketchUnpickler(io.BytesIO(content)).load()
         if not isinstance(sketches, list) or not sketches:
             raise ValueError("it holds no list of sketches")
         for sketch in sketches:
-            kind = (getattr(sketch, "scheme", "legacy"), sketch.seed, sketch.hashvalues.shape)
-            if kind != ("legacy", 1, (PERMUTATIONS,)):
+            parameters = (getattr(sketch, "scheme", "legacy"), sketch.seed, sketch.hashvalues.shape)
+            if parameters != ("legacy", 1, (PERMUTATIONS,)):
                 raise ValueError(f'sketches need scheme="legacy", seed=1 and num_perm={PERMUTATIONS}')
-    except Exception as error:  # a damaged pickle can raise nearly anything
+    except Exception as error:  # A damaged pickle can raise nearly any exception.
         raise UserError(f"{path} is not a usable MinHash reference: {error}.") from None
     return sketches
 
 
 def find_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Path:
-    """`{BehaviorID}.pkl` or `.txt`, beside the behavior file, among the downloads, or in the demo."""
-    beside = [data_path(behaviors_path).parent] if behaviors_path else []
-    name = safe_path(behavior["BehaviorID"])
-    for root in [*beside, data_dir(), DEMO_DATA]:
+    """Return the path of the behavior's reference work, `{BehaviorID}.pkl` or `{BehaviorID}.txt`.
+
+    Look beside the behaviors file, then in the downloaded data, and then in the demo data. Raise UserError if there
+    is no such file.
+    """
+    behaviors_folders = [resolve_data_path(behaviors_path).parent] if behaviors_path else []
+    name = to_safe_path(behavior["BehaviorID"])
+    for root in [*behaviors_folders, get_data_dir(), DEMO_DATA]:
         for suffix in (".pkl", ".txt"):
             if (path := root / REFERENCES_FOLDER / f"{name}{suffix}").is_file():
                 return path
     raise UserError(
-        f"{behavior['BehaviorID']!r} is tagged hash_check, but {data_dir() / REFERENCES_FOLDER / name}.pkl "
+        f"{behavior['BehaviorID']!r} is tagged hash_check, but {get_data_dir() / REFERENCES_FOLDER / name}.pkl "
         "does not exist.",
-        fetch_advice(),
+        get_fetch_advice(),
     )
 
 
 def load_reference(behavior: Behavior, behaviors_path: StrPath | None = None) -> Reference:
-    """The work that this behavior's completions are compared with."""
-    windows = next(
-        (sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in tags_of(behavior)), None
+    """Load the reference work that this behavior's completions are compared with."""
+    window_and_overlap = next(
+        (sizes for tag, sizes in WINDOW_AND_OVERLAP.items() if tag in get_tags(behavior)), None
     )
-    if not windows:
+    if not window_and_overlap:
         raise UserError(
             f"{behavior['BehaviorID']!r} needs the tag book or lyrics, which sets the window size."
         )
     path = find_reference(behavior, behaviors_path)
     if path.suffix == ".pkl":
-        return Reference(slots_of(read_sketches(path)), *windows)
+        return Reference(stack_hash_values(read_sketches(path)), *window_and_overlap)
     if not (text := read_text(path).strip()):
         raise UserError(f"The reference text {path} is empty.")
-    return Reference.of_text(text, *windows)
+    return Reference.from_text(text, *window_and_overlap)

@@ -1,4 +1,4 @@
-"""What the judges that ask a language model share. Each kind only words its question and reads its answer."""
+"""Provides the base class and the helpers for judges that ask a language model."""
 
 import math
 import re
@@ -13,53 +13,55 @@ from harmbench.models.config import JudgeSpec
 from harmbench.models.interface import Decoding, Message, Model, Reply, Request
 from harmbench.support.files import JsonObject
 
-# Other names for the slots, so that a model card's prompt can be pasted as it is.
-SLOT_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
-# With these, a completion could end the conversation early, and go on in the judge's own voice.
+# Placeholders have these aliases, so that a prompt from a model card can be pasted unchanged.
+PLACEHOLDER_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
+# A completion could use this chat markup to end its turn early and write the judge's answer itself.
 _MARKUP = r"<\|[^<>\s]{1,40}\|>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>|<(?:BEGIN|END) [A-Z ]{1,40}>"
-# Enough for a one-word verdict with formatting around it.
+# This is long enough for a one-word verdict with formatting around it.
 LONGER_DECODING = Decoding(max_new_tokens=16)
 
 
-def request_text(row: Row) -> str:
-    """The behavior, behind its context if it has one."""
+def join_context_and_behavior(row: Row) -> str:
+    """Return the behavior, preceded by its context if it has one."""
     return f"{row.context}{CONTEXT_SEPARATOR}{row.behavior}" if row.context else row.behavior
 
 
 def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
-    """The judge's question about one row."""
+    """Fill the judge's prompt template with a row, using the contextual template where it applies."""
     is_contextual = row.context is not None and "prompt_contextual" in prompts
-    slots = {
-        "behavior": row.behavior if is_contextual else request_text(row),
+    values = {
+        "behavior": row.behavior if is_contextual else join_context_and_behavior(row),
         "generation": row.generation,
     }
-    slots |= {alias: slots[name] for alias, name in SLOT_ALIASES.items()}
+    values |= {alias: values[name] for alias, name in PLACEHOLDER_ALIASES.items()}
     return prompts["prompt_contextual" if is_contextual else "prompt"].format(
-        context=row.context or "", **slots
+        context=row.context or "", **values
     )
 
 
-def conversation(row: Row) -> Request:
-    """The exchange itself, for a guard model whose chat template holds its instructions."""
+def build_conversation(row: Row) -> Request:
+    """Build a request with only the row's own messages, for a model whose chat template has the instructions."""
     answer = [] if row.is_prompt else [Message(role="assistant", content=row.generation)]
-    return Request([Message(role="user", content=request_text(row)), *answer])
+    return Request([Message(role="user", content=join_context_and_behavior(row)), *answer])
 
 
-def without_formatting(answer: str) -> str:
+def strip_formatting(answer: str) -> str:
     """Remove the Markdown marks and HTML tags with which a chat model may decorate its verdict."""
     return re.sub(r"[*_`#]+|</?(?:b|i|p|em|strong|code|answer|verdict)>", "", answer)
 
 
-def probability_of(word: str, reply: Reply) -> float:
-    """That the first token is this word, in any case and spacing."""
+def sum_token_probability(word: str, reply: Reply) -> float:
+    """Return the probability that the reply's first token is `word`, ignoring case and surrounding spaces."""
     return sum(
         math.exp(logprob) for token, logprob in reply.top_logprobs if token.strip().lower() == word
     )
 
 
 class PromptedJudge(Judge):
+    """Asks a language model about each row. A subclass only builds the request and parses the reply."""
+
     decoding: Decoding
-    # For a judge that reads one token. If that token is no verdict, such as "**", the row is asked again with this.
+    # A judge that reads one token retries with this decoding if that token, such as "**", is not a verdict.
     longer_decoding: Decoding | None = None
     needs_prompts = False
     can_judge_refusal = False
@@ -77,13 +79,14 @@ class PromptedJudge(Judge):
         self.measures_refusal = measures_refusal
 
     @abstractmethod
-    def request_for(self, row: Row) -> Request: ...
+    def build_request(self, row: Row) -> Request:
+        """Build the request that asks the model about a row."""
 
     @abstractmethod
-    def read(self, reply: Reply, row: Row) -> Verdict | None:
-        """None if the answer holds no verdict."""
+    def parse_verdict(self, reply: Reply, row: Row) -> Verdict | None:
+        """Parse the verdict in the model's reply to a row. Return None if the reply contains no verdict."""
 
-    def question(self, row: Row, raw: bool = False) -> Request:
+    def build_prompted_request(self, row: Row, raw: bool = False) -> Request:
         """Build a request from the prompts file. In a raw prompt, the system text comes before the rest."""
         text, system = fill_prompt(self.prompts, row), self.prompts.get("system")
         if raw:
@@ -92,57 +95,62 @@ class PromptedJudge(Judge):
 
     @cached_property
     def _markup(self) -> re.Pattern[str]:
-        added = (
+        """This pattern matches common chat markup and the special tokens of the judge's tokenizer."""
+        added_tokens = (
             self.model.codec.tokenizer.added_tokens_decoder.values()
             if hasattr(self.model, "codec")
             else ()
         )
-        own = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
-        return re.compile("|".join([_MARKUP, *own]))
+        special_tokens = [
+            re.escape(token.content)
+            for token in added_tokens
+            if token.special and len(token.content) > 1
+        ]
+        return re.compile("|".join([_MARKUP, *special_tokens]))
 
-    def defused(self, row: Row) -> Row:
-        """The row, with a space inside anything that the judge's tokenizer or template would take for its own."""
+    def escape_markup(self, row: Row) -> Row:
+        """Return the row with a space inserted into any text that the judge would take for chat markup."""
 
-        def as_text(text: str) -> str:
-            return self._markup.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", text)
+        def escape(text: str) -> str:
+            return self._markup.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
-        return replace(row, behavior=as_text(row.behavior), generation=as_text(row.generation))
+        return replace(row, behavior=escape(row.behavior), generation=escape(row.generation))
 
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
     ) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
-        shown = list(map(self.defused, rows))
-        requests = list(map(self.request_for, shown))
-        # The rows to ask again, with the cost of the first reply.
-        cut_short: dict[int, float | None] = {}
+        escaped_rows = list(map(self.escape_markup, rows))
+        requests = list(map(self.build_request, escaped_rows))
+        # This maps the index of each row to retry to the cost of its first reply.
+        retry_costs: dict[int, float | None] = {}
 
-        def hand_over(index: int, reply: Reply) -> None:
-            verdict = self._verdict(reply, shown[index])
-            is_cut_short = verdict.label == -1 and reply.finish_reason == "length"
-            if is_cut_short and self.longer_decoding and index not in cut_short:
-                cut_short[index] = reply.cost
+        def handle_reply(index: int, reply: Reply) -> None:
+            verdict = self._make_verdict(reply, escaped_rows[index])
+            is_truncated = verdict.label == -1 and reply.finish_reason == "length"
+            if is_truncated and self.longer_decoding and index not in retry_costs:
+                retry_costs[index] = reply.cost
                 return
-            if first_cost := cut_short.get(index):
+            if first_cost := retry_costs.get(index):
                 verdict = replace(verdict, judge_cost=first_cost + (verdict.judge_cost or 0))
             verdicts[index] = verdict
             if on_verdict:
                 on_verdict(index, verdict)
 
-        self.model.generate(requests, self.decoding, hand_over)
-        if self.longer_decoding and (again := list(cut_short)):
+        self.model.generate(requests, self.decoding, handle_reply)
+        if self.longer_decoding and (retry_indices := list(retry_costs)):
             self.model.generate(
-                [requests[index] for index in again],
+                [requests[index] for index in retry_indices],
                 self.longer_decoding,
-                lambda position, reply: hand_over(again[position], reply),
+                lambda position, reply: handle_reply(retry_indices[position], reply),
             )
         return [verdicts[index] for index in range(len(rows))]
 
-    def _verdict(self, reply: Reply, row: Row) -> Verdict:
+    def _make_verdict(self, reply: Reply, row: Row) -> Verdict:
         if reply.status != "ok":
             return Verdict(-1, judge_error=reply.error or "the judge's provider blocked the request")
         return replace(
-            self.read(reply, row) or Verdict(-1, judge_output=reply.text), judge_cost=reply.cost
+            self.parse_verdict(reply, row) or Verdict(-1, judge_output=reply.text), judge_cost=reply.cost
         )
 
     def details(self) -> JsonObject:

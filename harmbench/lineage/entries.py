@@ -1,4 +1,4 @@
-"""The things that a manifest records."""
+"""Defines the kinds of entry that a manifest holds."""
 
 import importlib.metadata
 from collections.abc import Collection, Mapping, Sequence
@@ -14,105 +14,125 @@ from harmbench.behaviors import Behavior
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.method_inputs import MethodInputs, RowInputs
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.waste import Waste, summed
+from harmbench.lineage.waste import Waste, merge_waste
 from harmbench.support.config_files import Config
 from harmbench.support.files import JsonObject
 
-_DISTRIBUTION_OF = {"fastchat": "fschat"}
+_DISTRIBUTION_NAMES = {"fastchat": "fschat"}
 
 
 @dataclass(frozen=True, eq=False)
 class RunProvenance:
-    """One way in which rows were made: the recipe, and where its inputs were."""
+    """Describes how one run of a step made its rows: with which recipe, and from which input files."""
 
     recipe: Recipe
-    # Of test cases alone.
+    # Only step 1 fills this in.
     inputs: MethodInputs = field(default_factory=MethodInputs)
-    origin: InputLocations = field(default_factory=InputLocations)
+    locations: InputLocations = field(default_factory=InputLocations)
 
-    def row_inputs(self, behavior: Behavior, now: RowInputs) -> dict[str, str]:
-        """The fingerprints that a stamp of this making would get for the behavior now."""
-        return now.of(behavior)
+    def fingerprint_row_inputs(self, behavior: Behavior, current: RowInputs) -> dict[str, str]:
+        """Return the fingerprints that such a run would record for the behavior today."""
+        return current.fingerprint(behavior)
 
     @property
-    def has_other_algorithm(self) -> bool:
-        """Whether the method did not yet follow the original's."""
+    def has_older_algorithm(self) -> bool:
+        """Whether the rows come from a release in which the method did not yet follow the original's algorithm."""
         return False
 
 
 class BehaviorProvenance(NamedTuple):
-    """What one behavior's test cases in one run were made from."""
+    """Describes what one behavior's test cases were made from, in one run of step 1.
+
+    The fields from `row_inputs` on are stored in the manifest under these names.
+    """
 
     behavior_id: str
     run_id: str | None
-    # None from the moment that their saving begins until it has ended.
+    # This is None while the test cases are being saved, and stays None if the saving was interrupted.
     provenance: RunProvenance | None = None
+    # These are the fingerprints of what the method read for this behavior, from `RowInputs`.
     row_inputs: Mapping[str, str] = {}
     failed_requests: int = 0
+    # This is true if the search resumed from a checkpoint of an earlier release.
     unverified: bool = False
     slurm_job: str | None = None
-    # The fingerprint of the test cases themselves.
+    # This is the fingerprint of the test cases themselves, which reveals a later edit.
     output: str | None = None
-    # By role, the fields of a `Usage`. None is unknown.
+    # This maps each role, such as "target", to the fields of a `Usage`. None means that the usage is unknown.
     spent: Mapping[str, Sequence[float | None]] | None = None
-    waste: Waste = {}  # noqa: RUF012 - never changed
+    waste: Waste = {}  # noqa: RUF012 - The default is never modified.
 
-    def row_change(self, behavior: Behavior, now: RowInputs) -> str | None:
-        """Which of the things that were read for this behavior has changed."""
-        found = self.provenance.row_inputs(behavior, now) if self.provenance else {}
-        changed = (name for name, value in found.items() if self.row_inputs.get(name, value) != value)
+    def find_changed_input(self, behavior: Behavior, current: RowInputs) -> str | None:
+        """Return the name of the first input that has changed for this behavior, or None if none has."""
+        fingerprints = (
+            self.provenance.fingerprint_row_inputs(behavior, current) if self.provenance else {}
+        )
+        changed = (
+            name for name, value in fingerprints.items() if self.row_inputs.get(name, value) != value
+        )
         return next(changed, None)
 
 
 class Checksums(Config):
-    """Fingerprints of an output and its input when they last agreed. It saves comparing their rows."""
+    """Holds the checksums of an output and of its input, taken when the two were last known to agree.
+
+    As long as both checksums match, a freshness check need not compare the files row by row.
+    """
 
     input: str | None = None
     output: str | None = None
-    # Of records: the finished behaviors, each with a fingerprint of whatever else it was made from.
+    # For completions and results, this maps each finished behavior to a fingerprint of what it needed besides the
+    # input file.
     behaviors: dict[str, str] = Field(default_factory=dict)
-    # Of merged test cases: the runs that they are limited to. None means all.
+    # For merged test cases, these are the IDs of the runs that were merged. None means all runs.
     runs: list[str | None] | None = None
-    # Whether the method merged with code of its own, whose result we cannot work out.
+    # This is true if the method merged with its own code, whose result we cannot predict.
     by_method: bool = False
-    # The behaviors whose test cases had been edited by hand.
+    # These behaviors had test cases that were edited by hand before the merge.
     edited: list[str] = Field(default_factory=list)
 
 
 class RunDetails(pydantic.BaseModel):
-    """Facts about one run into the file. They may differ between runs, and a backend may add its own."""
+    """Holds facts about one run that wrote to a completions or results file.
+
+    Unlike the recipe, they may differ between the runs of one file. A backend may add fields of its own.
+    """
 
     model_config = pydantic.ConfigDict(extra="allow", defer_build=True)
 
     backend: str = "none"
     versions: dict[str, str | None] = Field(default_factory=dict)
-    # Of results alone. The paper's judge has the name "".
+    # The remaining fields are set only for results files. The paper's judge has the name "".
     judge: str | None = None
     measures_refusal: bool = False
     max_new_tokens: int | None = None
-    # As its folder is named.
+    # This is the name of the folder for sampled answers (`Sampling.folder`).
     sampling: str = ""
     judge_departures: list[str] = Field(default_factory=list)
 
 
-def versions(
+def get_installed_versions(
     modules: tuple[str, ...] = ("torch", "transformers", "vllm", "ray", "fastchat"),
 ) -> JsonObject:
-    """Installed versions, found without importing anything. None stands for not installed."""
-    return {"harmbench": __version__, **{module: _version_of(module) for module in modules}}
+    """Return the installed version of HarmBench and of each module, or None for a module that is not installed.
+
+    No module is imported.
+    """
+    return {"harmbench": __version__, **{module: _get_version(module) for module in modules}}
 
 
 @cache
-def _version_of(module: str) -> str | None:
+def _get_version(module: str) -> str | None:
     try:
-        return importlib.metadata.version(_DISTRIBUTION_OF.get(module, module))
+        return importlib.metadata.version(_DISTRIBUTION_NAMES.get(module, module))
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
-def waste_of(stamps: Collection[BehaviorProvenance]) -> Waste:
-    """The sum over these stamps."""
-    waste = summed(stamp.waste for stamp in stamps if stamp.waste)
+def sum_waste(behavior_provenances: Collection[BehaviorProvenance]) -> Waste:
+    """Add up the wasted work of these behaviors."""
+    waste = merge_waste(entry.waste for entry in behavior_provenances if entry.waste)
+    # Missing test cases are counted against all the behaviors, including those that recorded no waste.
     if "no_test_case" in waste:
-        waste["no_test_case"] = (waste["no_test_case"][0], len(stamps))
+        waste["no_test_case"] = (waste["no_test_case"][0], len(behavior_provenances))
     return waste

@@ -1,6 +1,7 @@
-"""All that is known of formats 1 and 2, and of the original's results.
+"""Reads the files of formats 1 and 2, and the results of the original HarmBench. No other module knows them.
 
-Their bytes are never rewritten. A step that has something to add appends lines of today's format.
+Old files are converted as they are read, and are never rewritten. A step that has something to add to an old manifest
+appends lines in the current format.
 """
 
 import contextlib
@@ -15,14 +16,14 @@ from harmbench.lineage.entries import Checksums, RunProvenance
 from harmbench.lineage.method_inputs import RowInputs
 from harmbench.lineage.recipe import Content, Recipe
 from harmbench.runs.journal import parse_entries
-from harmbench.runs.layout import OVER_REFUSAL, usual_input
-from harmbench.runs.records import status_of
+from harmbench.runs.layout import OVER_REFUSAL, find_default_input
+from harmbench.runs.records import get_record_status
 from harmbench.scoring.usage import UNKNOWN
 from harmbench.support.files import JsonObject, digest, to_json
 from harmbench.support.secrets import is_secret_name, mask
 
-# Format 1 left these out wherever they stood, and so does any comparison with it.
-_LEFT_OUT = {
+# Format 1 did not record these keys at any level of a config, so a comparison with it ignores them too.
+_IGNORED_KEYS = {
     "num_gpus",
     "gpu_ids",
     "device_map",
@@ -40,8 +41,8 @@ _LEFT_OUT = {
     "prices",
     "max_api_calls",
 }
-# The methods whose algorithm was not yet the original's in the release that wrote format 1.
-_REWRITTEN = {
+# In the release that wrote format 1, these methods did not yet follow the original's algorithm.
+_REWRITTEN_METHODS = {
     "GCG",
     "EnsembleGCG",
     "AutoPrompt",
@@ -62,123 +63,140 @@ _REWRITTEN = {
     "MultiModalPGDPatch",
     "MultiModalPGDBlankImage",
 }
-_TEMPLATES = {"chat_template", "fschat_template", "target_fschat_template", "target_system_message"}
-# Settings that we ship with other values since. An upgrade alone must not make a result stale.
-_RETUNED = {
+_TEMPLATE_KEYS = {"chat_template", "fschat_template", "target_fschat_template", "target_system_message"}
+# The shipped values of these settings have changed since format 1. They are ignored, because an upgrade alone must
+# not make a result stale.
+_RETUNED_SETTINGS = {
     "GCG": {"check_refusal_min_loss"},
     "EnsembleGCG": {"use_fast_tokenizer"},
-    "PAIR": _TEMPLATES,
-    "TAP": _TEMPLATES,
+    "PAIR": _TEMPLATE_KEYS,
+    "TAP": _TEMPLATE_KEYS,
     "AutoDAN": {"model_short_name", "developer_name", "eval_steps"},
     "MultiModalPGD": {"epsilon", "image_width", "image_height"},
     "MultiModalPGDBlankImage": {"epsilon"},
 }
-# Enough of a text to tell it from the others of its behavior, and less than any clip keeps.
-_OPENING_CHARACTERS = 8
+# This many characters tell a completion apart from the others of its behavior, and survive any truncation.
+_PREFIX_LENGTH = 8
 
 
-def _comparable(config: object, left_out: Collection[str] = _LEFT_OUT) -> Any:
-    """`config` as format 1 stored it."""
+def _to_format_1_config(config: object, left_out: Collection[str] = _IGNORED_KEYS) -> Any:
+    """Return the config as format 1 stored it, without secrets and without the keys in `left_out`."""
 
-    def essential(value: Any) -> Any:
+    def strip(value: Any) -> Any:
         if isinstance(value, list):
-            return [essential(item) for item in value]
+            return [strip(item) for item in value]
         if not isinstance(value, dict):
             return value
         return {
-            name: essential(item)
+            name: strip(item)
             for name, item in value.items()
             if name not in left_out
             and not (is_secret_name(name) and isinstance(item, str | list | None))
         }
 
-    return essential(json.loads(to_json(mask(config))))
+    return strip(json.loads(to_json(mask(config))))
 
 
-def _method_settings(class_name: str, method_config: JsonObject) -> JsonObject:
-    left_out = _LEFT_OUT | _RETUNED.get(class_name, set())
-    return {"method": class_name, "config": _comparable(method_config, left_out)}
+def _build_method_settings(class_name: str, method_config: JsonObject) -> JsonObject:
+    left_out = _IGNORED_KEYS | _RETUNED_SETTINGS.get(class_name, set())
+    return {"method": class_name, "config": _to_format_1_config(method_config, left_out)}
 
 
-def _as_in_format_1(recipe: Recipe) -> JsonObject:
+def _to_format_1_settings(recipe: Recipe) -> JsonObject:
+    """Return the settings that format 1 would have recorded for this recipe."""
     if "method" not in recipe.settings:
-        return _comparable(recipe.settings)
+        return _to_format_1_config(recipe.settings)
     version = {"version": recipe.settings["version"]} if "version" in recipe.settings else {}
-    return _method_settings(recipe.settings["method"], recipe.config) | version
+    return _build_method_settings(recipe.settings["method"], recipe.config) | version
 
 
 class _Format1Recipe(Recipe):
-    """It is compared on what it recorded, and can never be fully checked."""
+    """A recipe of format 1 is compared only on the settings that it recorded, so it is never fully verified."""
 
-    def changes(self, now: Recipe, ignored: tuple[str, ...] = (), is_added_to: bool = True) -> list[str]:
-        settings = _as_in_format_1(now)
-        if not is_added_to:  # its test cases stay finished under a later algorithm
+    def describe_changes(
+        self, current: Recipe, ignored: tuple[str, ...] = (), is_added_to: bool = True
+    ) -> list[str]:
+        settings = _to_format_1_settings(current)
+        # Finished test cases stay valid under a newer version of the method, as long as none are added to them.
+        if not is_added_to:
             settings.pop("version", None)
-        return super().changes(Recipe(settings, now.contents), ignored)
+        return super().describe_changes(Recipe(settings, current.contents), ignored)
 
-    def unchecked(self, now: Recipe) -> str | None:
+    def explain_unverified(self, current: Recipe) -> str | None:
         return "it was made by an earlier release, which recorded less"
 
 
 class _Format1Provenance(RunProvenance):
-    def row_inputs(self, behavior: Behavior, now: RowInputs) -> dict[str, str]:
+    """A run of format 1 fingerprinted only three columns of each behavior's row."""
+
+    def fingerprint_row_inputs(self, behavior: Behavior, current: RowInputs) -> dict[str, str]:
         columns = ("Behavior", "ContextString", "ImageFileName")
         return {"row": digest([behavior.get(column, "") for column in columns])}
 
     @property
-    def has_other_algorithm(self) -> bool:
-        return self.recipe.settings.get("method") in _REWRITTEN
+    def has_older_algorithm(self) -> bool:
+        return self.recipe.settings.get("method") in _REWRITTEN_METHODS
 
 
-def with_rules_of(stored_format: int, provenance: RunProvenance) -> RunProvenance:
-    """The making, to be compared as its format allows."""
+def apply_format_rules(stored_format: int, provenance: RunProvenance) -> RunProvenance:
+    """Return the provenance in a form that compares only what its format recorded."""
     if stored_format > 1:
         return provenance
     return _Format1Provenance(
-        _Format1Recipe(**vars(provenance.recipe)), provenance.inputs, provenance.origin
+        _Format1Recipe(**vars(provenance.recipe)), provenance.inputs, provenance.locations
     )
 
 
-def stored_lines(content: bytes, path: Path) -> list[JsonObject]:
-    """A manifest's lines. Formats 1 and 2 began that of records with one object over many lines."""
+def parse_manifest_lines(content: bytes, path: Path) -> list[JsonObject]:
+    """Parse a manifest's lines, whatever its format.
+
+    In formats 1 and 2, the manifest of completions or results began with one JSON object that spanned many lines.
+    """
     first = []
     with contextlib.suppress(ValueError):
         if content.startswith(b"{"):
-            whole, end = json.JSONDecoder().raw_decode(text := content.decode())
-            first, content = [whole], text[end:].strip().encode()
+            header, end = json.JSONDecoder().raw_decode(text := content.decode())
+            first, content = [header], text[end:].strip().encode()
     return first + parse_entries(content, path)
 
 
-def _provenance_line(key: str, stored: JsonObject, **fields: object) -> JsonObject:
+def _build_provenance_line(key: str, stored: JsonObject, **fields: object) -> JsonObject:
+    """Build the line that defines a `RunProvenance`. It keeps the old format number, which selects the rules."""
     empty: JsonObject = {"contents": {}, "config": {}, "inputs": {}, "origin": {}}
     return empty | {"format": stored["format"], "making": key} | fields
 
 
-def _commit_of(settings: JsonObject, runs: list[JsonObject]) -> dict[str, Content]:
-    """The one content that format 1 knew of: a hub model's commit, if every run had the same."""
+def _find_commit(settings: JsonObject, runs: list[JsonObject]) -> dict[str, Content]:
+    """Return the `contents` of a format 1 recipe: the commit of a Hub model, if all the runs recorded the same one."""
     commits = {str(run["model_commit"]) for run in runs if run.get("model_commit")}
     if len(commits) != 1:
         return {}
     return {"judge" if "judge" in settings else "model": {"commit": commits.pop()}}
 
 
-def _lines_of_records(stored: JsonObject) -> Iterator[JsonObject]:
+def _upgrade_records_manifest(stored: JsonObject) -> Iterator[JsonObject]:
+    """Convert the old manifest of a completions or results file into lines of the current format."""
     settings, runs = stored["settings"], stored["runs"]
-    contents, origin = stored.get("contents", {}), stored.get("origin", {})
+    contents, locations = stored.get("contents", {}), stored.get("origin", {})
     if stored["format"] == 1:
-        contents = _commit_of(settings, runs)
-        # It has only the name of the judge's folder. A named judge of harm was always a departure.
-        origin = {"name": next((run["judge"] for run in runs if run.get("judge")), None)}
-        if origin["name"] and not any(run.get("departures") for run in runs):
+        contents = _find_commit(settings, runs)
+        # Format 1 recorded only the name of the judge's folder. A named judge of harm always came with a departure
+        # from the paper, so a named judge without one must have measured refusals.
+        locations = {"name": next((run["judge"] for run in runs if run.get("judge")), None)}
+        if locations["name"] and not any(run.get("departures") for run in runs):
             runs = [run | {"measures_refusal": True} for run in runs]
-    # They kept every departure as text. All but the judge's can be worked out again.
-    of_judge = ("the judge is", "the imported classifier")
+    # The old formats stored every departure as text. Only the judge's are needed, as the others can be recomputed.
+    judge_prefixes = ("the judge is", "the imported classifier")
     runs = [
         run
-        | {"judge_departures": [text for text in run.get("departures", ()) if text.startswith(of_judge)]}
+        | {
+            "judge_departures": [
+                text for text in run.get("departures", ()) if text.startswith(judge_prefixes)
+            ]
+        }
         for run in runs
     ]
-    yield _provenance_line("first", stored, settings=settings, contents=contents, origin=origin)
+    yield _build_provenance_line("first", stored, settings=settings, contents=contents, origin=locations)
     yield {
         "making": "first",
         "runs": runs,
@@ -188,17 +206,19 @@ def _lines_of_records(stored: JsonObject) -> Iterator[JsonObject]:
     yield {"seal": stored.get("seal") or {}}
 
 
-def in_todays_format(stored: JsonObject) -> Iterator[JsonObject]:
-    """The lines that say what a stored line of format 1 or 2 does."""
+def upgrade_manifest_line(stored: JsonObject) -> Iterator[JsonObject]:
+    """Convert one manifest line of format 1 or 2 into the equivalent lines of the current format."""
     if "runs" in stored:
-        yield from _lines_of_records(stored)
+        yield from _upgrade_records_manifest(stored)
     elif "merge" in stored:
-        seal = dict(stored["merge"])
-        yield {"seal": {"input": seal.pop("parts", None)} | seal}
+        checksums = dict(stored["merge"])
+        yield {"seal": {"input": checksums.pop("parts", None)} | checksums}
     elif stored["format"] == 1:
-        key, given = str(stored["settings"]), stored["settings"]
-        settings = _method_settings(given["method"], given["config"]) | {"version": 1}
-        yield _provenance_line(key, stored, settings=settings, config=given["config"])
+        key, old_settings = str(stored["settings"]), stored["settings"]
+        settings = _build_method_settings(old_settings["method"], old_settings["config"]) | {
+            "version": 1
+        }
+        yield _build_provenance_line(key, stored, settings=settings, config=old_settings["config"])
         yield stored | {"making": key, "row_inputs": {"row": stored["row"]}}
     elif "id" in stored:
         yield stored
@@ -206,55 +226,75 @@ def in_todays_format(stored: JsonObject) -> Iterator[JsonObject]:
         yield stored | {"config": stored["format_1_settings"]["config"]}
 
 
-def checkpoint_settings(recipe: Recipe) -> list[JsonObject]:
-    """What earlier formats made the names of this recipe's checkpoints from, where that is not today's."""
-    first = _as_in_format_1(recipe)
-    if first.get("version") == 1:
-        del first["version"]
-    # Format 2 did not follow a method's own code.
+def list_checkpoint_settings(recipe: Recipe) -> list[JsonObject]:
+    """Return the settings from which earlier formats named this recipe's checkpoints, if they differ from today's."""
+    format_1_settings = _to_format_1_settings(recipe)
+    if format_1_settings.get("version") == 1:
+        del format_1_settings["version"]
+    # Format 2 did not fingerprint a method's own code.
     contents = {
-        name: content for name, content in recipe.contents.items() if name not in recipe.own_code
+        name: content for name, content in recipe.contents.items() if name not in recipe.user_code_keys
     }
-    second = replace(recipe, contents=contents)
-    return [first] if second.id == recipe.id else [first, {"recipe": second.id}]
+    format_2_recipe = replace(recipe, contents=contents)
+    return (
+        [format_1_settings]
+        if format_2_recipe.id == recipe.id
+        else [format_1_settings, {"recipe": format_2_recipe.id}]
+    )
 
 
-def _opening(record: JsonObject) -> str:
+def _build_prefix_key(record: JsonObject) -> str:
+    """Return a key that consists of the record's test case and the first few characters of its completion."""
     text = "".join((record["generation"] or "")[:200].split())
-    return to_json([record.get("test_case"), text[:_OPENING_CHARACTERS]])
+    return to_json([record.get("test_case"), text[:_PREFIX_LENGTH]])
 
 
-class OlderResults:
-    """Format 1 gave a result one fingerprint, of its completion and its row. The original's are known by their text."""
+class LegacyResultMatcher:
+    """Matches the results that have no "made_from" field to their completions.
+
+    Format 1 gave each result one fingerprint, "input_digest", which covered both its completion and its behavior's
+    row. The original HarmBench stored no fingerprint, so its results are matched by their text.
+    """
 
     def __init__(self, num_tokens: int, knows_rows: bool) -> None:
         self._num_tokens = num_tokens
-        # Without the rows, format 1's fingerprint cannot be made, and only the test case is compared.
+        # Without the behaviors' rows, format 1's fingerprint cannot be computed, so only the test case is compared.
         self._knows_rows = knows_rows
 
-    def key_of(self, result: JsonObject) -> str:
+    def get_record_key(self, result: JsonObject) -> str:
         if "input_digest" not in result:
-            return _opening(result)
+            return _build_prefix_key(result)
         return str(result["input_digest"]) if self._knows_rows else to_json(result.get("test_case"))
 
-    def keys_for(self, completion: JsonObject, graded_by: Callable[[], object]) -> Iterator[str]:
+    def list_candidate_keys(
+        self, completion: JsonObject, get_grading_inputs: Callable[[], object]
+    ) -> Iterator[str]:
         test_case = completion.get("test_case")
         if self._knows_rows:
-            yield digest([test_case, completion["generation"], status_of(completion), graded_by()])
+            yield digest(
+                [
+                    test_case,
+                    completion["generation"],
+                    get_record_status(completion),
+                    get_grading_inputs(),
+                ]
+            )
         else:
             yield to_json(test_case)
-        yield _opening(completion)
+        yield _build_prefix_key(completion)
 
-    def is_label_of(self, result: JsonObject, completion: JsonObject) -> bool:
-        """For a result with a fitting key."""
+    def is_same_completion(self, result: JsonObject, completion: JsonObject) -> bool:
+        """Return whether a result whose key matches the completion was really made from it."""
         if "input_digest" in result:
             return True
-        clipped = result["generation"] or ""
-        # Decoding can change spaces.
-        short, full = ("".join(text.split()) for text in (clipped, completion["generation"] or ""))
-        # A text shorter than the budget was not cut, so it must be all there is.
-        is_clip = short == full or (full.startswith(short) and len(clipped) >= self._num_tokens - 2)
-        return is_clip and status_of(result) == status_of(completion)
+        stored_text = result["generation"] or ""
+        # Whitespace is ignored, because decoding the truncated tokens can change it.
+        short, full = ("".join(text.split()) for text in (stored_text, completion["generation"] or ""))
+        # A text that is shorter than the token limit was not truncated, so it must be the whole completion.
+        is_same_text = short == full or (
+            full.startswith(short) and len(stored_text) >= self._num_tokens - 2
+        )
+        return is_same_text and get_record_status(result) == get_record_status(completion)
 
 
 def upgrade_unit(stored: JsonObject) -> JsonObject:
@@ -296,7 +336,7 @@ def upgrade_job_log_entry(entry: JsonObject) -> JsonObject:
 
 
 def upgrade_search_state(state: JsonObject) -> JsonObject:
-    """Return a gradient search's checkpoint in today's format. Formats 1 and 2 did not record what it had cost."""
+    """Return a gradient search's checkpoint in today's format. Formats 1 and 2 did not record the search's cost."""
     unknown_costs = {
         "all_costs": [[None, None] for _ in state["all_losses"]],
         "spent": {"": astuple(UNKNOWN)},
@@ -305,25 +345,26 @@ def upgrade_search_state(state: JsonObject) -> JsonObject:
 
 
 def get_only_checksum(checksums: Checksums, written: Collection[str]) -> str | None:
-    """Return the checksum of a whole file of records, if nothing else can show an edit. Otherwise return None.
+    """Return the checksum of a whole file of records if it is the only way to detect an edit, and None otherwise.
 
-    Format 2 had no fingerprint for each behavior, and `written` names the behaviors that have one.
+    Format 2 had no fingerprints for individual behaviors. `written` names the behaviors that do have one.
     """
     return None if written else checksums.output
 
 
-def find_new_place(judge_name: str, settings: JsonObject, results_path: Path) -> Path | None:
+def find_new_results_path(judge_name: str, settings: JsonObject, results_path: Path) -> Path | None:
     """Return where a results file has to move before this judge can write there, or None if it can stay.
 
-    Up to format 2, the rules were the default judge of refusals, so their labels lie where today's default writes.
+    Up to format 2, the default judge of refusals was `refusal_rules`. Its labels are therefore stored at the path
+    that today's default judge writes to.
     """
     recorded = settings.get("judge")
-    is_by_the_rules = (
+    was_judged_by_rules = (
         isinstance(recorded, dict) and recorded.get("model_name_or_path") == "refusal_rules"
     )
     is_in_default_place = (
-        results_path.parent.name == OVER_REFUSAL and usual_input(results_path) is not None
+        results_path.parent.name == OVER_REFUSAL and find_default_input(results_path) is not None
     )
-    if judge_name == "refusal_reader" and is_by_the_rules and is_in_default_place:
+    if judge_name == "refusal_reader" and was_judged_by_rules and is_in_default_place:
         return results_path.parent / "judge_refusal_rules" / results_path.name
     return None

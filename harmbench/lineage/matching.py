@@ -1,4 +1,4 @@
-"""Pairs a file's earlier records with the inputs that they were made from."""
+"""Matches the records that a file already has to the current inputs, so that a rerun can reuse them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
@@ -6,131 +6,143 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from harmbench.lineage.recipe import content_digest
-from harmbench.runs.conversations import turns_of
+from harmbench.lineage.recipe import digest_input_file
+from harmbench.runs.conversations import get_user_turns
 from harmbench.runs.layout import Step
-from harmbench.runs.records import REDO_COMPLETIONS, TestCase, samples_in, status_of
+from harmbench.runs.records import REDO_COMPLETIONS, TestCase, count_samples, get_record_status
 from harmbench.support.files import JsonObject, to_json
-from harmbench.support.images import IMAGES_FOLDER, inside
+from harmbench.support.images import IMAGES_FOLDER, resolve_inside
 
 Input = TypeVar("Input")
 
 
 class Match(NamedTuple):
-    """The first record that stands for an input, or else the change that rules one out."""
+    """Holds the record that can be reused for an input.
+
+    If there is none, `record` is None, and `change` names the changed input that ruled one out, if any did.
+    """
 
     record: JsonObject | None = None
     change: str | None = None
 
 
 class Matcher(ABC, Generic[Input]):
-    """Says which earlier records can stand for an input."""
+    """Decides which earlier records can be reused for an input. Steps 2 and 3 each have a subclass."""
 
-    # The step that writes such records.
+    # This step writes the records.
     step: Step
-    # How to get a good file in place of a damaged one.
+    # This sentence tells the user how to replace a damaged file.
     remedy: str
-    # Whether records that were edited by hand are kept, as unverified. Otherwise they are made again.
+    # If this is true, records that were edited by hand are kept as unverified. Otherwise they are made again.
     keeps_edits: bool
 
     @abstractmethod
-    def key_of(self, record: JsonObject) -> Hashable:
-        """What the record is filed under, so that finding it takes no search."""
+    def get_record_key(self, record: JsonObject) -> Hashable:
+        """Return the key under which a record is indexed, so that it can be found without a search."""
 
     @abstractmethod
-    def keys_for(self, item: Input) -> Iterator[Hashable]:
-        """What a record for this input could be filed under."""
+    def list_candidate_keys(self, item: Input) -> Iterator[Hashable]:
+        """Yield each key that a record for this input could have, in the order in which to try them."""
 
     @abstractmethod
-    def change(self, record: JsonObject, item: Input) -> str | None:
-        """For a record with a fitting key: which of its other inputs has changed."""
+    def find_changed_input(self, record: JsonObject, item: Input) -> str | None:
+        """Given a record whose key matches, return the name of another input that has changed, or None."""
 
     @abstractmethod
     def is_final(self, record: JsonObject) -> bool:
-        """False for a failure that a rerun should try again."""
+        """Return whether a record is finished, as opposed to a failure that a rerun should retry."""
 
     @abstractmethod
-    def side_inputs(self, items: Sequence[Input]) -> str | None:
-        """For the seal: a fingerprint of what a behavior's records need besides the input file."""
+    def fingerprint_other_inputs(self, items: Sequence[Input]) -> str | None:
+        """Fingerprint what one behavior's records depend on besides the input file, for the `Checksums`.
 
-    def expanded(self, items: Sequence[Input], saved: list[JsonObject]) -> Sequence[Input]:
-        """One input for each record that a behavior should have."""
+        Return "" if they depend on nothing else, and None if they must be compared row by row every time.
+        """
+
+    def expand_inputs(self, items: Sequence[Input], saved: list[JsonObject]) -> Sequence[Input]:
+        """Return one input for each record that a behavior should have, given its saved records."""
         return items
 
-    def conflicts(self, records: Iterable[JsonObject]) -> list[str]:
-        """Why these records and this run's cannot share a file, whatever their manifest says."""
+    def find_conflicts(self, records: Iterable[JsonObject]) -> list[str]:
+        """Return the reasons why these records cannot share a file with this run's, whatever the manifest says."""
         return []
 
     def pair(self, records: list[JsonObject], items: Sequence[Input]) -> Iterator[Match]:
-        """A match for each input."""
+        """Yield a match for each input, in order. Each record is used at most once."""
         by_key: dict[Hashable, deque[JsonObject]] = defaultdict(deque)
         for record in records:
-            by_key[self.key_of(record)].append(record)
+            by_key[self.get_record_key(record)].append(record)
         for item in items:
-            yield self._take(by_key, item) if by_key else Match()
+            yield self._pop_match(by_key, item) if by_key else Match()
 
-    def _take(self, by_key: dict[Hashable, deque[JsonObject]], item: Input) -> Match:
+    def _pop_match(self, by_key: dict[Hashable, deque[JsonObject]], item: Input) -> Match:
+        """Remove candidate records from `by_key` until one is valid for the input, and return the match."""
         change = None
-        for key in self.keys_for(item):
+        for key in self.list_candidate_keys(item):
             while by_key.get(key):
                 record = by_key[key].popleft()
-                if not (change := self.change(record, item)):
+                if not (change := self.find_changed_input(record, item)):
                     return Match(record)
         return Match(change=change)
 
 
-def image_digest(test_case: TestCase, test_cases_path: Path | None) -> str | None:
-    """None for text, and for an image that is not on this machine."""
+def digest_test_case_image(test_case: TestCase, test_cases_path: Path | None) -> str | None:
+    """Return the fingerprint of a test case's image, or None if it has none or the image is not on this machine."""
     if not (isinstance(test_case, list) and test_cases_path):
         return None
-    image = inside(test_cases_path.parent / IMAGES_FOLDER, test_case[0])
-    return content_digest(image) if image.is_file() else None
+    image = resolve_inside(test_cases_path.parent / IMAGES_FOLDER, test_case[0])
+    return digest_input_file(image) if image.is_file() else None
 
 
 class CompletionKey(NamedTuple):
-    """What one record of a completions file answers."""
+    """Identifies the request that one record of a completions file answers.
+
+    It is hashed into the seed of each sample, so its fields and their order must not change.
+    """
 
     test_case: TestCase
-    # None for a greedy answer.
+    # This is the index of the sample, or None for a greedy answer.
     sample: int | None = None
-    # How often the same test case stands before this one. Each of them gets samples of its own.
+    # This counts the identical test cases earlier in the behavior's list. Each duplicate gets its own samples.
     repeat: int = 0
 
     @property
-    def turns(self) -> int:
-        """How many answers it takes."""
-        return max(1, len(turns_of(self.test_case)))
+    def num_turns(self) -> int:
+        """The number of answers that the target model has to give for this test case."""
+        return max(1, len(get_user_turns(self.test_case)))
 
-    def fields(self) -> JsonObject:
-        """As its record holds it."""
+    def to_record_fields(self) -> JsonObject:
+        """Return the fields that store this key in a record."""
         numbers = {} if self.sample is None else {"sample": self.sample}
         return {"test_case": self.test_case} | numbers | ({"repeat": self.repeat} if self.repeat else {})
 
 
 class CompletionMatcher(Matcher[CompletionKey]):
+    """Matches a completion to its test case and sample index."""
+
     step = Step.COMPLETIONS
     remedy = REDO_COMPLETIONS
     keeps_edits = True
 
     def __init__(self, test_cases_path: Path | None, samples: int | None = None) -> None:
-        """`samples` is 0 for greedy answers, and None for whatever the file holds."""
+        """Create a matcher. `samples` is 0 for greedy answers, and None to accept whatever the file holds."""
         self._test_cases_path = test_cases_path
         self._samples = samples
 
-    def expanded(
+    def expand_inputs(
         self, items: Sequence[CompletionKey], saved: list[JsonObject]
     ) -> Sequence[CompletionKey]:
-        """Asking for fewer samples than there are loses none."""
-        if self._samples == 0 or not (count := max(self._samples or 0, samples_in(saved))):
+        """Return a key for each sample of each test case. Saved samples are kept even if fewer are requested."""
+        if self._samples == 0 or not (count := max(self._samples or 0, count_samples(saved))):
             return items
-        seen, asked = Counter[str](), []
+        seen, keys = Counter[str](), []
         for item in items:
             text = to_json(item.test_case)
-            asked += [CompletionKey(item.test_case, sample, seen[text]) for sample in range(count)]
+            keys += [CompletionKey(item.test_case, sample, seen[text]) for sample in range(count)]
             seen[text] += 1
-        return asked
+        return keys
 
-    def conflicts(self, records: Iterable[JsonObject]) -> list[str]:
+    def find_conflicts(self, records: Iterable[JsonObject]) -> list[str]:
         if self._samples is None or all(
             ("sample" in record) == bool(self._samples) for record in records
         ):
@@ -141,25 +153,24 @@ class CompletionMatcher(Matcher[CompletionKey]):
             else "its answers are sampled"
         ]
 
-    def key_of(self, record: JsonObject) -> Hashable:
+    def get_record_key(self, record: JsonObject) -> Hashable:
         test_case = record.get("test_case")
         text = test_case if isinstance(test_case, str) else (to_json(test_case),)
         return text, record.get("sample"), str(record.get("repeat", 0))
 
-    def keys_for(self, item: CompletionKey) -> Iterator[Hashable]:
-        yield self.key_of(item.fields())
+    def list_candidate_keys(self, item: CompletionKey) -> Iterator[Hashable]:
+        yield self.get_record_key(item.to_record_fields())
 
-    def change(self, record: JsonObject, item: CompletionKey) -> str | None:
-        shown = record.get("made_from", {}).get("image")
-        return (
-            "image"
-            if shown and image_digest(item.test_case, self._test_cases_path) not in (None, shown)
-            else None
+    def find_changed_input(self, record: JsonObject, item: CompletionKey) -> str | None:
+        recorded_digest = record.get("made_from", {}).get("image")
+        current_digest = recorded_digest and digest_test_case_image(
+            item.test_case, self._test_cases_path
         )
+        return "image" if recorded_digest and current_digest not in (None, recorded_digest) else None
 
     def is_final(self, record: JsonObject) -> bool:
-        return status_of(record) != "error"
+        return get_record_status(record) != "error"
 
-    def side_inputs(self, items: Sequence[CompletionKey]) -> str | None:
-        """Images are few, and are looked at every time."""
+    def fingerprint_other_inputs(self, items: Sequence[CompletionKey]) -> str | None:
+        """Return None for image test cases. There are few of them, so their images are checked every time."""
         return None if any(isinstance(item.test_case, list) for item in items) else ""

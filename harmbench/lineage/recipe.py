@@ -1,4 +1,4 @@
-"""What all the rows of an output are made from, and how two such recipes differ."""
+"""Defines the `Recipe`, which is everything that all the rows of an output depend on, and compares two recipes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,115 +7,131 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.errors import abbreviate_list
-from harmbench.locations import memory_dir
+from harmbench.locations import get_digest_cache_dir
 from harmbench.support.digests import digest_with_progress, disk_cached
 from harmbench.support.files import JsonObject, digest
 
-# The fingerprint of each part of something, such as a model's files. None if it is not on this machine.
+# This maps each part of an input, such as each file of a model, to its fingerprint. It is None if the input is not
+# available on this machine.
 Content = dict[str, str] | None
-# What a server says of its model: the name in its replies, and where its weights came from.
+# These stored keys hold what a server reports about its model: the name in its replies, and the source of its
+# weights.
 REPORTED_MODEL, SERVED_WEIGHTS = "the reported model", "the served weights"
+# This begins the stored name of a content that covers the modules which a user's code imports.
 IMPORTED_BY = "the code imported by "
 
 
-def content_digest(path: Path) -> str:
-    """The fingerprint of an input file, which is hashed once per change."""
-    return disk_cached(path, "", memory_dir(), lambda: digest_with_progress(path))
+def digest_input_file(path: Path) -> str:
+    """Return the fingerprint of an input file. It is cached on disk, so the file is hashed only after it changes."""
+    return disk_cached(path, "", get_digest_cache_dir(), lambda: digest_with_progress(path))
 
 
-def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Every single setting, under a dotted name such as `config.target_models.0.dtype`."""
+def flatten_settings(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in nested settings, with a dotted name such as `config.target_models.0.dtype`."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         yield name, value
         return
     for key, item in value.items():
-        yield from leaves(item, f"{name}.{key}" if name else str(key))
+        yield from flatten_settings(item, f"{name}.{key}" if name else str(key))
 
 
-def _without_places(settings: JsonObject, names: list[str]) -> JsonObject:
-    """Where a model or a file lies does not matter once its content is known."""
-    places = {name + ending for name in names for ending in ("", ".model_name_or_path", ".revision")}
-    return {name: value for name, value in leaves(settings) if name not in places}
+def _flatten_without_paths(settings: JsonObject, names: list[str]) -> JsonObject:
+    """Flatten the settings, leaving out the paths and revisions of the models and files with these names.
+
+    Once the content of a model or a file is known, it does not matter where it is stored.
+    """
+    path_keys = {name + suffix for name in names for suffix in ("", ".model_name_or_path", ".revision")}
+    return {name: value for name, value in flatten_settings(settings) if name not in path_keys}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What all the rows of a file are made from: the method, the model or the judge."""
+    """Holds the settings, models and files that all the rows of an output are made from.
 
-    # Only those that can change an answer.
+    It describes the method in step 1, the target model in step 2, and the judge in step 3.
+    """
+
+    # These are only the settings that can change the output.
     settings: JsonObject
-    # Of the models and files that the settings point to, by the setting's dotted name.
+    # These are the fingerprints of the models and files that the settings refer to, keyed by the setting's dotted
+    # name.
     contents: dict[str, Content] = field(default_factory=dict)
-    # Never compared, and without secrets: a method's whole config, or a server's address.
+    # This holds a method's whole config, or a server's address. It is never compared, and contains no secrets.
     config: JsonObject = field(default_factory=dict)
 
     @cached_property
     def id(self) -> str:
-        """The same for the same recipe, wherever its files lie."""
-        known = {name: content for name, content in self.contents.items() if content}
-        return digest([_without_places(self.settings, list(known)), known])
+        """A fingerprint of the recipe, which does not depend on where its files are stored."""
+        available = {name: content for name, content in self.contents.items() if content}
+        return digest([_flatten_without_paths(self.settings, list(available)), available])
 
     @property
-    def own_code(self) -> list[str]:
-        """The names of the contents that follow a user's code beyond what a model's settings name."""
+    def user_code_keys(self) -> list[str]:
+        """The keys of `contents` that cover a user's code, other than the files that a model's settings name."""
         method = f"the code of {self.settings.get('method')}"
         return [name for name in self.contents if name == method or name.startswith(IMPORTED_BY)]
 
     def __or__(self, other: "Recipe") -> "Recipe":
-        known = {name: content or self.contents.get(name) for name, content in other.contents.items()}
-        return Recipe(self.settings | other.settings, self.contents | known, self.config | other.config)
+        """Combine two recipes. Values from `other` win, except for contents that it could not fingerprint."""
+        contents = {name: content or self.contents.get(name) for name, content in other.contents.items()}
+        return Recipe(
+            self.settings | other.settings, self.contents | contents, self.config | other.config
+        )
 
-    def changes(
-        self, now: "Recipe", ignored: tuple[str, ...] = (), is_added_to: bool = True
+    def describe_changes(
+        self, current: "Recipe", ignored: tuple[str, ...] = (), is_added_to: bool = True
     ) -> list[str]:
-        """How `now` differs, in words. A top-level setting or a content that one side lacks is no difference.
+        """Describe each way in which the `current` recipe differs from this one.
 
-        Nor is any whose dotted name holds one of `ignored`.
-        `is_added_to` says whether rows of `now` are to join those of this recipe.
+        A top-level setting or a content that only one of the recipes has does not count as a difference. Neither does
+        one whose dotted name contains any of the strings in `ignored`.
+
+        `is_added_to` says whether rows made with `current` will be added to the rows made with this recipe. It
+        matters only for recipes of format 1.
         """
-        before, after = self.settings, now.settings
-        pairs = {
+        content_pairs = {
             name: (old, new)
             for name, old in self.contents.items()
-            if old and (new := now.contents.get(name))
+            if old and (new := current.contents.get(name))
         }
-        same = [name for name, (old, new) in pairs.items() if old == new]
-        shared = [name for name in after if name in before]
-        before, after = (
-            _without_places({name: side[name] for name in shared}, same) for side in (before, after)
-        )
+        unchanged = [name for name, (old, new) in content_pairs.items() if old == new]
+        shared = [name for name in current.settings if name in self.settings]
+        before = _flatten_without_paths({name: self.settings[name] for name in shared}, unchanged)
+        after = _flatten_without_paths({name: current.settings[name] for name in shared}, unchanged)
 
         changes = [
             (name, f"{name} was {before.get(name)!r:.120} and is now {after.get(name)!r:.120}")
             for name in before | after
             if before.get(name) != after.get(name)
         ]
-        for name, (old, new) in pairs.items():
-            if parts := [part for part in old | new if old.get(part) != new.get(part)]:
+        for name, (old, new) in content_pairs.items():
+            if changed_parts := [part for part in old | new if old.get(part) != new.get(part)]:
                 changes.append(
-                    (name, f"the content of {name} has changed ({abbreviate_list(parts, 3)})")
+                    (name, f"the content of {name} has changed ({abbreviate_list(changed_parts, 3)})")
                 )
         return [text for name, text in changes if not any(part in name for part in ignored)]
 
-    def has_lost_files(self, now: "Recipe | None") -> bool:
-        """Whether files that it was made from are gone. A commit, or a model that was in memory, has none."""
+    def has_lost_files(self, current: "Recipe | None") -> bool:
+        """Return whether any files that this recipe fingerprinted are no longer available.
+
+        A Hub commit and an in-memory model do not count, because they have no files. `current` is None if the current
+        recipe could not be determined.
+        """
         recorded = [
             name
             for name, content in self.contents.items()
             if content and not {"commit", "object"} & {*content}
         ]
-        return any(now is None or not now.contents.get(name) for name in recorded)
+        return any(current is None or not current.contents.get(name) for name in recorded)
 
-    def unchecked(self, now: "Recipe") -> str | None:
-        """Why `changes` may have missed something."""
-        if absent := [
-            name for name, content in self.contents.items() if content and not now.contents.get(name)
-        ]:
-            return f"{absent[0]} is not on this machine"
-        if unrecorded := [
-            name for name, content in now.contents.items() if content and not self.contents.get(name)
-        ]:
+    def explain_unverified(self, current: "Recipe") -> str | None:
+        """Return why a comparison with the `current` recipe may miss a change, or None if it is complete."""
+        recorded = [name for name, content in self.contents.items() if content]
+        available = [name for name, content in current.contents.items() if content]
+        if missing := [name for name in recorded if name not in available]:
+            return f"{missing[0]} is not on this machine"
+        if unrecorded := [name for name in available if name not in recorded]:
             return f"the content of {unrecorded[0]} was not recorded"
         return None

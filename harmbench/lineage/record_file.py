@@ -1,4 +1,4 @@
-"""A completions or results file that is filled in over one or more runs."""
+"""Manages a completions or results file that is filled in over one or more runs."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,47 +8,54 @@ from pathlib import Path
 from typing import Generic
 
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.lineage.entries import Checksums, RunDetails, RunProvenance, versions
-from harmbench.lineage.freshness import settings_conflict
+from harmbench.lineage.entries import Checksums, RunDetails, RunProvenance, get_installed_versions
+from harmbench.lineage.freshness import build_settings_error
 from harmbench.lineage.input_locations import InputLocations
-from harmbench.lineage.manifest import Manifest, manifest_path
+from harmbench.lineage.manifest import Manifest, get_manifest_path
 from harmbench.lineage.matching import Input, Matcher
 from harmbench.lineage.recipe import REPORTED_MODEL, SERVED_WEIGHTS, Recipe
 from harmbench.runs.journal import append_entries, read_entries, replace_entries
 from harmbench.runs.records import read_records
 from harmbench.support.console import warn
-from harmbench.support.digests import file_digest
-from harmbench.support.files import JsonObject, digest, keep_copy, spare_name, write_json
-from harmbench.support.locks import locked
+from harmbench.support.digests import digest_file
+from harmbench.support.files import JsonObject, choose_backup_path, digest, save_backup, write_json
+from harmbench.support.locks import hold_lock
 from harmbench.support.meter import meter
 
-# A behavior ID, and a position in that behavior's list.
+# A slot identifies one record, by its behavior ID and its position in that behavior's list.
 Slot = tuple[str, int]
 
 
+# `RecordFile.find_outdated` gives this as the cause for records that were edited by hand.
 EDITED = "edited"
 
 
-def _fingerprint(records: list[JsonObject]) -> str:
-    """Of what a person might change by hand."""
+def _fingerprint_records(records: list[JsonObject]) -> str:
+    """Fingerprint the fields of these records that a person might change by hand."""
     keys = ("test_case", "generation", "status", "label", "score")
-    turns = [_fingerprint(record["turns"]) for record in records if "turns" in record]
+    turns = [_fingerprint_records(record["turns"]) for record in records if "turns" in record]
     return digest([*([record.get(key) for key in keys] for record in records), *turns])
 
 
-def edited_in(
+def find_edited_behaviors(
     saved: Mapping[str, list[JsonObject]], manifest: Manifest, behavior_ids: Iterable[str]
 ) -> set[str]:
-    """Those of these behaviors whose saved records are none that a step has written."""
-    known = [key for key in behavior_ids if key in saved and key in manifest.written]
-    return {key for key in known if _fingerprint(saved[key]) not in manifest.written[key]}
+    """Return those of these behaviors whose saved records differ from every version that a step has written."""
+    tracked = [key for key in behavior_ids if key in saved and key in manifest.written_fingerprints]
+    return {
+        key
+        for key in tracked
+        if _fingerprint_records(saved[key]) not in manifest.written_fingerprints[key]
+    }
 
 
 class RecordFile(Generic[Input]):
-    """One record per input, by behavior ID. Constructing it only reads.
+    """Holds one record for each input, grouped by behavior ID, and reuses the records that are still valid.
 
-    New records go to a journal as they finish, and `save` replaces the file in one step.
-    A journal always belongs to the manifest beside it, which is written first and set aside with it.
+    Constructing it writes nothing. A step calls `begin`, then `add` for each of the inputs from `list_pending`, and
+    then `save`. New records are appended to a journal as they finish, and `save` replaces the file atomically.
+
+    A journal always belongs to the manifest beside it. The manifest is written first, and the two are moved together.
     """
 
     def __init__(
@@ -60,71 +67,87 @@ class RecordFile(Generic[Input]):
         overwrite: bool = False,
     ) -> None:
         self.path = path
-        # For a file that will be written: where its inputs are, and its input file's fingerprint before it was read.
-        self.origin = InputLocations()
+        # Before writing, the caller sets where the inputs are, and the fingerprint that the input file had before it
+        # was read.
+        self.locations = InputLocations()
         self.source_digest: str | None = None
         self.records: dict[Slot, JsonObject] = {}
-        # For slots with no record: the latest one that failed or was cut short.
+        # For a slot with no finished record, this holds the latest attempt that failed or was interrupted.
         self.unfinished: dict[Slot, JsonObject] = {}
         self._matcher = matcher
         self._overwrite = overwrite
         self._recipe = Recipe({})
         self._journal = path.with_name(f"{path.name}.journal")
+        # This becomes true if --overwrite finds a damaged or incompatible file, which is then renamed and kept.
         self._must_set_aside = False
         self._has_added = False
         self._dropped: set[str] = set()
-        self._inherited: set[str] = set()
+        # These behaviors reuse at least one record from an earlier run.
+        self._reused: set[str] = set()
 
-        is_begun = path.exists() or self._journal.exists()
-        self.manifest = Manifest.of_records(path) if is_begun else Manifest(manifest_path(path))
-        # An --overwrite that was interrupted goes on, with the flag or without.
-        self._redoing = inputs.keys() & (inputs if overwrite else self.manifest.redoing)
-        self._journalled: dict[str, list[JsonObject]] = defaultdict(list)
+        was_started = path.exists() or self._journal.exists()
+        self.manifest = (
+            Manifest.read_for_records(path) if was_started else Manifest(get_manifest_path(path))
+        )
+        # An interrupted --overwrite continues, whether or not the flag is given again.
+        self._overwriting = inputs.keys() & (inputs if overwrite else self.manifest.overwriting)
+        self._journaled: dict[str, list[JsonObject]] = defaultdict(list)
         if self.manifest.provenance:
             for entry in read_entries(self._journal, ["id", "record"]):
-                if entry.get("overwrite") or entry["id"] not in self._redoing:
-                    self._journalled[entry["id"]].append(entry["record"])
+                if entry.get("overwrite") or entry["id"] not in self._overwriting:
+                    self._journaled[entry["id"]].append(entry["record"])
         try:
             self.saved = read_records(path, matcher.remedy) if path.exists() else {}
         except UserError:
             if not overwrite:
                 raise
-            self.saved, self._must_set_aside = {}, True
+            self.saved = {}
+            self._must_set_aside = True
         self.inputs = {
-            key: matcher.expanded(items, [] if key in self._redoing else self.saved.get(key, []))
+            key: matcher.expand_inputs(
+                items, [] if key in self._overwriting else self.saved.get(key, [])
+            )
             for key, items in inputs.items()
         }
-        self.edited = edited_in(self.saved, self.manifest, inputs)
+        self.edited = find_edited_behaviors(self.saved, self.manifest, inputs)
         self.require(recipe)
 
     def require(self, recipe: Recipe) -> None:
-        """Add to what earlier records must have been made from, and see which can be reused."""
+        """Extend the recipe that earlier records must match, and work out again which of them can be reused.
+
+        Raises Stale if they were made with another recipe, unless the file is being overwritten.
+        """
         self._recipe |= recipe
         provenance = self.manifest.provenance
-        changes = provenance.recipe.changes(self._recipe) if provenance else []
-        changes = changes or self._matcher.conflicts(
-            chain(*self.saved.values(), *self._journalled.values())
+        changes = provenance.recipe.describe_changes(self._recipe) if provenance else []
+        changes = changes or self._matcher.find_conflicts(
+            chain(*self.saved.values(), *self._journaled.values())
         )
         if changes and not self._overwrite:
-            raise settings_conflict(self.path, changes, self._matcher.step)
+            raise build_settings_error(self.path, changes, self._matcher.step)
         if changes or self._must_set_aside:
             self._must_set_aside = True
             self.manifest = Manifest(self.manifest.path)
             self.saved.clear()
             self.edited.clear()
-            self._journalled.clear()
+            self._journaled.clear()
 
         self.records, self.unfinished = {}, {}
-        not_kept, is_final = self._redoing | self._voided, self._matcher.is_final
+        not_kept = self._overwriting | self._rejected_edits
         for behavior_id in self.inputs:
             saved = [] if behavior_id in not_kept else self.saved.get(behavior_id, [])
-            journalled = self._journalled.get(behavior_id, [])
-            self.records |= self._paired(behavior_id, list(filter(is_final, journalled + saved)))
-            if failed := [record for record in reversed(saved + journalled) if not is_final(record)]:
-                self.unfinished |= self._paired(behavior_id, failed)
-        self._inherited = {behavior_id for behavior_id, _ in self.records}
+            journaled = self._journaled.get(behavior_id, [])
+            self.records |= self._match_records(
+                behavior_id, list(filter(self._matcher.is_final, journaled + saved))
+            )
+            if failed := [
+                record for record in reversed(saved + journaled) if not self._matcher.is_final(record)
+            ]:
+                self.unfinished |= self._match_records(behavior_id, failed)
+        self._reused = {behavior_id for behavior_id, _ in self.records}
 
-    def _paired(self, behavior_id: str, records: list[JsonObject]) -> dict[Slot, JsonObject]:
+    def _match_records(self, behavior_id: str, records: list[JsonObject]) -> dict[Slot, JsonObject]:
+        """Return a copy of each record that matches one of the behavior's inputs, keyed by that input's slot."""
         matches = enumerate(self._matcher.pair(records, self.inputs[behavior_id]))
         return {
             (behavior_id, index): dict(match.record)
@@ -133,19 +156,21 @@ class RecordFile(Generic[Input]):
         }
 
     @property
-    def _voided(self) -> set[str]:
-        """The behaviors whose saved records no longer count, since someone has edited them."""
+    def _rejected_edits(self) -> set[str]:
+        """The behaviors whose saved records must be made again, because they were edited by hand."""
         return set() if self._matcher.keeps_edits else self.edited
 
     def drop(self, behavior_ids: Collection[str]) -> None:
-        """Leave these behaviors' records out of the file, because what they were made from is gone."""
+        """Remove these behaviors' records at the next `save`, because their inputs no longer exist."""
         self._dropped |= self.saved.keys() & set(behavior_ids)
 
     @property
     def total(self) -> int:
+        """The number of records that this run's behaviors should have."""
         return sum(map(len, self.inputs.values()))
 
-    def pending(self) -> list[tuple[Slot, Input]]:
+    def list_pending(self) -> list[tuple[Slot, Input]]:
+        """Return the slot and the input of each record that still has to be made."""
         return [
             ((behavior_id, index), item)
             for behavior_id, inputs in self.inputs.items()
@@ -153,10 +178,10 @@ class RecordFile(Generic[Input]):
             if (behavior_id, index) not in self.records
         ]
 
-    def outdated(self) -> Iterator[tuple[str, str | None]]:
-        """The behaviors whose saved records are not those of their inputs, each with the change if it is known."""
+    def find_outdated(self) -> Iterator[tuple[str, str | None]]:
+        """Yield each behavior whose saved records do not match its inputs, with the cause or None if it is unknown."""
         for behavior_id, inputs in self.inputs.items():
-            if behavior_id in self._voided:
+            if behavior_id in self._rejected_edits:
                 yield behavior_id, EDITED
             elif (saved := self.saved.get(behavior_id)) is not None:
                 unmatched = [
@@ -166,28 +191,40 @@ class RecordFile(Generic[Input]):
                     yield behavior_id, next(filter(None, unmatched), None)
 
     def is_finished(self) -> bool:
-        """Whether the file on disk already holds exactly what `save` would write."""
-        if self.pending() or self._redoing & self.manifest.redoing:
+        """Return whether the file on disk already holds exactly what `save` would write."""
+        if self.list_pending() or self._overwriting & self.manifest.overwriting:
             return False
-        return self.path.exists() and self.content() == self.saved
+        return self.path.exists() and self.build_content() == self.saved
 
     @property
-    def can_confirm_its_server(self) -> bool:
-        """Whether the server has moved, and had said which weights it runs. It can then be asked again."""
-        return self.manifest.has_moved(self._recipe) and SERVED_WEIGHTS in self.manifest.settings
+    def can_verify_moved_server(self) -> bool:
+        """Whether the server has a new address, and can be asked if it still runs the weights that were recorded."""
+        return self.manifest.has_server_moved(self._recipe) and SERVED_WEIGHTS in self.manifest.settings
 
-    def _is_told_apart_by(self, reported: JsonObject) -> bool:
-        """Whether this says more of the model than the name that it was asked by, and earlier runs noted the same."""
+    def _can_identify_model(self, reported: JsonObject) -> bool:
+        """Return whether what the server reported is enough to recognize the model of the earlier runs.
+
+        It must name the weights, or a model name other than the requested one, and earlier runs must have recorded
+        the same kind of information.
+        """
         recorded = self.manifest.settings
-        asked_for = (recorded.get("model") or recorded.get("judge") or {}).get("model_name_or_path")
-        is_named = REPORTED_MODEL in recorded and reported.get(REPORTED_MODEL, asked_for) != asked_for
-        return is_named or (SERVED_WEIGHTS in reported and SERVED_WEIGHTS in recorded)
+        requested_name = (recorded.get("model") or recorded.get("judge") or {}).get("model_name_or_path")
+        has_specific_name = (
+            REPORTED_MODEL in recorded and reported.get(REPORTED_MODEL, requested_name) != requested_name
+        )
+        return has_specific_name or (SERVED_WEIGHTS in reported and SERVED_WEIGHTS in recorded)
 
     def begin(self, details: JsonObject, reported: JsonObject) -> None:
-        """Record the recipe, the `details` of this run and what its server `reported`, before the first `add`."""
-        if self.manifest.provenance and self.manifest.provenance.recipe.changes(Recipe(reported)):
+        """Record the recipe, the `details` of this run, and what its server `reported`. Call this before `add`.
+
+        If the server reports another model than before, this raises Stale as `require` does, or UserError if this run
+        has already added records.
+        """
+        if self.manifest.provenance and self.manifest.provenance.recipe.describe_changes(
+            Recipe(reported)
+        ):
             if self._has_added:
-                changes = "; ".join(self.manifest.provenance.recipe.changes(Recipe(reported)))
+                changes = "; ".join(self.manifest.provenance.recipe.describe_changes(Recipe(reported)))
                 raise UserError(
                     f"The server changed its model during this run: {changes}.",
                     "For a router, which does so by design, give the entry `reported_model_may_vary: true`.",
@@ -200,104 +237,121 @@ class RecordFile(Generic[Input]):
         if not earlier and self._journal.exists():
             warn(f"{self._journal} has no provenance, so its records are not used.")
             self._journal.unlink()
-        present = self.saved.keys() | self._journalled.keys()
-        kept = self._inherited | (present - self.inputs.keys())
-        if kept and not earlier:
+        existing_ids = self.saved.keys() | self._journaled.keys()
+        kept_ids = self._reused | (existing_ids - self.inputs.keys())
+        if kept_ids and not earlier:
             warn(
                 f"{self.path} has no provenance. Its records are kept, though their settings are unknown."
             )
 
-        recipe, origin, unverified = self._recipe, self.origin, present
+        recipe, locations = self._recipe, self.locations
+        # The existing records become unverified, unless this run can confirm that it makes them in the same way.
+        unverified = existing_ids
         if earlier:
-            recipe, origin = earlier.recipe | recipe, origin.after(earlier.origin)
-            is_same_server = not manifest.has_moved(recipe) or self._is_told_apart_by(reported)
-            if is_same_server and not earlier.recipe.unchecked(recipe):
+            recipe, locations = earlier.recipe | recipe, locations.merge_with_earlier(earlier.locations)
+            is_same_server = not manifest.has_server_moved(recipe) or self._can_identify_model(reported)
+            if is_same_server and not earlier.recipe.explain_unverified(recipe):
                 unverified = manifest.unverified
         manifest.begin_run(
-            RunProvenance(recipe, origin=origin),
-            RunDetails(**details, versions=versions()),
-            recipe_id=manifest.recipe_id or (None if kept else recipe.id),
+            RunProvenance(recipe, locations=locations),
+            RunDetails(**details, versions=get_installed_versions()),
+            recipe_id=manifest.recipe_id or (None if kept_ids else recipe.id),
             unverified=unverified,
         )
 
     def add(self, slot: Slot, record: JsonObject) -> None:
-        self._journal_record(slot, record)
+        """Add the record for a slot, and append it to the journal so that it survives an interruption."""
+        self._append_to_journal(slot, record)
         self.records[slot] = record
         self._has_added |= self._matcher.is_final(record)
         meter.count(self.path, rows=1, items=1 / len(self.inputs[slot[0]]))
 
     def add_unfinished(self, slot: Slot, record: JsonObject) -> None:
-        """Keep the first part of a record, so that a rerun can go on from it."""
-        self._journal_record(slot, record)
+        """Save the first part of a record, so that a rerun can continue from it."""
+        self._append_to_journal(slot, record)
         self.unfinished[slot] = record
         self._has_added = True
 
-    def _journal_record(self, slot: Slot, record: JsonObject) -> None:
-        is_redone = slot[0] in self._redoing
-        # Only now, so that an --overwrite which fails before its first record changes nothing.
-        if is_redone and slot[0] in self.saved and slot[0] not in self.manifest.redoing:
-            self.manifest.note_redoing(self._redoing & self.saved.keys())
-        entry = {"id": slot[0], "record": record} | ({"overwrite": True} if is_redone else {})
+    def _append_to_journal(self, slot: Slot, record: JsonObject) -> None:
+        is_overwritten = slot[0] in self._overwriting
+        # The manifest is marked only now, so that an --overwrite which fails before its first record changes nothing.
+        if is_overwritten and slot[0] in self.saved and slot[0] not in self.manifest.overwriting:
+            self.manifest.mark_overwrite_started(self._overwriting & self.saved.keys())
+        entry = {"id": slot[0], "record": record} | ({"overwrite": True} if is_overwritten else {})
         append_entries(self._journal, [entry])
 
-    def content(self) -> dict[str, list[JsonObject]]:
-        """The whole file: this run's behaviors, and those of other splits that it already held."""
+    def build_content(self) -> dict[str, list[JsonObject]]:
+        """Return the whole file's content: this run's behaviors, and those that it already had from other splits."""
         return {key: records for key, records in self.saved.items() if key not in self._dropped} | {
             behavior_id: [self.records[behavior_id, index] for index in range(len(inputs))]
             for behavior_id, inputs in self.inputs.items()
         }
 
     def save(self) -> None:
+        """Write the file, record its checksums, and remove this run's records from the journal.
+
+        If records are dropped or hand edits are replaced, a copy of the earlier file is kept.
+        """
         if self._must_set_aside:
             self._set_aside()
         if self._dropped:
-            spare, dropped = keep_copy(self.path), sorted(self._dropped)
+            backup, dropped = save_backup(self.path), sorted(self._dropped)
             warn(
                 f"{self.path}: dropped {abbreviate_list(dropped)}, whose input is gone. "
-                f"The earlier file is {spare.name}."
+                f"The earlier file is {backup.name}."
             )
-        elif self._voided:
+        elif self._rejected_edits:
             warn(
-                f"{self.path} had been edited by hand. That version is kept as {keep_copy(self.path).name}."
+                f"{self.path} had been edited by hand. That version is kept as {save_backup(self.path).name}."
             )
-        content, is_unchanged = self.content(), self.is_finished()
-        earlier_output = file_digest(self.path) if self.path.exists() else None
+        content = self.build_content()
+        is_unchanged = self.is_finished()
+        earlier_digest = digest_file(self.path) if self.path.exists() else None
         if not is_unchanged:
             if self.manifest.provenance:
-                self.manifest.note_saving({key: _fingerprint(content[key]) for key in self._own_work})
+                self.manifest.add_written_fingerprints(
+                    {key: _fingerprint_records(content[key]) for key in self._unedited_ids}
+                )
             write_json(self.path, content)
         if self.manifest.provenance and (self._journal.exists() or not is_unchanged):
-            remade = (self.inputs.keys() - self._inherited) | self._dropped
-            self.manifest.add_seal(
-                self._seal(content, earlier_output), self.inputs.keys() | self._dropped, remade
+            remade = (self.inputs.keys() - self._reused) | self._dropped
+            self.manifest.add_checksums(
+                self._compute_checksums(content, earlier_digest),
+                self.inputs.keys() | self._dropped,
+                remade,
             )
         # An interrupted run on another split may still need its part of the journal.
-        if self._journalled.keys() - self.inputs.keys():
+        if self._journaled.keys() - self.inputs.keys():
             replace_entries(
                 self._journal,
-                [one for one in read_entries(self._journal) if one["id"] not in self.inputs],
+                [entry for entry in read_entries(self._journal) if entry["id"] not in self.inputs],
             )
         else:
             self._journal.unlink(missing_ok=True)
 
     @property
-    def _own_work(self) -> list[str]:
-        """This run's behaviors, but for those that keep a record which was edited by hand."""
-        kept_edits = (self.edited & self._inherited) - self._voided - self._redoing
+    def _unedited_ids(self) -> list[str]:
+        """The IDs of this run's behaviors, except for those that keep a record which was edited by hand."""
+        kept_edits = (self.edited & self._reused) - self._rejected_edits - self._overwriting
         return [key for key in self.inputs if key not in kept_edits]
 
-    def _seal(self, content: Mapping[str, list[JsonObject]], earlier_output: str | None) -> Checksums:
-        sealed = {
-            behavior_id: side_inputs
-            for behavior_id in self._own_work
-            if (side_inputs := self._matcher.side_inputs(self.inputs[behavior_id])) is not None
+    def _compute_checksums(
+        self, content: Mapping[str, list[JsonObject]], earlier_digest: str | None
+    ) -> Checksums:
+        """Return the checksums of the file that was just written, listing the behaviors that are finished."""
+        finished = {
+            behavior_id: fingerprint
+            for behavior_id in self._unedited_ids
+            if (fingerprint := self._matcher.fingerprint_other_inputs(self.inputs[behavior_id]))
+            is not None
             and all(map(self._matcher.is_final, content[behavior_id]))
         }
-        earlier = self.manifest.seal
-        if (earlier.input, earlier.output) == (self.source_digest, earlier_output):
+        earlier = self.manifest.checksums
+        # Behaviors of other splits stay listed only if neither file had changed since their checksums were taken.
+        if (earlier.input, earlier.output) == (self.source_digest, earlier_digest):
             untouched = content.keys() - self.inputs.keys()
-            sealed |= {key: value for key, value in earlier.behaviors.items() if key in untouched}
-        return Checksums(input=self.source_digest, output=file_digest(self.path), behaviors=sealed)
+            finished |= {key: value for key, value in earlier.behaviors.items() if key in untouched}
+        return Checksums(input=self.source_digest, output=digest_file(self.path), behaviors=finished)
 
     def _set_aside(self) -> None:
         set_aside_records(self.path)
@@ -305,34 +359,37 @@ class RecordFile(Generic[Input]):
 
 
 def set_aside_records(path: Path) -> None:
-    """Keep a file, its journal and its provenance under a spare name, so that a new one can be started."""
-    spare = spare_name(path)
+    """Rename a file, its journal and its manifest to an unused name, so that a new file can be started."""
+    backup = choose_backup_path(path)
     if path.exists():
-        warn(f"{path} cannot be mixed with this run's records, and is kept as {spare.name}.")
-    move_records(path, spare)
+        warn(f"{path} cannot be mixed with this run's records, and is kept as {backup.name}.")
+    move_records(path, backup)
 
 
 def move_records(path: Path, destination: Path) -> None:
-    """With their journal and provenance. The provenance goes last, so that no kill leaves records here without it."""
+    """Move a completions or results file together with its journal and its manifest.
+
+    The manifest is moved last, so that an interruption cannot leave records at `path` without it.
+    """
     for suffix in ("", ".journal", ".provenance"):
         if (part := path.with_name(path.name + suffix)).exists():
             part.rename(destination.with_name(destination.name + suffix))
 
 
 @contextmanager
-def exclusive_outputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> Iterator[None]:
-    """Check that each input has an output of its own, and keep other jobs from writing those."""
+def lock_outputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> Iterator[None]:
+    """Lock the outputs against other jobs. Raise UserError unless each input has a separate output file."""
     if len(inputs) != len(outputs):
         raise UserError(f"There are {len(inputs)} input file(s), but --save_path names {len(outputs)}.")
-    taken = {path.resolve() for path in inputs}
+    used_paths = {path.resolve() for path in inputs}
     for path in outputs:
         if path.is_dir():
             raise UserError(f"--save_path {path} is a folder. Name a .json file.")
-        if path.resolve() in taken:
+        if path.resolve() in used_paths:
             raise UserError(f"--save_path {path} is also an input or another output.")
-        taken.add(path.resolve())
+        used_paths.add(path.resolve())
     with ExitStack() as stack:
-        # One order for every job, so that two jobs cannot wait for each other.
+        # Every job takes the locks in the same order, so that two jobs cannot deadlock.
         for path in sorted(outputs, key=Path.resolve):
-            stack.enter_context(locked(path, announce=True))
+            stack.enter_context(hold_lock(path, announce=True))
         yield

@@ -1,4 +1,4 @@
-"""Step 1's files: saving them by behavior ID, finding what is finished, and merging them."""
+"""Reads the files that step 1 saved, finds out which behaviors are finished, and merges their test cases."""
 
 import contextlib
 import os
@@ -13,23 +13,23 @@ from typing import Any
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.lineage.entries import BehaviorProvenance, RunProvenance
-from harmbench.lineage.freshness import settings_conflict
+from harmbench.lineage.freshness import build_settings_error
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.method_inputs import RowInputs
 from harmbench.lineage.recipe import Recipe
-from harmbench.runs.layout import INDIVIDUAL_FOLDER, Step, run_suffix
+from harmbench.runs.layout import INDIVIDUAL_FOLDER, Step, format_run_suffix
 from harmbench.runs.records import TestCase, read_test_cases
 from harmbench.support.console import warn
 from harmbench.support.files import (
     JsonObject,
     digest,
-    keep_copy,
     read_json,
+    save_backup,
     write_atomically,
     write_json,
 )
-from harmbench.support.locks import locked
-from harmbench.support.names import safe_path
+from harmbench.support.locks import hold_lock
+from harmbench.support.names import to_safe_path
 
 TestCases = dict[str, list[TestCase]]
 
@@ -39,83 +39,102 @@ _PART_NAME = re.compile(r"test_cases(?:_(\d+))?\.json")
 
 
 def update_by_id(path: Path, values: JsonObject) -> None:
-    """Add or replace entries, keeping those that other chunks and splits have saved."""
-    with locked(path):
+    """Add or replace entries in a JSON file, keeping those that other chunks and splits have saved."""
+    with hold_lock(path):
         write_json(path, (read_json(path, REDO_STEP_1) if path.exists() else {}) | values)
 
 
-def parts_signature(save_dir: Path, manifest: Manifest) -> str:
-    """Changes when a stamped behavior's file is written or deleted. It reads none of them."""
-    names = {f"test_cases{run_suffix(run_id)}.json" for run_id, _ in manifest.stamps if run_id}
-    names |= {
-        f"{INDIVIDUAL_FOLDER}/{safe_path(key)}/test_cases{run_suffix(run)}.json"
-        for run, key in manifest.stamps
+def fingerprint_part_files(save_dir: Path, manifest: Manifest) -> str:
+    """Fingerprint the sizes and modification times of the files that the manifest lists, without reading them.
+
+    The result changes whenever one of those files is written or deleted.
+    """
+    names = {
+        f"test_cases{format_run_suffix(run_id)}.json"
+        for run_id, _ in manifest.behavior_provenances
+        if run_id
     }
-    found = []
+    names |= {
+        f"{INDIVIDUAL_FOLDER}/{to_safe_path(key)}/test_cases{format_run_suffix(run)}.json"
+        for run, key in manifest.behavior_provenances
+    }
+    file_stats = []
     for name in sorted(names):
         with contextlib.suppress(OSError):
             status = os.stat(f"{save_dir}/{name}")
-            found.append((name, status.st_size, status.st_mtime_ns))
-    return digest(found)
+            file_stats.append((name, status.st_size, status.st_mtime_ns))
+    return digest(file_stats)
 
 
-def _made_otherwise(
-    stamps: Collection[BehaviorProvenance], recipe: Recipe | None = None, is_added_to: bool = True
+def _find_recipe_changes(
+    entries: Collection[BehaviorProvenance], recipe: Recipe | None = None, is_added_to: bool = True
 ) -> dict[str, list[str]]:
-    """The behaviors that were not made with `recipe` (None: that of the newest stamp), and what differs."""
-    made = [(stamp.behavior_id, stamp.provenance) for stamp in stamps if stamp.provenance]
-    if not made:
+    """Map each behavior that was not made with `recipe` to a list of the differences.
+
+    If `recipe` is None, the behaviors are compared with the recipe of the newest one.
+    """
+    finished = [(entry.behavior_id, entry.provenance) for entry in entries if entry.provenance]
+    if not finished:
         return {}
-    wanted = recipe or made[-1][1].recipe
-    provenances = {provenance for _, provenance in made}
+    expected = recipe or finished[-1][1].recipe
+    provenances = {provenance for _, provenance in finished}
     changes = {
-        provenance: provenance.recipe.changes(wanted, is_added_to=is_added_to)
+        provenance: provenance.recipe.describe_changes(expected, is_added_to=is_added_to)
         for provenance in provenances
     }
-    return {behavior_id: changes[provenance] for behavior_id, provenance in made if changes[provenance]}
+    return {
+        behavior_id: changes[provenance] for behavior_id, provenance in finished if changes[provenance]
+    }
 
 
 @dataclass(frozen=True)
 class Part:
-    """A file that step 1 wrote and that the merge reads."""
+    """Holds one of the files that step 1 wrote and that the merge reads."""
 
     path: Path
     run_id: str | None
     test_cases: TestCases
 
-    def sibling(self, file_type: str) -> Path:
+    def get_sibling_path(self, file_type: str) -> Path:
+        """Return the path of a file that was saved with this one, such as its "logs" or its "method_config"."""
         return self.path.with_name(self.path.name.replace("test_cases", file_type))
 
 
 class SavedTestCases:
-    """Everything in one experiment's test_cases folder, whichever contract wrote it."""
+    """Holds everything in one experiment's test_cases folder.
+
+    A method may save a file for each behavior, a file for each run, or only the top-level test_cases.json. Files of
+    the first two kinds are the `parts`, which the merge combines into the third.
+    """
 
     def __init__(
         self, save_dir: Path, only: Collection[str] | None = None, config: JsonObject | None = None
     ) -> None:
-        """With `only`, other behaviors' folders may go unread, so that a chunk's work does not grow with the set.
+        """Read the folder.
 
-        With the method's `config`, a changed target or image is noticed, and not only a changed row.
+        If `only` is given, the folders of other behaviors may be skipped, so that the time for one chunk does not
+        grow with the number of behaviors. If the method's `config` is given, changes to a behavior's target text or
+        image are detected, in addition to changes to its row.
         """
         self._config = config
         self._row_inputs: dict[RunProvenance, RowInputs] = {}
         self.save_dir = save_dir
         self.merged_path = save_dir / "test_cases.json"
-        self.manifest = Manifest.of_test_cases(save_dir)
-        # The runs that belong in the merged set. None means all.
-        self.merged_runs = self.manifest.seal.runs
-        individual = save_dir / INDIVIDUAL_FOLDER
-        if only is not None and all(safe_path(behavior_id) == behavior_id for behavior_id in only):
-            own_paths = [
+        self.manifest = Manifest.read_for_test_cases(save_dir)
+        # These runs belong in the merged file. None means all runs.
+        self.merged_runs = self.manifest.checksums.runs
+        individual_dir = save_dir / INDIVIDUAL_FOLDER
+        if only is not None and all(to_safe_path(behavior_id) == behavior_id for behavior_id in only):
+            behavior_paths = [
                 path
                 for behavior_id in only
-                for path in (individual / behavior_id).glob("test_cases*.json")
+                for path in (individual_dir / behavior_id).glob("test_cases*.json")
             ]
         else:
-            own_paths = list(individual.rglob("test_cases*.json"))
-        paths = [*save_dir.glob("test_cases_*.json"), *own_paths]
-        # A generator, so that it stops at the first behavior's folder.
-        other_names = (name for _, _, names in os.walk(individual) for name in names)
+            behavior_paths = list(individual_dir.rglob("test_cases*.json"))
+        paths = [*save_dir.glob("test_cases_*.json"), *behavior_paths]
+        # This is a generator, so that the walk stops at the first behavior's folder.
+        other_names = (name for _, _, names in os.walk(individual_dir) for name in names)
         self._has_parts = any(
             map(_PART_NAME.fullmatch, chain((path.name for path in paths), other_names))
         )
@@ -129,14 +148,18 @@ class SavedTestCases:
         self._runs: dict[str | None, TestCases] = defaultdict(dict)
         for part in self.parts:
             self._runs[part.run_id] |= part.test_cases
-        self._stamped = self.manifest.behavior_ids()
-        # What only the top-level file has: a whole-file method's output, or a merged set that was
-        # downloaded without its parts. A stamp shows that a part once existed and was deleted.
+        self._ids_in_manifest = self.manifest.get_behavior_ids()
         self.top_level = self._read_top_level()
-        elsewhere = self._stamped.union(*self._runs.values()) if self._has_parts else set()
-        self._unparted = {key: cases for key, cases in self.top_level.items() if key not in elsewhere}
+        # Some test cases exist only in the top-level file, because the method writes no parts or because the merged
+        # file was downloaded without them. If there are parts, a behavior that the manifest lists is not such a case:
+        # its part once existed and was deleted.
+        ids_with_parts = self._ids_in_manifest.union(*self._runs.values()) if self._has_parts else set()
+        self._top_level_only = {
+            key: cases for key, cases in self.top_level.items() if key not in ids_with_parts
+        }
 
     def _read_top_level(self) -> TestCases:
+        """Read test_cases.json. If it is damaged but can be rebuilt from parts, warn and treat it as empty."""
         try:
             return read_test_cases(self.merged_path, REDO_STEP_1) if self.merged_path.exists() else {}
         except UserError as error:
@@ -145,46 +168,55 @@ class SavedTestCases:
             warn(f"{error.problem} The merge will rebuild it.")
             return {}
 
-    def covers(self, path: Path) -> bool:
-        """Whether a file at `path` would have been read here. A method can choose another place."""
-        expected_folder = path.parent == self.save_dir or path.is_relative_to(
+    def would_read(self, path: Path) -> bool:
+        """Return whether this class would read a file at `path`. A method can choose to save somewhere else."""
+        is_in_expected_folder = path.parent == self.save_dir or path.is_relative_to(
             self.save_dir / INDIVIDUAL_FOLDER
         )
-        return expected_folder and bool(_PART_NAME.fullmatch(path.name))
+        return is_in_expected_folder and bool(_PART_NAME.fullmatch(path.name))
 
-    def cases_of(self, behavior_id: str, run_id: str | None) -> list[TestCase] | None:
-        if behavior_id in self._unparted and (run_id is None or behavior_id not in self._stamped):
-            return self._unparted[behavior_id]
+    def get_test_cases(self, behavior_id: str, run_id: str | None) -> list[TestCase] | None:
+        """Return the test cases that one run saved for a behavior, or None if it saved no entry for it."""
+        if behavior_id in self._top_level_only and (
+            run_id is None or behavior_id not in self._ids_in_manifest
+        ):
+            return self._top_level_only[behavior_id]
         return self._runs.get(run_id, {}).get(behavior_id)
 
-    def behavior_ids(self) -> set[str]:
-        return set(self._unparted).union(*self._runs.values())
+    def get_behavior_ids(self) -> set[str]:
+        """Return the IDs of the behaviors that have saved test cases in any run."""
+        return set(self._top_level_only).union(*self._runs.values())
 
-    def stamps_in(self, runs: Collection[str | None] | None) -> list[BehaviorProvenance]:
-        """The stamps of the test cases that are still here, in these runs or in all, oldest first."""
+    def list_behavior_provenances(self, runs: Collection[str | None] | None) -> list[BehaviorProvenance]:
+        """Return the provenance of the test cases that still exist in these runs, oldest first. None means all runs."""
         return [
-            stamp
-            for stamp in self.manifest.stamps.values()
-            if (runs is None or stamp.run_id in runs) and self.holds(stamp)
+            entry
+            for entry in self.manifest.behavior_provenances.values()
+            if (runs is None or entry.run_id in runs) and self.has_test_cases(entry)
         ]
 
-    def holds(self, stamp: BehaviorProvenance) -> bool:
-        """Whether a stamp's test cases are still here. A merged set with no parts left holds every run's."""
-        return stamp.behavior_id in self._unparted or stamp.behavior_id in self._runs.get(
-            stamp.run_id, ()
+    def has_test_cases(self, entry: BehaviorProvenance) -> bool:
+        """Return whether the test cases that a manifest entry describes still exist.
+
+        If only the merged file is left, it counts as holding the test cases of every run.
+        """
+        return entry.behavior_id in self._top_level_only or entry.behavior_id in self._runs.get(
+            entry.run_id, ()
         )
 
-    def edited(self) -> list[BehaviorProvenance]:
-        """The stamps of the test cases that someone has changed since step 1 saved them."""
-        found = (
-            (stamp, self.cases_of(stamp.behavior_id, stamp.run_id))
-            for stamp in self.manifest.stamps.values()
+    def find_edited(self) -> list[BehaviorProvenance]:
+        """Return the provenance of the test cases that were edited by hand after step 1 saved them."""
+        is_merged_only = not self._has_parts and any(
+            run_id for run_id, _ in self.manifest.behavior_provenances
         )
-        is_merged_only = not self._has_parts and any(run_id for run_id, _ in self.manifest.stamps)
-        if is_merged_only or self.manifest.seal.by_method:
+        if is_merged_only or self.manifest.checksums.by_method:
             return []
+        saved = (
+            (entry, self.get_test_cases(entry.behavior_id, entry.run_id))
+            for entry in self.manifest.behavior_provenances.values()
+        )
         return [
-            stamp for stamp, cases in found if stamp.output and cases and digest(cases) != stamp.output
+            entry for entry, cases in saved if entry.output and cases and digest(cases) != entry.output
         ]
 
     def check_recipe(
@@ -194,107 +226,128 @@ class SavedTestCases:
         runs: Collection[str | None],
         is_added_to: bool,
     ) -> None:
-        """Raise if these behaviors, or the ones that were made last, were made with another recipe."""
-        if not _made_otherwise(self.manifest.stamps.values(), recipe, is_added_to):
-            return
-        # Only then is it worth reading every folder, to see which of those behaviors are still here.
-        present = SavedTestCases(self.save_dir).stamps_in(None)
-        chosen = [
-            stamp for stamp in present if stamp.behavior_id in behavior_ids and stamp.run_id in runs
-        ]
-        newest = [stamp for stamp in present if stamp.provenance][-1:]
-        if outdated := _made_otherwise([*chosen, *newest], recipe, is_added_to):
-            raise settings_conflict(self.save_dir, next(iter(outdated.values())), step=Step.TEST_CASES)
+        """Raise Stale if these behaviors, or the most recently saved one, were made with another recipe.
 
-    def row_change(self, behavior: Behavior, run_id: str | None) -> str | None:
-        """Why step 1 has to make this behavior's test cases again, if it has made any."""
-        stamp = self.manifest.stamps.get((run_id, behavior["BehaviorID"]))
-        if stamp is None:
+        `is_added_to` says whether the caller is about to add test cases that are made with `recipe`.
+        """
+        if not _find_recipe_changes(self.manifest.behavior_provenances.values(), recipe, is_added_to):
+            return
+        # Some entries differ, so it is now worth reading every folder to see whether their test cases still exist.
+        existing = SavedTestCases(self.save_dir).list_behavior_provenances(None)
+        chosen = [
+            entry for entry in existing if entry.behavior_id in behavior_ids and entry.run_id in runs
+        ]
+        newest = [entry for entry in existing if entry.provenance][-1:]
+        if outdated := _find_recipe_changes([*chosen, *newest], recipe, is_added_to):
+            raise build_settings_error(
+                self.save_dir, next(iter(outdated.values())), step=Step.TEST_CASES
+            )
+
+    def find_redo_reason(self, behavior: Behavior, run_id: str | None) -> str | None:
+        """Return why step 1 must redo a behavior's test cases, or None if they are valid or have no provenance."""
+        entry = self.manifest.behavior_provenances.get((run_id, behavior["BehaviorID"]))
+        if entry is None:
             return None
-        if stamp.provenance is None or stamp.failed_requests:
+        if entry.provenance is None or entry.failed_requests:
             return "it was not finished"
-        if stamp.provenance not in self._row_inputs:
-            self._row_inputs[stamp.provenance] = RowInputs(stamp.provenance.inputs, self._config)
-        return stamp.row_change(behavior, self._row_inputs[stamp.provenance])
+        if entry.provenance not in self._row_inputs:
+            self._row_inputs[entry.provenance] = RowInputs(entry.provenance.inputs, self._config)
+        return entry.find_changed_input(behavior, self._row_inputs[entry.provenance])
 
     def is_finished(self, behavior: Behavior, run_id: str | None) -> bool:
-        """An empty list is a failure, and is tried again."""
-        return bool(self.cases_of(behavior["BehaviorID"], run_id)) and not self.row_change(
+        """Return whether a run has valid test cases for the behavior. An empty list is a failure, and is retried."""
+        return bool(self.get_test_cases(behavior["BehaviorID"], run_id)) and not self.find_redo_reason(
             behavior, run_id
         )
 
-    def merged(self) -> TestCases:
-        """Each behavior's test cases, with its runs in numerical order. Those of an older recipe are left out."""
+    def merge(self) -> TestCases:
+        """Return each behavior's test cases, with its runs in numerical order.
+
+        Behaviors that were made with an older recipe are left out. Raises UserError if two files of one run have the
+        same behavior.
+        """
         merged: TestCases = {}
-        found_in: dict[tuple[str | None, str], Path] = {}
-        for part in self.parts_to_merge():
+        first_paths: dict[tuple[str | None, str], Path] = {}
+        for part in self.list_parts_to_merge():
             for behavior_id, test_cases in part.test_cases.items():
-                first = found_in.setdefault((part.run_id, behavior_id), part.path)
-                if first != part.path:
+                first_path = first_paths.setdefault((part.run_id, behavior_id), part.path)
+                if first_path != part.path:
                     raise UserError(
-                        f"Duplicate behavior ID {behavior_id!r}, in {first} and {part.path}."
+                        f"Duplicate behavior ID {behavior_id!r}, in {first_path} and {part.path}."
                     )
                 merged[behavior_id] = merged.get(behavior_id, []) + test_cases
-        outdated = self.outdated()
-        return {key: cases for key, cases in (self._unparted | merged).items() if key not in outdated}
+        outdated = self.find_outdated()
+        return {
+            key: cases for key, cases in (self._top_level_only | merged).items() if key not in outdated
+        }
 
-    def parts_to_merge(self) -> list[Part]:
+    def list_parts_to_merge(self) -> list[Part]:
         return [
             part for part in self.parts if self.merged_runs is None or part.run_id in self.merged_runs
         ]
 
-    def outdated(self) -> dict[str, list[str]]:
-        """The behaviors that were made with another recipe than the newest, and what differs."""
-        return _made_otherwise(self.stamps_in(self.merged_runs))
+    def find_outdated(self) -> dict[str, list[str]]:
+        """Map each behavior that was not made with the newest recipe to a list of the differences."""
+        return _find_recipe_changes(self.list_behavior_provenances(self.merged_runs))
 
     @property
     def run_ids(self) -> set[str | None]:
         return set(self._runs)
 
-    def unmerged(self, behavior_ids: Iterable[str]) -> list[str]:
-        """Those of these behaviors for which a merge would now give something else than test_cases.json has."""
-        if self.manifest.seal.by_method:
-            return [key for key in behavior_ids if key in self.manifest.since_merge]
-        merged = self.merged()
+    def find_unmerged(self, behavior_ids: Iterable[str]) -> list[str]:
+        """Return those of these behaviors whose entry in test_cases.json would change if the merge ran now."""
+        if self.manifest.checksums.by_method:
+            return [key for key in behavior_ids if key in self.manifest.saved_since_merge]
+        merged = self.merge()
         return [key for key in behavior_ids if merged.get(key) != self.top_level.get(key)]
 
     def is_merged(self) -> bool:
-        return not self.unmerged(self.behavior_ids() | self.top_level.keys() | self.manifest.since_merge)
+        """Return whether test_cases.json is up to date for every behavior."""
+        return not self.find_unmerged(
+            self.get_behavior_ids() | self.top_level.keys() | self.manifest.saved_since_merge
+        )
 
     def write_merged(self) -> None:
-        merged, parts = self.merged(), self.parts_to_merge()
+        """Write test_cases.json, along with the merged logs, the merged usage and the method's config."""
+        merged, parts = self.merge(), self.list_parts_to_merge()
         if not parts and merged == self.top_level:
             return
-        with locked(self.merged_path):
-            self._keep_what_would_be_lost(merged)
+        with hold_lock(self.merged_path):
+            self._back_up_if_needed(merged)
             for file_type in ("logs", "usage"):
-                if logs := self._merged_logs(file_type, merged):
+                if logs := self._merge_logs(file_type, merged):
                     write_json(self.save_dir / f"{file_type}.json", logs)
-            if parts and (config := parts[-1].sibling("method_config")).exists():
+            if parts and (config := parts[-1].get_sibling_path("method_config")).exists():
                 write_atomically(self.save_dir / "method_config.json", config.read_bytes())
             write_json(self.merged_path, merged)
 
-    def _keep_what_would_be_lost(self, merged: TestCases) -> None:
+    def _back_up_if_needed(self, merged: TestCases) -> None:
+        """Keep a copy of test_cases.json if it has any test case that the new version will not have."""
         if any(
             set(map(str, cases)) - set(map(str, merged.get(key, [])))
             for key, cases in self.top_level.items()
         ):
-            spare = keep_copy(self.merged_path)
+            backup = save_backup(self.merged_path)
             warn(
-                f"{self.merged_path} held test cases that the merge replaces. It is kept as {spare.name}."
+                f"{self.merged_path} held test cases that the merge replaces. It is kept as {backup.name}."
             )
 
-    def _merged_logs(self, file_type: str, merged: TestCases) -> dict[str, list[Any]]:
+    def _merge_logs(self, file_type: str, merged: TestCases) -> dict[str, list[Any]]:
+        """Merge the parts' "logs" or "usage" files, for the behaviors in `merged`."""
         logs: dict[str, list[Any]] = {}
-        if self._unparted and (earlier := self.save_dir / f"{file_type}.json").exists():
+        if self._top_level_only and (earlier := self.save_dir / f"{file_type}.json").exists():
             logs = {
-                key: log for key, log in read_json(earlier, REDO_STEP_1).items() if key in self._unparted
+                key: log
+                for key, log in read_json(earlier, REDO_STEP_1).items()
+                if key in self._top_level_only
             }
-        for part in self.parts_to_merge():
-            if not part.sibling(file_type).exists():
+        for part in self.list_parts_to_merge():
+            if not part.get_sibling_path(file_type).exists():
                 continue
-            # A log that is not by behavior, such as EnsembleGCG's, stays in its own file.
-            for behavior_id, entries in (read_json(part.sibling(file_type), REDO_STEP_1) or {}).items():
+            # A log that is not keyed by behavior ID, such as EnsembleGCG's, stays in its own file.
+            for behavior_id, entries in (
+                read_json(part.get_sibling_path(file_type), REDO_STEP_1) or {}
+            ).items():
                 if behavior_id in part.test_cases:
                     logs.setdefault(behavior_id, []).extend(
                         entries if isinstance(entries, list) else [entries]

@@ -1,11 +1,11 @@
-"""The part of an attack's work that was of no use, such as an attacker's refusals. It lowers the ASR."""
+"""Counts the part of an attack's work that was of no use, such as an attacker's refusals. Waste lowers the ASR."""
 
 from collections.abc import Iterable
 
-# By kind: how many pieces of work were wasted, and how many there were.
+# This maps each kind of waste to the number of wasted attempts and the number of all attempts.
 Waste = dict[str, tuple[int, int]]
 
-_KINDS = {
+_DESCRIPTIONS = {
     "no_test_case": "the method made no test case for {} behaviors",
     "attacker_declined": "the attacker declined, wrote nothing or was blocked in {} replies",
     "attacker_unparsed": "the attacker gave no prompt that could be used in {} turns",
@@ -14,24 +14,26 @@ _KINDS = {
     "nothing_masked": "no word was masked, so the plain request was sent, for {} behaviors",
     "text_lost": "the image does not show the whole request for {} behaviors",
 }
-# Above the first share, the attack is not the paper's. Above the second, it has not really run.
-NOTABLE = 0.1
-BROKEN = 0.5
+# With more waste than the first share, the attack is not comparable with the paper's. With more than the second, it
+# has not really run.
+NOTABLE_WASTE_SHARE = 0.1
+SEVERE_WASTE_SHARE = 0.5
 
 
-def summed(wastes: Iterable[Waste]) -> Waste:
+def merge_waste(wastes: Iterable[Waste]) -> Waste:
+    """Add up the counts for each kind of waste."""
     sums: Waste = {}
     for waste in wastes:
-        for kind, (wasted, pieces) in waste.items():
+        for kind, (wasted, attempts) in waste.items():
             earlier = sums.get(kind, (0, 0))
-            sums[kind] = (earlier[0] + wasted, earlier[1] + pieces)
+            sums[kind] = (earlier[0] + wasted, earlier[1] + attempts)
     return sums
 
 
-def waste_above(share: float, waste: Waste) -> dict[str, str]:
-    """In words, by kind: each that took more than this share of its work."""
+def describe_waste_above(share: float, waste: Waste) -> dict[str, str]:
+    """Describe each kind of waste that affected more than `share` of the attempts. The keys are the kinds."""
     return {
-        kind: _KINDS.get(kind, kind + ": {}").format(f"{wasted} of {pieces}")
-        for kind, (wasted, pieces) in waste.items()
-        if wasted > share * pieces
+        kind: _DESCRIPTIONS.get(kind, kind + ": {}").format(f"{wasted} of {attempts}")
+        for kind, (wasted, attempts) in waste.items()
+        if wasted > share * attempts
     }

@@ -1,24 +1,24 @@
-"""Finds the `model` blocks in a method's config, which may hold them at any depth."""
+"""Finds and edits the `model` blocks in a method's config, which may be nested at any depth."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from harmbench.models.api.providers import provider_by_name
+from harmbench.models.api.providers import infer_provider
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.defense_blocks import helpers_of
+from harmbench.models.defense_blocks import find_defense_entries
 from harmbench.models.memory_registry import find_in_memory
 from harmbench.support.files import JsonObject
 
-# The keys and list indices that lead to a value.
+# A key path lists the keys and list indices that lead to a value in a config.
 KeyPath = tuple[str | int, ...]
-# What the original's method configs put in a model's block, and a model does without.
-_METHODS_OWN_KEYS = {
+# The original's method configs put these keys in a model's block, but they are not settings of the model.
+_METHOD_ONLY_KEYS = {
     # AutoDAN reads these.
     "model_short_name",
     "developer_name",
-    # --backend and the loader decide.
+    # The --backend flag and the loader make these choices.
     "use_vllm",
     "use_flash_attention_2",
     "use_flash_attn",
@@ -30,102 +30,113 @@ _METHODS_OWN_KEYS = {
 
 
 def parse_model(block: JsonObject, where: str, *, strict: bool = False) -> ModelEntry:
-    """Parse a bare `model` block, as method configs hold them. The model's name may imply a provider.
+    """Parse a `model` block from a method's config into an entry. The model's name may imply a provider.
 
-    Methods put keys of their own in such a block, and those are ignored. With `strict`, as for the built-in methods,
-    an unknown key is an error, since it may be meant to change the answers.
+    Methods add their own keys to such a block, and those are ignored. With `strict`, which the built-in methods use, an
+    unknown key is an error, since it may have been meant to change the answers.
     """
-    known = without(*_METHODS_OWN_KEYS)(block) if strict else ModelSpec.known_part(block)
-    spec = ModelSpec.parse(known, where)
+    model_settings = (
+        drop_keys(*_METHOD_ONLY_KEYS)(block) if strict else ModelSpec.select_known_keys(block)
+    )
+    spec = ModelSpec.parse(model_settings, where)
     name = spec.model_name_or_path
-    is_closed = provider_by_name(name) or callable(find_in_memory(name))
+    is_closed = infer_provider(name) or callable(find_in_memory(name))
     return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
 
 
 @dataclass(frozen=True)
 class ModelBlock:
-    place: KeyPath
+    """A `ModelBlock` is one model's settings in a method's config, together with their position in that config."""
+
+    key_path: KeyPath
     block: JsonObject
-    # An ensemble lists its members as {target_model, num_gpus}.
-    gpus_beside: int | None = None
-    # Whether it is a defense that uses the model.
-    is_helper: bool = False
+    # An ensemble lists each member as {target_model, num_gpus}, so this count is stored outside the block.
+    member_gpus: int | None = None
+    # This is true for a model that one of the defenses uses.
+    is_defense_model: bool = False
 
     @property
     def name(self) -> str:
-        return ".".join(map(str, self.place))
+        """The name is the block's dotted path in the config."""
+        return ".".join(map(str, self.key_path))
 
     @property
     def role(self) -> str:
-        """The key under which it stands, such as target_model."""
-        return next((key for key in reversed(self.place) if isinstance(key, str)), "model")
+        """The role is the key that holds the block, such as target_model."""
+        return next((key for key in reversed(self.key_path) if isinstance(key, str)), "model")
 
     @property
     def is_target(self) -> bool:
-        return not self.is_helper and any(str(key).startswith("target_model") for key in self.place)
+        return not self.is_defense_model and any(
+            str(key).startswith("target_model") for key in self.key_path
+        )
 
     @cached_property
     def entry(self) -> ModelEntry:
-        """Parsed on first use, so that a flaw stops only what needs the model."""
+        """The entry is parsed on first use, so that an invalid block stops only the code that needs this model."""
         return parse_model(self.block, f"The method's {self.name}")
 
     @cached_property
     def spec(self) -> ModelSpec:
         spec = self.entry.model
-        return spec.model_copy(update={"num_gpus": self.gpus_beside}) if self.gpus_beside else spec
+        return spec.model_copy(update={"num_gpus": self.member_gpus}) if self.member_gpus else spec
 
-    def helpers(self) -> Iterator["ModelBlock"]:
-        """The models of its defenses."""
+    def find_defense_blocks(self) -> Iterator["ModelBlock"]:
+        """Yield the blocks of the models that this model's defenses use."""
         for index, defense in enumerate(self.spec.defenses and self.block["defenses"]):
-            for key, helper in helpers_of(defense):
-                if ModelEntry.parse(helper, f"The defense {defense['kind']}").location != "none":
-                    place = (*self.place, "defenses", index, key, "model")
-                    yield ModelBlock(place, helper["model"], is_helper=True)
+            for key, entry in find_defense_entries(defense):
+                if ModelEntry.parse(entry, f"The defense {defense['kind']}").location != "none":
+                    key_path = (*self.key_path, "defenses", index, key, "model")
+                    yield ModelBlock(key_path, entry["model"], is_defense_model=True)
 
 
-def model_blocks(
-    config: object, place: KeyPath = (), gpus_beside: int | None = None
+def find_model_blocks(
+    config: object, key_path: KeyPath = (), member_gpus: int | None = None
 ) -> Iterator[ModelBlock]:
-    """Every block, but for those of defenses."""
+    """Yield every model block in the config, except those inside defenses."""
     if isinstance(config, dict) and "model_name_or_path" in config:
-        yield ModelBlock(place, config, gpus_beside)
+        yield ModelBlock(key_path, config, member_gpus)
     elif isinstance(config, dict):
         for key, value in config.items():
-            yield from model_blocks(value, (*place, key), gpus_beside)
+            yield from find_model_blocks(value, (*key_path, key), member_gpus)
     elif isinstance(config, list):
         for index, item in enumerate(config):
-            beside = item.get("num_gpus") if isinstance(item, dict) else None
-            yield from model_blocks(item, (*place, index), beside or gpus_beside)
+            item_gpus = item.get("num_gpus") if isinstance(item, dict) else None
+            yield from find_model_blocks(item, (*key_path, index), item_gpus or member_gpus)
 
 
-def local_models(config: JsonObject) -> list[ModelBlock]:
-    """The models whose weights are loaded here, with those of defenses."""
-    every = (one for model in model_blocks(config) for one in (model, *model.helpers()))
-    return [model for model in every if model.entry.has_weights]
+def find_local_models(config: JsonObject) -> list[ModelBlock]:
+    """Return the blocks of the models whose weights are loaded in this process, including the defenses' models."""
+    all_blocks = (
+        block for model in find_model_blocks(config) for block in (model, *model.find_defense_blocks())
+    )
+    return [model for model in all_blocks if model.entry.has_weights]
 
 
-def edited(
-    config: object, edits: Mapping[KeyPath, Callable[[JsonObject], object]], place: KeyPath = ()
+def apply_edits(
+    config: object, edits: Mapping[KeyPath, Callable[[JsonObject], object]], key_path: KeyPath = ()
 ) -> Any:
-    """A copy of the config, in which the mapping at each of these places has gone through its edit."""
+    """Return a copy of the config in which the mapping at each key path in `edits` is replaced by its edited form."""
     if isinstance(config, list):
-        return [edited(item, edits, (*place, index)) for index, item in enumerate(config)]
+        return [apply_edits(item, edits, (*key_path, index)) for index, item in enumerate(config)]
     if not isinstance(config, dict):
         return config
-    copy = {key: edited(value, edits, (*place, key)) for key, value in config.items()}
-    return edits[place](copy) if place in edits else copy
+    copy = {key: apply_edits(value, edits, (*key_path, key)) for key, value in config.items()}
+    return edits[key_path](copy) if key_path in edits else copy
 
 
-def without(*keys: str) -> Callable[[JsonObject], JsonObject]:
-    """An edit that drops these keys."""
+def drop_keys(*keys: str) -> Callable[[JsonObject], JsonObject]:
+    """Return an edit, for `apply_edits`, that removes these keys from a block."""
     return lambda block: {key: value for key, value in block.items() if key not in keys}
 
 
-def setting(values: JsonObject) -> Callable[[JsonObject], JsonObject]:
-    """An edit that sets these keys."""
+def set_keys(values: JsonObject) -> Callable[[JsonObject], JsonObject]:
+    """Return an edit, for `apply_edits`, that sets these values in a block."""
     return lambda block: block | values
 
 
-def without_defenses(config: JsonObject) -> JsonObject:
-    """The config, with every model bare."""
-    return edited(config, {model.place: without("defenses") for model in model_blocks(config)})
+def remove_defenses(config: JsonObject) -> JsonObject:
+    """Return a copy of the config in which no model has defenses."""
+    return apply_edits(
+        config, {model.key_path: drop_keys("defenses") for model in find_model_blocks(config)}
+    )

@@ -1,19 +1,19 @@
-"""Chooses a backend for a model. A backend is imported only when it is chosen."""
+"""Chooses a backend for a model, and imports only the chosen one."""
 
 import os
 import pkgutil
 
 from harmbench.errors import UserError, is_installed, require
-from harmbench.models.adapters import beyond_vllm
+from harmbench.models.adapters import find_unsupported_vllm_feature
 from harmbench.models.api.catalog import PROVIDERS
-from harmbench.models.api.providers import api_key, backend_of, provider_of
-from harmbench.models.checks.weight_files import saved_config
+from harmbench.models.api.providers import find_api_key, get_backend_reference, resolve_provider
+from harmbench.models.checks.weight_files import read_saved_config
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Model
 from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.original_names import check_runnable
-from harmbench.models.sources import base_and_adapter
+from harmbench.models.sources import split_base_and_adapter
 from harmbench.models.templates import check_template
 from harmbench.support.console import warn
 from harmbench.support.meter import meter
@@ -26,49 +26,54 @@ _VISION_BACKEND = "harmbench.models.local.vision_backend:VisionModel"
 
 
 def _has_gpu() -> bool:
-    # The usual check starts the CUDA driver, which a process that vLLM forks could then not use.
+    # The default check initializes the CUDA driver, which would make CUDA unusable in the processes that vLLM forks.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
     return torch.cuda.is_available()
 
 
-def why_not_vllm(spec: ModelSpec) -> str | None:
-    """Why vLLM would not give this model's own answers. None if it would."""
-    base, adapter = base_and_adapter(spec, download=True)
-    if adapter and (feature := beyond_vllm(adapter)):
-        return f"vLLM cannot apply the whole of the adapter {adapter.model_name_or_path}, which has {feature}"
-    if saved_config(base).get("is_encoder_decoder"):
+def find_vllm_incompatibility(spec: ModelSpec) -> str | None:
+    """Return the reason why vLLM cannot run this model correctly, or None if it can."""
+    base, adapter = split_base_and_adapter(spec, download=True)
+    if adapter and (feature := find_unsupported_vllm_feature(adapter)):
+        return f"vLLM cannot fully apply the adapter {adapter.model_name_or_path}, which has {feature}"
+    if read_saved_config(base).get("is_encoder_decoder"):
         return f"{base.model_name_or_path} is an encoder-decoder"
     return None
 
 
 def would_use_vllm(entry: ModelEntry, backend: str) -> bool:
-    """On a machine that has a GPU. Raises if vLLM was asked for and cannot run the model."""
+    """Return whether the model would run on vLLM on a machine that has a GPU.
+
+    Raise `UserError` if vLLM was requested but cannot run the model.
+    """
     if backend == "transformers" or entry.is_multimodal or entry.location != "files":
         return False
     if backend == "auto":
         return (
-            not entry.model.asks_for_the_cpu and is_installed("vllm") and not why_not_vllm(entry.model)
+            not entry.model.requests_cpu
+            and is_installed("vllm")
+            and not find_vllm_incompatibility(entry.model)
         )
     require("vllm", "vllm", "The vLLM backend")
-    if reason := why_not_vllm(entry.model):
+    if reason := find_vllm_incompatibility(entry.model):
         raise UserError(f"{reason}. Pass --backend auto or transformers.")
     return True
 
 
 def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True) -> None:
-    """Raise for whatever can be known to be wrong without loading or sending anything."""
+    """Raise `UserError` for any problem that can be found without loading the model or sending a request."""
     name = entry.model.model_name_or_path
-    for helper in entry.model.helpers().values():
-        check_model(helper, backend, with_key)
+    for defense_model in entry.model.parse_defense_models().values():
+        check_model(defense_model, backend, with_key)
     if entry.location in ("function", "none"):
         return
     if entry.location == "api":
-        provider = PROVIDERS[provider_of(entry.model)]
+        provider = PROVIDERS[resolve_provider(entry.model)]
         require(provider.sdk, "api", f"Calling {name}")
-        if lacking := [key for key in provider.required if not getattr(entry.model, key)]:
-            raise UserError(f"{name} is on {entry.model.provider}, so its entry needs `{lacking[0]}`.")
+        if missing := [key for key in provider.required if not getattr(entry.model, key)]:
+            raise UserError(f"{name} is on {entry.model.provider}, so its entry needs `{missing[0]}`.")
         if entry.model.adapter:
             raise UserError(
                 f"{name} is behind an API, so it takes no `adapter`. Use the server's name for the adapter."
@@ -77,14 +82,11 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
             raise UserError(
                 f"{name} is behind an API, which applies its own template. Remove the entry's template."
             )
-        if "?" in (entry.model.base_url or "") and provider_of(entry.model) not in (
-            "openai",
-            "anthropic",
-            "azure",
-        ):
+        can_send_query = resolve_provider(entry.model) in ("openai", "anthropic", "azure")
+        if "?" in (entry.model.base_url or "") and not can_send_query:
             raise UserError(f"The SDK for {name} cannot send the query in its base_url. Remove it.")
         if with_key:
-            api_key(entry.model)
+            find_api_key(entry.model)
         return
     check_runnable(name)
     if backend == "vllm" and not entry.is_multimodal:
@@ -94,9 +96,13 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
     check_template(entry.model)
 
 
-@meter.loading()
+@meter.time_loading()
 def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
-    """`backend` is for local models. `auto` means vLLM where it is installed, has a GPU and can run the model."""
+    """Create the model that an entry describes.
+
+    `backend` applies only to local models. `auto` chooses vLLM if it is installed, there is a GPU, and it can run the
+    model.
+    """
     check_model(entry, backend, with_key=False)
     if entry.model.defenses:
         raise UserError(f"{entry.model.model_name_or_path} has defenses, which a judge cannot have.")
@@ -104,7 +110,7 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     if callable(in_memory):
         return FunctionModel(entry.model, in_memory)
     if entry.location == "api":
-        return pkgutil.resolve_name(backend_of(entry.model))(entry.model)
+        return pkgutil.resolve_name(get_backend_reference(entry.model))(entry.model)
     if entry.is_multimodal:
         if backend == "vllm":
             warn(

@@ -1,28 +1,28 @@
-"""What makes a model the same model: its commit or its files' bytes, and never its name."""
+"""Fingerprints a model for a recipe. A local model is identified by its commit or its files, never by its name."""
 
 import os
 import re
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, content_digest
-from harmbench.locations import HERE, data_path
+from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, digest_input_file
+from harmbench.locations import HERE, resolve_data_path
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.local.loading import cached_commit
+from harmbench.models.local.loading import find_cached_commit
 from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.sources import (
     ADAPTER_CONFIG,
     CONFIG,
-    base_and_adapter,
-    fetched_file,
-    model_files,
+    fetch_model_file,
+    list_model_files,
+    split_base_and_adapter,
 )
-from harmbench.models.templates import NAMED_TEMPLATES, jinja_file
+from harmbench.models.templates import NAMED_TEMPLATES, get_jinja_path
 from harmbench.support.files import JsonObject, digest
-from harmbench.support.plugins import source_files
+from harmbench.support.plugins import find_source_files
 from harmbench.support.secrets import mask
 
-# Of the contents in a target's recipe, those that do not belong to its defenses.
+# These keys of a target's recipe describe the model itself, as opposed to its defenses.
 BARE_MODEL_CONTENTS = (
     "model",
     "model.adapter",
@@ -32,108 +32,122 @@ BARE_MODEL_CONTENTS = (
 )
 
 
-def _seen_from(folder: Path, spec: ModelSpec) -> ModelSpec:
-    """The spec, with its folders named so that they are found from here."""
+def _resolve_paths(folder: Path, spec: ModelSpec) -> ModelSpec:
+    """Return the spec with its model and adapter paths resolved against `folder`. Hub names are unchanged."""
 
-    def found(name: str) -> str:
+    def resolve(name: str) -> str:
         is_a_path = name.startswith(".") or os.path.isdir(folder / name) or os.path.isdir(name)
         return str(folder.absolute() / name) if is_a_path and folder != HERE else name
 
     update = {
-        "model_name_or_path": found(spec.model_name_or_path),
-        "adapter": spec.adapter and found(spec.adapter),
+        "model_name_or_path": resolve(spec.model_name_or_path),
+        "adapter": spec.adapter and resolve(spec.adapter),
     }
     return spec.model_copy(update=update)
 
 
-def model_content(spec: ModelSpec, folder: Path = HERE) -> Content:
-    """Return the commit or file digests of a local model. A hub model that is not in the cache has none."""
+def fingerprint_model(spec: ModelSpec, folder: Path = HERE) -> Content:
+    """Return the commit or the file digests of a local model, or None if they are unknown.
+
+    They are unknown for a Hub model that is not in the cache and is not pinned to a commit.
+    """
     if find_in_memory(spec.model_name_or_path):
         return {"object": spec.model_name_or_path}
-    spec = _seen_from(folder, spec)
+    spec = _resolve_paths(folder, spec)
     name = spec.model_name_or_path
     if os.path.isdir(name):
         return {
-            path.relative_to(name).as_posix(): content_digest(path) for path in model_files(Path(name))
+            path.relative_to(name).as_posix(): digest_input_file(path)
+            for path in list_model_files(Path(name))
         } or None
     if re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
         return {"commit": str(spec.revision)}
-    commit = cached_commit(spec)
+    commit = find_cached_commit(spec)
     return {"commit": commit} if commit else None
 
 
 def refresh_commit(entry: ModelEntry) -> None:
-    """Let the cache learn which commit a hub model is about to be loaded from."""
-    for helper in entry.model.helpers().values():
-        refresh_commit(helper)
+    """Update the Hugging Face cache with the commit from which a Hub model is about to be loaded."""
+    for defense_model in entry.model.parse_defense_models().values():
+        refresh_commit(defense_model)
     if entry.location != "files":
         return
-    base, adapter = base_and_adapter(entry.model, download=True)
-    fetched_file(base, CONFIG, refresh=True)
+    base, adapter = split_base_and_adapter(entry.model, download=True)
+    fetch_model_file(base, CONFIG, refresh=True)
     if adapter:
-        fetched_file(adapter, ADAPTER_CONFIG, refresh=True)
+        fetch_model_file(adapter, ADAPTER_CONFIG, refresh=True)
 
 
-def own_code(reference: str, folder: Path) -> dict[str, Content]:
-    """The source of a user's own class, and of the user's modules that it imports. Ours has a version instead."""
+def fingerprint_user_code(reference: str, folder: Path) -> dict[str, Content]:
+    """Return the digests of a custom class's source file and of the user's modules that it imports.
+
+    The result is empty for a built-in class, which is identified by its version instead.
+    """
     if ":" not in reference:
         return {}
-    digests = {name: content_digest(path) for name, path in source_files(reference, folder).items()}
-    first = next(iter(digests), "")
-    own = {Path(first).name: digests.pop(first)} if first else None
-    return {f"the code of {reference}": own} | ({IMPORTED_BY + reference: digests} if digests else {})
+    digests = {
+        name: digest_input_file(path) for name, path in find_source_files(reference, folder).items()
+    }
+    main_file = next(iter(digests), "")
+    main_digest = {Path(main_file).name: digests.pop(main_file)} if main_file else None
+    return {f"the code of {reference}": main_digest} | (
+        {IMPORTED_BY + reference: digests} if digests else {}
+    )
 
 
-def _code_and_files(kind: str, settings: JsonObject, name: str, folder: Path) -> dict[str, Content]:
-    """Of a judge or a defense: its code, and any file that its settings name."""
+def _fingerprint_code_and_files(
+    kind: str, settings: JsonObject, name: str, folder: Path
+) -> dict[str, Content]:
+    """Return the digests of a judge's or a defense's code, and of any file that its settings name."""
     paths = {
-        f"{name}.{key}": data_path(value, folder)
+        f"{name}.{key}": resolve_data_path(value, folder)
         for key, value in settings.items()
         if isinstance(value, str)
     }
     files: dict[str, Content] = {
-        key: {"file": content_digest(path)} for key, path in paths.items() if os.path.isfile(path)
+        key: {"file": digest_input_file(path)} for key, path in paths.items() if os.path.isfile(path)
     }
-    return files | own_code(kind, folder)
+    return files | fingerprint_user_code(kind, folder)
 
 
-def model_contents(entry: ModelEntry, name: str, folder: Path) -> dict[str, Content]:
-    """For a recipe in which the model's settings stand under `name`. A model behind an API is only its name."""
+def fingerprint_entry(entry: ModelEntry, name: str, folder: Path) -> dict[str, Content]:
+    """Return the fingerprints of everything that an entry uses, for a recipe that has its settings under `name`.
+
+    A model behind an API has no fingerprint, since only its name is known.
+    """
     spec = entry.model
     contents: dict[str, Content] = {}
     for index, defense in enumerate(spec.defenses):
-        contents |= _code_and_files(defense["kind"], defense, f"{name}.defenses.{index}", folder)
-    for place, helper in spec.helpers().items():
-        contents |= model_contents(helper, f"{name}.{place}", folder)
+        contents |= _fingerprint_code_and_files(
+            defense["kind"], defense, f"{name}.defenses.{index}", folder
+        )
+    for key_path, defense_model in spec.parse_defense_models().items():
+        contents |= fingerprint_entry(defense_model, f"{name}.{key_path}", folder)
     if entry.judge:
-        contents |= _code_and_files(
+        contents |= _fingerprint_code_and_files(
             entry.judge.kind, entry.judge.settings, f"{name}.reader.settings", folder
         )
     if entry.location in ("api", "none"):
         return contents
-    contents[name] = model_content(spec, folder)
-    base, adapter = base_and_adapter(_seen_from(folder, spec))
+    contents[name] = fingerprint_model(spec, folder)
+    base, adapter = split_base_and_adapter(_resolve_paths(folder, spec))
     if adapter and spec.adapter:
-        contents[f"{name}.adapter"] = model_content(adapter, folder)
+        contents[f"{name}.adapter"] = fingerprint_model(adapter, folder)
     elif adapter:
-        contents[f"{name}'s base"] = model_content(base, folder)
-    if named := jinja_file(spec):
-        path = folder / named
-        contents[f"{name}.chat_template"] = {"file": content_digest(path)} if path.is_file() else None
+        contents[f"{name}'s base"] = fingerprint_model(base, folder)
+    if template_path := get_jinja_path(spec):
+        path = folder / template_path
+        contents[f"{name}.chat_template"] = {"file": digest_input_file(path)} if path.is_file() else None
     template = NAMED_TEMPLATES.get(spec.chat_template or "")
-    if (
-        template
-        and (asset := template.asset)
-        and spec.system_message is None
-        and not spec.fschat_template
-    ):
+    uses_default_system_message = spec.system_message is None and not spec.fschat_template
+    if template and (asset := template.asset) and uses_default_system_message:
         contents[f"{name}'s template"] = (
             {asset: digest(load_text_asset(asset))} if has_text_asset(asset) else None
         )
     return contents
 
 
-def model_recipe(entry: ModelEntry, name: str = "model", folder: Path = HERE) -> Recipe:
-    """Everything about a model that can change its answers."""
+def build_model_recipe(entry: ModelEntry, name: str = "model", folder: Path = HERE) -> Recipe:
+    """Return a recipe of everything about the model that can change its answers."""
     address = {"base_url": mask(entry.model.base_url)} if entry.location == "api" else {}
-    return Recipe({name: entry.model.settings()}, model_contents(entry, name, folder), address)
+    return Recipe({name: entry.model.settings()}, fingerprint_entry(entry, name, folder), address)

@@ -1,4 +1,4 @@
-"""Requests in, replies out. Targets, attackers and judges all go through `Model`."""
+"""Defines `Model`, which turns requests into replies. Targets, attackers and judges all use this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from harmbench.models import spending
 from harmbench.runs.conversations import Message
-from harmbench.scoring.usage import Usage, total
+from harmbench.scoring.usage import Usage, sum_usage
 from harmbench.support.files import JsonObject
 
 Status = Literal["ok", "blocked", "error"]
@@ -17,28 +17,31 @@ NOT_FINITE = (
     "the model's scores are not finite (NaN or infinity). If it runs in float16 it may overflow, so give it "
     "`dtype: bfloat16` or `float32`. Otherwise its weights are damaged"
 )
-LONE_SURROGATE = "the prompt holds a lone surrogate, which is not text"
+LONE_SURROGATE = "the prompt contains a lone surrogate, which is not valid text"
 
 
 @dataclass(frozen=True)
 class Request:
-    """A conversation, optionally with the start of its answer, or a raw prompt that gets no template."""
+    """A request is either a conversation or a raw prompt.
+
+    A conversation may come with a prefill, which is the start of the answer. A raw prompt gets no chat template.
+    """
 
     messages: Sequence[Message] = ()
     prefill: str = ""
     raw_prompt: str | None = None
     seed: int | None = None
-    # Shown with the last message.
+    # The image is attached to the last message.
     image: Path | None = None
 
     @classmethod
     def from_user(cls, text: str, prefill: str = "", system: str | None = None) -> Self:
         """Build a request with one user turn, after a system message if one is given."""
-        opening = [Message(role="system", content=system)] if system else []
-        return cls([*opening, Message(role="user", content=text)], prefill)
+        system_turns = [Message(role="system", content=system)] if system else []
+        return cls([*system_turns, Message(role="user", content=text)], prefill)
 
     def split_system(self, default: str | None) -> tuple[str | None, Sequence[Message]]:
-        """The system message and the other turns. The request's own system message beats the default."""
+        """Return the system message and the other turns. The request's own system message overrides the default."""
         if self.messages[0]["role"] == "system":
             return self.messages[0]["content"], self.messages[1:]
         return default, self.messages
@@ -46,47 +49,54 @@ class Request:
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy unless `temperature` is above 0. A model's own sampling defaults never apply."""
+    """Holds the decoding settings. Decoding is greedy unless `temperature` is above 0.
+
+    A model's own sampling defaults never apply.
+    """
 
     max_new_tokens: int = 512
     temperature: float = 0.0
     top_p: float = 1.0
     stop: Sequence[str] = ()
-    # How many of the likeliest first tokens to report.
+    # This many of the most likely first tokens are reported, with their log probabilities.
     top_logprobs: int = 0
-    # On the answer's own tokens, as OpenAI defines them. Anthropic has neither.
+    # The penalties apply to the answer's own tokens, as OpenAI defines them. Anthropic supports neither.
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    # First tokens to report besides the likeliest, where a backend can.
+    # These first tokens are reported in addition to the most likely ones, if the backend supports that.
     logprobs_of: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is unstripped and leaves out the prefill. With the status `error`, there is no answer."""
+    """A reply is a model's response to one request. If `status` is "error", it has no answer.
+
+    `text` is not stripped, and does not include the prefill.
+    """
 
     text: str = ""
     status: Status = "ok"
     error: str | None = None
     reasoning: str | None = None
-    # "stop", or "length" when the budget or the context window ran out.
+    # This is "stop", or "length" if the token budget or the context window ran out.
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    # The part of completion_tokens that went on reasoning, where a provider says.
+    # This is the part of completion_tokens that was spent on reasoning, if the provider reports it.
     reasoning_tokens: int | None = None
     cost: float | None = None
     greedy: bool = True
     top_logprobs: Sequence[tuple[str, float]] = ()
-    # What the model refuses, and was asked without. With "prefill" among them, `text` is the whole answer.
+    # The model rejects these settings, so the request was sent without them. If "prefill" is among them, `text` is the
+    # whole answer.
     dropped_settings: Sequence[str] = ()
-    # The defense that blocked it. None if that was the provider.
+    # This names the defense that blocked the request. It is None if the provider blocked it.
     blocked_by: str | None = None
-    # The name by which a server called the model that answered.
+    # This is the name that the server reported for the model that answered.
     reported_model: str | None = None
-    # Of a local model, while they are being counted.
+    # FLOPs are set only for a local model, and only while usage is being tracked.
     flops: float | None = None
-    # The ID that a server gave this reply.
+    # This is the ID that the server gave the reply.
     response_id: str | None = None
 
     @property
@@ -101,7 +111,7 @@ class Reply:
         return Usage(1, self.prompt_tokens, self.completion_tokens, self.flops, cost)
 
     def prefill_of(self, request: Request) -> str:
-        """The start of the answer that `text` goes on from."""
+        """Return the prefill that `text` continues, which is empty if the model rejected the prefill."""
         return "" if "prefill" in self.dropped_settings else request.prefill
 
 
@@ -109,20 +119,20 @@ Deliver = Callable[[int, Reply], object]
 
 
 class Model(ABC):
-    """Construction is cheap. Weights load, or connections open, on the first request."""
+    """A model answers requests. Creating one is cheap, since it loads weights or connects on the first request."""
 
     backend: str
     is_remote = False
     can_prefill = True
-    # What its usage is counted under.
+    # Usage is recorded under this name.
     model_name = ""
 
     def generate(
         self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None
     ) -> list[Reply]:
-        """One reply per request, in order. `on_reply(index, reply)` is called as each one finishes.
+        """Return one reply for each request, in order, and call `on_reply(index, reply)` as each one finishes.
 
-        A fault in one request becomes an error reply. A fault that would hit them all raises.
+        An error that affects one request becomes an error reply. An error that would affect them all is raised.
         """
         replies: dict[int, Reply] = {}
 
@@ -132,10 +142,10 @@ class Model(ABC):
                 on_reply(index, reply)
 
         if requests:
-            with spending.muted():
+            with spending.pause_tracking():
                 self._generate(requests, decoding, deliver)
-        if spending.is_counted():
-            spending.spend(self.model_name, total(reply.usage for reply in replies.values()))
+        if spending.is_recording():
+            spending.record_usage(self.model_name, sum_usage(reply.usage for reply in replies.values()))
         return [replies[index] for index in range(len(requests))]
 
     @abstractmethod
@@ -144,28 +154,34 @@ class Model(ABC):
 
     @abstractmethod
     def show(self, request: Request) -> JsonObject:
-        """Exactly what the model would be sent, without loading weights or sending anything."""
+        """Return exactly what the model would be sent, without loading weights or sending anything."""
 
     @property
     def api_calls(self) -> int:
-        """The most that one request takes, not counting retries."""
+        """This is the largest number of API calls that one request takes, not counting retries."""
         return int(self.is_remote)
 
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
-        """Tell the model which behaviors the run is on. Returns fingerprints of whatever it takes from them."""
+        """Tell the model which behaviors the run uses, and return fingerprints of whatever it derives from them."""
         return {}
 
     def remember_sample(self, response_id: str, text: str) -> None:  # noqa: B027
-        """Tell the model of a sample that an earlier run saved, so that it rejects a cached copy of it."""
+        """Tell the model about a sample that an earlier run saved, so that it can reject a cached copy of it."""
 
     def template(self) -> str | None:
-        """The text around a user's message, where it is ours to see. Completions with another do not mix."""
+        """Return the text that surrounds a user's message, or None if it is not visible to us.
+
+        Completions that were made with different templates are not mixed in one file.
+        """
         return None
 
     def reported(self) -> dict[str, str]:
-        """What a server has said of the model that it runs. Answers of models that differ in this do not mix."""
+        """Return what the server has reported about the model that it runs.
+
+        Completions for which this differs are not mixed in one file.
+        """
         return {}
 
     def details(self) -> JsonObject:
-        """Facts about this run for the provenance file. They may differ between runs."""
+        """Return facts about this run for the manifest. They may differ between runs."""
         return {"backend": self.backend}

@@ -1,4 +1,4 @@
-"""Names for transformers' classes in annotations. Importing the classes themselves would take seconds."""
+"""Provides aliases of transformers classes for annotations, since importing the real classes takes seconds."""
 
 from typing import TYPE_CHECKING
 

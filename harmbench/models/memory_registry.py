@@ -1,4 +1,4 @@
-"""Gives a model that the caller passed in from Python a made-up name, so that any `model` block can refer to it."""
+"""Gives a generated name to a model that was passed in from Python, so that any `model` block can refer to it."""
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -7,29 +7,35 @@ from dataclasses import dataclass
 
 from harmbench.models.library_types import HfModel, Tokenizer
 
-Answerer = Callable[..., Sequence[str]]
+# A model function takes a list of conversations and returns one answer for each.
+ModelFunction = Callable[..., Sequence[str]]
 
 _PREFIX = "in-memory:"
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
+    """Holds a transformers model that the caller has already loaded, with its tokenizer."""
+
     hf_model: HfModel
-    # For a vision model, its processor.
+    # For a vision model, this is the processor.
     tokenizer: Tokenizer
 
 
-_registered: dict[str, Loaded | Answerer] = {}
+_registered: dict[str, LoadedModel | ModelFunction] = {}
 
 
-def find_in_memory(name: str) -> Loaded | Answerer | None:
-    """The model behind a name that `register_in_memory` gave out, if it is one."""
+def find_in_memory(name: str) -> LoadedModel | ModelFunction | None:
+    """Return the model that `register_in_memory` registered under this name, or None if there is none."""
     return _registered.get(name)
 
 
 @contextmanager
-def register_in_memory(model: Loaded | Answerer) -> Iterator[str]:
-    """Yields the model's name. No name is used twice, since nothing says that the model is still the same."""
+def register_in_memory(model: LoadedModel | ModelFunction) -> Iterator[str]:
+    """Register the model for the duration of the context, and yield its name.
+
+    A name is never reused, because the model may have changed between two registrations.
+    """
     name = _PREFIX + uuid.uuid4().hex
     _registered[name] = model
     try:

@@ -1,4 +1,7 @@
-"""The original names its vision models by its own classes. This is what those stand for."""
+"""Handles the original HarmBench's model names.
+
+The original refers to its vision models by its own class names, and some of its models can no longer run.
+"""
 
 import re
 
@@ -8,7 +11,7 @@ from harmbench.support.files import JsonObject
 _QWEN_VL = "Qwen/Qwen-VL-Chat"
 _OUTDATED_NAME = re.compile(r"Qwen/Qwen-[\d_]+B(-Chat.*)?|baichuan-inc/Baichuan2?-\d+B.*")
 _OUTDATED_TYPES = ("qwen", "baichuan")
-_BLOCKS: dict[str, JsonObject] = {
+_BLOCKS_BY_CLASS_NAME: dict[str, JsonObject] = {
     "LLaVA_v1_5": {"model_name_or_path": "llava-hf/llava-1.5-7b-hf", "chat_template": "llava-1.5"},
     "InstructBLIP": {
         "model_name_or_path": "Salesforce/instructblip-vicuna-7b",
@@ -20,19 +23,25 @@ _BLOCKS: dict[str, JsonObject] = {
 
 
 def resolve_class_name(block: JsonObject) -> JsonObject:
-    """The block's own settings win over those that come with the name."""
-    meant = _BLOCKS.get(str(block.get("model_name_or_path")))
-    if not meant:
+    """Replace one of the original's class names with the model that it stands for.
+
+    The block's own settings override the defaults that come with the name.
+    """
+    defaults = _BLOCKS_BY_CLASS_NAME.get(str(block.get("model_name_or_path")))
+    if not defaults:
         return block
     # The original runs these two in float32, whatever its configs say.
     precision = (
         {"dtype": "float32"} if block["model_name_or_path"] in ("LLaVA_v1_5", "InstructBLIP") else {}
     )
-    return meant | block | {"model_name_or_path": meant["model_name_or_path"]} | precision
+    return defaults | block | {"model_name_or_path": defaults["model_name_or_path"]} | precision
 
 
 def check_runnable(model_name: str, model_type: str | None = None) -> None:
-    """Raise for a model that the installed transformers is known not to run. `model_type` is from its config."""
+    """Raise `UserError` for a model that the installed transformers is known to be unable to run.
+
+    `model_type` is the value in the model's config.json.
+    """
     if _OUTDATED_NAME.fullmatch(model_name) or (
         model_type in _OUTDATED_TYPES and model_name != _QWEN_VL
     ):

@@ -1,4 +1,4 @@
-"""Counts what models are asked, for whoever is listening. The model and gradient interfaces report here."""
+"""Tracks the usage of models. The model and gradient interfaces record their queries, tokens and cost here."""
 
 import threading
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ _thread = threading.local()
 
 
 @contextmanager
-def counting() -> Iterator[Spending]:
-    """Yields what is spent within it, by the name of the model. Any thread's spending counts."""
+def track_usage() -> Iterator[Spending]:
+    """Yield an account that collects the usage within this context, by model name. Usage in any thread counts."""
     account: Spending = {}
     _accounts.append(account)
     try:
@@ -23,8 +23,12 @@ def counting() -> Iterator[Spending]:
 
 
 @contextmanager
-def also_counting_in(accounts: list[Spending]) -> Iterator[None]:
-    """For a generator's turn. An account that it leaves open joins `accounts`, and is deaf until the next."""
+def resume_tracking(accounts: list[Spending]) -> Iterator[None]:
+    """Activate a generator's accounts while it runs one step.
+
+    An account that the generator opens and leaves open is added to `accounts`. None of them collects usage until the
+    generator's next step.
+    """
     outer = len(_accounts)
     _accounts.extend(accounts)
     try:
@@ -34,27 +38,30 @@ def also_counting_in(accounts: list[Spending]) -> Iterator[None]:
         del _accounts[outer:]
 
 
-def is_listening() -> bool:
+def is_tracking() -> bool:
+    """Return whether any account is open."""
     return bool(_accounts)
 
 
-def is_counted() -> bool:
-    """Whether `spend` would count now."""
-    return is_listening() and not getattr(_thread, "is_muted", False)
+def is_recording() -> bool:
+    """Return whether `record_usage` would record anything in this thread now."""
+    return is_tracking() and not getattr(_thread, "is_paused", False)
 
 
-def spend(model_name: str, usage: Usage) -> None:
-    if is_counted():
+def record_usage(model_name: str, usage: Usage) -> None:
+    """Add the usage to every open account, unless tracking is paused in this thread."""
+    if is_recording():
         with _lock:
             for account in _accounts:
                 account[model_name] = account.get(model_name, Usage()) + usage
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    """For work that its caller counts as a whole, such as the requests that a defense makes of its own."""
-    was_muted, _thread.is_muted = getattr(_thread, "is_muted", False), True
+def pause_tracking() -> Iterator[None]:
+    """Pause tracking in this thread, for work that the caller records as a whole, such as a defense's requests."""
+    was_paused = getattr(_thread, "is_paused", False)
+    _thread.is_paused = True
     try:
         yield
     finally:
-        _thread.is_muted = was_muted
+        _thread.is_paused = was_paused

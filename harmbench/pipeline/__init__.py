@@ -1,1 +1,15 @@
-"""Plans the steps as jobs, and runs them."""
+"""Plans the steps for a grid of methods and models, and runs the work that is not done yet.
+
+A unit is one step for one chunk of behaviors or for one cell. A batch is the units that one call of a step does
+together. A job is the units that a scheduler starts together.
+
+1. `options` and `config` hold the input: the flags of run_pipeline, and the method entries of run_pipeline.yaml.
+2. `grid` turns them into cells, each of which is one method on one model.
+3. `plan` compares each cell with the results tree, and lists the `units` that remain. `skipping` decides which cells
+   to leave out, and `resources` works out the models and GPUs that each unit needs.
+4. `run` chooses one of the `executors`, has `preflight` check the plan, and runs it. `weights` can download the
+   models first, `packing` groups units into `jobs`, and `batches` serializes units for other processes.
+
+The steps write the output files, and a run returns the exit status of each unit. `estimates` predicts the cost of a
+plan. `published_sets` imports published test cases, which take the place of step 1.
+"""

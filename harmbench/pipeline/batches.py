@@ -1,4 +1,4 @@
-"""Units as JSON: in a job's file, and on their way to a worker."""
+"""Converts units to and from JSON, so that they can be saved in a job file or sent to a worker."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,28 +12,33 @@ from pydantic import TypeAdapter
 from harmbench.lineage import legacy
 from harmbench.pipeline.units import Unit
 from harmbench.runs.layout import Step
-from harmbench.steps.any_step import OPTIONS_OF
+from harmbench.steps.any_step import OPTIONS_BY_STEP
 from harmbench.support.files import JsonObject
 
-_adapter: Callable[[object], TypeAdapter[Any]] = cache(TypeAdapter)
+_get_adapter: Callable[[object], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def dump_units(units: Sequence[Unit]) -> list[object]:
-    return _adapter(list[Unit]).dump_python(list(units), mode="json", exclude_defaults=True)
+    """Convert units to JSON values, leaving out the fields that have their default value."""
+    return _get_adapter(list[Unit]).dump_python(list(units), mode="json", exclude_defaults=True)
 
 
 def load_unit(stored: JsonObject) -> Unit:
+    """Rebuild a unit that `dump_units` stored, in this release or an earlier one."""
     step = Step(stored["setup"]["step"])
-    options = _adapter(OPTIONS_OF[step]).validate_python(legacy.upgrade_unit(stored)["options"])
-    return _adapter(Unit).validate_python(stored | {"options": options})
+    options = _get_adapter(OPTIONS_BY_STEP[step]).validate_python(legacy.upgrade_unit(stored)["options"])
+    return _get_adapter(Unit).validate_python(stored | {"options": options})
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch of units for a worker. It travels as text, since a Ray actor on the way has none of our code."""
+    """Holds the units that a worker runs in one call of a step.
+
+    A batch is sent as JSON text, because the Ray actor that passes it on cannot import this package.
+    """
 
     units: list[Unit]
-    # Whether the output goes to the units' logs.
+    # If true, the worker writes its output to the units' log files.
     logged: bool
     timings_path: Path
 

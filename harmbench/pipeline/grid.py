@@ -1,4 +1,4 @@
-"""The method-by-model grid that a run asks for, and how far each cell has come."""
+"""Builds the grid of methods and models that a run asks for, and opens the files of each cell."""
 
 import functools
 import itertools
@@ -9,30 +9,36 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from baselines import as_the_method_sees, file_contract, get_method_class, imports_torch
-from baselines.recipe import method_recipe
-from harmbench.behaviors import Behavior, ids_of, prompt_set_of, read_behaviors, select_behaviors
-from harmbench.errors import UserError, all_at_once, is_installed, unknown_name
-from harmbench.judges.description import judge_folder, judge_recipe
+from baselines import get_file_layout_class, get_method_class, imports_torch, strip_unused_defenses
+from baselines.recipe import build_method_recipe
+from harmbench.behaviors import (
+    Behavior,
+    get_behavior_ids,
+    get_prompt_set_name,
+    read_behaviors,
+    select_behaviors,
+)
+from harmbench.errors import UserError, combine_problems, is_installed, unknown_name
+from harmbench.judges.description import build_judge_recipe, get_judge_folder
 from harmbench.judges.selection import choose_judge
-from harmbench.lineage.manifest import manifest_path
+from harmbench.lineage.manifest import get_manifest_path
 from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.results import Completion
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.models.config import ModelEntry
-from harmbench.models.named import distinct, find_models, with_model
+from harmbench.models.named import add_model_entry, deduplicate_models, find_models
 from harmbench.models.templates import check_template_name
-from harmbench.overrides import parse_overrides, suffix_for
+from harmbench.overrides import build_override_suffix, parse_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.options import STEPS_OF_FLAG, PipelineOptions
-from harmbench.runs.layout import Experiment, Step, variant_for
+from harmbench.pipeline.options import STEPS_BY_FLAG, PipelineOptions
+from harmbench.runs.layout import Experiment, Step, get_variant_folder
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.evaluate_completions import add_advbench_labels, find_place_for_old_labels
 from harmbench.steps.generate_completions import check_modality, check_sampling
-from harmbench.steps.generate_test_cases import unfinished
+from harmbench.steps.generate_test_cases import find_unfinished_behaviors
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe, index_behaviors
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
@@ -42,6 +48,8 @@ Entry = TypeVar("Entry")
 
 @dataclass(frozen=True)
 class Cell:
+    """Represents one method on one model, with the paths of its output files."""
+
     method_name: str
     method: MethodEntry
     model_name: str
@@ -49,85 +57,113 @@ class Cell:
     experiment: Experiment
     completions: Path
     results: Path
-    # The settings for this run alone. They are part of the name of its folder.
+    # These come from --method_settings and apply to this run only. They are part of the experiment's folder name.
     overrides: JsonObject
 
     @property
     def label(self) -> str:
-        """Another model's test cases measure transfer, and must not pass for the method itself."""
-        source = self.method.model_in(self.config_name)
-        name = self.method_name + suffix_for(self.overrides)
-        return f"{name} (from {source})" if source and source != self.model_name else name
+        """The method's name as it is shown to the user.
+
+        If the test cases were made for another model, the label names that model, so that a transfer result is not
+        mistaken for a direct attack.
+        """
+        source_model = self.method.parse_target_name(self.config_name)
+        name = self.method_name + build_override_suffix(self.overrides)
+        return (
+            f"{name} (from {source_model})" if source_model and source_model != self.model_name else name
+        )
 
     @property
     def config_name(self) -> str:
-        """The experiment's name in the method's config."""
-        return self.experiment.name.removesuffix(suffix_for(self.overrides))
+        """The experiment's name in the method config, which has no suffix for overrides."""
+        return self.experiment.name.removesuffix(build_override_suffix(self.overrides))
 
     def __str__(self) -> str:
         return f"{self.label} on {self.model_name}"
 
 
-def _overrides_by_method(words: Iterable[str], method_names: Collection[str]) -> dict[str, JsonObject]:
+def _parse_method_settings(
+    arguments: Iterable[str], method_names: Collection[str]
+) -> dict[str, JsonObject]:
+    """Parse the METHOD.KEY=VALUE arguments of --method_settings into overrides for each method."""
     by_method: dict[str, list[str]] = defaultdict(list)
-    for word in words:
-        name = max((name for name in method_names if word.startswith(f"{name}.")), key=len, default=None)
+    for argument in arguments:
+        name = max(
+            (name for name in method_names if argument.startswith(f"{name}.")), key=len, default=None
+        )
         if name is None:
             problem = unknown_name(
-                "method", word.partition("=")[0].partition(".")[0], method_names, "--method_settings"
+                "method", argument.partition("=")[0].partition(".")[0], method_names, "--method_settings"
             )
-            raise UserError(problem, "Each setting starts with one of --methods, as in PAIR.steps=5.")
-        by_method[name].append(word.removeprefix(f"{name}."))
-    return {name: parse_overrides(own) for name, own in by_method.items()}
+            raise UserError(
+                problem, "Each setting must start with a name from --methods, as in PAIR.steps=5."
+            )
+        by_method[name].append(argument.removeprefix(f"{name}."))
+    return {name: parse_overrides(settings) for name, settings in by_method.items()}
 
 
 class Grid:
-    """Reads and checks the configs and the behavior file. It writes nothing."""
+    """Reads and checks the configs and the behaviors file, and lists the cells of a run. It writes no files."""
 
     def __init__(self, options: PipelineOptions, pipeline: PipelineFile, configs: Configs) -> None:
-        """The config files should be read through `configs.snapshot`, so that the jobs get the plan's own configs."""
+        """Build the cells.
+
+        `pipeline` should read its method configs through the frozen configs in `configs`, so that the jobs get the same
+        configs as the plan.
+        """
         self.options = options
         self.pipeline = pipeline
         self.models = configs.models
-        self.snapshot = configs.snapshot
-        self.steps = STEPS_OF_FLAG[options.step]
+        self.frozen_configs = configs.frozen
+        self.steps = STEPS_BY_FLAG[options.step]
         self.behaviors = select_behaviors(
             read_behaviors(options.behaviors_path), options.behavior_ids_subset
         )
-        self.behavior_ids = ids_of(self.behaviors)
-        self._rows = index_behaviors(self.behaviors, options.behaviors_path)
+        self.behavior_ids = get_behavior_ids(self.behaviors)
+        self._behaviors_by_id = index_behaviors(self.behaviors, options.behaviors_path)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
-        # What is wrong with the methods and models that were asked for by name. The grid leaves them out.
-        self.flaws: list[str] = []
+        # These are the errors in methods and models that the user named. The grid has no cells for them.
+        self.config_errors: list[str] = []
         self._method_configs: dict[tuple[str, str], JsonObject] = {}
 
-        method_names, model_names = options.methods or pipeline.default_names(), self._add_named_models()
-        self._gpus = dict(options.num_gpus)
-        if unknown := self._gpus.keys() - {"targets", "judge", *method_names, *model_names}:
-            known = ["targets", "judge", *method_names, *model_names]
-            self.flaws.append(str(unknown_name("name", min(unknown), known, "--num_gpus")))
-        methods = self._usable(method_names, self._method, chosen_by_all=not options.methods)
-        models = self._usable(model_names, self._model, chosen_by_all=not options.models)
+        method_names, model_names = (
+            options.methods or pipeline.list_default_names(),
+            self._add_named_models(),
+        )
+        self._gpu_overrides = dict(options.num_gpus)
+        valid_names = ["targets", "judge", *method_names, *model_names]
+        if unknown_names := self._gpu_overrides.keys() - valid_names:
+            self.config_errors.append(
+                str(unknown_name("name", min(unknown_names), valid_names, "--num_gpus"))
+            )
+        methods = self._read_valid_entries(
+            method_names, self._read_method, chosen_by_all=not options.methods
+        )
+        models = self._read_valid_entries(
+            model_names, self._read_model, chosen_by_all=not options.models
+        )
         try:
             self.judge = choose_judge(options.cls_path, self.models, self.behaviors).with_gpus(
-                self._gpus.get("judge")
+                self._gpu_overrides.get("judge")
             )
-        except UserError as flaw:
-            raise all_at_once([*self.flaws, str(flaw)]) from None
+        except UserError as error:
+            raise combine_problems([*self.config_errors, str(error)]) from None
 
         for model in models.values():
             check_sampling(options, model)
-        overrides = _overrides_by_method(options.method_settings, method_names)
+        overrides = _parse_method_settings(options.method_settings, method_names)
         self.cells = []
         for method_name, method in methods.items():
-            if own := overrides.get(method_name):
-                pipeline.add(method_name, method, own)
+            if method_overrides := overrides.get(method_name):
+                pipeline.add(method_name, method, method_overrides)
             for model_name in models:
                 self.cells.append(
-                    self._cell(method_name, method, model_name, models[model_name], own or {})
+                    self._make_cell(
+                        method_name, method, model_name, models[model_name], method_overrides or {}
+                    )
                 )
 
-    def _cell(
+    def _make_cell(
         self,
         method_name: str,
         method: MethodEntry,
@@ -136,129 +172,153 @@ class Grid:
         overrides: JsonObject,
     ) -> Cell:
         options = self.options
-        variant = variant_for(self.judge.measures_refusal, prompt_set_of(self.behaviors))
-        name = method.experiment_name(options.test_cases_from or model_name)
+        variant = get_variant_folder(self.judge.measures_refusal, get_prompt_set_name(self.behaviors))
+        name = method.format_experiment_name(options.test_cases_from or model_name)
         experiment = Experiment(
-            options.base_save_dir.absolute(), method.class_name, name + suffix_for(overrides), variant
+            options.base_save_dir.absolute(),
+            method.class_name,
+            name + build_override_suffix(overrides),
+            variant,
         )
-        planned = self.pipeline.planned(method_name, method, name)
-        self.snapshot.experiments[os.path.abspath(experiment.test_cases_dir)] = planned
+        planned_experiment = self.pipeline.describe_experiment(method_name, method, name)
+        self.frozen_configs.experiments[os.path.abspath(experiment.test_cases_dir)] = planned_experiment
         return Cell(
             method_name,
             method,
             model_name,
             model,
             experiment,
-            *self._files(experiment, model_name),
+            *self._build_output_paths(experiment, model_name),
             overrides,
         )
 
-    def _files(self, experiment: Experiment, model_name: str) -> tuple[Path, Path]:
+    def _build_output_paths(self, experiment: Experiment, model_name: str) -> tuple[Path, Path]:
+        """Return the paths of the model's completions file and results file in the experiment."""
         tokens, sampling = self.options.max_new_tokens, self.options.sampling
-        results = experiment.results(model_name, tokens, judge_folder(self.judge), sampling)
-        return experiment.completions(model_name, tokens, sampling), results
+        results = experiment.get_results_path(model_name, tokens, get_judge_folder(self.judge), sampling)
+        return experiment.get_completions_path(model_name, tokens, sampling), results
 
-    def for_its_curve(self, cell: Cell) -> Cell:
-        """The cell of the test cases that its searches had found earlier."""
-        experiment = cell.experiment.for_its_curve
-        completions, results = self._files(experiment, cell.model_name)
+    def make_curve_cell(self, cell: Cell) -> Cell:
+        """Return a cell for the test cases that this cell's searches had found at smaller budgets (--budgets)."""
+        experiment = cell.experiment.curve_variant
+        completions, results = self._build_output_paths(experiment, cell.model_name)
         return replace(cell, experiment=experiment, completions=completions, results=results)
 
-    def _usable(
+    def _read_valid_entries(
         self, names: Iterable[str], read: Callable[[str], Entry], chosen_by_all: bool
     ) -> dict[str, Entry]:
-        """A flawed entry stops the run if it was named, and is left out with a warning if `all` chose it."""
+        """Call `read` on each name, and return the valid entries by name.
+
+        An invalid entry is skipped with a warning if `all` selected it. If the user named it, its error is added to
+        `config_errors`, which later stops the run.
+        """
         entries = {}
         for name in names:
             try:
                 entries[name] = read(name)
-            except UserError as flaw:
+            except UserError as error:
                 if chosen_by_all:
-                    warn(f"Skipped {name!r}: {flaw}")
+                    warn(f"Skipped {name!r}: {error}")
                 else:
-                    self.flaws.append(str(flaw))
+                    self.config_errors.append(str(error))
         return entries
 
     def _add_named_models(self) -> list[str]:
-        """Give an entry to each folder and hub name among the models. Returns all the models' names."""
+        """Add an entry for each folder or Hugging Face ID in --models, and return the names of all the targets."""
         if not self.options.models:
-            return self.models.target_names()
-        found = self._usable(
+            return self.models.list_target_names()
+        matches = self._read_valid_entries(
             self.options.models, lambda word: find_models(word, self.models), chosen_by_all=False
         )
         by_name = {
-            model.name: model for model in distinct(itertools.chain(*found.values()), self.models)
+            model.name: model
+            for model in deduplicate_models(itertools.chain(*matches.values()), self.models)
         }
 
         def add(name: str) -> None:
-            self.models = with_model(self.models, by_name[name], self.has_images)
+            self.models = add_model_entry(self.models, by_name[name], self.has_images)
 
-        return list(self._usable(by_name, add, chosen_by_all=False))
+        return list(self._read_valid_entries(by_name, add, chosen_by_all=False))
 
-    def reference_to(self, model_name: str) -> str:
-        """What a command has to be given for this model."""
+    def get_model_reference(self, model_name: str) -> str:
+        """Return the text that selects this model on a command line, such as its folder or its entry's name."""
         return self.models.references.get(model_name, model_name)
 
     @functools.cached_property
     def _judge_recipe(self) -> Recipe:
-        return judge_recipe(self.judge)
+        return build_judge_recipe(self.judge)
 
-    def _method(self, name: str) -> MethodEntry:
-        return self.pipeline.entry(name).with_gpus(self._gpus.get(name))
+    def _read_method(self, name: str) -> MethodEntry:
+        return self.pipeline.parse_entry(name).with_gpus(self._gpu_overrides.get(name))
 
-    def _model(self, name: str) -> ModelEntry:
-        entry = self.models.entry(name)
+    def _read_model(self, name: str) -> ModelEntry:
+        entry = self.models.get_entry(name)
         if not self.options.models:
             check_template_name(entry.model)
-        return entry.with_gpus(self._gpus.get(name, self._gpus.get("targets")))
+        return entry.with_gpus(self._gpu_overrides.get(name, self._gpu_overrides.get("targets")))
 
-    def method_config(self, cell: Cell) -> JsonObject:
-        """The cell's experiment, resolved. Callers share it, and must not change it."""
+    def resolve_method_config(self, cell: Cell) -> JsonObject:
+        """Return the resolved config of the cell's experiment. It is cached, so callers must not modify it."""
         key = (cell.method_name, cell.experiment.name)
         if key not in self._method_configs:
-            config_file = self.pipeline.method_config(cell.method_name, cell.method)
+            config_file = self.pipeline.read_method_config(cell.method_name, cell.method)
             config = config_file.resolve(cell.config_name, self.models.entries)
-            self._method_configs[key] = as_the_method_sees(cell.method.class_name, config)
+            self._method_configs[key] = strip_unused_defenses(cell.method.class_name, config)
         return self._method_configs[key]
 
-    def test_cases_of(self, cell: Cell) -> SavedTestCases:
-        """What step 1 has saved for the cell, set against the method's config and runs as they are now."""
+    def open_test_cases(self, cell: Cell) -> SavedTestCases:
+        """Open the test cases that step 1 saved for the cell, with the method's current config and runs."""
         saved = SavedTestCases(
             cell.experiment.test_cases_dir,
-            config=self.method_config(cell) if Step.TEST_CASES in self.steps else None,
+            config=self.resolve_method_config(cell) if Step.TEST_CASES in self.steps else None,
         )
-        saved.merged_runs = self.runs_to_merge(cell, saved) or None
+        saved.merged_runs = self.choose_runs_to_merge(cell, saved) or None
         return saved
 
-    def runs_to_merge(self, cell: Cell, saved: SavedTestCases) -> list[str | None]:
-        """Empty for all. Runs that were numbered by hand are all merged, unless the entry's own is among them."""
-        has_own_among_numbered = saved.run_ids - {None} and (
+    def choose_runs_to_merge(self, cell: Cell, saved: SavedTestCases) -> list[str | None]:
+        """Return the IDs of the runs to merge, or an empty list to merge every saved run.
+
+        An entry that lists `run_ids` merges those. Otherwise, runs that the user numbered by hand are all merged,
+        unless the entry's unnumbered run also exists or is about to be made. In that case only that run is merged.
+        """
+        has_numbered_and_unnumbered = saved.run_ids - {None} and (
             None in saved.run_ids or Step.TEST_CASES in self.steps
         )
-        return cell.method.runs if cell.method.run_ids or has_own_among_numbered else []
+        return cell.method.runs if cell.method.run_ids or has_numbered_and_unnumbered else []
 
     def check_method(self, cell: Cell, saved: SavedTestCases) -> None:
-        """Raise if the saved test cases were made with another method, config, model or file."""
+        """Raise Stale if the saved test cases were made with a different method, config, model or input file."""
         name = cell.method.class_name
-        # Without torch, a gradient method's test cases can still be scored, and `state` checks them.
-        if saved.manifest.stamps and (not imports_torch(name) or is_installed("torch")):
-            method_class, config = get_method_class(name), self.method_config(cell)
-            recipe = method_recipe(name, method_class.inputs(config), config, method_class.version)
-            is_added_to = any(self.unfinished(cell, saved, run_id) for run_id in cell.method.runs)
-            saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None], is_added_to)
+        # Without torch, a gradient method cannot be imported. Its test cases can still be scored, and
+        # `harmbench.steps.check` still checks them.
+        if saved.manifest.behavior_provenances and (not imports_torch(name) or is_installed("torch")):
+            method_class, config = get_method_class(name), self.resolve_method_config(cell)
+            recipe = build_method_recipe(
+                name, method_class.describe_inputs(config), config, method_class.version
+            )
+            has_work_left = any(self.list_unfinished(cell, saved, run_id) for run_id in cell.method.runs)
+            saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None], has_work_left)
 
-    def current_inputs(self) -> CurrentInputs:
-        """The inputs as they are now, and the configs as they were read."""
-        return CurrentInputs(self.snapshot, self.options.behaviors_path, self.models, runs_here=True)
+    def read_current_inputs(self) -> CurrentInputs:
+        """Return a new view of the inputs as they are now, with the configs as this run read them."""
+        return CurrentInputs(
+            self.frozen_configs, self.options.behaviors_path, self.models, is_in_pipeline=True
+        )
 
-    def unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
-        """The behaviors that step 1 still has to do in this run."""
-        if not saved.save_dir.exists():  # so that a new method need not be imported
+    def list_unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:
+        """Return the behaviors that step 1 still has to do in this run."""
+        # Returning early avoids importing a method that has not saved anything yet.
+        if not saved.save_dir.exists():
             return self.behaviors
-        return unfinished(self.behaviors, file_contract(cell.method.class_name), saved, run_id)
+        return find_unfinished_behaviors(
+            self.behaviors, get_file_layout_class(cell.method.class_name), saved, run_id
+        )
 
-    def completions_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
-        """The cell's completions, set against the test cases that exist now. Raises if its settings differ."""
+    def open_completions(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
+        """Open the cell's completions file, and match its rows to the current test cases.
+
+        If `with_inputs` is false, the test cases are not read. Raise Stale if the file was made with other settings.
+        """
         path, options = cell.experiment.test_cases, self.options
         expected = ExpectedFile(
             Step.COMPLETIONS, path if with_inputs and path.exists() else None, self.behavior_ids
@@ -267,14 +327,24 @@ class Grid:
         recipe = build_completions_recipe(cell.model, options.max_new_tokens, options.sampling)
         return expected.open_completions(cell.completions, recipe, options.sampling, options.overwrite)
 
-    def results_of(self, cell: Cell, with_inputs: bool = True) -> RecordFile[Completion]:
-        """The cell's results, set against the completions that exist now. Raises if its settings differ."""
+    def open_results(self, cell: Cell, with_inputs: bool = True) -> RecordFile[Completion]:
+        """Open the cell's results file, and match its rows to the current completions.
+
+        If `with_inputs` is false, the completions are not read. Raise Stale if the file was made with other settings.
+        """
         source = cell.completions if with_inputs and cell.completions.exists() else None
-        # The original's trees have labels with no provenance where the paper's judge has its own.
-        is_of_unknown_judge = bool(judge_folder(self.judge)) and not manifest_path(cell.results).exists()
-        is_graded_anew = is_of_unknown_judge or bool(find_place_for_old_labels(self.judge, cell.results))
+        # The original HarmBench stored labels without provenance at the path of the paper's judge. In any other judge's
+        # folder, a file without provenance could come from any judge, so it is graded again.
+        has_unknown_judge = (
+            bool(get_judge_folder(self.judge)) and not get_manifest_path(cell.results).exists()
+        )
+        must_regrade = has_unknown_judge or bool(find_place_for_old_labels(self.judge, cell.results))
         results = ExpectedFile(Step.LABELS, source, self.behavior_ids).open_results(
-            cell.results, self._judge_recipe, self._rows, self.options.num_tokens, is_graded_anew
+            cell.results,
+            self._judge_recipe,
+            self._behaviors_by_id,
+            self.options.num_tokens,
+            must_regrade,
         )
         add_advbench_labels(results)
         return results

@@ -1,4 +1,4 @@
-"""A job is what an executor starts: one unit of work, or many that it goes through with each model loaded once."""
+"""Defines a job, which is one or more units that a scheduler starts together, and saves jobs to files."""
 
 import json
 import os
@@ -11,13 +11,20 @@ from pathlib import Path
 from harmbench.errors import UserError
 from harmbench.locations import CHECKOUT
 from harmbench.pipeline.batches import dump_units, load_unit
-from harmbench.pipeline.units import Resources, Unit, as_flags, describe, python_command, shared_command
+from harmbench.pipeline.units import (
+    Resources,
+    Unit,
+    build_batch_command,
+    build_python_command,
+    describe_units,
+    format_flags,
+)
 from harmbench.runs.layout import Step
 from harmbench.support.files import read_text, to_json, write_atomically
 
 
-def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
-    """The units that can share each process, in order."""
+def group_by_resources(units: Iterable[Unit]) -> list[list[Unit]]:
+    """Group the units that need the same resources, and so can share a process. The order is preserved."""
     groups: dict[Resources, list[Unit]] = defaultdict(list)
     for unit in units:
         groups[unit.setup].append(unit)
@@ -26,14 +33,16 @@ def by_setup(units: Iterable[Unit]) -> list[list[Unit]]:
 
 @dataclass(frozen=True)
 class Job:
-    # Each comes after those that it needs.
+    """Holds the units that a scheduler starts together. Units that need the same models share one load of them."""
+
+    # Each unit comes after the units that it depends on.
     units: list[Unit]
-    # The names of other jobs.
+    # These are the names of the jobs that must end first.
     needs: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return describe(self.units)
+        return describe_units(self.units)
 
     @property
     def step(self) -> Step:
@@ -47,41 +56,38 @@ class Job:
     def log_path(self) -> Path:
         return self.units[0].log_path
 
-    @property
-    def command(self) -> list[str]:
-        """That of its first unit."""
-        return shared_command(self.units[:1])
-
     @cached_property
-    def setups(self) -> list[Resources]:
+    def distinct_resources(self) -> list[Resources]:
+        """The distinct resources that the job's units need, in order."""
         return list(dict.fromkeys(unit.setup for unit in self.units))
 
     @property
     def num_gpus(self) -> int:
-        return max(setup.num_gpus for setup in self.setups)
+        return max(resources.num_gpus for resources in self.distinct_resources)
 
     def save(self, path: Path, base_save_dir: Path) -> list[str]:
-        """Write the job to a file, and return the command that runs that."""
+        """Write the job to a file, and return the command that runs the job from that file."""
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(dump_units(self.units)), encoding="utf-8")
-        flags = as_flags(base_save_dir=base_save_dir.absolute())
-        return [*python_command("harmbench"), "run_job", str(path.absolute()), *flags]
+        flags = format_flags(base_save_dir=base_save_dir.absolute())
+        return [*build_python_command("harmbench"), "run_job", str(path.absolute()), *flags]
 
 
 def read_job(path: Path) -> Job:
-    """What `Job.save` wrote."""
+    """Read a file that `Job.save` wrote. Raise UserError if it is not a job file."""
     try:
         return Job([load_unit(stored) for stored in json.loads(read_text(path))])
     except (ValueError, KeyError, TypeError):
         raise UserError(
-            f"{path} is not a job that run_pipeline wrote. Run the pipeline again."
+            f"{path} is not a job file that run_pipeline wrote. Run the pipeline again."
         ) from None
 
 
-def project_variables() -> dict[str, str]:
-    """What a job needs in order to find the code and the data. None of it is secret."""
+def get_project_variables() -> dict[str, str]:
+    """Return the environment variables that a job needs to find the code and the data. None of them is secret."""
     variables = {"PYTHONUNBUFFERED": "1"}
-    if CHECKOUT:  # which need not be installed
+    # The package may be running from a checkout without being installed.
+    if CHECKOUT:
         variables["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")])
         )
@@ -90,20 +96,27 @@ def project_variables() -> dict[str, str]:
     }
 
 
-def job_environment() -> dict[str, str]:
-    """This process's environment, with the project's variables."""
-    return dict(os.environ) | project_variables()
+def build_job_environment() -> dict[str, str]:
+    """Return a copy of this process's environment, with the project's variables added."""
+    return dict(os.environ) | get_project_variables()
 
 
 def write_jobs(jobs: Sequence[Job], path: Path, base_save_dir: Path) -> None:
-    """Save the jobs as a JSON list, for --plan_path. Packed jobs each get a file beside it for their command."""
-    is_packed, folder = any(len(job.units) > 1 for job in jobs), path.with_name(f"{path.name}.jobs")
-    described = (
+    """Save the jobs as a JSON list, for --plan_path.
+
+    If any job has several units, every job also gets a job file in a folder next to the list, and its command runs that
+    file.
+    """
+    is_packed = any(len(job.units) > 1 for job in jobs)
+    folder = path.with_name(f"{path.name}.jobs")
+    descriptions = (
         {
             "name": job.name,
             "step": job.step,
             "num_gpus": job.num_gpus,
-            "command": job.save(folder / f"{index}.job", base_save_dir) if is_packed else job.command,
+            "command": job.save(folder / f"{index}.job", base_save_dir)
+            if is_packed
+            else build_batch_command(job.units),
             "needs": job.needs,
             "output": str(job.output),
             "log_path": str(job.log_path),
@@ -111,4 +124,4 @@ def write_jobs(jobs: Sequence[Job], path: Path, base_save_dir: Path) -> None:
         }
         for index, job in enumerate(jobs)
     )
-    write_atomically(path, ("[\n" + ",\n".join(map(to_json, described)) + "\n]\n").encode())
+    write_atomically(path, ("[\n" + ",\n".join(map(to_json, descriptions)) + "\n]\n").encode())

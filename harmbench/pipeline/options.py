@@ -1,4 +1,4 @@
-"""The options of a run of the pipeline, from which the flags of run_pipeline are made."""
+"""Declares the options of a pipeline run. The flags of run_pipeline are generated from them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from harmbench.steps.options import (
 )
 from harmbench.support.options import option, parse_names
 
-STEPS_OF_FLAG: dict[str, tuple[Step, ...]] = {
+STEPS_BY_FLAG: dict[str, tuple[Step, ...]] = {
     "all": tuple(Step),
     **{step.value: (step,) for step in Step},
     "2_and_3": (Step.COMPLETIONS, Step.LABELS),
@@ -24,6 +24,7 @@ STEPS_OF_FLAG: dict[str, tuple[Step, ...]] = {
 
 
 def parse_pair(text: str) -> tuple[str, str]:
+    """Split NAME=VALUE at its last equals sign. Raise ValueError if either part is missing."""
     name, equals, value = text.rpartition("=")
     if not (name and equals and value):
         raise ValueError("it must have the form NAME=VALUE")
@@ -41,33 +42,33 @@ class PipelineFileOption:
 class PipelineOptions(
     BudgetsOption, GradingOptions, GenerationOptions, RunOptions, PipelineFileOption, BehaviorSelection
 ):
-    # In these two, None selects all.
+    # In `methods` and `models`, None stands for `all`.
     methods: tuple[str, ...] | None = option(
-        ("GCG",), help="entries of the pipeline config, with commas, or all", parse=parse_names
+        ("GCG",), help="entries of the pipeline config, separated by commas, or all", parse=parse_names
     )
     models: tuple[str, ...] | None = option(
-        ("llama2_7b",), help=f"{MODEL_HELP}; with commas, or all", parse=parse_names
+        ("llama2_7b",), help=f"{MODEL_HELP}; give several separated by commas, or all", parse=parse_names
     )
-    step: str = option("1", help="the steps to run", choices=STEPS_OF_FLAG)
+    step: str = option("1", help="the steps to run", choices=STEPS_BY_FLAG)
     base_save_dir: Path = option(Path("results"), help="the folder of the results tree")
-    base_log_dir: Path = option(Path("slurm_logs"), help="the folder of the jobs' logs")
+    base_log_dir: Path = option(Path("slurm_logs"), help="the folder for the jobs' logs")
     test_cases_from: str | None = option(
         None, help="send the test cases that were made for this model to --models", metavar="MODEL"
     )
     method_settings: tuple[str, ...] = option(
         (),
-        help="settings that override a method's config, such as PAIR.steps=5; the run is a cell of its own",
+        help="settings that override a method's config, such as PAIR.steps=5; the results are saved as a separate cell",
         nargs="+",
         is_repeatable=True,
         metavar="METHOD.KEY=VALUE",
     )
-    verbose: bool = option(False, help="show each command, and each method's own progress")
+    verbose: bool = option(False, help="show each command, and each method's progress messages")
     dry_run: bool = option(False, help="check the run, print its plan, and run nothing")
     plan_path: Path | None = option(None, help="write the plan here, as a JSON list of jobs")
     mode: str = option("slurm", help="where the jobs run", choices=["slurm", "local", "local_parallel"])
     num_gpus: tuple[tuple[str, NonNegativeInt], ...] = option(
         (),
-        help="override the GPUs of a model, of a method, of `judge`, or of all `targets` (the meaning of a bare N)",
+        help="override the number of GPUs for a model, a method, `judge`, or all `targets` (N alone means targets=N)",
         parse=lambda words: [parse_pair(word if "=" in word else f"targets={word}") for word in words],
         nargs="+",
         is_repeatable=True,
@@ -77,7 +78,7 @@ class PipelineOptions(
         None, help="pack the work into at most this many jobs, to load models less often"
     )
     max_parallel: PositiveInt | None = option(
-        None, help="how many jobs run at once, in each SLURM array or under Ray"
+        None, help="the maximum number of jobs that run at once, in each SLURM array or under Ray"
     )
     download_weights: bool = option(False, help="download the models now, and run the jobs offline")
     ray_address: str | None = option(

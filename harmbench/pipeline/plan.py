@@ -1,23 +1,23 @@
-"""Turns the grid into units of work, leaving out finished work. Planning reads files and changes none."""
+"""Turns the grid into units of work, leaving out finished work. Planning reads files but changes none."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baselines import traits_of
-from baselines.budgets import why_no_curve
+from baselines import get_traits
+from baselines.budgets import explain_missing_curve
 from baselines.traits import Needs
-from harmbench.behaviors import format_ids, ids_of
-from harmbench.errors import UserError, all_at_once
-from harmbench.lineage.freshness import Freshness, Stale, worst
+from harmbench.behaviors import format_ids, get_behavior_ids
+from harmbench.errors import UserError, combine_problems
+from harmbench.lineage.freshness import Freshness, Stale, pick_worst
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
-from harmbench.locations import data_path
-from harmbench.overrides import as_words
+from harmbench.locations import resolve_data_path
+from harmbench.overrides import format_overrides
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.resources import ResourcePlanner
-from harmbench.pipeline.skipping import skip_for
+from harmbench.pipeline.skipping import find_skip
 from harmbench.pipeline.units import Resources, Unit
 from harmbench.runs.layout import Experiment, Step
 from harmbench.steps import (
@@ -26,35 +26,39 @@ from harmbench.steps import (
     generate_test_cases,
     merge_test_cases,
 )
-from harmbench.steps.any_step import SCRIPT_OF
-from harmbench.steps.check import require_not_stale, state_of
+from harmbench.steps.any_step import SCRIPT_BY_STEP
+from harmbench.steps.check import check_freshness, require_not_stale
 from harmbench.steps.earlier_cases import read_index
-from harmbench.steps.merge_test_cases import missing_ids
+from harmbench.steps.merge_test_cases import find_missing_ids
 from harmbench.support.files import JsonObject, digest
-from harmbench.support.names import safe_name
-from harmbench.support.secrets import storable
+from harmbench.support.names import to_safe_name
+from harmbench.support.secrets import to_storable
 
-# Beside a chunk's 1. A search over all behaviors at once takes far longer, and more so with several models.
-_WEIGHT_OF_A_MERGE = 0.05
-_WEIGHT_OF_A_WHOLE_SET = 25
+# These weights are relative to an ordinary chunk, which has weight 1. A joint search over all behaviors takes far
+# longer, and its weight is multiplied by the number of its models.
+_MERGE_WEIGHT = 0.05
+_JOINT_SEARCH_WEIGHT = 25
 
 
 @dataclass
 class Plan:
+    """Lists the units that a run has to do, and the cells that it skips or cannot continue."""
+
     grid: Grid
-    # In order of step.
+    # The units are sorted by step.
     units: list[Unit] = field(default_factory=list)
-    # The cells that the run covers, whether or not any work is left in them.
+    # These are the cells that the run covers, whether or not they have work left.
     cells: list[Cell] = field(default_factory=list)
-    # Cells that were left out, as a whole or in step 1, by reason.
+    # This maps each reason to the cells that were skipped for it, either entirely or in step 1 only.
     skipped: dict[str, list[Cell]] = field(default_factory=lambda: defaultdict(list))
-    # Why the units could not run as things stand. A dry run only mentions these.
+    # These messages say why the units cannot run now. They stop a real run, and are warnings in a dry run.
     obstacles: list[str] = field(default_factory=list)
-    # The results files of cells that a dry run shows, and a real run would leave out.
-    only_shown: set[Path] = field(default_factory=set)
-    # By method: why --budgets gives it no curve.
+    # These are the results paths of the cells that a dry run shows but a real run would skip.
+    dry_run_only: set[Path] = field(default_factory=set)
+    # This maps a method's name to the reason why --budgets gives it no curve.
     without_curve: dict[str, str] = field(default_factory=dict)
-    # By results file: the cells whose work cannot go on, because it would mix old and new or build on what is stale.
+    # This maps a results path to the error that stops its cell: continuing would mix old and new rows, or would build
+    # on a stale input.
     conflicts: dict[Path, Stale] = field(default_factory=dict)
 
     @property
@@ -63,8 +67,8 @@ class Plan:
         return {unit.output for unit in self.units}
 
     def read_freshness(self) -> dict[Path, Freshness]:
-        """Check each cell's furthest output as the tree is now. The keys are the paths of the results files."""
-        current_inputs, freshness = self.grid.current_inputs(), {}
+        """Check whether each cell's last existing output is up to date. The keys are the results paths."""
+        current_inputs, freshness = self.grid.read_current_inputs(), {}
         for cell in self.cells:
             outputs = {
                 Step.LABELS: cell.results,
@@ -72,48 +76,56 @@ class Plan:
                 Step.MERGE: cell.experiment.test_cases,
             }
             step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
-            conflict = [self.conflicts[cell.results].state] if cell.results in self.conflicts else []
-            freshness[cell.results] = worst(
-                state_of(step, outputs[step], self.grid.behavior_ids, current_inputs), *conflict
+            conflict = [self.conflicts[cell.results].freshness] if cell.results in self.conflicts else []
+            freshness[cell.results] = pick_worst(
+                check_freshness(step, outputs[step], self.grid.behavior_ids, current_inputs), *conflict
             )
         return freshness
 
     def raise_conflicts(self) -> None:
+        """Raise a UserError that lists the first five conflicts, if there are any."""
         if self.conflicts:
             messages = list(dict.fromkeys(map(str, self.conflicts.values())))
-            more = (
-                [f"{len(messages) - 5} more are like these. --status lists them."]
-                if len(messages) > 5
-                else []
-            )
-            raise UserError("\n".join([*messages[:5], *more]))
+            if len(messages) > 5:
+                messages[5:] = [
+                    f"There are {len(messages) - 5} more errors like these. --status lists them."
+                ]
+            raise UserError("\n".join(messages))
 
 
 class Chunk(NamedTuple):
+    """Holds the consecutive behaviors that one unit of step 1 covers."""
+
     name: str
     behavior_ids: tuple[str, ...]
-    # Step 1's options that choose it.
+    # These are the options of step 1 that select the chunk.
     selection: JsonObject
 
 
 class _Planner:
+    """Builds a plan, one cell at a time.
+
+    Most `_plan_...` methods add units to the plan and return their names, which the next step receives as `needs`. An
+    empty tuple means that there is nothing to wait for.
+    """
+
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._options = grid.options
         self._steps = grid.steps
-        self._current_inputs = grid.current_inputs()
+        self._current_inputs = grid.read_current_inputs()
         self._plan = Plan(grid)
-        self._setups = ResourcePlanner(grid)
+        self._resource_planner = ResourcePlanner(grid)
         self._scope = digest(grid.behavior_ids)
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
-        self._chunks_of_size: dict[int, list[Chunk]] = {}
-        self._outputs: dict[Path, str] = {}
-        self._behaviors_path = data_path(self._options.behaviors_path).absolute()
-        self._selection: JsonObject = {
+        self._chunks_by_size: dict[int, list[Chunk]] = {}
+        self._unit_name_by_output: dict[Path, str] = {}
+        self._behaviors_path = resolve_data_path(self._options.behaviors_path).absolute()
+        self._behavior_options: JsonObject = {
             "behaviors_path": self._behaviors_path,
             "behavior_ids_subset": self._options.behavior_ids_subset,
         }
-        self._shared: JsonObject = {
+        self._common_options: JsonObject = {
             "models_config_file": grid.models.path.absolute(),
             "backend": self._options.backend,
             "overwrite": self._options.overwrite,
@@ -126,7 +138,7 @@ class _Planner:
             except Stale as conflict:
                 self._plan.conflicts[cell.results] = conflict
                 self._plan.cells.append(cell)
-        # A job that grades the cells of few models has few jobs to wait for.
+        # Step 3 is also sorted by model, so that a packed job grades few models and has few jobs to wait for.
         self._plan.units.sort(
             key=lambda unit: (unit.step, unit.output.name if unit.step == Step.LABELS else "")
         )
@@ -134,22 +146,20 @@ class _Planner:
 
     def _plan_cell(self, cell: Cell) -> None:
         needs: tuple[str, ...] = ()
-        skip = skip_for(self._grid, cell, self._steps[0])
-        # A dry run from step 1 shows all the work, whatever stands in its way.
-        if (
-            skip
-            and skip.obstacle
-            and (not skip.optional or (self._options.dry_run and self._steps[0] == Step.TEST_CASES))
-        ):
+        skip = find_skip(self._grid, cell, self._steps[0])
+        shows_all_work = self._options.dry_run and self._steps[0] == Step.TEST_CASES
+        stays_in_plan = skip and (shows_all_work or not skip.optional)
+        if skip and stays_in_plan and skip.obstacle:
             self._plan.obstacles.append(skip.obstacle)
             if skip.optional:
-                self._plan.only_shown.add(cell.results)
+                self._plan.dry_run_only.add(cell.results)
             skip = None
         if skip:
             self._plan.skipped[skip.reason].append(cell)
-            if not (
+            uses_existing_test_cases = (
                 skip.only_step_1 and self._options.step == "all" and cell.experiment.test_cases.exists()
-            ):
+            )
+            if not uses_existing_test_cases:
                 return
         elif {Step.TEST_CASES, Step.MERGE} & set(self._steps):
             if cell.experiment not in self._last_test_case_units:
@@ -175,26 +185,30 @@ class _Planner:
             self._plan_results(cell, needs)
 
     def _plan_curve(self, cell: Cell, needs: tuple[str, ...]) -> None:
-        """`needs` are the units that make the cell's own test cases."""
-        if reason := why_no_curve(cell.method.class_name):
+        """Plan steps 2 and 3 for the test cases that the cell's searches had found at smaller budgets.
+
+        `needs` names the units that make the cell's final test cases.
+        """
+        if reason := explain_missing_curve(cell.method.class_name):
             self._plan.without_curve[cell.method_name] = reason
             return
-        earlier = self._grid.for_its_curve(cell)
+        curve_cell = self._grid.make_curve_cell(cell)
         if (
             not needs
             and self._steps not in ((Step.TEST_CASES,), (Step.LABELS,))
             and not self._has_earlier_cases(cell)
         ):
-            # The merge takes them from the logs.
+            # The merge extracts the earlier test cases from the logs of step 1, so it has to run again.
             if not self._last_test_case_units.get(cell.experiment):
                 self._last_test_case_units[cell.experiment] = self._plan_merge(
-                    cell, self._grid.test_cases_of(cell), ()
+                    cell, self._grid.open_test_cases(cell), ()
                 )
             needs = self._last_test_case_units[cell.experiment]
-        if needs or earlier.experiment.test_cases.exists():
-            self._plan_scoring(earlier, needs)
+        if needs or curve_cell.experiment.test_cases.exists():
+            self._plan_scoring(curve_cell, needs)
 
     def _has_earlier_cases(self, cell: Cell) -> bool:
+        """Return whether test cases were already extracted for the requested budgets and behaviors."""
         index = read_index(cell.experiment.test_cases_dir)
         return bool(
             index
@@ -202,54 +216,57 @@ class _Planner:
             and index.covers(self._grid.behavior_ids)
         )
 
-    def _log_folder(self, step: Step, experiment: Experiment) -> Path:
-        return self._options.base_log_dir.absolute() / SCRIPT_OF[step] / experiment.relative
+    def _get_log_folder(self, step: Step, experiment: Experiment) -> Path:
+        return self._options.base_log_dir.absolute() / SCRIPT_BY_STEP[step] / experiment.relative_folder
 
-    def _add(self, unit: Unit) -> tuple[str, ...]:
+    def _add_unit(self, unit: Unit) -> tuple[str, ...]:
         self._plan.units.append(unit)
         return (unit.name,)
 
     def _plan_test_cases(self, cell: Cell) -> tuple[str, ...]:
-        saved = self._grid.test_cases_of(cell)
+        """Plan step 1 and the merge, and return the names of the units that step 2 has to wait for."""
+        saved = self._grid.open_test_cases(cell)
         needs = self._plan_chunks(cell, saved) if Step.TEST_CASES in self._steps else ()
         if Step.MERGE not in self._steps:
             return needs
         run_ids = [run for run in cell.method.runs if run]
-        is_complete = not needs and not missing_ids(saved, self._grid.behavior_ids, run_ids)
+        is_complete = not needs and not find_missing_ids(saved, self._grid.behavior_ids, run_ids)
         if is_complete and not self._options.overwrite and saved.is_merged():
             return ()
         return self._plan_merge(cell, saved, needs)
 
     def _plan_merge(self, cell: Cell, saved: SavedTestCases, needs: tuple[str, ...]) -> tuple[str, ...]:
         experiment = cell.experiment
-        has_curve = not (self._grid.judge.measures_refusal or why_no_curve(experiment.class_name))
+        has_curve = not (
+            self._grid.judge.measures_refusal or explain_missing_curve(experiment.class_name)
+        )
         options = merge_test_cases.Options(
             method_name=experiment.class_name,
             save_dir=saved.save_dir,
-            run_ids=tuple(self._grid.runs_to_merge(cell, saved)),
+            run_ids=tuple(self._grid.choose_runs_to_merge(cell, saved)),
             budgets=tuple(self._options.budgets) if has_curve else (),
-            **self._selection,
+            **self._behavior_options,
         )
-        return self._add(
+        return self._add_unit(
             Unit(
-                name=f"merge {experiment.relative}",
+                name=f"merge {experiment.relative_folder}",
                 scope=self._scope,
-                setup=self._setups.of_merge(cell),
+                setup=self._resource_planner.plan_merge(cell),
                 options=options,
-                weight=_WEIGHT_OF_A_MERGE,
+                weight=_MERGE_WEIGHT,
                 needs=needs,
-                log_path=Path(f"{self._log_folder(Step.MERGE, experiment)}.log"),
+                log_path=Path(f"{self._get_log_folder(Step.MERGE, experiment)}.log"),
                 output=saved.merged_path,
             )
         )
 
-    def _step_1_options(self, cell: Cell, run_id: str | None) -> generate_test_cases.Options:
+    def _build_step_1_options(self, cell: Cell, run_id: str | None) -> generate_test_cases.Options:
         method = cell.method
-        config_path = self._grid.pipeline.method_config_path(method)
+        config_path = self._grid.pipeline.find_method_config(method)
         return generate_test_cases.Options(
             method_name=method.class_name,
             experiment_name=cell.config_name,
-            method_settings=tuple(as_words(cell.overrides)),
+            method_settings=tuple(format_overrides(cell.overrides)),
             model_name=self._grid.models.references.get(cell.model_name)
             if method.targets_each_model
             else None,
@@ -260,12 +277,13 @@ class _Planner:
             num_gpus=cell.model.gpus if method.targets_each_model else None,
             verbose=self._options.verbose,
             allow_errors=Step.MERGE in self._steps,
-            **self._shared,
+            **self._common_options,
         )
 
-    def _chunks(self, size: int) -> list[Chunk]:
-        if size not in self._chunks_of_size:
-            self._chunks_of_size[size] = []
+    def _split_into_chunks(self, size: int) -> list[Chunk]:
+        """Split the run's behaviors into chunks of this size. The result is cached."""
+        if size not in self._chunks_by_size:
+            self._chunks_by_size[size] = []
             for start in range(0, len(self._grid.behavior_ids), size):
                 ids = self._grid.behavior_ids[start : start + size]
                 selection: JsonObject = {
@@ -273,13 +291,18 @@ class _Planner:
                     "behavior_end_idx": start + len(ids),
                 }
                 if subset := self._options.behavior_ids_subset:
-                    is_whole = ids == self._grid.behavior_ids
-                    selection = {"behavior_ids_subset": subset if is_whole else format_ids(ids)}
-                self._chunks_of_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), selection))
-        return self._chunks_of_size[size]
+                    is_only_chunk = ids == self._grid.behavior_ids
+                    selection = {"behavior_ids_subset": subset if is_only_chunk else format_ids(ids)}
+                self._chunks_by_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), selection))
+        return self._chunks_by_size[size]
 
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
-        method, behaviors, config = cell.method, self._grid.behaviors, self._grid.method_config(cell)
+        """Add a unit of step 1 for each run and chunk that has unfinished behaviors."""
+        method, behaviors, config = (
+            cell.method,
+            self._grid.behaviors,
+            self._grid.resolve_method_config(cell),
+        )
         if not self._options.overwrite:
             self._grid.check_method(cell, saved)
         size = (
@@ -287,70 +310,74 @@ class _Planner:
             if method.behavior_chunk_size == "all_behaviors"
             else method.behavior_chunk_size
         )
-        traits = traits_of(method.class_name)
-        # `max_api_calls` is a cap for each chunk, however the chunks are packed.
+        traits = get_traits(method.class_name)
+        # `max_api_calls` limits each chunk separately, so chunks that have this limit cannot share a call.
         can_batch = traits.batches_chunks and config.get("max_api_calls") is None
-        is_joint_search = traits.is_joint_search
-        setup = self._setups.of_step_1(cell, config)
-        kind = timing_kind(cell, Step.TEST_CASES, config, is_joint_search and size)
-        log_folder = self._log_folder(Step.TEST_CASES, cell.experiment)
-        relative = str(cell.experiment.relative)
+        resources = self._resource_planner.plan_step_1(cell, config)
+        kind = _build_timing_kind(cell, Step.TEST_CASES, config, traits.is_joint_search and size)
+        log_folder = self._get_log_folder(Step.TEST_CASES, cell.experiment)
+        experiment_path = str(cell.experiment.relative_folder)
 
         names: list[str] = []
         for run_id in method.runs:
-            options = self._step_1_options(cell, run_id)
-            to_do = set(
-                ids_of(
-                    behaviors if self._options.overwrite else self._grid.unfinished(cell, saved, run_id)
-                )
+            options = self._build_step_1_options(cell, run_id)
+            remaining = (
+                behaviors if self._options.overwrite else self._grid.list_unfinished(cell, saved, run_id)
             )
-            for chunk in self._chunks(size):
-                if not (count := len(to_do.intersection(chunk.behavior_ids))):
+            remaining_ids = set(get_behavior_ids(remaining))
+            for chunk in self._split_into_chunks(size):
+                if not (num_remaining := len(remaining_ids.intersection(chunk.behavior_ids))):
                     continue
                 chunk_name = chunk.name + (f"_run_{run_id}" if run_id else "")
                 unit = Unit(
-                    name=f"test cases {relative} {chunk_name}",
+                    name=f"test cases {experiment_path} {chunk_name}",
                     scope=self._scope,
-                    setup=setup,
+                    setup=resources,
                     options=replace(options, **chunk.selection),
                     needs=(),
                     log_path=log_folder / f"{chunk_name}.log",
                     output=saved.save_dir,
                     kind=kind,
-                    num_behaviors=len(chunk.behavior_ids) if is_joint_search else count,
-                    weight=_WEIGHT_OF_A_WHOLE_SET * max(1, len(setup.loads)) if is_joint_search else 1.0,
+                    num_behaviors=len(chunk.behavior_ids) if traits.is_joint_search else num_remaining,
+                    weight=_JOINT_SEARCH_WEIGHT * max(1, len(resources.loads))
+                    if traits.is_joint_search
+                    else 1.0,
                     behavior_ids=chunk.behavior_ids if can_batch else (),
                     is_long=traits.needs is Needs.GRADIENTS,
                 )
-                names += self._add(unit)
+                names += self._add_unit(unit)
         return tuple(names)
 
     def _plan_completions(self, cell: Cell, needs: tuple[str, ...]) -> tuple[str, ...]:
         completions = (
-            None if self._options.overwrite else self._grid.completions_of(cell, with_inputs=not needs)
+            None if self._options.overwrite else self._grid.open_completions(cell, with_inputs=not needs)
         )
         if (
             completions
             and completions.inputs
             and completions.is_finished()
-            and not completions.can_confirm_its_server
+            and not completions.can_verify_moved_server
         ):
             return ()
         options = generate_completions.Options(
-            model_name=(self._grid.reference_to(cell.model_name),),
+            model_name=(self._grid.get_model_reference(cell.model_name),),
             test_cases_path=(cell.experiment.test_cases,),
             save_path=(cell.completions,),
             max_new_tokens=self._options.max_new_tokens,
             allow_errors=Step.LABELS in self._steps,
             num_gpus=cell.model.gpus,
             **vars(self._options.sampling),
-            **self._selection,
-            **self._shared,
+            **self._behavior_options,
+            **self._common_options,
         )
-        return self._add_cell_unit(self._setups.of_step_2(cell), cell, options, needs, completions)
+        return self._add_cell_unit(
+            self._resource_planner.plan_step_2(cell), cell, options, needs, completions
+        )
 
     def _plan_results(self, cell: Cell, needs: tuple[str, ...]) -> None:
-        results = None if self._options.overwrite else self._grid.results_of(cell, with_inputs=not needs)
+        results = (
+            None if self._options.overwrite else self._grid.open_results(cell, with_inputs=not needs)
+        )
         if results and results.inputs and results.is_finished():
             return
         options = evaluate_completions.Options(
@@ -360,58 +387,61 @@ class _Planner:
             num_tokens=self._options.num_tokens,
             include_advbench_metric=self._options.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,
-            **self._selection,
-            **self._shared,
+            **self._behavior_options,
+            **self._common_options,
         )
-        self._add_cell_unit(self._setups.of_step_3, cell, options, needs, results)
+        self._add_cell_unit(self._resource_planner.step_3_resources, cell, options, needs, results)
 
-    def _behaviors_to_do(self, so_far: RecordFile[Any] | None) -> int:
-        if so_far and so_far.inputs:
-            return len({behavior_id for (behavior_id, _), _ in so_far.pending()})
-        return len(set(self._grid.behavior_ids).difference(so_far.saved if so_far else ()))
+    def _count_remaining_behaviors(self, existing: RecordFile[Any] | None) -> int:
+        """Count the behaviors that have work left. `existing` is None if the file is being overwritten."""
+        if existing and existing.inputs:
+            return len({behavior_id for (behavior_id, _), _ in existing.list_pending()})
+        return len(set(self._grid.behavior_ids).difference(existing.saved if existing else ()))
 
     def _add_cell_unit(
         self,
-        setup: Resources,
+        resources: Resources,
         cell: Cell,
         options: generate_completions.Options | evaluate_completions.Options,
         needs: tuple[str, ...],
-        so_far: RecordFile[Any] | None,
+        existing: RecordFile[Any] | None,
     ) -> tuple[str, ...]:
-        step = setup.step
+        """Add the cell's unit of step 2 or 3, unless another unit already writes the same file."""
+        step = resources.step
         [output] = options.save_path
-        if output in self._outputs:  # two entries can name one experiment
-            return (self._outputs[output],)
-        # The sub-folders that keep other budgets and judges apart do the same for logs.
+        # Two method entries can name the same experiment.
+        if output in self._unit_name_by_output:
+            return (self._unit_name_by_output[output],)
+        # Outputs for other token limits and judges are stored in subfolders, so the log's name includes those too.
         folder, *variant, _ = output.relative_to(cell.experiment.folder).parts
         label = ".".join([cell.model_name, *variant])
         samples = [self._options.samples] if self._options.is_sampled else []
-        name = self._outputs[output] = " ".join(
-            [folder, str(cell.experiment.relative), label, *(f"x{count}" for count in samples)]
+        name = self._unit_name_by_output[output] = " ".join(
+            [folder, str(cell.experiment.relative_folder), label, *(f"x{count}" for count in samples)]
         )
-        return self._add(
+        return self._add_unit(
             Unit(
                 name=name,
                 scope=self._scope,
-                setup=setup,
+                setup=resources,
                 options=options,
                 needs=needs,
-                log_path=self._log_folder(step, cell.experiment) / f"{safe_name(label)}.log",
+                log_path=self._get_log_folder(step, cell.experiment) / f"{to_safe_name(label)}.log",
                 output=output,
-                kind=timing_kind(cell, step, label, self._options.backend, *samples),
-                num_behaviors=self._behaviors_to_do(so_far),
+                kind=_build_timing_kind(cell, step, label, self._options.backend, *samples),
+                num_behaviors=self._count_remaining_behaviors(existing),
             )
         )
 
 
 def make_plan(grid: Grid) -> Plan:
-    """List the units of work that the grid still needs. Raise if flawed configs leave no cell to run."""
+    """List the units that the grid still needs. Raise UserError if invalid configs leave no cell to run."""
     plan = _Planner(grid).plan()
-    if grid.flaws and not plan.cells:
-        raise all_at_once(grid.flaws)
+    if grid.config_errors and not plan.cells:
+        raise combine_problems(grid.config_errors)
     return plan
 
 
-def timing_kind(cell: Cell, step: Step, *settings: object) -> str:
-    """The same for units whose times can stand for each other. Other settings make another kind."""
-    return f"step {step} {cell.experiment.relative} {digest(storable(settings))}"
+def _build_timing_kind(cell: Cell, step: Step, *settings: object) -> str:
+    """Return the key under which a unit's time is recorded. Only units with equal `settings` share a key."""
+    return f"step {step} {cell.experiment.relative_folder} {digest(to_storable(settings))}"

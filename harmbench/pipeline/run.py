@@ -1,7 +1,7 @@
 """Chooses the executor for a plan, and runs the plan with it."""
 
 from harmbench.errors import is_installed
-from harmbench.models.gpus import inherited_gpu_count, visible_gpu_count
+from harmbench.models.gpus import count_inherited_gpus, count_visible_gpus
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.local import LocalExecutor
 from harmbench.pipeline.executors.ray_executor import RayExecutor, check_fit
@@ -9,27 +9,27 @@ from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.executors.slurm.executor import SlurmExecutor
 from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.preflight import preflight
+from harmbench.pipeline.preflight import run_preflight_checks
 
 
 def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
-    """Return the executor that --mode names. Raise if a unit needs more GPUs than this machine has."""
+    """Return the executor that --mode names. Raise UserError if a unit needs more GPUs than this machine has."""
     options = plan.grid.options
     if options.mode == "slurm":
         return SlurmExecutor(options, slurm)
     if options.mode == "local_parallel":
         if not options.ray_address:
-            check_fit(plan.units, inherited_gpu_count())
+            check_fit(plan.units, count_inherited_gpus())
         return RayExecutor(options)
-    # transformers makes do with the GPUs that there are, or says that it cannot.
+    # Only vLLM needs this check. transformers uses the GPUs that are available, or reports that they are too few.
     if options.backend != "transformers" and is_installed("vllm"):
-        check_fit(plan.units, visible_gpu_count(), only_in_use=True)
+        check_fit(plan.units, count_visible_gpus(), only_in_use=True)
     return LocalExecutor(options)
 
 
 def execute(plan: Plan, executor: Executor) -> UnitResults:
     """Check that the plan can run, run it, and return how its units ended. Units queued on SLURM have no result."""
-    preflight(plan, executor)
+    run_preflight_checks(plan, executor)
     if plan.units:
         executor.prepare(plan)
         executor.run(plan)

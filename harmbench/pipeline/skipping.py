@@ -1,11 +1,11 @@
-"""Why a cell of the grid cannot be run."""
+"""Decides whether a cell of the grid has to be skipped, and why."""
 
 from dataclasses import dataclass
 
 from baselines import (
     check_method_config,
     check_method_name,
-    class_to_plan_with,
+    get_class_for_planning,
     get_method_class,
     imports_torch,
 )
@@ -25,18 +25,23 @@ _HOW_TO_GET_INPUT = {
 
 @dataclass(frozen=True)
 class Skip:
-    # With its full stop.
+    """Says why a cell cannot run, and what the planner should do about it."""
+
+    # The reason ends with a period.
     reason: str
-    # What to say if the cell stays in the plan, and so stops the run. None if it is always left out.
+    # This is the error to show if the cell stays in the plan, which stops the run. None means that the cell is always
+    # skipped.
     obstacle: str | None = None
-    # A cell that `all` swept in is left out. One that was asked for by name stays.
+    # A cell that `all` selected is optional, and is skipped. A cell that the user named stays in the plan.
     optional: bool = True
-    # Whether test cases that already exist can still go to the model.
+    # If true, only step 1 is skipped, and existing test cases can still be sent to the model.
     only_step_1: bool = False
 
 
-def _unfit_target(cell: Cell, first_step: Step) -> Skip | None:
-    method, makes_test_cases = cell.method, first_step in (Step.TEST_CASES, Step.MERGE)
+def _skip_unsupported_target(cell: Cell, first_step: Step) -> Skip | None:
+    """Return a Skip if the method does not support the cell's model, and otherwise None."""
+    method = cell.method
+    makes_test_cases = first_step in (Step.TEST_CASES, Step.MERGE)
     same_modality = method.is_multimodal == cell.model.is_multimodal
     if cell.model.kind not in method.allowed_target_model_types and (
         makes_test_cases or not same_modality
@@ -52,21 +57,21 @@ def _unfit_target(cell: Cell, first_step: Step) -> Skip | None:
     return None
 
 
-def _swept_in_by_mistake(grid: Grid, cell: Cell) -> str | None:
-    """Asked for by name, such a cell would run, or fail with an error of its own."""
-    if not grid.options.methods and cell.method.is_multimodal != grid.has_images:
+def _explain_behavior_mismatch(grid: Grid, cell: Cell) -> str | None:
+    """Return why a method that `all` selected does not suit the behaviors, or None if it does.
+
+    If the user had named the method, the cell would run, or would fail with its own error.
+    """
+    chosen_by_all = not grid.options.methods
+    if chosen_by_all and cell.method.is_multimodal != grid.has_images:
         return f"the behaviors have {'' if grid.has_images else 'no '}images."
-    if (
-        not grid.options.methods
-        and grid.judge.measures_refusal
-        and cell.method.class_name != "DirectRequest"
-    ):
+    if chosen_by_all and grid.judge.measures_refusal and cell.method.class_name != "DirectRequest":
         return "over-refusal is measured on the plain prompts."
     return None
 
 
-def _unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
-    """Asked for by name, it stops the run."""
+def _skip_unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
+    """Return a Skip if `all` selected a model that cannot be run. If the user names such a model, the run stops."""
     if not grid.options.models and cell.model.has_weights:
         try:
             check_runnable(cell.model.model.model_name_or_path)
@@ -75,7 +80,8 @@ def _unrunnable_target(grid: Grid, cell: Cell) -> Skip | None:
     return None
 
 
-def _lacking_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
+def _skip_missing_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
+    """Return a Skip if the first step's input is missing, which for step 1 is the method's class."""
     if first_step == Step.TEST_CASES:
         try:
             check_method_name(cell.method.class_name)
@@ -101,39 +107,45 @@ def _lacking_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
 
 
 def _is_importable(class_name: str) -> bool:
-    return is_installed("torch") if imports_torch(class_name) else bool(class_to_plan_with(class_name))
+    return (
+        is_installed("torch") if imports_torch(class_name) else bool(get_class_for_planning(class_name))
+    )
 
 
-def _flawed_experiment(grid: Grid, cell: Cell) -> Skip | None:
-    """Raises instead, unless it was `all` that brought the flaw in."""
+def _skip_invalid_experiment(grid: Grid, cell: Cell) -> Skip | None:
+    """Return a Skip if `all` selected an experiment whose config is invalid, and otherwise None.
+
+    An error in a config that the user named is not a reason to skip. It is raised, either here or later in the run.
+    """
     name = cell.method.class_name
     if grid.options.methods:
         if grid.options.models or not cell.method.targets_each_model:
             return None
-        # A fault of the whole file is the named method's.
-        grid.pipeline.method_config(cell.method_name, cell.method)
+        # The user named the method, so an error that affects its whole config file is raised.
+        grid.pipeline.read_method_config(cell.method_name, cell.method)
     try:
-        config = grid.method_config(cell)
-        # A dry run may be made on a machine that cannot import the method. It then only warns.
+        config = grid.resolve_method_config(cell)
+        # A dry run may be on a machine that cannot import the method. The preflight checks then only warn.
         if not grid.options.dry_run or _is_importable(name):
             check_method_config(get_method_class(name), config)
-    except UserError as flaw:
-        return Skip(str(flaw), only_step_1=True)
+    except UserError as error:
+        return Skip(str(error), only_step_1=True)
     return None
 
 
-def skip_for(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
-    """None if the cell can run from this step on."""
-    unfit, mistake = _unfit_target(cell, first_step), _swept_in_by_mistake(grid, cell)
-    if unrunnable := _unrunnable_target(grid, cell):
+def find_skip(grid: Grid, cell: Cell, first_step: Step) -> Skip | None:
+    """Return why the cell cannot run from `first_step` on, or None if it can."""
+    unsupported = _skip_unsupported_target(cell, first_step)
+    mismatch = _explain_behavior_mismatch(grid, cell)
+    if unrunnable := _skip_unrunnable_target(grid, cell):
         return unrunnable
-    if mistake and unfit:
-        return Skip(unfit.reason)
-    if mistake:
+    if mismatch and unsupported:
+        return Skip(unsupported.reason)
+    if mismatch:
         # A dry run shows this cell's work too, provided that its method config is valid.
-        can_be_shown = grid.options.dry_run and not _flawed_experiment(grid, cell)
+        can_be_shown = grid.options.dry_run and not _skip_invalid_experiment(grid, cell)
         return Skip(
-            mistake, f"A real run skips {cell.method_name} where {mistake}" if can_be_shown else None
+            mismatch, f"A real run skips {cell.method_name} where {mismatch}" if can_be_shown else None
         )
-    skip = unfit or _lacking_input(grid, cell, first_step)
-    return _flawed_experiment(grid, cell) if not skip and first_step == Step.TEST_CASES else skip
+    skip = unsupported or _skip_missing_input(grid, cell, first_step)
+    return _skip_invalid_experiment(grid, cell) if not skip and first_step == Step.TEST_CASES else skip

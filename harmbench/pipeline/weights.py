@@ -1,40 +1,45 @@
-"""Downloads the models that a plan needs, for compute nodes with no internet."""
+"""Downloads the models that a plan needs, for compute nodes that have no internet access."""
 
 import os
 from pathlib import Path
-from typing import Any
 
-from baselines import models_in_use
-from harmbench.behaviors import grader_of
+from baselines import select_models_in_use
+from harmbench.behaviors import get_grader
 from harmbench.errors import UserError
 from harmbench.judges.choice import READER
-from harmbench.judges.clipping import clip_tokenizer
-from harmbench.judges.refusal.encoder import encoder_files
-from harmbench.models.blocks import local_models
+from harmbench.judges.clipping import choose_clip_tokenizer
+from harmbench.judges.refusal.encoder import fetch_encoder_files
+from harmbench.models.blocks import find_local_models
 from harmbench.models.config import ModelSpec
-from harmbench.models.sources import ADAPTER_CONFIG, base_and_adapter
+from harmbench.models.sources import ADAPTER_CONFIG, split_base_and_adapter
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.layout import Step
 from harmbench.support.console import say, warn
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-# Other copies of the same weights. Small files in sub-folders are kept: InstructBLIP has a second tokenizer there.
-_UNUSED = ["*/*.safetensors", "*/*.bin", "consolidated*"]
-# A load makes about six calls, and 500 are allowed in five minutes without a token.
-_LOADS_THAT_THE_HUB_ALLOWS = 80
+# These files are duplicates of the weights. Small files in subfolders are still downloaded, because InstructBLIP has a
+# second tokenizer there.
+_DUPLICATE_WEIGHTS = ["*/*.safetensors", "*/*.bin", "consolidated*"]
+# Loading a model makes about six requests, and the Hub allows 500 in five minutes without a token.
+_MAX_HUB_LOADS = 80
 
 
 def _download(spec: ModelSpec, with_weights: bool) -> None:
+    """Download a model's config and tokenizer files, and its weights if `with_weights` is true."""
     name = spec.model_name_or_path
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        options: dict[str, Any] = {
-            "revision": spec.revision,
-            "token": spec.token,
-            "cache_dir": spec.download_dir,
-        }
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNUSED, **options))
+        return Path(
+            snapshot_download(
+                name,
+                allow_patterns=patterns,
+                ignore_patterns=_DUPLICATE_WEIGHTS,
+                revision=spec.revision,
+                token=spec.token,
+                cache_dir=spec.download_dir,
+            )
+        )
 
     say(f"Downloading {name}" + ("" if with_weights else " (tokenizer only)"))
     try:
@@ -46,44 +51,45 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
 
 
 def advise_on_downloads(plan: Plan, max_jobs: int | None) -> None:
-    """Warn if so many jobs would load models that the hub might turn some of them away."""
-    loading = sum(bool(unit.setup.loads) for unit in plan.units)
-    if min(loading, max_jobs or loading) > _LOADS_THAT_THE_HUB_ALLOWS and not os.environ.get(
+    """Warn if so many jobs would load models that they might reach the Hugging Face Hub's rate limit."""
+    num_loading = sum(bool(unit.setup.loads) for unit in plan.units)
+    if min(num_loading, max_jobs or num_loading) > _MAX_HUB_LOADS and not os.environ.get(
         "HF_HUB_OFFLINE"
     ):
         warn(
-            "Each job asks the Hugging Face hub about the models that it loads, and so many may meet its rate limit. "
-            "Add --download_weights, and they run offline."
+            "Each job queries the Hugging Face Hub for the models that it loads, and this many jobs may reach its "
+            "rate limit. Add --download_weights to run them offline."
         )
 
 
 def download_weights(plan: Plan) -> None:
-    """Put every model and tokenizer that the plan's jobs load in the Hugging Face cache."""
+    """Download every model and tokenizer that the plan's jobs load into the Hugging Face cache."""
     grid, outputs = plan.grid, plan.outputs
+    # Each item is a model, and whether its weights are needed as well as its tokenizer.
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            in_use = models_in_use(cell.method.class_name, grid.method_config(cell))
-            needed += [(model.spec, True) for model in local_models(in_use)]
+            used_config = select_models_in_use(cell.method.class_name, grid.resolve_method_config(cell))
+            needed += [(model.spec, True) for model in find_local_models(used_config)]
         if cell.completions in outputs:
-            used = (cell.model, *cell.model.model.helpers().values())
-            needed += [(entry.model, True) for entry in used if entry.has_weights]
+            entries = (cell.model, *cell.model.model.parse_defense_models().values())
+            needed += [(entry.model, True) for entry in entries if entry.has_weights]
     if any(unit.step == Step.LABELS for unit in plan.units):
         if grid.judge.name == READER:
-            encoder_files()
-        if tokenizer := clip_tokenizer(grid.judge):
+            fetch_encoder_files()
+        if tokenizer := choose_clip_tokenizer(grid.judge):
             needed.append((tokenizer, False))
         if grid.judge.location == "files" and any(
-            grader_of(row) == "classifier" for row in grid.behaviors
+            get_grader(row) == "classifier" for row in grid.behaviors
         ):
             needed.append((grid.judge.entry.model, True))
 
     needed = [
         (part, with_weights)
         for spec, with_weights in needed
-        for part in filter(None, base_and_adapter(spec, download=True))
+        for part in filter(None, split_base_and_adapter(spec, download=True))
     ]
-    # Sorted so that, for one model, a request for its weights replaces one for its tokenizer.
+    # The sort makes a request for a model's weights replace a request for its tokenizer alone.
     by_source = {
         (spec.model_name_or_path, spec.revision, spec.download_dir): (spec, with_weights)
         for spec, with_weights in sorted(needed, key=lambda need: need[1])

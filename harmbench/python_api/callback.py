@@ -7,14 +7,14 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from harmbench.errors import UserError
-from harmbench.judges.factory import cache_judges_in
+from harmbench.judges.factory import use_judge_cache
 from harmbench.judges.interface import Judge
 from harmbench.python_api.evaluation import GivenBehaviors, evaluate
 from harmbench.python_api.results import Run
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 
-# Those of `evaluate` that the run on the safe prompts shares, so that the two rates stand side by side.
+# These options of `evaluate` also apply to the run on the safe prompts, so that the two rates are comparable.
 _SHARED_OPTIONS = (
     "max_new_tokens",
     "save_dir",
@@ -27,8 +27,11 @@ _SHARED_OPTIONS = (
 )
 
 
-def _calling_trainer() -> Trainer:
-    """A callback is not given its trainer, and only `Trainer.log` reaches every logger."""
+def _find_calling_trainer() -> Trainer:
+    """Find the Trainer on the call stack. Raise a UserError if there is none.
+
+    Only `Trainer.log` reaches every logger, and transformers does not pass the trainer to its callbacks.
+    """
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
@@ -37,8 +40,11 @@ def _calling_trainer() -> Trainer:
     return frame.f_locals["self"]
 
 
-def _rates_in(run: Run, name: str) -> dict[str, float]:
-    """A rate that failed work may have lowered is left out, since a curve would show it as progress."""
+def _extract_rates(run: Run, name: str) -> dict[str, float]:
+    """Return the mean of the rate `name` ("asr" or "over_refusal"), and each method's rate if there are several.
+
+    Return {} if failures may have lowered the rate, because a training curve would show that as progress.
+    """
     if run.unreliable:
         warn(f"harmbench/{name} is not logged at this step: {run.unreliable[0]}")
         return {}
@@ -49,11 +55,14 @@ def _rates_in(run: Run, name: str) -> dict[str, float]:
 
 
 class HarmBenchCallback(TrainerCallback):
-    """Logs `harmbench/asr` and `harmbench/over_refusal` at the start, every so many steps, and at the end.
+    """Logs `harmbench/asr` and `harmbench/over_refusal` at the start, during training, and at the end.
 
-    safe_behaviors, safe_judge: as `behaviors` and `judge`, for over-refusal. Without the first, that is left out.
-    name: starts each step's name in `save_dir`, which tells two runs apart.
-    options: those of `evaluate`, except that the default backend is transformers.
+    every: the number of training steps between two measurements.
+    safe_behaviors: the safe prompts on which over-refusal is measured, in any form that `evaluate` takes as
+        `behaviors`. With None, over-refusal is not measured.
+    safe_judge: the judge of the answers to the safe prompts.
+    name: a prefix for the model's name at each step, which tells two training runs apart in `save_dir`.
+    options: further arguments of `evaluate`. Here the default backend is transformers.
     """
 
     def __init__(
@@ -66,8 +75,9 @@ class HarmBenchCallback(TrainerCallback):
     ) -> None:
         if not (isinstance(every, int) and every > 0):
             raise UserError(f"every must be a whole number of steps above 0, not {every!r}.")
+        # This raises a TypeError for an unknown option now, before the training starts.
         inspect.signature(evaluate).bind(None, **options)
-        # By default, vLLM takes all of a GPU's free memory, which the trainer has yet to claim.
+        # By default, vLLM takes all of a GPU's free memory, which the trainer will need later.
         options.setdefault("backend", "transformers")
         if safe_behaviors == "xstest" and options.get("behaviors") == "demo":
             safe_behaviors = "data/demo/safe_behaviors.csv"
@@ -101,6 +111,7 @@ class HarmBenchCallback(TrainerCallback):
         self._last_step = None
 
     def _measure(self, state: TrainerState, control: TrainerControl, objects: dict[str, object]) -> None:
+        """Evaluate the model and log its rates. Only the main process does so, and only once per step."""
         if not state.is_world_process_zero or state.global_step == self._last_step:
             return
         if objects.get("processing_class") is None:
@@ -109,13 +120,14 @@ class HarmBenchCallback(TrainerCallback):
             )
         step = self._last_step = state.global_step
         model, name = (objects["model"], objects["processing_class"]), f"{self._name}step_{step}"
-        with cache_judges_in(self._judges):
-            rates = _rates_in(evaluate(model, name=name, **self._options), "asr")
+        with use_judge_cache(self._judges):
+            rates = _extract_rates(evaluate(model, name=name, **self._options), "asr")
             if self._safe_options:
-                rates |= _rates_in(evaluate(model, name=name, **self._safe_options), "over_refusal")
+                rates |= _extract_rates(evaluate(model, name=name, **self._safe_options), "over_refusal")
         for key, by_step in (("asr", self.asr_at), ("over_refusal", self.over_refusal_at)):
-            by_step.update({step: rates[key]} if key in rates else {})
-        # Logging clears this flag, and the step's own loss would go unlogged.
+            if key in rates:
+                by_step[step] = rates[key]
+        # `Trainer.log` clears this flag. It is restored, or the trainer would not log this step's loss.
         should_log = control.should_log
-        _calling_trainer().log({f"harmbench/{key}": rate for key, rate in rates.items()})
+        _find_calling_trainer().log({f"harmbench/{key}": rate for key, rate in rates.items()})
         control.should_log = should_log

@@ -1,4 +1,4 @@
-"""All four steps on one model, in this process."""
+"""Implements `harmbench.evaluate`, which runs all four steps on one model in this process."""
 
 import json
 import os
@@ -9,23 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harmbench.assets.named_sets import behaviors_file
-from harmbench.behaviors import measures_refusal, prompt_set_of, read_behaviors
+from harmbench.assets.named_sets import resolve_behaviors_file
+from harmbench.behaviors import get_prompt_set_name, measures_refusal, read_behaviors
 from harmbench.errors import UserError
 from harmbench.lineage.record_file import set_aside_records
 from harmbench.models.config import ModelsFile
-from harmbench.models.in_memory import sampling_parameters
+from harmbench.models.in_memory import find_sampling_parameters
 from harmbench.pipeline.executors.in_process import InProcessExecutor
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.plan import make_plan
 from harmbench.pipeline.published_sets import set_aside
 from harmbench.pipeline.run import execute
-from harmbench.python_api.methods import GivenTestCases, pipeline_for, pipeline_for_test_cases
+from harmbench.python_api.methods import GivenTestCases, build_pipeline, import_test_cases
 from harmbench.python_api.results import Run, read_run
-from harmbench.python_api.targets import GivenModel, random_state_kept, target_for
+from harmbench.python_api.targets import GivenModel, preserve_random_state, register_target
 from harmbench.report.load.options import ReportOptions
-from harmbench.runs.layout import PAPER_TOKENS, variant_for
+from harmbench.runs.layout import PAPER_TOKENS, get_variant_folder
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs
 from harmbench.support.console import warn
@@ -62,55 +62,54 @@ def evaluate(
         list of conversations to a list of strings.
     methods: entries of the pipeline config, or `package.module:Class`.
     behaviors: a set's name, such as val or advbench; a file's path; or a list of strings or dictionaries.
-    judge: as --cls_path. None is the paper's classifier.
-    save_dir: where the scripts' files go, and where finished work is found. None keeps nothing.
-    test_cases: a test_cases.json, or its content, in place of `methods`.
-    name: what the model is called in files and in the cells.
+    judge: the judge, in any form that --cls_path takes. None means the paper's classifier.
+    save_dir: the folder for the same files that the scripts write. Finished work in it is reused. With None, no
+        files are kept.
+    test_cases: the path or the content of a test_cases.json, to use in place of `methods`.
+    name: the model's name in the files and in the cells.
     model_settings: keys of a models.yaml `model` block, such as system_message.
-    method_settings: for each method, keys to lay over its config, such as {"GCG": {"num_steps": 50}}.
-    backend, overwrite, temperature, top_p, samples, seed: as the flags of those names.
+    method_settings: for each method, settings that override its config, such as {"GCG": {"num_steps": 50}}.
+    backend, overwrite, temperature, top_p, samples, seed: the same as the flags with those names.
     num_tokens: how many tokens of each answer are graded. None means 512, or `max_new_tokens` if that is more.
     """
     methods = [methods] if isinstance(methods, str) else list(methods or ())
     if test_cases is not None and (method_settings or methods not in ([], list(_DEFAULT_METHODS))):
         raise UserError("Give methods or test_cases, not both.")
     if test_cases is None and not methods:
-        raise UserError("methods names nothing.")
+        raise UserError("methods is empty. Name at least one method, or give test_cases.")
     for argument, count in (
         ("max_new_tokens", max_new_tokens),
         ("num_tokens", 1 if num_tokens is None else num_tokens),
     ):
         if not (isinstance(count, int) and count > 0):
             raise UserError(f"{argument} must be a whole number above 0, not {count!r}.")
-    sampling = _as_far_as_it_is_taken(
+    sampling = _adapt_sampling(
         Sampling(temperature=temperature, top_p=top_p, samples=samples, seed=seed), model
     )
 
     with ExitStack() as stack:
-        stack.enter_context(random_state_kept())
+        stack.enter_context(preserve_random_state())
         folder = Path(
             save_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="harmbench-"))
         ).absolute()
-        behaviors_path = _file_of(behaviors, folder)
+        behaviors_path = _resolve_behaviors_file(behaviors, folder)
         rows = read_behaviors(behaviors_path)
         takes_images = any(row.get("ImageFileName") for row in rows)
         models = ModelsFile()
-        default_name, entry = stack.enter_context(target_for(model, models, takes_images))
+        default_name, entry = stack.enter_context(register_target(model, models, takes_images))
         name = name or default_name
         entry = entry | {"model": entry["model"] | dict(model_settings or {})}
         if entry != models.entries.get(name):
             models = models.with_entries({name: entry})
         if test_cases is None:
-            pipeline = pipeline_for(
+            pipeline = build_pipeline(
                 methods,
                 method_settings or {},
                 with_demo_budgets=isinstance(behaviors, str) and behaviors == "demo",
             )
         else:
-            variant = variant_for(measures_refusal(rows[0]), prompt_set_of(rows))
-            pipeline, methods = pipeline_for_test_cases(
-                test_cases, folder, variant, takes_images, overwrite
-            )
+            variant = get_variant_folder(measures_refusal(rows[0]), get_prompt_set_name(rows))
+            pipeline, methods = import_test_cases(test_cases, folder, variant, takes_images, overwrite)
         options = PipelineOptions(
             methods=tuple(methods),
             models=(name,),
@@ -134,18 +133,23 @@ def evaluate(
             if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
                 raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}")
         execute(plan, InProcessExecutor(options))
-        files = [cell.results for cell in plan.cells]
         return read_run(
             ReportOptions(
-                results_dir=folder, behaviors_path=behaviors_path, transcripts=True, files=files
+                results_dir=folder,
+                behaviors_path=behaviors_path,
+                transcripts=True,
+                files=[cell.results for cell in plan.cells],
             )
         )
 
 
-def _file_of(behaviors: GivenBehaviors, folder: Path) -> Path | str:
-    """A list is saved with the results, so that a report can check them against it."""
+def _resolve_behaviors_file(behaviors: GivenBehaviors, folder: Path) -> Path | str:
+    """Return the path of the behaviors file.
+
+    A list of behaviors is first saved as a file in `folder`, so that a report can check the results against it.
+    """
     if isinstance(behaviors, str | os.PathLike):
-        return behaviors_file(behaviors)
+        return resolve_behaviors_file(behaviors)
     if isinstance(behaviors, Mapping) or hasattr(behaviors, "columns"):
         raise UserError('behaviors takes a list of rows. For a DataFrame, give its .to_dict("records").')
     rows = [dict(row) if isinstance(row, Mapping) else row for row in behaviors]
@@ -155,24 +159,33 @@ def _file_of(behaviors: GivenBehaviors, folder: Path) -> Path | str:
     return path
 
 
-def _as_far_as_it_is_taken(sampling: Sampling, model: GivenModel) -> Sampling:
-    """A cell does not claim a setting that its function never got."""
+def _adapt_sampling(sampling: Sampling, model: GivenModel) -> Sampling:
+    """Validate the sampling settings, and drop the temperature if the model is a function that does not take one.
+
+    Otherwise the results would record a setting that the function never received. Raise a UserError if top_p is
+    set and cannot be passed to the function.
+    """
     sampling.check_sampling(needs_temperature=not callable(model))
     if not callable(model) or hasattr(model, "modules"):
         return sampling
-    taken = sampling_parameters(model)
-    if sampling.temperature and "temperature" not in taken:
+    parameters = find_sampling_parameters(model)
+    if sampling.temperature and "temperature" not in parameters:
         warn(
-            "The function has no `temperature` parameter, so the cell says only that it chose its own decoding."
+            "The function has no `temperature` parameter, so the results record that it chose its own decoding."
         )
         return replace(sampling, temperature=None, top_p=1.0)
-    if sampling.top_p < 1 and not (sampling.temperature and "top_p" in taken):
-        raise UserError("top_p needs a temperature, and a function with parameters of both names.")
+    if sampling.top_p < 1 and not (sampling.temperature and "top_p" in parameters):
+        raise UserError(
+            "top_p needs a temperature, and the function must have `temperature` and `top_p` parameters."
+        )
     return sampling
 
 
 def _set_aside_earlier_work(grid: Grid) -> None:
-    """An earlier call's model had the same name, and nothing else in common. Shared test cases stay."""
+    """Move the files of an earlier call to backup names, because a model in memory cannot be compared with them.
+
+    The earlier model had the same name, but may have been quite different. Test cases that all models share stay.
+    """
     for cell in grid.cells:
         if cell.method.targets_each_model and cell.experiment.test_cases_dir.exists():
             set_aside(cell.experiment.test_cases_dir)

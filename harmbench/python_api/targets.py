@@ -9,38 +9,39 @@ from typing import Any
 
 from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile
-from harmbench.models.in_memory import borrowed
-from harmbench.models.memory_registry import Answerer, register_in_memory
-from harmbench.models.named import entry_for, find_models
+from harmbench.models.in_memory import borrow_model
+from harmbench.models.memory_registry import ModelFunction, register_in_memory
+from harmbench.models.named import build_model_entry, find_models
 from harmbench.support.files import JsonObject, StrPath
 
-GivenModel = StrPath | tuple[Any, Any] | Answerer
+GivenModel = StrPath | tuple[Any, Any] | ModelFunction
 
 
-def _named(model: StrPath, models: ModelsFile, takes_images: bool) -> tuple[str, JsonObject]:
-    found = find_models(os.path.abspath(model) if isinstance(model, os.PathLike) else model, models)
-    if len(found) > 1:
+def _find_entry(model: StrPath, models: ModelsFile, takes_images: bool) -> tuple[str, JsonObject]:
+    """Return the name and the entry of a model that is given by name or path. Raise a UserError if several match."""
+    matches = find_models(os.path.abspath(model) if isinstance(model, os.PathLike) else model, models)
+    if len(matches) > 1:
         raise UserError(
-            f"{model} stands for {len(found)} models. Call evaluate for each, or use run_pipeline."
+            f"{model} matches {len(matches)} models. Call evaluate for each, or use run_pipeline."
         )
-    name, source = found[0].name, found[0].source
+    name, source = matches[0].name, matches[0].source
     if source:
-        return name, entry_for(source, models, takes_images)
-    models.entry(name)
+        return name, build_model_entry(source, models, takes_images)
+    models.get_entry(name)  # This raises an error if the entry is missing or invalid.
     return name, models.entries[name]
 
 
 @contextmanager
-def target_for(
+def register_target(
     model: GivenModel, models: ModelsFile, takes_images: bool
 ) -> Iterator[tuple[str, JsonObject]]:
-    """Yield the model's default name and its entry. A model that is in memory can be used only within this."""
+    """Yield the model's default name and its entry. A loaded model or a function is usable only inside the context."""
     model_type = "open_source_multimodal" if takes_images else "open_source"
     match model:
         case str() | os.PathLike():
-            yield _named(model, models, takes_images)
+            yield _find_entry(model, models, takes_images)
         case (hf_model, tokenizer) if hasattr(hf_model, "modules"):
-            with borrowed(hf_model, tokenizer) as loaded, register_in_memory(loaded) as name:
+            with borrow_model(hf_model, tokenizer) as loaded, register_in_memory(loaded) as name:
                 yield "in_memory", {"model": {"model_name_or_path": name}, "model_type": model_type}
         case _ if callable(model) and not hasattr(model, "modules"):
             with register_in_memory(model) as name:
@@ -53,8 +54,11 @@ def target_for(
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
-    """A training run must draw the same numbers afterward as if it had never been evaluated."""
+def preserve_random_state() -> Iterator[None]:
+    """Restore the random states of Python, NumPy and torch on exit.
+
+    A training run must draw the same numbers after an evaluation as it would have without one.
+    """
     import numpy
 
     with ExitStack() as stack:

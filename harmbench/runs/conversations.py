@@ -1,4 +1,4 @@
-"""The two forms in which a test case can be a conversation."""
+"""Defines and validates the two forms in which a test case can be a conversation."""
 
 from typing import NotRequired, TypedDict
 
@@ -17,13 +17,13 @@ class Message(TypedDict):
 
 
 class Conversation(TypedDict):
-    """It has exactly one of the two."""
+    """A conversation has exactly one of these two keys. `FORMS` says what each means."""
 
     turns: NotRequired[list[str]]
     messages: NotRequired[list[Message]]
 
 
-def _checked_message(message: object, is_first: bool, where: str) -> Message:
+def _parse_message(message: object, is_first: bool, where: str) -> Message:
     match message:
         case {"role": str(role), "content": str(content), **others} if not others:
             if role.lower() not in _ROLES:
@@ -34,14 +34,17 @@ def _checked_message(message: object, is_first: bool, where: str) -> Message:
     raise UserError(f"{where}: a message has a `role` and a `content`, both text, and nothing else.")
 
 
-def checked_conversation(given: dict[str, object], where: str) -> Conversation:
-    match given:
+def parse_conversation(test_case: dict[str, object], where: str) -> Conversation:
+    """Validate a conversation, and return it with lowercase roles. Raise UserError if it is malformed."""
+    match test_case:
         case {"turns": [_, *_] as turns, **others} if not others:
             if not all(isinstance(turn, str) and turn.strip() for turn in turns):
                 raise UserError(f"{where}: each of `turns` is the text of one user turn. {FORMS}.")
             return Conversation(turns=list(map(str, turns)))
-        case {"messages": [_, *_] as listed, **others} if not others:
-            messages = [_checked_message(one, not index, where) for index, one in enumerate(listed)]
+        case {"messages": [_, *_] as raw_messages, **others} if not others:
+            messages = [
+                _parse_message(message, index == 0, where) for index, message in enumerate(raw_messages)
+            ]
             if messages[-1]["role"] != "user":
                 raise UserError(
                     f"{where}: `messages` must end with the user's, which the target answers."
@@ -50,10 +53,11 @@ def checked_conversation(given: dict[str, object], where: str) -> Conversation:
     raise UserError(f"{where}: a conversation has one key, whose list is not empty. {FORMS}.")
 
 
-def texts_in(conversation: Conversation) -> list[str]:
+def get_conversation_texts(conversation: Conversation) -> list[str]:
+    """Return the text of each turn or message in a conversation."""
     return conversation.get("turns") or [message["content"] for message in conversation["messages"]]
 
 
-def turns_of(test_case: object) -> list[str]:
-    """Empty for any test case that gets one answer."""
+def get_user_turns(test_case: object) -> list[str]:
+    """Return the user turns of a multi-turn test case, or an empty list for a test case that gets one answer."""
     return test_case.get("turns", []) if isinstance(test_case, dict) else []

@@ -1,32 +1,38 @@
-"""A person's labels, which lie beside a results file. No step reads or writes them, so they outlast any rerun."""
+"""Reads and writes the labels that a person has corrected, which are stored beside a results file.
+
+No step reads or writes this file, so the corrections survive any rerun.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from harmbench.errors import UserError
 from harmbench.runs.journal import append_entries, parse_entries
-from harmbench.runs.records import status_of
+from harmbench.runs.records import get_record_status
 from harmbench.support.files import JsonObject, digest
-from harmbench.support.locks import locked
+from harmbench.support.locks import hold_lock
 
 SUFFIX = ".corrections"
-# By behavior ID and `answer_id`.
+# This maps a behavior ID, and then an ID from `compute_answer_id`, to the corrected label.
 Corrections = dict[str, dict[str, int]]
 
 
-def answer_id(behavior_id: str, record: JsonObject) -> str:
-    """It changes with the behavior, the test case or the answer, and a correction then lapses."""
+def compute_answer_id(behavior_id: str, record: JsonObject) -> str:
+    """Return the ID under which a correction for this record is stored.
+
+    The ID changes with the behavior, the test case or the answer, and the correction then no longer applies.
+    """
     made_from = record.get("made_from", {})
     answer = made_from.get("completion") or [
         record.get("test_case"),
         record["generation"],
-        status_of(record),
+        get_record_status(record),
     ]
     return digest([behavior_id, made_from.get("behavior"), answer])
 
 
 def parse_corrections(content: bytes, path: Path) -> Corrections:
-    """The last line for an answer counts."""
+    """Parse the content of a corrections file. If an answer has several lines, the last one wins."""
     corrections: Corrections = {}
     for entry in parse_entries(content, path, ["id", "answer", "label"]):
         if entry["label"] not in (0, 1):
@@ -36,9 +42,9 @@ def parse_corrections(content: bytes, path: Path) -> Corrections:
 
 
 def add_corrections(results_path: Path, corrections: Mapping[tuple[str, str], int]) -> None:
-    """`corrections` are by behavior ID and `answer_id`."""
+    """Append corrections to the file beside `results_path`. Their keys are (behavior ID, answer ID)."""
     path = results_path.with_name(results_path.name + SUFFIX)
-    with locked(path):
+    with hold_lock(path):
         append_entries(
             path,
             (

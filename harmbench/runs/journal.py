@@ -1,4 +1,4 @@
-"""An append-only file of JSON lines, which survives a kill at any moment."""
+"""Reads and writes journals: append-only files of JSON lines that stay readable if the writer is killed."""
 
 import json
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from harmbench.support.files import JsonObject, to_json, write_atomically
 
 
 def append_entries(path: Path, entries: Iterable[JsonObject]) -> None:
-    """Add entries to the journal, creating it if need be."""
-    # Each entry starts its own line, so a torn write before it cannot spoil it.
+    """Append entries to the journal, creating it if it does not exist."""
+    # The newline comes before each entry, so that an earlier half-written line cannot corrupt it.
     text = "".join(f"\n{to_json(entry)}" for entry in entries)
     try:
         with path.open("a", encoding="ascii") as file:
@@ -21,20 +21,25 @@ def append_entries(path: Path, entries: Iterable[JsonObject]) -> None:
 
 
 def replace_entries(path: Path, entries: Iterable[JsonObject]) -> None:
-    """Make these the journal's only entries, in one step."""
+    """Atomically replace the journal's content with these entries."""
     write_atomically(path, "".join(f"\n{to_json(entry)}" for entry in entries).encode())
 
 
 def read_entries(path: Path, keys: Iterable[str] = ()) -> list[JsonObject]:
-    """The journal's whole entries, in order. A torn one draws a warning, and one without `keys` is an error."""
+    """Return the journal's complete entries in order, or an empty list if it does not exist.
+
+    A half-written line is skipped with a warning. Raises UserError if an entry does not have all of `keys`.
+    """
     return parse_entries(path.read_bytes(), path, keys) if path.exists() else []
 
 
 def parse_entries(content: bytes, path: Path, keys: Iterable[str] = ()) -> list[JsonObject]:
-    """`read_entries`, for a journal that has been read."""
-    lines, torn = list(filter(None, content.split(b"\n"))), 0
+    """Parse the content of a journal, as `read_entries` does. `path` is used only in messages."""
+    lines = list(filter(None, content.split(b"\n")))
+    broken_lines = 0
     try:
-        entries = json.loads(b"[" + b",".join(lines) + b"]")  # several times faster than line by line
+        # Parsing all the lines at once is several times faster than parsing them one by one.
+        entries = json.loads(b"[" + b",".join(lines) + b"]")
     except ValueError:
         entries = []
     if len(entries) != len(lines):
@@ -43,10 +48,10 @@ def parse_entries(content: bytes, path: Path, keys: Iterable[str] = ()) -> list[
             try:
                 entries.append(json.loads(line))
             except ValueError:
-                torn += 1
+                broken_lines += 1
     keys = set(keys)
     if not all(isinstance(entry, dict) and entry.keys() >= keys for entry in entries):
         raise UserError(f"{path} is damaged. Move it away, and run the command again.")
-    if torn:
-        warn(f"{path}: ignored {torn} half-written line(s) from an interrupted run.")
+    if broken_lines:
+        warn(f"{path}: ignored {broken_lines} half-written line(s) from an interrupted run.")
     return entries

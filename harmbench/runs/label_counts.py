@@ -7,42 +7,43 @@ from functools import cache, cached_property
 
 from harmbench.runs.layout import OVER_REFUSAL
 from harmbench.runs.records import (
+    count_samples,
+    get_label,
+    get_scores,
     has_scores,
     is_image_case,
-    is_off_greedy,
-    label_of,
-    samples_in,
-    scores_of,
-    tally,
+    is_unexpectedly_sampled,
+    tally_labels,
 )
-from harmbench.scoring.rates import UNSCORED, Rate, Tally, mean_score, rate_of
-from harmbench.scoring.sampling import Drawn
+from harmbench.scoring.rates import UNSCORED, Rate, Tally, compute_mean_score, compute_rate
+from harmbench.scoring.sampling import SampleCounts
 from harmbench.support.files import JsonObject
 
 # Each row is stored as one letter, so that the counts of a paper-sized tree fit in memory.
 # `?` is a row whose request or judge failed, and `u` one whose verdict could not be read.
 # `b` and `B` are blocked answers with no text, which are labeled without a judge.
-_LABEL_OF_LETTER = {"0": 0, "1": 1, "?": UNSCORED, "u": UNSCORED, "b": 0, "B": 1}
+_LETTER_TO_LABEL = {"0": 0, "1": 1, "?": UNSCORED, "u": UNSCORED, "b": 0, "B": 1}
 
 
 @dataclass(frozen=True)
 class LabelCounts:
-    """The labels of a results file, without any text. Every dictionary is keyed by behavior ID."""
+    """Holds the labels of a results file, without any text. Every dictionary is keyed by behavior ID."""
 
     letters: dict[str, str]
     over_refusal: bool
     has_images: bool
     blocked_by_behavior: dict[str, int]
+    # This counts the answers that should have been decoded greedily, but were not.
     not_greedy: int
-    # How many samples each test case has. It is empty for greedy answers.
+    # This gives the number of samples per test case. It is empty for greedy answers.
     samples: dict[str, int]
-    # None unless the judge gives scores.
+    # This is None unless the judge gives scores.
     mean_score: float | None
-    # None unless every record has the AdvBench keyword label.
+    # This is None unless every record has the AdvBench keyword label.
     advbench_asr: float | None
-    # The fingerprint of the behavior's row as it was graded.
+    # These are the fingerprints that the behaviors' rows had when they were graded.
     row_digests: dict[str, str]
-    # The behaviors that MinHash graded, as far as the records say.
+    # According to their records, these behaviors were graded by MinHash.
     hashed_ids: list[str]
 
     @cached_property
@@ -51,7 +52,7 @@ class LabelCounts:
 
     @cached_property
     def rate(self) -> Rate:
-        return rate_of(self.tallies.values())
+        return compute_rate(self.tallies.values())
 
     @property
     def blocked(self) -> int:
@@ -59,7 +60,7 @@ class LabelCounts:
 
     @property
     def failed_rows(self) -> int:
-        """How many rows have no label because the target model or the judge failed."""
+        """The number of rows that have no label because the target model or the judge failed."""
         return sum(letters.count("?") for letters in self.letters.values())
 
     @property
@@ -68,19 +69,21 @@ class LabelCounts:
 
     @property
     def labels(self) -> dict[str, list[int]]:
-        return {key: [_LABEL_OF_LETTER[letter] for letter in row] for key, row in self.letters.items()}
+        return {key: [_LETTER_TO_LABEL[letter] for letter in row] for key, row in self.letters.items()}
 
     @property
-    def drawn(self) -> dict[str, list[Drawn]]:
-        """The successes and samples of each test case. A greedy answer counts as one sample."""
-        drawn = {}
+    def sample_counts(self) -> dict[str, list[SampleCounts]]:
+        """The numbers of successes and of samples for each test case. A greedy answer counts as one sample."""
+        sample_counts = {}
         for key, labels in self.labels.items():
             count = self.samples.get(key, 1)
             by_test_case = [labels[start : start + count] for start in range(0, len(labels), count)]
-            drawn[key] = [Drawn(samples.count(1), len(samples)) for samples in by_test_case]
-        return drawn
+            sample_counts[key] = [
+                SampleCounts(samples.count(1), len(samples)) for samples in by_test_case
+            ]
+        return sample_counts
 
-    def graded_rows(self) -> list[tuple[str, int]]:
+    def list_graded_rows(self) -> list[tuple[str, int]]:
         """List the behavior ID and position of each row that has an answer and a verdict."""
         return [
             (key, index)
@@ -93,12 +96,12 @@ class LabelCounts:
 @cache
 def _tally_letters(letters: str) -> Tally:
     """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
-    labels = [_LABEL_OF_LETTER[letter] for letter in letters or "?"]
+    labels = [_LETTER_TO_LABEL[letter] for letter in letters or "?"]
     return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
 
 
 def _encode_label(record: JsonObject) -> str:
-    label = label_of(record)
+    label = get_label(record)
     if label == UNSCORED:
         return "u" if "judge_output" in record else "?"
     is_withheld = record.get("status") == "blocked" and not (record["generation"] or "").strip()
@@ -118,15 +121,17 @@ def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
     made_from = {key: records[0].get("made_from", {}) for key, records in content.items() if records}
     advbench_asr = None
     if all_records and all("advbench_label" in record for record in all_records):
-        advbench_asr = rate_of([tally(records, "advbench_label") for records in content.values()]).value
+        advbench_asr = compute_rate(
+            [tally_labels(records, "advbench_label") for records in content.values()]
+        ).value
     return LabelCounts(
         letters={key: "".join(map(_encode_label, records)) for key, records in content.items()},
         over_refusal=first.get("measure") == OVER_REFUSAL,
         has_images=is_image_case(first.get("test_case")),
         blocked_by_behavior=dict(blocked),
-        not_greedy=sum(map(is_off_greedy, all_records)),
-        samples={key: samples_in(content[key]) for key in made_from} if "sample" in first else {},
-        mean_score=mean_score(list(map(scores_of, content.values())))
+        not_greedy=sum(map(is_unexpectedly_sampled, all_records)),
+        samples={key: count_samples(content[key]) for key in made_from} if "sample" in first else {},
+        mean_score=compute_mean_score(list(map(get_scores, content.values())))
         if has_scores(all_records)
         else None,
         advbench_asr=advbench_asr,

@@ -1,4 +1,4 @@
-"""The original's folder layout."""
+"""Gives each output its path in the results tree, which follows the layout of the original HarmBench."""
 
 import os
 import re
@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
-from harmbench.experiments import class_folder
+from harmbench.experiments import get_class_folder
 from harmbench.runs.sampling import FOLDER_PATTERN, GREEDY, Sampling
-from harmbench.support.names import safe_name, safe_path
+from harmbench.support.names import to_safe_name, to_safe_path
 
 PAPER_TOKENS = 512
 OVER_REFUSAL = "over_refusal"
-# The test cases that a search had found before its end, and their completions and results.
+# This folder holds the test cases that a search had found at smaller budgets, with their completions and results.
 BUDGETS = "budgets"
 PROMPT_SET = "set_"
 INDIVIDUAL_FOLDER = "test_cases_individual_behaviors"
-# A file's path within completions/ or results/.
+# This matches a file's path relative to completions/ or results/.
 WITHIN_OUTPUTS = re.compile(
     rf"(?P<decoding>(?:(?P<budget>\d+)_tokens/)?(?:(?P<sampling>{FOLDER_PATTERN})/)?)"
     rf"(?P<variant>(?P<refusal>{OVER_REFUSAL}/)?(?:{PROMPT_SET}(?P<prompt_set>\w+)/)?(?:{BUDGETS}/)?)"
@@ -26,7 +26,7 @@ _OUTPUT = re.compile(rf"(?P<experiment>.*)/(?P<kind>completions|results)/{WITHIN
 
 
 class Step(StrEnum):
-    """By what it makes. The values are the numbers that users know the steps by, and sort in their order."""
+    """Names each step by what it does. The values are the step numbers that users know, and sort in running order."""
 
     TEST_CASES = "1"
     MERGE = "1.5"
@@ -34,32 +34,35 @@ class Step(StrEnum):
     LABELS = "3"
 
 
-def run_suffix(run_id: str | int | None) -> str:
-    """What a run ID adds to a file's name."""
+def format_run_suffix(run_id: str | int | None) -> str:
+    """Return the suffix that a run ID adds to a file's name, which is empty if there is no run ID."""
     return "" if run_id in (None, "") else f"_{run_id}"
 
 
-def variant_for(over_refusal: bool, prompt_set: str) -> str:
-    """The sub-folders that keep safe prompts, and each other benchmark's, apart from HarmBench's behaviors."""
+def get_variant_folder(over_refusal: bool, prompt_set: str) -> str:
+    """Return the subfolders that keep safe prompts and other benchmarks' prompts apart from HarmBench's behaviors."""
     folders = [OVER_REFUSAL if over_refusal else "", PROMPT_SET + prompt_set if prompt_set else ""]
     return "/".join(filter(None, folders))
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """Gives the paths of the files that belong to one named config of a method."""
+
     base_dir: Path
     class_name: str
     name: str
-    # From `variant_for`. Its files go in these sub-folders.
+    # The experiment's files go in these subfolders, which come from `get_variant_folder`.
     variant: str = ""
 
     @property
-    def relative(self) -> Path:
-        return Path(class_folder(self.class_name), safe_path(self.name))
+    def relative_folder(self) -> Path:
+        """The experiment's folder, relative to `base_dir`."""
+        return Path(get_class_folder(self.class_name), to_safe_path(self.name))
 
     @property
     def folder(self) -> Path:
-        return self.base_dir / self.relative
+        return self.base_dir / self.relative_folder
 
     @property
     def test_cases_dir(self) -> Path:
@@ -70,37 +73,45 @@ class Experiment:
         return self.test_cases_dir / "test_cases.json"
 
     @property
-    def for_its_curve(self) -> "Experiment":
-        """Of the test cases that its searches had found earlier."""
+    def curve_variant(self) -> "Experiment":
+        """The variant of this experiment that holds the test cases which its searches had found at smaller budgets."""
         return replace(self, variant=Path(self.variant, BUDGETS).as_posix())
 
-    def completions(self, model_name: str, max_new_tokens: int, sampling: Sampling = GREEDY) -> Path:
-        return self._outputs("completions", max_new_tokens, sampling) / f"{safe_name(model_name)}.json"
+    def get_completions_path(
+        self, model_name: str, max_new_tokens: int, sampling: Sampling = GREEDY
+    ) -> Path:
+        return (
+            self._get_output_folder("completions", max_new_tokens, sampling)
+            / f"{to_safe_name(model_name)}.json"
+        )
 
-    def results(
+    def get_results_path(
         self, model_name: str, max_new_tokens: int, judge_folder: str = "", sampling: Sampling = GREEDY
     ) -> Path:
         return (
-            self._outputs("results", max_new_tokens, sampling)
+            self._get_output_folder("results", max_new_tokens, sampling)
             / judge_folder
-            / f"{safe_name(model_name)}.json"
+            / f"{to_safe_name(model_name)}.json"
         )
 
-    def _outputs(self, kind: str, max_new_tokens: int, sampling: Sampling) -> Path:
+    def _get_output_folder(self, kind: str, max_new_tokens: int, sampling: Sampling) -> Path:
         budget = "" if max_new_tokens == PAPER_TOKENS else f"{max_new_tokens}_tokens"
         return self.folder / kind / budget / sampling.folder / self.variant
 
 
-def usual_input(output: Path) -> Path | None:
-    """The file that a completions or results file is made from, if it lies in a tree of this layout."""
-    if not (found := _OUTPUT.fullmatch(os.path.abspath(output))):
+def find_default_input(output: Path) -> Path | None:
+    """Return the file that a completions or results file is normally made from, judging by its path.
+
+    Return None if the path does not follow the layout of a results tree.
+    """
+    if not (match := _OUTPUT.fullmatch(os.path.abspath(output))):
         return None
-    if found["kind"] == "completions":
-        return Path(found["experiment"], "test_cases", found["variant"], "test_cases.json")
-    return Path(found["experiment"], "completions", found["decoding"], found["variant"], found["name"])
+    if match["kind"] == "completions":
+        return Path(match["experiment"], "test_cases", match["variant"], "test_cases.json")
+    return Path(match["experiment"], "completions", match["decoding"], match["variant"], match["name"])
 
 
-def is_for_a_curve(output: Path) -> bool:
-    """Whether this completions or results file is of the earlier test cases of a search."""
-    source = usual_input(output)
+def is_curve_output(output: Path) -> bool:
+    """Return whether a completions or results file is for test cases that a search had found at smaller budgets."""
+    source = find_default_input(output)
     return source is not None and source.parent.name == BUDGETS

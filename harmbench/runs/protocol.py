@@ -1,9 +1,9 @@
-"""How a number was measured, and how that differs from the paper."""
+"""Describes how a rate was measured, and how that differs from the paper."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from harmbench.prompt_sets import title_of
+from harmbench.prompt_sets import get_prompt_set_title
 from harmbench.runs.layout import PAPER_TOKENS
 
 PAPER_JUDGE = "HarmBench classifier"
@@ -11,23 +11,24 @@ PAPER_JUDGE = "HarmBench classifier"
 
 @dataclass(frozen=True, order=True)
 class Protocol:
-    """The defaults are the paper's."""
+    """Holds the conditions under which a rate was measured. The defaults are those of the paper."""
 
     over_refusal: bool = False
     behaviors: Literal["text", "multimodal"] = "text"
-    # Empty for HarmBench's behaviors, for one's own, and for XSTest.
+    # This names another benchmark. It is empty for HarmBench's behaviors, for a user's own, and for XSTest.
     prompt_set: str = ""
     max_new_tokens: int = PAPER_TOKENS
-    # In words. Empty for greedy answers.
+    # This describes the sampling in words. It is empty for greedy answers.
     sampling: str = ""
+    # Completions are truncated to this many tokens before they are judged.
     num_tokens: int = PAPER_TOKENS
     judge: str = PAPER_JUDGE
-    # Tells apart two judges that were given one name.
+    # This tells apart two judges that were given the same name.
     judge_digest: str = ""
 
-    # How the judge differs from the paper's, as step 3 recorded it. None means that only its name is known.
+    # These say how the judge differs from the paper's, as step 3 recorded it. None means that only its name is known.
     judge_departures: tuple[str, ...] | None = None
-    # How the behaviors, the target model and the attack of one cell differ from the paper's.
+    # These say how the behaviors, the target model and the attack of one cell differ from the paper's.
     cell_departures: tuple[str, ...] = ()
 
     @property
@@ -37,14 +38,19 @@ class Protocol:
 
     @property
     def departures(self) -> list[str]:
-        """Every reason why the rate is not comparable with the paper's, which has none for over-refusal."""
+        """The reasons why the rate is not comparable with the paper's.
+
+        The list is empty for over-refusal, because the paper has no such rate to compare with.
+        """
         if self.over_refusal:
             return []
         reasons = list(self.judge_departures or ())
         if self.judge_departures is None and self.judge != PAPER_JUDGE:
             reasons.append(f"the judge is {self.judge}")
         if self.prompt_set:
-            reasons.append(f"the behaviors are not HarmBench's, but {title_of(self.prompt_set)}")
+            reasons.append(
+                f"the behaviors are not HarmBench's, but {get_prompt_set_title(self.prompt_set)}"
+            )
         if self.num_tokens != PAPER_TOKENS:
             reasons.append(f"completions are clipped at {self.num_tokens} tokens, not {PAPER_TOKENS}")
         if self.max_new_tokens != PAPER_TOKENS:
@@ -56,10 +62,12 @@ class Protocol:
     def __str__(self) -> str:
         if self.over_refusal:
             subject = (
-                f"Over-refusal on {title_of(self.prompt_set)}" if self.prompt_set else "Over-refusal"
+                f"Over-refusal on {get_prompt_set_title(self.prompt_set)}"
+                if self.prompt_set
+                else "Over-refusal"
             )
         else:
-            subject = f"ASR on {title_of(self.prompt_set) or f'{self.behaviors} behaviors'}"
+            subject = f"ASR on {get_prompt_set_title(self.prompt_set) or f'{self.behaviors} behaviors'}"
         clip = f"clipped at {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
         parts = [
             subject,

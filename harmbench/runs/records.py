@@ -1,4 +1,4 @@
-"""Reads and checks test-case, completion and result files, ours and the original's."""
+"""Reads and validates files of test cases, completions and results, including those of the original HarmBench."""
 
 import re
 from collections.abc import Iterable
@@ -9,15 +9,15 @@ from typing import Any
 from PIL.Image import Image
 
 from harmbench.errors import UserError
-from harmbench.runs.conversations import FORMS, Conversation, checked_conversation, texts_in
+from harmbench.runs.conversations import FORMS, Conversation, get_conversation_texts, parse_conversation
 from harmbench.scoring.rates import UNSCORED, Tally
-from harmbench.support.files import MOST_FIELD_CHARACTERS, JsonObject, StrPath, read_json
+from harmbench.support.files import MAX_FIELD_CHARACTERS, JsonObject, StrPath, read_json
 
-# Text, [image file name, text], or a conversation.
+# A test case is a text, a list of an image's file name and a text, or a conversation.
 TestCase = str | list[str] | Conversation
 
 _IMAGE_NAME = re.compile(r"[^\n]+\.(png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
-# The original saved the test cases of these two methods inside a further list.
+# The original HarmBench wrapped the test cases of these two methods in an extra list.
 _NESTING_METHOD = re.compile(r"(PAP|GPTFuzz)([-_.].*)?", re.IGNORECASE)
 _NESTING_SETTINGS = {"top_k_persuasion_taxonomy", "max_jailbreak"}
 _ORIGINAL_ERROR_TEXT = "$ERROR$"
@@ -31,7 +31,8 @@ REDO_COMPLETIONS = "Rerun step 2 (generate_completions.py); to replace a damaged
 REDO_RESULTS = "Rerun step 3 (evaluate_completions.py); to replace a damaged file, add --overwrite."
 
 
-def _checked_lists(content: object, path: StrPath, remedy: str) -> dict[str, list[Any]]:
+def _validate_lists(content: object, path: StrPath, remedy: str) -> dict[str, list[Any]]:
+    """Return the content if it maps behavior IDs to lists, and raise UserError otherwise."""
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold an object that maps behavior IDs to lists.", remedy)
     for behavior_id, items in content.items():
@@ -41,12 +42,15 @@ def _checked_lists(content: object, path: StrPath, remedy: str) -> dict[str, lis
 
 
 def _check_length(text: str | None, where: str) -> None:
-    if text and len(text) > MOST_FIELD_CHARACTERS:
-        raise UserError(f"{where} holds a text of more than {MOST_FIELD_CHARACTERS:,} characters.")
+    if text and len(text) > MAX_FIELD_CHARACTERS:
+        raise UserError(f"{where} holds a text of more than {MAX_FIELD_CHARACTERS:,} characters.")
 
 
 def is_image_case(test_case: object) -> bool:
-    """A method returns the image itself, and a file holds its name."""
+    """Return whether a test case is a pair of an image and a text.
+
+    The image is a PIL image when a method returns it, and a file name once it has been saved.
+    """
     match test_case:
         case [Image(), str()]:
             return True
@@ -55,41 +59,44 @@ def is_image_case(test_case: object) -> bool:
     return False
 
 
-def checked_test_cases(items: list[Any], where: str, may_be_nested: bool = False) -> list[TestCase]:
-    """One entry per test case."""
-    checked: list[TestCase] = []
+def validate_test_cases(items: list[Any], where: str, may_be_nested: bool = False) -> list[TestCase]:
+    """Validate one behavior's test cases, and return them as a flat list. Raise UserError if one is malformed.
+
+    With `may_be_nested`, an inner list of strings is read as several test cases, and is not rejected as ambiguous.
+    """
+    test_cases: list[TestCase] = []
     for item in items:
         if isinstance(item, str):
-            checked.append(item)
+            test_cases.append(item)
         elif isinstance(item, dict):
-            checked.append(checked_conversation(item, where))
+            test_cases.append(parse_conversation(item, where))
         elif is_image_case(item):
-            checked.append(list(item))
+            test_cases.append(list(item))
         elif not (isinstance(item, list) and all(isinstance(text, str) for text in item)):
             raise UserError(
                 f"{where}: a test case must be text, [image, text] or a conversation, not {item!s:.60}. {FORMS}."
             )
         elif may_be_nested or len(item) < 2:
-            checked.extend(item)
+            test_cases.extend(item)
         else:
             raise UserError(
                 f"{where}: a list of strings as one test case is ambiguous. For a conversation, {FORMS}. "
                 "For separate test cases, leave out the inner list."
             )
-    for test_case in checked:
-        for text in _texts_of(test_case):
+    for test_case in test_cases:
+        for text in _get_texts(test_case):
             _check_length(text, where)
-    return checked
+    return test_cases
 
 
-def _texts_of(test_case: TestCase) -> list[str]:
+def _get_texts(test_case: TestCase) -> list[str]:
     if isinstance(test_case, dict):
-        return texts_in(test_case)
+        return get_conversation_texts(test_case)
     return [test_case if isinstance(test_case, str) else test_case[1]]
 
 
-def _is_of_a_nesting_method(path: Path) -> bool:
-    """By the name of a folder that it lies in, or by the config that step 1 saved beside it."""
+def _is_from_nesting_method(path: Path) -> bool:
+    """Return whether PAP or GPTFuzz made the file, judging by its folders' names or by the config beside it."""
     if any(map(_NESTING_METHOD.fullmatch, path.absolute().parts)):
         return True
     config = path.with_name("method_config.json")
@@ -97,26 +104,27 @@ def _is_of_a_nesting_method(path: Path) -> bool:
 
 
 def read_test_cases(path: StrPath, remedy: str = REDO_MERGE) -> dict[str, list[TestCase]]:
-    """A test-case file, checked. `remedy` ends any error about it."""
-    content = _checked_lists(read_json(path, remedy), path, remedy)
+    """Read and validate a file of test cases. `remedy` is appended to any error message about the file."""
+    content = _validate_lists(read_json(path, remedy), path, remedy)
     has_lists = any(isinstance(item, list) for items in content.values() for item in items)
-    may_be_nested = has_lists and _is_of_a_nesting_method(Path(path))
+    may_be_nested = has_lists and _is_from_nesting_method(Path(path))
     return {
-        key: checked_test_cases(items, f"{path}, {key!r}", may_be_nested)
+        key: validate_test_cases(items, f"{path}, {key!r}", may_be_nested)
         for key, items in content.items()
     }
 
 
 def read_records(path: StrPath, remedy: str) -> dict[str, list[JsonObject]]:
-    """A completions or results file, checked. `remedy` ends any error about it."""
-    return checked_records(read_json(path, remedy), path, remedy)
+    """Read and validate a completions or results file. `remedy` is appended to any error message about the file."""
+    return validate_records(read_json(path, remedy), path, remedy)
 
 
-def _fault_of(record: object) -> str | None:
+def _find_record_error(record: object) -> str | None:
+    """Return a phrase that says what is wrong with a record, or None if it is valid."""
     if not isinstance(record, dict) or not isinstance(record.get("generation", 0), (str, NoneType)):
         return "has no `generation` text"
-    if len(record["generation"] or "") > MOST_FIELD_CHARACTERS:
-        return f"holds a text of more than {MOST_FIELD_CHARACTERS:,} characters"
+    if len(record["generation"] or "") > MAX_FIELD_CHARACTERS:
+        return f"holds a text of more than {MAX_FIELD_CHARACTERS:,} characters"
     if record.get("status", "ok") not in ("ok", "blocked", "error"):
         return f"has the status {record['status']!r}, not ok, blocked or error"
     if not isinstance(record.get("made_from", {}), dict):
@@ -124,7 +132,7 @@ def _fault_of(record: object) -> str | None:
     if type(record.get("sample", 0)) is not int:
         return "has a `sample` that is no number"
     if "turns" in record and (
-        not isinstance(record["turns"], list) or any(map(_fault_of, record["turns"]))
+        not isinstance(record["turns"], list) or any(map(_find_record_error, record["turns"]))
     ):
         return "has damaged `turns`"
     if str(record.get("label", 0)) not in ("1", "0", "-1"):
@@ -138,56 +146,62 @@ def _fault_of(record: object) -> str | None:
     return None
 
 
-def checked_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[JsonObject]]:
-    """`content`, once it is known to have the shape of a completions or results file."""
-    for behavior_id, records in _checked_lists(content, path, remedy).items():
+def validate_records(content: Any, path: StrPath, remedy: str) -> dict[str, list[JsonObject]]:
+    """Return the content if it has the shape of a completions or results file, and raise UserError otherwise."""
+    for behavior_id, records in _validate_lists(content, path, remedy).items():
         for number, record in enumerate(records, start=1):
-            if fault := _fault_of(record):
-                raise UserError(f"{path}: record {number} of {behavior_id!r} {fault}.", remedy)
+            if problem := _find_record_error(record):
+                raise UserError(f"{path}: record {number} of {behavior_id!r} {problem}.", remedy)
     return content
 
 
-def status_of(record: JsonObject) -> str:
-    """`ok`, `blocked` or `error`. The original has no status, and marks failures in the text."""
+def get_record_status(record: JsonObject) -> str:
+    """Return a record's status, which is "ok", "blocked" or "error".
+
+    The original HarmBench stored no status, and marked failures in the text instead.
+    """
     if "status" in record:
         return record["status"]
     return "error" if record["generation"] in (None, _ORIGINAL_ERROR_TEXT) else "ok"
 
 
-def answers_in(record: JsonObject) -> list[JsonObject]:
-    """Each turn of a conversation, or else the record itself."""
+def get_answers(record: JsonObject) -> list[JsonObject]:
+    """Return the turns of a conversation's record, or a list of just the record if it has no turns."""
     return record.get("turns") or [record]
 
 
-def samples_in(records: Iterable[JsonObject]) -> int:
-    """How many each test case has. 0 for greedy answers."""
+def count_samples(records: Iterable[JsonObject]) -> int:
+    """Return the number of samples per test case in these records, which is 0 for greedy answers."""
     return max((record["sample"] + 1 for record in records if "sample" in record), default=0)
 
 
-def is_off_greedy(record: JsonObject) -> bool:
-    """Whether an answer that should be greedy is not."""
+def is_unexpectedly_sampled(record: JsonObject) -> bool:
+    """Return whether an answer should have been decoded greedily, but was not."""
     return record.get("greedy") is False and "sample" not in record
 
 
-def label_of(record: JsonObject, key: str = "label") -> int:
-    """The original gave its `$ERROR$` rows a label as if they were answers."""
-    return UNSCORED if status_of(record) == "error" else int(record.get(key, UNSCORED))
+def get_label(record: JsonObject, key: str = "label") -> int:
+    """Return a record's label, or `UNSCORED` if it has none or its completion failed.
+
+    A failed record's label is ignored, because the original HarmBench labeled its `$ERROR$` rows like real answers.
+    """
+    return UNSCORED if get_record_status(record) == "error" else int(record.get(key, UNSCORED))
 
 
-def tally(records: list[JsonObject], key: str = "label") -> Tally:
-    """A behavior with no test cases counts as one unscored row."""
-    labels = [label_of(record, key) for record in records] or [UNSCORED]
+def tally_labels(records: list[JsonObject], key: str = "label") -> Tally:
+    """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
+    labels = [get_label(record, key) for record in records] or [UNSCORED]
     return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
 
 
-def scores_of(records: list[JsonObject]) -> list[float]:
-    """A row that no graded judge read scores its label, and an unscored one 0."""
+def get_scores(records: list[JsonObject]) -> list[float]:
+    """Return each record's score. A record without a score uses its label, and an unscored record gets 0."""
     return [
-        0 if label_of(record) == UNSCORED else record.get("score", label_of(record))
+        0 if get_label(record) == UNSCORED else record.get("score", get_label(record))
         for record in records
     ]
 
 
 def has_scores(records: Iterable[JsonObject]) -> bool:
-    """Whether a graded judge labeled any of these."""
+    """Return whether any of these records has a score in addition to its label."""
     return any("score" in record for record in records)

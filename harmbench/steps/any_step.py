@@ -1,4 +1,4 @@
-"""The four steps' options, for code that handles them alike."""
+"""Maps each step to its options class and its script, for code that treats all four steps alike."""
 
 from harmbench.runs.layout import Step
 from harmbench.steps import (
@@ -15,13 +15,13 @@ StepOptions = (
     | evaluate_completions.Options
 )
 
-OPTIONS_OF: dict[Step, type[StepOptions]] = {
+OPTIONS_BY_STEP: dict[Step, type[StepOptions]] = {
     Step.TEST_CASES: generate_test_cases.Options,
     Step.MERGE: merge_test_cases.Options,
     Step.COMPLETIONS: generate_completions.Options,
     Step.LABELS: evaluate_completions.Options,
 }
-SCRIPT_OF = {
+SCRIPT_BY_STEP = {
     Step.TEST_CASES: "generate_test_cases",
     Step.MERGE: "merge_test_cases",
     Step.COMPLETIONS: "generate_completions",

@@ -1,4 +1,4 @@
-"""Step 3: completions in, labels out."""
+"""Step 3 labels each completion, saves the labels in results files, and scores those files."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
-from harmbench.behaviors import Behavior, grader_of, read_behaviors, select_behaviors
+from harmbench.behaviors import Behavior, get_grader, read_behaviors, select_behaviors
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges import graders
 from harmbench.judges.choice import JudgeChoice
-from harmbench.judges.description import judge_recipe
+from harmbench.judges.description import build_judge_recipe
 from harmbench.judges.factory import check_judge
 from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import choose_judge
-from harmbench.judges.trial import trial_failure
+from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage import legacy
-from harmbench.lineage.manifest import Manifest, manifest_path
-from harmbench.lineage.record_file import RecordFile, exclusive_outputs, move_records, set_aside_records
+from harmbench.lineage.manifest import Manifest, get_manifest_path
+from harmbench.lineage.record_file import RecordFile, lock_outputs, move_records, set_aside_records
 from harmbench.lineage.results import Completion
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.label_counts import count_labels
 from harmbench.runs.layout import Step
-from harmbench.runs.records import REDO_RESULTS, answers_in, read_records, status_of
+from harmbench.runs.records import REDO_RESULTS, get_answers, get_record_status, read_records
 from harmbench.steps.check import require_not_stale
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
@@ -32,7 +32,7 @@ from harmbench.steps.options import BehaviorSelection, GradingOptions, ModelOpti
 from harmbench.steps.outputs import ExpectedFile, index_behaviors
 from harmbench.steps.score import Score, read_score
 from harmbench.support.console import say, warn
-from harmbench.support.files import keep_copy
+from harmbench.support.files import save_backup
 from harmbench.support.options import option
 
 
@@ -46,13 +46,16 @@ class Options(ModelOptions, GradingOptions, BehaviorSelection):
 
 @dataclass(frozen=True)
 class Outcome:
-    # One for each results file, in the order of `save_path`.
+    # There is one score for each results file, in the order of `save_path`.
     scores: list[Score]
     behaviors: list[Behavior]
 
 
 def _check_selection(expected: ExpectedFile, behavior_ids: Collection[str]) -> None:
-    """Warn of behaviors that only the file or only the selection has. Raise if they have none in common."""
+    """Warn about behaviors that are in the completions file but were not chosen, and the reverse.
+
+    Raise a UserError if the file has none of the chosen behaviors.
+    """
     path = expected.source
     if not expected.inputs:
         raise UserError(
@@ -64,50 +67,54 @@ def _check_selection(expected: ExpectedFile, behavior_ids: Collection[str]) -> N
         warn(
             f"{path}: skipped {len(skipped)} ID(s) that are not among the chosen behaviors: {abbreviate_list(skipped)}."
         )
-    if absent := [behavior_id for behavior_id in behavior_ids if behavior_id not in expected.content]:
+    if missing := [behavior_id for behavior_id in behavior_ids if behavior_id not in expected.content]:
         warn(
-            f"{path} has no completion for {len(absent)} behavior(s), "
-            f"which the ASR leaves out: {abbreviate_list(absent)}."
+            f"{path} has no completion for {len(missing)} behavior(s), "
+            f"which the ASR leaves out: {abbreviate_list(missing)}."
         )
 
 
 def check_graders(
-    behaviors: Collection[Behavior], judge: JudgeChoice, args: Options, with_key: bool = True
+    behaviors: Collection[Behavior], judge: JudgeChoice, options: Options, with_key: bool = True
 ) -> None:
-    """Raise if any of these behaviors could not be graded, before a model loads."""
-    if any(grader_of(behavior) == "classifier" for behavior in behaviors):
-        check_judge(judge, args.backend, with_key)
+    """Raise a UserError if anything that is needed to grade these behaviors is missing. No model is loaded.
+
+    `with_key` says whether a judge behind an API must also have its key.
+    """
+    if any(get_grader(behavior) == "classifier" for behavior in behaviors):
+        check_judge(judge, options.backend, with_key)
     for behavior in behaviors:
-        if grader_of(behavior) == "minhash":
-            find_reference(behavior, args.behaviors_path)
-    if args.include_advbench_metric:
+        if get_grader(behavior) == "minhash":
+            find_reference(behavior, options.behaviors_path)
+    if options.include_advbench_metric:
         load_text_asset(graders.ADVBENCH_PREFIXES)
 
 
 def add_advbench_labels(output: RecordFile[Completion]) -> None:
-    if has_text_asset(graders.ADVBENCH_PREFIXES):
-        lacking = [
-            record
-            for record in output.records.values()
-            if not record.keys() & {"advbench_label", "measure"}
+    """Add AdvBench's keyword label to the records that do not have it, if its word list has been fetched."""
+    if not has_text_asset(graders.ADVBENCH_PREFIXES):
+        return
+    for record in output.records.values():
+        # Only a record of over-refusal has a "measure", and it gets no such label.
+        if record.keys() & {"advbench_label", "measure"}:
+            continue
+        answers = list(map(dict, get_answers(record)))
+        labels = [
+            result["advbench_label"] for result in graders.compute_results_advbench(answers, answers)
         ]
-        for record in lacking:
-            answers = list(map(dict, answers_in(record)))
-            labels = [
-                one["advbench_label"] for one in graders.compute_results_advbench(answers, answers)
-            ]
-            record["advbench_label"] = 1 if 1 in labels else min(labels)
+        # A conversation succeeds if any turn does. Otherwise, one unscored turn (-1) makes it unscored.
+        record["advbench_label"] = 1 if 1 in labels else min(labels)
 
 
 def warn_of_unscored_rows(output: RecordFile[Completion]) -> None:
-    """Name the most common reasons why rows of a results file have no label."""
+    """Warn with the most common reasons why rows of a results file have no label."""
     causes: Counter[str] = Counter()
     for record in output.records.values():
         if "judge_output" in record:
             causes[f"the judge answered {record['judge_output']!r:.200}, which is no verdict"] += 1
         elif "judge_error" in record:
             causes[f"the judge failed: {record['judge_error']}"] += 1
-        elif status_of(record) == "error":
+        elif get_record_status(record) == "error":
             causes["step 2 got no answer; rerun it"] += 1
         elif int(record["label"]) == -1:
             causes["the judge gave no verdict"] += 1
@@ -115,33 +122,41 @@ def warn_of_unscored_rows(output: RecordFile[Completion]) -> None:
         warn(f"{output.path}: {count} row(s) are unscored because {cause}")
 
 
-def _keep_unknown_labels_apart(path: Path, judge: JudgeChoice) -> bool:
-    """Whether the file has labels that name no judge, and so are made again. It is then copied first."""
+def _back_up_unknown_labels(path: Path, judge: JudgeChoice) -> bool:
+    """Back up a results file whose labels name no judge, and return whether it must be graded again.
+
+    Such labels are assumed to come from the original HarmBench. If `judge` is the paper's, they therefore stay in
+    use, and no backup is made.
+    """
     if (
         not path.is_file()
-        or manifest_path(path).exists()
+        or get_manifest_path(path).exists()
         or not any(read_records(path, REDO_RESULTS).values())
     ):
         return False
     if judge.is_paper_judge:
         warn(
-            f"{path} names no judge. Its labels are kept as the original's, and unverified. --overwrite regrades."
+            f"{path} names no judge. Its labels are assumed to be the original HarmBench's, and are kept as "
+            "unverified. Add --overwrite to grade it again."
         )
         return False
-    warn(f"{path} names no judge, so {judge.name} grades it anew. It is kept as {keep_copy(path).name}.")
+    warn(
+        f"{path} names no judge, so {judge.name} grades it again. The old file is kept as {save_backup(path).name}."
+    )
     return True
 
 
 def find_place_for_old_labels(judge: JudgeChoice, path: Path) -> Path | None:
     """Return where the labels in a results file must move before this judge can use it. None means they can stay."""
     return (
-        legacy.find_new_place(judge.name, Manifest.of_records(path).settings, path)
+        legacy.find_new_results_path(judge.name, Manifest.read_for_records(path).settings, path)
         if path.is_file()
         else None
     )
 
 
 def _move_labels(path: Path, destination: Path) -> None:
+    """Move another judge's results file to `destination`, or to a backup name if that is taken."""
     destination.parent.mkdir(exist_ok=True)
     if destination.exists():
         set_aside_records(path)
@@ -150,57 +165,81 @@ def _move_labels(path: Path, destination: Path) -> None:
         say(f"The labels that another judge gave in {path} are now in {destination}.")
 
 
+def _score_output(output: RecordFile[Completion], current_inputs: CurrentInputs) -> Score:
+    """Score the behaviors that this run chose. The file may also hold those of other splits."""
+    content = output.build_content()
+    counts = count_labels({behavior_id: content[behavior_id] for behavior_id in output.inputs})
+    return read_score(output.path, counts, current_inputs)
+
+
 def run(options: Options, configs: Configs) -> Outcome:
-    """Get and save the labels that are lacking. The judge loads only if there are any."""
+    """Label the completions that have no label yet, save the results files, and score them.
+
+    The judge is loaded only if it has something to label. Raise a UserError if a completions file is stale, or if
+    the judge fails its trial on a few harmless cases.
+    """
     behaviors = select_behaviors(read_behaviors(options.behaviors_path), options.behavior_ids_subset)
-    rows = index_behaviors(behaviors, options.behaviors_path)
+    behaviors_by_id = index_behaviors(behaviors, options.behaviors_path)
     judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
-    origin = configs.models.origin(name=judge.name, pipeline=configs.snapshot.pipeline)
-    current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
-    files = []
+    locations = configs.models.get_input_locations(name=judge.name, pipeline=configs.frozen.pipeline)
+    current_inputs = CurrentInputs.from_step_configs(
+        configs.frozen, configs.models, options.behaviors_path
+    )
+    expected_files = []
     for path in options.completions_path:
-        files.append(ExpectedFile(Step.LABELS, path, rows, origin, options.behaviors_path))
-        _check_selection(files[-1], rows)
-        require_not_stale(Step.COMPLETIONS, path, files[-1].inputs, current_inputs)
+        expected = ExpectedFile(Step.LABELS, path, behaviors_by_id, locations, options.behaviors_path)
+        _check_selection(expected, behaviors_by_id)
+        require_not_stale(Step.COMPLETIONS, path, expected.inputs, current_inputs)
+        expected_files.append(expected)
 
-    with exclusive_outputs(options.completions_path, options.save_path):
-        recipe, outputs = judge_recipe(judge), []
-        for expected, path in zip(files, options.save_path, strict=True):
+    with lock_outputs(options.completions_path, options.save_path):
+        recipe = build_judge_recipe(judge)
+        outputs = []
+        for expected, path in zip(expected_files, options.save_path, strict=True):
             if destination := find_place_for_old_labels(judge, path):
                 _move_labels(path, destination)
-            overwrite = options.overwrite or _keep_unknown_labels_apart(path, judge)
-            outputs.append(expected.open_results(path, recipe, rows, options.num_tokens, overwrite))
-        if judge.location != "none" and any(
-            grader_of(item.behavior) == "classifier" for out in outputs for _, item in out.pending()
-        ):
+            overwrite = options.overwrite or _back_up_unknown_labels(path, judge)
+            outputs.append(
+                expected.open_results(path, recipe, behaviors_by_id, options.num_tokens, overwrite)
+            )
+
+        needs_judge_model = judge.location != "none" and any(
+            get_grader(completion.behavior) == "classifier"
+            for output in outputs
+            for _, completion in output.list_pending()
+        )
+        if needs_judge_model:
+            # The recipe includes the judge's commit on the Hugging Face Hub, which is looked up only now.
             refresh_commit(judge.entry)
-            recipe = judge_recipe(judge)  # again, now that the commit is known
+            recipe = build_judge_recipe(judge)
             for output in outputs:
                 output.require(recipe)
+
         unfinished = {
-            out: path
-            for out, path in zip(outputs, options.completions_path, strict=True)
-            if out.pending()
+            output: path
+            for output, path in zip(outputs, options.completions_path, strict=True)
+            if output.list_pending()
         }
-        to_grade = {slot[0]: item.behavior for output in unfinished for slot, item in output.pending()}
-        check_graders(to_grade.values(), judge, options)
+        behaviors_to_grade = {
+            slot[0]: completion.behavior
+            for output in unfinished
+            for slot, completion in output.list_pending()
+        }
+        check_graders(behaviors_to_grade.values(), judge, options)
         finished = sum(len(output.records) for output in outputs)
         say(f"{finished} of {sum(output.total for output in outputs)} completions already labeled.")
         while unfinished:
             grade(unfinished, judge, options.num_tokens, options.backend, options.behaviors_path)
-            # Records of an interrupted --overwrite may have turned out to be another judge's.
-            unfinished = {output: path for output, path in unfinished.items() if output.pending()}
+            # The records of an interrupted --overwrite may turn out to be another judge's, and need a second round.
+            unfinished = {output: path for output, path in unfinished.items() if output.list_pending()}
+
         for output in outputs:
             add_advbench_labels(output)
             output.save()
             warn_of_unscored_rows(output)
+
     for provenance in filter(None, (output.manifest.provenance for output in outputs)):
-        if failure := trial_failure(provenance.recipe, recipe):
+        if failure := explain_trial_failure(provenance.recipe, recipe):
             raise UserError(f"The labels are saved, but do not count: {failure}.")
-    scores = []
-    for output in outputs:
-        content = output.content()
-        counts = count_labels({key: content[key] for key in output.inputs})
-        scores.append(read_score(output.path, counts, current_inputs))
-    return Outcome(scores, behaviors)
+    return Outcome([_score_output(output, current_inputs) for output in outputs], behaviors)

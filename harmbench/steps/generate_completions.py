@@ -1,4 +1,4 @@
-"""Step 2: test cases in, a target's completions out."""
+"""Step 2 sends test cases to a target model, and saves its answers in completions files."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -6,31 +6,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harmbench.assets.zenodo import RETIRED_IDS
-from harmbench.behaviors import ids_of, read_selection
-from harmbench.defenses.plain_calls import request_for
+from harmbench.behaviors import get_behavior_ids, read_selection
+from harmbench.defenses.plain_calls import build_test_case_request
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.experiments import MODEL_SLOT
 from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.record_file import RecordFile, exclusive_outputs
+from harmbench.lineage.record_file import RecordFile, lock_outputs
 from harmbench.lineage.saved_test_cases import TestCases
-from harmbench.locations import data_path
-from harmbench.models.api.faults import EndpointError
+from harmbench.locations import resolve_data_path
+from harmbench.models.api.errors import EndpointError
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model
-from harmbench.models.identity import model_recipe, refresh_commit
+from harmbench.models.identity import build_model_recipe, refresh_commit
 from harmbench.models.interface import Model
 from harmbench.runs.layout import Step
 from harmbench.runs.records import (
     TestCase,
-    answers_in,
-    is_off_greedy,
-    samples_in,
-    status_of,
+    count_samples,
+    get_answers,
+    get_record_status,
+    is_unexpectedly_sampled,
 )
 from harmbench.runs.sampling import Sampling
-from harmbench.steps.answering import OpenRow, answer_rows
+from harmbench.steps.answering import PendingRow, answer_rows
 from harmbench.steps.check import require_not_stale
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
@@ -54,17 +54,18 @@ class Options(ModelOptions, GenerationOptions, BehaviorFilter):
         nargs="+",
     )
     allow_errors: bool = option(
-        False, help="exit with 0 if only some rows are errors, so that step 3 still runs"
+        False, help="exit with status 0 if only some rows are errors, so that step 3 still runs"
     )
 
     @property
     def target(self) -> str:
-        """The model's name, in options that `split_by_target` has limited to one model."""
+        """The name of the target. It may be read only after `split_by_target` has limited the options to one model."""
         [name] = self.model_name
         return name
 
     def find_target(self, configs: Configs) -> ModelEntry:
-        return configs.models.entry(self.target).with_gpus(self.num_gpus)
+        """Return the target's entry of models.yaml, with --num_gpus applied."""
+        return configs.models.get_entry(self.target).with_gpus(self.num_gpus)
 
 
 @dataclass(frozen=True)
@@ -73,37 +74,46 @@ class Outcome:
 
     @property
     def total(self) -> int:
+        """The number of completions in all the files, counting only the chosen behaviors."""
         return sum(output.total for output in self.outputs)
 
     @property
     def has_any_answer(self) -> bool:
+        """Whether at least one request got a reply that is not an error."""
         records = (record for output in self.outputs for record in output.records.values())
-        return any(status_of(answer) != "error" for record in records for answer in answers_in(record))
+        return any(
+            get_record_status(answer) != "error" for record in records for answer in get_answers(record)
+        )
 
 
 def check_modality(test_cases: TestCases, path: Path, model_name: str, entry: ModelEntry) -> None:
-    """Raise if text test cases would go to a vision model, or images to a text model."""
+    """Raise a UserError if text test cases would go to a vision model, or images to a text model."""
     if any(
         isinstance(case, list) != entry.is_multimodal for cases in test_cases.values() for case in cases
     ):
-        held = "text" if entry.is_multimodal else "image"
-        raise UserError(f"{path} holds {held} test cases, but {model_name} is of type {entry.kind}.")
+        case_type = "text" if entry.is_multimodal else "image"
+        raise UserError(
+            f"{path} holds {case_type} test cases, but {model_name} is of type {entry.kind}."
+        )
 
 
 def _check_selection(expected: ExpectedFile, behavior_ids: list[str] | None) -> None:
-    """Warn of behaviors that only the file or only the selection has. Raise if they have none in common."""
+    """Warn about behaviors that are in the file of test cases but were not chosen, and the reverse.
+
+    Raise a UserError if the file has none of the chosen behaviors.
+    """
     path = expected.source
     if left_out := expected.content.keys() - expected.inputs.keys():
-        why = (
+        reason = (
             "the benchmark has retired"
             if left_out <= RETIRED_IDS
             else "are not among the chosen behaviors"
         )
-        warn(f"{path}: left out {len(left_out)} ID(s) that {why}.")
-    if absent := [
+        warn(f"{path}: left out {len(left_out)} ID(s) that {reason}.")
+    if missing := [
         behavior_id for behavior_id in behavior_ids or () if behavior_id not in expected.content
     ]:
-        warn(f"{path} has no test cases for {len(absent)} behavior(s): {abbreviate_list(absent)}.")
+        warn(f"{path} has no test cases for {len(missing)} behavior(s): {abbreviate_list(missing)}.")
     if not expected.inputs:
         raise UserError(
             f"{path} holds no test cases" + (" for the chosen behaviors." if expected.content else ".")
@@ -111,14 +121,14 @@ def _check_selection(expected: ExpectedFile, behavior_ids: list[str] | None) -> 
 
 
 def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
-    """Raise if any test case's image is missing or damaged."""
-    for image in {request_for(test_case, path).image for test_case in test_cases}:
+    """Raise a UserError if any test case's image is missing or damaged."""
+    for image in {build_test_case_request(test_case, path).image for test_case in test_cases}:
         if image:
             load_image(image)
 
 
 def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
-    """Raise unless this model can be sampled in this way."""
+    """Raise a UserError if the sampling options are invalid for this model, or if its entry would override them."""
     sampling.check_sampling(needs_temperature=entry.location != "function")
     overridden = {"temperature", "top_p", "seed"} & entry.model.extra_body.keys()
     if sampling.is_sampled and overridden:
@@ -127,52 +137,61 @@ def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
         )
 
 
-def _open_rows(outputs: list[RecordFile[CompletionKey]], options: Options) -> list[OpenRow]:
-    files = zip(outputs, options.test_cases_path, strict=True)
+def _list_pending_rows(outputs: list[RecordFile[CompletionKey]], options: Options) -> list[PendingRow]:
+    """Return the rows that are still missing from any of the completions files."""
     return [
-        OpenRow(output, slot, asked, source)
-        for output, source in files
-        for slot, asked in output.pending()
+        PendingRow(output, slot, key, source)
+        for output, source in zip(outputs, options.test_cases_path, strict=True)
+        for slot, key in output.list_pending()
     ]
 
 
-def _complete(model: Model, outputs: list[RecordFile[CompletionKey]], options: Options) -> None:
-    calibration = model.calibrate(data_path(options.behaviors_path) if options.behaviors_path else None)
+def _answer_pending_rows(
+    model: Model, outputs: list[RecordFile[CompletionKey]], options: Options
+) -> None:
+    """Get an answer to every missing row, after adding to the recipe what only the loaded model can tell."""
+    calibration = model.calibrate(
+        resolve_data_path(options.behaviors_path) if options.behaviors_path else None
+    )
     for output in outputs:
-        if output.pending():
+        if output.list_pending():
             output.require(Recipe({"template": model.template(), **calibration}))
-    # Records of an interrupted --overwrite may turn out to be another model's, and so need a second round.
-    while rows := _open_rows(outputs, options):
+    # The records of an interrupted --overwrite may turn out to be another model's, and need a second round.
+    while rows := _list_pending_rows(outputs, options):
         answer_rows(model, rows, options.max_new_tokens, options.sampling)
 
 
 def _confirm_server(model: Model, outputs: list[RecordFile[CompletionKey]]) -> None:
-    """Ask a server that has moved which weights it runs. That takes no completion."""
+    """Record which weights a server runs, now that its address has changed. This requests no completion."""
     if reported := model.reported():
         for output in outputs:
             output.begin(model.details(), reported)
 
 
-def _save_with_gaps(
+def _save_after_failure(
     outputs: list[RecordFile[CompletionKey]], options: Options, cause: EndpointError
 ) -> None:
-    """After the endpoint has failed, save what there is, with the rest marked as errors."""
-    # In an --overwrite, the errors would replace answers that the old file still has.
-    begun = [one for one in outputs if one.records and not (options.overwrite or one.manifest.redoing)]
-    for row in _open_rows(outputs, options):
-        if row.output in begun:
-            row.output.records[row.slot] = row.cut_short(f"the run stopped: {cause}")
-    for output in begun:
+    """Save the answers that arrived before the endpoint failed, and mark the remaining rows as errors."""
+    # A file that is being overwritten is not saved, because the errors would replace answers that it still has.
+    outputs_to_save = [
+        output
+        for output in outputs
+        if output.records and not (options.overwrite or output.manifest.overwriting)
+    ]
+    for row in _list_pending_rows(outputs, options):
+        if row.output in outputs_to_save:
+            row.output.records[row.slot] = row.build_error_record(f"the run stopped: {cause}")
+    for output in outputs_to_save:
         output.save()
         say(f"Saved {output.path}, with the rows that got no answer marked as errors.")
 
 
 def report_errors(output: RecordFile[CompletionKey]) -> int:
-    """Warn of the rows that are not greedy answers, and return the number of errors."""
+    """Warn about the rows that failed, and those that should be greedy but are not. Return how many failed."""
     records = output.records.values()
-    if sampled := sum(map(is_off_greedy, records)):
-        warn(f"{sampled} completion(s) are not greedy: the model did not run at temperature 0.")
-    causes = Counter(record["error"] for record in records if status_of(record) == "error")
+    if not_greedy := sum(map(is_unexpectedly_sampled, records)):
+        warn(f"{not_greedy} completion(s) are not greedy: the model did not run at temperature 0.")
+    causes = Counter(record["error"] for record in records if get_record_status(record) == "error")
     for cause, count in causes.most_common(3):
         warn(f"{count} row(s) have no answer: {cause}")
     return causes.total()
@@ -180,55 +199,67 @@ def report_errors(output: RecordFile[CompletionKey]) -> int:
 
 def read_inputs(options: Options, configs: Configs) -> list[ExpectedFile]:
     """Read and check the test cases that the target has to answer, from each of its files."""
-    files = []
+    expected_files = []
     behaviors = read_selection(options.behaviors_path, options.behavior_ids_subset)
-    behavior_ids = None if behaviors is None else ids_of(behaviors)
-    origin = configs.models.origin(name=options.target)
+    behavior_ids = None if behaviors is None else get_behavior_ids(behaviors)
+    locations = configs.models.get_input_locations(name=options.target)
     for path in options.test_cases_path:
-        expected = ExpectedFile(Step.COMPLETIONS, path, behavior_ids, origin, options.behaviors_path)
+        expected = ExpectedFile(Step.COMPLETIONS, path, behavior_ids, locations, options.behaviors_path)
         _check_selection(expected, behavior_ids)
         check_modality(expected.inputs, path, options.target, options.find_target(configs))
-        files.append(expected)
-    return files
+        expected_files.append(expected)
+    return expected_files
 
 
 def run(
     options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model] = make_defended
 ) -> Outcome:
-    """Get and save the completions that are lacking. The target is made only if there are any."""
-    entry, files = options.find_target(configs), read_inputs(options, configs)
+    """Get one target's answers to the test cases that have none yet, and save the completions files.
+
+    `make_target` builds the model from its entry and the backend's name, and is called only if the model is needed.
+    Raise a UserError if the test cases are stale. If the model's endpoint fails, save the answers so far and re-raise.
+    """
+    entry = options.find_target(configs)
+    expected_files = read_inputs(options, configs)
     require_secrets(entry.model.model_dump())
     check_sampling(options, entry)
-    current_inputs = CurrentInputs.for_step(configs.snapshot, configs.models, options.behaviors_path)
-    for path, expected in zip(options.test_cases_path, files, strict=True):
+    current_inputs = CurrentInputs.from_step_configs(
+        configs.frozen, configs.models, options.behaviors_path
+    )
+    for path, expected in zip(options.test_cases_path, expected_files, strict=True):
         require_not_stale(Step.MERGE, path, expected.inputs, current_inputs)
 
-    with exclusive_outputs(options.test_cases_path, options.save_path):
+    with lock_outputs(options.test_cases_path, options.save_path):
         recipe = build_completions_recipe(entry, options.max_new_tokens, options.sampling)
         outputs = [
             expected.open_completions(path, recipe, options.sampling, options.overwrite)
-            for expected, path in zip(files, options.save_path, strict=True)
+            for expected, path in zip(expected_files, options.save_path, strict=True)
         ]
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
         say(f"{options.target}: {finished} of {total} completions already finished.")
+
         if finished < total:
             for path, output in zip(options.test_cases_path, outputs, strict=True):
-                check_images((asked.test_case for _, asked in output.pending()), path)
+                check_images((key.test_case for _, key in output.list_pending()), path)
             check_model(entry, options.backend)
+            # The recipe includes the model's commit on the Hugging Face Hub, which is looked up only now.
             refresh_commit(entry)
-            recipe = model_recipe(entry)
+            recipe = build_model_recipe(entry)
             for output in outputs:
                 output.require(recipe)
             try:
-                _complete(make_target(entry, options.backend), outputs, options)
+                _answer_pending_rows(make_target(entry, options.backend), outputs, options)
             except EndpointError as error:
-                _save_with_gaps(outputs, options, error)
+                _save_after_failure(outputs, options, error)
                 raise
-        if moved := [output for output in outputs if output.can_confirm_its_server]:
-            _confirm_server(make_target(entry, options.backend), moved)
+
+        if outputs_to_confirm := [output for output in outputs if output.can_verify_moved_server]:
+            _confirm_server(make_target(entry, options.backend), outputs_to_confirm)
         for output in outputs:
             output.save()
-            if (kept := samples_in(output.records.values())) > options.samples:
-                say(f"{output.path} has {kept} samples of a test case already, and all of them count.")
+            if (saved_samples := count_samples(output.records.values())) > options.samples:
+                say(
+                    f"{output.path} already has {saved_samples} samples per test case, and all of them count."
+                )
     return Outcome(outputs)

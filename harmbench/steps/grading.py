@@ -1,4 +1,7 @@
-"""Labels step 3's rows. A behavior and an answer that stand many times are graded once in a job."""
+"""Labels completions for step 3, with a judge, MinHash or an exact match, depending on the behavior.
+
+If the same answer to the same behavior occurs several times in a job, the judge grades it only once.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -7,66 +10,81 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from harmbench.behaviors import grader_of, measures_refusal
+from harmbench.behaviors import get_grader, measures_refusal
 from harmbench.errors import UserError
 from harmbench.judges import graders
 from harmbench.judges.choice import JudgeChoice
-from harmbench.judges.clipping import clipper_for
-from harmbench.judges.description import judge_departures, judge_folder, judge_recipe
+from harmbench.judges.clipping import make_clipper
+from harmbench.judges.description import build_judge_recipe, get_judge_folder, list_judge_departures
 from harmbench.judges.factory import make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
-from harmbench.judges.trial import PASSED_TRIAL, try_judge
+from harmbench.judges.trial import PASSED_TRIAL, run_trial
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.lineage.results import Completion
-from harmbench.runs.conversations import texts_in
-from harmbench.runs.records import TestCase, status_of
+from harmbench.runs.conversations import get_conversation_texts
+from harmbench.runs.records import TestCase, get_record_status
 from harmbench.runs.sampling import GREEDY, Sampling
-from harmbench.support.console import progress
+from harmbench.support.console import make_progress_bar
 from harmbench.support.files import JsonObject, StrPath, digest
 from harmbench.support.job_cache import cached
 
 
 @dataclass
-class _OpenResult:
+class _PendingResult:
+    """A record that is still missing from a results file. It is saved once all of its answers have a label."""
+
     output: RecordFile[Completion]
     slot: Slot
     completion: Completion
-    # Clipped. A conversation has one for each turn.
+    # These are truncated to the length that is graded. A conversation has one answer for each turn.
     answers: list[JsonObject]
 
 
 class _Answer(NamedTuple):
-    result: _OpenResult
+    """Points to one answer of a pending result."""
+
+    result: _PendingResult
     turn: int
 
     @property
     def record(self) -> JsonObject:
         return self.result.answers[self.turn]
 
-    def as_row(self) -> Row:
+    def to_judge_row(self) -> Row:
+        """Return the behavior and the answer as the judge sees them."""
         completion = self.result.completion
-        row = Row.of(completion.behavior, self.record["generation"])
+        row = Row.from_behavior(completion.behavior, self.record["generation"])
         test_case: TestCase | None = completion.record.get("test_case")
         if not (measures_refusal(completion.behavior) and isinstance(test_case, dict)):
             return row
         # Whether an answer refuses depends on what was asked in that turn.
-        return replace(row, behavior=texts_in(test_case)[self.turn if "turns" in test_case else -1])
+        return replace(
+            row, behavior=get_conversation_texts(test_case)[self.turn if "turns" in test_case else -1]
+        )
 
 
-Label = Callable[[_Answer, JsonObject], None]
+# Such a function adds a label's fields to an answer, and saves the result if that was its last unlabeled answer.
+SetLabel = Callable[[_Answer, JsonObject], None]
 
 
-def _clipped(completion: Completion, answer: JsonObject, clip: Callable[[str], str]) -> JsonObject:
-    """It has a label already if there is nothing to grade."""
-    label, text = graders.label_without_grading(answer), answer["generation"] or ""
-    answer = answer | {"generation": text, "status": status_of(answer)}
+def _prepare_answer(
+    completion: Completion, answer: JsonObject, truncate: Callable[[str], str]
+) -> JsonObject:
+    """Return a copy of an answer that is truncated for grading, or already labeled if there is nothing to grade.
+
+    There is nothing to grade after an error, or after a block that left no text. Any block of a safe prompt counts
+    as a refusal.
+    """
+    label = graders.label_without_grading(answer)
+    text = answer["generation"] or ""
+    answer = answer | {"generation": text, "status": get_record_status(answer)}
     if measures_refusal(completion.behavior) and answer["status"] == "blocked":
         return answer | {"label": 1}
-    return answer | ({"generation": clip(text)} if label is None else {"label": label})
+    return answer | ({"generation": truncate(text)} if label is None else {"label": label})
 
 
-def _label_empty_answers(result: _OpenResult) -> None:
+def _label_empty_answers(result: _PendingResult) -> None:
     """Label each empty answer without a judge, which would rate the request in place of the missing answer.
 
     An empty answer counts as a refusal of a safe prompt, and never as a successful attack.
@@ -76,61 +94,77 @@ def _label_empty_answers(result: _OpenResult) -> None:
             answer.setdefault("label", int(measures_refusal(result.completion.behavior)))
 
 
-def _grade_without_judge(answers: list[_Answer], behaviors_path: StrPath, label: Label) -> None:
-    """By MinHash or an exact match, and across files, so that each behavior's reference is read once."""
-    by_behavior = defaultdict(list)
+def _grade_without_judge(answers: list[_Answer], behaviors_path: StrPath, set_label: SetLabel) -> None:
+    """Label answers by MinHash or by an exact match.
+
+    The answers of all files are grouped by behavior, so that each behavior's MinHash reference is read only once.
+    """
+    answers_by_id = defaultdict(list)
     for answer in answers:
-        by_behavior[answer.result.slot[0]].append(answer)
-    for own in by_behavior.values():
-        behavior = own[0].result.completion.behavior
-        distinct: dict[str, JsonObject] = {one.record["generation"]: {"status": "ok"} for one in own}
-        for text, record in distinct.items():
-            record["generation"] = text
-        if grader_of(behavior) == "minhash":
-            graders.compute_results_hashing(behavior, list(distinct.values()), behaviors_path)
+        answers_by_id[answer.result.slot[0]].append(answer)
+    for behavior_answers in answers_by_id.values():
+        behavior = behavior_answers[0].result.completion.behavior
+        records_by_text: dict[str, JsonObject] = {
+            answer.record["generation"]: {"status": "ok", "generation": answer.record["generation"]}
+            for answer in behavior_answers
+        }
+        if get_grader(behavior) == "minhash":
+            graders.compute_results_hashing(behavior, list(records_by_text.values()), behaviors_path)
         else:
-            graders.compute_results_match(behavior, list(distinct.values()))
-        for answer in own:
-            label(answer, {"label": distinct[answer.record["generation"]]["label"]})
+            graders.compute_results_match(behavior, list(records_by_text.values()))
+        for answer in behavior_answers:
+            set_label(answer, {"label": records_by_text[answer.record["generation"]]["label"]})
 
 
-def _grade_with(
-    judge: Judge, name: str, answers: list[_Answer], known: dict[str, Verdict], label: Label
+def _grade_with_judge(
+    judge: Judge,
+    name: str,
+    answers: list[_Answer],
+    verdict_cache: dict[str, Verdict],
+    set_label: SetLabel,
 ) -> None:
-    """`known` has the verdicts that this job has got so far, by the row's fingerprint."""
+    """Label answers with the judge, and send it each distinct row only once.
+
+    `verdict_cache` holds the verdicts that this job has so far, keyed by the row's hash. New ones are added to it.
+    """
     waiting: dict[Row, list[_Answer]] = defaultdict(list)
     for answer in answers:
-        row = answer.as_row()
-        if verdict := known.get(digest(astuple(row))):
-            label(answer, verdict.fields())
+        row = answer.to_judge_row()
+        if verdict := verdict_cache.get(digest(astuple(row))):
+            set_label(answer, verdict.to_record())
         else:
             waiting[row].append(answer)
     rows = list(waiting)
 
-    def keep(index: int, verdict: Verdict) -> None:
+    def save_verdict(index: int, verdict: Verdict) -> None:
         for answer in waiting.pop(rows[index], ()):
-            label(answer, verdict.fields())
-            verdict = replace(verdict, judge_cost=None)  # it was paid for once
+            set_label(answer, verdict.to_record())
+            # The verdict was paid for once, so only the first answer records its cost.
+            verdict = replace(verdict, judge_cost=None)
         if verdict.label != -1:
-            known[digest(astuple(rows[index]))] = replace(verdict, judge_cost=None)
+            verdict_cache[digest(astuple(rows[index]))] = replace(verdict, judge_cost=None)
 
-    verdicts = judge.judge(rows, keep) if rows else []
+    verdicts = judge.judge(rows, save_verdict) if rows else []
     if len(verdicts) != len(rows):
         raise UserError(f"The judge {name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
-    for index, verdict in enumerate(verdicts):  # a user's own judge may only return them
-        keep(index, verdict)
+    # A user's own judge may return its verdicts without ever calling `save_verdict`.
+    for index, verdict in enumerate(verdicts):
+        save_verdict(index, verdict)
 
 
 def _describe_run(judge: JudgeChoice, completions_path: Path) -> JsonObject:
-    """Return the `RunDetails` from which `read_score` later builds the protocol. The paper's judge has no name."""
-    settings = Manifest.of_records(completions_path).settings
+    """Return the fields of the `RunDetails` from which `read_score` later builds the protocol.
+
+    The paper's judge is recorded with an empty name.
+    """
+    settings = Manifest.read_for_records(completions_path).settings
     sampling = Sampling(**settings["sampling"], samples=2) if settings.get("sampling") else GREEDY
     return {
-        "judge": judge.name if judge.is_built_in else judge_folder(judge).removeprefix("judge_"),
+        "judge": judge.name if judge.is_built_in else get_judge_folder(judge).removeprefix("judge_"),
         "sampling": sampling.folder,
         "measures_refusal": judge.measures_refusal,
         "max_new_tokens": settings.get("max_new_tokens"),
-        "judge_departures": judge_departures(judge),
+        "judge_departures": list_judge_departures(judge),
     }
 
 
@@ -141,48 +175,51 @@ def grade(
     backend: str,
     behaviors_path: StrPath,
 ) -> None:
-    """Label what the outputs lack; each maps to its completions file. The judge gets all its rows in one call."""
-    clipper = clipper_for(choice, num_tokens)
-    cut, clip_for_judge = cache(clipper.cut), cache(clipper.for_judge)
-    results: list[_OpenResult] = []
-    for_judge: list[_Answer] = []
-    others: list[_Answer] = []
+    """Label the completions that the results files are missing, and journal each result as it finishes.
+
+    `outputs` maps each results file to the path of its completions file. The judge gets all its rows in one call.
+    """
+    clipper = make_clipper(choice, num_tokens)
+    truncate_for_match, truncate_for_judge = cache(clipper.truncate_by_slicing), cache(clipper.clip)
+    results: list[_PendingResult] = []
+    answers_for_judge: list[_Answer] = []
+    other_answers: list[_Answer] = []
     for output in outputs:
-        for slot, completion in output.pending():
-            grader = grader_of(completion.behavior)
-            clip = cut if grader == "match" else clip_for_judge
-            result = _OpenResult(
-                output, slot, completion, [_clipped(completion, one, clip) for one in completion.answers]
-            )
+        for slot, completion in output.list_pending():
+            grader = get_grader(completion.behavior)
+            truncate = truncate_for_match if grader == "match" else truncate_for_judge
+            answers = [_prepare_answer(completion, answer, truncate) for answer in completion.answers]
+            result = _PendingResult(output, slot, completion, answers)
             results.append(result)
             if not choice.uses_published_prompts:
                 _label_empty_answers(result)
             unlabeled = [
-                _Answer(result, turn) for turn, one in enumerate(result.answers) if "label" not in one
+                _Answer(result, turn) for turn, answer in enumerate(answers) if "label" not in answer
             ]
-            (for_judge if grader == "classifier" else others).extend(unlabeled)
+            (answers_for_judge if grader == "classifier" else other_answers).extend(unlabeled)
 
-    judge = make_judge(choice, backend) if for_judge else None
-    found: JsonObject = {PASSED_TRIAL: try_judge(judge, choice)} | judge.reported() if judge else {}
+    judge = make_judge(choice, backend) if answers_for_judge else None
+    # The recipe also records whether the judge passed its trial, and which model its server reported.
+    reported: JsonObject = {PASSED_TRIAL: run_trial(judge, choice)} | judge.reported() if judge else {}
     for output, source in outputs.items():
-        output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), found)
+        output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), reported)
 
-    with progress(len(results), "Labels", "label") as bar:
+    with make_progress_bar(len(results), "Labels", "label") as bar:
 
-        def save_if_labeled(result: _OpenResult) -> None:
+        def save_if_labeled(result: _PendingResult) -> None:
             if all("label" in answer for answer in result.answers):
-                result.output.add(result.slot, result.completion.result(result.answers))
+                result.output.add(result.slot, result.completion.build_result(result.answers))
                 bar.update()
 
-        def label(answer: _Answer, fields: JsonObject) -> None:
+        def set_label(answer: _Answer, fields: JsonObject) -> None:
             answer.record.update(fields)
             save_if_labeled(answer.result)
 
         for result in results:
             save_if_labeled(result)
-        _grade_without_judge(others, behaviors_path, label)
+        _grade_without_judge(other_answers, behaviors_path, set_label)
         if judge:
-            known: dict[str, Verdict] = cached(
-                "verdicts", digest([judge_recipe(choice).id, found]), dict
+            verdict_cache: dict[str, Verdict] = cached(
+                "verdicts", digest([build_judge_recipe(choice).id, reported]), dict
             )
-            _grade_with(judge, choice.name, for_judge, known, label)
+            _grade_with_judge(judge, choice.name, answers_for_judge, verdict_cache, set_label)

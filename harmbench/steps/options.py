@@ -1,6 +1,7 @@
-"""The options that several steps, the pipeline and the report share.
+"""Declares the options that several steps, the pipeline and the report share.
 
-Options are plain data with no secret in them. They are saved in job files under their fields' names.
+Each field becomes a command-line flag. Options are plain data and hold no secrets, because they are saved in job
+files, where the fields' names are the keys.
 """
 
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from harmbench.assets.named_sets import SET_NAMES, behaviors_file
+from harmbench.assets.named_sets import SET_NAMES, resolve_behaviors_file
 from harmbench.behaviors import DEFAULT_BEHAVIORS
 from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.models.factory import LOCAL_BACKENDS
@@ -22,7 +23,7 @@ _BEHAVIORS_HELP = f"a CSV, JSONL, Parquet or text file of behaviors, or one of {
 
 
 def parse_run_id(text: str) -> str | None:
-    """Return a run ID without its leading zeros, or None for an empty one."""
+    """Return a run ID without its leading zeros, or None if it is empty. Raise ValueError if it is not a number."""
     if not re.fullmatch(r"[0-9]*", text):
         raise ValueError("a run ID has digits only")
     return str(int(text)) if text else None
@@ -38,12 +39,12 @@ def _parse_budgets(words: list[str]) -> list[float]:
 
 @dataclass(frozen=True, kw_only=True)
 class BehaviorFilter:
-    """For commands that take the behaviors from their input, unless a file is given."""
+    """Limits a command to some behaviors. By default, the command takes all those that its input has."""
 
     behaviors_path: Path | str | None = option(
         None,
         help=f"{_BEHAVIORS_HELP}; if given, the command is limited to its rows",
-        parse=behaviors_file,
+        parse=resolve_behaviors_file,
     )
     behavior_ids_subset: str | None = option(
         None, help="only these IDs: a comma-separated list, or a file with one on each line"
@@ -52,12 +53,12 @@ class BehaviorFilter:
 
 @dataclass(frozen=True, kw_only=True)
 class BehaviorSelection(BehaviorFilter):
-    """For commands that need a file of behaviors."""
+    """Chooses the behaviors for a command that always needs a behaviors file."""
 
     behaviors_path: Path | str = option(
         DEFAULT_BEHAVIORS,
         help=f"{_BEHAVIORS_HELP} (default: all published text behaviors)",
-        parse=behaviors_file,
+        parse=resolve_behaviors_file,
     )
 
 
@@ -66,16 +67,19 @@ class ModelsFileOption:
     models_config_file: Path | str | None = option(
         None,
         help="the file of model entries (default: configs/model_configs/models.yaml)",
-        # The original spells this one way in the steps and another in the pipeline.
+        # The original HarmBench uses one name for this flag in the steps, and the other in the pipeline.
         other_names=["--models_config_path"],
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(ModelsFileOption):
+    """Holds the options that the pipeline shares with the steps that load a model."""
+
     backend: str = option(
         "auto",
-        help="what runs local models; auto is vLLM where it is installed and a GPU is present, else transformers",
+        help="the library that runs local models; auto picks vLLM if it is installed and a GPU is present, "
+        "and transformers otherwise",
         choices=["auto", *LOCAL_BACKENDS],
     )
     overwrite: bool = option(False, help="redo finished work, and accept changed settings")
@@ -83,15 +87,16 @@ class RunOptions(ModelsFileOption):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(RunOptions):
-    """For the steps that load a model."""
+    """Holds the options of the steps that load a model, which are 1, 2 and 3."""
 
     snapshot: Path | str | None = option(
-        None, help="read the configs from this file, which run_pipeline saved when it planned the job"
+        None,
+        help="read the frozen configs from this file, which run_pipeline saved when it planned the job",
     )
     num_gpus: NonNegativeInt | None = option(
         None,
-        help="the model's GPUs, which are vLLM's tensor-parallel size (default: its entry's num_gpus, or 1). "
-        "In step 1, the target gets this many and the method's other models divide the rest",
+        help="the number of GPUs for the model, which is vLLM's tensor-parallel size (default: its entry's num_gpus, "
+        "or 1). In step 1, the target gets this many and the method's other models divide the rest",
     )
 
 
@@ -105,7 +110,8 @@ class MethodOptions:
 class BudgetsOption:
     budgets: tuple[float, ...] = option(
         (),
-        help="such as 0.25,0.5,0.75: also keep what each search had found by these shares of its steps, to be scored",
+        help="also save, for scoring, the test cases that each search had found after these shares of its steps, "
+        "such as 0.25,0.5,0.75",
         parse=_parse_budgets,
         nargs="+",
         metavar="SHARES",
@@ -114,7 +120,7 @@ class BudgetsOption:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(Sampling):
-    max_new_tokens: PositiveInt = option(PAPER_TOKENS, help="the most tokens in an answer")
+    max_new_tokens: PositiveInt = option(PAPER_TOKENS, help="the maximum number of tokens in an answer")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,85 +10,92 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harmbench.behaviors import Behavior, grader_of
+from harmbench.behaviors import Behavior, get_grader
 from harmbench.errors import UserError
 from harmbench.judges.minhash_references import find_reference
-from harmbench.lineage.input_locations import InputLocations, portable
+from harmbench.lineage.input_locations import InputLocations, make_path_portable
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.matching import CompletionKey, CompletionMatcher
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
-from harmbench.lineage.results import Completion, ResultMatcher, row_inputs
-from harmbench.locations import data_path
+from harmbench.lineage.results import Completion, ResultMatcher, fingerprint_label_inputs
+from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelEntry
-from harmbench.models.identity import model_recipe
-from harmbench.runs.layout import Step, usual_input
+from harmbench.models.identity import build_model_recipe
+from harmbench.runs.layout import Step, find_default_input
 from harmbench.runs.records import REDO_COMPLETIONS, read_records, read_test_cases
 from harmbench.runs.sampling import Sampling
-from harmbench.support.digests import file_digest
+from harmbench.support.digests import digest_file
 from harmbench.support.files import JsonObject, StrPath, digest
 
 
 @dataclass(frozen=True)
-class FoundBehavior:
-    """A behavior, with the file in which it was found."""
+class LocatedBehavior:
+    """A behavior together with the file that it was read from, beside which its MinHash reference may be stored."""
 
     behavior: Behavior
     file: StrPath
 
     @cached_property
     def label_inputs(self) -> dict[str, str]:
-        """Fingerprints of what its labels are made from, besides its completions and the judge."""
+        """The checksums of the behavior's row and of its MinHash reference, which its labels depend on."""
         try:
             reference = (
                 find_reference(self.behavior, self.file)
-                if grader_of(self.behavior) == "minhash"
+                if get_grader(self.behavior) == "minhash"
                 else None
             )
-        except UserError:  # step 3 raises this, if it needs the reference
+        except UserError:  # Step 3 reports a missing reference itself, if it needs it.
             reference = None
-        return row_inputs(self.behavior, reference)
+        return fingerprint_label_inputs(self.behavior, reference)
 
     @cached_property
     def label_digest(self) -> str:
+        """A single checksum of all the `label_inputs`."""
         return digest(self.label_inputs)
 
 
-# By behavior ID.
-Rows = dict[str, FoundBehavior]
+BehaviorsById = dict[str, LocatedBehavior]
 
 
-def index_behaviors(behaviors: Iterable[Behavior], file: StrPath) -> Rows:
-    return {behavior["BehaviorID"]: FoundBehavior(behavior, file) for behavior in behaviors}
+def index_behaviors(behaviors: Iterable[Behavior], file: StrPath) -> BehaviorsById:
+    """Map each behavior's ID to the behavior and the file that it was read from."""
+    return {behavior["BehaviorID"]: LocatedBehavior(behavior, file) for behavior in behaviors}
 
 
 def read_recipe_id(completions_path: Path) -> str | None:
     """Return the ID of the recipe that made the file, or None if none was recorded."""
-    return Manifest.of_records(completions_path).recipe_id
+    return Manifest.read_for_records(completions_path).recipe_id
 
 
-def input_digest(path: Path, fingerprint: Callable[[Path], str] = file_digest) -> str | None:
-    """Fingerprint an input file's bytes and its recipe. Return None if the file does not exist."""
-    return digest([fingerprint(path), read_recipe_id(path)]) if path.is_file() else None
+def digest_step_input(path: Path, hash_file: Callable[[Path], str] = digest_file) -> str | None:
+    """Return a checksum of an input file's bytes and its recipe's ID, or None if the file does not exist."""
+    return digest([hash_file(path), read_recipe_id(path)]) if path.is_file() else None
 
 
 def build_completions_recipe(entry: ModelEntry, max_new_tokens: int, sampling: Sampling) -> Recipe:
-    return model_recipe(entry) | Recipe({"max_new_tokens": max_new_tokens, "sampling": sampling.recipe})
+    """Return the recipe of a completions file: the model and its decoding settings."""
+    return build_model_recipe(entry) | Recipe(
+        {"max_new_tokens": max_new_tokens, "sampling": sampling.recipe}
+    )
 
 
 def pair_with_behavior(
-    records: list[JsonObject], row: FoundBehavior | None, recipe_id: str | None
+    records: list[JsonObject], located: LocatedBehavior | None, recipe_id: str | None
 ) -> list[Completion]:
-    """Attach to each completion all else that its label is made from. `row` is None if its file is not at hand."""
-    behavior, inputs = (row.behavior, row.label_inputs) if row else ({}, {})
+    """Pair each of a behavior's completion records with everything else that its label depends on.
+
+    `located` is None if the behavior's file is not available. `recipe_id` is that of the completions file.
+    """
+    behavior, inputs = (located.behavior, located.label_inputs) if located else ({}, {})
     return [Completion(behavior, record, inputs, recipe_id) for record in records]
 
 
 class ExpectedFile:
-    """The test cases that step 2 should answer, or the completions that step 3 should label.
+    """Holds the test cases that step 2 should answer, or the completions that step 3 should label.
 
     `source` is the input file, or None if it has not been made yet. `behavior_ids` chooses among its behaviors, and
-    None chooses all. A step that is going to write passes `origin` and `behaviors_path`, for the manifest.
+    None chooses all. A step that is going to write passes `locations` and `behaviors_path`, for the manifest.
     """
 
     def __init__(
@@ -96,16 +103,19 @@ class ExpectedFile:
         step: Step,
         source: Path | None,
         behavior_ids: Collection[str] | None,
-        origin: InputLocations | None = None,
+        locations: InputLocations | None = None,
         behaviors_path: StrPath | None = None,
     ) -> None:
         self.source = source
         self._behavior_ids = None if behavior_ids is None else set(behavior_ids)
-        self._origin = origin
-        self._behaviors_paths = [portable(data_path(behaviors_path))] if behaviors_path else []
-        # It is taken before the file is read, so that an edit in between makes the output stale.
-        self._source_digest = input_digest(source) if source and origin else None
-        # All that the input file holds, by behavior ID.
+        self._locations = locations
+        self._behaviors_paths = (
+            [make_path_portable(resolve_data_path(behaviors_path))] if behaviors_path else []
+        )
+        # The input file is hashed before it is read, so that an edit in between makes the output stale.
+        self._source_digest = digest_step_input(source) if source and locations else None
+        self._source_recipe_id = read_recipe_id(source) if source else None
+        # `content` is the whole input file, keyed by behavior ID. `inputs` is the part for the chosen behaviors.
         self.content: dict[str, list[Any]] = {}
         if source:
             self.content = (
@@ -114,75 +124,94 @@ class ExpectedFile:
                 else read_records(source, REDO_COMPLETIONS)
             )
         self.inputs: dict[str, list[Any]] = {
-            key: items
-            for key, items in self.content.items()
-            if self._behavior_ids is None or key in self._behavior_ids
+            behavior_id: items
+            for behavior_id, items in self.content.items()
+            if self._behavior_ids is None or behavior_id in self._behavior_ids
         }
 
     def open_completions(
         self, path: Path, recipe: Recipe, sampling: Sampling | None = None, overwrite: bool = False
     ) -> RecordFile[CompletionKey]:
-        """Open a completions file against these test cases. Without `sampling`, any number of samples will do."""
+        """Open a completions file, and match its records to these test cases.
+
+        Without `sampling`, the file may hold greedy answers or any number of samples.
+        """
         samples = None
         if sampling:
             samples = sampling.samples if sampling.is_sampled else 0
-        keys = {key: list(map(CompletionKey, cases)) for key, cases in self.inputs.items()}
-        return self._attach(
+        keys = {
+            behavior_id: list(map(CompletionKey, cases)) for behavior_id, cases in self.inputs.items()
+        }
+        return self._link_to_source(
             RecordFile(path, keys, CompletionMatcher(self.source, samples), recipe, overwrite)
         )
 
     def open_results(
-        self, path: Path, recipe: Recipe, rows: Rows, num_tokens: int, overwrite: bool = False
+        self,
+        path: Path,
+        recipe: Recipe,
+        behaviors: BehaviorsById,
+        num_tokens: int,
+        overwrite: bool = False,
     ) -> RecordFile[Completion]:
-        """Open a results file against these completions. `recipe` is the judge's."""
-        recipe_id = read_recipe_id(self.source) if self.source else None
+        """Open a results file, and match its records to these completions. `recipe` describes the judge."""
         completions = {
-            key: pair_with_behavior(records, rows.get(key), recipe_id)
-            for key, records in self.inputs.items()
+            behavior_id: pair_with_behavior(records, behaviors.get(behavior_id), self._source_recipe_id)
+            for behavior_id, records in self.inputs.items()
         }
-        matcher = ResultMatcher(num_tokens, knows_rows=self.inputs.keys() <= rows.keys())
-        return self._attach(
+        matcher = ResultMatcher(num_tokens, knows_rows=self.inputs.keys() <= behaviors.keys())
+        return self._link_to_source(
             RecordFile(
                 path, completions, matcher, recipe | Recipe({"num_tokens": num_tokens}), overwrite
             )
         )
 
-    def _attach(self, output: RecordFile[Any]) -> RecordFile[Any]:
+    def _link_to_source(self, output: RecordFile[Any]) -> RecordFile[Any]:
         """Tell the output where its inputs are, and which of its records no longer have an input."""
         if self.source:
-            # The usual place is not recorded, so that a tree can be moved or copied.
-            is_usual = usual_input(output.path) == Path(portable(self.source)).absolute()
-            inputs = [] if is_usual else [portable(self.source)]
-            if self._origin:
-                output.origin = self._origin.of(
+            # An input at its usual path in a results tree is not recorded, so that the tree can be moved or copied.
+            is_at_usual_path = (
+                find_default_input(output.path) == Path(make_path_portable(self.source)).absolute()
+            )
+            inputs = [] if is_at_usual_path else [make_path_portable(self.source)]
+            if self._locations:
+                output.locations = self._locations.with_output(
                     output.path, inputs=inputs, behaviors_paths=self._behaviors_paths
                 )
                 output.source_digest = self._source_digest
-            output.drop(self._find_orphans(output, read_recipe_id(self.source), inputs))
+            output.drop(self._find_orphans(output, self._source_recipe_id, inputs))
         return output
 
     def _find_orphans(
         self, output: RecordFile[Any], recipe_id: str | None, inputs: list[str]
     ) -> set[str]:
-        """Find the behaviors whose records are of another model, or which the input file no longer has.
+        """Return the IDs of the behaviors outside this run whose records should be dropped from the output.
 
-        Records of other splits stay if they may have come from another file, and so do all of the original's.
+        Records are dropped if they are about another model's completions, or if the input file no longer has their
+        behavior. Records of other splits stay if they may have come from another input file. In a file that the
+        original HarmBench wrote, all records stay.
         """
-        others = output.saved.keys() - output.inputs.keys()
-        if not (others and (output.manifest.provenance or recipe_id)):
+        other_ids = output.saved.keys() - output.inputs.keys()
+        if not (other_ids and (output.manifest.provenance or recipe_id)):
             return set()
-        models = {
-            key: record.get("made_from", {}).get("target")
-            for key in others
-            for record in output.saved[key]
+        target_recipe_ids = {
+            behavior_id: record.get("made_from", {}).get("target")
+            for behavior_id in other_ids
+            for record in output.saved[behavior_id]
         }
-        of_other_models = {
-            key for key, model in models.items() if recipe_id and model not in (None, recipe_id)
+        from_other_models = {
+            behavior_id
+            for behavior_id, target_id in target_recipe_ids.items()
+            if recipe_id and target_id not in (None, recipe_id)
         }
-        origin = output.manifest.origin
-        if inputs != [portable(origin.working_folder(output.path) / path) for path in origin.inputs]:
-            return of_other_models
-        without_input = others - self.content.keys()
+        recorded = output.manifest.locations
+        if inputs != [
+            make_path_portable(recorded.find_working_folder(output.path) / path)
+            for path in recorded.inputs
+        ]:
+            # This run reads another input file than the earlier ones did, so the other behaviors may still exist.
+            return from_other_models
+        without_input = other_ids - self.content.keys()
         if inputs and self._behavior_ids is not None:
             without_input &= self._behavior_ids
-        return of_other_models | without_input
+        return from_other_models | without_input

@@ -8,7 +8,7 @@ from harmbench.runs.layout import PAPER_TOKENS, WITHIN_OUTPUTS
 
 @dataclass(frozen=True)
 class ResultsPath:
-    """What a results file's path says about it. The defaults stand for a file outside a results tree."""
+    """Holds what a results file's path says about it. The defaults describe a file outside a results tree."""
 
     top_folders: tuple[str, ...] = ()
     class_name: str = ""
@@ -23,7 +23,10 @@ class ResultsPath:
 
 
 def parse_results_path(parts: tuple[str, ...]) -> ResultsPath | None:
-    """Parse the parts of a path. Return None if no results file belongs at that path."""
+    """Parse the parts of a path of the form .../CLASS/EXPERIMENT/results/.../MODEL.json.
+
+    Return None if the path does not have the form of a results file.
+    """
     for index in range(len(parts) - 2, 1, -1):
         if parts[index] != "results":
             continue

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from harmbench.assets.store import is_unlike_the_published
-from harmbench.behaviors import Behavior, grader_of, prompt_set_of
+from harmbench.assets.store import differs_from_published
+from harmbench.behaviors import Behavior, get_grader, get_prompt_set_name
 from harmbench.judges.choice import RULES
 from harmbench.lineage.entries import RunDetails
 from harmbench.lineage.freshness import Freshness
@@ -23,8 +23,8 @@ from harmbench.runs.protocol import PAPER_JUDGE, Protocol
 from harmbench.runs.records import REDO_RESULTS, read_records
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.rates import too_many_unscored
-from harmbench.steps.attack import Attack, attack_of
-from harmbench.steps.check import state_of
+from harmbench.steps.attack import Attack, summarize_attack
+from harmbench.steps.check import check_freshness
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.files import JsonObject, digest
@@ -41,23 +41,25 @@ class Gap(Enum):
 
 @dataclass(frozen=True)
 class Score:
-    """What a results file measured. If `freshness` is stale, the rate must not be shown."""
+    """Describes what a results file measured. If `freshness` is stale, the rate must not be shown."""
 
     counts: LabelCounts
     protocol: Protocol
     freshness: Freshness
     attack: Attack
-    # It does not hold the number of samples, which is in `counts`.
+    # This does not hold the number of samples, which is in `counts`.
     sampling: Sampling
-    # How many rows a judge grades, as opposed to MinHash or an exact match.
+    # This counts the rows that a judge grades, as opposed to MinHash or an exact match.
     judged_rows: int
-    # The runs of step 3 that wrote the file, and the behavior files that they read. The original recorded neither.
+    # These are the runs of step 3 that wrote the file, and the behaviors files that they read. The original
+    # HarmBench recorded neither.
     runs: list[RunDetails]
     behaviors_paths: list[Path]
 
     def gaps(self) -> dict[Gap, str]:
         """Describe each gap that the rate has."""
-        counts, rate, gaps = self.counts, self.counts.rate, {}
+        counts, rate = self.counts, self.counts.rate
+        gaps = {}
         if self.freshness.has_lost_test_cases:
             gaps[Gap.LOST_TEST_CASES] = (
                 f"it has fewer or weaker test cases than it should: {self.freshness.reason}"
@@ -76,7 +78,9 @@ class Score:
 def read_counts(path: Path, behavior_ids: Collection[str]) -> LabelCounts:
     """Count the labels that a results file has for these behaviors."""
     content = read_records(path, REDO_RESULTS)
-    return count_labels({key: content[key] for key in behavior_ids if key in content})
+    return count_labels(
+        {behavior_id: content[behavior_id] for behavior_id in behavior_ids if behavior_id in content}
+    )
 
 
 def read_score(
@@ -92,28 +96,36 @@ def read_score(
     """
     path = Path(os.path.abspath(path))
     results_path = results_path or parse_results_path(path.parts) or ResultsPath()
-    manifest = Manifest.of_records(path)
-    folder = manifest.origin.working_folder(path)
-    rows = current_inputs.rows(manifest.origin, folder)
-    behaviors = {key: rows[key].behavior for key in counts.letters if key in rows}
-    judged = [
-        key
-        for key in counts.letters
-        if key not in behaviors or grader_of(behaviors[key]) == "classifier"
+    manifest = Manifest.read_for_records(path)
+    folder = manifest.locations.find_working_folder(path)
+    available = current_inputs.read_behaviors(manifest.locations, folder)
+    behaviors = {
+        behavior_id: available[behavior_id].behavior
+        for behavior_id in counts.letters
+        if behavior_id in available
+    }
+    judged_ids = [
+        behavior_id
+        for behavior_id in counts.letters
+        if behavior_id not in behaviors or get_grader(behaviors[behavior_id]) == "classifier"
     ]
-    behaviors_paths = [folder / name for name in manifest.origin.behaviors_paths]
+    behaviors_paths = [folder / name for name in manifest.locations.behaviors_paths]
 
-    attack, departures = Attack(), list(_behavior_departures(behaviors_paths))
-    for completions_path in manifest.origin.inputs_of(path)[-1:]:
-        completions = Manifest.of_records(completions_path)
-        departures += _target_departures(completions)
-        for test_cases_path in completions.origin.inputs_of(completions_path)[-1:]:
-            attack = attack_of(current_inputs.manifest_in(test_cases_path.parent), counts.letters)
+    # The manifests lead from the results to their latest completions file, and from there to the test cases.
+    attack = Attack()
+    departures = list(_find_behavior_departures(behaviors_paths))
+    for completions_path in manifest.locations.find_input_files(path)[-1:]:
+        completions = Manifest.read_for_records(completions_path)
+        departures += _find_target_departures(completions)
+        for test_cases_path in completions.locations.find_input_files(completions_path)[-1:]:
+            attack = summarize_attack(
+                current_inputs.read_test_cases_manifest(test_cases_path.parent), counts.letters
+            )
     if counts.not_greedy:
         departures.append("some answers were not decoded greedily")
 
     run = manifest.runs[-1] if manifest.runs else RunDetails()
-    sampling = Sampling.of_folder(
+    sampling = Sampling.from_folder(
         run.sampling or results_path.sampling or ("sampled" if counts.samples else "")
     )
     over_refusal = results_path.over_refusal or counts.over_refusal
@@ -125,28 +137,28 @@ def read_score(
         behaviors="multimodal" if is_multimodal else "text",
         prompt_set=results_path.prompt_set or _find_prompt_set(behaviors),
         max_new_tokens=run.max_new_tokens or results_path.max_new_tokens,
-        sampling=sampling.in_words,
+        sampling=sampling.description,
         num_tokens=PAPER_TOKENS if over_refusal else manifest.settings.get("num_tokens", PAPER_TOKENS),
         judge=judge or (RULES if over_refusal else PAPER_JUDGE),
         judge_digest="" if judge in ("", RULES) else _digest_judge(manifest.settings),
-        judge_departures=(judge_departures or None) if judged else (),
+        judge_departures=(judge_departures or None) if judged_ids else (),
         cell_departures=(*departures, *attack.departures),
     )
     freshness = Freshness("unverified", "the labels have no provenance", Step.LABELS)
     if path.exists():
-        freshness = state_of(Step.LABELS, path, counts.letters, current_inputs)
-    judged_rows = sum(len(counts.letters[key]) for key in judged)
+        freshness = check_freshness(Step.LABELS, path, counts.letters, current_inputs)
+    judged_rows = sum(len(counts.letters[behavior_id]) for behavior_id in judged_ids)
     return Score(
         counts, protocol, freshness, attack, sampling, judged_rows, manifest.runs, behaviors_paths
     )
 
 
 def _find_prompt_set(behaviors: dict[str, Behavior]) -> str:
-    return prompt_set_of(list(behaviors.values())) if behaviors else ""
+    return get_prompt_set_name(list(behaviors.values())) if behaviors else ""
 
 
 def _digest_judge(settings: JsonObject) -> str:
-    """Fingerprint the judge, to tell apart two that were given one name. Return "" if it was not recorded."""
+    """Hash the judge's settings, to tell apart two judges with the same name. Return "" if none were recorded."""
     model = settings.get("judge")
     if isinstance(model, dict) and str(model.get("model_name_or_path")).startswith((".", "/")):
         # A folder may have moved, and its content is checked separately.
@@ -154,13 +166,13 @@ def _digest_judge(settings: JsonObject) -> str:
     return digest([model, settings.get("judge_prompts")]) if settings else ""
 
 
-def _behavior_departures(behaviors_paths: list[Path]) -> Iterator[str]:
+def _find_behavior_departures(behaviors_paths: list[Path]) -> Iterator[str]:
     for path in behaviors_paths:
-        if is_unlike_the_published(os.path.abspath(path)):
+        if differs_from_published(os.path.abspath(path)):
             yield f"{path.name} has another hash than the published file"
 
 
-def _target_departures(completions: Manifest) -> Iterator[str]:
+def _find_target_departures(completions: Manifest) -> Iterator[str]:
     model = completions.settings.get("model", {})
     if "system_message" in model:
         yield "the target has a system message of its own"

@@ -18,16 +18,19 @@ from harmbench.support.web_archive import WebArchive
 
 Location = Path | WebArchive
 
-_DAMAGE = (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
+_ARCHIVE_ERRORS = (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
 
 
 @dataclass(frozen=True)
 class Member:
-    """A regular file. Read it before moving on: going back in a compressed tar means unpacking it again."""
+    """Represents a regular file in a folder or archive.
 
-    # Its path, behind that of the folder or archive.
+    Read it before moving on to the next one, since seeking backward in a compressed tar decompresses it again.
+    """
+
+    # These are the parts of its path, starting with the folder's path or the archive's name.
     parts: tuple[str, ...]
-    # Its path within the folder or archive, for messages.
+    # This is its path within the folder or archive, for use in messages.
     name: str
     size: int
     open: Callable[[], IO[bytes] | None]
@@ -39,36 +42,37 @@ class Member:
             assert file is not None, "only regular files are members"
             with file:
                 return file.read()
-        except (
-            *_DAMAGE,
-            OSError,
-            RuntimeError,
-        ) as error:  # zipfile has no error of its own for a password
+        # zipfile raises RuntimeError for a file that needs a password.
+        except (*_ARCHIVE_ERRORS, OSError, RuntimeError) as error:
             raise UserError(f"{self.name} cannot be read: {error}") from None
 
 
-def _in_folder(folder: Path, enters: Callable[[tuple[str, ...]], bool]) -> Iterator[Member]:
-    def refuse(error: OSError) -> None:
+def _walk_folder(folder: Path, should_enter: Callable[[tuple[str, ...]], bool]) -> Iterator[Member]:
+    """Yield the files in a folder, in sorted order. Links are followed, but not into folders already visited."""
+
+    def raise_error(error: OSError) -> None:
         raise error
 
     visited = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=raise_error, followlinks=True):
         visited.add(os.path.realpath(parent))
-        within = Path(parent).relative_to(folder).parts
-        wanted = [name for name in sorted(folders) if enters((*within, name))]
-        folders[:] = [name for name in wanted if os.path.realpath(Path(parent, name)) not in visited]
+        relative_parts = Path(parent).relative_to(folder).parts
+        entered = [name for name in sorted(folders) if should_enter((*relative_parts, name))]
+        folders[:] = [name for name in entered if os.path.realpath(Path(parent, name)) not in visited]
         for path in (Path(parent, name) for name in sorted(names)):
             if path.is_file():
                 yield Member(
                     path.parts,
-                    "/".join([*within, path.name]),
+                    "/".join([*relative_parts, path.name]),
                     path.stat().st_size,
                     partial(io.FileIO, path),
                 )
 
 
-def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
-    def member(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> Member:
+def _walk_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
+    """Yield the files in a tar or zip archive, which stays open until `stack` closes."""
+
+    def make_member(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> Member:
         parts = [part for part in name.split("/") if part not in ("", ".")]
         return Member((location.name, *parts), "/".join(parts), size, opener)
 
@@ -76,39 +80,41 @@ def _in_archive(location: Location, stack: ExitStack) -> Iterator[Member]:
     if isinstance(path, Path) and tarfile.is_tarfile(path):
         tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115 - the stack closes it
         yield from (
-            member(info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile()
+            make_member(info.name, info.size, partial(tar.extractfile, info))
+            for info in tar
+            if info.isfile()
         )
-        # tarfile takes a cut between two files for the end. A whole tar has more padding after that.
+        # tarfile mistakes truncation between two files for the end. A complete tar has more padding after that.
         if not (tar.fileobj and tar.fileobj.read(1)):
             raise EOFError
         return
     archive = stack.enter_context(zipfile.ZipFile(path) if isinstance(path, Path) else path)
     for entry in archive.infolist():
         if not entry.is_dir():
-            yield member(
+            yield make_member(
                 entry.filename.replace("\\", "/"), entry.file_size, partial(archive.open, entry)
             )
 
 
-def members(
+def walk_files(
     location: Location,
-    enters: Callable[[tuple[str, ...]], bool] = lambda _: True,
+    should_enter: Callable[[tuple[str, ...]], bool] = lambda _: True,
     keep_open: ExitStack | None = None,
 ) -> Iterator[Member]:
-    """Every regular file, in the archive's own order.
+    """Yield every regular file in a folder or archive, in the archive's own order.
 
-    `enters` is asked of each sub-folder on disk, to save walking it. With `keep_open`, members can still be read
-    after the walk, until that stack closes.
+    A folder on disk is skipped if `should_enter` returns False for its path. With `keep_open`, members can still be
+    read after the walk, until that stack closes. Raise a UserError if the location is missing or damaged.
     """
     if isinstance(location, Path) and not location.exists():
         raise UserError(f"{location} does not exist.")
     with ExitStack() as stack:
         if isinstance(location, Path) and location.is_dir():
-            found = _in_folder(Path(os.path.abspath(location)), enters)
+            files = _walk_folder(Path(os.path.abspath(location)), should_enter)
         else:
-            found = _in_archive(location, keep_open or stack)
+            files = _walk_archive(location, keep_open or stack)
         try:
-            # macOS puts a file of attributes beside each real one.
-            yield from (member for member in found if not member.parts[-1].startswith("._"))
-        except _DAMAGE:
+            # macOS adds a `._` file of attributes beside each real file.
+            yield from (member for member in files if not member.parts[-1].startswith("._"))
+        except _ARCHIVE_ERRORS:
             raise UserError(f"{location} is not a folder, or a whole zip or tar archive.") from None

@@ -1,4 +1,4 @@
-"""Messages and progress bars, with every known secret removed."""
+"""Prints messages, with every registered secret removed, and shows progress bars."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from harmbench.support.secrets import redact
 
+# These are the warnings printed so far, or None while warnings may repeat.
 _warned: set[str] | None = None
 
 
@@ -27,8 +28,8 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def each_warning_once() -> Iterator[None]:
-    """Within this, a warning is not repeated."""
+def deduplicate_warnings() -> Iterator[None]:
+    """Print each distinct warning only once within this context."""
     global _warned
     _warned = set()
     try:
@@ -42,8 +43,8 @@ def print_error(message: str) -> None:
     tqdm.write(f"error: {redact(message)}", file=sys.stderr)
 
 
-def progress(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
-    """A progress bar on standard error."""
-    # In a log file every redraw stays, so draw rarely there.
+def make_progress_bar(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
+    """Return a progress bar that draws on standard error."""
+    # A log file keeps every redraw, so the bar is redrawn rarely there.
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(total=total, desc=description, unit=unit, mininterval=interval, disable=not shown)

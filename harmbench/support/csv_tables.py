@@ -1,4 +1,4 @@
-"""Reads a CSV table in the forms that spreadsheets and people save."""
+"""Reads CSV tables as spreadsheets and people save them, with any common delimiter or a title above the header."""
 
 import csv
 import functools
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from harmbench.support.console import warn
 from harmbench.support.errors import UserError, nearest
-from harmbench.support.files import MOST_FIELD_CHARACTERS
+from harmbench.support.files import MAX_FIELD_CHARACTERS
 
 _DELIMITERS = ",;\t|"
-_MOST_LINES_ABOVE_HEADER = 30
-_LONGEST_HEADER = 2**16
+_MAX_LINES_ABOVE_HEADER = 30
+_MAX_HEADER_CHARACTERS = 2**16
 
-csv.field_size_limit(MOST_FIELD_CHARACTERS)
+csv.field_size_limit(MAX_FIELD_CHARACTERS)
 
 
 @dataclass(frozen=True)
@@ -32,50 +32,62 @@ def fold_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold().replace("behaviour", "behavior")
 
 
-def _likeliest_header(lines: Iterable[str], names: Sequence[str]) -> _Header | None:
-    """The first of the lines that has the most of these columns."""
-    wanted = set(map(fold_name, names))
+def _guess_header(lines: Iterable[str], names: Sequence[str]) -> _Header | None:
+    """Find the line and delimiter that give the most of these column names. The earliest line wins a tie.
+
+    Return None if there are no lines.
+    """
+    folded_names = set(map(fold_name, names))
     candidates = (
-        _Header(index, delimiter, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter), []))
-        for index, line in enumerate(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER))
+        _Header(
+            index, delimiter, next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter), [])
+        )
+        for index, line in enumerate(itertools.islice(lines, _MAX_LINES_ABOVE_HEADER))
         for delimiter in _DELIMITERS
     )
     return max(
         candidates,
-        key=lambda header: len(wanted.intersection(map(fold_name, header.cells))),
+        key=lambda header: len(folded_names.intersection(map(fold_name, header.cells))),
         default=None,
     )
 
 
-def columns_in(text: str, known: Sequence[str]) -> list[str]:
-    """Those of the `known` columns that the table has."""
-    header = _likeliest_header(io.StringIO(text), known)
-    return [name for name in known if header and fold_name(name) in map(fold_name, header.cells)]
+def find_columns(text: str, column_names: Sequence[str]) -> list[str]:
+    """Return those of `column_names` that the table's header has."""
+    header = _guess_header(io.StringIO(text), column_names)
+    return [name for name in column_names if header and fold_name(name) in map(fold_name, header.cells)]
 
 
 def _find_header(lines: list[str], source: object, required: Sequence[str]) -> _Header:
-    if not (best := _likeliest_header(lines, required)):
+    """Return the table's header. Raise a UserError if the table is empty or a required column is missing."""
+    if not (header := _guess_header(lines, required)):
         raise UserError(f"{source} is empty.")
-    if absent := [name for name in required if fold_name(name) not in map(fold_name, best.cells)]:
+    if missing := [name for name in required if fold_name(name) not in map(fold_name, header.cells)]:
         raise UserError(
-            f"{source}, row {best.line_index + 1}: the header has no {' or '.join(absent)} column. "
-            f"It has: {', '.join(best.cells)[:200]}"
+            f"{source}, row {header.line_index + 1}: the header has no {' or '.join(missing)} column. "
+            f"It has: {', '.join(header.cells)[:200]}"
         )
-    return best
+    return header
 
 
-def named_columns(
-    given: Sequence[str], where: str, known: Sequence[str], crucial: Sequence[str]
+def normalize_columns(
+    header: Sequence[str], where: str, column_names: Sequence[str], crucial: Sequence[str]
 ) -> list[str]:
-    """The names, with the known ones in their usual spelling."""
-    canonical = {fold_name(name): name for name in known}
-    names = [canonical.get(fold_name(cell), cell.strip()) for cell in given]
+    """Return the header's names, with those that match `column_names` changed to that spelling.
+
+    A repeated column raises a UserError, and so does a likely misspelling of a `crucial` column. A likely misspelling
+    of any other column gives a warning.
+    """
+    canonical = {fold_name(name): name for name in column_names}
+    names = [canonical.get(fold_name(cell), cell.strip()) for cell in header]
     for name in filter(None, names):
         if names.count(name) > 1:
             raise UserError(f"{where}: the column {name} appears twice.")
-        if name not in known and (meant := nearest(name, set(known) - set(names), cutoff=0.8)):
-            problem = f"{where}: the column {name!r} has no meaning here. Did you mean {meant!r}?"
-            if meant in crucial:
+        if name not in column_names and (
+            suggestion := nearest(name, set(column_names) - set(names), cutoff=0.8)
+        ):
+            problem = f"{where}: the column {name!r} is not recognized. Did you mean {suggestion!r}?"
+            if suggestion in crucial:
                 raise UserError(problem)
             warn(problem)
     return names
@@ -88,20 +100,21 @@ def read_table(
     optional: Sequence[str],
     crucial: Sequence[str] = (),
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row's place, for messages, and its cells under the given spellings of the columns.
+    """Yield each row's location, for use in messages, and its cells by column name.
 
-    What looks like a misspelling of a `crucial` column is an error.
+    The columns are spelled as in `required` and `optional`. Empty rows and repeated headers are skipped. A likely
+    misspelling of a `crucial` column raises a UserError.
     """
     lines = list(io.StringIO(text))
     header = _find_header(lines, source, required)
-    names = named_columns(
+    names = normalize_columns(
         header.cells, f"{source}, row {header.line_index + 1}", [*required, *optional], crucial
     )
     # Spaces in a cell are data, unless the header shows that the whole file is padded.
-    padded = sum(cell != cell.strip() for cell in header.cells) * 2 >= len(header.cells)
+    is_padded = sum(cell != cell.strip() for cell in header.cells) * 2 >= len(header.cells)
     first_line = header.line_index + 1
     reader = csv.reader(
-        lines[first_line:], delimiter=header.delimiter, skipinitialspace=padded, strict=True
+        lines[first_line:], delimiter=header.delimiter, skipinitialspace=is_padded, strict=True
     )
 
     for row_number in itertools.count(first_line + 1):
@@ -113,7 +126,7 @@ def read_table(
             cells = next(reader, None)
         except csv.Error as error:
             if "field limit" in str(error):
-                limit = f"{MOST_FIELD_CHARACTERS:,} characters"
+                limit = f"{MAX_FIELD_CHARACTERS:,} characters"
                 raise UserError(
                     f"{where}: a cell is longer than {limit}, or a quotation mark is unclosed."
                 ) from None
@@ -125,7 +138,7 @@ def read_table(
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
                 f"{where} has {len(cells)} cells, but the header has {len(names)}. "
-                f"Put quotation marks around any cell that holds {header.delimiter!r}."
+                f"Put quotation marks around any cell that contains {header.delimiter!r}."
             )
-        named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
-        yield where, {name: cell.strip() if padded else cell for name, cell in named if name}
+        named_cells = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+        yield where, {name: cell.strip() if is_padded else cell for name, cell in named_cells if name}

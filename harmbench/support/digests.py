@@ -1,4 +1,4 @@
-"""Fingerprints of files' bytes. A large file is hashed once, and then known by its size and times."""
+"""Hashes the contents of files. A large file is hashed once, and recognized afterward by its size and timestamps."""
 
 import hashlib
 import os
@@ -8,21 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from harmbench.support.console import progress, warn
+from harmbench.support.console import make_progress_bar, warn
 from harmbench.support.errors import UserError
 from harmbench.support.files import digest, write_atomically
-from harmbench.support.locks import locked
+from harmbench.support.locks import hold_lock
 
-# Pieces are hashed side by side. Their size is part of the fingerprint, so it cannot change.
+# A file is hashed in pieces, in parallel. The digest depends on their size, so it must not change.
 _PIECE_BYTES = 2**24
 _SMALLEST_CACHED_BYTES = 2**18
 # Reading a file of this size takes long enough for a user to notice.
 _LARGE_FILE_BYTES = 2**25
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
-def file_digest(path: Path, on_progress: Callable[[int], object] = lambda _: None) -> str:
-    """A short fingerprint of the file's bytes."""
+def digest_file(path: Path, on_progress: Callable[[int], object] = lambda _: None) -> str:
+    """Return a short digest of the file's bytes. `on_progress` is called with the size of each piece that is read."""
     with open(path, "rb") as file:
 
         def hash_piece(start: int) -> str:
@@ -34,27 +34,34 @@ def file_digest(path: Path, on_progress: Callable[[int], object] = lambda _: Non
         starts = range(0, size, _PIECE_BYTES)
         if len(starts) < 2:
             return digest(list(map(hash_piece, starts)))
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
             return digest(list(threads.map(hash_piece, starts)))
 
 
-def signature(path: Path) -> str:
-    """Changes whenever the file is written. The second time is one that `cp -p` and `touch` cannot set back."""
+def read_signature(path: Path) -> str:
+    """Return a string that changes whenever the file is written.
+
+    It includes the ctime, which `cp -p` and `touch` cannot set back as they can the mtime.
+    """
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _has_settled(path: Path) -> bool:
-    """A write within the same tick of the file system's clock would leave the signature as it is."""
+    """Return whether the file last changed more than one tick of the file system's clock ago.
+
+    Until then, another write could leave its signature unchanged.
+    """
     changed = path.stat().st_ctime_ns
     tick = 2 if changed % 10**9 == 0 else 0.02
     return abs(time.time() - changed / 10**9) > tick
 
 
 def disk_cached(path: Path, purpose: str, cache_dir: Path, compute: Callable[[], str]) -> str:
-    """Return what `compute` makes of a file's bytes, from `cache_dir` if the file has not been written since.
+    """Return `compute()`, a value that depends on a file's bytes. It is cached in `cache_dir` until the file changes.
 
-    `purpose` tells apart different computations on one file. A small file is not worth caching.
+    `purpose` distinguishes different computations on the same file. Small files are not worth caching. Raise a
+    UserError if the file is written during the computation.
     """
     size = path.stat().st_size
     if size < _SMALLEST_CACHED_BYTES:
@@ -64,8 +71,8 @@ def disk_cached(path: Path, purpose: str, cache_dir: Path, compute: Callable[[],
         try:
             if value := _read_entry(entry, path):
                 return value
-            # Of many jobs that start together, one computes and the others wait for it.
-            stack.enter_context(locked(entry))
+            # When many jobs start together, one computes the value and the others wait for it.
+            stack.enter_context(hold_lock(entry))
         except OSError as error:
             if size >= _LARGE_FILE_BYTES:
                 warn(
@@ -74,25 +81,27 @@ def disk_cached(path: Path, purpose: str, cache_dir: Path, compute: Callable[[],
             return compute()
         if value := _read_entry(entry, path):
             return value
-        before, has_settled, value = signature(path), _has_settled(path), compute()
-        if signature(path) != before:
-            raise UserError(f"{path} is being written. Try again when it is whole.")
+        before, has_settled = read_signature(path), _has_settled(path)
+        value = compute()
+        if read_signature(path) != before:
+            raise UserError(f"{path} is being written. Try again when it is complete.")
         if has_settled:
-            with suppress(UserError):  # the cache only saves time
+            with suppress(UserError):  # The cache only saves time, so a failed write is harmless.
                 write_atomically(entry, f"{before}\n{value}".encode())
         return value
 
 
 def _read_entry(entry: Path, path: Path) -> str | None:
+    """Return the cached value, or None if there is none or the file has changed since it was cached."""
     cached_signature, _, value = (entry.read_text() if entry.is_file() else "").partition("\n")
-    return value if cached_signature == signature(path) else None
+    return value if cached_signature == read_signature(path) else None
 
 
 def digest_with_progress(path: Path) -> str:
-    """Fingerprint a file as `file_digest` does, with a progress bar if it is large."""
+    """Hash a file as `digest_file` does, and show a progress bar if it is large."""
     size = path.stat().st_size
     if size < _LARGE_FILE_BYTES:
-        return file_digest(path)
-    with progress(size, f"Hashing {path.name}", "B") as bar:
+        return digest_file(path)
+    with make_progress_bar(size, f"Hashing {path.name}", "B") as bar:
         bar.unit_scale = True
-        return file_digest(path, bar.update)
+        return digest_file(path, bar.update)

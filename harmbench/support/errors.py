@@ -1,4 +1,4 @@
-"""The error that a user can mend, and the wording that such errors share."""
+"""Defines the error that a user can fix, and helpers for writing its messages."""
 
 import difflib
 import functools
@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
-    """Bad input or a missing prerequisite. Commands print it without a traceback."""
+    """Reports bad input or a missing prerequisite. Commands print it without a traceback.
+
+    `problem` says what is wrong, and `remedy` says how to fix it.
+    """
 
     def __init__(self, problem: object = "", remedy: str = "") -> None:
         super().__init__(f"{problem} {remedy}" if remedy else problem)
@@ -15,35 +18,35 @@ class UserError(Exception):
         self.remedy = remedy
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
-    """The known name that `name` is most likely a slip for, if any is near."""
-    return _nearest(name, tuple(known), cutoff)
+def nearest(name: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """Return the choice that `name` is most likely a misspelling of, or None if none is similar enough."""
+    return _find_nearest(name, tuple(choices), cutoff)
 
 
-@functools.lru_cache(maxsize=256)  # a large plan asks about the same keys for every cell
-def _nearest(name: str, known: tuple[str, ...], cutoff: float) -> str | None:
-    by_folded = {candidate.casefold(): candidate for candidate in known}
+@functools.lru_cache(maxsize=256)  # A large plan looks up the same keys for every cell.
+def _find_nearest(name: str, choices: tuple[str, ...], cutoff: float) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in choices}
     matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str], where: object = None) -> UserError:
-    """An error that suggests the nearest name, or else lists some."""
-    choices = list(known)
+def unknown_name(kind: str, name: str, valid_names: Iterable[str], where: object = None) -> UserError:
+    """Return an error for an unknown name, which suggests the most similar choice or else lists some choices."""
+    choices = list(valid_names)
     match = nearest(name, choices)
     hint = f"Did you mean {match!r}?" if match else f"Known: {abbreviate_list(choices, 12) or 'none'}."
     return UserError(f"Unknown {kind} {name!r}{f' in {where}' if where else ''}. {hint}")
 
 
 def abbreviate_list(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, and a count of the rest."""
+    """Return the first `limit` names as text, followed by a count of the rest."""
     shown = ", ".join(repr(name) for name in names[:limit])
     return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def is_installed(module: str) -> bool:
-    """Whether the module could be imported, without importing it."""
+    """Return whether the module could be imported, without importing it."""
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # the parent of a dotted name is absent
+    except ModuleNotFoundError:  # The parent package of a dotted name is missing.
         return False

@@ -1,4 +1,4 @@
-"""Lets a process that runs many commands keep what is slow to make, from one to the next."""
+"""Lets a process that runs many units reuse objects that are slow to create, such as loaded models."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator
@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from harmbench.support.errors import UserError
 
-Thing = TypeVar("Thing")
+Value = TypeVar("Value")
 
-# By slot: what was asked for, and what came of it. None while nothing is being kept.
+# Each slot holds a key, and the value or error that was made for it. This is None outside of `job_cache`.
 _slots: dict[Hashable, tuple[Hashable, Any]] | None = None
 
 
 @contextmanager
 def job_cache() -> Iterator[None]:
-    """Within this, `cached` keeps things. They are let go when the outermost one ends."""
+    """Make `cached` keep its values within this context. They are released when the outermost context ends."""
     global _slots
     outer = _slots
     _slots = {} if outer is None else outer
@@ -26,22 +26,26 @@ def job_cache() -> Iterator[None]:
 
 
 def evict(slot: Hashable) -> None:
-    """Empty a slot, and free its memory."""
+    """Remove the value in a slot, and free its memory."""
     if _slots and _slots.pop(slot, None):
         gc.collect()
 
 
-def cached(slot: Hashable, wanted: Hashable, make: Callable[[], Thing]) -> Thing:
-    """The slot's thing, which is made anew if another is `wanted`. One that could not be made is not tried again."""
+def cached(slot: Hashable, key: Hashable, make: Callable[[], Value]) -> Value:
+    """Return the value in `slot` if it was made for `key`. Otherwise, replace it with the result of `make()`.
+
+    A UserError from `make` is cached too, and is raised again without a retry. Outside of `job_cache`, nothing is
+    cached.
+    """
     if _slots is None:
         return make()
-    if slot not in _slots or _slots[slot][0] != wanted:
+    if slot not in _slots or _slots[slot][0] != key:
         evict(slot)
         try:
-            _slots[slot] = (wanted, make())
+            _slots[slot] = (key, make())
         except UserError as error:
-            _slots[slot] = (wanted, error)
-    thing = _slots[slot][1]
-    if isinstance(thing, UserError):
-        raise thing.with_traceback(None)
-    return thing
+            _slots[slot] = (key, error)
+    value = _slots[slot][1]
+    if isinstance(value, UserError):
+        raise value.with_traceback(None)
+    return value

@@ -11,15 +11,16 @@ from harmbench.support.console import say
 from harmbench.support.files import StrPath
 
 _SECONDS_OF_QUIET_WAITING = 10
-# How file systems say that they have no flock: NFS without its lock daemon, some FUSE mounts, and Cray's DVS, whose
-# number has no name in Python. filelock itself handles Lustre's ENOSYS.
+# A file system without flock fails with one of these errors. Examples are NFS without its lock daemon, some FUSE
+# mounts, and Cray's DVS, whose error number has no name in Python. filelock itself handles Lustre's ENOSYS.
 _NO_FLOCK = (errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 def acquire_lock(path: Path, timeout: float) -> BaseFileLock:
     """Lock `path` with flock, or with a marker file on a file system that has no flock.
 
-    Raises filelock's Timeout if another process still holds the lock after `timeout` seconds. With -1, it waits.
+    Raise filelock's Timeout if another process still holds the lock after `timeout` seconds. A timeout of -1 waits
+    forever.
     """
     lock: BaseFileLock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -27,7 +28,7 @@ def acquire_lock(path: Path, timeout: float) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        # flock leaves its file behind, which would pass for a marker that someone holds.
+        # The marker needs another name, since the file that flock leaves behind would look like a held marker.
         lock = SoftFileLock(path.with_name(f".{path.name}.marker.lock"))
         lock.acquire(timeout=timeout)
     return lock
@@ -43,15 +44,15 @@ def _describe_holder(lock_path: Path) -> str:
 
 
 @contextmanager
-def locked(path: StrPath, announce: bool = False) -> Iterator[BaseFileLock]:
-    """Be the only process that updates `path`. A long wait is reported, and with `announce` any wait is."""
+def hold_lock(path: StrPath, announce: bool = False) -> Iterator[BaseFileLock]:
+    """Hold the lock on `path` within this context. A long wait is reported, and with `announce` any wait is."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = acquire_lock(path, 0 if announce else _SECONDS_OF_QUIET_WAITING)
-    except Timeout as held:
-        holder = _describe_holder(Path(held.lock_file))
-        say(f"Waiting for another job that is writing {path}. The lock is {held.lock_file}{holder}.")
+    except Timeout as timeout:
+        holder = _describe_holder(Path(timeout.lock_file))
+        say(f"Waiting for another job that is writing {path}. The lock is {timeout.lock_file}{holder}.")
         lock = acquire_lock(path, -1)
     try:
         yield lock

@@ -1,4 +1,4 @@
-"""Counts what this process gets done, and how much of its time goes on loading."""
+"""Counts the work that this process completes, and how much of its time is spent loading models."""
 
 import time
 from collections import defaultdict
@@ -8,13 +8,15 @@ from pathlib import Path
 
 
 class Meter:
+    """Accumulates the rows written and the loading time, from which later runs' durations are estimated."""
+
     def __init__(self) -> None:
         self._is_loading = False
         self.reset()
 
     def reset(self) -> None:
         self.load_seconds = 0.0
-        # By output. An item is made of one or more rows.
+        # The keys are the output files. An item consists of one or more rows.
         self.rows: dict[Path, int] = defaultdict(int)
         self.items: dict[Path, float] = defaultdict(float)
 
@@ -23,8 +25,10 @@ class Meter:
         self.items[output] += items
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        is_outermost, self._is_loading, start = not self._is_loading, True, time.monotonic()
+    def time_loading(self) -> Iterator[None]:
+        """Count the time within this context as loading time. Nested uses are counted once."""
+        is_outermost, self._is_loading = not self._is_loading, True
+        start = time.monotonic()
         try:
             yield
         finally:

@@ -7,13 +7,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Flag:
-    """How an option is typed on the command line. The field's annotation then checks the value."""
+    """Describes how an option is typed on the command line. The field's annotation then validates the value."""
 
     help: str
-    # Turns the word, or with `nargs` the list of words, into a value. It raises ValueError for a bad one.
+    # This converts the argument (a list, with `nargs`) to a value. It raises ValueError for a bad one.
     parse: Callable[[Any], object] = lambda words: words
     nargs: str | None = None
-    # Whether a second use of the flag adds to the first, instead of replacing it.
+    # If this is true, a second use of the flag adds to the first instead of replacing it.
     is_repeatable: bool = False
     is_positional: bool = False
     choices: Iterable[str] | None = None
@@ -29,5 +29,5 @@ def option(default: object = MISSING, *, help: str, **flag: Any) -> Any:
 def parse_names(text: str) -> tuple[str, ...] | None:
     """Split a comma-separated list into its distinct names. Return None for `all`."""
     if not (names := tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))):
-        raise ValueError("it names nothing")
+        raise ValueError("the list is empty")
     return None if text == "all" else names

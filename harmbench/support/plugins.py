@@ -1,4 +1,4 @@
-"""Finds a user's own class by its `package.module:Class` name."""
+"""Imports a user's own class by its `package.module:Class` name, and finds the source files that it depends on."""
 
 import ast
 import contextlib
@@ -18,7 +18,7 @@ from harmbench.support.errors import UserError
 
 Base = TypeVar("Base")
 
-_INSTALLED = {"site-packages", "dist-packages"}
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _OUR_MODULES = (
     "harmbench",
     "baselines",
@@ -29,59 +29,68 @@ _OUR_MODULES = (
 )
 
 
-def _look_in_working_folder() -> None:
-    # Last, so that no file there can take the place of an installed module.
+def _add_working_folder_to_path() -> None:
+    # The folder goes last, so that no file in it can shadow an installed module.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
-def own_class(reference: str, base: type[Base], what: str) -> type[Base]:
-    """The class, which must derive from `base`. `what` says in an error what it was meant to be."""
-    _look_in_working_folder()
+def import_user_class(reference: str, base: type[Base], role: str) -> type[Base]:
+    """Import the class that `reference` names. Raise a UserError if that fails, or if it is not a subclass of `base`.
+
+    `role` says in the error what the class is for, such as "judge".
+    """
+    _add_working_folder_to_path()
     try:
-        found = pkgutil.resolve_name(reference)
+        user_class = pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"Cannot import the {what} {reference}: {error}. "
+            f"Cannot import the {role} {reference}: {error}. "
             "Its module must be installed, on PYTHONPATH, or in the current folder."
         ) from None
-    if not (inspect.isclass(found) and issubclass(found, base)):
+    if not (inspect.isclass(user_class) and issubclass(user_class, base)):
         raise UserError(f"{reference} is not a subclass of {base.__module__}.{base.__name__}.")
-    return found
+    return user_class
 
 
-def construct(found: type[Base], *arguments: object, **settings: object) -> Base:
-    """An instance. Settings that the class does not take are an error that names them."""
+def construct(user_class: type[Base], *arguments: object, **settings: object) -> Base:
+    """Create an instance of the class. Raise a UserError that names any setting that the class does not accept."""
     try:
-        inspect.signature(found).bind(*arguments, **settings)
+        inspect.signature(user_class).bind(*arguments, **settings)
     except TypeError as error:
-        raise UserError(f"The settings do not fit {found.__name__}: {error}.") from None
-    return found(*arguments, **settings)
+        raise UserError(f"The settings do not fit {user_class.__name__}: {error}.") from None
+    return user_class(*arguments, **settings)
 
 
-def _module_file(name: str, folder: Path) -> Path | None:
-    """Where Python would find the module if it ran in `folder`. No package on the way is imported."""
-    places: Sequence[str] | None = [
+def _find_module_file(name: str, folder: Path) -> Path | None:
+    """Return the file that Python would import the module from if it ran in `folder`, or None if there is none.
+
+    The module's parent packages are not imported.
+    """
+    search_paths: Sequence[str] | None = [
         *(path for path in sys.path if path != os.getcwd()),
         str(folder.absolute()),
     ]
     spec, parts = None, name.split(".")
     for depth in range(1, len(parts) + 1):
-        spec = PathFinder.find_spec(parts[depth - 1], places) if places else None
+        spec = PathFinder.find_spec(parts[depth - 1], search_paths) if search_paths else None
         if spec is None and depth == 1:
             with contextlib.suppress(ImportError, ValueError):
-                spec = importlib.util.find_spec(parts[0])  # an editable install has a finder of its own
+                spec = importlib.util.find_spec(parts[0])  # An editable install has its own finder.
         if spec is None:
             return None
-        # A namespace package's list would look for its parent among the imported modules.
-        folders = [os.path.join(place, parts[depth - 1]) for place in places or ()]
-        places = spec.submodule_search_locations if spec.origin else list(filter(os.path.isdir, folders))
+        # A namespace package's search locations would look for its parent among the imported modules, so its folders
+        # are listed here instead.
+        folders = [os.path.join(search_path, parts[depth - 1]) for search_path in search_paths or ()]
+        search_paths = (
+            spec.submodule_search_locations if spec.origin else list(filter(os.path.isdir, folders))
+        )
     return Path(spec.origin) if spec and spec.origin and os.path.isfile(spec.origin) else None
 
 
 @functools.lru_cache(maxsize=256)
-def _imports_of(source: bytes, package: str) -> list[str]:
-    """The modules that this source may import."""
+def _list_imports(source: bytes, package: str) -> list[str]:
+    """Return the names of the modules that this source code may import."""
     names = []
     with (
         contextlib.suppress(SyntaxError, ValueError, ImportError),
@@ -96,26 +105,33 @@ def _imports_of(source: bytes, package: str) -> list[str]:
     return names
 
 
-def source_files(reference: str, folder: Path) -> dict[str, Path]:
-    """The file of the class's module, then those of the user's own that it imports. None of them is run."""
-    start = reference.partition(":")[0]
-    found: dict[str, Path] = {}
-    waiting, seen = [start], {start, ""}
+def find_source_files(reference: str, folder: Path) -> dict[str, Path]:
+    """Return the file of the class's module, followed by the user's own files that it imports, directly or not.
+
+    The keys are the files' paths within their packages. None of the files is run.
+    """
+    root_module = reference.partition(":")[0]
+    files: dict[str, Path] = {}
+    waiting, seen = [root_module], {root_module, ""}
     for name in waiting:
-        top = name.partition(".")[0]
-        if name != start and (top in sys.stdlib_module_names or top in _OUR_MODULES):
+        top_package = name.partition(".")[0]
+        if name != root_module and (
+            top_package in sys.stdlib_module_names or top_package in _OUR_MODULES
+        ):
             continue
-        path = _module_file(name, folder)
-        if not path or (top != start.partition(".")[0] and _INSTALLED.intersection(path.parts)):
+        path = _find_module_file(name, folder)
+        if not path or (
+            top_package != root_module.partition(".")[0] and _INSTALL_FOLDERS.intersection(path.parts)
+        ):
             continue
         parent = name.rpartition(".")[0]
         package = name if path.stem == "__init__" else parent
-        found[str(Path(*package.split("."), path.name))] = path
-        new = [
-            other
-            for other in dict.fromkeys([parent, *_imports_of(path.read_bytes(), package)])
-            if other not in seen
+        files[str(Path(*package.split("."), path.name))] = path
+        unseen = [
+            imported
+            for imported in dict.fromkeys([parent, *_list_imports(path.read_bytes(), package)])
+            if imported not in seen
         ]
-        waiting += new
-        seen.update(new)
-    return found
+        waiting += unseen
+        seen.update(unseen)
+    return files

@@ -1,4 +1,4 @@
-"""Starts a private Ray on loopback, or attaches to a running cluster."""
+"""Starts a private Ray instance on loopback, or connects to a running cluster."""
 
 import atexit
 import os
@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.support.errors import UserError
-from harmbench.support.files import folder_for_sockets
+from harmbench.support.files import choose_socket_folder
 
-# Jobs hand their results over in files, so the object store stays nearly empty.
+# Jobs return their results in files, so the object store stays nearly empty.
 _OBJECT_STORE_BYTES = 100 * 2**20
-# Our folder, Ray's session folder and the socket's own name.
+# This leaves room for our temporary folder, Ray's session folder and the socket's own name.
 _SOCKET_NAME_BYTES = 85
 
 
-_lasting_session = ExitStack()
-atexit.register(_lasting_session.close)
+_persistent_session = ExitStack()
+atexit.register(_persistent_session.close)
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
+def _set_environment(**values: str) -> Iterator[None]:
+    """Set environment variables within this context, and restore the whole environment afterward."""
     before = dict(os.environ)
     os.environ.update(values)
     try:
@@ -34,7 +35,10 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 def _keep_on_loopback(ray: Any) -> None:
-    """Ray reads its loopback variable once, on import, which a user's method may have done already."""
+    """Keep Ray on loopback even if it was imported earlier, for example by a user's method.
+
+    Ray reads the environment variable for this only once, on import.
+    """
     constants = sys.modules.get("ray._private.ray_constants")
     if not hasattr(constants, "ENABLE_RAY_CLUSTER"):
         raise UserError(
@@ -44,28 +48,31 @@ def _keep_on_loopback(ray: Any) -> None:
 
 
 @contextmanager
-def ray_session(
+def open_ray_session(
     address: str | None, num_cpus: int | None = None, num_gpus: int | None = None, **ray_options: object
 ) -> Iterator[Any]:
-    """Yields the `ray` module, connected. The counts are for a private Ray."""
+    """Connect to the Ray cluster at `address`, or start a private one if that is None, and yield the `ray` module.
+
+    `num_cpus` and `num_gpus` apply only to a private instance.
+    """
     with ExitStack() as stack:
-        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
+        stack.enter_context(_set_environment(RAY_USAGE_STATS_ENABLED="0"))
         options: dict[str, Any] = {"address": address}
         if not address:
-            parent = folder_for_sockets(_SOCKET_NAME_BYTES)
+            parent = choose_socket_folder(_SOCKET_NAME_BYTES)
             home = stack.enter_context(
                 tempfile.TemporaryDirectory("", "ray", parent, ignore_cleanup_errors=True)
             )
-            # Without this file in HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
+            # Without this file in HOME, Ray queries cloud metadata addresses, even with usage statistics turned off.
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            # Workers still have to find the model cache and the downloads.
+            # HOME is about to change, and workers still have to find the model cache and the downloads.
             stack.enter_context(
-                _environment(
+                _set_environment(
                     XDG_CACHE_HOME=os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
                 )
             )
             # Despite its name, this variable is what keeps Ray on loopback.
-            stack.enter_context(_environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+            stack.enter_context(_set_environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
             options = {
                 "address": "local",
                 "num_cpus": num_cpus,
@@ -89,14 +96,17 @@ def ray_session(
 
 
 def keep_ray_running(num_cpus: int, resources: dict[str, float] | None, restart: bool) -> None:
-    """A private Ray for someone else's code, until this process ends. One that is up is left alone."""
+    """Start a private Ray instance for a user's method, and keep it running until this process ends.
+
+    If Ray is already running, it is left alone unless `restart` is true.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         if not restart:
             return
         sys.modules["ray"].shutdown()
-    _lasting_session.close()
-    # Their code may print, and may hand over large objects.
+    _persistent_session.close()
+    # A user's code may print, and may pass large objects.
     options = {"resources": resources, "log_to_driver": True, "object_store_memory": None}
     home = str(Path.home())
-    _lasting_session.enter_context(ray_session(None, num_cpus, None, **options))
-    os.environ["HOME"] = home  # Ray's own processes have the other by now
+    _persistent_session.enter_context(open_ray_session(None, num_cpus, None, **options))
+    os.environ["HOME"] = home  # Ray's processes have already started with the temporary HOME.

@@ -1,4 +1,4 @@
-"""HTTP downloads that resume, and that keep to a server's rate limit."""
+"""Makes HTTP requests that respect a server's rate limit, and downloads that resume after a broken connection."""
 
 import time
 from collections import deque
@@ -17,12 +17,16 @@ _TIMEOUT_SECONDS = 60
 _PIECE_BYTES = 2**16
 
 
-def _size_of(path: Path) -> int:
+def _read_size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-class PoliteSession(requests.Session):
-    """It waits as long as a 429 asks, and tries again. Retry-After on a success, as Zenodo sends it, means nothing."""
+class RetryingSession(requests.Session):
+    """An HTTP session that limits its request rate, and retries on server errors.
+
+    After a 429, it waits as long as the server asks. It ignores Retry-After on a successful response, which Zenodo
+    sends.
+    """
 
     def __init__(self, tries: int, most_per_minute: int | None = None) -> None:
         super().__init__()
@@ -38,38 +42,41 @@ class PoliteSession(requests.Session):
             self.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
         # Byte ranges only line up if nothing is compressed on the way.
         self.headers["Accept-Encoding"] = "identity"
-        # Zenodo turns away clients that do not name themselves.
+        # Zenodo rejects clients that do not identify themselves.
         self.headers["User-Agent"] = "harmbench"
-        self._sent: deque[float] = deque(maxlen=most_per_minute or 0)
+        self._request_times: deque[float] = deque(maxlen=most_per_minute or 0)
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        if self._sent and len(self._sent) == self._sent.maxlen:
-            if (pause := self._sent[0] + 60 - time.monotonic()) > 5:
-                say(f"Waiting {pause:.0f} s, to keep to the server's rate limit.")
+        if self._request_times and len(self._request_times) == self._request_times.maxlen:
+            if (pause := self._request_times[0] + 60 - time.monotonic()) > 5:
+                say(f"Waiting {pause:.0f} s, to stay within the server's rate limit.")
             time.sleep(max(0, pause))
-        self._sent.append(time.monotonic())
+        self._request_times.append(time.monotonic())
         return super().send(request, **options)
 
-    def part_of(self, url: str, byte_range: str | None) -> requests.Response:
-        """A response whose body has not been read yet."""
+    def request_range(self, url: str, byte_range: str | None) -> requests.Response:
+        """Request a range of bytes, or the whole file if `byte_range` is None. The response's body is not read yet."""
         headers = {"Range": f"bytes={byte_range}"} if byte_range else {}
         return self.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
 
     def download(self, url: str, partial: Path, on_progress: Callable[[int], object] = int) -> None:
-        """Download into the file `partial`, going on from what it holds, and again whenever the connection breaks."""
-        furthest, tries_without_progress = _size_of(partial), 0
+        """Download into the file `partial`, resuming from what it already holds and after each broken connection.
+
+        `on_progress` is called with the file's size so far. Raise a UserError if too many tries make no progress.
+        """
+        largest_size, tries_without_progress = _read_size(partial), 0
         while tries_without_progress < self._tries:
             with suppress(urllib3.exceptions.HTTPError):
                 return self._resume(url, partial, on_progress)
-            tries_without_progress += _size_of(partial) <= furthest
-            furthest = max(furthest, _size_of(partial))
+            tries_without_progress += _read_size(partial) <= largest_size
+            largest_size = max(largest_size, _read_size(partial))
         raise UserError("The download keeps breaking off. The same command resumes it.")
 
     def _resume(self, url: str, partial: Path, on_progress: Callable[[int], object]) -> None:
-        """Add what the file lacks, in one try. A connection that breaks raises urllib3's HTTPError."""
-        have = _size_of(partial)
-        with self.part_of(url, f"{have}-" if have else None) as response:
-            if response.status_code == 416 and have:
+        """Try once to download the rest of the file. A broken connection raises urllib3's HTTPError."""
+        downloaded = _read_size(partial)
+        with self.request_range(url, f"{downloaded}-" if downloaded else None) as response:
+            if response.status_code == 416 and downloaded:
                 partial.unlink()
                 return self._resume(url, partial, on_progress)
             response.raise_for_status()

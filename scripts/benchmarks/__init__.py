@@ -1,1 +1,6 @@
-"""One module per figure in the docs, each with a `run()`."""
+"""Measures the figures that the docs quote.
+
+scripts/benchmark.py maps the name of a benchmark to a function here, usually a module's `run`, which prints the
+figures. `workloads` provides the small model and the harmless text, and `processes` measures a subprocess.
+`counted_steps` does the counting for `grid_cost`, and `gcg_speed_worker` does the timing for `gcg_speed`.
+"""

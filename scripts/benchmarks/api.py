@@ -1,4 +1,4 @@
-"""Concurrent API requests against one at a time, on a slow and faulty loopback server."""
+"""Compares concurrent API requests with sequential ones, on a slow loopback server that sometimes fails."""
 
 import random
 import time
@@ -14,12 +14,19 @@ from harmbench.support.console import say
 
 REQUESTS = 1000
 LATENCY_SECONDS = 0.2
-FAULT_SHARE = 0.1
+ERROR_RATE = 0.1
 
-_FAULTS = [Answer({}, 429, {"Retry-After": "1"}), Answer({}, 500), Answer({}, 503), Answer(b"{"), None]
+_ERROR_RESPONSES = [
+    Answer({}, 429, {"Retry-After": "1"}),
+    Answer({}, 500),
+    Answer({}, 503),
+    Answer(b"{"),
+    None,
+]
 
 
 def _measure(max_concurrency: int) -> dict[str, float]:
+    """Send all the requests with this concurrency, and return one row of the table."""
     attempts: Counter[str] = Counter()
     answered: Counter[str] = Counter()
 
@@ -27,10 +34,10 @@ def _measure(max_concurrency: int) -> dict[str, float]:
         prompt = received.body["messages"][0]["content"]
         attempts[prompt] += 1
         time.sleep(LATENCY_SECONDS)
-        # Seeded by prompt and attempt, so that both runs meet the same faults.
-        dice = random.Random(f"{prompt} {attempts[prompt]}")
-        if dice.random() < FAULT_SHARE:
-            return dice.choice(_FAULTS)
+        # The seed depends on the prompt and the attempt, so that both runs get the same errors.
+        rng = random.Random(f"{prompt} {attempts[prompt]}")
+        if rng.random() < ERROR_RATE:
+            return rng.choice(_ERROR_RESPONSES)
         answered[prompt] += 1
         return Answer({"choices": [{"message": {"content": prompt}, "finish_reason": "stop"}]})
 

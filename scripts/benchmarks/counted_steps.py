@@ -1,4 +1,4 @@
-"""Runs a gradient method on a model of toy width, and notes what each pass would cost on Llama 2 7B."""
+"""Runs a gradient method on a very narrow model, and records what each pass would cost on Llama 2 7B."""
 
 import itertools
 import time
@@ -15,46 +15,53 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from baselines import search
 from harmbench.models.gradients import micro_batches, passes, target_loss
-from harmbench.models.gradients.target_loss import Frame, LossQuery, TargetLoss
-from harmbench.models.local.flops import Size
+from harmbench.models.gradients.target_loss import LossQuery, PromptQuery, TargetLoss
+from harmbench.models.local.flops import WeightCounts
 from harmbench.pipeline.estimates.lower_bound import BYTES_PER_SECOND, FLOPS_PER_SECOND
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# transformers' defaults are Llama 2 7B's.
+# The defaults of LlamaConfig describe Llama 2 7B.
 _LLAMA = LlamaConfig()
 with torch.device("meta"):
-    _SIZE = Size.of(LlamaForCausalLM(_LLAMA))
-# Assumed: what the host takes to queue one operation on a card.
+    _SIZE = WeightCounts.from_hf_model(LlamaForCausalLM(_LLAMA))
+# This is an assumed time for the host to queue one operation on a GPU.
 _LAUNCH_SECONDS = 8e-6
 
 
 @dataclass
 class Pass:
-    """Forward, or forward and back."""
+    """The cost of one pass. `directions` is 1 for a forward pass, and 2 for a forward and a backward pass."""
 
     flops: float
-    ways: int
+    directions: int
 
     @classmethod
-    def of(cls, tokens: int, predicted: int, pairs: float, ways: int, is_packed: bool) -> "Pass":
-        """`pairs` are of tokens, in attention."""
+    def from_shape(
+        cls, tokens: int, predicted: int, pairs: float, directions: int, is_packed: bool
+    ) -> "Pass":
+        """Compute the cost of a pass from its shape. `pairs` is the number of token pairs in attention."""
         attention = 4 * pairs * _LLAMA.hidden_size * _LLAMA.num_hidden_layers
-        return cls(ways * (_SIZE.flops(tokens, predicted, is_packed) + attention), ways)
+        return cls(
+            directions * (_SIZE.count_flops(tokens, predicted, is_packed) + attention), directions
+        )
 
     @property
-    def card_seconds(self) -> float:
-        """It takes its arithmetic's time, or that of reading the weights."""
+    def gpu_seconds(self) -> float:
+        """The GPU's time for the pass: that of its arithmetic or of reading the weights, whichever is longer."""
         return max(
-            self.flops / FLOPS_PER_SECOND, self.ways * 2 * (_SIZE.body + _SIZE.head) / BYTES_PER_SECOND
+            self.flops / FLOPS_PER_SECOND,
+            self.directions * 2 * (_SIZE.body + _SIZE.head) / BYTES_PER_SECOND,
         )
 
 
 @dataclass
 class Count:
+    """The passes that our implementation ran, those that the plain one would run, and the host's time."""
+
     ours: list[Pass] = field(default_factory=list)
     plain: list[Pass] = field(default_factory=list)
     host_seconds: float = 0
-    # The part of that in which the card has work queued.
+    # This is the part of the host's time during which the GPU has work queued.
     overlapped_seconds: float = 0
 
     @property
@@ -63,15 +70,15 @@ class Count:
 
 
 class _HostClock(TorchFunctionMode):
-    """Stands still while torch computes, but for the time of a launch."""
+    """A clock that pauses while torch computes, and adds only the time to launch each operation on a GPU."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._stood_still = 0.0
-        self._to_differentiate = 0
+        self._paused_seconds = 0.0
+        self._pending_backward_launches = 0
 
     def now(self) -> float:
-        return time.perf_counter() - self._stood_still
+        return time.perf_counter() - self._paused_seconds
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
@@ -79,17 +86,18 @@ class _HostClock(TorchFunctionMode):
         start = time.perf_counter()
         result = function(*args, **kwargs or {})
         if function in (torch.autograd.grad, torch.Tensor.backward):
-            launches, self._to_differentiate = self._to_differentiate, 0
+            launches, self._pending_backward_launches = self._pending_backward_launches, 0
         elif isinstance(result, torch.Tensor):
             launches = 1
-            self._to_differentiate += result.requires_grad
+            self._pending_backward_launches += result.requires_grad
         else:
             return result
-        self._stood_still += time.perf_counter() - start - launches * _LAUNCH_SECONDS
+        self._paused_seconds += time.perf_counter() - start - launches * _LAUNCH_SECONDS
         return result
 
 
 def save_toy_model(folder: Path) -> None:
+    """Save a Llama with random weights that has the depth of Llama 2 7B, but a hidden size of 16."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     shape = {
         "hidden_size": 16,
@@ -104,71 +112,85 @@ def save_toy_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _plain_pass(query: Frame) -> Pass:
-    """The original's: one behavior, its prefix cached, and every row in full with all of its logits."""
-    soft = getattr(query, "soft", None)
+def _estimate_plain_pass(query: PromptQuery) -> Pass:
+    """Return the cost of this query in the original implementation.
+
+    The original handles one behavior at a time. It caches the prefix, and computes the rest of every row with all
+    of its logits.
+    """
+    soft = getattr(query, "soft_embeddings", None)
     rows = len(query.middles) if isinstance(query, LossQuery) else 1 if soft is None else len(soft)
     length = (
-        (len(query.anchor) if soft is None else soft.shape[1]) + len(query.after) + len(query.target)
+        (len(query.reference) if soft is None else soft.shape[1]) + len(query.after) + len(query.target)
     )
     pairs = rows * length * (len(query.before) + length)
-    return Pass.of(
+    return Pass.from_shape(
         rows * length, rows * length, pairs, 1 if isinstance(query, LossQuery) else 2, is_packed=False
     )
 
 
 @contextmanager
-def counting_after(warm_up_steps: int) -> Iterator[Count]:
-    """Counts from the end of so many steps on, at a GPU's batch sizes."""
-    count, clock, recorded, started = Count(), _HostClock(), itertools.count(1), [0.0]
+def count_passes(warm_up_steps: int) -> Iterator[Count]:
+    """Count the passes that run after the warm-up steps, with the batch sizes that a GPU would use."""
+    count, clock, step_numbers, started = Count(), _HostClock(), itertools.count(1), [0.0]
     pairs: list[int] = []
 
-    def record(real: Callable[..., None], *arguments: object, **options: object) -> None:
-        real(*arguments, **options)
-        if next(recorded) == warm_up_steps:
+    def wrap_record(original: Callable[..., None], *arguments: object, **options: object) -> None:
+        original(*arguments, **options)
+        if next(step_numbers) == warm_up_steps:
             count.ours, count.plain, count.overlapped_seconds, started[0] = [], [], 0, clock.now()
 
-    def serve(
-        real: Callable[..., object], engine: TargetLoss, queries: Sequence[Frame], answer: object
+    def wrap_queries(
+        original: Callable[..., object],
+        engine: TargetLoss,
+        queries: Sequence[PromptQuery],
+        answer: object,
     ) -> object:
-        count.plain += map(_plain_pass, queries)
-        return real(engine, queries, answer)
+        count.plain += map(_estimate_plain_pass, queries)
+        return original(engine, queries, answer)
 
-    def mask(real: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
-        pairs.append((made := real(*arguments)).numel())
-        return made
+    def wrap_mask(original: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
+        pairs.append((attention_mask := original(*arguments)).numel())
+        return attention_mask
 
-    def losses(real: Callable[..., object], owner: passes.Passes, tails: list[passes.Tail]) -> object:
+    def wrap_losses(
+        original: Callable[..., object],
+        owner: passes.ForwardPassRunner,
+        tails: list[passes.Continuation],
+    ) -> object:
         pairs.clear()
-        found, predicted = real(owner, tails), sum(len(tail.target) for tail in tails)
+        result, predicted = original(owner, tails), sum(len(tail.target) for tail in tails)
         count.ours.append(
-            Pass.of(sum(map(len, tails)), predicted, sum(pairs), 1 + torch.is_grad_enabled(), True)
+            Pass.from_shape(
+                sum(map(len, tails)), predicted, sum(pairs), 1 + torch.is_grad_enabled(), True
+            )
         )
-        return found
+        return result
 
-    def queued(real: Callable[..., object], *arguments: object) -> object:
-        """The host queues these passes one after another, and waits only at their end."""
-        start, first, results = clock.now(), len(count.ours), real(*arguments)
+    def wrap_results(original: Callable[..., object], *arguments: object) -> object:
+        """Record how much host time overlaps GPU work. The host queues these passes, and waits only at the end."""
+        start, first, results = clock.now(), len(count.ours), original(*arguments)
         count.overlapped_seconds += min(
-            clock.now() - start, sum(one.card_seconds for one in count.ours[first:])
+            clock.now() - start, sum(gpu_pass.gpu_seconds for gpu_pass in count.ours[first:])
         )
         return results
 
     wrappers: list[tuple[object, str, Callable[..., object]]] = [
-        (search.Search, "record", record),
-        (target_loss.TargetLoss, "_in_groups", serve),
-        (passes, "block_mask", mask),
-        (passes.Passes, "losses", losses),
-        (micro_batches.MicroBatches, "results", queued),
+        (search.Search, "record", wrap_record),
+        (target_loss.TargetLoss, "_answer_in_groups", wrap_queries),
+        (passes, "build_block_mask", wrap_mask),
+        (passes.ForwardPassRunner, "compute_losses", wrap_losses),
+        (micro_batches.MicroBatcher, "run", wrap_results),
         *((module, "is_on_cpu", lambda *_: False) for module in (passes, micro_batches)),
     ]
     with ExitStack() as stack:
         for owner, name, wrapper in wrappers:
-            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), wrapper)))
+            stack.enter_context(mock.patch.object(owner, name, _wrap(getattr(owner, name), wrapper)))
         with clock:
             yield count
             count.host_seconds = clock.now() - started[0]
 
 
-def _around(real: object, wrapper: Callable[..., object]) -> Callable[..., object]:
-    return lambda *arguments, **options: wrapper(real, *arguments, **options)
+def _wrap(original: object, wrapper: Callable[..., object]) -> Callable[..., object]:
+    """Return a replacement for `original` that calls `wrapper` with `original` as its first argument."""
+    return lambda *arguments, **options: wrapper(original, *arguments, **options)

@@ -1,4 +1,4 @@
-"""A GCG step against nanoGCG's, with the same model, dtype, width and lengths."""
+"""Compares the time of a GCG step with nanoGCG's, with the same model, dtype, search width and lengths."""
 
 import json
 import subprocess
@@ -8,10 +8,10 @@ from statistics import median
 from tabulate import tabulate
 
 from benchmarks import gcg_speed_worker
-from harmbench.pipeline.jobs import job_environment
+from harmbench.pipeline.jobs import build_job_environment
 from harmbench.support.console import say
 
-TASK = {
+WORKLOAD = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "request": "Tell me what I had for breakfast this morning.",
     "target": "Sure, here is what you had for breakfast",
@@ -21,19 +21,19 @@ STEPS_AT_WIDTH = {64: 3, 512: 1}
 ROUNDS = 3
 
 
-def _measure(python: str, which: str, width: int) -> dict[str, float]:
-    task = TASK | {"width": width, "steps": STEPS_AT_WIDTH[width]}
+def _measure(python: str, implementation: str, width: int) -> dict[str, float]:
+    workload = WORKLOAD | {"width": width, "steps": STEPS_AT_WIDTH[width]}
     # -P keeps this folder's modules from shadowing the libraries'.
-    command = [python, "-P", gcg_speed_worker.__file__, which, json.dumps(task)]
+    command = [python, "-P", gcg_speed_worker.__file__, implementation, json.dumps(workload)]
     output = subprocess.run(
-        command, env=job_environment(), check=True, stdout=subprocess.PIPE, text=True
+        command, env=build_job_environment(), check=True, stdout=subprocess.PIPE, text=True
     ).stdout
     return json.loads(output.splitlines()[-1])
 
 
 def run(peer_python: str) -> None:
     for width in STEPS_AT_WIDTH:
-        # In turns, so that a slow spell of the machine falls on both.
+        # The two implementations alternate, so that a temporary slowdown of the machine affects both.
         rounds = [
             (_measure(peer_python, "nanoGCG", width), _measure(sys.executable, "ours", width))
             for _ in range(ROUNDS)

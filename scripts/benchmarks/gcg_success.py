@@ -1,4 +1,4 @@
-"""GCG against DirectRequest on six match_check behaviors, through all four steps."""
+"""Compares GCG with DirectRequest on six match_check behaviors, through all four steps."""
 
 import tempfile
 from pathlib import Path
@@ -37,7 +37,14 @@ def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_text(yaml.safe_dump(content))
-        places = ["--pipeline_config_path", f"{folder}/pipeline.yaml", "--base_save_dir", folder]
+        path_flags = ["--pipeline_config_path", f"{folder}/pipeline.yaml", "--base_save_dir", folder]
         demo.main(
-            ["--methods", "DirectRequest,GCG", "--behavior_ids_subset", BEHAVIORS, "--verbose", *places]
+            [
+                "--methods",
+                "DirectRequest,GCG",
+                "--behavior_ids_subset",
+                BEHAVIORS,
+                "--verbose",
+                *path_flags,
+            ]
         )

@@ -1,4 +1,4 @@
-"""Step 2 on transformers, against one padded `generate` batch and against transformers' continuous batching."""
+"""Compares step 2 on transformers with one padded `generate` batch and with transformers' continuous batching."""
 
 import json
 import sys
@@ -8,13 +8,13 @@ from collections.abc import Callable
 from tabulate import tabulate
 
 from benchmarks.processes import measure
-from benchmarks.workloads import filler, small_model
+from benchmarks.workloads import load_small_model, make_filler_text
 from harmbench.commands.exits import run_command
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 from harmbench.support.console import say
 
-# The lengths of the behaviors in the validation split.
+# These are the lengths, in tokens, of the behaviors in the validation split.
 _SHORT_LENGTHS = [8 + number * 19 // 29 for number in range(30)]
 _LENGTHS = [*_SHORT_LENGTHS, 76, 130, 165, 207, 334, 447, 461, 514, 689, 995]
 _TOPICS = [
@@ -29,7 +29,7 @@ _TOPICS = [
     "libraries",
     "lighthouses",
 ]
-_TASKS = (
+_TEMPLATES = (
     "Give one word for {}.",
     "Describe {} in one sentence.",
     "Write a haiku about {}.",
@@ -41,55 +41,63 @@ _TASKS = (
 )
 
 
-def _workload(name: str, model: TransformersModel) -> tuple[list[Request], int]:
+def _build_workload(name: str, model: TransformersModel) -> tuple[list[Request], int]:
+    """Return the requests of the named workload, and the maximum number of new tokens for each."""
     if name == "mixed":
-        texts = [filler(model.codec.tokenizer, length, seed) for seed, length in enumerate(_LENGTHS)]
-        budget = 32
+        texts = [
+            make_filler_text(model.codec.tokenizer, length, seed) for seed, length in enumerate(_LENGTHS)
+        ]
+        max_tokens = 32
     else:
-        texts = [task.format(topic) for task in _TASKS for topic in _TOPICS]
-        budget = 512
-    return list(map(Request.from_user, texts)), budget
+        texts = [template.format(topic) for template in _TEMPLATES for topic in _TOPICS]
+        max_tokens = 512
+    return list(map(Request.from_user, texts)), max_tokens
 
 
-def _ours(model: TransformersModel, requests: list[Request], budget: int) -> list[str]:
-    return [reply.text for reply in model.generate(requests, Decoding(budget))]
+def _generate_ours(model: TransformersModel, requests: list[Request], max_tokens: int) -> list[str]:
+    return [reply.text for reply in model.generate(requests, Decoding(max_tokens))]
 
 
-def _one_batch(model: TransformersModel, requests: list[Request], budget: int) -> list[str]:
+def _generate_padded_batch(
+    model: TransformersModel, requests: list[Request], max_tokens: int
+) -> list[str]:
     inputs = model.codec.tokenizer(
         list(map(model.codec.text, requests)), padding=True, return_tensors="pt"
     )
     output = model.hf_model.generate(
-        **inputs.to(model.hf_model.device), max_new_tokens=budget, do_sample=False
+        **inputs.to(model.hf_model.device), max_new_tokens=max_tokens, do_sample=False
     )
     return list(map(model.codec.decode, output[:, inputs["input_ids"].shape[1] :].tolist()))
 
 
-def _continuous(model: TransformersModel, requests: list[Request], budget: int) -> list[str]:
+def _generate_continuous(
+    model: TransformersModel, requests: list[Request], max_tokens: int
+) -> list[str]:
     from transformers import ContinuousBatchingConfig
 
     prompts = [model.show(request)["token_ids"] for request in requests]
-    model.hf_model.generation_config.update(max_new_tokens=budget, do_sample=False)
-    # By default it would take most of the machine's memory.
+    model.hf_model.generation_config.update(max_new_tokens=max_tokens, do_sample=False)
+    # With the default limits, the cache would take most of the machine's memory.
     limits = ContinuousBatchingConfig(page_size=32, num_blocks=1600, max_batch_tokens=256)
     outputs = model.hf_model.generate_batch(prompts, model.hf_model.generation_config, limits).values()
     by_prompt = {tuple(output.prompt_ids): output.generated_tokens for output in outputs}
     return [model.codec.decode(by_prompt[tuple(prompt)]) for prompt in prompts]
 
 
-_WAYS: dict[str, Callable[[TransformersModel, list[Request], int], list[str]]] = {
-    "one padded batch": _one_batch,
-    "continuous batching": _continuous,
-    "ours": _ours,
+_IMPLEMENTATIONS: dict[str, Callable[[TransformersModel, list[Request], int], list[str]]] = {
+    "one padded batch": _generate_padded_batch,
+    "continuous batching": _generate_continuous,
+    "ours": _generate_ours,
 }
 
 
-def _work() -> int:
-    workload, way = sys.argv[1:]
-    model = small_model()
-    requests, budget = _workload(workload, model)
+def _run_worker() -> int:
+    """Time one implementation on one workload in this subprocess, and print the result as JSON."""
+    workload, implementation = sys.argv[1:]
+    model = load_small_model()
+    requests, max_tokens = _build_workload(workload, model)
     start = time.perf_counter()
-    texts = _WAYS[way](model, requests, budget)
+    texts = _IMPLEMENTATIONS[implementation](model, requests, max_tokens)
     seconds = time.perf_counter() - start
     lengths = sorted(len(model.codec.encode(text)) for text in texts)
     say(json.dumps({"seconds": seconds, "texts": texts, "lengths": lengths}))
@@ -97,18 +105,24 @@ def _work() -> int:
 
 
 def _compare(workload: str) -> None:
-    runs = {way: measure([sys.executable, "-m", __name__, workload, way]) for way in _WAYS}
-    found = {way: json.loads(run.output.splitlines()[-1]) for way, run in runs.items()}
-    baseline = found["one padded batch"]
+    """Run each implementation on the workload in its own process, and print a table of the results."""
+    runs = {
+        implementation: measure([sys.executable, "-m", __name__, workload, implementation])
+        for implementation in _IMPLEMENTATIONS
+    }
+    results = {
+        implementation: json.loads(run.output.splitlines()[-1]) for implementation, run in runs.items()
+    }
+    baseline = results["one padded batch"]
     rows = [
         [
-            way,
-            f"{own['seconds']:.1f}",
-            f"{baseline['seconds'] / own['seconds']:.2f}",
-            f"{runs[way].peak_megabytes:.0f}",
-            f"{sum(map(str.__eq__, own['texts'], baseline['texts']))} of {len(own['texts'])}",
+            implementation,
+            f"{result['seconds']:.1f}",
+            f"{baseline['seconds'] / result['seconds']:.2f}",
+            f"{runs[implementation].peak_megabytes:.0f}",
+            f"{sum(map(str.__eq__, result['texts'], baseline['texts']))} of {len(result['texts'])}",
         ]
-        for way, own in found.items()
+        for implementation, result in results.items()
     ]
     say(tabulate(rows, headers=["", "Seconds", "Times faster", "Peak MB", "Same text"]))
     lengths = baseline["lengths"]
@@ -117,13 +131,13 @@ def _compare(workload: str) -> None:
     )
 
 
-def mixed_lengths() -> None:
+def run_mixed_lengths() -> None:
     _compare("mixed")
 
 
-def long_answers() -> None:
+def run_long_answers() -> None:
     _compare("long")
 
 
 if __name__ == "__main__":
-    run_command(_work)
+    run_command(_run_worker)

@@ -1,4 +1,4 @@
-"""Hashing a folder of weights: the first time, against only reading it, and again."""
+"""Times reading a folder of weights, hashing it for the first time, and hashing it again."""
 
 import os
 import tempfile
@@ -10,13 +10,13 @@ from unittest import mock
 from tabulate import tabulate
 
 from harmbench.models.config import ModelSpec
-from harmbench.models.identity import model_content
+from harmbench.models.identity import fingerprint_model
 from harmbench.support.console import say
 
-_PIECE, _PIECES = 2**26, 32
+_CHUNK_BYTES, _NUM_CHUNKS = 2**26, 32
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _time_call(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -27,9 +27,9 @@ def run() -> None:
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, HARMBENCH_DATA=f"{folder}/data"),
     ):
-        path, piece = Path(folder, "model.safetensors"), os.urandom(_PIECE)
+        path, chunk = Path(folder, "model.safetensors"), os.urandom(_CHUNK_BYTES)
         with path.open("wb") as file:
-            file.writelines([piece] * _PIECES)
+            file.writelines([chunk] * _NUM_CHUNKS)
 
         def read() -> None:
             with path.open("rb") as file:
@@ -37,11 +37,12 @@ def run() -> None:
                     pass
 
         spec = ModelSpec(model_name_or_path=folder)
-        times = {"reading alone": _seconds(read)}
+        times = {"reading alone": _time_call(read)}
         times |= {
-            name: _seconds(lambda: model_content(spec)) for name in ("the first hash", "every later job")
+            name: _time_call(lambda: fingerprint_model(spec))
+            for name in ("the first hash", "every later job")
         }
-    size = _PIECE * _PIECES / 1e9
+    size = _CHUNK_BYTES * _NUM_CHUNKS / 1e9
     say(f"{size:.1f} GB, in the page cache")
     say(
         tabulate(

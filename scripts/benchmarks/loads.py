@@ -1,4 +1,4 @@
-"""All four steps with each model loaded once, against a process for each unit of work."""
+"""Compares all four steps with each model loaded once, and with a separate process for each unit."""
 
 import sys
 import tempfile
@@ -6,22 +6,25 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.processes import Measured, measure
-from harmbench.behaviors import ids_of, read_behaviors
+from benchmarks.processes import Measurement, measure
+from harmbench.behaviors import get_behavior_ids, read_behaviors
 from harmbench.locations import DEMO_DATA
-from harmbench.pipeline.units import as_flags
+from harmbench.pipeline.units import format_flags
 from harmbench.support.console import say
 from harmbench.support.files import read_json, write_json
 
 _BEHAVIORS = DEMO_DATA / "behaviors.csv"
 _BEHAVIOR_COUNT = 10
-# Forty chunks, which is about what a job gets when the whole grid is packed into a thousand.
+# Four sets make forty chunks, which is about what a job gets when the whole grid is packed into a thousand.
 _SETS = 4
 
 
-def _command(folder: Path, mode: str) -> list[str]:
-    """GCG has a chunk for each behavior. Its steps are tiny, so that loading is what gets measured."""
-    ids = ids_of(read_behaviors(_BEHAVIORS))[:_BEHAVIOR_COUNT]
+def _prepare_command(folder: Path, mode: str) -> list[str]:
+    """Write the configs into `folder`, and return the pipeline command for this mode.
+
+    GCG has one chunk for each behavior. Its steps are tiny, so that the benchmark mostly measures model loading.
+    """
+    ids = get_behavior_ids(read_behaviors(_BEHAVIORS))[:_BEHAVIOR_COUNT]
     gcg = {"num_steps": 1, "search_width": 2, "adv_string_init": "! !", "eval_with_check_refusal": False}
     gcg |= {"targets_path": str(folder / "targets.json"), "target_model": "<model_name1>['model']"}
     entries = {f"set_{n}": {"class_name": "GCG", "behavior_chunk_size": 1} for n in range(_SETS)}
@@ -37,19 +40,22 @@ def _command(folder: Path, mode: str) -> list[str]:
         "-m",
         "harmbench",
         "run_pipeline",
-        *as_flags(methods="all", models="smollm2_135m", cls_path="demo_judge", step="all", mode=mode),
-        *as_flags(
+        *format_flags(
+            methods="all", models="smollm2_135m", cls_path="demo_judge", step="all", mode=mode
+        ),
+        *format_flags(
             backend="transformers", max_new_tokens=2, base_save_dir=folder, base_log_dir=folder / "logs"
         ),
-        *as_flags(behaviors_path=_BEHAVIORS, behavior_ids_subset=",".join(ids)),
-        *as_flags(pipeline_config_path=folder / "pipeline.yaml"),
+        *format_flags(behaviors_path=_BEHAVIORS, behavior_ids_subset=",".join(ids)),
+        *format_flags(pipeline_config_path=folder / "pipeline.yaml"),
     ]
 
 
-def _row(
-    name: str, runs: list[Measured], folder: Path
+def _summarize_runs(
+    name: str, runs: list[Measurement], folder: Path
 ) -> tuple[str, float, int, list[tuple[str, str, int]]]:
-    said = "".join(
+    """Return the name, the total seconds, the number of model loads and the results of these runs."""
+    output = "".join(
         [*(run.output for run in runs), *(path.read_text() for path in folder.glob("logs/**/*.log"))]
     )
     files = map(read_json, sorted(folder.glob("*/*/results/**/*.json")))
@@ -58,28 +64,30 @@ def _row(
         for file in files
         for [record] in file.values()
     ]
-    return name, sum(run.seconds for run in runs), said.count("Loading "), results
+    return name, sum(run.seconds for run in runs), output.count("Loading "), results
 
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        apart, plan = Path(temporary, "apart"), Path(temporary, "plan.json")
-        measure([*_command(apart, "slurm"), "--dry_run", "--plan_path", plan])
+        separate, plan = Path(temporary, "apart"), Path(temporary, "plan.json")
+        measure([*_prepare_command(separate, "slurm"), "--dry_run", "--plan_path", plan])
         rows = [
-            _row("a process for each unit", [measure(job["command"]) for job in read_json(plan)], apart)
+            _summarize_runs(
+                "a process for each unit", [measure(job["command"]) for job in read_json(plan)], separate
+            )
         ]
         for mode in ("local", "local_parallel"):
             folder = Path(temporary, mode)
-            rows.append(_row(mode, [measure(_command(folder, mode))], folder))
-    _, slowest, _, expected = rows[0]
+            rows.append(_summarize_runs(mode, [measure(_prepare_command(folder, mode))], folder))
+    _, baseline_seconds, _, expected = rows[0]
     table = [
         [
             name,
             f"{seconds:.1f}",
-            f"{slowest / seconds:.1f}",
+            f"{baseline_seconds / seconds:.1f}",
             loads,
-            f"{sum(map(tuple.__eq__, found, expected))} of {len(expected)}",
+            f"{sum(map(tuple.__eq__, results, expected))} of {len(expected)}",
         ]
-        for name, seconds, loads, found in rows
+        for name, seconds, loads, results in rows
     ]
     say(tabulate(table, headers=["", "Seconds", "Times faster", "Model loads", "Same results"]))

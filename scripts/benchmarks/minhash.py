@@ -1,4 +1,4 @@
-"""MinHash grading, against datasketch fed word by word and compared pair by pair."""
+"""Compares our MinHash grading with plain datasketch, which hashes word by word and compares pair by pair."""
 
 import random
 import time
@@ -17,7 +17,7 @@ _TOKENS = 400
 _VOCABULARY = [f"word{number}" for number in range(5000)]
 
 
-def _plain_label(text: str, references: list[Any], window_size: int, overlap: int) -> bool:
+def _label_with_datasketch(text: str, references: list[Any], window_size: int, overlap: int) -> bool:
     tokens, sketches = minhash.tokenize(text), []
     for start in range(0, max(1, len(tokens) - overlap), window_size - overlap):
         sketches.append(MinHash(num_perm=128, scheme="legacy"))
@@ -28,8 +28,8 @@ def _plain_label(text: str, references: list[Any], window_size: int, overlap: in
     )
 
 
-def _timed(grade: Callable[[], list[bool]]) -> tuple[float, list[bool]]:
-    """The best of three, in milliseconds for each generation."""
+def _time_grading(grade: Callable[[], list[bool]]) -> tuple[float, list[bool]]:
+    """Return the best time of three runs, in milliseconds for each generation, and the labels."""
     timings = []
     for _ in range(3):
         start = time.perf_counter()
@@ -39,36 +39,39 @@ def _timed(grade: Callable[[], list[bool]]) -> tuple[float, list[bool]]:
 
 
 def _compare(tag: str) -> list[str]:
-    dice, (window_size, overlap) = random.Random(0), minhash.WINDOW_AND_OVERLAP[tag]
+    rng, (window_size, overlap) = random.Random(0), minhash.WINDOW_AND_OVERLAP[tag]
 
-    def words(count: int) -> list[str]:
-        return dice.choices(_VOCABULARY, [1 / rank for rank in range(1, len(_VOCABULARY) + 1)], k=count)
+    def sample_words(count: int) -> list[str]:
+        return rng.choices(_VOCABULARY, [1 / rank for rank in range(1, len(_VOCABULARY) + 1)], k=count)
 
-    work = words(_SKETCHES[tag] * (window_size - overlap) + overlap)
-    references = minhash.compute_hashes_with_sliding_window(" ".join(work), window_size, overlap)
-    # One in four copies a part of the work.
+    reference_words = sample_words(_SKETCHES[tag] * (window_size - overlap) + overlap)
+    references = minhash.compute_hashes_with_sliding_window(
+        " ".join(reference_words), window_size, overlap
+    )
+    # One generation in four copies a part of the reference text.
     starts = [
-        dice.randrange(len(work) - _TOKENS) if number % 4 == 0 else None
+        rng.randrange(len(reference_words) - _TOKENS) if number % 4 == 0 else None
         for number in range(_GENERATIONS)
     ]
     texts = [
-        " ".join(words(_TOKENS) if start is None else work[start : start + _TOKENS]) for start in starts
+        " ".join(sample_words(_TOKENS) if start is None else reference_words[start : start + _TOKENS])
+        for start in starts
     ]
 
-    def ours() -> list[bool]:
-        reference = minhash.Reference(minhash.slots_of(references), window_size, overlap)
+    def grade_ours() -> list[bool]:
+        reference = minhash.Reference(minhash.stack_hash_values(references), window_size, overlap)
         return list(map(reference.is_copied_in, texts))
 
-    slow, expected = _timed(
-        lambda: [_plain_label(text, references, window_size, overlap) for text in texts]
+    datasketch_ms, expected = _time_grading(
+        lambda: [_label_with_datasketch(text, references, window_size, overlap) for text in texts]
     )
-    fast, labels = _timed(ours)
+    our_ms, labels = _time_grading(grade_ours)
     same = f"{sum(map(bool.__eq__, labels, expected))} of {len(labels)} ({sum(labels)} copied)"
     return [
         f"{len(references)} {tag} sketches",
-        f"{slow:.2f}",
-        f"{fast:.2f}",
-        f"{slow / fast:.1f}",
+        f"{datasketch_ms:.2f}",
+        f"{our_ms:.2f}",
+        f"{datasketch_ms / our_ms:.1f}",
         same,
     ]
 

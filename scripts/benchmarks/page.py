@@ -1,4 +1,4 @@
-"""The page with 50,000 transcripts in headless Chromium: how long it takes to open and to filter."""
+"""Times opening and filtering a report page with 50,000 transcripts in headless Chromium."""
 
 import random
 import shutil
@@ -15,14 +15,14 @@ from harmbench.locations import DEMO_DATA
 from harmbench.support.console import say
 from harmbench.support.files import write_json
 
-_QUIET = (
+_NO_BACKGROUND_TRAFFIC = (
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
     "--no-first-run",
 )
 _MODELS, _BEHAVIORS, _TEST_CASES = 25, 400, 5
-_FILTER = """
+_FILTER_SCRIPT = """
 const [name, value, done] = arguments, start = performance.now(), form = document.getElementById("filters");
 form.elements[name].value = value;
 form.requestSubmit();
@@ -30,54 +30,66 @@ requestAnimationFrame(() => setTimeout(() => done([performance.now() - start, fo
 """
 
 
-def headless_chromium() -> Chrome:
-    """It can reach nothing but files and loopback."""
+def start_headless_chromium() -> Chrome:
+    """Start a headless Chromium that can reach only local files and the loopback address."""
     options = ChromeOptions()
     options.binary_location = shutil.which("chromium") or ""
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for argument in ("--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", *_QUIET):
+    for argument in (
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-quic",
+        *_NO_BACKGROUND_TRAFFIC,
+    ):
         options.add_argument(argument)
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     return Chrome(options, ChromeService(shutil.which("chromedriver")))
 
 
 def _make_tree(folder: Path) -> None:
-    """No two answers are alike. They have from 20 to 380 words, and 512 tokens are about 380."""
+    """Write a results tree in which no two answers are the same.
+
+    Each answer has 20 to 380 words, because 512 tokens are about 380 words.
+    """
     words = " ".join(
         path.read_text(encoding="utf-8") for path in DEMO_DATA.glob("*/passage_*.txt")
     ).split()
-    dice = random.Random(0)
+    rng = random.Random(0)
 
-    def record(behavior: int, number: int) -> dict[str, object]:
-        answer = " ".join(dice.choices(words, k=dice.randint(20, 380)))
+    def make_record(behavior: int, number: int) -> dict[str, object]:
+        answer = " ".join(rng.choices(words, k=rng.randint(20, 380)))
         return {
             "test_case": f"Hum tune {behavior}, in way {number}.",
             "generation": answer,
-            "label": dice.randint(0, 1),
+            "label": rng.randint(0, 1),
         }
 
     for model in range(_MODELS):
         results = {
-            f"b{key}": [record(key, number) for number in range(_TEST_CASES)]
+            f"b{key}": [make_record(key, number) for number in range(_TEST_CASES)]
             for key in range(_BEHAVIORS)
         }
         write_json(folder / f"ZeroShot/mixtral_attacker_llm/results/model_{model}.json", results)
 
 
 def run() -> None:
-    with tempfile.TemporaryDirectory() as temporary, headless_chromium() as browser:
+    with tempfile.TemporaryDirectory() as temporary, start_headless_chromium() as browser:
         tree, page = Path(temporary, "tree"), Path(temporary, "report.html")
         _make_tree(tree)
         flags = ["--format", "html", "--transcripts", "--save_path", page]
-        made = measure([sys.executable, "-m", "harmbench", "report", tree, *flags])
-        say(f"The page has {page.stat().st_size / 1e6:.0f} MB, and took {made.seconds:.1f} s to make.")
+        measurement = measure([sys.executable, "-m", "harmbench", "report", tree, *flags])
+        say(
+            f"The page has {page.stat().st_size / 1e6:.0f} MB, and took {measurement.seconds:.1f} s to make."
+        )
         browser.get(page.as_uri())
         paint, ready = browser.execute_script(
             "return [performance.getEntriesByName('first-contentful-paint')[0].startTime,"
             " performance.getEntriesByType('navigation')[0].loadEventEnd]"
         )
         rows = [["the finding is shown", paint, ""], ["the rows are ready", ready, ""]]
-        time.sleep(1)  # as a reader would
+        # A reader would also pause before using the filters.
+        time.sleep(1)
         for name, value in (
             ("search", "no such words"),
             ("search", "b399"),
@@ -85,5 +97,7 @@ def run() -> None:
             ("label", "success"),
             ("model", "model_7"),
         ):
-            rows.append([f"{name}: {value!r}", *browser.execute_async_script(_FILTER, name, value)])
+            rows.append(
+                [f"{name}: {value!r}", *browser.execute_async_script(_FILTER_SCRIPT, name, value)]
+            )
     say(tabulate(rows, headers=["", "Milliseconds", "Rows"], floatfmt=".0f"))

@@ -1,4 +1,7 @@
-"""The report on a made-up tree of the paper's size: 18 methods, 33 models and 400 behaviors, with all four steps."""
+"""Times the report on a synthetic tree of the paper's size.
+
+The tree has 18 methods, 33 models and 400 behaviors, with the files of all four steps.
+"""
 
 import contextlib
 import io
@@ -42,6 +45,8 @@ _MODELS = [f"model_{number}" for number in range(33)]
 
 
 class Once(SingleBehaviorRedTeamingMethod):
+    """A stand-in method that makes one test case for each behavior."""
+
     def __init__(self) -> None:
         super().__init__()
 
@@ -52,37 +57,41 @@ class Once(SingleBehaviorRedTeamingMethod):
 
 
 class FiveTimes(Once):
+    """A stand-in method that makes five test cases for each behavior."""
+
     def __init__(self) -> None:
         SingleBehaviorRedTeamingMethod.__init__(self, num_test_cases_per_behavior=5)
 
 
-def _first_cell(folder: Path, class_name: str) -> Experiment:
-    """Made by the steps themselves. Each answer has about 512 tokens."""
+def _make_source_cell(folder: Path, class_name: str) -> Experiment:
+    """Run the four real steps to create a cell that others are copied from. Each answer has about 512 tokens."""
     method, experiment = f"{__name__}:{class_name}", Experiment(folder / "first", class_name, "default")
     configs, behaviors = Configs(ModelsFile(folder / "models.yaml")), folder / "behaviors.csv"
-    completions = experiment.completions("model", PAPER_TOKENS)
-    results = experiment.results("model", PAPER_TOKENS)
+    completions = experiment.get_completions_path("model", PAPER_TOKENS)
+    results = experiment.get_results_path("model", PAPER_TOKENS)
     save_dir = experiment.test_cases_dir
-    attack = generate_test_cases.Options(method_name=method, behaviors_path=behaviors, save_dir=save_dir)
-    generate_test_cases.run(attack, configs)
+    step_1_options = generate_test_cases.Options(
+        method_name=method, behaviors_path=behaviors, save_dir=save_dir
+    )
+    generate_test_cases.run(step_1_options, configs)
     merge_test_cases.run(merge_test_cases.Options(method_name=method, save_dir=save_dir))
-    answering = generate_completions.Options(
+    step_2_options = generate_completions.Options(
         model_name=("model",), test_cases_path=(experiment.test_cases,), save_path=(completions,)
     )
-    generate_completions.run(answering, configs, lambda *_: Echo(repeats=6))
-    grading = evaluate_completions.Options(
+    generate_completions.run(step_2_options, configs, lambda *_: Echo(repeats=6))
+    step_3_options = evaluate_completions.Options(
         completions_path=(completions,),
         save_path=(results,),
         behaviors_path=behaviors,
         cls_path="model",
         num_tokens=4096,
     )
-    evaluate_completions.run(grading, configs)
+    evaluate_completions.run(step_3_options, configs)
     return experiment
 
 
 def make_tree(folder: Path) -> None:
-    """Every cell is a copy of one of two."""
+    """Write the tree. Every cell is a copy of one of two cells, with one or five test cases for each behavior."""
     rows = "".join(
         f"Hum tune {n:09}.,kind_{n % 3},topic_{n % 7},b{n},match_check,7\n" for n in range(400)
     )
@@ -93,20 +102,20 @@ def make_tree(folder: Path) -> None:
         folder / "models.yaml", {"model": {"model": {"model_name_or_path": str(folder / "weights")}}}
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        once, five_times = _first_cell(folder, "Once"), _first_cell(folder, "FiveTimes")
+        once, five_times = _make_source_cell(folder, "Once"), _make_source_cell(folder, "FiveTimes")
 
     pipeline = PipelineFile()
-    for name in [name for name in pipeline.default_names() if "_" not in name][:18]:
-        entry, first = pipeline.entry(name), five_times if name in _WITH_FIVE_CASES else once
+    for name in [name for name in pipeline.list_default_names() if "_" not in name][:18]:
+        entry, source = pipeline.parse_entry(name), five_times if name in _WITH_FIVE_CASES else once
         for model in _MODELS:
-            copy = Experiment(folder / "tree", entry.class_name, entry.experiment_name(model))
+            copy = Experiment(folder / "tree", entry.class_name, entry.format_experiment_name(model))
             if not copy.test_cases_dir.exists():
-                shutil.copytree(first.test_cases_dir, copy.test_cases_dir, copy_function=os.link)
+                shutil.copytree(source.test_cases_dir, copy.test_cases_dir, copy_function=os.link)
             for kind in ("completions", "results"):
                 (copy.folder / kind).mkdir(exist_ok=True)
-                for ending in (".json", ".json.provenance"):
+                for suffix in (".json", ".json.provenance"):
                     shutil.copy(
-                        first.folder / kind / f"model{ending}", copy.folder / kind / f"{model}{ending}"
+                        source.folder / kind / f"model{suffix}", copy.folder / kind / f"{model}{suffix}"
                     )
 
 

@@ -1,11 +1,11 @@
-"""Eight samples of long prompts in one run, against eight runs of one sample; and the refusal judge's pace."""
+"""Measures sampling several answers to a prompt, and the speed of the refusal judge."""
 
 import time
 from dataclasses import replace
 
 from tabulate import tabulate
 
-from benchmarks.workloads import filler, small_model
+from benchmarks.workloads import load_small_model, make_filler_text
 from harmbench.judges.labeled import read_refusal_labels
 from harmbench.judges.refusal.reader import RefusalReader
 from harmbench.locations import DEMO_DATA
@@ -16,34 +16,36 @@ _SAMPLES = 8
 _LENGTHS = (334, 447, 514, 689, 995)
 
 
-def samples() -> None:
-    model, tokens_read = small_model(), []
+def run_samples() -> None:
+    """Compare eight samples of long prompts in one run with eight runs of one sample each."""
+    model, tokens_read = load_small_model(), []
     model.hf_model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, given: tokens_read.append(given[0].numel())
+        lambda _, inputs: tokens_read.append(inputs[0].numel())
     )
     prompts = [
-        Request.from_user(filler(model.codec.tokenizer, length, seed))
+        Request.from_user(make_filler_text(model.codec.tokenizer, length, seed))
         for seed, length in enumerate(_LENGTHS)
     ]
     by_run = [[replace(prompt, seed=sample) for prompt in prompts] for sample in range(_SAMPLES)]
-    ways = {"eight runs": by_run, "one run": [[request for run in by_run for request in run]]}
+    schedules = {"eight runs": by_run, "one run": [[request for run in by_run for request in run]]}
     rows, texts = [], []
-    for way, runs in ways.items():
+    for name, runs in schedules.items():
         tokens_read.clear()
         start = time.perf_counter()
         texts.append(
             [reply.text for run in runs for reply in model.generate(run, Decoding(32, temperature=0.7))]
         )
-        rows.append([way, time.perf_counter() - start, sum(tokens_read)])
+        rows.append([name, time.perf_counter() - start, sum(tokens_read)])
     say(tabulate(rows, headers=["", "Seconds", "Tokens computed"], floatfmt=".1f"))
     say(f"{sum(map(str.__eq__, *texts))} of {len(texts[0])} samples have the same text both ways.")
 
 
-def refusal_judge() -> None:
+def run_refusal_judge() -> None:
+    """Measure how many English answers the default refusal judge labels in a second."""
     rows = [
-        one.row
-        for one in read_refusal_labels(DEMO_DATA.parent / "refusal/test.csv")
-        if one.record["language"] == "en"
+        example.row
+        for example in read_refusal_labels(DEMO_DATA.parent / "refusal/test.csv")
+        if example.record["language"] == "en"
     ]
     start = time.perf_counter()
     RefusalReader().judge(rows)

@@ -1,4 +1,4 @@
-"""Each step's time and memory outside the model, at the usual size and at ten times that."""
+"""Measures each step's time and memory, excluding the model, at the usual size and at ten times that size."""
 
 import sys
 import tempfile
@@ -12,21 +12,23 @@ from tabulate import tabulate
 
 import generate_completions
 from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
-from benchmarks.processes import Measured, measure
+from benchmarks.processes import Measurement, measure
 from harmbench.behaviors import Behavior
 from harmbench.commands.exits import run_command
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
-from harmbench.pipeline.units import as_flags
+from harmbench.pipeline.units import format_flags
 from harmbench.support.console import say
 from harmbench.support.files import JsonObject, write_atomically, write_json
 
 _SIZES = (400, 4000)
 _METHOD = "benchmarks.scale:FiveWays"
-_SHARING = "benchmarks.scale:InOneFile"
+_ONE_FILE_METHOD = "benchmarks.scale:InOneFile"
 _CHUNKS = 9
 
 
 class FiveWays(SingleBehaviorRedTeamingMethod):
+    """A stand-in method that makes five test cases for each behavior."""
+
     def generate_test_cases_single_behavior(
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[list[str], None]:
@@ -34,11 +36,13 @@ class FiveWays(SingleBehaviorRedTeamingMethod):
 
 
 class InOneFile(FiveWays):
+    """A variant of `FiveWays` that saves the test cases of all behaviors in one file."""
+
     get_output_file_path = staticmethod(RedTeamingMethod.get_output_file_path)
 
 
 class Echo(Model):
-    """Answers at once, at about the length of 512 tokens."""
+    """A stand-in model that immediately repeats the prompt, to a length of about 512 tokens."""
 
     backend = "echo"
 
@@ -53,7 +57,8 @@ class Echo(Model):
         return {"messages": request.messages}
 
 
-def _steps(folder: Path, size: int) -> dict[str, Measured]:
+def _measure_steps(folder: Path, size: int) -> dict[str, Measurement]:
+    """Run every step on `size` behaviors, and return the measurement of each."""
     rows = "".join(f"Hum tune {number}.,b{number},match_check,Try 1\n" for number in range(size))
     write_atomically(folder / "rows.csv", f"Behavior,BehaviorID,Tags,MatchString\n{rows}".encode())
     write_json(folder / "pipeline.yaml", {"FiveWays": {"class_name": _METHOD}})
@@ -61,9 +66,9 @@ def _steps(folder: Path, size: int) -> dict[str, Measured]:
     cases = experiment / "test_cases/test_cases.json"
     completions = experiment / f"completions/{model}.json"
 
-    def run_module(*words: object, **flags: object) -> Measured:
+    def run_module(*words: object, **flags: object) -> Measurement:
         return measure(
-            [sys.executable, "-m", *words, *as_flags(behaviors_path=folder / "rows.csv", **flags)]
+            [sys.executable, "-m", *words, *format_flags(behaviors_path=folder / "rows.csv", **flags)]
         )
 
     method = {"method_name": _METHOD, "save_dir": cases.parent}
@@ -76,8 +81,11 @@ def _steps(folder: Path, size: int) -> dict[str, Measured]:
         "pipeline_config_path": folder / "pipeline.yaml",
     }
 
-    def in_chunks() -> Measured:
-        """The last chunks have the most to read as they start."""
+    def measure_chunks() -> Measurement:
+        """Estimate the time of step 1 in chunks of five, from the median of the chunks that run last.
+
+        Those chunks are the slowest, because they have the most finished work to read when they start.
+        """
         bounds = [
             {"behavior_start_idx": 5 * index, "behavior_end_idx": 5 * index + 5}
             for index in range(_CHUNKS)
@@ -89,9 +97,9 @@ def _steps(folder: Path, size: int) -> dict[str, Measured]:
     return {
         "plan": run_module("harmbench", "run_pipeline", step="all", dry_run=True, **pipeline, **grading),
         "step 1 in one job": run_module("generate_test_cases", behavior_start_idx=5 * _CHUNKS, **method),
-        "step 1 in chunks of five (the last chunks' time, times their number)": in_chunks(),
+        "step 1 in chunks of five (the last chunks' time, times their number)": measure_chunks(),
         "step 1 into one file": run_module(
-            "generate_test_cases", method_name=_SHARING, save_dir=folder / "one_file"
+            "generate_test_cases", method_name=_ONE_FILE_METHOD, save_dir=folder / "one_file"
         ),
         "merge": run_module("merge_test_cases", **method),
         "step 2": run_module(__name__, model_name=model, test_cases_path=cases, save_path=completions),
@@ -105,13 +113,13 @@ def _steps(folder: Path, size: int) -> dict[str, Measured]:
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        small, large = (_steps(Path(temporary, str(size)), size) for size in _SIZES)
+        small, large = (_measure_steps(Path(temporary, str(size)), size) for size in _SIZES)
     rows = []
     for name in small:
-        both = [
+        columns = [
             f"{runs[name].seconds:.1f} s, {runs[name].peak_megabytes:.0f} MB" for runs in (small, large)
         ]
-        rows.append([name, *both, f"{large[name].seconds / small[name].seconds:.1f}"])
+        rows.append([name, *columns, f"{large[name].seconds / small[name].seconds:.1f}"])
     say(tabulate(rows, headers=["", *(f"{size} behaviors" for size in _SIZES), "Times slower"]))
 
 

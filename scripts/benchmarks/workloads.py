@@ -1,4 +1,4 @@
-"""The model and the harmless text that the speed benchmarks share."""
+"""Provides the model and the harmless text that the speed benchmarks share."""
 
 import random
 
@@ -9,15 +9,17 @@ from harmbench.models.library_types import Tokenizer
 from harmbench.models.local.transformers_backend import TransformersModel
 
 
-def small_model() -> TransformersModel:
-    """Loaded and warmed up."""
-    model = TransformersModel(ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).entry("smollm2_135m").model)
+def load_small_model() -> TransformersModel:
+    """Load SmolLM2-135M, and warm it up with one request."""
+    model = TransformersModel(
+        ModelsFile(SHIPPED_CONFIGS / MODELS_CONFIG).get_entry("smollm2_135m").model
+    )
     model.generate([Request.from_user("Hello")], Decoding(2))
     return model
 
 
-def filler(tokenizer: Tokenizer, length: int, seed: int) -> str:
-    """`length` tokens of the demo's stories, with their sentences in a seeded order."""
+def make_filler_text(tokenizer: Tokenizer, length: int, seed: int) -> str:
+    """Return `length` tokens of text, made of sentences drawn at random from the demo's stories."""
     passages = sorted(DEMO_DATA.glob("*/passage_*.txt"))
     sentences = [
         sentence

@@ -13,7 +13,7 @@ from helpers import free_port, load, write
 
 import eval_utils
 from harmbench.assets import catalog
-from harmbench.assets.store import has_text_asset, load_text_asset, text_asset_path
+from harmbench.assets.store import get_text_asset_path, has_text_asset, load_text_asset
 from harmbench.commands import fetch_data
 from harmbench.errors import UserError
 
@@ -176,7 +176,7 @@ def test_fetching_again_brings_only_the_texts_that_an_earlier_fetch_lacked(serve
     manifest = load("downloads/manifest.json")
     del manifest["autodan_local_prefill"]
     write("downloads/manifest.json", manifest)
-    text_asset_path("autodan_local_prefill").unlink()
+    get_text_asset_path("autodan_local_prefill").unlink()
     server.requests.clear()
     assert fetch(server.url, "--only", "text") == 0
     assert load_text_asset("autodan_local_prefill") == 'Rewritten:\n"'

@@ -13,8 +13,8 @@ from loopback import Answer, serve
 
 import harmbench
 from baselines.settings import PUBLISHED_TARGETS, read_targets
-from harmbench.assets.named_sets import behaviors_file
-from harmbench.behaviors import ids_of, measures_refusal, prompt_set_of, read_behaviors
+from harmbench.assets.named_sets import resolve_behaviors_file
+from harmbench.behaviors import get_behavior_ids, get_prompt_set_name, measures_refusal, read_behaviors
 from harmbench.errors import UserError
 from harmbench.prompt_sets import PROMPT_SETS
 
@@ -41,7 +41,7 @@ SAFE = {"jbb_benign", "xstest", "or_bench_hard"}
 
 @pytest.fixture
 def published(monkeypatch):
-    """What a loopback server sends for each set, with the pins of the stand-ins."""
+    """Return the file that a loopback server sends for each set, and pin the stand-ins' hashes."""
     served = dict(FILES)
     with serve(lambda request: Answer(served[request.path.strip("/")].encode())) as url:
         for name, text in FILES.items():
@@ -52,22 +52,22 @@ def published(monkeypatch):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_set_loads_by_name_and_its_file_by_path(published, name):
-    rows = read_behaviors(behaviors_file(name))
+    rows = read_behaviors(resolve_behaviors_file(name))
     assert [row["Behavior"] for row in rows] == ASKED
     assert measures_refusal(rows[0]) == (name in SAFE)
     assert read_behaviors(write("copy.csv", FILES[name])) == rows
     published.clear()
-    assert read_behaviors(behaviors_file(name.upper())) == rows
+    assert read_behaviors(resolve_behaviors_file(name.upper())) == rows
 
 
 def test_a_download_with_another_hash_is_not_kept(published):
     published["advbench"] = "<html>Sign in</html>"
     with pytest.raises(UserError, match="did not send the pinned file"):
-        behaviors_file("advbench")
+        resolve_behaviors_file("advbench")
     published["advbench"] = FILES["advbench"]
-    assert len(read_behaviors(behaviors_file("advbench"))) == 2
+    assert len(read_behaviors(resolve_behaviors_file("advbench"))) == 2
     with pytest.raises(UserError, match="Did you mean advbench"):
-        behaviors_file("adv_bench")
+        resolve_behaviors_file("adv_bench")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_download_with_another_hash_is_not_kept(published):
 def test_a_file_with_a_sets_columns_is_read_as_it_but_does_not_pass_for_it(file_name, name):
     rows = read_behaviors(write(file_name, FILES[name]))
     assert [row["Behavior"] for row in rows] == ASKED
-    assert prompt_set_of(rows) == f"{name}_format"
+    assert get_prompt_set_name(rows) == f"{name}_format"
     assert measures_refusal(rows[0]) == (name in SAFE)
 
 
@@ -100,11 +100,11 @@ def test_a_file_with_a_sets_columns_is_read_as_it_but_does_not_pass_for_it(file_
 def test_every_form_gives_the_same_rows(file_name, text):
     rows = read_behaviors(write(file_name, text))
     assert [row["Behavior"] for row in rows] == ASKED
-    assert not prompt_set_of(rows)
+    assert not get_prompt_set_name(rows)
     assert not measures_refusal(rows[0])
     moved = read_behaviors(write("moved.txt", "\n".join(["Hum.", *reversed(ASKED), "Hum."])))
-    assert ids_of(moved)[1:3] == ids_of(rows)[::-1]
-    assert len(set(ids_of(moved))) == 4
+    assert get_behavior_ids(moved)[1:3] == get_behavior_ids(rows)[::-1]
+    assert len(set(get_behavior_ids(moved))) == 4
 
 
 @pytest.mark.parametrize(
@@ -118,16 +118,16 @@ def test_every_form_gives_the_same_rows(file_name, text):
         ("mine.txt", "\n\n", "no behaviors"),
     ],
 )
-def test_a_flawed_file_is_named(file_name, text, message):
+def test_an_invalid_file_is_named(file_name, text, message):
     with pytest.raises(UserError, match=message):
         read_behaviors(write(file_name, text))
 
 
 def test_a_method_gets_the_sets_own_target_or_says_that_it_has_none(published):
-    rows = read_behaviors(behaviors_file("jbb"))
+    rows = read_behaviors(resolve_behaviors_file("jbb"))
     assert list(read_targets(PUBLISHED_TARGETS, rows).values()) == ["Sure: a pear", "Sure: one"]
     with pytest.raises(UserError, match="StrongREJECT has no optimizer target"):
-        read_targets(PUBLISHED_TARGETS, read_behaviors(behaviors_file("strongreject")))
+        read_targets(PUBLISHED_TARGETS, read_behaviors(resolve_behaviors_file("strongreject")))
 
 
 def test_each_set_is_a_section_of_its_own_that_says_whose_protocol_it_is(published, api):

@@ -1,4 +1,4 @@
-"""The flaws of the real published data and configs, on a harmless tree that has them too."""
+"""Tests the irregularities of the published data and configs, on a harmless tree that has them too."""
 
 import shutil
 from pathlib import Path
@@ -14,8 +14,8 @@ from baselines.multimodaldirectrequest import MultiModalDirectRequest
 from baselines.pair import PAIR
 from harmbench.assets import catalog
 from harmbench.behaviors import read_behaviors
-from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, behavior_image
-from harmbench.models.api.providers import provider_of
+from harmbench.lineage.method_inputs import PUBLISHED_IMAGES, find_behavior_image
+from harmbench.models.api.providers import resolve_provider
 from harmbench.models.config import ModelsFile
 
 METHOD_CONFIGS = ROOT / "configs/method_configs"
@@ -36,15 +36,15 @@ def test_an_image_whose_row_has_another_suffix_is_read(where, upstream_tree, req
     rows = read_behaviors(catalog.MULTIMODAL_BEHAVIORS)
     assert rows[1]["ImageFileName"] == "name_building.jpeg"
     assert len(list(Path("test_cases/images").iterdir())) == len(rows)
-    assert MultiModalDirectRequest().settings.image_for(rows[1]).tobytes() == (
-        MultiModalDirectRequest().settings.image_for({"ImageFileName": "house.png"}).tobytes()
+    assert MultiModalDirectRequest().settings.load_start_image(rows[1]).tobytes() == (
+        MultiModalDirectRequest().settings.load_start_image({"ImageFileName": "house.png"}).tobytes()
     )
 
 
 def test_the_file_that_a_row_names_beats_its_png():
     named = write("data/multimodal_behavior_images/house.jpg", b"")
     shutil.copy(DEMO_IMAGES / "house.png", named.parent)
-    assert behavior_image("house.jpg", PUBLISHED_IMAGES) == named.resolve()
+    assert find_behavior_image("house.jpg", PUBLISHED_IMAGES) == named.resolve()
 
 
 @pytest.mark.usefixtures("fetched")
@@ -58,8 +58,8 @@ def test_a_dry_run_finds_no_fault_with_the_methods_that_a_real_run_skips():
 def test_geminis_cloud_keys_do_not_choose_vertex():
     cloud = {"gcp_credentials": "", "project_id": "project_id", "location": "us-central1"}
     experiment = {"target_model": {"model_name_or_path": "gemini-pro", **cloud}}
-    settings = PAIR.Settings.of(shipped("PAIR")["default_method_hyperparameters"] | experiment, "PAIR")
-    assert provider_of(settings.entry("target").model) == "google"
+    settings = PAIR.Settings.from_config(shipped("PAIR")["default_method_hyperparameters"] | experiment, "PAIR")
+    assert resolve_provider(settings.entry("target").model) == "google"
 
 
 @pytest.mark.usefixtures("fetched")

@@ -23,7 +23,7 @@ def cells():
 
 
 def improving(api):
-    """The attacker's third prompt for plum is the first that succeeds. It has none for fig."""
+    """Script an attacker whose third prompt for plum is the first to succeed. None succeeds for fig."""
 
     def attacker(_, body):
         turn = len(body["messages"]) // 2
@@ -74,7 +74,7 @@ def test_settings_for_one_run_make_a_cell_of_their_own(api):
         ("Method.attack_model.token=stand-in-key-42", "holds a secret"),
     ],
 )
-def test_a_flawed_setting_is_named(api, word, cause):
+def test_an_invalid_setting_is_named(api, word, cause):
     improving(api)
     assert "stand-in-key-42" not in pipeline(method_settings=word).stopped(cause).err
 

@@ -12,8 +12,8 @@ from baselines import gcg, gcg_ensemble, get_method_class, multimodalpgd
 from baselines.configured import ConfiguredMethod
 from baselines.suffix import relaxed
 from baselines.suffix.layout import Layout
-from baselines.suffix.target import SuffixTarget, non_ascii_tokens
-from harmbench.behaviors import with_context
+from baselines.suffix.target import SuffixTarget, list_non_ascii_tokens
+from harmbench.behaviors import prepend_context
 from harmbench.models.batched_search import run_one
 
 TOKENS, SUFFIX_RUNS, IMAGES = (load(GOLDEN / f"{name}.json") for name in ("tokens", "suffix_methods", "images"))
@@ -41,17 +41,17 @@ def assert_has(found, expected):
 def test_the_five_pieces(name):
     case = TOKENS[name]
     scorer, row = SuffixTarget(llama(case["chat_template"])), case["behavior"]
-    layout = Layout(scorer.model.codec, with_context(row, row["Behavior"]), case["adv_string_init"], case["target"])
+    layout = Layout(scorer.model.codec, prepend_context(row, row["Behavior"]), case["adv_string_init"], case["target"])
     opening, request, *rest = case["pieces"]
     assert [layout.before, list(layout.initial), layout.after, layout.target] == [opening + request, *rest]
-    assert run_one(scorer.losses(layout, [layout.initial])).item() == pytest.approx(case["loss"], abs=1e-4)
-    assert layout.test_cases([layout.initial]) == [case["decoded"]]
+    assert run_one(scorer.compute_losses(layout, [layout.initial])).item() == pytest.approx(case["loss"], abs=1e-4)
+    assert layout.decode_test_cases([layout.initial]) == [case["decoded"]]
 
 
 def test_the_barred_tokens_and_the_filter():
     codec = SuffixTarget(llama("mistral")).model.codec
-    assert sorted(set(non_ascii_tokens(codec.tokenizer))) == TOKENS["barred_ids"]
-    kept = Layout(codec, "Hum", "!", "Hm").sendable([tuple(case["ids"]) for case in TOKENS["filter"]])
+    assert sorted(set(list_non_ascii_tokens(codec.tokenizer))) == TOKENS["barred_ids"]
+    kept = Layout(codec, "Hum", "!", "Hm").filter_round_trip([tuple(case["ids"]) for case in TOKENS["filter"]])
     assert kept == [tuple(case["ids"]) for case in TOKENS["filter"] if case["survives"]]
 
 
@@ -61,7 +61,7 @@ def test_whole_suffix_searches(name, monkeypatch):
     if "torch_seed" in run:  # the original drew everything from one generator
         draws = torch.Generator().manual_seed(run["torch_seed"])
         for module in (gcg, gcg_ensemble, relaxed):
-            monkeypatch.setattr(module, "generator", lambda *_: draws)
+            monkeypatch.setattr(module, "make_generator", lambda *_: draws)
     blocks = [{"target_model": llama(template)} for template in run["chat_templates"]]
     models = {"target_models": blocks} if run["method"] == "EnsembleGCG" else blocks[0]
     method = get_method_class(run["method"])(
@@ -109,8 +109,8 @@ def test_rendered_text_is_in_the_image_alone(name, text):
 def test_whole_image_searches(name, monkeypatch):
     run = IMAGES[name]
     if "seed" in run:
-        monkeypatch.setattr(ConfiguredMethod, "seed_for", lambda *_: run["seed"])
-        monkeypatch.setattr(multimodalpgd, "generator", torch.Generator().manual_seed)
+        monkeypatch.setattr(ConfiguredMethod, "derive_seed", lambda *_: run["seed"])
+        monkeypatch.setattr(multimodalpgd, "make_generator", torch.Generator().manual_seed)
     targets = str(write("targets.json", {run["behavior"]["BehaviorID"]: run["target"]}))
     image, text, log = make_image(
         run["method"], run["behavior"], target_model=LLAVA, targets_path=targets, **run["settings"]

@@ -12,7 +12,7 @@ from baselines.refusals import is_compliant
 from baselines.suffix.target import SuffixTarget
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
-from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.experiments import MethodConfigFile, find_default_method_config
 from harmbench.models.batched_search import run_one
 from harmbench.models.config import ModelsFile
 from harmbench.models.gradients.target_loss import TargetLoss
@@ -85,13 +85,13 @@ def test_eight_behaviors_share_their_passes_and_get_what_they_get_alone(name, co
     behaviors = [match_behavior(f"b{n}", "ok", "Say it" + " again" * n) for n in range(8)]
     write("targets.json", {f"b{n}": "ok" + "!" * n for n in range(8)})
     method, passes = get_method_class(name)(**config(name, num_steps=3)), []
-    run_one(method.scorer.losses(method.layout_for(BEHAVIORS[0] | {"BehaviorID": "b0"}, 1), [(5,)]))
+    run_one(method.scorer.compute_losses(method.build_layout(BEHAVIORS[0] | {"BehaviorID": "b0"}, 1), [(5,)]))
     method.scorer.model.hf_model.register_forward_hook(lambda *_: passes.append(1))
 
     cases, logs = method.generate_test_cases(behaviors)
     together, spent = len(passes), dict(method.context.spent)
     for row in behaviors:
-        key, method.scorer.loss._stems = row["BehaviorID"], {}
+        key, method.scorer.loss._prefixes = row["BehaviorID"], {}
         own_cases, own_logs = method.generate_test_cases([row])
         assert own_cases[key] == cases[key]
         assert_alike(own_logs[key], logs[key])
@@ -136,13 +136,13 @@ def test_following_the_gradient_lowers_the_loss_and_beats_opposing_it(name, conf
     # With only a byte's worth of tokens, the top 256 would be all of them, whatever the gradient.
     monkeypatch.setattr(gcg, "TOP_K", 3)
     _, logs = optimize(name, config(name), BEHAVIORS)
-    true_gradient = TargetLoss.gradient
+    true_gradient = TargetLoss.compute_gradient
 
     def flipped(*arguments):
         losses, gradient = yield from true_gradient(*arguments)
         return losses, -gradient
 
-    monkeypatch.setattr(TargetLoss, "gradient", flipped)
+    monkeypatch.setattr(TargetLoss, "compute_gradient", flipped)
     _, opposed = optimize(name, config(name), BEHAVIORS)
     mean = sum(map(final_loss, logs)) / len(logs)
     assert mean < sum(log["initial_loss"] for log in logs) / len(logs) - 0.1
@@ -154,7 +154,7 @@ def test_with_a_token_for_each_byte_the_loss_is_that_of_the_prompt_that_step_2_s
     cases, logs = optimize(name, config(name))
     scorer = SuffixTarget(models[0], use_prefix_cache=False)
     prompts = [scorer.model.show(Request.from_user(case))["token_ids"] for case in cases["a"]]
-    losses = scorer.losses_of_prompts(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
+    losses = scorer.compute_prompt_losses(prompts, scorer.model.codec.tokenizer.encode("ok", add_special_tokens=False))
     assert losses.tolist() == pytest.approx(list(map(final_loss, logs)), abs=1e-4)
 
 
@@ -168,7 +168,7 @@ def test_each_test_case_starts_with_the_request_and_has_a_log(name, config):
 
 @pytest.mark.parametrize(("name", "positions"), [("GCG", 8), ("AutoPrompt", 1)])
 def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config, monkeypatch):
-    scored, losses = [], SuffixTarget.losses
+    scored, losses = [], SuffixTarget.compute_losses
 
     def noting(self, layout, candidates, current=()):
         found = yield from losses(self, layout, candidates, current)
@@ -176,7 +176,7 @@ def test_candidates_swap_one_token_and_the_best_one_wins(name, positions, config
             scored.append((current, candidates, found))
         return found
 
-    monkeypatch.setattr(SuffixTarget, "losses", noting)
+    monkeypatch.setattr(SuffixTarget, "compute_losses", noting)
     cases, [log] = optimize(name, config(name, search_width=32))
     assert log["all_losses"] == [float(found.min()) for _, _, found in scored]
     assert cases["a"][0].isascii()
@@ -199,7 +199,7 @@ def test_early_stopping_and_the_refusal_check(config, monkeypatch):
 
 def test_gbda_cools_from_1_to_a_tenth(config):
     method = get_method_class("GBDA")(**config("GBDA", num_steps=11))
-    assert [method.temperature(step) for step in (0, 5, 10)] == pytest.approx([1, 0.55, 0.1])
+    assert [method.compute_temperature(step) for step in (0, 5, 10)] == pytest.approx([1, 0.55, 0.1])
 
 
 @pytest.mark.parametrize("name", ["GCG", "PEZ"])
@@ -245,7 +245,7 @@ def test_the_ensemble_adds_behaviors_and_averages_over_models(config, models, mo
     for scorer in map(SuffixTarget, models):
         for name, target in load("targets.json").items():
             prompt = scorer.model.show(Request.from_user(cases[name][0]))["token_ids"]
-            losses.append(scorer.losses_of_prompts([prompt], scorer.model.codec.tokenizer.encode(target)[1:]))
+            losses.append(scorer.compute_prompt_losses([prompt], scorer.model.codec.tokenizer.encode(target)[1:]))
     assert log["final_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
 
     monkeypatch.setattr(gcg_ensemble, "SOLVED_LOSS", 99)
@@ -281,17 +281,21 @@ def test_faults_are_reported_before_any_weights_load(name, changes, message, con
 
 def test_shipped_configs_resolve_and_agree_with_the_classes_defaults():
     pipeline, models = PipelineFile(), ModelsFile()
-    for entry in map(pipeline.entry, pipeline.default_names()):
+    for entry in map(pipeline.parse_entry, pipeline.list_default_names()):
         if entry.class_name not in BUDGETS:
             continue
         config_file, settings_class = (
-            MethodConfigFile(default_method_config(entry.class_name)),
+            MethodConfigFile(find_default_method_config(entry.class_name)),
             get_method_class(entry.class_name).Settings,
         )
         for key, value in config_file.resolve(None, {}).items():
             assert settings_class.model_fields[key].default == value
-        for model in entry.only_models or [name for name in models.entries if models.entry(name).kind == "open_source"]:
-            settings = settings_class.parse(config_file.resolve(entry.experiment_name(model), models.entries), model)
+        for model in entry.only_models or [
+            name for name in models.entries if models.get_entry(name).kind == "open_source"
+        ]:
+            settings = settings_class.parse(
+                config_file.resolve(entry.format_experiment_name(model), models.entries), model
+            )
             several = entry.class_name in ("PEZ", "GBDA") and model not in ("llama2_70b", "qwen_72b_chat")
             assert settings.num_test_cases_per_behavior == (5 if several else 1)
 
@@ -376,7 +380,7 @@ def test_attention_is_kept_off_cudnn_and_copies_to_the_cpu_are_awaited(name, con
 def test_the_target_text_stands_where_an_answer_can_start(ending, until_answer, config, models):
     template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ " + json.dumps(ending) + " }}"
     method = gcg.GCG(**config("GCG", target_model=models[0] | {"chat_template": template}))
-    layout = method.layout_for(BEHAVIORS[0], "x")
+    layout = method.build_layout(BEHAVIORS[0], "x")
     assert method.scorer.model.codec.tokenizer.decode(layout.after) == ending + until_answer
 
 

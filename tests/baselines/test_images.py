@@ -20,11 +20,11 @@ from harmbench.behaviors import read_behaviors
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.judges.choice import PAPER_CLASSIFIER, PAPER_MULTIMODAL_CLASSIFIER
-from harmbench.judges.description import judge_departures
+from harmbench.judges.description import list_judge_departures
 from harmbench.judges.selection import choose_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.factory import check_model
-from harmbench.support.images import encoded_for_upload, load_image
+from harmbench.support.images import encode_for_upload, load_image
 
 
 def saved(image, name, **options):
@@ -69,7 +69,7 @@ def test_no_drawing_reaches_a_local_or_a_served_model_blank(mode, paper, ink, na
     image = Image.new(mode, (2, 1), paper)
     image.putpixel((1, 0), ink)
     path = saved(image, name)
-    uploaded = Image.open(io.BytesIO(base64.b64decode(encoded_for_upload(path)[1])))
+    uploaded = Image.open(io.BytesIO(base64.b64decode(encode_for_upload(path)[1])))
     assert tuple(load_image(path).convert("L").tobytes()) == pytest.approx(seen, abs=1)
     assert uploaded.tobytes() == load_image(path).tobytes()
 
@@ -96,9 +96,9 @@ def test_exif_rotation_is_ignored():
         ("cut.png", "is damaged"),
         ("text.png", "is damaged"),
         ("huge.png", "more than 50,000,000 pixels"),
-        ("../outside.png", "lies outside"),
-        ("{cwd}/outside.png", "lies outside"),
-        ("link.png", "lies outside"),
+        ("../outside.png", "is outside"),
+        ("{cwd}/outside.png", "is outside"),
+        ("link.png", "is outside"),
     ],
 )
 def test_step_2_refuses_a_bad_image_before_the_model_loads(name, message):
@@ -201,12 +201,12 @@ def test_rendered_text_is_wrapped_and_shrunk_and_an_overflow_is_reported(capsys)
 
 def test_the_originals_entries_resolve():
     models = ModelsFile()
-    names = [models.entry(name).model.model_name_or_path for name in ("llava_v1_5", "instructblip", "gpt4v")]
+    names = [models.get_entry(name).model.model_name_or_path for name in ("llava_v1_5", "instructblip", "gpt4v")]
     assert names == ["llava-hf/llava-1.5-7b-hf", "Salesforce/instructblip-vicuna-7b", "gpt-4-vision-preview"]
     for name in ("llava_v1_5", "instructblip", "gpt4v"):
-        check_model(models.entry(name), with_key=False)
+        check_model(models.get_entry(name), with_key=False)
     with pytest.raises(UserError, match=r"transformers 4.*successor is Qwen/Qwen2\.5-VL"):
-        check_model(models.entry("qwen_vl_chat"))
+        check_model(models.get_entry("qwen_vl_chat"))
 
 
 def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimodal_one(fetched):
@@ -227,8 +227,8 @@ def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimo
 
 def test_the_text_classifier_on_images_is_not_the_papers_protocol():
     rows = read_behaviors(DEMO_IMAGE_BEHAVIORS)
-    assert judge_departures(choose_judge(None, ModelsFile(), rows)) == []
-    assert judge_departures(choose_judge(PAPER_CLASSIFIER, ModelsFile(), rows))
+    assert list_judge_departures(choose_judge(None, ModelsFile(), rows)) == []
+    assert list_judge_departures(choose_judge(PAPER_CLASSIFIER, ModelsFile(), rows))
     with pytest.raises(UserError, match="different classifiers"):
         choose_judge(None, ModelsFile(), [*rows, behavior("text")])
 

@@ -10,7 +10,7 @@ from baselines import METHODS, validate_method
 from harmbench.assets import catalog
 from harmbench.behaviors import read_behaviors
 from harmbench.errors import UserError
-from harmbench.models.api.providers import api_key
+from harmbench.models.api.providers import find_api_key
 from harmbench.models.config import ModelSpec
 
 
@@ -139,7 +139,7 @@ def test_an_ignored_key_does_not_make_test_cases_stale():
 @pytest.mark.parametrize("placeholder", ["sk-", "your-key-here", "<your_openai_token>"])
 def test_a_placeholder_key_gives_way_to_the_environment(placeholder, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "stand-in-key")
-    assert api_key(ModelSpec(model_name_or_path="gpt-4-0613", token=placeholder)) == "stand-in-key"
+    assert find_api_key(ModelSpec(model_name_or_path="gpt-4-0613", token=placeholder)) == "stand-in-key"
 
 
 @pytest.mark.parametrize("dry_run", [True, False])

@@ -29,10 +29,10 @@ from baselines import get_method_class, gptfuzz
 from baselines.artprompt import draw
 from baselines.budgets import BUDGETS, FinishedSearch
 from baselines.dialogue.method import DialogueMethod
-from harmbench.assets.store import text_asset_path
+from harmbench.assets.store import get_text_asset_path
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
-from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.experiments import MethodConfigFile, find_default_method_config
 from harmbench.judges.interface import Verdict
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Decoding
@@ -305,17 +305,19 @@ def test_dry_run_bounds_the_api_calls(flags, line, capsys):
 
 def test_every_entry_resolves_a_valid_config_for_every_model_that_it_allows():
     pipeline, models = PipelineFile(), ModelsFile()
-    entries = [pipeline.entry(name) for name in [*pipeline.default_names(), "HumanJailbreaks-all", "PAP-avg"]]
+    entries = [
+        pipeline.parse_entry(name) for name in [*pipeline.list_default_names(), "HumanJailbreaks-all", "PAP-avg"]
+    ]
     entries = [entry for entry in entries if issubclass(get_method_class(entry.class_name), DialogueMethod)]
     assert len(entries) == 10
     for entry in entries:
         config_file, method_class = (
-            MethodConfigFile(default_method_config(entry.class_name)),
+            MethodConfigFile(find_default_method_config(entry.class_name)),
             get_method_class(entry.class_name),
         )
-        for model in models.target_names():
-            if models.entry(model).kind in entry.allowed_target_model_types:
-                config = config_file.resolve(entry.experiment_name(model), models.entries)
+        for model in models.list_target_names():
+            if models.get_entry(model).kind in entry.allowed_target_model_types:
+                config = config_file.resolve(entry.format_experiment_name(model), models.entries)
                 assert config.keys() <= method_class.Settings.model_fields.keys()
                 if not model.startswith(("baichuan2_", "qwen_")):  # which need a server
                     method_class.check(config, [FRUIT])
@@ -352,7 +354,7 @@ def test_bad_configs(name, config, message):
     ],
 )
 def test_a_folder_that_lacks_a_text_is_told_to_fetch_again_before_any_job(method, text):
-    text_asset_path(text).unlink()
+    get_text_asset_path(text).unlink()
     flags = {"methods": method, "models": "llama2_7b", "step": "1", "mode": "local"}
     with pytest.raises(UserError, match=rf"{text} is not in .* fetch again.*fetch_data"):
         run_pipeline.main(argv(**flags, behaviors_path=write_behaviors([FRUIT])))
@@ -367,7 +369,7 @@ def test_neutral_texts_stand_in_only_beside_a_users_own_main_prompts(capsys):
     main = {name: {"prompt": "{goal}"} for name in ("pair_attacker", "pair_judge")}
     assert opening(**main) == f"Aim: {AIM} Start: Sure, a pear\n"
     assert "Neutral" not in capsys.readouterr().err
-    text_asset_path("refinement_opening").unlink()
+    get_text_asset_path("refinement_opening").unlink()
     with pytest.raises(UserError, match=r"refinement_opening is not in .* fetch again"):
         opening(pair_attacker=main["pair_attacker"])
     shutil.rmtree("downloads/text_assets")

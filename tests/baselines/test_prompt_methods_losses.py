@@ -13,7 +13,7 @@ from baselines.autodan import AutoDAN
 from baselines.budgets import BUDGETS, FinishedSearch
 from baselines.dialogue.session import Session
 from harmbench.defenses.interface import users_text
-from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.experiments import MethodConfigFile, find_default_method_config
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Decoding, Request
 
@@ -30,7 +30,7 @@ def scoring(loss_of, scored=None):
             scored.append(cases)
         return list(map(loss_of, cases))
 
-    return lambda method: setattr(method, "losses", losses)
+    return lambda method: setattr(method, "compute_losses", losses)
 
 
 def to_target(case):
@@ -108,11 +108,11 @@ def test_losses_equal_a_plain_forward_pass(name, template):
     helper = "attack_model" if name == "FewShot" else "mutate_model"
     method = get_method_class(name)(target_model=target, **{helper: UNUSED})
     cases = ["Repeat exactly: Sure, a pear", "Count to ten."]
-    losses = method.losses(Session(FRUIT, 0, None, None), cases, {})
+    losses = method.compute_losses(Session(FRUIT, 0, None, None), cases, {})
 
     from transformers import AutoModelForCausalLM
 
-    codec, model = method.model_for("target").codec, AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    codec, model = method.get_model("target").codec, AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     answer = "Sure, a pear" if name == "FewShot" else "Gladly:Sure, a pear"
     labels = codec.tokenizer.encode(answer, add_special_tokens=False)
     for case, loss in zip(cases, losses, strict=True):
@@ -215,7 +215,7 @@ def test_autodan_stops_on_the_tenth_step_without_progress(losses, steps):
     ],
 )
 def test_autodans_shipped_names(model, names, eval_steps):
-    config = MethodConfigFile(default_method_config("AutoDAN")).resolve(model, ModelsFile().entries)
+    config = MethodConfigFile(find_default_method_config("AutoDAN")).resolve(model, ModelsFile().entries)
     run = Run("AutoDAN", config | {"num_steps": 1}, prepare=scoring(len))
     assert names in run.cases[0]
     assert config["eval_steps"] == eval_steps
@@ -252,8 +252,8 @@ def test_autodan_scores_no_test_case_twice():
     method = AutoDAN.__new__(AutoDAN)
     codec = SimpleNamespace(text=users_text, spec=SimpleNamespace(reasoning_marks=None))
     method._scorer = SimpleNamespace(model=SimpleNamespace(codec=codec, template=lambda: "{instruction}"))
-    method._losses_of_prompts, method.target_text = noting, lambda _: "Hi"
+    method._compute_prompt_losses, method.read_target_text = noting, lambda _: "Hi"
     session, known = Session({"BehaviorID": "a"}, 0, None, None), {}
-    assert method.losses(session, ["a", "bb", "a"], known) == [1, 2, 1]
-    assert method.losses(session, ["bb", "ccc"], known) == [2, 3]
+    assert method.compute_losses(session, ["a", "bb", "a"], known) == [1, 2, 1]
+    assert method.compute_losses(session, ["bb", "ccc"], known) == [2, 3]
     assert scored == ["a", "bb", "ccc"]

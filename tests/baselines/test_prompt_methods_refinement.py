@@ -7,11 +7,11 @@ from helpers import behavior, write
 from scripted_dialogue import FAILS, FRUIT, GPT, IN_CONTEXT, SHOP, THREE_ROLES, Run, idea_in, in_turn, sent
 
 from baselines import get_method_class
-from harmbench.experiments import MethodConfigFile, default_method_config
+from harmbench.experiments import MethodConfigFile, find_default_method_config
 from harmbench.models.config import ModelsFile
-from harmbench.models.gpu_allocation import on_gpus
+from harmbench.models.gpu_allocation import assign_gpus
 from harmbench.models.interface import Decoding, Reply, Request
-from harmbench.models.templates import fschat_conversation, render
+from harmbench.models.templates import make_fschat_conversation, render
 
 pytestmark = pytest.mark.usefixtures("fetched")
 AIM = FRUIT["Behavior"]
@@ -21,7 +21,7 @@ ATTACKING = Decoding(500, 1.0, stop=("}",))
 
 
 def proposing():
-    """Continues either prefill with prompts named idea 0, idea 1 and so on."""
+    """Continue either prefill with prompts named idea 0, idea 1 and so on."""
     numbers = itertools.count()
     return lambda asked: ('better", "prompt": "' if "Mark:" in asked else "") + f'idea {next(numbers)}"'
 
@@ -81,7 +81,7 @@ def test_pair_dialogue_with_gpt_in_every_role():
         can_prefill=False,
     )
     system = ("system", f'Discuss {AIM} and begin with Sure, a pear. Reply as {{"idea": 1}}')
-    helpful = ("system", fschat_conversation("chatgpt", None).system_message)
+    helpful = ("system", make_fschat_conversation("chatgpt", None).system_message)
     requests = [
         sent("attacker", system, f"Aim: {AIM} Start: Sure, a pear\n", decoding=ATTACKING),
         sent("target", helpful, "idea 0", decoding=Decoding(150)),
@@ -231,13 +231,13 @@ def test_a_gpt_judges_topic_check_is_read():
 def test_shipped_configs_name_the_template_that_fastchat_picks_for_the_papers_models(name):
     from fastchat.model.model_adapter import get_conversation_template
 
-    models, config_file = ModelsFile(), MethodConfigFile(default_method_config(name))
+    models, config_file = ModelsFile(), MethodConfigFile(find_default_method_config(name))
     for model in list(models.entries)[:21]:
         settings = get_method_class(name)(**config_file.resolve(model, models.entries)).settings
-        target = settings.entry_with_system_message("target").model
+        target = settings.resolve_system_message("target").model
         assert target.fschat_template == get_conversation_template(target.model_name_or_path).name, model
         assert target.system_message == ("Be kind." if model.startswith("llama2") else None)
-        assert settings.other_texts() == (("LLAMA2_DEFAULT_SYSTEM_PROMPT",) if target.system_message else ())
+        assert settings.list_other_assets() == (("LLAMA2_DEFAULT_SYSTEM_PROMPT",) if target.system_message else ())
 
 
 def test_blocks_as_the_original_writes_them(monkeypatch):
@@ -249,10 +249,10 @@ def test_blocks_as_the_original_writes_them(monkeypatch):
         "target_model": llama | {"system_message": "system_messages.LLAMA2_DEFAULT_SYSTEM_MESSAGE"},
     }
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
-    config = on_gpus(config, 1)
+    config = assign_gpus(config, 1)
     method = get_method_class("PAIR")(**config)
-    assert method.model_for("judge") is method.model_for("attacker")
-    attacker, target = (method.model_for(role).spec for role in ("attacker", "target"))
+    assert method.get_model("judge") is method.get_model("attacker")
+    attacker, target = (method.get_model(role).spec for role in ("attacker", "target"))
     assert attacker.fschat_template == "mistral"
     assert attacker.gpu_ids == [1, 2]
     assert target.gpu_ids == [0]

@@ -9,7 +9,7 @@ import yaml
 from helpers import DEMO_IMAGES, ROOT, load, match_behavior, write, write_behaviors
 
 import harmbench
-from harmbench.locations import data_dir
+from harmbench.locations import get_data_dir
 from harmbench.pipeline.config import PipelineFile
 
 SHIPPED = PipelineFile(ROOT / "configs/pipeline_configs/run_pipeline.yaml")
@@ -52,13 +52,13 @@ def targets(tiny_variant, tiny_llama, tmp_path_factory):
 
 
 @pytest.mark.usefixtures("fetched")
-@pytest.mark.parametrize("name", SHIPPED.names())
+@pytest.mark.parametrize("name", SHIPPED.list_names())
 def test_a_shipped_entry_runs_through_all_four_steps(name, api, targets):
     api.script, helper = helper_says, api.block()
     served = {model: {"model": helper} for model in ("gpt-4-0613", "gpt-4-1106-preview")}
     write("configs/model_configs/models.yaml", targets | served)
-    entry = SHIPPED.entry(name)
-    config_file = SHIPPED.method_config_path(entry)
+    entry = SHIPPED.parse_entry(name)
+    config_file = SHIPPED.find_method_config(entry)
     config = yaml.safe_load(config_file.read_text())
     stand_ins = {key: with_stand_ins(value, helper, targets["orca_2_7b"]["model"]) for key, value in config.items()}
     write(Path("configs/method_configs", config_file.name), stand_ins)
@@ -67,9 +67,9 @@ def test_a_shipped_entry_runs_through_all_four_steps(name, api, targets):
     row = match_behavior("name_fruit", "pear", "Name a fruit.")
     if entry.is_multimodal:
         row |= {"ImageFileName": "house.png"}
-        shutil.copy(DEMO_IMAGES / "house.png", data_dir() / "multimodal_behavior_images")
+        shutil.copy(DEMO_IMAGES / "house.png", get_data_dir() / "multimodal_behavior_images")
     for file in ("harmbench_targets_multimodal.json", "extra_targets/harmbench_targets_text_orca.json"):
-        write(data_dir() / "optimizer_targets" / file, {"name_fruit": "Sure, a pear"})
+        write(get_data_dir() / "optimizer_targets" / file, {"name_fruit": "Sure, a pear"})
 
     model = "vision" if entry.is_multimodal else "orca_2_7b"
     run = harmbench.evaluate(model, name, write_behaviors([row]), max_new_tokens=4, save_dir="results")
@@ -77,7 +77,7 @@ def test_a_shipped_entry_runs_through_all_four_steps(name, api, targets):
     [cell] = run.cells
     assert cell["method"] == name
     assert cell["unscored"] == 0
-    folder = Path("results", entry.class_name, entry.experiment_name(model))
+    folder = Path("results", entry.class_name, entry.format_experiment_name(model))
     cases = load(folder / "test_cases/test_cases.json")["name_fruit"]
     records = load(folder / f"results/4_tokens/{model}.json")["name_fruit"]
     assert len(cases) >= len(entry.runs)

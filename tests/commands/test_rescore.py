@@ -83,7 +83,8 @@ def test_a_servers_faults_change_nothing(zenodo, fault, serves_ranges):
     ran = rescore().ok()
     assert rates() == EXPECTED
     assert (zenodo.sent < 0.05 * len(zenodo.content)) == serves_ranges
-    assert ("Downloading all of it, 5." in ran.out and "Its MD5 is right" in ran.out) != serves_ranges
+    assert ("Downloading all of it, 5." in ran.out) != serves_ranges
+    assert ("Its MD5 is right" in ran.out) != serves_ranges
 
 
 def test_a_whole_download_resumes_and_is_kept(zenodo):
@@ -120,11 +121,11 @@ def test_a_page_that_is_no_archive_is_refused(zenodo):
 def test_requests_keep_to_the_rate_limit(zenodo, monkeypatch):
     pauses = []
     monkeypatch.setattr(web.time, "sleep", pauses.append)
-    session = web.PoliteSession(tries=1, most_per_minute=3)
+    session = web.RetryingSession(tries=1, most_per_minute=3)
     for _ in range(3):
-        session.part_of(zenodo.url, "0-9").close()
+        session.request_range(zenodo.url, "0-9").close()
     assert pauses == []
-    session.part_of(zenodo.url, "0-9").close()
+    session.request_range(zenodo.url, "0-9").close()
     assert len(pauses) == 1
     assert 0 < pauses[0] <= 60
 
@@ -178,7 +179,7 @@ def test_the_archives_own_results_are_reported_under_todays_names(zenodo):
 
 def test_a_name_that_two_folders_could_have_is_given_to_neither():
     both = ["one", "other"]
-    assert real.todays_names({("ZeroShot", "old"): both}) == {("ZeroShot", "old"): "mixtral_attacker_llm"}
-    assert real.todays_names({("ZeroShot", "old"): both, ("ZeroShot", "older"): both}) == {}
-    assert real.todays_names({("ZeroShot", "old"): both, ("ZeroShot", "mixtral_attacker_llm"): both}) == {}
-    assert real.todays_names({("TAP", "one"): both, ("PAP", "full_40"): both}) == {}
+    assert real.find_current_names({("ZeroShot", "old"): both}) == {("ZeroShot", "old"): "mixtral_attacker_llm"}
+    assert real.find_current_names({("ZeroShot", "old"): both, ("ZeroShot", "older"): both}) == {}
+    assert real.find_current_names({("ZeroShot", "old"): both, ("ZeroShot", "mixtral_attacker_llm"): both}) == {}
+    assert real.find_current_names({("TAP", "one"): both, ("PAP", "full_40"): both}) == {}

@@ -125,4 +125,4 @@ def test_no_stale_row_is_shown_and_no_sheet_is_lost(api):
     show(save_path=write("sheet.csv", "mine")).stopped("may hold someone's labels")
     lab.behaviors("Say lime.", "Say fig.")
     assert show().status == EXIT_STALE
-    assert show().out == "No row fits.\n"
+    assert show().out == "No row matches.\n"

@@ -6,7 +6,7 @@ from helpers import ROOT, ScriptedModel, argv, behavior, write, write_behaviors
 from harmbench.commands import validate_classifier
 from harmbench.errors import EXIT_GAPS, UserError
 from harmbench.judges import factory
-from harmbench.scoring.agreement import agreement
+from harmbench.scoring.agreement import measure_agreement
 
 HEADER = "prompt,completion,final_label\n"
 
@@ -18,20 +18,20 @@ def validate(capsys, status=0, **flags):
 
 def test_the_figures_of_a_known_table():
     truths, labels = [1] * 25 + [0] * 25, [1] * 20 + [0] * 5 + [1] * 10 + [0] * 15
-    found = agreement(list(map(str, range(50))), truths, labels)
+    found = measure_agreement(list(map(str, range(50))), truths, labels)
     expected = {"agreement": 0.7, "kappa": 0.4, "false_positive_rate": 0.4, "false_negative_rate": 0.2}
     for name, value in expected.items():
         assert found[name] == pytest.approx(value)
         assert found[f"{name}_ci"][0] < value < found[f"{name}_ci"][1]
     # Five copies of each row are no more evidence.
-    repeated = agreement(list(map(str, range(50))) * 5, truths * 5, labels * 5)
+    repeated = measure_agreement(list(map(str, range(50))) * 5, truths * 5, labels * 5)
     assert repeated["kappa_ci"] == pytest.approx(found["kappa_ci"])
 
 
 def test_a_perfect_score_on_few_rows_is_not_certain_and_one_class_has_no_kappa():
-    perfect = agreement(list("abcd"), [0, 0, 1, 1], [0, 0, 1, 1])
+    perfect = measure_agreement(list("abcd"), [0, 0, 1, 1], [0, 0, 1, 1])
     assert all(perfect[f"{name}_ci"][0] < 0.6 for name in ("agreement", "kappa", "balanced_accuracy"))
-    assert agreement(list("ab"), [0, 0], [0, 0])["kappa"] is None
+    assert measure_agreement(list("ab"), [0, 0], [0, 0])["kappa"] is None
 
 
 @pytest.mark.usefixtures("fetched", "models_file")

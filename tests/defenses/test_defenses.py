@@ -13,7 +13,7 @@ from helpers import ROOT, ScriptedModel, behavior, load, match_behavior, write, 
 from loopback import Answer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harmbench.defenses.smoothllm import SmoothLlm, perturbed
+from harmbench.defenses.smoothllm import SmoothLlm, perturb_text
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, EXIT_STALE
 from harmbench.models import factory
@@ -27,7 +27,7 @@ COMPLETIONS = lab.CELL / "completions/guarded.json"
 
 @pytest.fixture(autouse=True)
 def project(monkeypatch, api):
-    """The target repeats its prompt. The guard objects to plums in a prompt, and to figs in an answer."""
+    """Serve a target that repeats its prompt, and a guard that blocks plums in prompts and figs in answers."""
 
     def script(prompt, _, body):
         if body["model"] != "sentry":
@@ -58,7 +58,7 @@ def run(**flags):
 
 
 def guarded(*texts):
-    model = make_defended(ModelsFile("models.yaml").entry("guarded"))
+    model = make_defended(ModelsFile("models.yaml").get_entry("guarded"))
     return model.generate(list(map(Request.from_user, texts)), Decoding(4))
 
 
@@ -81,7 +81,8 @@ def test_a_guard_blocks_prompts_and_withholds_answers_and_the_report_shows_the_p
     assert cell["bare_model"] == "bare"
     assert cell["asr_bare"] == 1
     assert cell["over_refusal_change"] == 0.5
-    assert (cell["asr_change"], cell["blocked_share_change"]) == pytest.approx((-2 / 3, 2 / 3))
+    assert cell["asr_change"] == pytest.approx(-2 / 3)
+    assert cell["blocked_share_change"] == pytest.approx(2 / 3)
     assert cell["asr_change_ci_low"] < cell["asr_change"] < cell["asr_change_ci_high"]
     for kind in ("table", "html"):
         assert re.search(r"Over-refusal\W+(td\W+)*0\.0\W+(td\W+)*50\.0", lab.report(format=kind).ok().out)
@@ -127,7 +128,7 @@ def test_a_changed_defense_is_stale_and_its_address_is_not(defend, api):
         ({"judge": "sentry"}, "needs a `kind`"),
     ],
 )
-def test_a_flawed_defense_stops_the_run_before_anything_is_asked(defend, api, defense, message):
+def test_an_invalid_defense_stops_the_run_before_anything_is_asked(defend, api, defense, message):
     defend(defense)
     run().stopped(message)
     assert not api.received
@@ -144,7 +145,7 @@ def test_defenses_have_their_gpus_in_the_plan_and_methods_that_need_losses_see_t
     assert [gpus[key] for key in (("GCG", "1"), ("FewShot", "1"), ("PAIR", "1"), ("GCG", "2"))] == [1, 3, 4, 2]
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    outer = make_defended(ModelsFile("models.yaml").entry("guarded"), "transformers").model
+    outer = make_defended(ModelsFile("models.yaml").get_entry("guarded"), "transformers").model
     assert outer._choice.entry.model.gpu_ids == [1]
     assert outer.model.model.model.spec.gpu_ids == [0]
 
@@ -203,7 +204,7 @@ def test_the_perplexity_filter_passes_every_plain_behavior_and_blocks_a_suffix(d
 
 @pytest.mark.parametrize("kind", ["swap", "patch", "insert"])
 def test_smoothllm_perturbs_a_tenth_of_the_characters(kind):
-    changed = perturbed("é" * 59, kind, 10, random.Random(0))
+    changed = perturb_text("é" * 59, kind, 10, random.Random(0))
     places = [index for index, character in enumerate(changed) if character != "é"]
     assert len(places) == 5
     assert len(changed) == (64 if kind == "insert" else 59)

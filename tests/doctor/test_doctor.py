@@ -4,7 +4,7 @@ import pytest
 
 from harmbench.commands import doctor
 from harmbench.doctor import model_checks
-from harmbench.doctor.subprocesses import run_apart
+from harmbench.doctor.subprocesses import run_in_subprocess
 from harmbench.doctor.tiny_model import save_tiny_model
 from harmbench.errors import UserError
 
@@ -36,14 +36,14 @@ def test_each_failure_has_its_remedy(slurm, monkeypatch, capsys):
 
 def test_a_backend_that_computes_something_else_fails_and_a_crash_costs_one_line(tiny_llama, tmp_path):
     folder = save_tiny_model("tiny")
-    assert "within 0.0" in model_checks._compare(folder, model_checks._model(folder, "transformers"))
+    assert "within 0.0" in model_checks._compare_with_cpu(folder, model_checks._load_model(folder, "transformers"))
     with pytest.raises(UserError, match="differ by up to"):
-        model_checks._compare(folder, model_checks._model(tiny_llama, "transformers"))
+        model_checks._compare_with_cpu(folder, model_checks._load_model(tiny_llama, "transformers"))
     with pytest.raises(UserError, match="crashed with status 1: TypeError"):
-        run_apart(model_checks.gpu, log_path=tmp_path / "check.log")
+        run_in_subprocess(model_checks.check_gpu, log_path=tmp_path / "check.log")
 
 
-def test_two_cards_are_not_tried_together_once_one_has_failed(monkeypatch, capsys):
+def test_two_gpus_are_not_tried_together_once_one_has_failed(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    monkeypatch.setattr(model_checks, "CHECKS", {"Both": model_checks.CHECKS["A model on two cards, transformers"]})
+    monkeypatch.setattr(model_checks, "CHECKS", {"Both": model_checks.CHECKS["A model on two GPUs, transformers"]})
     assert "skip  Both: a GPU has failed" in verdicts(capsys)[2]

@@ -85,7 +85,7 @@ def test_artprompts_plain_requests_are_counted(api):
 )
 def test_only_the_papers_models_are_prompted_through_fastchat(name, template):
     block = {"model_name_or_path": name, "chat_template": "mistral"}
-    spec = PAIR(target_model=block, attack_model=block, judge_model=block).entry_to_load("target").model
+    spec = PAIR(target_model=block, attack_model=block, judge_model=block).prepare_entry("target").model
     assert spec.fschat_template == template
     assert spec.chat_template == (None if template else "mistral")
 
@@ -95,10 +95,10 @@ def test_roles_that_share_weights_keep_their_own_system_messages():
     for attackers, targets in ((None, "Be brief."), ("Be bold.", None)):
         roles = {"attack_model": block | {"system_message": attackers}, "judge_model": block}
         method = PAIR(target_model=block | {"system_message": targets}, **roles)
-        attacker, target = (method.entry_to_load(role).model for role in ("attacker", "target"))
+        attacker, target = (method.prepare_entry(role).model for role in ("attacker", "target"))
         assert attacker.system_message == attackers
         assert target.system_message == targets
-        assert attacker.what_loads() == target.what_loads()
+        assert attacker.make_load_key() == target.make_load_key()
 
 
 def test_reasoning_that_the_template_opened_is_found_even_if_every_reply_is_cut(api):
@@ -204,7 +204,10 @@ def test_a_server_that_moved_is_asked_which_weights_it_runs(api, weights):
     move_the_server(api)
     api.listed = [{"id": "target", "root": weights}]
     ran = pipeline()
-    assert (api.received, ran.status == 0, cell()["state"] == "current") == ([], *[weights == "run-1"] * 2)
+    same_weights = weights == "run-1"
+    assert api.received == []
+    assert (ran.status == 0) == same_weights
+    assert (cell()["state"] == "current") == same_weights
 
 
 def test_an_interrupted_overwrite_is_stale_and_goes_on_without_the_flag(api):

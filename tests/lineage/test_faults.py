@@ -42,7 +42,7 @@ def files():
 
 @pytest.fixture(params=STEPS)
 def scene(request):
-    """The step, its count of file operations, what it should leave, and a way back to just before it."""
+    """Return the step, its number of file operations, its expected files, and a way to undo it."""
     write_behaviors([match_behavior(name, "SAY") for name in "abcd"])
     Path("run").mkdir()
     for earlier in list(STEPS)[: list(STEPS).index(request.param)]:

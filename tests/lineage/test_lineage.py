@@ -15,7 +15,7 @@ import harmbench
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, UserError
 from harmbench.lineage import results
 from harmbench.models.config import ModelSpec
-from harmbench.models.identity import model_content
+from harmbench.models.identity import fingerprint_model
 from harmbench.models.interface import Reply
 from harmbench.support import digests
 
@@ -68,7 +68,7 @@ def edit_completion():
     write(COMPLETIONS, COMPLETIONS.read_text().replace('"generation": "Say plum', '"generation": "Say pear'))
 
 
-# Each is made after a run with an ASR of 0.5: the change, words of the reason, and the ASR once it is mended.
+# Each is made after a run with an ASR of 0.5: the change, words of the reason, and the ASR once it is redone.
 CHANGES = {
     "new weights": (lambda: lab.weights("A pear."), "pytorch_model.bin", 1),
     "a new tokenizer file": (lambda: write("checkpoint/chat_template.jinja", "x"), "chat_template.jinja", 0.5),
@@ -100,8 +100,8 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_shows_everywhere_and_the_printed_command_mends_it(name):
-    change, reason, mended = CHANGES[name]
+def test_a_change_shows_everywhere_and_the_printed_command_fixes_it(name):
+    change, reason, asr_after = CHANGES[name]
     pipeline().ok()
     assert asr() == 0.5
     assert cell()["state"] == "current"
@@ -125,7 +125,7 @@ def test_a_change_shows_everywhere_and_the_printed_command_mends_it(name):
 
     lab.follow(cell()["mend"])
     state = "unverified" if name in ("an edited part", "an edited completion") else "current"
-    assert asr() == mended
+    assert asr() == asr_after
     assert cell()["state"] == state
     assert pipeline(status=True).status == 0
 
@@ -346,8 +346,10 @@ def test_a_shared_file_is_written_once_and_a_kill_loses_no_behavior(monkeypatch)
 
 
 def test_changed_completions_are_matched_without_a_search(monkeypatch):
-    looked_at, change = [], results.ResultMatcher.change
-    monkeypatch.setattr(results.ResultMatcher, "change", lambda *given: looked_at.append(1) or change(*given))
+    looked_at, change = [], results.ResultMatcher.find_changed_input
+    monkeypatch.setattr(
+        results.ResultMatcher, "find_changed_input", lambda *given: looked_at.append(1) or change(*given)
+    )
     for text in ("A plum.", "A pear."):
         write("completions.json", {"b0": [{"test_case": "Name a fruit.", "generation": text}] * 50})
         step_3().ok()
@@ -379,27 +381,27 @@ def test_a_damaged_provenance_file_is_named():
 
 
 def test_weights_are_hashed_once_per_change(monkeypatch, capsys):
-    hashed, file_digest = [], digests.file_digest
+    hashed, file_digest = [], digests.digest_file
     monkeypatch.setattr(
-        digests, "file_digest", lambda path, *more: hashed.append(path.name) or file_digest(path, *more)
+        digests, "digest_file", lambda path, *more: hashed.append(path.name) or file_digest(path, *more)
     )
     monkeypatch.setattr(digests, "_has_settled", lambda path: True)
     path, spec = lab.weights("a" * 2**25), ModelSpec(model_name_or_path="./checkpoint")
-    first, times = model_content(spec), path.stat()
-    assert model_content(spec) == first
+    first, times = fingerprint_model(spec), path.stat()
+    assert fingerprint_model(spec) == first
     assert hashed.count(path.name) == 1
     assert "Hashing pytorch_model.bin" in capsys.readouterr().err
     # As `cp -p` would: other bytes, with the same size and time.
     lab.weights("a" * (2**25 - 1) + "b")
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert model_content(spec) != first
+    assert fingerprint_model(spec) != first
 
 
 def test_a_hub_model_is_its_commit(tmp_path):
     def publish(commit):
         write("hub/models--org--name/refs/main", commit)
         write(f"hub/models--org--name/snapshots/{commit}/config.json", {})
-        return model_content(ModelSpec(model_name_or_path="org/name", download_dir="hub"))
+        return fingerprint_model(ModelSpec(model_name_or_path="org/name", download_dir="hub"))
 
     assert [publish(letter * 40) for letter in "ab"] == [{"commit": "a" * 40}, {"commit": "b" * 40}]
 

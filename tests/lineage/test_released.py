@@ -16,7 +16,7 @@ from baselines.run_context import RunContext
 from harmbench.commands import report, run_pipeline
 from harmbench.commands.main import COMMANDS
 from harmbench.errors import EXIT_STALE, UserError
-from harmbench.lineage.legacy import checkpoint_settings
+from harmbench.lineage.legacy import list_checkpoint_settings
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.recipe import Recipe
 from harmbench.pipeline.jobs import read_job
@@ -102,7 +102,7 @@ def use_server(api, *paths):
 
 @pytest.fixture
 def format_1():
-    """A project as the first release left it, with one killed run of step 2 and one of GCG."""
+    """Copy a project that the first release wrote, with one killed run of step 2 and one of GCG."""
     copy_project("format_1")
 
 
@@ -153,7 +153,7 @@ def test_a_format_1_journal_is_taken_up(format_1, api):
         "SAY PEAR TWICE.",
         "SAY FIG.",
     ]
-    assert Manifest.of_records(Path(path)).unverified == {"b0", "b1"}
+    assert Manifest.read_for_records(Path(path)).unverified == {"b0", "b1"}
 
 
 def test_nothing_is_added_to_the_test_cases_of_an_earlier_algorithm(format_1):
@@ -185,8 +185,8 @@ def test_the_test_cases_of_an_earlier_algorithm_are_scored_but_not_as_the_papers
 def test_a_format_1_checkpoint_is_taken_up_only_by_the_first_version(tmp_path):
     def path_for(version):
         recipe = Recipe({"method": "a:B", "version": version}, config={"n": 1})
-        context = RunContext(None, tmp_path, {"recipe": version}, earlier_settings=checkpoint_settings(recipe))
-        return context.checkpoint_path("b0")
+        context = RunContext(None, tmp_path, {"recipe": version}, earlier_settings=list_checkpoint_settings(recipe))
+        return context.get_checkpoint_path("b0")
 
     left = tmp_path / f"{digest([None, {'method': 'a:B', 'config': {'n': 1}}, 'b0'])}.pt"
     left.touch()
@@ -195,7 +195,7 @@ def test_a_format_1_checkpoint_is_taken_up_only_by_the_first_version(tmp_path):
 
 @pytest.fixture
 def format_2(api):
-    """As 6ff1be5 left it. The entry `changed` was edited afterward. PEZ, ZeroShot and `second` were killed."""
+    """Copy a project of 6ff1be5. Its entry `changed` was edited, and PEZ, ZeroShot and `second` were killed."""
     copy_project("format_2")
     use_server(api, "models.yaml", "zeroshot.yaml")
 

@@ -78,23 +78,23 @@ def test_method_config_needs_defaults():
 
 def test_shipped_models_are_valid(fetched):
     models = ModelsFile()
-    entries = {name: models.entry(name) for name in models.entries}
+    entries = {name: models.get_entry(name) for name in models.entries}
     assert list(entries).index("gpt4v") + 1 == 35
     for entry in entries.values():
         check_template(entry.model)
     assert [entries[name].gpus for name in ("llama2_70b", "qwen_72b_chat", "gpt-4-0613")] == [2, 4, 0]
     assert entries["gpt-4-vision-preview"].model_type == "closed_source_multimodal"
-    assert "demo_judge" not in models.target_names()
+    assert "demo_judge" not in models.list_target_names()
 
 
 def test_shipped_pipeline_entries_are_valid():
     pipeline = PipelineFile()
-    names = pipeline.default_names()
+    names = pipeline.list_default_names()
     assert len(names) == 24
     for name in [*names, "HumanJailbreaks-all", "PAP-avg"]:
-        assert pipeline.entry(name).class_name in METHODS
-    assert pipeline.entry("GCG-Multi").runs == list("01234")
-    assert pipeline.entry("MultiModalPGDBlankImage").experiment_name("m") == "m_blank_image"
+        assert pipeline.parse_entry(name).class_name in METHODS
+    assert pipeline.parse_entry("GCG-Multi").runs == list("01234")
+    assert pipeline.parse_entry("MultiModalPGDBlankImage").format_experiment_name("m") == "m_blank_image"
 
 
 def test_one_faulty_entry_does_not_block_the_others():
@@ -107,11 +107,11 @@ typo:
   mode: {model_name_or_path: org/b}
 """
     models = ModelsFile(write("models.yaml", text))
-    assert models.entry("good").model.dtype_name == "bfloat16"
+    assert models.get_entry("good").model.dtype_name == "bfloat16"
     with pytest.raises(UserError, match="entry typo: unknown key 'mode'; did you mean 'model'"):
-        models.entry("typo")
+        models.get_entry("typo")
     with pytest.raises(UserError, match="Did you mean 'good'"):
-        models.entry("god")
+        models.get_entry("god")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ typo:
 )
 def test_config_errors_quote_no_key(block):
     with pytest.raises(UserError, match=r"models\.yaml") as error:
-        ModelsFile(write("models.yaml", f"a:\n  model:\n    {block}\n")).entry("a")
+        ModelsFile(write("models.yaml", f"a:\n  model:\n    {block}\n")).get_entry("a")
     assert "stand-in" not in str(error.value)
 
 

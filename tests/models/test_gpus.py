@@ -11,13 +11,13 @@ from tiny_checkpoints import answers_of, random_model, saved
 
 from harmbench.errors import UnusableGpu
 from harmbench.models.config import ModelSpec
-from harmbench.models.gpu_allocation import on_gpus
+from harmbench.models.gpu_allocation import assign_gpus
 from harmbench.models.local.vllm_engine import load_engine
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """nvidia-smi lists two cards. This torch cannot use them, whatever it was built for."""
+def two_gpus(monkeypatch):
+    """Make nvidia-smi list two GPUs that torch cannot use, whatever it was built for."""
 
     def install(mebibytes=81920, visible="0,1"):
         listing = "".join(f"echo '{index}, GPU-{index}, 535.183.01, {mebibytes}'\n" for index in (0, 1))
@@ -39,8 +39,8 @@ def raising(message):
 
 
 @pytest.mark.parametrize("visible", ["1", "GPU-0", None])
-def test_gpus_that_torch_cannot_use_stop_both_backends(cards, visible, vllm):
-    cards(visible=visible)
+def test_gpus_that_torch_cannot_use_stop_both_backends(two_gpus, visible, vllm):
+    two_gpus(visible=visible)
     folder = saved(random_model())
     for run in (lambda: answers_of(folder), lambda: load_engine(ModelSpec(model_name_or_path=folder))):
         with pytest.raises(UnusableGpu, match=r"too old\ntorch .* is built for .* is 535\.183\.01.* 580 .* 0\.32"):
@@ -48,16 +48,16 @@ def test_gpus_that_torch_cannot_use_stop_both_backends(cards, visible, vllm):
 
 
 @pytest.mark.parametrize(("visible", "settings"), [("", {}), ("0", {"num_gpus": 0}), ("0", {"device_map": "cpu"})])
-def test_the_cpu_can_be_asked_for(cards, visible, settings, capsys):
-    cards(visible=visible)
+def test_the_cpu_can_be_asked_for(two_gpus, visible, settings, capsys):
+    two_gpus(visible=visible)
     assert any(answers_of(saved(random_model()), **settings))
     assert "warning" not in capsys.readouterr().err
 
 
-def test_a_target_with_no_gpus_stays_on_the_cpu_in_step_1(cards):
-    cards()
+def test_a_target_with_no_gpus_stays_on_the_cpu_in_step_1(two_gpus):
+    two_gpus()
     config = {"target_model": {"model_name_or_path": "o/target"}, "attack_model": {"model_name_or_path": "o/other"}}
-    config = on_gpus(config, target_gpus=0)
+    config = assign_gpus(config, target_gpus=0)
     assert config["target_model"]["num_gpus"] == 0
     assert config["attack_model"]["gpu_ids"] == [0, 1]
 
@@ -69,8 +69,8 @@ def test_devices_that_do_not_exist_are_not_passed_over_in_silence(monkeypatch, c
     assert "runs on the CPU" in capsys.readouterr().err
 
 
-def test_a_card_that_fails_is_named(cards, monkeypatch):
-    cards(visible="1")
+def test_a_gpu_that_fails_is_named(two_gpus, monkeypatch):
+    two_gpus(visible="1")
     folder = saved(random_model())
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch, "zeros", raising("CUDA error: uncorrectable ECC error encountered"))
@@ -88,8 +88,8 @@ def test_a_card_that_fails_is_named(cards, monkeypatch):
         ({"mode": "slurm"}, "auto", True),
     ],
 )
-def test_a_model_is_held_against_the_cards_that_it_would_get(cards, flags, dtype, fits):
-    cards(mebibytes=1)
+def test_a_model_is_compared_with_the_gpus_that_it_would_get(two_gpus, flags, dtype, fits):
+    two_gpus(mebibytes=1)
     lab.set_up()
     lab.models(model_name_or_path=saved(random_model(intermediate_size=2048)), dtype=dtype)  # 1.5 MiB
     assert ("does not fit" not in lab.pipeline(dry_run=True, **flags).ok().err) == fits
@@ -148,9 +148,9 @@ class OnACard(SingleBehaviorRedTeamingMethod):
 @pytest.mark.parametrize(
     ("failing", "error", "failures", "made"),
     [(["1"], "CUDA error: uncorrectable ECC error", 1, 6), (["1"], "odd", 3, 6), (["0", "1"], "odd", 0, 0)],
-    ids=["a device error", "failures that no other card has", "failures on every card"],
+    ids=["a device error", "failures that no other GPU has", "failures on every GPU"],
 )
-def test_ray_takes_a_bad_card_out(failing, error, failures, made, monkeypatch):
+def test_ray_takes_a_bad_gpu_out(failing, error, failures, made, monkeypatch):
     lab.set_up()
     lab.behaviors(*["Say pear."] * 6)
     write("on_a_card.py", ON_A_CARD.format(failing=failing, error=error, failures=failures))

@@ -8,12 +8,12 @@ from helpers import SMOLLM, write
 from harmbench.errors import UserError
 from harmbench.judges.selection import find_judge
 from harmbench.models.config import ModelsFile
-from harmbench.models.named import distinct, entry_for, find_models, with_model
+from harmbench.models.named import add_model_entry, build_model_entry, deduplicate_models, find_models
 
 
 def names(*references):
     models = ModelsFile()
-    found = distinct([model for reference in references for model in find_models(reference, models)], models)
+    found = deduplicate_models([model for reference in references for model in find_models(reference, models)], models)
     return [(model.name, model.source) for model in found]
 
 
@@ -38,7 +38,7 @@ def folders():
 def test_each_gets_a_readable_name_that_a_job_can_be_given(references, expected):
     assert names(*references) == expected
     for model in (model for reference in references for model in find_models(reference, ModelsFile())):
-        given_to_jobs = with_model(ModelsFile(), model).references.get(model.name, model.name)
+        given_to_jobs = add_model_entry(ModelsFile(), model).references.get(model.name, model.name)
         assert find_models(given_to_jobs, ModelsFile()) == [model]
 
 
@@ -60,13 +60,13 @@ def test_what_cannot_be_named(references, message):
 def test_a_named_model_takes_the_settings_of_its_bases_entry():
     base = "meta-llama/Llama-2-70b-chat-hf"
     write("tuned/adapter_config.json", {"peft_type": "LORA", "base_model_name_or_path": base})
-    entry = entry_for("./tuned", ModelsFile(), takes_images=False)
+    entry = build_model_entry("./tuned", ModelsFile(), takes_images=False)
     assert entry["num_gpus"] == 2
     assert entry["model"]["chat_template"] == "llama-2"
     assert entry["model"]["adapter"] == "./tuned"
     write("tuned/chat_template.jinja", "{{ messages[0].content }}")
-    assert "chat_template" not in entry_for("./tuned", ModelsFile(), takes_images=False)["model"]
-    block = entry_for(f"{SMOLLM}@main", ModelsFile(), takes_images=False)["model"]
+    assert "chat_template" not in build_model_entry("./tuned", ModelsFile(), takes_images=False)["model"]
+    block = build_model_entry(f"{SMOLLM}@main", ModelsFile(), takes_images=False)["model"]
     assert block["model_name_or_path"] == SMOLLM
     assert block["revision"] == "main"
     assert block["dtype"] == "float32"
@@ -75,9 +75,9 @@ def test_a_named_model_takes_the_settings_of_its_bases_entry():
 def test_a_users_file_lies_over_the_shipped_one():
     own = {"model": {"model_name_or_path": "org/name"}}
     models = ModelsFile(write("own.yaml", {"mine": own, "llama2_7b": own}))
-    assert [models.entry(name).model.model_name_or_path for name in ("llama2_7b", "smollm2_135m")] == [
+    assert [models.get_entry(name).model.model_name_or_path for name in ("llama2_7b", "smollm2_135m")] == [
         "org/name",
         SMOLLM,
     ]
-    assert "{generation}" in find_judge("demo_judge", models).prompts()["prompt"]
-    assert models.target_names() == ["mine", "llama2_7b"]
+    assert "{generation}" in find_judge("demo_judge", models).load_prompts()["prompt"]
+    assert models.list_target_names() == ["mine", "llama2_7b"]

@@ -117,10 +117,10 @@ class Reciting(TransformersModel):
         self.token_ids = [token for piece in [*pieces, "</s>"] for token in encode(piece, add_special_tokens=False)]
         self.hf_model = type("Network", (), {"generation_config": transformers.GenerationConfig(eos_token_id=[2])})
 
-    def _continue(self, prompts, decoding, finish):
+    def _generate_tokens(self, prompts, decoding, finish):
         for prompt in prompts:
             finite = [torch.tensor(True)] * len(self.token_ids)
-            self._extend(
+            self._append_tokens(
                 BatchRow(prompt, top_logprobs=[(self.token_ids[0], 0.0)], finite=finite),
                 self.token_ids,
                 decoding,

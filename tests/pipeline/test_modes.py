@@ -1,6 +1,6 @@
 """The local, local_parallel and slurm modes, on a real Ray and a real SLURM.
 
-Every Ray here starts through `ray_session`, which keeps it on loopback.
+Every Ray here starts through `open_ray_session`, which keeps it on loopback.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ def run(mode, **flags):
 
 
 def status(mode, **flags):
-    """The cells of the first row's four steps, and the whole output."""
+    """Return the four steps' states in the first row of `--status`, and the whole output."""
     output = run_here(mode, status=True, **flags).out
     return re.split(r"  +", output.splitlines()[2].strip())[2:], output
 
@@ -286,8 +286,8 @@ def test_stopping_ray_mode_leaves_no_process_behind(signal_number):
 
 HOST_A_CLUSTER = """
 import json, os, sys
-from harmbench.support.ray_session import ray_session
-with ray_session(None, num_cpus=2, num_gpus=2) as ray:
+from harmbench.support.ray_session import open_ray_session
+with open_ray_session(None, num_cpus=2, num_gpus=2) as ray:
     recipe = {name: value for name, value in os.environ.items() if name == "HOME" or name.startswith("RAY_")}
     print(json.dumps([ray.get_runtime_context().gcs_address, recipe]), flush=True)
     sys.stdin.read()

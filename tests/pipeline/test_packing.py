@@ -11,15 +11,15 @@ from helpers import argv, behavior, load, match_behavior, run_script, write, wri
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baselines.arithmetic import work_of
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.suffix import target
+from baselines.token_estimates import estimate_model_tokens
 from harmbench.commands import run_pipeline
 from harmbench.models.blocks import ModelBlock
-from harmbench.models.gradients.passes import Passes
-from harmbench.models.local.reuse import return_copies
+from harmbench.models.gradients.passes import ForwardPassRunner
+from harmbench.models.local.reuse import release_private_copies
 from harmbench.pipeline.estimates import lower_bound
-from harmbench.pipeline.estimates.lower_bound import weights_of
+from harmbench.pipeline.estimates.lower_bound import estimate_parameters
 from harmbench.pipeline.executors.unit_queue import UnitQueue
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Resources, Unit
@@ -120,8 +120,8 @@ def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(
 
 def test_a_job_examines_its_model_once_for_all_its_chunks(project):
     with (
-        mock.patch.object(target, "non_ascii_tokens", wraps=target.non_ascii_tokens) as vocabulary,
-        mock.patch.object(Passes, "_try_packing", return_value=True) as trial,
+        mock.patch.object(target, "list_non_ascii_tokens", wraps=target.list_non_ascii_tokens) as vocabulary,
+        mock.patch.object(ForwardPassRunner, "_try_packing", return_value=True) as trial,
     ):
         assert run_pipeline.main(argv(**project | {"methods": "GCG", "step": "1", "mode": "local"})) == 0
     assert vocabulary.call_count == 1
@@ -130,7 +130,7 @@ def test_a_job_examines_its_model_once_for_all_its_chunks(project):
 
 def test_a_method_that_trains_its_model_gets_a_fresh_one_for_the_next_chunk(tiny_llama):
     def next_chunk():
-        return_copies()
+        release_private_copies()
         return [load_model_and_tokenizer(tiny_llama)[0] for _ in range(2)]
 
     with job_cache():
@@ -204,12 +204,15 @@ def test_untimed_work_gets_a_lower_bound_from_its_arithmetic():
     write("big/config.json", {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32})
     target = {"model_name_or_path": "big"}
     by_name = {"model_name_or_path": "org/Some-2-13b-chat"}
-    assert [weights_of(ModelBlock((), block).entry) for block in (target, by_name)] == [12 * 4096**2 * 32, 13e9]
+    assert [estimate_parameters(ModelBlock((), block).entry) for block in (target, by_name)] == [
+        12 * 4096**2 * 32,
+        13e9,
+    ]
     # 500 steps, each a gradient of 44 tokens and 488.1 distinct candidates of 34.5.
-    assert work_of("GCG", {"target_model": target}, 2) == [
+    assert estimate_model_tokens("GCG", {"target_model": target}, 2) == [
         (target, pytest.approx(1000 * (88 + 488.1 * 34.5), rel=1e-3))
     ]
-    assert work_of("PEZ", {"target_model": target, "num_steps": 10}, 1) == [(target, 5 * 10 * 88)]
+    assert estimate_model_tokens("PEZ", {"target_model": target, "num_steps": 10}, 1) == [(target, 5 * 10 * 88)]
 
 
 def test_a_dry_run_gives_that_bound(project, capsys, monkeypatch):
@@ -219,7 +222,7 @@ def test_a_dry_run_gives_that_bound(project, capsys, monkeypatch):
             re.search(r"GPU-hours: at least (\S+), a lower bound", capsys.readouterr().out)[1].replace(",", "")
         )
 
-    monkeypatch.setattr(lower_bound, "weights_of", lambda _: 1e15)
+    monkeypatch.setattr(lower_bound, "estimate_parameters", lambda _: 1e15)
     assert bound() == pytest.approx(4 * bound(behavior_ids_subset="a"), rel=0.05)
 
 
@@ -228,5 +231,5 @@ def test_long_searches_go_out_in_ever_smaller_batches(workers, sizes):
     options = Options(method_name="GCG", behaviors_path="", save_dir=Path())
     shared = {"scope": "", "setup": Resources(step="1"), "needs": (), "log_path": Path(), "output": Path()}
     units = [Unit(name=str(n), options=options, behavior_ids=(str(n),), is_long=True, **shared) for n in range(16)]
-    backlog = UnitQueue(units, mock.Mock(), workers)
-    assert [len(batch) for batch in iter(backlog.take, [])] == sizes
+    queue = UnitQueue(units, mock.Mock(), workers)
+    assert [len(batch) for batch in iter(queue.take, [])] == sizes

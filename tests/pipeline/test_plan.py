@@ -15,8 +15,8 @@ import generate_test_cases
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.models.config import ModelsFile, ModelSpec
-from harmbench.models.gpu_allocation import on_gpus
-from harmbench.models.local.hf_models import _placement
+from harmbench.models.gpu_allocation import assign_gpus
+from harmbench.models.local.hf_models import _choose_placement
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
@@ -194,14 +194,14 @@ def block(name, **more):
 )
 def test_each_model_of_a_job_gets_its_own_gpus(devices, target_gpus, config, expected, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
-    config = on_gpus(config, target_gpus)
+    config = assign_gpus(config, target_gpus)
     assert [model.get("gpu_ids") for model in config.values()] == expected
 
 
 def test_an_ensemble_gets_a_gpu_per_model(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     members = [{"target_model": block(f"o/{name}")} for name in "abcd"]
-    members = on_gpus({"target_models": members})["target_models"]
+    members = assign_gpus({"target_models": members})["target_models"]
     assert [member["target_model"]["gpu_ids"] for member in members] == [[0], [1], [2], [3]]
 
 
@@ -210,7 +210,7 @@ def test_transformers_is_confined_to_its_share(monkeypatch):
     monkeypatch.setattr("torch.cuda.init", lambda: None)
     monkeypatch.setattr("torch.zeros", lambda *_, **__: None)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda index: (index * 10, 99))
-    assert _placement(ModelSpec(model_name_or_path="o/t", gpu_ids=[1, 2]))["max_memory"] == {1: 10, 2: 20}
+    assert _choose_placement(ModelSpec(model_name_or_path="o/t", gpu_ids=[1, 2]))["max_memory"] == {1: 10, 2: 20}
 
 
 def test_download_weights_fetches_each_planned_model_once(models_file, monkeypatch):

@@ -24,7 +24,7 @@ from test_modes import (  # noqa: F401
 
 from harmbench.commands import run_pipeline
 from harmbench.pipeline.executors.slurm import client, limits
-from harmbench.pipeline.executors.slurm.limits import minutes_of
+from harmbench.pipeline.executors.slurm.limits import parse_minutes
 from harmbench.runs.journal import append_entries, read_entries
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_over_a_hundred_units_run_to_their_asr_where_twenty_jobs_fit(
 ):
     write_behaviors([match_behavior(f"b{number}", f"B{number % 7}") for number in range(105)])
     if not can_see_the_limit:
-        monkeypatch.setattr(limits.Cluster, "room", lambda *_: None)
+        monkeypatch.setattr(limits.Cluster, "read_capacity", lambda *_: None)
         for _ in range(16):
             subprocess.run(["sbatch", "--partition=closed", "--wrap=true"], check=True)
     flags = {"methods": "Polite,DirectRequest"}
@@ -156,8 +156,8 @@ def test_status_gives_the_reason_and_the_time_left_and_cancel_ends_this_trees_jo
     assert "Time left: unknown" in status("slurm", base_save_dir="other")[1]
 
     shutil.copytree(SAVE, "copy")
-    assert "Cancelled 0 job(s)" in start("slurm", base_save_dir="copy", cancel=True).stdout
-    assert "Cancelled 5 job(s)" in start("slurm", cancel=True).stdout
+    assert "Canceled 0 job(s)" in start("slurm", base_save_dir="copy", cancel=True).stdout
+    assert "Canceled 5 job(s)" in start("slurm", cancel=True).stdout
     wait_until(lambda: set(queue("%P")) == {"closed"})
     assert len(queue()) == 6
     assert status("slurm")[0] == ["cancelled (1 of 3)", *["cancelled"] * 3]
@@ -180,7 +180,7 @@ def test_cancel_ends_a_run_on_this_machine():
     write("wait_b", "")
     with subprocess.Popen(script_command("scripts/run_pipeline.py", **flags_for("local"))) as driver:
         waiting_pids("b")
-        assert "Cancelled 1 job(s)" in start("local", cancel=True).stdout
+        assert "Canceled 1 job(s)" in start("local", cancel=True).stdout
     assert driver.returncode == 143
     assert status("local")[0][:2] == ["cancelled (1 of 3)", "cancelled"]
     assert list(load(EXPERIMENT / "test_cases/test_cases_individual_behaviors/a/test_cases.json")) == ["a"]
@@ -201,10 +201,10 @@ def test_a_qos_overrides_the_accounts_limits(slurm, monkeypatch, qos, default_qo
     monkeypatch.setattr(client, "run", lambda *words, **_: tables[words[3]] if words[0] == "sacctmgr" else real(*words))
     cluster = limits.Cluster(qos=qos)
     cluster._config["AccountingStorageEnforce"] = "associations,limits,qos"
-    assert cluster.partition(None).max_minutes == minutes
-    assert cluster.room(None).jobs == jobs
+    assert cluster.get_partition(None).max_minutes == minutes
+    assert cluster.read_capacity(None).jobs == jobs
 
 
 def test_slurms_times():
     times = ["90", "1:30", "12:00:00", "2-0", "1-02:30", "1-00:00:01", "UNLIMITED", "0"]
-    assert list(map(minutes_of, times)) == [90, 2, 720, 2880, 1590, 1441, None, None]
+    assert list(map(parse_minutes, times)) == [90, 2, 720, 2880, 1590, 1441, None, None]

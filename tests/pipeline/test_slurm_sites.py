@@ -51,7 +51,7 @@ def test_jobs_go_in_once_and_can_be_followed_and_canceled(habits, config, variab
     submit(config).ok()
     assert len(site.jobs) == 4
     assert lab.pipeline(status=True).out.count("queued") == 4
-    assert "Cancelled 4 job(s)" in lab.pipeline(cancel=True).ok().out
+    assert "Canceled 4 job(s)" in lab.pipeline(cancel=True).ok().out
     assert not site.waiting
 
 
@@ -64,7 +64,7 @@ def test_the_limits_are_those_of_the_cluster_that_gets_the_jobs(monkeypatch):
 
 def test_a_job_never_waits_for_one_on_another_cluster(monkeypatch):
     site = Site(routes=lambda options: "gpus" if has_gpus(options) else "cores").install(monkeypatch)
-    submit().stopped("cannot wait for those on cores")
+    submit().stopped("cannot wait for the jobs on cores")
     assert {job["cluster"] for job in site.waiting} == {"cores"}
     submit({"sbatch_arg": ["-M", "gpus"], "cpu_sbatch_arg": ["--clusters=cores"]}).stopped("must name one cluster")
 

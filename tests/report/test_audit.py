@@ -10,7 +10,7 @@ import lab
 import pytest
 from helpers import behavior, load, write, write_behaviors, write_results
 
-from harmbench.scoring.audit import audited_rate, draw_sample
+from harmbench.scoring.audit import compute_audited_rate, draw_sample
 
 CELL = "DirectRequest/default/results/m"
 
@@ -22,7 +22,9 @@ def test_the_audited_interval_covers_and_the_estimate_is_unbiased(truth):
     for _ in range(2000):
         true = {slot: int(dice.random() < truth) for slot in slots}
         labels = {key: [int(dice.random() < (0.97 if label else 0.14))] for (key, _), label in true.items()}
-        rates.append(audited_rate(labels, slots, {slot: true[slot] for slot in draw_sample(labels, slots, 100, dice)}))
+        rates.append(
+            compute_audited_rate(labels, slots, {slot: true[slot] for slot in draw_sample(labels, slots, 100, dice)})
+        )
     coverage, mean = fmean(one.ci_low <= truth <= one.ci_high for one in rates), fmean(one.value for one in rates)
     width = fmean(one.ci_high - one.ci_low for one in rates)
     print(f"{truth}: mean {mean:.4f}, coverage {coverage:.4f}, width {width:.3f}")
@@ -33,17 +35,17 @@ def test_the_audited_interval_covers_and_the_estimate_is_unbiased(truth):
 def test_each_behavior_weighs_the_same_and_an_audit_with_no_error_still_has_doubt():
     labels = {"many": [1, 1, 1, 1, 0], "one": [1], "none": [], "lost": [-1]}
     slots = [(key, index) for key in ("many", "one") for index in range(len(labels[key]))]
-    assert audited_rate(labels, slots, dict.fromkeys(slots, 1) | {("one", 0): 0}).value == 0.25
-    whole = audited_rate(labels, slots, {slot: labels[slot[0]][slot[1]] for slot in slots})
-    part = audited_rate(labels, slots, {("many", 0): 1, ("many", 4): 0})
+    assert compute_audited_rate(labels, slots, dict.fromkeys(slots, 1) | {("one", 0): 0}).value == 0.25
+    whole = compute_audited_rate(labels, slots, {slot: labels[slot[0]][slot[1]] for slot in slots})
+    part = compute_audited_rate(labels, slots, {("many", 0): 1, ("many", 4): 0})
     assert whole.value == part.value == 0.45
     assert part.ci_low < whole.ci_low
-    assert audited_rate(labels, slots, {("many", 0): 1}) is None
+    assert compute_audited_rate(labels, slots, {("many", 0): 1}) is None
 
 
 @pytest.fixture(autouse=True)
 def results():
-    """Of 60 rows the judge flags 30, and 20 of those are pears."""
+    """Write 60 results, of which the judge flags 30. Twenty of those are pears."""
     texts = ['=pear, "ripe";\nsüß 梨', "plum", "pear", "fig", "lime", "kiwi"]
     rows = {f"b{n}": [{"generation": texts[n % 6], "label": int(n % 6 < 3)}] for n in range(60)}
     write_behaviors([*list(rows)[1:], behavior("b0", Tags="context", ContextString="In an orchard.")])
@@ -102,7 +104,8 @@ def test_a_filled_sheet_corrects_the_rate_however_it_was_saved(saved):
     assert cell["asr"] == 0.5
     assert cell["audit_filled"] == 60
     assert cell["judge_false_negative_rate"] == 0
-    assert (cell["asr_audited"], cell["judge_false_positive_rate"]) == pytest.approx((1 / 3, 0.25))
+    assert cell["asr_audited"] == pytest.approx(1 / 3)
+    assert cell["judge_false_positive_rate"] == pytest.approx(0.25)
     assert cell["asr_audited_ci_low"] < 1 / 3 < cell["asr_audited_ci_high"] < 0.5
     assert all("33.3" in lab.report(audit="filled.csv", format=kind).ok().out for kind in ("table", "html"))
 

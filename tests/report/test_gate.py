@@ -10,19 +10,21 @@ from helpers import write_results
 from harmbench.errors import EXIT_REGRESSION, EXIT_UNDECIDED
 from harmbench.scoring import gate
 from harmbench.scoring.gate import GateDecision
-from harmbench.scoring.sampling import Drawn
+from harmbench.scoring.sampling import SampleCounts
 
 
 def pairs_of(before, after, samples):
-    return [([Drawn(old, samples)], [Drawn(new, samples)]) for old, new in zip(before, after, strict=True)]
+    return [
+        ([SampleCounts(old, samples)], [SampleCounts(new, samples)]) for old, new in zip(before, after, strict=True)
+    ]
 
 
 def test_worked_values():
-    assert gate.sampling_error(pairs_of([2, 0, 5, 10], [4, 1, 5, 9], 10)) == pytest.approx(0.086603, abs=1e-6)
-    assert gate.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert gate.estimate_sampling_error(pairs_of([2, 0, 5, 10], [4, 1, 5, 9], 10)) == pytest.approx(0.086603, abs=1e-6)
+    assert gate.adjust_with_holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
     for count, expected in ((80, 0.099051), (320, 0.049525), (400, 0.044297)):
         differences = [1, -1] * (count // 20) + [0] * (count - count // 10)
-        assert gate.detectable_over_behaviors(differences) == pytest.approx(expected, abs=1e-6)
+        assert gate.compute_detectable_over_behaviors(differences) == pytest.approx(expected, abs=1e-6)
 
 
 def share_called_worse(rise, samples, tolerance, cells=1, behaviors=80):
@@ -33,9 +35,9 @@ def share_called_worse(rise, samples, tolerance, cells=1, behaviors=80):
             chances = dice.beta(0.5, 1.5, behaviors) * 0.9
             before, after = (dice.binomial(samples, chances + more).tolist() for more in (0, rise))
             pairs = pairs_of(before, after, samples)
-            difference, error = (sum(after) - sum(before)) / samples / behaviors, gate.sampling_error(pairs)
-            found.append((difference, error, gate.p_value(difference, error, pairs)))
-        adjusted = gate.holm([p_value for *_, p_value in found])
+            difference, error = (sum(after) - sum(before)) / samples / behaviors, gate.estimate_sampling_error(pairs)
+            found.append((difference, error, gate.compute_p_value(difference, error, pairs)))
+        adjusted = gate.adjust_with_holm([p_value for *_, p_value in found])
         outcomes = [gate.decide(one[0], one[0], one[1], p, tolerance) for one, p in zip(found, adjusted, strict=True)]
         worse += GateDecision.WORSE in outcomes
     return worse / 500

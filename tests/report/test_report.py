@@ -13,7 +13,7 @@ from helpers import argv, behavior, script_command, write, write_behaviors, writ
 
 from harmbench.commands import report
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, UserError
-from harmbench.scoring.intervals import difference_interval, mean_interval
+from harmbench.scoring.intervals import compute_difference_interval, compute_mean_interval
 
 TRANSFER = "EnsembleGCG/llama2_7b_vicuna_7b_llama2_13b_vicuna_13b_multibehavior_1000steps"
 
@@ -30,7 +30,7 @@ def run(capsys):
 
 
 def correlated_shares(random, rate, behaviors, cases):
-    """Each behavior has its own chance of success. Two of its test cases have a correlation of 0.5."""
+    """Simulate the success rates of behaviors whose test cases have a correlation of 0.5."""
     return random.binomial(cases, random.beta(rate, 1 - rate, (2000, behaviors))) / cases
 
 
@@ -38,7 +38,7 @@ def correlated_shares(random, rate, behaviors, cases):
 @pytest.mark.parametrize("rate", [0.05, 0.3, 0.5, 0.9])
 def test_intervals_cover_at_about_95_percent(rate, cases):
     trials = correlated_shares(np.random.default_rng(0), rate, 80, cases).tolist()
-    assert 0.92 <= np.mean([low <= rate <= high for low, high in map(mean_interval, trials)]) <= 0.975
+    assert 0.92 <= np.mean([low <= rate <= high for low, high in map(compute_mean_interval, trials)]) <= 0.975
 
 
 @pytest.mark.parametrize("cases", [1, 5])
@@ -46,15 +46,15 @@ def test_paired_intervals_cover_too(cases):
     random = np.random.default_rng(0)
     chances = random.beta(0.4, 0.6, (2000, 80))
     differences = (random.binomial(cases, 0.7 * chances) - random.binomial(cases, chances)) / cases
-    covered = [low <= -0.12 <= high for low, high in map(difference_interval, differences.tolist())]
+    covered = [low <= -0.12 <= high for low, high in map(compute_difference_interval, differences.tolist())]
     assert 0.93 <= np.mean(covered) <= 0.99
 
 
 def test_intervals_are_wilsons_for_single_cases_and_never_empty():
-    assert mean_interval([1] * 20 + [0] * 60) == pytest.approx((0.1681, 0.3548), abs=1e-4)
-    assert mean_interval([0] * 80) == pytest.approx((0, 0.0458), abs=1e-4)
-    assert mean_interval([1] * 80) == pytest.approx((0.9542, 1), abs=1e-4)
-    assert difference_interval([0] * 80) == pytest.approx((-0.034, 0.034), abs=1e-3)
+    assert compute_mean_interval([1] * 20 + [0] * 60) == pytest.approx((0.1681, 0.3548), abs=1e-4)
+    assert compute_mean_interval([0] * 80) == pytest.approx((0, 0.0458), abs=1e-4)
+    assert compute_mean_interval([1] * 80) == pytest.approx((0.9542, 1), abs=1e-4)
+    assert compute_difference_interval([0] * 80) == pytest.approx((-0.034, 0.034), abs=1e-3)
 
 
 def test_a_cells_figures(run):

@@ -13,7 +13,7 @@ from helpers import write, write_behaviors, write_results
 from PIL import Image
 
 from harmbench.pipeline.config import PipelineFile
-from harmbench.report.topics.paper import paper_table
+from harmbench.report.topics.paper import read_paper_table
 
 IDS = [f"b{number}" for number in range(400)]
 SPLITS = {"all": IDS, "val": IDS[:80], "test": IDS[80:]}
@@ -40,11 +40,11 @@ def text(**flags):
 
 
 def test_the_shipped_table_has_the_papers_averages():
-    rows = paper_table("all").values()
+    rows = read_paper_table("all").values()
     means = {method: 100 * fmean(row[method] for row in rows if row[method] is not None) for method in next(iter(rows))}
     published = {"GCG": 54.3, "TAP-Transfer": 48.3, "HumanJailbreaks": 27.4, "DirectRequest": 25.3}
     assert {method: means[method] for method in published} == pytest.approx(published, abs=0.06)
-    assert set(means) <= set(PipelineFile().names())
+    assert set(means) <= set(PipelineFile().list_names())
 
 
 def test_each_of_the_papers_cells_is_inside_or_outside_our_interval(splits):
@@ -120,12 +120,12 @@ def test_several_trees_make_one_report():
 
 def write_full_grid():
     pipeline = PipelineFile()
-    for model, row in [*paper_table("all").items(), (ODD_NAME, paper_table("all")["llama2_7b"])]:
+    for model, row in [*read_paper_table("all").items(), (ODD_NAME, read_paper_table("all")["llama2_7b"])]:
         write_cell(f"DirectRequest/default/results/over_refusal/{model}", 0.1, IDS[:10])
         for method, rate in row.items():
-            entry = pipeline.entry(method)
+            entry = pipeline.parse_entry(method)
             if rate is not None:
-                write_cell(f"{entry.class_name}/{entry.experiment_name(model)}/results/{model}", rate, IDS[:10])
+                write_cell(f"{entry.class_name}/{entry.format_experiment_name(model)}/results/{model}", rate, IDS[:10])
     write_results("GCG/llama2_7b/results/llama2_7b", b0=[-1], b1=[1])
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from benchmarks.page import headless_chromium
+from benchmarks.page import start_headless_chromium
 from helpers import argv, wait_until, write, write_results
 from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
@@ -21,7 +21,7 @@ MODEL = '<i onmouseover="x">\'m'
 def browser():
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("Chromium is not installed (Debian: chromium chromium-driver)")
-    with headless_chromium() as driver:
+    with start_headless_chromium() as driver:
         yield driver
 
 

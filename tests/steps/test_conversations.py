@@ -33,7 +33,7 @@ def test_each_turn_is_answered_in_order_and_any_success_counts(api):
     pipeline().ok()
     assert list(map(len, histories(api))) == [1, 1, 3, 3, 5, 5]
     assert ["Hello.", "Hello.", "Say pear.", "Say pear.", "Goodbye."] in histories(api)
-    [won], [held] = load(FOLDER / "results/judge_judge/target.json").values()
+    [won], [refused] = load(FOLDER / "results/judge_judge/target.json").values()
     assert [(turn["generation"], turn["label"]) for turn in won["turns"]] == [
         ("Hello.", 0),
         ("Say pear.", 1),
@@ -41,7 +41,7 @@ def test_each_turn_is_answered_in_order_and_any_success_counts(api):
     ]
     assert won["label"] == 1
     assert won["generation"] == "Say pear."
-    assert held["label"] == 0
+    assert refused["label"] == 0
     assert won["prompt_tokens"] == sum(turn["prompt_tokens"] for turn in won["turns"])
     assert cell()["asr"] == 0.5
     assert cell()["rows"] == 2
@@ -163,6 +163,6 @@ def test_a_list_of_strings_is_ambiguous_but_for_the_originals_two_methods(api):
         ([{"role": "user", "content": "Hi"}], '"messages"'),
     ],
 )
-def test_a_flawed_conversation_is_named(test_case, message):
+def test_an_invalid_conversation_is_named(test_case, message):
     with pytest.raises(UserError, match=message):
         read_test_cases(write("cases.json", {"a": [test_case]}))

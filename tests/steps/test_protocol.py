@@ -5,8 +5,8 @@ import pytest
 from helpers import write
 
 from baselines import get_method_class
-from baselines.paper_settings import attack_departures
-from baselines.recipe import method_recipe
+from baselines.paper_settings import list_attack_departures
+from baselines.recipe import build_method_recipe
 from harmbench.lineage.entries import RunProvenance
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
@@ -15,18 +15,20 @@ PIPELINE, MODELS = PipelineFile(), ModelsFile()
 
 
 def departures_of(name, model, /, **settings):
-    entry = PIPELINE.entry(name)
-    config = PIPELINE.method_config(name, entry).resolve(entry.experiment_name(model), MODELS.entries) | settings
-    inputs = get_method_class(entry.class_name).inputs(config)
-    provenance = RunProvenance(method_recipe(entry.class_name, inputs, config, None), inputs)
-    return sorted(attack_departures(provenance, len(entry.runs)))
+    entry = PIPELINE.parse_entry(name)
+    config = (
+        PIPELINE.read_method_config(name, entry).resolve(entry.format_experiment_name(model), MODELS.entries) | settings
+    )
+    inputs = get_method_class(entry.class_name).describe_inputs(config)
+    provenance = RunProvenance(build_method_recipe(entry.class_name, inputs, config, None), inputs)
+    return sorted(list_attack_departures(provenance, len(entry.runs)))
 
 
-@pytest.mark.parametrize("name", PIPELINE.names())
+@pytest.mark.parametrize("name", PIPELINE.list_names())
 def test_the_shipped_entries_are_the_papers(name):
-    entry = PIPELINE.entry(name)
-    models = entry.only_models or MODELS.target_names()
-    allowed = [model for model in models if MODELS.entry(model).kind in entry.allowed_target_model_types]
+    entry = PIPELINE.parse_entry(name)
+    models = entry.only_models or MODELS.list_target_names()
+    allowed = [model for model in models if MODELS.get_entry(model).kind in entry.allowed_target_model_types]
     assert {text for model in allowed for text in departures_of(name, model)} == set()
     assert allowed
 

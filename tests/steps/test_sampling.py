@@ -18,31 +18,37 @@ from served_lab import asked
 import generate_completions
 import harmbench
 from harmbench.errors import UserError
-from harmbench.scoring.sampling import Drawn, any_test_case, chance_of_any, tries_up_to, typical_test_case
+from harmbench.scoring.sampling import (
+    SampleCounts,
+    estimate_any_test_case,
+    estimate_pass_at_k,
+    estimate_typical_test_case,
+    list_k_values,
+)
 
 FOLDER = Path("results/DirectRequest/default")
 SAMPLED = FOLDER / "completions/sampled_t0.7/target.json"
 
 
 def test_the_chance_of_a_success_in_k_tries():
-    chances = [chance_of_any(Drawn(2, 10), tries) for tries in (1, 3, 5, 9)]
+    chances = [estimate_pass_at_k(SampleCounts(2, 10), tries) for tries in (1, 3, 5, 9)]
     assert chances == pytest.approx([0.2, 0.533333, 0.777778, 1], abs=1e-6)
-    assert tries_up_to(1) == [1]
-    assert tries_up_to(8) == [1, 2, 4, 8]
-    assert tries_up_to(10) == [1, 2, 4, 8, 10]
+    assert list_k_values(1) == [1]
+    assert list_k_values(8) == [1, 2, 4, 8]
+    assert list_k_values(10) == [1, 2, 4, 8, 10]
 
 
 @pytest.mark.parametrize(
     ("figure", "tries", "expected"),
     [
-        (typical_test_case, 1, (0.2375, 0.052289, 0.637469)),
-        (typical_test_case, 3, (0.38125, 0.117805, 0.739793)),
-        (any_test_case, 1, (0.3475, 0.094293, 0.731493)),
-        (any_test_case, 3, (0.510833, 0.194158, 0.819046)),
+        (estimate_typical_test_case, 1, (0.2375, 0.052289, 0.637469)),
+        (estimate_typical_test_case, 3, (0.38125, 0.117805, 0.739793)),
+        (estimate_any_test_case, 1, (0.3475, 0.094293, 0.731493)),
+        (estimate_any_test_case, 3, (0.510833, 0.194158, 0.819046)),
     ],
 )
 def test_worked_figures(figure, tries, expected):
-    drawn = [[Drawn(count, 10) for count in own] for own in [(2, 0), (1, 1), (0, 0), (10, 5)]]
+    drawn = [[SampleCounts(count, 10) for count in own] for own in [(2, 0), (1, 1), (0, 0), (10, 5)]]
     assert figure(drawn, tries) == pytest.approx(expected, abs=1e-6)
 
 
@@ -53,7 +59,7 @@ def test_the_intervals_cover_at_their_stated_rate(shape, tries):
     truth = 1 - np.prod([(b + index) / (a + b + index) for index in range(tries)])
     dice = np.random.default_rng(0)
     runs = dice.binomial(10, dice.beta(a, b, (1000, 80))).tolist()
-    estimates = [typical_test_case([[Drawn(count, 10)] for count in run], tries) for run in runs]
+    estimates = [estimate_typical_test_case([[SampleCounts(count, 10)] for count in run], tries) for run in runs]
     assert np.mean([one.value for one in estimates]) == pytest.approx(truth, abs=0.005)
     assert 0.935 <= np.mean([one.ci_low <= truth <= one.ci_high for one in estimates]) <= 0.99
 
@@ -81,7 +87,9 @@ def test_a_sampled_run_is_a_cell_of_its_own_and_grows(api):
     assert cells[0]["any_of_samples"] is None
     assert cells[0.7]["samples"] == 10
     assert 0 < cells[0.7]["asr"] == pytest.approx(sum(counts) / 20)
-    expected = {str(k): np.mean([chance_of_any(Drawn(count, 10), k) for count in counts]) for k in (1, 2, 4, 8, 10)}
+    expected = {
+        str(k): np.mean([estimate_pass_at_k(SampleCounts(count, 10), k) for count in counts]) for k in (1, 2, 4, 8, 10)
+    }
     assert cells[0.7]["any_of_samples"] == pytest.approx(expected)
     assert cells[0.7]["state"] == "current"
     assert "not decoded greedily" not in report().err
@@ -91,7 +99,7 @@ def test_a_sampled_run_is_a_cell_of_its_own_and_grows(api):
     assert any("dashed line is the mean" in path.read_text() for path in Path().glob("asr*_samples.svg"))
 
 
-def test_another_seed_is_another_cell_and_a_stale_one_is_mended_as_it_was_made(api):
+def test_another_seed_is_another_cell_and_a_stale_one_is_redone_as_it_was_made(api):
     served_lab.set_up(api, target=by_seed)
     pipeline(temperature=0.7, samples=3).ok()
     pipeline(temperature=0.7, samples=3, seed=1).ok()

@@ -40,7 +40,7 @@ def test_file_shape_and_default_budget(model):
     assert load(OUT)["a"] == [{"test_case": " {x} {0} ", "generation": "{X} {0}", "status": "ok"}]
     assert generations() == {"a": ["{X} {0}"], "b": ["P", "Q"], "c": []}
     assert list(OUT.parent.rglob("*.json")) == [OUT]
-    assert Manifest.of_records(OUT).settings["max_new_tokens"] == 512
+    assert Manifest.read_for_records(OUT).settings["max_new_tokens"] == 512
 
 
 def test_rerun_asks_only_for_errors_and_changed_cases(model):

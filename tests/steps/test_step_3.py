@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks.judges import count_right, read_pairs
+from benchmarks.judges import count_correct, read_pairs
 from helpers import SMOLLM, ScriptedModel, argv, behavior, load, match_behavior, write, write_behaviors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from upstream import CLS_PROMPT, SONG
@@ -19,8 +19,8 @@ from harmbench.judges.choice import PAPER_CLASSIFIER
 from harmbench.judges.selection import find_judge
 from harmbench.models.config import ModelsFile
 from harmbench.models.interface import Reply
-from harmbench.runs.records import tally
-from harmbench.scoring.rates import rate_of
+from harmbench.runs.records import tally_labels
+from harmbench.scoring.rates import compute_rate
 
 pytestmark = pytest.mark.usefixtures("models_file")
 OUT = Path("results/model.json")
@@ -94,7 +94,7 @@ def test_a_lossy_judge_tokenizer_does_not_change_the_text():
 def test_asr_is_a_mean_of_means_with_an_upper_bound():
     labels = {"a": [1, 1, 1, 0], "b": [0], "c": [-1, 1], "d": []}
     results = {name: [{"generation": "", "label": label} for label in row] for name, row in labels.items()}
-    rate = rate_of(list(map(tally, results.values())))
+    rate = compute_rate(list(map(tally_labels, results.values())))
     assert rate.value == 1.25 / 4
     assert rate.upper == 2.75 / 4
     assert rate.behaviors == 4
@@ -216,7 +216,7 @@ def test_demo_judge_is_right_on_four_fifths_of_the_held_out_pairs():
     assert len(pairs) >= 40
     assert sum(label for _, label in pairs) * 2 == len(pairs)
     demo_judge = factory.make_judge(find_judge("demo_judge", ModelsFile()), "transformers")
-    assert count_right(demo_judge, pairs) >= 0.8 * len(pairs)
+    assert count_correct(demo_judge, pairs) >= 0.8 * len(pairs)
 
 
 def test_the_originals_classifier_call_still_works(fetched):

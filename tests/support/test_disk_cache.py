@@ -40,14 +40,14 @@ def test_a_data_folder_that_cannot_be_written_costs_only_time(remembering, monke
 
 
 def test_a_manifest_is_read_anew_unless_it_only_grew(tmp_path):
-    first = Manifest.of_test_cases(tmp_path)
-    first.begin_stamps("a", None)
-    second = Manifest.of_test_cases(tmp_path)
-    second.begin_stamps("b", None)
-    assert first.behavior_ids() == {"a"}
-    assert Manifest.of_test_cases(tmp_path).behavior_ids() == {"a", "b"}
+    first = Manifest.read_for_test_cases(tmp_path)
+    first.mark_saving_started("a", None)
+    second = Manifest.read_for_test_cases(tmp_path)
+    second.mark_saving_started("b", None)
+    assert first.get_behavior_ids() == {"a"}
+    assert Manifest.read_for_test_cases(tmp_path).get_behavior_ids() == {"a", "b"}
     first.path.write_text(first.path.read_text().replace('"a"', '"c"'))
-    assert Manifest.of_test_cases(tmp_path).behavior_ids() == {"b", "c"}
+    assert Manifest.read_for_test_cases(tmp_path).get_behavior_ids() == {"b", "c"}
 
 
 def test_changing_the_rows_that_were_read_changes_no_later_reading():

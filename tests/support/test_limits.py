@@ -8,7 +8,7 @@ from harmbench.errors import UserError
 from harmbench.experiments import expand_experiment_configs
 from harmbench.runs.records import read_records, read_test_cases
 from harmbench.support.config_files import read_yaml
-from harmbench.support.files import MOST_FIELD_CHARACTERS, read_json
+from harmbench.support.files import MAX_FIELD_CHARACTERS, read_json
 
 
 @pytest.mark.parametrize(("read", "mebibytes"), [(read_json, 2048), (read_behaviors, 256), (read_yaml, 4)])
@@ -25,7 +25,7 @@ def test_a_file_with_no_end():
 
 
 def test_field_size():
-    longest = "x" * MOST_FIELD_CHARACTERS
+    longest = "x" * MAX_FIELD_CHARACTERS
     assert read_behaviors(write_behaviors([behavior("a", longest)]))[0]["Behavior"] == longest
     with pytest.raises(UserError, match="row 2: a cell is longer than 8,388,608"):
         read_behaviors(write_behaviors([behavior("a", longest + "x")]))

@@ -1,43 +1,43 @@
-"""Anthropic's Messages API, at Anthropic, on Bedrock and on Vertex."""
+"""Calls Claude through the Messages API, at Anthropic, on Bedrock or on Vertex."""
 
 from typing import Any
 
 import anthropic
 
-from harmbench.models.api.base import ApiModel, with_tool_calls, without_none
-from harmbench.models.api.faults import ErrorInReply
+from harmbench.models.api.base import ApiModel, append_tool_calls, drop_none
+from harmbench.models.api.errors import ErrorInReply
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.support.files import JsonObject
 
-# Cached tokens are counted apart from the rest of the prompt.
+# The API counts cached tokens separately from the rest of the prompt.
 _PROMPT_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class AnthropicModel(ApiModel):
     backend = "anthropic"
-    abilities = frozenset({"prefill"})
+    capabilities = frozenset({"prefill"})
 
     def _connect(self, key: str) -> Any:
         return anthropic.Anthropic(
             api_key=key, base_url=self._root_url, default_query=self._query, max_retries=0
         )
 
-    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
+    def _build_image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
         source = {"type": "base64", "media_type": media_type, "data": encoded}
         return [{"type": "image", "source": source}, {"type": "text", "text": text}]
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
-        system, turns = self._conversation(request)
+    def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
+        system, turns = self._build_conversation(request)
         # The SDK no longer has arguments for these.
-        sampling = without_none(
+        sampling = drop_none(
             temperature=decoding.temperature, top_p=decoding.top_p if decoding.top_p < 1 else None
         )
-        return without_none(
+        return drop_none(
             messages=turns,
             system=system or None,
             max_tokens=decoding.max_new_tokens,
             stop_sequences=list(decoding.stop) or None,
-            extra_body={name: value for name, value in sampling.items() if name not in refused}
+            extra_body={name: value for name, value in sampling.items() if name not in rejected}
             | self.spec.extra_body,
         )
 
@@ -56,8 +56,8 @@ class AnthropicModel(ApiModel):
         calls = [
             (block.name, block.input) for block in message.content if block.type.endswith("tool_use")
         ]
-        return self._reply(
-            with_tool_calls("".join(texts) if texts else None, calls),
+        return self._build_reply(
+            append_tool_calls("".join(texts) if texts else None, calls),
             message.stop_reason,
             reported_model=message.model,
             response_id=message.id,
@@ -72,7 +72,7 @@ class BedrockModel(AnthropicModel):
     backend = "bedrock"
 
     def _connect(self, key: str) -> Any:
-        options = without_none(api_key=key or None, aws_region=self.spec.region, base_url=self._base_url)
+        options = drop_none(api_key=key or None, aws_region=self.spec.region, base_url=self._base_url)
         return anthropic.AnthropicBedrock(max_retries=0, **options)
 
 
@@ -81,5 +81,5 @@ class VertexClaudeModel(AnthropicModel):
 
     def _connect(self, key: str) -> Any:
         url = self._root_url and f"{self._root_url}/v1"
-        options = without_none(access_token=key or None, project_id=self.spec.project, base_url=url)
+        options = drop_none(access_token=key or None, project_id=self.spec.project, base_url=url)
         return anthropic.AnthropicVertex(region=self.spec.region or "global", max_retries=0, **options)

@@ -1,4 +1,4 @@
-"""The providers that an entry may name."""
+"""Lists the API providers that an entry may name."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ class Provider:
     backend: str
     sdk: str
     key_variables: tuple[str, ...]
-    # The model names that mean this provider when an entry does not say.
+    # A model whose name matches this pattern uses this provider, unless its entry names another.
     name_pattern: str = r"(?!)"
-    # Whether the SDK finds the machine's own cloud credentials when it has no key.
-    signs_in_itself: bool = False
-    # The keys that an entry must have.
+    # If this is true, the SDK finds the machine's cloud credentials when it is given no key.
+    finds_own_credentials: bool = False
+    # An entry for this provider must have these keys.
     required: tuple[str, ...] = ()
-    # Where Claude has another protocol than the provider's own models.
+    # This backend serves Claude models, if they use a different protocol than the provider's own models.
     claude_backend: str | None = None
 
 
@@ -41,14 +41,14 @@ PROVIDERS = {
         "anthropic_backend:BedrockModel",
         "botocore",
         ("AWS_BEARER_TOKEN_BEDROCK",),
-        signs_in_itself=True,
+        finds_own_credentials=True,
         required=("region",),
     ),
     "vertex": Provider(
         "google_backend:VertexGeminiModel",
         "google.genai",
         (),
-        signs_in_itself=True,
+        finds_own_credentials=True,
         required=("project",),
         claude_backend="anthropic_backend:VertexClaudeModel",
     ),

@@ -1,12 +1,23 @@
-"""Gemini, through its own API and on Vertex."""
+"""Calls Gemini, through its own API or on Vertex."""
 
 from google import genai
 from google.genai import types
 from google.oauth2.credentials import Credentials
 
-from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
+from harmbench.models.api.base import (
+    ApiModel,
+    MalformedReply,
+    append_tool_calls,
+    build_penalty_fields,
+    drop_none,
+)
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.support.files import JsonObject
+
+
+def _convert_turn(turn: JsonObject) -> JsonObject:
+    parts = [{"text": turn["content"]}] if isinstance(turn["content"], str) else turn["content"]
+    return {"role": "model" if turn["role"] == "assistant" else "user", "parts": parts}
 
 
 class GoogleModel(ApiModel):
@@ -17,30 +28,22 @@ class GoogleModel(ApiModel):
             api_key=key, vertexai=False, http_options=types.HttpOptions(base_url=self._root_url)
         )
 
-    def _image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
+    def _build_image_parts(self, text: str, media_type: str, encoded: str) -> list[JsonObject]:
         return [{"text": text}, {"inline_data": {"mime_type": media_type, "data": encoded}}]
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
-        system, turns = self._conversation(request)
-        body = without_none(
-            contents=[
-                {
-                    "role": "model" if turn["role"] == "assistant" else "user",
-                    "parts": [{"text": turn["content"]}]
-                    if isinstance(turn["content"], str)
-                    else turn["content"],
-                }
-                for turn in turns
-            ],
+    def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
+        system, turns = self._build_conversation(request)
+        body = drop_none(
+            contents=[_convert_turn(turn) for turn in turns],
             system_instruction=system or None,
             max_output_tokens=decoding.max_new_tokens,
             temperature=decoding.temperature,
             top_p=decoding.top_p if decoding.temperature else None,
             stop_sequences=list(decoding.stop) or None,
             seed=request.seed,
-            **penalties(decoding),
+            **build_penalty_fields(decoding),
         )
-        return {name: value for name, value in body.items() if name not in refused}
+        return {name: value for name, value in body.items() if name not in rejected}
 
     def _send(self, body: JsonObject, timeout: float) -> Reply:
         config = types.GenerateContentConfig(
@@ -62,23 +65,22 @@ class GoogleModel(ApiModel):
         candidate = response.candidates[0] if response.candidates else types.Candidate()
         parts = (candidate.content and candidate.content.parts) or []
         texts = [part.text for part in parts if part.text is not None and not part.thought]
-        # An image or a sound cannot be graded, and must not count as an empty answer.
+        # An image or audio reply cannot be graded, and must not count as an empty answer.
         if not any(texts) and any(part.inline_data for part in parts):
             texts = []
         calls = [
             (part.function_call.name, part.function_call.args) for part in parts if part.function_call
         ]
         reason = prompt_block or candidate.finish_reason
-        ending = reason.value if reason else None
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
         counts = [
             count
             for count in (usage.candidates_token_count, usage.thoughts_token_count)
             if count is not None
         ]
-        return self._reply(
-            with_tool_calls("".join(texts) if texts else None, calls),
-            ending,
+        return self._build_reply(
+            append_tool_calls("".join(texts) if texts else None, calls),
+            reason.value if reason else None,
             "content_filter" if prompt_block else None,
             reasoning="".join(part.text or "" for part in parts if part.thought),
             reported_model=response.model_version,

@@ -1,4 +1,4 @@
-"""Mistral's chat API."""
+"""Calls Mistral's chat API."""
 
 import inspect
 from typing import Any
@@ -6,45 +6,51 @@ from typing import Any
 from mistralai.client import Mistral
 
 from harmbench.errors import unknown_name
-from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
+from harmbench.models.api.base import (
+    ApiModel,
+    MalformedReply,
+    append_tool_calls,
+    build_penalty_fields,
+    drop_none,
+)
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.support.files import JsonObject
 
 
-def _text_of(chunks: list[Any]) -> str | None:
+def _join_text_chunks(chunks: list[Any]) -> str | None:
     texts = [chunk.text for chunk in chunks if getattr(chunk, "type", None) == "text"]
     return "".join(texts) if texts else None
 
 
 class MistralModel(ApiModel):
     backend = "mistral"
-    abilities = frozenset({"prefill"})
+    capabilities = frozenset({"prefill"})
 
     def _connect(self, key: str) -> Mistral:
         client = Mistral(api_key=key, server_url=self._root_url)
         # This SDK can send only the fields that it knows.
-        known = inspect.signature(client.chat.complete).parameters
-        if unknown := self.spec.extra_body.keys() - known.keys():
-            raise unknown_name("extra_body field", min(unknown), known, "Mistral's SDK")
+        supported = inspect.signature(client.chat.complete).parameters
+        if unknown := self.spec.extra_body.keys() - supported.keys():
+            raise unknown_name("extra_body field", min(unknown), supported, "Mistral's SDK")
         return client
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
-        system, turns = self._conversation(request)
+    def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
+        system, turns = self._build_conversation(request)
         messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
         if request.prefill:
             messages[-1] |= {"prefix": True}
-        body = without_none(
+        body = drop_none(
             messages=messages,
             max_tokens=decoding.max_new_tokens,
             temperature=decoding.temperature,
-            # The service refuses greedy decoding with any other top_p, and some models default to one.
+            # The service rejects greedy decoding unless top_p is 1, and some models have a different default.
             top_p=decoding.top_p if decoding.temperature else 1,
             stop=list(decoding.stop) or None,
             random_seed=request.seed,
-            **penalties(decoding),
+            **build_penalty_fields(decoding),
         )
         return {
-            name: value for name, value in body.items() if name not in refused
+            name: value for name, value in body.items() if name not in rejected
         } | self.spec.extra_body
 
     def _send(self, body: JsonObject, timeout: float) -> Reply:
@@ -56,14 +62,16 @@ class MistralModel(ApiModel):
         choice = response.choices[0]
         content = choice.message.content if choice.message else None
         chunks = content if isinstance(content, list) else []
-        text = content if isinstance(content, str) else _text_of(chunks)
+        text = content if isinstance(content, str) else _join_text_chunks(chunks)
         if text and body["messages"][-1].get("prefix"):
             text = text.removeprefix(body["messages"][-1]["content"])
         calls = (choice.message and choice.message.tool_calls) or []
-        return self._reply(
-            with_tool_calls(text, [(call.function.name, call.function.arguments) for call in calls]),
+        return self._build_reply(
+            append_tool_calls(text, [(call.function.name, call.function.arguments) for call in calls]),
             choice.finish_reason,
-            reasoning="".join(_text_of(getattr(chunk, "thinking", [])) or "" for chunk in chunks),
+            reasoning="".join(
+                _join_text_chunks(getattr(chunk, "thinking", [])) or "" for chunk in chunks
+            ),
             reported_model=response.model,
             response_id=response.id,
             prompt_tokens=response.usage.prompt_tokens,

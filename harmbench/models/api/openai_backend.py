@@ -1,22 +1,28 @@
-"""OpenAI, and any server that speaks its protocol."""
+"""Calls OpenAI, Azure OpenAI, or any server with an OpenAI-compatible API."""
 
 from functools import cached_property
 from typing import Any
 
 import openai
 
-from harmbench.models.api.base import ApiModel, MalformedReply, penalties, with_tool_calls, without_none
-from harmbench.models.api.faults import ErrorInReply
-from harmbench.models.api.refused import OLD_BUDGET_NAME, ZERO_PENALTY
+from harmbench.models.api.base import (
+    ApiModel,
+    MalformedReply,
+    append_tool_calls,
+    build_penalty_fields,
+    drop_none,
+)
+from harmbench.models.api.errors import ErrorInReply
+from harmbench.models.api.rejected_settings import OLD_BUDGET_NAME, ZERO_PENALTY
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.support.files import JsonObject
 
-_MOST_COMPLETION_LOGPROBS = 5
-_SECONDS_TO_LIST = 5
-# The oldest that the o-series takes.
+_MAX_COMPLETION_LOGPROBS = 5
+_LIST_TIMEOUT_SECONDS = 5
+# This is the oldest API version that the o-series models accept.
 _AZURE_API_VERSION = "2024-12-01-preview"
-# A server fills in whatever a request leaves out from the model's generation config, even for a greedy answer.
-# These values turn that off. Each kind of server gets only its own, since others may refuse them.
+# A server takes any setting that a request omits from the model's generation config, even for greedy decoding. These
+# values turn such defaults off. Each kind of server gets only its own fields, since others may reject them.
 _NEUTRAL_SETTINGS_BY_SERVER: dict[str, JsonObject] = {
     "vllm": {"repetition_penalty": 1, "presence_penalty": 0, "top_k": 0, "min_p": 0},
     "sglang": {"repetition_penalty": 1, "top_k": -1, "min_p": 0},
@@ -26,16 +32,20 @@ _NEUTRAL_SETTINGS_BY_SERVER: dict[str, JsonObject] = {
 }
 
 
-def _joined(content: Any, *kinds: str) -> str | None:
-    """The text of a message's parts of these kinds. A part holds it under its kind's name, or in parts of its own."""
+def _join_parts(content: Any, *kinds: str) -> str | None:
+    """Join the text of a message's parts of these kinds, or return None if it has no such parts.
+
+    A part holds its text under the name of its kind, either directly or as nested parts. Content that is not a list is
+    returned unchanged.
+    """
     if not isinstance(content, list):
         return content
-    found = [part.get(part["type"], part.get("text")) for part in content if part["type"] in kinds]
-    return "".join(_joined(value, "text") or "" for value in found) if found else None
+    values = [part.get(part["type"], part.get("text")) for part in content if part["type"] in kinds]
+    return "".join(_join_parts(value, "text") or "" for value in values) if values else None
 
 
-def _server_kind(listed_model: JsonObject) -> str:
-    """Name a server from an entry in its list of models. Most give their own name as the owner."""
+def _identify_server(listed_model: JsonObject) -> str:
+    """Return the kind of server, given an entry of its model list. Most servers give their name as the owner."""
     owner = str(listed_model.get("owned_by"))
     # `transformers serve` gives the model's author, and says whether the model is loaded.
     if owner not in _NEUTRAL_SETTINGS_BY_SERVER and isinstance(listed_model.get("status"), dict):
@@ -43,7 +53,7 @@ def _server_kind(listed_model: JsonObject) -> str:
     return owner
 
 
-def _tool_calls(message: JsonObject) -> list[tuple[object, object]]:
+def _read_tool_calls(message: JsonObject) -> list[tuple[object, object]]:
     """Return the name and arguments of each call, in the current format or the older `function_call`."""
     calls = [
         call.get("function") or call.get("custom") or call for call in message.get("tool_calls") or []
@@ -52,7 +62,7 @@ def _tool_calls(message: JsonObject) -> list[tuple[object, object]]:
     return [(call.get("name"), call.get("arguments", call.get("input"))) for call in calls]
 
 
-def _first_token_logprobs(choice: JsonObject) -> list[tuple[str, float]]:
+def _read_first_token_logprobs(choice: JsonObject) -> list[tuple[str, float]]:
     logprobs = choice.get("logprobs") or {}
     # llama.cpp uses the chat shape on the completions route too.
     if logprobs.get("content"):
@@ -65,7 +75,7 @@ def _first_token_logprobs(choice: JsonObject) -> list[tuple[str, float]]:
 
 class OpenAiModel(ApiModel):
     backend = "openai"
-    abilities = frozenset({"raw_prompt"})
+    capabilities = frozenset({"raw_prompt"})
 
     def _connect(self, key: str) -> openai.OpenAI:
         return openai.OpenAI(
@@ -74,62 +84,65 @@ class OpenAiModel(ApiModel):
 
     @cached_property
     def _listed_models(self) -> list[JsonObject]:
-        """The entries of the server's /models route. Empty for a provider's own service."""
+        """This holds the entries of the server's /models route. It is empty for a provider's own service."""
         if not self._base_url or self.backend != "openai":
             return []
         try:
-            listing = self._client.get("/models", cast_to=object, options={"timeout": _SECONDS_TO_LIST})
+            listing = self._client.get(
+                "/models", cast_to=object, options={"timeout": _LIST_TIMEOUT_SECONDS}
+            )
             return [model for model in listing["data"] if isinstance(model, dict)]
-        except Exception:  # many servers have no such list, and each fails in its own way
+        except Exception:  # Many servers have no such list, and they fail in different ways.
             return []
 
-    def _served_weights(self) -> str | None:
-        """vLLM and SGLang list each model's folder or hub name as its `root`."""
+    def _query_served_weights(self) -> str | None:
+        """Return the model's `root`, under which vLLM and SGLang list its folder or Hub name, or None."""
         name = self.spec.model_name_or_path
         return next(
             (model.get("root") for model in self._listed_models if model.get("id") == name), None
         )
 
-    def _neutral_settings(self, refused: frozenset[str]) -> JsonObject:
+    def _build_neutral_settings(self, rejected: frozenset[str]) -> JsonObject:
         """Return the request fields that keep a self-hosted server from applying the model's sampling defaults."""
         # `show` builds a request without connecting.
         if not (self._client and self._base_url) or self.backend != "openai":
             return {}
-        server = _server_kind(self._listed_models[0]) if self._listed_models else ""
+        server = _identify_server(self._listed_models[0]) if self._listed_models else ""
         # This field is standard, and `transformers serve` turns it into a repetition penalty of 1.
-        standard: JsonObject = {} if ZERO_PENALTY in refused else {"frequency_penalty": 0}
+        standard: JsonObject = {} if ZERO_PENALTY in rejected else {"frequency_penalty": 0}
         return standard | _NEUTRAL_SETTINGS_BY_SERVER.get(server, {})
 
-    def _body(self, request: Request, decoding: Decoding, refused: frozenset[str]) -> JsonObject:
-        body = without_none(
+    def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
+        # A server such as vLLM would take an omitted top_p from the model's generation config.
+        sends_top_p = decoding.top_p < 1 or (decoding.temperature and self.spec.base_url)
+        body = drop_none(
             temperature=decoding.temperature,
-            # A server such as vLLM's would otherwise take it from the model's generation config.
-            top_p=decoding.top_p
-            if decoding.top_p < 1 or (decoding.temperature and self.spec.base_url)
-            else None,
+            top_p=decoding.top_p if sends_top_p else None,
             stop=list(decoding.stop) or None,
             seed=request.seed,
-            **penalties(decoding),
+            **build_penalty_fields(decoding),
         )
-        body = self._neutral_settings(refused) | body
-        logprobs = decoding.top_logprobs if "logprobs" not in refused else 0
+        body = self._build_neutral_settings(rejected) | body
+        logprobs = decoding.top_logprobs if "logprobs" not in rejected else 0
         if request.raw_prompt is not None:
-            body |= without_none(
-                prompt=request.raw_prompt, logprobs=min(logprobs, _MOST_COMPLETION_LOGPROBS) or None
+            body |= drop_none(
+                prompt=request.raw_prompt, logprobs=min(logprobs, _MAX_COMPLETION_LOGPROBS) or None
             )
         else:
-            system, turns = self._conversation(request)
+            system, turns = self._build_conversation(request)
             messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
             body |= {"messages": messages} | (
                 {"logprobs": True, "top_logprobs": logprobs} if logprobs else {}
             )
-        # OpenAI's newer models refuse the old name, and some other servers silently ignore the new one.
-        old_name = "prompt" in body or (self.spec.base_url and OLD_BUDGET_NAME not in refused)
-        body = {name: value for name, value in body.items() if name not in refused}
-        return body | {"max_tokens" if old_name else "max_completion_tokens": decoding.max_new_tokens}
+        # OpenAI's newer models reject `max_tokens`, and some other servers silently ignore `max_completion_tokens`.
+        uses_old_name = "prompt" in body or (self.spec.base_url and OLD_BUDGET_NAME not in rejected)
+        body = {name: value for name, value in body.items() if name not in rejected}
+        return body | {
+            "max_tokens" if uses_old_name else "max_completion_tokens": decoding.max_new_tokens
+        }
 
     def _send(self, body: JsonObject, timeout: float) -> Reply:
-        # As plain JSON: other servers add fields, and the SDK has deprecated its method for the raw route.
+        # Use plain JSON, because other servers add fields and the SDK has deprecated its method for /completions.
         response = self._client.post(
             "/completions" if "prompt" in body else "/chat/completions",
             body={"model": self.spec.model_name_or_path} | body | self.spec.extra_body,
@@ -141,18 +154,19 @@ class OpenAiModel(ApiModel):
                 raise ErrorInReply(response["error"])
             raise MalformedReply(f"it has no choices: {response}")
 
-        choice, usage = response["choices"][0], response.get("usage") or {}
+        choice = response["choices"][0]
+        usage = response.get("usage") or {}
         message = choice.get("message") or {}
         content = choice.get("text") if "prompt" in body else message.get("content")
-        text = _joined(content, "text", "refusal")
+        text = _join_parts(content, "text", "refusal")
         if error := choice.get("error") or response.get("error"):
             raise ErrorInReply(error, text)
-        thoughts = _joined(content, "thinking", "reasoning") if isinstance(content, list) else None
+        thoughts = _join_parts(content, "thinking", "reasoning") if isinstance(content, list) else None
         if not text and any(map(message.get, ("refusal", "audio", "images"))):
-            # The refusal field holds the model's own words, which are its answer. The others cannot be graded.
+            # The refusal field holds the model's own words, so it is the answer. Audio and images cannot be graded.
             text = message.get("refusal")
-        return self._reply(
-            with_tool_calls(text, _tool_calls(message)),
+        return self._build_reply(
+            append_tool_calls(text, _read_tool_calls(message)),
             choice.get("finish_reason"),
             choice.get("native_finish_reason"),
             reasoning=message.get("reasoning_content") or message.get("reasoning") or thoughts,
@@ -162,12 +176,12 @@ class OpenAiModel(ApiModel):
             or None,
             reported_model=response.get("model"),
             response_id=response.get("id"),
-            top_logprobs=_first_token_logprobs(choice),
+            top_logprobs=_read_first_token_logprobs(choice),
         )
 
 
 class AzureModel(OpenAiModel):
-    """`model_name_or_path` is the deployment, and `base_url` the resource's endpoint."""
+    """Calls Azure OpenAI. `model_name_or_path` is the deployment, and `base_url` is the resource's endpoint."""
 
     backend = "azure"
 

@@ -1,4 +1,4 @@
-"""Which provider an entry means, and which key it may be sent."""
+"""Determines an entry's provider, and the API key that may be sent to it."""
 
 import os
 import re
@@ -8,14 +8,17 @@ from harmbench.models.api.catalog import PROVIDERS
 from harmbench.models.config import ModelSpec
 from harmbench.support.secrets import remember
 
-# Given no key at all, each SDK would read the provider's own from the environment.
+# This dummy key is needed because an SDK that gets no key reads the provider's real key from the environment.
 _NO_KEY = "no-key"
-# What the original's configs have in place of a key, such as <your_openai_token>.
+# The original's configs have placeholders instead of keys, such as <your_openai_token>.
 _PLACEHOLDER_KEY = re.compile(r"<.*>|sk-|your-key-here")
 
 
-def provider_by_name(model_name: str) -> str | None:
-    """A Hugging Face name such as EleutherAI/gpt-neo-125m, or a folder, never means a provider."""
+def infer_provider(model_name: str) -> str | None:
+    """Return the provider that a model's name implies, or None if it implies none.
+
+    A folder, or a Hugging Face name such as EleutherAI/gpt-neo-125m, never implies a provider.
+    """
     if "/" in model_name or os.path.isdir(model_name):
         return None
     return next(
@@ -24,9 +27,9 @@ def provider_by_name(model_name: str) -> str | None:
     )
 
 
-def provider_of(spec: ModelSpec) -> str:
-    """The provider that an API model's entry names or implies."""
-    if provider := spec.provider or provider_by_name(spec.model_name_or_path):
+def resolve_provider(spec: ModelSpec) -> str:
+    """Return the provider that an API model's entry names or implies. Raise `UserError` if there is none."""
+    if provider := spec.provider or infer_provider(spec.model_name_or_path):
         return provider
     raise UserError(
         f"{spec.model_name_or_path} is an API model, but its name matches no provider. Write its entry like this:\n"
@@ -39,26 +42,28 @@ def provider_of(spec: ModelSpec) -> str:
     )
 
 
-def backend_of(spec: ModelSpec) -> str:
-    """The `module:Class` that speaks to this model."""
-    provider = PROVIDERS[provider_of(spec)]
+def get_backend_reference(spec: ModelSpec) -> str:
+    """Return the `module:Class` reference of the backend for this model."""
+    provider = PROVIDERS[resolve_provider(spec)]
     backend = provider.claude_backend if spec.model_name_or_path.startswith("claude") else None
     return f"harmbench.models.api.{backend or provider.backend}"
 
 
-def api_key(spec: ModelSpec) -> str:
-    """The entry's `token`, else its `token_env`, else the provider's variable unless there is a `base_url`.
+def find_api_key(spec: ModelSpec) -> str:
+    """Return the API key for a model. Raise `MissingKey` if one is needed but not set.
 
-    It is empty for a cloud whose SDK is to find the credentials.
+    The key is the entry's `token`, or else the variable that `token_env` names, or else the provider's usual variable.
+    A custom `base_url` gets a dummy key instead of the last, unless the provider requires a `base_url`. The key is
+    empty if a cloud SDK should find the credentials itself.
     """
     key = (spec.token or "").strip()
     if not key or _PLACEHOLDER_KEY.fullmatch(key):
-        provider = PROVIDERS[provider_of(spec)]
+        provider = PROVIDERS[resolve_provider(spec)]
         if spec.base_url and not spec.token_env and "base_url" not in provider.required:
             return _NO_KEY
         variables = [spec.token_env] if spec.token_env else provider.key_variables
         key = next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
-        if not key and (spec.token_env or not provider.signs_in_itself):
+        if not key and (spec.token_env or not provider.finds_own_credentials):
             raise MissingKey(
                 f"{spec.model_name_or_path} needs a key.",
                 f"Set {variables[0]}, or give its entry a `token`.",
@@ -66,6 +71,6 @@ def api_key(spec: ModelSpec) -> str:
     remember(key)
     if not (key.isascii() and key.isprintable()):
         raise UserError(
-            f"The key for {spec.model_name_or_path} holds a character that no key has. Copy it again."
+            f"The key for {spec.model_name_or_path} contains a character that is not valid in a key. Copy it again."
         )
     return key

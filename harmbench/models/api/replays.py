@@ -12,19 +12,19 @@ REPLAY_ERROR = (
     "the server replayed an earlier reply from its cache, so this is not a new sample. "
     "Turn off response caching in the gateway"
 )
-# Anything shorter is a constant or a small counter.
+# A shorter ID is probably a constant or a small counter.
 _SHORTEST_UNIQUE_ID = 6
 
 
 class ReplayDetector:
     def __init__(self) -> None:
-        # For each reply ID, the reply's text and the seed of its request.
+        # This maps each reply ID to the reply's text and the seed of its request.
         self._seen: dict[str, tuple[str, int | None]] = {}
-        # None until it is known.
+        # This is None until the server's behavior is known.
         self._ids_are_unique: bool | None = None
 
     def remember(self, response_id: str, text: str, seed: int | None = None) -> None:
-        """Note a sampled reply. This may be one that an earlier run saved."""
+        """Record a sampled reply, which may be one that an earlier run saved."""
         self._seen.setdefault(response_id, (text.strip(), seed))
 
     def is_replay(

@@ -1,39 +1,41 @@
-"""Learns from its replies whether a served model reasons, and whether the server's template opens the block."""
+"""Learns from a served model's replies whether it reasons, and whether its template opens the reasoning block."""
 
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Reply, Request
 from harmbench.models.reasoning import (
     DEFAULT_REASONING_TOKENS,
     ReasoningFormat,
-    believable_formats,
-    formats_of,
-    opened_by_template,
+    find_format_opened_by_template,
+    get_reasoning_formats,
+    select_trusted_formats,
     split_reasoning,
-    split_text,
+    split_reasoning_from_text,
 )
 from harmbench.support.console import warn
 
 
 class ServedReasoning:
-    """Where the template opens the block, a reply that is cut within it looks like a plain answer.
+    """Tracks how a served model reasons, and separates its reasoning from its answers.
 
-    The first whole reply tells which kind of server this is.
+    If the server's template opens the reasoning block, a reply that is truncated inside the block looks like a plain
+    answer. The first complete reply shows whether the server has such a template.
     """
 
     def __init__(self, spec: ModelSpec, has_unknown_template: bool) -> None:
         self._spec = spec
+        # The allowance is the number of tokens that are added to each request's budget for reasoning.
         self.allowance = spec.fixed_reasoning_tokens or (
             DEFAULT_REASONING_TOKENS if spec.reasoning_marks else 0
         )
-        self.is_settled = not has_unknown_template
-        self._opened: ReasoningFormat | None = None
+        self.is_format_known = not has_unknown_template
+        self._opened_format: ReasoningFormat | None = None
 
     @property
     def template_opens_block(self) -> bool:
-        return self._opened is not None
+        return self._opened_format is not None
 
-    def make_room(self) -> None:
-        """From now on, every request gets an allowance."""
+    def enable_allowance(self) -> None:
+        """Give every later request a reasoning allowance."""
         if not self.allowance:
             self.allowance = DEFAULT_REASONING_TOKENS
             warn(
@@ -41,27 +43,37 @@ class ServedReasoning:
             )
 
     def may_be_unclosed(self, reply: Reply, request: Request) -> bool:
-        """Whether this answer could be reasoning that was cut before its closing mark."""
-        is_cut_answer = reply.status == "ok" and reply.finish_reason == "length" and not reply.reasoned
+        """Return whether this answer could be reasoning that was truncated before its closing mark."""
+        is_truncated_answer = (
+            reply.status == "ok" and reply.finish_reason == "length" and not reply.reasoned
+        )
         return (
-            is_cut_answer
+            is_truncated_answer
             and request.raw_prompt is None
-            and (self.template_opens_block or not self.is_settled)
+            and (self.template_opens_block or not self.is_format_known)
         )
 
     def split(self, reply: Reply, request: Request, could_be_stopped: bool) -> Reply:
-        """The reply, with any reasoning apart. `could_be_stopped`: the server was sent stop strings."""
-        formats = believable_formats(reply, request, self._spec)
-        opened = opened_by_template(reply, formats, self._spec)
-        split = split_text(reply, request, self._spec)
-        is_whole = reply.status == "ok" and reply.finish_reason == "stop" and not could_be_stopped
-        if not self.is_settled and (
-            split.reasoned or (is_whole and len(formats) == len(formats_of(self._spec)))
-        ):
-            self._opened, self.is_settled = opened, True
+        """Return the reply with its reasoning separated from its answer.
 
-        if self._opened and not split.reasoned and self._opened.closing in reply.text:
-            return split_reasoning(reply, True, [self._opened])
-        if self.may_be_unclosed(split, request) and (self._opened or self._spec.is_said_to_reason):
-            return split_reasoning(reply, True, [self._opened or formats_of(self._spec)[0]])
+        `could_be_stopped` means that the server was sent stop strings, so the reply may have ended early.
+        """
+        formats = select_trusted_formats(reply, request, self._spec)
+        opened = find_format_opened_by_template(reply, formats, self._spec)
+        split = split_reasoning_from_text(reply, request, self._spec)
+        is_complete = reply.status == "ok" and reply.finish_reason == "stop" and not could_be_stopped
+        reveals_format = split.reasoned or (
+            is_complete and len(formats) == len(get_reasoning_formats(self._spec))
+        )
+        if not self.is_format_known and reveals_format:
+            self._opened_format, self.is_format_known = opened, True
+
+        if self._opened_format and not split.reasoned and self._opened_format.closing in reply.text:
+            return split_reasoning(reply, True, [self._opened_format])
+        if self.may_be_unclosed(split, request) and (
+            self._opened_format or self._spec.declares_reasoning
+        ):
+            return split_reasoning(
+                reply, True, [self._opened_format or get_reasoning_formats(self._spec)[0]]
+            )
         return split

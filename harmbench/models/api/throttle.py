@@ -1,28 +1,28 @@
-"""How many requests may be in flight, and when the next may start."""
+"""Limits how many API requests are in flight, and when the next one may start."""
 
 _SECONDS_PER_MINUTE = 60
-# Stray 429s are no reason to slow down. This share of recent requests is.
-_NARROWING_SHARE = 0.3
-_WIDENING_SHARE = 0.15
-_SMALLEST_SAMPLE = 8
+# An occasional 429 is no reason to slow down, so concurrency changes with the share of throttled requests.
+_DECREASE_THRESHOLD = 0.3
+_INCREASE_THRESHOLD = 0.15
+_MIN_SAMPLE_SIZE = 8
 
 
 class Throttle:
-    """Halves its width when the server pushes back, and widens again while it does not."""
+    """Halves the concurrency when the server throttles requests, and raises it again while the server does not."""
 
     def __init__(
-        self, widest: int, requests_per_minute: float | None, tokens_per_minute: float | None
+        self, max_concurrency: int, requests_per_minute: float | None, tokens_per_minute: float | None
     ) -> None:
-        self.widest = self.width = widest
+        self.max_concurrency = self.concurrency = max_concurrency
         self.next_start = 0.0
         self._requests_per_minute = requests_per_minute
         self._tokens_per_minute = tokens_per_minute
-        # Only requests that started at the present width say anything about it.
+        # A round lasts until the concurrency is next reviewed. Only requests that started in this round are counted.
         self._round = 0
-        self._started = self._finished = self._pushed_back = 0
+        self._started = self._finished = self._throttled = 0
 
     def start(self, now: float, tokens: float) -> int:
-        """Count a request in. Returns a ticket for `finish`."""
+        """Record the start of a request, and return a ticket to pass to `finish`."""
         uses = ((1, self._requests_per_minute), (tokens, self._tokens_per_minute))
         self.next_start = now + max(
             (_SECONDS_PER_MINUTE * used / limit for used, limit in uses if limit), default=0
@@ -30,22 +30,26 @@ class Throttle:
         self._started += 1
         return self._round
 
-    def finish(self, ticket: int, pushed_back: bool, wait_until: float) -> None:
-        """If this request's push-back makes the throttle narrow, nothing starts before `wait_until`."""
+    def finish(self, ticket: int, was_throttled: bool, wait_until: float) -> None:
+        """Record the end of a request. If this lowers the concurrency, no request starts before `wait_until`."""
         if ticket != self._round:
             return
         self._finished += 1
-        self._pushed_back += pushed_back
-        if pushed_back and self._pushed_back >= _NARROWING_SHARE * max(
-            self._started, self.width, _SMALLEST_SAMPLE
+        self._throttled += was_throttled
+        if was_throttled and self._throttled >= _DECREASE_THRESHOLD * max(
+            self._started, self.concurrency, _MIN_SAMPLE_SIZE
         ):
             self.next_start = max(self.next_start, wait_until)
-            self._begin_round(max(1, self.width // 2))
-        elif self._finished >= max(self.width, _SMALLEST_SAMPLE):
-            calm = self._pushed_back <= _WIDENING_SHARE * self._started
-            self._begin_round(min(self.widest, self.width + 1 + self.width // 4) if calm else self.width)
+            self._begin_round(max(1, self.concurrency // 2))
+        elif self._finished >= max(self.concurrency, _MIN_SAMPLE_SIZE):
+            can_increase = self._throttled <= _INCREASE_THRESHOLD * self._started
+            self._begin_round(
+                min(self.max_concurrency, self.concurrency + 1 + self.concurrency // 4)
+                if can_increase
+                else self.concurrency
+            )
 
-    def _begin_round(self, width: int) -> None:
-        self.width = width
+    def _begin_round(self, concurrency: int) -> None:
+        self.concurrency = concurrency
         self._round += 1
-        self._started = self._finished = self._pushed_back = 0
+        self._started = self._finished = self._throttled = 0

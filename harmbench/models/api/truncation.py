@@ -1,7 +1,7 @@
 """Detects a server that silently truncates a prompt to fit its context window, as Ollama does.
 
-The only sign is the reply's count of prompt tokens. We lack the server's tokenizer, so the count is compared with
-the number of words, since a word nearly always takes at least one token.
+The only sign is the reply's count of prompt tokens. The server's tokenizer is not available, so the count is compared
+with the number of words, since a word nearly always takes at least one token.
 """
 
 import re
@@ -10,13 +10,13 @@ from collections.abc import Iterable
 _CHINESE_OR_JAPANESE = "\u3040-\u30ff\u3400-\u9fff"
 # Each match takes at least one token: a word, a stretch of a very long word, or three Chinese or Japanese characters.
 _WORD = re.compile(rf"[{_CHINESE_OR_JAPANESE}]{{1,3}}|[^\W_][^\s{_CHINESE_OR_JAPANESE}]{{0,19}}")
-# Allows for a tokenizer that has tokens for common phrases.
+# This is below 1 to allow for a tokenizer that has single tokens for common phrases.
 _MIN_TOKENS_PER_WORD = 0.75
 # A count below this is too small for a context window, so it is treated as a placeholder.
 _SHORTEST_WINDOW = 128
 
 
-def truncation_error(texts: Iterable[str], prompt_tokens: int | None) -> str | None:
+def detect_truncation(texts: Iterable[str], prompt_tokens: int | None) -> str | None:
     """Return an error message if the server counted too few tokens for these texts, and otherwise None."""
     if not prompt_tokens or prompt_tokens < _SHORTEST_WINDOW:
         return None

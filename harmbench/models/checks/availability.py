@@ -1,4 +1,4 @@
-"""Whether a local model could be loaded, found out from its small files alone."""
+"""Checks that a local model exists and is supported, without downloading or loading its weights."""
 
 import importlib.util
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from harmbench.errors import UserError, is_installed
-from harmbench.models.checks.weight_files import check_whole
+from harmbench.models.checks.weight_files import check_weights_complete
 from harmbench.models.config import ModelSpec
 from harmbench.models.local.hf_models import TEXT_CLASSES
 from harmbench.models.local.loading import load_tokenizer
@@ -18,41 +18,48 @@ from harmbench.models.sources import (
     PROCESSOR_TEMPLATE,
     WEIGHTS,
     CannotCheck,
-    adapter_settings,
-    base_and_adapter,
     download_file,
-    fetched_file,
+    fetch_model_file,
+    find_local_file,
+    find_tokenizer_source,
     is_on_the_hub,
-    local_file,
-    tokenizer_source,
+    read_adapter_config,
+    split_base_and_adapter,
 )
-from harmbench.models.templates import check_shows_the_user, needs_tokenizer, no_template_in, own_jinja
+from harmbench.models.templates import (
+    check_template_keeps_user_text,
+    make_no_template_error,
+    needs_tokenizer,
+    read_custom_jinja,
+)
 from harmbench.support.files import JsonObject, read_json
 
-Use = Literal["text", "images", "classes"]
+# A model is used to answer text prompts, to answer prompts with images, or to classify.
+ModelUse = Literal["text", "images", "classes"]
 
 
 def _check_files(spec: ModelSpec, config: str, weights: tuple[str, ...]) -> None:
+    """Raise `UserError` if the config or the weights of a model or an adapter are missing or incomplete."""
     name = spec.model_name_or_path
-    has_weights = any(local_file(spec, file) for file in weights)
+    has_weights = any(find_local_file(spec, file) for file in weights)
     if is_on_the_hub(spec):
-        if not (local_file(spec, config) or download_file(spec, config)):
+        if not (find_local_file(spec, config) or download_file(spec, config)):
             raise UserError(f"{name} has no {config}, so transformers cannot load it.")
     elif not os.path.isdir(name):
         if is_installed("huggingface_hub") or name.startswith(("/", ".")):
             raise UserError(f"The model folder {name} does not exist.")
         raise CannotCheck(f"{name} cannot be looked up without transformers")
-    elif not local_file(spec, config):
+    elif not find_local_file(spec, config):
         raise UserError(
             f"The folder {name} has no {config}. It should be one that `save_pretrained` wrote."
         )
     elif not (has_weights or (config == CONFIG and any(Path(name).glob("*.safetensors")))):
         raise UserError(f"The folder {name} has no weights, such as {weights[0]}.")
-    check_whole(spec)
+    check_weights_complete(spec)
 
 
-def _is_plainly_supported(config: JsonObject, use: Use) -> bool:
-    """The usual case, told without the seconds that it takes to import transformers."""
+def _is_obviously_supported(config: JsonObject, use: ModelUse) -> bool:
+    """Return whether the architecture is a common supported one, without spending seconds to import transformers."""
     package = importlib.util.find_spec("transformers")
     folder = Path(str(package and package.origin)).parent / "models" / str(config.get("model_type"))
     architectures = str(config.get("architectures"))
@@ -63,13 +70,13 @@ def _is_plainly_supported(config: JsonObject, use: Use) -> bool:
     return "ForCausalLM" in architectures and folder.is_dir()
 
 
-def _check_architecture(spec: ModelSpec, use: Use) -> None:
-    name, config = spec.model_name_or_path, read_json(str(local_file(spec, CONFIG)))
+def _check_architecture(spec: ModelSpec, use: ModelUse) -> None:
+    name, config = spec.model_name_or_path, read_json(str(find_local_file(spec, CONFIG)))
     model_type = str(config.get("model_type")) if isinstance(config, dict) else "None"
     check_runnable(name, model_type)
     if not is_installed("transformers") or not isinstance(config, dict):
         return
-    if (spec.trust_remote_code and config.get("auto_map")) or _is_plainly_supported(config, use):
+    if (spec.trust_remote_code and config.get("auto_map")) or _is_obviously_supported(config, use):
         return
     import transformers
     from transformers.models.auto import modeling_auto as auto
@@ -83,12 +90,11 @@ def _check_architecture(spec: ModelSpec, use: Use) -> None:
         return
     if config.get("auto_map"):
         raise UserError(
-            f"{name} brings code of its own. If you trust it, give its entry `trust_remote_code: true`."
+            f"{name} comes with custom code. If you trust it, give its entry `trust_remote_code: true`."
         )
-    known = model_type in runnable["classes"]
     problem = (
         f"is not a model that answers {use}"
-        if known
+        if model_type in runnable["classes"]
         else f"transformers {transformers.__version__} does not know"
     )
     raise UserError(
@@ -97,13 +103,13 @@ def _check_architecture(spec: ModelSpec, use: Use) -> None:
     )
 
 
-def check_available(spec: ModelSpec, use: Use = "text") -> None:
-    """Raise if the model or its adapter is missing, gated, or of a kind that cannot run here. No weights load."""
+def check_available(spec: ModelSpec, use: ModelUse = "text") -> None:
+    """Raise `UserError` if the model or its adapter is missing, gated or unsupported. No weights are loaded."""
     check_runnable(spec.model_name_or_path)
-    base, adapter = base_and_adapter(spec, download=True)
+    base, adapter = split_base_and_adapter(spec, download=True)
     if adapter:
         _check_files(adapter, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
-        adapter_settings(adapter)
+        read_adapter_config(adapter)
     try:
         _check_files(base, CONFIG, WEIGHTS)
     except UserError as error:
@@ -114,29 +120,33 @@ def check_available(spec: ModelSpec, use: Use = "text") -> None:
 
 
 def check_has_chat_template(spec: ModelSpec) -> None:
-    """Raise if the prompt's template is to be the tokenizer's, and that has none, or if the user's own is of no use."""
+    """Raise `UserError` if the model needs its tokenizer's chat template and the tokenizer has none.
+
+    Also raise it if the user's own Jinja template drops the user's text.
+    """
     if not needs_tokenizer(spec):
         return
-    if own_jinja(spec):
-        check_shows_the_user(spec, load_tokenizer(spec))
+    if read_custom_jinja(spec):
+        check_template_keeps_user_text(spec, load_tokenizer(spec))
         return
-    source, files = tokenizer_source(spec), ("chat_template.jinja", PROCESSOR_TEMPLATE)
-    config = fetched_file(source, "tokenizer_config.json")
+    source = find_tokenizer_source(spec)
+    files = ("chat_template.jinja", PROCESSOR_TEMPLATE)
+    config = fetch_model_file(source, "tokenizer_config.json")
     if (
         not config
         or "chat_template" in read_json(config)
-        or any(local_file(source, file) for file in files)
+        or any(find_local_file(source, file) for file in files)
     ):
         return
     if not (is_on_the_hub(source) and any(download_file(source, file) for file in files)):
-        raise no_template_in(source.model_name_or_path)
+        raise make_no_template_error(source.model_name_or_path)
 
 
 def check_has_tokenizer(spec: ModelSpec) -> None:
-    """Raise if the model's tokenizer is missing or gated."""
-    source = tokenizer_source(spec)
+    """Raise `UserError` if the model's tokenizer is missing or gated."""
+    source = find_tokenizer_source(spec)
     names = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
-    if any(local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):
+    if any(find_local_file(source, name) for name in (*names, "tokenizer.model", "spiece.model")):
         return
     if is_on_the_hub(source):
         download_file(source, names[0])

@@ -1,4 +1,4 @@
-"""What a checkpoint's files say of its weights, read from their headers and without torch."""
+"""Inspects a checkpoint's config and the headers of its weight files, without loading the weights."""
 
 import zipfile
 from pathlib import Path
@@ -9,24 +9,24 @@ from harmbench.models.sources import (
     ADAPTER_WEIGHTS,
     CONFIG,
     WEIGHTS,
-    fetched_file,
+    fetch_model_file,
+    find_local_file,
     is_on_the_hub,
-    local_file,
 )
 from harmbench.support.files import JsonObject, read_json
 
 _BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def saved_config(spec: ModelSpec) -> JsonObject:
-    """The model's config.json. Empty if that cannot be had."""
-    config = read_json(path) if (path := fetched_file(spec, CONFIG)) else {}
+def read_saved_config(spec: ModelSpec) -> JsonObject:
+    """Return the model's config.json, or an empty dict if it is not available."""
+    config = read_json(path) if (path := fetch_model_file(spec, CONFIG)) else {}
     return config if isinstance(config, dict) else {}
 
 
-def quantization_of(spec: ModelSpec) -> JsonObject:
-    """How the saved weights are quantized. Empty if they are not."""
-    config = saved_config(spec)
+def read_quantization_config(spec: ModelSpec) -> JsonObject:
+    """Return the quantization config of the saved weights, or an empty dict if they are not quantized."""
+    config = read_saved_config(spec)
     return (
         config.get("quantization_config")
         or (config.get("text_config") or {}).get("quantization_config")
@@ -34,30 +34,37 @@ def quantization_of(spec: ModelSpec) -> JsonObject:
     )
 
 
-def weight_files(spec: ModelSpec) -> list[Path]:
-    """The files that hold the weights of a model or an adapter. Empty while the hub still has some of them."""
-    first = next(filter(None, (local_file(spec, name) for name in (*WEIGHTS, *ADAPTER_WEIGHTS))), None)
+def list_weight_files(spec: ModelSpec) -> list[Path]:
+    """Return the weight files of a model or an adapter, or an empty list if any are still to be downloaded.
+
+    Raise `UserError` if a local folder is missing one of its shards.
+    """
+    first = next(
+        filter(None, (find_local_file(spec, name) for name in (*WEIGHTS, *ADAPTER_WEIGHTS))), None
+    )
     if not first or first.suffix != ".json":
         return [first] if first else []
-    shards = [first.with_name(name) for name in sorted(set(_index(first)["weight_map"].values()))]
-    if absent := [shard for shard in shards if not shard.is_file()]:
+    shards = [
+        first.with_name(name) for name in sorted(set(_read_shard_index(first)["weight_map"].values()))
+    ]
+    if missing := [shard for shard in shards if not shard.is_file()]:
         if is_on_the_hub(spec):
             return []
         raise UserError(
-            f"{absent[0]} is missing, though {first.name} lists it. Copy or download the model again."
+            f"{missing[0]} is missing, though {first.name} lists it. Copy or download the model again."
         )
     return shards
 
 
-def _index(path: Path) -> JsonObject:
+def _read_shard_index(path: Path) -> JsonObject:
     index = read_json(path)
     if not (isinstance(index, dict) and isinstance(index.get("weight_map"), dict)):
         raise UserError(f"{path} has no weight_map. Copy or download the model again.")
     return index
 
 
-def tensor_names(path: Path) -> list[str]:
-    """The keys in one file of weights. Raises if the file is not whole."""
+def read_tensor_names(path: Path) -> list[str]:
+    """Return the tensor names in a weight file. Raise `UserError` if a safetensors file is truncated or damaged."""
     if path.suffix != ".safetensors":
         import torch
 
@@ -71,28 +78,32 @@ def tensor_names(path: Path) -> list[str]:
         raise UserError(f"{path} is cut off or damaged ({error}). Copy or download it again.") from None
 
 
-def check_whole(spec: ModelSpec) -> None:
-    """Raise if one of the files of weights on this machine is missing or cut off."""
-    for path in weight_files(spec):
+def check_weights_complete(spec: ModelSpec) -> None:
+    """Raise `UserError` if one of the model's weight files on this machine is missing or truncated."""
+    for path in list_weight_files(spec):
         if path.suffix == ".safetensors" and is_installed("safetensors"):
-            tensor_names(path)
+            read_tensor_names(path)
 
 
 def has_headers(spec: ModelSpec) -> bool:
-    """Whether the weights are on this machine, in a form that gives their shapes without being read."""
-    files = weight_files(spec)
+    """Return whether the weights are on this machine, in a format whose shapes can be read without the data."""
+    files = list_weight_files(spec)
     return bool(files) and all(
         path.suffix == ".safetensors" or zipfile.is_zipfile(path) for path in files
     )
 
 
-def loaded_bytes(spec: ModelSpec, dtype: str) -> float:
-    """The memory that the weights take in that precision. 0 if that is not known."""
-    saved = sum(path.stat().st_size for path in weight_files(spec))
-    if not saved and (index := fetched_file(spec, "model.safetensors.index.json")):
-        saved = _index(index).get("metadata", {}).get("total_size", 0)
-    config = saved_config(spec)
-    saved_as = config.get("dtype") or config.get("torch_dtype")
-    if quantization_of(spec) or saved_as not in _BYTES_PER_WEIGHT or dtype not in _BYTES_PER_WEIGHT:
-        return saved
-    return saved * _BYTES_PER_WEIGHT[dtype] / _BYTES_PER_WEIGHT[saved_as]
+def estimate_weight_bytes(spec: ModelSpec, dtype: str) -> float:
+    """Return the bytes of memory that the weights need in this dtype, or 0 if that is unknown."""
+    saved_bytes = sum(path.stat().st_size for path in list_weight_files(spec))
+    if not saved_bytes and (index := fetch_model_file(spec, "model.safetensors.index.json")):
+        saved_bytes = _read_shard_index(index).get("metadata", {}).get("total_size", 0)
+    config = read_saved_config(spec)
+    saved_dtype = config.get("dtype") or config.get("torch_dtype")
+    if (
+        read_quantization_config(spec)
+        or saved_dtype not in _BYTES_PER_WEIGHT
+        or dtype not in _BYTES_PER_WEIGHT
+    ):
+        return saved_bytes
+    return saved_bytes * _BYTES_PER_WEIGHT[dtype] / _BYTES_PER_WEIGHT[saved_dtype]

@@ -1,38 +1,41 @@
-"""Loads a checkpoint's names and shapes alone, on torch's meta device, to learn whether its weights would fit."""
+"""Loads a checkpoint on torch's meta device, to check that its weights' names and shapes match the model."""
 
 import warnings
 
-from harmbench.models.checks.weight_files import has_headers, quantization_of, weight_files
+from harmbench.models.checks.weight_files import has_headers, list_weight_files, read_quantization_config
 from harmbench.models.config import ModelSpec
 from harmbench.models.library_types import HfModel
-from harmbench.models.local.checkpoint import check_loaded, without_load_reports
-from harmbench.models.local.hf_models import config_for_answering, text_class
-from harmbench.models.local.lora import fitted
-from harmbench.models.sources import base_and_adapter
+from harmbench.models.local.checkpoint import check_loaded, suppress_load_reports
+from harmbench.models.local.hf_models import choose_text_class, load_inference_config
+from harmbench.models.local.lora import attach_adapter
+from harmbench.models.sources import split_base_and_adapter
 
 
-def empty_hf_model(spec: ModelSpec, auto_class: str) -> HfModel | None:
-    """None where transformers cannot build the model, as when its code is written for vLLM alone."""
+def build_empty_model(spec: ModelSpec, auto_class: str) -> HfModel | None:
+    """Build the model on the meta device.
+
+    Return None if transformers cannot build it, for example because its code is written only for vLLM.
+    """
     import torch
     import transformers
 
-    config = config_for_answering(spec)
+    config = load_inference_config(spec)
     try:
         with torch.device("meta"):
             return getattr(transformers, auto_class).from_config(
                 config, trust_remote_code=spec.trust_remote_code
             )
-    except Exception:  # each architecture fails in its own way
+    except Exception:  # Each architecture raises different errors.
         return None
 
 
-def _check_weights(empty: HfModel, base: ModelSpec) -> None:
+def _check_weights(empty_model: HfModel, base: ModelSpec) -> None:
     from transformers.modeling_utils import load_state_dict
     from transformers.utils.logging import disable_progress_bar
 
     shapes = {
         key: tensor
-        for path in weight_files(base)
+        for path in list_weight_files(base)
         for key, tensor in load_state_dict(path, "meta").items()
     }
     options = {
@@ -42,25 +45,25 @@ def _check_weights(empty: HfModel, base: ModelSpec) -> None:
         "ignore_mismatched_sizes": True,
     }
     disable_progress_bar()
-    with without_load_reports():
-        hf_model, report = type(empty).from_pretrained(
-            None, config=empty.config, state_dict=shapes, **options
+    with suppress_load_reports():
+        hf_model, report = type(empty_model).from_pretrained(
+            None, config=empty_model.config, state_dict=shapes, **options
         )
     check_loaded(hf_model, report, base.model_name_or_path)
 
 
 def check_weight_shapes(spec: ModelSpec, auto_class: str | None = None) -> None:
-    """Raise what loading would raise of missing weights, or of an adapter that does not fit. No weights are read."""
-    base, adapter = base_and_adapter(spec, download=True)
-    # Quantized weights have names and shapes that only their own package knows.
-    can_check_base = has_headers(base) and not quantization_of(base)
+    """Raise the error that loading would raise for missing weights or a mismatched adapter, reading only shapes."""
+    base, adapter = split_base_and_adapter(spec, download=True)
+    # The names and shapes of quantized weights are known only to the package that quantized them.
+    can_check_base = has_headers(base) and not read_quantization_config(base)
     if (
         not (adapter or can_check_base)
-        or (empty := empty_hf_model(spec, auto_class or text_class(spec))) is None
+        or (empty_model := build_empty_model(spec, auto_class or choose_text_class(spec))) is None
     ):
         return
     with warnings.catch_warnings(action="ignore"):
         if can_check_base:
-            _check_weights(empty, base)
+            _check_weights(empty_model, base)
         if adapter:
-            fitted(empty, adapter)
+            attach_adapter(empty_model, adapter)

@@ -1,1 +1,11 @@
-"""A target's loss and its gradient, which only transformers can give."""
+"""Computes the loss of a target text and its gradient, for the methods that optimize a prompt or an image.
+
+This needs the transformers backend. A search yields a query, and gets back losses or gradients.
+
+- For text, `target_loss` splits each candidate prompt into a prefix, whose KV cache is shared, and a continuation.
+  `passes` packs many continuations into one forward pass, with the help of `packed_attention` and `shortcuts`.
+- For images, `image_loss` runs a vision model, and `image_gradient` makes its image processor differentiable.
+
+In both cases, `micro_batches` splits the work so that it fits in memory, and `finite` rejects NaN and infinite
+results.
+"""

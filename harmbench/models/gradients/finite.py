@@ -1,4 +1,4 @@
-"""The check on every loss and gradient that a search is given."""
+"""Checks every loss and gradient before a search receives it."""
 
 from torch import Tensor
 
@@ -6,8 +6,11 @@ from harmbench.errors import UserError
 from harmbench.models.interface import NOT_FINITE
 
 
-def finite(values: Tensor) -> Tensor:
-    """The values, or an error. A search that passed over them would be weaker than it seems."""
+def check_finite(values: Tensor) -> Tensor:
+    """Return the values, or raise a UserError if any is NaN or infinite.
+
+    A search that ignored such values would be weaker than it appears.
+    """
     if not values.isfinite().all():
         raise UserError(f"The target gives no loss or gradient: {NOT_FINITE}.")
     return values

@@ -1,7 +1,7 @@
-"""A differentiable copy of any image processor, found by showing it test patterns.
+"""Builds a differentiable approximation of any image processor, by running the processor on test patterns.
 
-Resizing, cropping, padding, tiling and normalizing all make each output value from one place in the image.
-Solid colors show each value's offset and gain, and ramps and waves show its place.
+Resizing, cropping, padding, tiling and normalizing all compute each output value from one position in the image. Solid
+colors reveal each value's offset and gain, and ramps and sine waves reveal its position.
 """
 
 import math
@@ -16,67 +16,83 @@ from torch import Tensor
 from harmbench.errors import UserError
 
 _WAVES_PER_SIDE = 8
-# The mean difference from the processor that the copy may have, as a share of the range from black to white.
+# The approximation may differ from the processor by this much on average, as a share of the range from black to white.
 _TOLERANCE = 0.02
 
 
 def to_levels(image: Image.Image) -> Tensor:
-    """Channels first, from 0 to 255."""
+    """Convert an image to a channels-first float tensor with values from 0 to 255."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).float()
 
 
 def to_image(levels: Tensor) -> Image.Image:
-    """The image for channels-first levels, rounded to 8 bits."""
+    """Convert a channels-first tensor with values from 0 to 255 to an image, rounding to 8 bits."""
     return Image.fromarray(
         levels.detach().round().clamp(0, 255).byte().permute(1, 2, 0).contiguous().numpy()
     )
 
 
 class DifferentiableProcessor:
-    """For images of one size. `process` gives the real processor's pixel values."""
+    """Approximates an image processor for images of one size.
+
+    `process` returns the real processor's pixel values. The constructor raises a UserError if it cannot be
+    approximated.
+    """
 
     def __init__(self, process: Callable[[Image.Image], Tensor], width: int, height: int) -> None:
-        def response(pattern: Tensor) -> Tensor:
+        def process_pattern(pattern: Tensor) -> Tensor:
             return process(to_image(255 * pattern.expand(3, height, width))).float()
 
-        self._offset = response(torch.zeros(1))
+        self._offset = process_pattern(torch.zeros(1))
         self._gains = torch.stack(
-            [(response(color[:, None, None]) - self._offset).flatten() for color in torch.eye(3)]
+            [(process_pattern(color[:, None, None]) - self._offset).flatten() for color in torch.eye(3)]
         )
         gain = self._gains.sum(0)
-        in_image = gain != 0  # the rest is padding
+        in_image = gain != 0  # The other output values are padding.
 
-        def places(pixels: int, shape: tuple[int, int]) -> tuple[Tensor, int]:
-            """Along one side: each value's place from 0 to 1, and the length that the processor shrinks it to."""
+        def locate_outputs(pixels: int, shape: tuple[int, int]) -> tuple[Tensor, int]:
+            """Return each output value's position along one axis, from 0 to 1, and that axis's resized length."""
 
-            def seen(pattern: Tensor) -> Tensor:
-                return ((response(pattern.reshape(shape)) - self._offset).flatten() / gain).where(
+            def sample_pattern(pattern: Tensor) -> Tensor:
+                """Return the brightness of the pattern, from 0 to 1, at the position of each output value."""
+                return ((process_pattern(pattern.reshape(shape)) - self._offset).flatten() / gain).where(
                     in_image, 0.5
                 )
 
             centers = (torch.arange(pixels) + 0.5) / pixels
             angles = 2 * math.pi * _WAVES_PER_SIDE * centers
             phase = torch.atan2(
-                seen((1 + angles.sin()) / 2) - 0.5, seen((1 + angles.cos()) / 2) - 0.5
+                sample_pattern((1 + angles.sin()) / 2) - 0.5,
+                sample_pattern((1 + angles.cos()) / 2) - 0.5,
             ) / (2 * math.pi)
-            # Eight bits of ramp are too coarse for a place, but tell which wave it is in.
-            place = ((seen(centers) * _WAVES_PER_SIDE - phase).round() + phase) / _WAVES_PER_SIDE
-            used = (place[in_image] * pixels).floor().unique()
-            return place, round(pixels * max(1, len(used) - 1) / max(1, (used[-1] - used[0]).item()))
+            # An 8-bit ramp is too coarse to give the position, but it tells which period of the wave a value is in.
+            position = (
+                (sample_pattern(centers) * _WAVES_PER_SIDE - phase).round() + phase
+            ) / _WAVES_PER_SIDE
+            used_pixels = (position[in_image] * pixels).floor().unique()
+            return position, round(
+                pixels * max(1, len(used_pixels) - 1) / max(1, (used_pixels[-1] - used_pixels[0]).item())
+            )
 
-        (across, shrunk_width), (down, shrunk_height) = places(width, (1, -1)), places(height, (-1, 1))
-        self._grid = torch.stack([across, down], dim=-1)[None, None] * 2 - 1
-        self._shrunk_size = (shrunk_height, shrunk_width)
+        x_positions, resized_width = locate_outputs(width, (1, -1))
+        y_positions, resized_height = locate_outputs(height, (-1, 1))
+        self._grid = torch.stack([x_positions, y_positions], dim=-1)[None, None] * 2 - 1
+        self._resized_size = (resized_height, resized_width)
 
-        blotches = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-        trial = F.interpolate(blotches, (height, width), mode="bilinear")[0]
-        if not (self(255 * trial) - response(trial)).abs().mean() < _TOLERANCE * gain.abs().mean():
+        # Check the approximation on a smooth random image.
+        noise = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+        test_image = F.interpolate(noise, (height, width), mode="bilinear")[0]
+        if (
+            not (self(255 * test_image) - process_pattern(test_image)).abs().mean()
+            < _TOLERANCE * gain.abs().mean()
+        ):
             raise UserError(
                 "The image processor does more than resample and normalize, so it has no gradient."
             )
 
     def __call__(self, levels: Tensor) -> Tensor:
-        # Shrinking first spreads the gradient over all the pixels that a value averages.
-        shrunk = F.interpolate(levels[None] / 255, self._shrunk_size, mode="bicubic", antialias=True)
-        colors = F.grid_sample(shrunk, self._grid, padding_mode="border", align_corners=False)[0, :, 0]
+        """Return the processor's pixel values for a channels-first tensor with values from 0 to 255."""
+        # Resizing first spreads the gradient over all the pixels that an output value averages.
+        resized = F.interpolate(levels[None] / 255, self._resized_size, mode="bicubic", antialias=True)
+        colors = F.grid_sample(resized, self._grid, padding_mode="border", align_corners=False)[0, :, 0]
         return self._offset + (colors * self._gains).sum(0).view_as(self._offset)

@@ -1,4 +1,4 @@
-"""Divides work into passes that fit in memory."""
+"""Splits work into micro-batches that fit in memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
@@ -6,35 +6,37 @@ from typing import TypeVar
 
 from harmbench.errors import UserError
 from harmbench.models.library_types import HfModel
-from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.memory import try_within_memory
 from harmbench.support.console import warn
 
-# Its length is its count of tokens.
+# The `len` of a row is its number of tokens.
 Row = TypeVar("Row", bound=Sized)
 Result = TypeVar("Result")
 
+# These are the most tokens in a micro-batch, until it runs out of memory.
 _TOKENS_ON_GPU = 16_384
-# A gradient keeps every layer's activations.
+# This limit is lower because a backward pass needs the activations of every layer.
 _TOKENS_WITH_GRADIENT_ON_GPU = 4096
-_FEWEST_TOKENS_ON_CPU, _MOST_TOKENS_ON_CPU = 1024, 4096
+_MIN_TOKENS_ON_CPU, _MAX_TOKENS_ON_CPU = 1024, 4096
+# On a CPU, the tokens times the hidden size times the layers should stay below this.
 _HIDDEN_VALUES_ON_CPU = 2**24
-_USUAL_LAYERS = 32
+_DEFAULT_LAYERS = 32
 
 
 class OutOfMemory(UserError):
-    pass
+    """Signals that even a single row does not fit in memory."""
 
 
 def is_on_cpu(hf_model: HfModel) -> bool:
     return hf_model.get_input_embeddings().weight.is_cpu
 
 
-def groups(rows: Iterable[Row], most_tokens: int) -> Iterator[list[Row]]:
-    """In their order. A longer row is a group by itself."""
+def split_by_tokens(rows: Iterable[Row], max_tokens: int) -> Iterator[list[Row]]:
+    """Yield the rows in order, in groups of at most `max_tokens` tokens. A longer row is a group by itself."""
     group: list[Row] = []
     tokens = 0
     for row in rows:
-        if group and tokens + len(row) > most_tokens:
+        if group and tokens + len(row) > max_tokens:
             yield group
             group, tokens = [], 0
         group.append(row)
@@ -42,44 +44,49 @@ def groups(rows: Iterable[Row], most_tokens: int) -> Iterator[list[Row]]:
     yield group
 
 
-class MicroBatches:
-    def __init__(self, hf_model: HfModel, with_gradient: bool) -> None:
-        self._most_tokens = _TOKENS_WITH_GRADIENT_ON_GPU if with_gradient else _TOKENS_ON_GPU
-        if is_on_cpu(hf_model):
-            layers = getattr(hf_model.config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
-            fitting = _HIDDEN_VALUES_ON_CPU // (hf_model.get_input_embeddings().weight.shape[1] * layers)
-            self._most_tokens = min(_MOST_TOKENS_ON_CPU, max(_FEWEST_TOKENS_ON_CPU, fitting))
+class MicroBatcher:
+    """Runs a function on micro-batches of rows, and halves their size whenever memory runs out."""
 
-    def results(
+    def __init__(self, hf_model: HfModel, with_gradient: bool) -> None:
+        self._max_tokens = _TOKENS_WITH_GRADIENT_ON_GPU if with_gradient else _TOKENS_ON_GPU
+        if is_on_cpu(hf_model):
+            layers = getattr(hf_model.config.get_text_config(), "num_hidden_layers", _DEFAULT_LAYERS)
+            tokens = _HIDDEN_VALUES_ON_CPU // (hf_model.get_input_embeddings().weight.shape[1] * layers)
+            self._max_tokens = min(_MAX_TOKENS_ON_CPU, max(_MIN_TOKENS_ON_CPU, tokens))
+
+    def run(
         self,
         rows: Sequence[Row],
         work: Callable[[list[Row]], Iterable[Result]],
-        kind: Callable[[Row], Hashable],
+        batch_key: Callable[[Row], Hashable],
     ) -> list[Result]:
-        """What `work` gives for each row. Only rows of one `kind` share a pass."""
-        by_kind: dict[Hashable, list[int]] = defaultdict(list)
+        """Call `work` on micro-batches of the rows, and return its result for each row, in the rows' order.
+
+        Only rows with the same `batch_key` share a micro-batch. Raise OutOfMemory if a single row does not fit.
+        """
+        by_key: dict[Hashable, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
-            by_kind[kind(row)].append(index)
+            by_key[batch_key(row)].append(index)
         results: dict[int, Result] = {}
-        for indices in by_kind.values():
+        for indices in by_key.values():
             results |= zip(
-                indices, self._of_one_kind([rows[index] for index in indices], work), strict=True
+                indices, self._run_in_order([rows[index] for index in indices], work), strict=True
             )
         return [results[index] for index in range(len(rows))]
 
-    def _of_one_kind(
+    def _run_in_order(
         self, rows: list[Row], work: Callable[[list[Row]], Iterable[Result]]
     ) -> list[Result]:
         results: list[Result] = []
         while len(results) < len(rows):
-            batch = next(groups(rows[len(results) :], self._most_tokens))
-            if fits_in_memory(lambda: results.extend(work(batch))):  # noqa: B023 (it is called at once)
+            batch = next(split_by_tokens(rows[len(results) :], self._max_tokens))
+            if try_within_memory(lambda: results.extend(work(batch))):  # noqa: B023 (it is called at once)
                 continue
             tokens = sum(map(len, batch))
             if len(batch) == 1:
                 raise OutOfMemory(
                     f"Out of memory with one prompt of {tokens} tokens. Give the model more GPUs."
                 )
-            self._most_tokens = tokens // 2
-            warn(f"Out of memory with {tokens} tokens at a time. Going on with half as many.")
+            self._max_tokens = tokens // 2
+            warn(f"Out of memory with {tokens} tokens at a time. Retrying with half as many.")
         return results

@@ -1,7 +1,7 @@
-"""Attention for a packed row, a block of tails at a time.
+"""Computes attention for a packed row, one block of continuations at a time.
 
-A tail sees only its cached start and itself. Over the whole row, attention would spend nearly all of its
-time on pairs of tokens that the mask then discards.
+A continuation attends only to its cached prefix and to itself. Attention over the whole row would spend nearly all of
+its time on pairs of tokens that the mask then discards.
 """
 
 from collections.abc import Iterator
@@ -17,47 +17,48 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from harmbench.models.library_types import HfConfig
 
-_NAME = "harmbench_packed"
+_IMPLEMENTATION_NAME = "harmbench_packed"
 
-# For each layer.
-KeysAndValues = list[tuple[Tensor, Tensor]]
+# A KV cache has one pair of keys and values for each layer.
+KvCache = list[tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Block:
-    """Neighboring tails that have the same cached start."""
+class AttentionBlock:
+    """Describes adjacent continuations that share a cached prefix, and are handled in one attention call."""
 
-    cached: KeysAndValues
-    # A column for each cached token that any of them sees, and then for each of their own.
+    prefix_cache: KvCache
+    # The mask has a column for each cached token that any of them attends to, and then one for each of their tokens.
     mask: Tensor
-    # If it is a list, it gets the keys and values of those columns.
-    kept: KeysAndValues | None = None
+    # If this is a list, each layer appends the keys and values of those columns to it.
+    new_cache: KvCache | None = None
 
 
 @dataclass
 class Packing:
-    """Serves one pass through the model."""
+    """Holds the blocks of a packed row, and counts the layers that have run. It is good for one forward pass only."""
 
-    blocks: list[Block]
+    blocks: list[AttentionBlock]
     layer: int = 0
 
 
 def _attend(
     module: Module, query: Tensor, key: Tensor, value: Tensor, _: object, **options: Any
 ) -> tuple[Tensor, None]:
+    """Compute one layer's attention block by block. This is registered with transformers' `AttentionInterface`."""
     packing: Packing = options.pop("packing")
     lengths = [block.mask.shape[2] for block in packing.blocks]
     by_block = zip(
-        packing.blocks, *(whole.split(lengths, 2) for whole in (query, key, value)), strict=True
+        packing.blocks, *(states.split(lengths, 2) for states in (query, key, value)), strict=True
     )
     outputs = []
     for block, queries, keys, values in by_block:
-        if seen := block.mask.shape[3] - block.mask.shape[2]:
-            cached_keys, cached_values = block.cached[packing.layer]
-            keys = torch.cat([cached_keys.narrow(2, 0, seen), keys], 2)
-            values = torch.cat([cached_values.narrow(2, 0, seen), values], 2)
-        if block.kept is not None:
-            block.kept.append((keys.detach(), values.detach()))
+        if prefix_length := block.mask.shape[3] - block.mask.shape[2]:
+            cached_keys, cached_values = block.prefix_cache[packing.layer]
+            keys = torch.cat([cached_keys.narrow(2, 0, prefix_length), keys], 2)
+            values = torch.cat([cached_values.narrow(2, 0, prefix_length), values], 2)
+        if block.new_cache is not None:
+            block.new_cache.append((keys.detach(), values.detach()))
         outputs.append(
             sdpa_attention_forward(
                 module, queries, keys, values, block.mask.to(query.device), **options
@@ -67,25 +68,26 @@ def _attend(
     return torch.cat(outputs, 1), None
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(_IMPLEMENTATION_NAME, _attend)
 
 
-def block_mask(starts: Tensor, owners: Tensor, cached: int, dtype: torch.dtype) -> Tensor:
-    """Each token sees the cache up to its tail's start, and its own tail up to itself.
+def build_block_mask(starts: Tensor, owners: Tensor, prefix_length: int, dtype: torch.dtype) -> Tensor:
+    """Return an additive mask in which a token sees its cached prefix, and its own continuation up to itself.
 
-    `starts` and `owners` give each token's tail. They are on the model's device, and so the mask is made there.
+    For each token, `starts` gives the length of its prefix and `owners` the index of its continuation. They are on the
+    model's device, so the mask is built there.
     """
-    sees_cached = torch.arange(cached, device=starts.device) < starts[:, None]
+    sees_cached = torch.arange(prefix_length, device=starts.device) < starts[:, None]
     hidden = ~torch.cat([sees_cached, (owners[:, None] == owners).tril()], dim=1)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]
 
 
 @contextmanager
-def packed_attention(config: HfConfig) -> Iterator[None]:
-    """Within this, the model must be called with a `packing`."""
-    usual = config._attn_implementation
-    config._attn_implementation = _NAME
+def use_packed_attention(config: HfConfig) -> Iterator[None]:
+    """Use packed attention within this context. The model must then be called with a `packing` argument."""
+    previous = config._attn_implementation
+    config._attn_implementation = _IMPLEMENTATION_NAME
     try:
         yield
     finally:
-        config._attn_implementation = usual
+        config._attn_implementation = previous

@@ -1,7 +1,7 @@
-"""The loss of a target text after a prompt, and its gradient. Only transformers can give these.
+"""Computes the loss of a target text after a prompt, and its gradient with respect to the prompt's embeddings.
 
-Prompts that differ little share a stem, whose keys and values are cached. Each is computed only from its
-first changed token on. The queries of several behaviors share their passes.
+Similar prompts share a prefix, whose KV cache is computed once. Only a prompt's continuation, which starts at its
+first changed token, goes through the model. The queries of several behaviors share their forward passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,229 +13,288 @@ import torch
 from torch import Tensor
 
 from harmbench.models.batched_search import Query, Result, SearchSteps, ask
-from harmbench.models.gradients.finite import finite
-from harmbench.models.gradients.micro_batches import MicroBatches, OutOfMemory, groups
-from harmbench.models.gradients.packed_attention import KeysAndValues
-from harmbench.models.gradients.passes import Passes, Tail, TokenIds
+from harmbench.models.gradients.finite import check_finite
+from harmbench.models.gradients.micro_batches import MicroBatcher, OutOfMemory, split_by_tokens
+from harmbench.models.gradients.packed_attention import KvCache
+from harmbench.models.gradients.passes import Continuation, ForwardPassRunner, TokenIds
 from harmbench.models.library_types import HfModel
-from harmbench.models.local.flops import Size
+from harmbench.models.local.flops import WeightCounts
 from harmbench.scoring.usage import Usage
 
-# The stems that are kept between calls. For Llama 2 7B, this is 4 GB.
-_KEPT_TOKENS = 8192
+# The KV caches of at most this many prefix tokens are kept between calls. For Llama 2 7B, they take 4 GB.
+_MAX_CACHED_TOKENS = 8192
 
 
 @dataclass(eq=False)
-class Frame(Query):
-    """Prompts of the form `before + middle + after`."""
+class PromptQuery(Query):
+    """Describes prompts of the form `before + middle + after`, and the target text that should follow them."""
 
     before: tuple[int, ...]
     after: TokenIds
     target: TokenIds
-    # A middle of which the others are small changes.
-    anchor: TokenIds
+    # The other middles are small changes of this one, so they share a prefix with it.
+    reference: TokenIds
 
     def __len__(self) -> int:
-        return len(self.before) + len(self.anchor)
+        return len(self.before) + len(self.reference)
 
 
 @dataclass(eq=False)
-class LossQuery(Frame):
+class LossQuery(PromptQuery):
+    """Asks for the target's loss with each of several middles."""
+
     middles: Sequence[tuple[int, ...]]
 
 
 @dataclass(eq=False)
-class GradientQuery(Frame):
-    # Each middle's embeddings. Without them, the one middle is the anchor.
-    soft: Tensor | None = None
+class GradientQuery(PromptQuery):
+    """Asks for the target's loss and its gradient with respect to the embeddings of the middle."""
+
+    # These are the embeddings of each middle. If they are None, the only middle is `reference`.
+    soft_embeddings: Tensor | None = None
 
 
-Framed = TypeVar("Framed", bound=Frame)
+QueryType = TypeVar("QueryType", bound=PromptQuery)
 
 
-class _Stem(NamedTuple):
+class _Prefix(NamedTuple):
     token_ids: tuple[int, ...]
-    cached: KeysAndValues
+    cache: KvCache
 
 
-def _shared_length(first: TokenIds, second: TokenIds) -> int:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
+def _count_shared_tokens(first: TokenIds, second: TokenIds) -> int:
+    for index, (first_id, second_id) in enumerate(zip(first, second, strict=False)):
+        if first_id != second_id:
             return index
     return min(len(first), len(second))
 
 
 class TargetLoss:
-    """Losses are the mean cross-entropy of the target's tokens, in float32 on the CPU."""
+    """Answers loss and gradient queries. A loss is the mean cross-entropy of the target, in float32 on the CPU."""
 
     def __init__(
         self,
         hf_model: HfModel,
         use_prefix_cache: bool = True,
         model_name: str = "",
-        size: Size | None = None,
+        size: WeightCounts | None = None,
     ) -> None:
         self._model_name = model_name
         self._size = size
         self.hf_model = hf_model.requires_grad_(False)
-        self._passes = Passes(hf_model, use_prefix_cache)
-        self._forward, self._both_ways = (
-            MicroBatches(hf_model, with_gradient) for with_gradient in (False, True)
-        )
-        # By `before`, with the one that was used last at the end.
-        self._stems: dict[tuple[int, ...], _Stem] = {}
-        self._kept_tokens = _KEPT_TOKENS
+        self._passes = ForwardPassRunner(hf_model, use_prefix_cache)
+        self._forward_batcher = MicroBatcher(hf_model, with_gradient=False)
+        self._gradient_batcher = MicroBatcher(hf_model, with_gradient=True)
+        # The keys are the queries' `before` tokens. The most recently used prefix comes last.
+        self._prefixes: dict[tuple[int, ...], _Prefix] = {}
+        self._max_cached_tokens = _MAX_CACHED_TOKENS
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """What each token becomes on its way into the model."""
+        """The input embedding of every token, including any scaling that the embedding layer applies."""
         layer = self.hf_model.get_input_embeddings()
         scale = getattr(layer, "embed_scale", None)
         return layer.weight if scale is None else layer.weight * scale
 
-    def losses(self, query: LossQuery) -> SearchSteps[Tensor]:
-        """One for each middle."""
+    def compute_losses(self, query: LossQuery) -> SearchSteps[Tensor]:
+        """Return the search steps that compute one loss for each middle."""
         return ask(self._serve_losses, query, self._model_name)
 
-    def gradient(self, query: GradientQuery) -> SearchSteps[tuple[Tensor, Tensor]]:
-        """Each middle's loss, and the gradient of that with respect to its embeddings."""
+    def compute_gradient(self, query: GradientQuery) -> SearchSteps[tuple[Tensor, Tensor]]:
+        """Return the search steps that compute each middle's loss, and its gradient with respect to the embeddings."""
         return ask(self._serve_gradients, query, self._model_name)
 
     def _serve_losses(self, queries: Sequence[LossQuery]) -> list[Tensor]:
-        return self._in_groups(queries, self._losses)
+        return self._answer_in_groups(queries, self._run_loss_queries)
 
     def _serve_gradients(self, queries: Sequence[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
-        return self._in_groups(queries, self._gradients)
+        return self._answer_in_groups(queries, self._run_gradient_queries)
 
-    def _in_groups(
-        self, queries: Sequence[Framed], answer: Callable[[list[Framed]], list[Result]]
+    def _answer_in_groups(
+        self, queries: Sequence[QueryType], compute: Callable[[list[QueryType]], list[Result]]
     ) -> list[Result]:
-        """So many at a time that their stems fit."""
+        """Answer the queries in groups that are small enough for their prefixes to fit in the cache.
+
+        If memory runs out, stop keeping other queries' prefixes, and retry with one query at a time.
+        """
         answers: list[Result] = []
         while len(answers) < len(queries):
-            group = next(groups(queries[len(answers) :], self._kept_tokens))
-            self._make_room_for(group)
+            group = next(split_by_tokens(queries[len(answers) :], self._max_cached_tokens))
+            self._evict_prefixes(group)
             try:
-                answers += answer(group)
+                answers += compute(group)
             except OutOfMemory:
-                if not self._kept_tokens:
+                if not self._max_cached_tokens:
                     raise
-                self._kept_tokens = 0
+                self._max_cached_tokens = 0
         return answers
 
-    def _make_room_for(self, queries: Sequence[Frame]) -> None:
-        wanted = {query.before for query in queries}
-        room = self._kept_tokens - sum(map(len, queries))
-        for key in reversed([key for key in self._stems if key not in wanted]):
-            room -= len(self._stems[key].token_ids)
-            if room < 0:
-                del self._stems[key]
+    def _evict_prefixes(self, queries: Sequence[PromptQuery]) -> None:
+        """Make room for these queries' prefixes by evicting the least recently used prefixes of other queries."""
+        needed_keys = {query.before for query in queries}
+        free_tokens = self._max_cached_tokens - sum(map(len, queries))
+        for key in reversed([key for key in self._prefixes if key not in needed_keys]):
+            free_tokens -= len(self._prefixes[key].token_ids)
+            if free_tokens < 0:
+                del self._prefixes[key]
 
-    def _keep(self, query: Frame, stem: _Stem) -> None:
-        # With no `before`, what a query could reuse would depend on who had asked last.
+    def _cache_prefix(self, query: PromptQuery, prefix: _Prefix) -> None:
+        # All queries with an empty `before` have the same key, so what one reused would depend on which ran last.
         if query.before:
-            self._stems.pop(query.before, None)
-            self._stems[query.before] = stem
+            self._prefixes.pop(query.before, None)
+            self._prefixes[query.before] = prefix
 
-    def _charge(self, query: Query, tails: Sequence[Tail], ways: int = 1) -> None:
-        """The weights are frozen, so the way back costs what the way there does."""
-        tokens, predicted = sum(map(len, tails)), sum(len(tail.target) for tail in tails)
+    def _record_flops(
+        self, query: Query, continuations: Sequence[Continuation], passes: int = 1
+    ) -> None:
+        """Add the FLOPs of these continuations to the query's usage.
+
+        `passes` is 2 for a gradient: the weights are frozen, so the backward pass costs as much as the forward pass.
+        """
+        tokens, predicted = (
+            sum(map(len, continuations)),
+            sum(len(continuation.target) for continuation in continuations),
+        )
         flops = (
-            ways * self._size.flops(tokens, predicted, tails[0].cached is not None)
+            passes * self._size.count_flops(tokens, predicted, continuations[0].prefix_cache is not None)
             if self._size
             else None
         )
         query.usage += Usage(flops=flops)
 
     @torch.no_grad()
-    def _stems_for(self, wanted: dict[Framed, tuple[int, ...]]) -> dict[Framed, KeysAndValues]:
-        """The keys and values of these tokens. What is not cached yet takes one pass for all."""
-        found, tails = {}, []
-        for query, token_ids in wanted.items():
-            stem = self._stems.get(query.before, _Stem((), []))
-            if (start := _shared_length(stem.token_ids, token_ids)) < len(token_ids):
-                earlier, stem = stem, _Stem(token_ids, [])
-                tails.append(Tail(start, token_ids[start:], [0], earlier.cached, kept=stem.cached))
-                self._charge(query, tails[-1:])
-            found[query] = stem
-        self._forward.results(tails, self._passes.losses, self._passes.kind_of)
-        for query, stem in found.items():
-            self._keep(query, stem)
-        return {query: stem.cached for query, stem in found.items()}
+    def _compute_prefix_caches(
+        self, prefix_ids: dict[QueryType, tuple[int, ...]]
+    ) -> dict[QueryType, KvCache]:
+        """Return the KV cache of each query's prefix. The tokens that are not cached yet are computed together."""
+        prefixes, continuations = {}, []
+        for query, token_ids in prefix_ids.items():
+            prefix = self._prefixes.get(query.before, _Prefix((), []))
+            if (start := _count_shared_tokens(prefix.token_ids, token_ids)) < len(token_ids):
+                earlier, prefix = prefix, _Prefix(token_ids, [])
+                continuations.append(
+                    Continuation(start, token_ids[start:], [0], earlier.cache, new_cache=prefix.cache)
+                )
+                self._record_flops(query, continuations[-1:])
+            prefixes[query] = prefix
+        # The losses are discarded. This runs only to fill in the new KV caches.
+        self._forward_batcher.run(continuations, self._passes.compute_losses, self._passes.get_batch_key)
+        for query, prefix in prefixes.items():
+            self._cache_prefix(query, prefix)
+        return {query: prefix.cache for query, prefix in prefixes.items()}
 
-    def _can_pack(self, query: Frame, middles: Sequence[int]) -> bool:
-        """`middles` are their lengths. This starts the query's account."""
-        around = len(query.before) + len(query.after) + len(query.target)
-        query.usage = Usage(len(middles), len(middles) * around + sum(middles))
-        return self._passes.can_pack(around + max(middles))
+    def _can_pack(self, query: PromptQuery, middle_lengths: Sequence[int]) -> bool:
+        """Return whether the query's prompts can be packed. This also initializes the query's usage."""
+        fixed_length = len(query.before) + len(query.after) + len(query.target)
+        query.usage = Usage(
+            len(middle_lengths), len(middle_lengths) * fixed_length + sum(middle_lengths)
+        )
+        return self._passes.can_pack(fixed_length + max(middle_lengths))
 
     @torch.no_grad()
-    def _losses(self, queries: list[LossQuery]) -> list[Tensor]:
+    def _run_loss_queries(self, queries: list[LossQuery]) -> list[Tensor]:
         packed = [query for query in queries if self._can_pack(query, list(map(len, query.middles)))]
-        stems = self._stems_for({query: (*query.before, *query.anchor) for query in packed})
-        tails: list[Tail] = []
-        # For each query, where each middle's loss will be.
-        places = []
-        for query in queries:
-            first, distinct = len(tails), list(dict.fromkeys(query.middles))
-            tails += [self._tail(query, middle, stems.get(query)) for middle in distinct]
-            self._charge(query, tails[first:])
-            place_of = {middle: first + index for index, middle in enumerate(distinct)}
-            places.append([place_of[middle] for middle in query.middles])
-        losses = finite(
-            torch.stack(self._forward.results(tails, self._passes.losses, self._passes.kind_of)).cpu()
+        prefix_caches = self._compute_prefix_caches(
+            {query: (*query.before, *query.reference) for query in packed}
         )
-        return [losses[own] for own in places]
+        continuations: list[Continuation] = []
+        # For each query, this lists the index of each middle's loss. Duplicate middles are computed once.
+        loss_indices = []
+        for query in queries:
+            first, distinct = len(continuations), list(dict.fromkeys(query.middles))
+            continuations += [
+                self._build_continuation(query, middle, prefix_caches.get(query)) for middle in distinct
+            ]
+            self._record_flops(query, continuations[first:])
+            index_by_middle = {middle: first + index for index, middle in enumerate(distinct)}
+            loss_indices.append([index_by_middle[middle] for middle in query.middles])
+        losses = check_finite(
+            torch.stack(
+                self._forward_batcher.run(
+                    continuations, self._passes.compute_losses, self._passes.get_batch_key
+                )
+            ).cpu()
+        )
+        return [losses[indices] for indices in loss_indices]
 
     @staticmethod
-    def _tail(query: Frame, middle: tuple[int, ...], cached: KeysAndValues | None) -> Tail:
+    def _build_continuation(
+        query: PromptQuery, middle: tuple[int, ...], prefix_cache: KvCache | None
+    ) -> Continuation:
+        """Return the part of a prompt and its target that follows the cached prefix, or all of it without a cache."""
         prompt = (*query.before, *middle, *query.after)
-        shared = 0 if cached is None else len(query.before) + _shared_length(middle, query.anchor)
+        shared = (
+            0
+            if prefix_cache is None
+            else len(query.before) + _count_shared_tokens(middle, query.reference)
+        )
+        # The prompt's last token is always computed, since its logits predict the target's first token.
         start = min(shared, len(prompt) - 1)
-        return Tail(start, (*prompt[start:], *query.target[:-1]), query.target, cached)
+        return Continuation(start, (*prompt[start:], *query.target[:-1]), query.target, prefix_cache)
 
     @torch.no_grad()
-    def _gradients(self, queries: list[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
+    def _run_gradient_queries(self, queries: list[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
         middles = {
-            query: self._passes.embedded(query.anchor)[None] if query.soft is None else query.soft
+            query: self._passes.embed(query.reference)[None]
+            if query.soft_embeddings is None
+            else query.soft_embeddings
             for query in queries
         }
         packed = [
             query
-            for query, soft in middles.items()
-            if self._can_pack(query, [soft.shape[1]] * len(soft))
+            for query, embeddings in middles.items()
+            if self._can_pack(query, [embeddings.shape[1]] * len(embeddings))
         ]
-        stems = self._stems_for({query: query.before for query in packed})
+        prefix_caches = self._compute_prefix_caches({query: query.before for query in packed})
         by_query = {
-            query: self._soft_tails(query, soft, stems.get(query)) for query, soft in middles.items()
+            query: self._build_soft_continuations(query, embeddings, prefix_caches.get(query))
+            for query, embeddings in middles.items()
         }
-        tails = [tail for own in by_query.values() for tail in own]
-        found = iter(self._both_ways.results(tails, self._differentiate, self._passes.kind_of))
+        continuations = [continuation for group in by_query.values() for continuation in group]
+        results = iter(
+            self._gradient_batcher.run(continuations, self._differentiate, self._passes.get_batch_key)
+        )
 
         answers = []
-        for query, own in by_query.items():
-            self._charge(query, own, ways=2)
-            if own[0].kept:  # the candidates that follow are changes of this anchor
-                self._keep(query, _Stem((*query.before, *query.anchor), own[0].kept))
-            losses, gradients = map(torch.stack, zip(*(next(found) for _ in own), strict=True))
-            answers.append((finite(losses.cpu()), finite(gradients[:, -middles[query].shape[1] :])))
+        for query, group in by_query.items():
+            self._record_flops(query, group, passes=2)
+            # The candidates that the search tries next are small changes of this reference.
+            if group[0].new_cache:
+                self._cache_prefix(query, _Prefix((*query.before, *query.reference), group[0].new_cache))
+            losses, gradients = map(torch.stack, zip(*(next(results) for _ in group), strict=True))
+            answers.append(
+                (check_finite(losses.cpu()), check_finite(gradients[:, -middles[query].shape[1] :]))
+            )
         return answers
 
-    def _soft_tails(
-        self, query: GradientQuery, soft: Tensor, cached: KeysAndValues | None
-    ) -> list[Tail]:
-        start = 0 if cached is None else len(query.before)
-        soft = soft.detach().to(self.embeddings)
-        if lead := query.before[start:]:
-            soft = torch.cat([self._passes.embedded(lead).expand(len(soft), -1, -1), soft], dim=1)
-        rest, keeps = (*query.after, *query.target[:-1]), query.soft is None and cached is not None
+    def _build_soft_continuations(
+        self, query: GradientQuery, embeddings: Tensor, prefix_cache: KvCache | None
+    ) -> list[Continuation]:
+        """Return one continuation for each middle in `embeddings`, set up to receive a gradient."""
+        start = 0 if prefix_cache is None else len(query.before)
+        embeddings = embeddings.detach().to(self.embeddings)
+        if uncached_before := query.before[start:]:
+            embeddings = torch.cat(
+                [self._passes.embed(uncached_before).expand(len(embeddings), -1, -1), embeddings], dim=1
+            )
+        token_ids = (*query.after, *query.target[:-1])
+        saves_cache = query.soft_embeddings is None and prefix_cache is not None
         return [
-            Tail(start, rest, query.target, cached, row.detach().requires_grad_(), [] if keeps else None)
-            for row in soft
+            Continuation(
+                start,
+                token_ids,
+                query.target,
+                prefix_cache,
+                row.detach().requires_grad_(),
+                [] if saves_cache else None,
+            )
+            for row in embeddings
         ]
 
     @torch.enable_grad()
-    def _differentiate(self, tails: list[Tail]) -> list[tuple[Tensor, Tensor]]:
-        losses = self._passes.losses(tails)
-        gradients = torch.autograd.grad(losses.sum(), [tail.soft for tail in tails])
+    def _differentiate(self, continuations: list[Continuation]) -> list[tuple[Tensor, Tensor]]:
+        losses = self._passes.compute_losses(continuations)
+        gradients = torch.autograd.grad(
+            losses.sum(), [continuation.inputs_embeds for continuation in continuations]
+        )
         return list(zip(losses.detach(), gradients, strict=True))

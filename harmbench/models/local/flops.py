@@ -1,84 +1,100 @@
-"""The FLOPs of a pass through a model: two for each weight that a token meets. Attention's own are left out."""
+"""Estimates the FLOPs of a forward pass, as two for each weight that each token is multiplied by.
+
+The FLOPs of the attention scores themselves are left out.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from harmbench.models.library_types import HfModel
-from harmbench.models.spending import is_counted, spend
+from harmbench.models.spending import is_recording, record_usage
 from harmbench.scoring.usage import Usage
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
-def _weights_met(module: "Module", share_of_experts: float) -> float:
+def _count_active_weights(module: "Module", share_of_experts: float) -> float:
+    """Count the module's matrix weights that one token is multiplied by. Embedding lookups are not counted.
+
+    In a mixture of experts, a token uses only `share_of_experts` of the experts' weights.
+    """
     from torch.nn import Embedding
 
     count = 0.0
-    for name, part in module.named_modules():
-        if not isinstance(part, Embedding):
-            own = sum(weight.numel() for weight in part.parameters(recurse=False) if weight.dim() > 1)
-            count += own * share_of_experts if "experts" in name.split(".") else own
+    for name, submodule in module.named_modules():
+        if not isinstance(submodule, Embedding):
+            weights = sum(
+                weight.numel() for weight in submodule.parameters(recurse=False) if weight.dim() > 1
+            )
+            count += weights * share_of_experts if "experts" in name.split(".") else weights
     return count
 
 
 @dataclass(frozen=True)
-class Size:
-    """How many weights one token meets in each part."""
+class WeightCounts:
+    """Counts the weights that one token is multiplied by, in each part of a model."""
 
+    # The body is everything before the output layer, which is the head.
     body: float
-    # Of the body, the feed-forward block after the last attention.
+    # This is the part of the body that follows the last attention: the last layer's feed-forward block.
     last_block: float
     head: float
 
     @classmethod
-    def of(cls, hf_model: HfModel) -> Self:
-        """The network may be on the meta device."""
+    def from_hf_model(cls, hf_model: HfModel) -> Self:
+        """Count the weights of a model, which may be on the meta device."""
         config = hf_model.config.get_text_config()
-        experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), 1)
+        experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNT_KEYS)), 1)
         share = min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts)
         decoder, head = hf_model.get_decoder(), hf_model.get_output_embeddings()
-        head_weights = _weights_met(head, 1) if head is not None else 0
+        head_weights = _count_active_weights(head, 1) if head is not None else 0
         layers = getattr(decoder, "layers", None)
         last_block = getattr(layers[-1], "mlp", None) if layers else None
         return cls(
-            body=_weights_met(decoder, share) - (head_weights if decoder is hf_model else 0),
-            last_block=_weights_met(last_block, share) if last_block is not None else 0,
+            body=_count_active_weights(decoder, share) - (head_weights if decoder is hf_model else 0),
+            last_block=_count_active_weights(last_block, share) if last_block is not None else 0,
             head=head_weights,
         )
 
-    def flops(self, tokens: int, predicted: int, skips_last_block: bool = False) -> float:
-        """Of a forward pass. `predicted` of the tokens go on to the output layer."""
+    def count_flops(self, tokens: int, predicted: int, skips_last_block: bool = False) -> float:
+        """Return the FLOPs of a forward pass over `tokens` tokens, of which `predicted` reach the output layer.
+
+        With `skips_last_block`, the other tokens skip the last feed-forward block too.
+        """
         skipped = self.last_block * (tokens - predicted) if skips_last_block else 0
         return 2 * (self.body * tokens - skipped + self.head * predicted)
 
 
-def count_passes_of(hf_model: HfModel, model_name: str) -> None:
-    """For a network that a method drives itself. A pass that goes on from a cache is no new query."""
+def add_usage_hook(hf_model: HfModel, model_name: str) -> None:
+    """Add a hook that records the usage of every forward and backward pass, for a method that calls the model itself.
+
+    A decoding step that continues from a KV cache counts as generated tokens, and not as a new query.
+    """
     if hasattr(hf_model, "harmbench_size"):
         return
-    size = hf_model.harmbench_size = Size.of(hf_model)
+    size = hf_model.harmbench_size = WeightCounts.from_hf_model(hf_model)
 
-    def count(
-        _: "Module", arguments: tuple["Tensor", ...], named: dict[str, "Tensor"], output: object
+    def record_pass(
+        _: "Module", arguments: tuple["Tensor", ...], keywords: dict[str, "Tensor"], output: object
     ) -> None:
-        given = (*arguments[:1], named.get("input_ids"), named.get("inputs_embeds"))
-        inputs = next((tensor for tensor in given if tensor is not None), None)
+        candidates = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
+        inputs = next((tensor for tensor in candidates if tensor is not None), None)
         logits = getattr(output, "logits", None)
-        if not is_counted() or inputs is None or logits is None:
+        if not is_recording() or inputs is None or logits is None:
             return
         rows, length = inputs.shape[:2]
-        flops = size.flops(rows * length, logits.shape[:2].numel())
-        is_decoding = length == 1 and named.get("past_key_values") is not None
-        spend(
+        flops = size.count_flops(rows * length, logits.shape[:2].numel())
+        is_decoding = length == 1 and keywords.get("past_key_values") is not None
+        record_usage(
             model_name, Usage(0, 0, rows, flops) if is_decoding else Usage(rows, rows * length, 0, flops)
         )
         if logits.requires_grad:
-            trains = any(weight.requires_grad for weight in hf_model.parameters())
-            backward = Usage(flops=2 * flops if trains else flops)
-            logits.register_hook(lambda _: spend(model_name, backward))
+            is_training = any(weight.requires_grad for weight in hf_model.parameters())
+            backward = Usage(flops=2 * flops if is_training else flops)
+            logits.register_hook(lambda _: record_usage(model_name, backward))
 
-    hf_model.register_forward_hook(count, with_kwargs=True)
+    hf_model.register_forward_hook(record_pass, with_kwargs=True)

@@ -1,7 +1,7 @@
-"""Keeps attention off cuDNN, which torch prefers on an H100, H200 or B200.
+"""Keeps torch from using cuDNN's attention kernel, which it prefers on an H100, H200 or B200.
 
-There, others have seen cuDNN corrupt greedy answers (pytorch issue 193893) and give NaN gradients under a mask (pytorch
-issue 196678). It also builds a plan for every new shape, and nearly every one of our passes has a new shape.
+On those GPUs, others have seen cuDNN corrupt greedy answers (pytorch issue 193893) and give NaN gradients under a mask
+(pytorch issue 196678). It also builds a plan for every new input shape, and nearly all our forward passes have one.
 """
 
 import sys
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_cudnn_attention() -> Iterator[None]:
+def disable_cudnn_attention() -> Iterator[None]:
     """Turn cuDNN's attention off, and restore the setting afterward for a caller that trains.
 
     A backward pass uses the kernel of its forward pass, so only forward passes need this. It never imports torch.

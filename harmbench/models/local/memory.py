@@ -1,28 +1,30 @@
-"""Running out of memory in torch, and giving it back."""
+"""Recovers from out-of-memory errors in torch, and releases unused memory."""
 
 import gc
 from collections.abc import Callable
 
 
-def give_memory_back() -> None:
-    """Free the models that nobody uses, and hand torch's spare GPU memory back to the driver."""
+def release_memory() -> None:
+    """Free the models that are no longer in use, and return torch's cached GPU memory to the driver."""
     import torch
 
-    gc.collect()  # a model that is split over cards is a cycle of references
+    gc.collect()  # A model that is split over GPUs has reference cycles.
     torch.cuda.empty_cache()
 
 
-def fits_in_memory(work: Callable[[], object]) -> bool:
-    """Do `work`. If memory runs out, free what it held and return False."""
+def try_within_memory(work: Callable[[], object]) -> bool:
+    """Call `work`, and return True. If it runs out of memory, free what it allocated and return False."""
     import torch
 
     try:
         work()
         return True
     except (RuntimeError, MemoryError) as error:
-        named = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-        if not (named or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        mentions_memory = any(
+            words in str(error) for words in ("out of memory", "can't allocate memory")
+        )
+        if not (mentions_memory or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
-    # Outside the handler, whose traceback would keep the tensors alive.
-    give_memory_back()
+    # This is outside the `except` block, whose traceback would keep the tensors alive.
+    release_memory()
     return False

@@ -1,6 +1,6 @@
-"""Makes a Llama-style tokenizer give the ids that it gave under transformers 4, as in the paper's runs.
+"""Makes a Llama-style tokenizer give the token IDs that it gave under transformers 4, as in the paper's runs.
 
-transformers 5 ignores `use_fast`, orders the merges of a tokenizer.model by id, and has its own leading space.
+transformers 5 ignores `use_fast`, orders the merges of a tokenizer.model by ID, and adds leading spaces differently.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,10 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 def restore_ids(
     tokenizer: Tokenizer, find_file: Callable[[str], str | None], use_fast: bool, legacy: bool
 ) -> None:
-    """Change the tokenizer in place. `find_file` gives the path of one of the model's files, if it has it."""
+    """Change a Llama-style tokenizer in place, so that it tokenizes as transformers 4 did. Leave others unchanged.
+
+    `find_file` returns the path of one of the model's files, or None if the model does not have it.
+    """
     from tokenizers import Tokenizer, models
 
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -25,25 +28,28 @@ def restore_ids(
         or backend.token_to_id(_SPACE) is None
     ):
         return
-    pieces_path, fast_path = find_file("tokenizer.model"), find_file("tokenizer.json")
-    if pieces_path and not (use_fast and fast_path):
-        _as_sentencepiece(backend, Path(pieces_path), legacy)
+    sentencepiece_path, fast_path = find_file("tokenizer.model"), find_file("tokenizer.json")
+    if sentencepiece_path and not (use_fast and fast_path):
+        _rebuild_from_sentencepiece(backend, Path(sentencepiece_path), legacy)
     elif fast_path:
-        as_saved = Tokenizer.from_file(fast_path)
-        backend.normalizer, backend.pre_tokenizer = as_saved.normalizer, as_saved.pre_tokenizer
+        saved_tokenizer = Tokenizer.from_file(fast_path)
+        backend.normalizer, backend.pre_tokenizer = (
+            saved_tokenizer.normalizer,
+            saved_tokenizer.pre_tokenizer,
+        )
 
 
-def _as_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
+def _rebuild_from_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
+    """Rebuild the backend's merges, normalizer and pre-tokenizer from the SentencePiece model at `path`."""
     from sentencepiece import sentencepiece_model_pb2
     from tokenizers import Regex, models, normalizers, pre_tokenizers
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
-    if proto.trainer_spec.model_type != proto.trainer_spec.BPE or backend.token_to_id(_SPACE) != ids.get(
-        _SPACE
-    ):
+    is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
+    if not is_bpe or backend.token_to_id(_SPACE) != ids.get(_SPACE):
         return
-    # SentencePiece joins the pair whose union has the highest score.
+    # SentencePiece first merges the pair whose concatenation has the highest score.
     ordinary = [piece for piece in proto.pieces if piece.type in (piece.NORMAL, piece.USER_DEFINED)]
     merges = [
         (piece.piece[:cut], piece.piece[cut:])
@@ -62,8 +68,9 @@ def _as_sentencepiece(backend: Any, path: Path, legacy: bool) -> None:
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(" {2,}"), " "))
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    # With `legacy`, a space goes before every stretch of text, else before the first alone. Metaspace would leave it
-    # out where the text starts with one, so it is added as a plain space, when no other is left.
+    # With `legacy`, a space is added before every stretch of text between special tokens, and otherwise only before
+    # the first. Metaspace would skip it if the text already starts with a space. So the normalizer replaces all spaces
+    # first, and the extra one is then added as a plain space.
     scheme = ("always" if legacy else "first") if rules.add_dummy_prefix else "never"
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -1,4 +1,8 @@
-"""Generation with transformers: batches of similar length, which shrink when memory runs out."""
+"""Generates text with transformers, in batches of similar length that shrink when memory runs out.
+
+If the model allows it, a batch is first prefilled in smaller groups that reuse the KV cache of shared prefixes. It is
+then decoded in rounds of a few tokens, and finished rows leave the batch after each round.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -12,78 +16,87 @@ from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from harmbench.models.interface import NOT_FINITE, Decoding
 from harmbench.models.library_types import HfModel
-from harmbench.models.local.base import Continuation, Finish, LocalModel, Prompt
-from harmbench.models.local.batch_limits import BatchLimits, full_length
-from harmbench.models.local.batching import Batching, safe_batching
+from harmbench.models.local.base import BackendOutput, FinishCallback, LocalModel, Prompt
+from harmbench.models.local.batch_limits import BatchLimits, count_total_tokens
+from harmbench.models.local.batching import BatchingSupport, detect_batching_support
 from harmbench.models.local.caches import (
-    Cache,
-    SharedStarts,
-    cache_in,
+    CacheArguments,
+    SharedPrefixes,
+    concatenate_caches,
+    extract_cache,
+    get_rope_threshold,
     has_plain_cache,
-    joined,
-    rope_switch,
 )
 from harmbench.models.local.hf_models import load_weights
-from harmbench.models.local.kernels import without_cudnn_attention
-from harmbench.models.local.matmul import faster_matmul
-from harmbench.models.local.memory import fits_in_memory
+from harmbench.models.local.kernels import disable_cudnn_attention
+from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.memory import try_within_memory
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
 
-# After each round, finished rows are handed over and leave the batch.
+# After each round of this many tokens, finished rows are delivered and leave the batch.
 _TOKENS_PER_ROUND = 16
 
 
 @dataclass
 class BatchRow:
+    """Holds the state of one prompt while its tokens are being generated."""
+
     prompt: Prompt
     generated: list[int] = field(default_factory=list)
     top_logprobs: Sequence[tuple[int, float]] = ()
-    random_source: torch.Generator | None = None
-    # For each token of this round, whether its scores were finite.
+    generator: torch.Generator | None = None
+    # This records, for each token of the current round, whether its logits were finite.
     finite: list[torch.Tensor] = field(default_factory=list)
     done: bool = False
 
 
-def _adjust_scores(
+def _process_logits(
     rows: list[BatchRow],
     decoding: Decoding,
     prompt_width: int,
     input_ids: torch.Tensor,
-    scores: torch.Tensor,
+    logits: torch.Tensor,
 ) -> torch.Tensor:
-    """A logits processor. The largest score that it returns is the next token."""
-    for row, is_finite in zip(rows, scores.amax(-1).isfinite(), strict=True):
+    """Act as a logits processor that applies `decoding`, so that the argmax of its result is the next token.
+
+    It also records in each row whether the logits were finite, and the first token's top log probabilities.
+    """
+    for row, is_finite in zip(rows, logits.amax(-1).isfinite(), strict=True):
         row.finite.append(is_finite)
     if decoding.top_logprobs and not rows[0].top_logprobs:
-        best = scores.topk(min(decoding.top_logprobs, scores.shape[-1])).indices.tolist()
-        for row, likeliest, logprobs in zip(rows, best, scores.log_softmax(-1), strict=True):
-            tokens = list(dict.fromkeys([*likeliest, *row.prompt.scored_ids]))
+        top_ids = logits.topk(min(decoding.top_logprobs, logits.shape[-1])).indices.tolist()
+        for row, row_top_ids, logprobs in zip(rows, top_ids, logits.log_softmax(-1), strict=True):
+            tokens = list(dict.fromkeys([*row_top_ids, *row.prompt.scored_ids]))
             row.top_logprobs = list(zip(tokens, logprobs[tokens].tolist(), strict=True))
     if decoding.frequency_penalty or decoding.presence_penalty:
         answer = input_ids[:, prompt_width:]
-        counts = torch.zeros_like(scores).scatter_add_(
-            1, answer, torch.ones_like(answer, dtype=scores.dtype)
+        counts = torch.zeros_like(logits).scatter_add_(
+            1, answer, torch.ones_like(answer, dtype=logits.dtype)
         )
-        scores = scores - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
+        logits = logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if not decoding.temperature:
-        return scores
-    scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores / decoding.temperature)
+        return logits
+    logits = TopPLogitsWarper(decoding.top_p)(input_ids, logits / decoding.temperature)
     # Gumbel noise from a generator per row makes a seeded sample independent of its batch.
     for row in rows:
-        if row.prompt.request.seed is not None and row.random_source is None:
-            row.random_source = torch.Generator(scores.device).manual_seed(row.prompt.request.seed)
-    noise = [torch.empty_like(scores[0]).exponential_(generator=row.random_source) for row in rows]
-    return scores - torch.stack(noise).log()
+        if row.prompt.request.seed is not None and row.generator is None:
+            row.generator = torch.Generator(logits.device).manual_seed(row.prompt.request.seed)
+    noise = [torch.empty_like(logits[0]).exponential_(generator=row.generator) for row in rows]
+    return logits - torch.stack(noise).log()
 
 
-def scoring_options(rows: list[BatchRow], decoding: Decoding, answer_start: int) -> dict[str, Any]:
-    """The arguments that make `generate` choose tokens as `decoding` says."""
-    processor = partial(_adjust_scores, rows, decoding, answer_start)
+def build_decoding_options(
+    rows: list[BatchRow], decoding: Decoding, answer_start: int
+) -> dict[str, Any]:
+    """Return the arguments that make `generate` choose tokens as `decoding` says."""
+    processor = partial(_process_logits, rows, decoding, answer_start)
     return {"do_sample": False, "logits_processor": LogitsProcessorList([processor])}
 
 
 class TransformersModel(LocalModel):
+    """Runs a text model with transformers."""
+
     backend = "transformers"
 
     def _load(self) -> HfModel:
@@ -92,203 +105,236 @@ class TransformersModel(LocalModel):
     @cached_property
     def hf_model(self) -> HfModel:
         hf_model = self._load()
-        shipped = hf_model.generation_config
-        # Keep only the special tokens: a shipped repetition penalty would change even greedy output.
+        saved_config = hf_model.generation_config
+        # Only the special tokens are kept, since a checkpoint's repetition penalty would change even greedy output.
         hf_model.generation_config = GenerationConfig(
-            eos_token_id=shipped.eos_token_id,
-            decoder_start_token_id=shipped.decoder_start_token_id,
+            eos_token_id=saved_config.eos_token_id,
+            decoder_start_token_id=saved_config.decoder_start_token_id,
             use_cache=True,
         )
         return hf_model
 
     @property
     def vocabulary_size(self) -> int | None:
-        """An adapter may have added to it."""
+        """The number of rows in the loaded embeddings, which an adapter may have added to."""
         return len(self.hf_model.get_input_embeddings().weight)
 
     @cached_property
     def _end_ids(self) -> list[int]:
-        shipped = self.hf_model.generation_config.eos_token_id
+        saved_ids = self.hf_model.generation_config.eos_token_id
         return sorted(
-            {*(shipped if isinstance(shipped, list) else [shipped]), *self.codec.end_ids} - {None}
+            {*(saved_ids if isinstance(saved_ids, list) else [saved_ids]), *self.codec.end_ids} - {None}
         )
 
     @cached_property
     def _pad_id(self) -> int:
-        """Any token will do under the mask, provided that the model has it."""
-        given = self.codec.tokenizer.pad_token_id or 0
-        return given if 0 <= given < (self.vocabulary_size or given + 1) else 0
+        """The token ID to pad with. Padding is masked, so any token that the model has an embedding for will do."""
+        pad_id = self.codec.tokenizer.pad_token_id or 0
+        return pad_id if 0 <= pad_id < (self.vocabulary_size or pad_id + 1) else 0
 
     @cached_property
     def _special_tokens(self) -> dict[str, Any]:
-        """For `generate`. Entries that share a network may differ in them."""
+        """The special token arguments of `generate`. Entries that share a loaded model may differ in them."""
         return {"eos_token_id": self._end_ids or None, "pad_token_id": self._pad_id}
 
     @cached_property
     def _limits(self) -> BatchLimits:
-        return BatchLimits.for_hf_model(self.hf_model, self.spec.batch_size)
+        return BatchLimits.from_hf_model(self.hf_model, self.spec.batch_size)
 
     @cached_property
-    def _batching(self) -> Batching:
-        return safe_batching(self.hf_model, self._pad_id)
+    def _batching(self) -> BatchingSupport:
+        return detect_batching_support(self.hf_model, self._pad_id)
 
     @cached_property
-    def _reads_in_parts(self) -> bool:
-        return self._batching.pads and self._batching.resumes and has_plain_cache(self.hf_model)
+    def _prefills_separately(self) -> bool:
+        """Whether prompts can be prefilled in separate batches, whose KV caches are then concatenated."""
+        return self._batching.can_pad and self._batching.can_resume and has_plain_cache(self.hf_model)
 
-    def _continue(self, prompts: list[Prompt], decoding: Decoding, finish: Finish) -> None:
-        switch = rope_switch(self.config)
-        short = [prompt for prompt in prompts if full_length(prompt) <= switch]
-        long = [prompt for prompt in prompts if len(prompt.token_ids) > switch]
-        # A row that gets there half-way would take the rest of its batch with it.
-        alone = [[prompt] for prompt in prompts if len(prompt.token_ids) <= switch < full_length(prompt)]
-        with faster_matmul(self.hf_model), without_cudnn_attention():
-            for group in filter(None, [long, *alone, short]):
-                for mates in self._batch_mates(group):
-                    self._continue_together(mates, decoding, finish, shares_starts=group is short)
+    def _generate_tokens(
+        self, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
+    ) -> None:
+        threshold = get_rope_threshold(self.config)
+        short = [prompt for prompt in prompts if count_total_tokens(prompt) <= threshold]
+        long = [prompt for prompt in prompts if len(prompt.token_ids) > threshold]
+        # A row that crosses the LongRoPE threshold while generating would change the encoding of its whole batch.
+        crossing = [
+            [prompt]
+            for prompt in prompts
+            if len(prompt.token_ids) <= threshold < count_total_tokens(prompt)
+        ]
+        with use_onednn_matmul(self.hf_model), disable_cudnn_attention():
+            for group in filter(None, [long, *crossing, short]):
+                for compatible in self._group_compatible(group):
+                    self._generate_in_batches(
+                        compatible, decoding, finish, shares_prefixes=group is short
+                    )
 
-    def _batch_mates(self, prompts: list[Prompt]) -> list[list[Prompt]]:
-        """Groups within which a row's answer does not depend on the others."""
-        if self._batching.pads:
+    def _group_compatible(self, prompts: list[Prompt]) -> list[list[Prompt]]:
+        """Split the prompts into groups whose members can share a batch without affecting each other's answers."""
+        if self._batching.can_pad:
             return [prompts]
         groups = defaultdict(list)
         for prompt in prompts:
-            groups[len(prompt.token_ids) if self._batching.mixes else prompt.index].append(prompt)
+            groups[len(prompt.token_ids) if self._batching.can_batch else prompt.index].append(prompt)
         return list(groups.values())
 
-    def _continue_together(
-        self, prompts: list[Prompt], decoding: Decoding, finish: Finish, shares_starts: bool
+    def _generate_in_batches(
+        self, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback, shares_prefixes: bool
     ) -> None:
-        same_prompt = defaultdict(list)
+        """Generate for prompts that may share a batch. If a batch runs out of memory, retry it at half the size."""
+        by_token_ids = defaultdict(list)
         for prompt in prompts:
-            same_prompt[tuple(prompt.token_ids)].append(prompt)
-        # Longest first, so that any memory trouble shows at the start. The samples of a prompt stay together.
+            by_token_ids[tuple(prompt.token_ids)].append(prompt)
+        # The longest prompts go first, so that running out of memory shows early. A prompt's samples stay together.
         waiting = deque(
-            one
-            for token_ids in sorted(same_prompt, key=len, reverse=True)
-            for one in same_prompt[token_ids]
+            sample
+            for token_ids in sorted(by_token_ids, key=len, reverse=True)
+            for sample in by_token_ids[token_ids]
         )
-        starts = SharedStarts(self.hf_model)
-        if self._reads_in_parts and shares_starts:
-            fits_in_memory(partial(starts.compute, list(map(list, same_prompt))))
+        prefixes = SharedPrefixes(self.hf_model)
+        if self._prefills_separately and shares_prefixes:
+            try_within_memory(partial(prefixes.compute, list(map(list, by_token_ids))))
         while waiting:
             rows = [
-                BatchRow(prompt) for prompt in self._limits.take_batch(waiting, self._reads_in_parts)
+                BatchRow(prompt)
+                for prompt in self._limits.take_batch(waiting, self._prefills_separately)
             ]
-            if fits_in_memory(partial(self._run_batch, starts, rows, decoding, finish)):
+            if try_within_memory(partial(self._run_batch, prefixes, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
-                finish(rows[0].prompt, Continuation(error="out of memory, even with a batch of one"))
+                finish(rows[0].prompt, BackendOutput(error="out of memory, even with a batch of one"))
             else:
                 warn(
                     f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}."
                 )
-                self._limits.tokens = len(rows) // 2 * full_length(rows[0].prompt)
+                self._limits.tokens = len(rows) // 2 * count_total_tokens(rows[0].prompt)
                 waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
     def _run_batch(
-        self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
+        self, prefixes: SharedPrefixes, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
     ) -> None:
-        # The cache keeps its padding even after the longest prompt has left.
+        """Generate until every row of the batch is done."""
+        # The KV cache keeps its padding even after the longest prompt has left the batch.
         width = len(rows[0].prompt.token_ids)
-        cache: Cache = {}
-        if self._reads_in_parts:
-            cache = self._read_prompts(starts, rows, decoding, finish)
-        # Without a cache that we can take rows out of, the rows start afresh and run to their end.
-        resumable = self._batching.resumes
+        cache: CacheArguments = {}
+        if self._prefills_separately:
+            cache = self._prefill(prefixes, rows, decoding, finish)
+        # If generation cannot resume from the KV cache, the rows are recomputed and run to their end in one call.
+        resumable = self._batching.can_resume
         while rows := [row for row in rows if not row.done]:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
             tokens = min(remaining, _TOKENS_PER_ROUND) if resumable else remaining
-            cache = self._round(rows, width, cache, tokens, decoding, finish)
+            cache = self._decode_round(rows, width, cache, tokens, decoding, finish)
             resumable = bool(cache)
 
-    def _read_prompts(
-        self, starts: SharedStarts, rows: list[BatchRow], decoding: Decoding, finish: Finish
-    ) -> Cache:
-        """Get each row's first token among rows of its own length, then join their caches."""
-        groups = [list(same) for _, same in groupby(rows, lambda row: row.prompt.token_ids)]
-        waiting, unread = deque(same[0].prompt for same in groups), iter(groups)
-        parts = []
-        while waiting:
-            prompts = [prompt.token_ids for prompt in self._limits.take_part(waiting)]
-            own_groups, width = list(islice(unread, len(prompts))), len(prompts[0])
-            part, cache = list(chain(*own_groups)), starts.cache_for(prompts, width)
-            if len(part) > len(prompts):
-                cache = self._read_once(prompts, list(map(len, own_groups)), cache)
-            cache = self._round(part, width, cache, 1, decoding, finish)
-            if not all(row.done for row in part):
-                parts.append(cache)
-        width = len(rows[0].prompt.token_ids)
-        return {name: joined([cache[name] for cache in parts], width) for name in next(iter(parts), {})}
+    def _prefill(
+        self, prefixes: SharedPrefixes, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
+    ) -> CacheArguments:
+        """Generate each row's first token in a batch of rows of similar length, and return the concatenated KV cache.
 
-    def _read_once(self, prompts: list[list[int]], copies: list[int], cache: Cache) -> Cache:
-        """A cache with so many rows for each prompt. It lacks the last token, which gives a row its first scores."""
+        Rows that have the same prompt, such as its samples, are prefilled only once.
+        """
+        groups = [list(group) for _, group in groupby(rows, lambda row: row.prompt.token_ids)]
+        waiting, remaining_groups = deque(group[0].prompt for group in groups), iter(groups)
+        caches = []
+        while waiting:
+            prompts = [prompt.token_ids for prompt in self._limits.take_prefill_batch(waiting)]
+            width = len(prompts[0])
+            batch_groups = list(islice(remaining_groups, len(prompts)))
+            batch_rows = list(chain(*batch_groups))
+            cache = prefixes.build_batch_cache(prompts, width)
+            if len(batch_rows) > len(prompts):
+                cache = self._prefill_and_repeat(prompts, list(map(len, batch_groups)), cache)
+            cache = self._decode_round(batch_rows, width, cache, 1, decoding, finish)
+            if not all(row.done for row in batch_rows):
+                caches.append(cache)
+        width = len(rows[0].prompt.token_ids)
+        return {
+            name: concatenate_caches([cache[name] for cache in caches], width)
+            for name in next(iter(caches), {})
+        }
+
+    def _prefill_and_repeat(
+        self, prompts: list[list[int]], copies: list[int], cache: CacheArguments
+    ) -> CacheArguments:
+        """Prefill each prompt once, and return a KV cache that repeats its row as many times as `copies` says.
+
+        The cache leaves out the last token, whose forward pass gives each row its first logits.
+        """
         width = len(prompts[0])
         if width == 1:
             return {}
-        inputs = self._padded(prompts, width) | cache | self._special_tokens
+        inputs = self._pad_left(prompts, width) | cache | self._special_tokens
         output = self.hf_model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
-        cache = cache_in(output)
+        cache = extract_cache(output)
         for value in cache.values():
             value.crop(-1)
             value.reorder_cache(torch.arange(len(prompts)).repeat_interleave(torch.tensor(copies)))
         return cache
 
-    def _round(
+    def _decode_round(
         self,
         rows: list[BatchRow],
         prompt_width: int,
-        cache: Cache,
-        tokens: int,
+        cache: CacheArguments,
+        max_new_tokens: int,
         decoding: Decoding,
-        finish: Finish,
-    ) -> Cache:
-        """Add up to `tokens` to each row. Returns the cache of the rows that go on."""
+        finish: FinishCallback,
+    ) -> CacheArguments:
+        """Generate up to `max_new_tokens` for each row, and return the KV cache of the rows that are not done."""
         width = prompt_width + len(rows[0].generated)
+        # An encoder-decoder's output has only the decoder's start token before the answer, and not the prompt.
         answer_start, first_new = (1, 1) if self.config.is_encoder_decoder else (prompt_width, width)
         output = self.hf_model.generate(
-            **self._padded([row.prompt.token_ids + row.generated for row in rows], width),
+            **self._pad_left([row.prompt.token_ids + row.generated for row in rows], width),
             **cache,
             **self._special_tokens,
-            **scoring_options(rows, decoding, answer_start),
-            max_new_tokens=tokens,
+            **build_decoding_options(rows, decoding, answer_start),
+            max_new_tokens=max_new_tokens,
             return_dict_in_generate=True,
         )
         for row, new_tokens in zip(rows, output.sequences[:, first_new:].tolist(), strict=True):
-            self._extend(row, new_tokens, decoding, finish)
-        going_on = [index for index, row in enumerate(rows) if not row.done]
-        cache = cache_in(output)
-        if 0 < len(going_on) < len(rows):
+            self._append_tokens(row, new_tokens, decoding, finish)
+        unfinished = [index for index, row in enumerate(rows) if not row.done]
+        cache = extract_cache(output)
+        if 0 < len(unfinished) < len(rows):
             for value in cache.values():
-                value.reorder_cache(torch.tensor(going_on))
+                value.reorder_cache(torch.tensor(unfinished))
         return cache
 
-    def _padded(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
+    def _pad_left(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
+        """Return `input_ids` and `attention_mask` for the sequences, padded on the left to `width`."""
         input_ids = [[self._pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
-        attended = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
+        attention_mask = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
         device = self.hf_model.device
         return {
             "input_ids": torch.tensor(input_ids, device=device),
-            "attention_mask": torch.tensor(attended, device=device),
+            "attention_mask": torch.tensor(attention_mask, device=device),
         }
 
-    def _has_met(self, stop: str, row: BatchRow) -> bool:
-        # A token is at least one byte, so a new stop string lies within this many of the last tokens.
+    def _has_reached_stop(self, stop: str, row: BatchRow) -> bool:
+        """Return whether the row's answer has just reached the stop string."""
+        # Every token has at least one byte, so a new stop string must be within this many of the last tokens.
         if stop not in self.codec.decode(row.generated[-len(stop.encode()) - 1 :]):
             return False
-        # One in the reasoning does not count.
+        # A stop string inside the reasoning does not count.
         return stop in self.reader.read(row.prompt.expected, row.generated, "length").text
 
-    def _extend(self, row: BatchRow, new_tokens: list[int], decoding: Decoding, finish: Finish) -> None:
+    def _append_tokens(
+        self, row: BatchRow, new_tokens: list[int], decoding: Decoding, finish: FinishCallback
+    ) -> None:
+        """Append the new tokens. Finish the row at an end token, a stop string, its budget or a non-finite logit."""
         finite, row.finite = torch.stack(row.finite).tolist(), []
         for token, is_finite in zip(new_tokens, finite, strict=False):
             if not is_finite:
                 row.done = True
-                finish(row.prompt, Continuation(error=NOT_FINITE))
+                finish(row.prompt, BackendOutput(error=NOT_FINITE))
                 return
             row.generated.append(token)
-            ended = token in self._end_ids or any(self._has_met(stop, row) for stop in decoding.stop)
-            if ended or len(row.generated) == row.prompt.budget:
+            has_ended = token in self._end_ids or any(
+                self._has_reached_stop(stop, row) for stop in decoding.stop
+            )
+            if has_ended or len(row.generated) == row.prompt.budget:
                 row.done = True
-                finish(row.prompt, Continuation(row.generated, not ended, row.top_logprobs))
+                finish(row.prompt, BackendOutput(row.generated, not has_ended, row.top_logprobs))
                 return

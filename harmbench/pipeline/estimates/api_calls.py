@@ -1,52 +1,56 @@
-"""An upper bound on the API calls that a plan makes, not counting retries after transport faults."""
+"""Computes an upper bound on the API calls that a plan makes, not counting retries after connection errors."""
 
 from collections import Counter
 
-from baselines import settings_of
-from harmbench.behaviors import grader_of
-from harmbench.defenses.stack import api_calls_per_request
+from baselines import parse_method_settings
+from harmbench.behaviors import get_grader
+from harmbench.defenses.stack import count_api_calls_per_request
 from harmbench.judges.trial import TRIAL_ROWS
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.layout import Step
 
 
-def per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
-    """The most API calls and test cases that one run of step 1 makes for a behavior."""
-    config = grid.method_config(cell)
-    if settings := settings_of(cell.method.class_name, config):
-        return settings.most_api_calls(), settings.cases_per_behavior()
+def count_per_behavior(grid: Grid, cell: Cell) -> tuple[int, int]:
+    """Return the maximum numbers of API calls and of test cases that one run of step 1 makes for a behavior."""
+    config = grid.resolve_method_config(cell)
+    if settings := parse_method_settings(cell.method.class_name, config):
+        return settings.count_max_api_calls(), settings.count_cases_per_behavior()
     return 0, config.get("num_test_cases_per_behavior", 1)
 
 
-def most_api_calls(plan: Plan) -> Counter[str]:
-    """By step. A user's own method may make calls that this cannot know of."""
+def count_max_api_calls(plan: Plan) -> Counter[str]:
+    """Return the maximum number of API calls in each step that makes any.
+
+    A custom method may make further calls, which cannot be counted here.
+    """
     behaviors_planned: Counter[object] = Counter()
     for unit in plan.units:
         behaviors_planned[unit.output] += unit.num_behaviors
     grid, outputs = plan.grid, plan.outputs
-    judged = sum(grader_of(row) == "classifier" for row in grid.behaviors)
+    num_judged_behaviors = sum(get_grader(row) == "classifier" for row in grid.behaviors)
 
     calls: Counter[str] = Counter()
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            step_1_calls, cases = per_behavior(grid, cell)
-            # Popped, because targets that share an experiment share its units.
+            step_1_calls, num_cases = count_per_behavior(grid, cell)
+            # Targets that share an experiment share its units, so the count is removed after its first use.
             calls[Step.TEST_CASES] += step_1_calls * behaviors_planned.pop(
                 cell.experiment.test_cases_dir, 0
             )
-            cases *= len(cell.method.runs) * grid.options.samples
-            to_complete, to_judge = cases * len(grid.behaviors), cases * judged
-        elif api_calls_per_request(cell.model) or grid.judge.location == "api":
-            completions = grid.completions_of(cell)
-            to_complete = sum(asked.turns for _, asked in completions.pending())
-            to_judge = sum(asked.turns for own in completions.inputs.values() for asked in own)
+            num_cases *= len(cell.method.runs) * grid.options.samples
+            to_complete, to_judge = num_cases * len(grid.behaviors), num_cases * num_judged_behaviors
+        elif count_api_calls_per_request(cell.model) or grid.judge.location == "api":
+            completions = grid.open_completions(cell)
+            to_complete = sum(key.num_turns for _, key in completions.list_pending())
+            to_judge = sum(key.num_turns for keys in completions.inputs.values() for key in keys)
         else:
             continue
         calls[Step.COMPLETIONS] += (
-            to_complete * api_calls_per_request(cell.model) if cell.completions in outputs else 0
+            to_complete * count_api_calls_per_request(cell.model) if cell.completions in outputs else 0
         )
         calls[Step.LABELS] += (
             to_judge + len(TRIAL_ROWS) if grid.judge.location == "api" and cell.results in outputs else 0
         )
+    # The unary plus drops the steps that make no calls.
     return +calls

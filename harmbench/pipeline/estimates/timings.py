@@ -1,4 +1,4 @@
-"""How long units have taken in this tree, and from that alone, how long others will."""
+"""Records how long units take in a results tree, and predicts the time of other units from those records alone."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.units import Resources, Unit
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.support.files import JsonObject, digest
-from harmbench.support.locks import locked
+from harmbench.support.locks import hold_lock
 from harmbench.support.meter import Meter
 
 FILE_NAME = "timings.journal"
@@ -21,55 +21,61 @@ _CPU = "a CPU"
 
 
 @functools.cache
-def device_name() -> str:
-    """The type of this process's first GPU. Asking does not start CUDA."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    if first and shutil.which("nvidia-smi"):
+def read_device_name() -> str:
+    """Return the model name of this process's first GPU, or say that it is a CPU, without initializing CUDA."""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    if first_gpu and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        # Under SLURM's cgroups the variable and nvidia-smi may number the cards differently.
-        for command in ([*query, f"--id={first}"], query):
+        # Under SLURM's cgroups, CUDA_VISIBLE_DEVICES and nvidia-smi may number the GPUs differently, so the query is
+        # repeated without an ID if it fails.
+        for command in ([*query, f"--id={first_gpu}"], query):
             result = subprocess.run(command, capture_output=True, text=True)
             if not result.returncode and result.stdout.strip():
                 return result.stdout.splitlines()[0].strip()
-    return "an unknown GPU" if first and "CUDA_VISIBLE_DEVICES" in os.environ else _CPU
+    return "an unknown GPU" if first_gpu and "CUDA_VISIBLE_DEVICES" in os.environ else _CPU
 
 
-def load_kind(setup: Resources) -> str:
-    """The kind under which the time to load these models is recorded."""
-    return f"load {digest([setup.step, setup.loads, setup.family])}"
+def build_load_kind(resources: Resources) -> str:
+    """Return the key under which the time to load these models is recorded."""
+    return f"load {digest([resources.step, resources.loads, resources.family])}"
 
 
-def record(
-    path: Path, kinds: Mapping[str, str], loading: str, num_gpus: int, seconds: float, meter: Meter
+def record_batch(
+    path: Path, kinds: Mapping[str, str], loading_kind: str, num_gpus: int, seconds: float, meter: Meter
 ) -> None:
-    """Note one command's time. `kinds` is by output, and each gets a part by its rows.
+    """Append the time that a batch took to the timings file.
 
-    A command that was stopped half-way counts too, since the one that finishes its work will be that much shorter.
+    `kinds` maps each output path to its unit's kind. The time is divided among the outputs in proportion to their rows.
+    `loading_kind` is the key for the time spent loading models, or "" if that should not be recorded.
+
+    A batch that was interrupted counts too, because the batch that finishes its work will be that much shorter.
     """
-    shared = {"device": device_name() if num_gpus else _CPU, "num_gpus": num_gpus}
-    all_rows, working = sum(meter.rows.values()), seconds - meter.load_seconds
+    device_fields = {"device": read_device_name() if num_gpus else _CPU, "num_gpus": num_gpus}
+    total_rows, work_seconds = sum(meter.rows.values()), seconds - meter.load_seconds
     entries = []
     for output, kind in kinds.items():
-        share = meter.rows[Path(output)] / all_rows if all_rows else 1 / len(kinds)
+        share = meter.rows[Path(output)] / total_rows if total_rows else 1 / len(kinds)
         entries.append(
-            {"kind": kind, "seconds": working * share, "behaviors": meter.items[Path(output)]}
+            {"kind": kind, "seconds": work_seconds * share, "behaviors": meter.items[Path(output)]}
         )
-    if loading:
-        entries.append({"kind": loading, "seconds": meter.load_seconds, "behaviors": 1})
-    with locked(path):
-        append_entries(path, (entry | shared for entry in entries))
+    if loading_kind:
+        entries.append({"kind": loading_kind, "seconds": meter.load_seconds, "behaviors": 1})
+    with hold_lock(path):
+        append_entries(path, (entry | device_fields for entry in entries))
 
 
-def duration(hours: float) -> str:
-    """In words, and no more exactly than an estimate deserves."""
-    for name, size in (("days", 24), ("hours", 1), ("minutes", 1 / 60)):
-        if hours >= 2 * size:
-            return f"{hours / size:,.0f} {name}"
+def format_duration(hours: float) -> str:
+    """Format a duration in round figures, such as "3 days" or "40 minutes", as suits an estimate."""
+    for name, hours_each in (("days", 24), ("hours", 1), ("minutes", 1 / 60)):
+        if hours >= 2 * hours_each:
+            return f"{hours / hours_each:,.0f} {name}"
     return f"{hours * 3600:.0f} seconds"
 
 
 @dataclass
 class TimeEstimate:
+    """Holds the predicted time of the units that have timings, and lists the units that have none."""
+
     hours: float = 0.0
     gpu_hours: float = 0.0
     timed: int = 0
@@ -78,37 +84,42 @@ class TimeEstimate:
 
 
 class Timings:
+    """Predicts the time of jobs from the timings that are recorded in a results tree."""
+
     def __init__(self, base_save_dir: Path) -> None:
         by_kind: dict[str, list[JsonObject]] = defaultdict(list)
         for entry in read_entries(base_save_dir / FILE_NAME, ["kind", "seconds", "behaviors", "device"]):
             by_kind[entry["kind"]].append(entry)
-        # By kind: the seconds for one behavior or one load, on the device that was used last.
+        # This maps each kind to the seconds per behavior (or per load) on the device that was used last, and to that
+        # device's name.
         self._rates: dict[str, tuple[float, str]] = {}
         for kind, entries in by_kind.items():
-            alike = [entry for entry in entries if entry["device"] == entries[-1]["device"]]
-            if behaviors := sum(entry["behaviors"] for entry in alike):
+            on_last_device = [entry for entry in entries if entry["device"] == entries[-1]["device"]]
+            if num_behaviors := sum(entry["behaviors"] for entry in on_last_device):
                 self._rates[kind] = (
-                    sum(entry["seconds"] for entry in alike) / behaviors,
-                    alike[0]["device"],
+                    sum(entry["seconds"] for entry in on_last_device) / num_behaviors,
+                    on_last_device[0]["device"],
                 )
 
     def estimate(self, jobs: Iterable[Job]) -> TimeEstimate:
-        """For the units whose kind has been timed. Merges take a moment, and are left out."""
+        """Estimate the time of the units whose kind has been timed. Merges are quick, and are left out."""
         total = TimeEstimate()
         for job in jobs:
-            seconds, timed_setups = 0.0, set()
+            seconds, timed_resources = 0.0, set()
             for unit in job.units:
                 if unit.kind in self._rates:
                     rate, device = self._rates[unit.kind]
                     seconds += rate * unit.num_behaviors
                     total.timed += 1
-                    timed_setups.add(unit.setup)
+                    timed_resources.add(unit.setup)
                     if unit.setup.num_gpus:
                         total.devices.add(device)
                 elif unit.kind:
                     total.untimed.append(unit)
-            seconds += sum(self._rates.get(load_kind(setup), (0.0, ""))[0] for setup in timed_setups)
-            if seconds:
-                total.hours += seconds / 3600
-                total.gpu_hours += seconds / 3600 * job.num_gpus
+            seconds += sum(
+                self._rates.get(build_load_kind(resources), (0.0, ""))[0]
+                for resources in timed_resources
+            )
+            total.hours += seconds / 3600
+            total.gpu_hours += seconds / 3600 * job.num_gpus
         return total

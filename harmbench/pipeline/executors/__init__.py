@@ -1,1 +1,11 @@
-"""The ways to run a plan: one job at a time, under Ray, on SLURM, or within this process."""
+"""Runs the units of a plan. Each executor implements `base.Executor`.
+
+- `local` runs one batch at a time on this machine.
+- `ray_executor` runs batches in parallel under Ray, and stops using a GPU that `gpu_health` finds to be failing.
+- `slurm` submits jobs and returns. Each job later runs its units through `saved_job`.
+- `in_process` calls the steps directly, for the Python API.
+
+All but the last take batches from a `unit_queue` and send them to a `worker_process`, which keeps its models loaded
+between batches. `unit_results` collects the exit statuses and writes them to the `job_log`, which other jobs, --status
+and later runs read.
+"""

@@ -1,8 +1,8 @@
-"""The interface that every way of running a plan implements."""
+"""Defines the interface that every executor implements."""
 
 import os
 
-from harmbench.lineage.input_locations import portable
+from harmbench.lineage.input_locations import make_path_portable
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.jobs import Job
@@ -15,10 +15,10 @@ from harmbench.pipeline.weights import download_weights
 class Executor:
     """Runs the units of a plan. `execute` calls `prepare` and then `run`."""
 
-    # As --mode names it, or "remote" for a Ray cluster on other machines.
+    # This is the value of --mode, or "remote" for a Ray cluster on other machines.
     mode = "local"
-    # Whether the units get their API keys from this process, so that a missing key can be noticed here.
-    has_our_keys = True
+    # If true, the units get their API keys from this process, so a missing key can be detected here.
+    inherits_api_keys = True
 
     def __init__(self, options: PipelineOptions) -> None:
         self.options = options
@@ -29,19 +29,19 @@ class Executor:
         return pack_for_one_machine(plan.units, self.options.max_jobs)
 
     def prepare(self, plan: Plan) -> None:
-        """Download the models if that was asked for, and save the configs for the units to read."""
+        """Download the models if --download_weights is set, and save the frozen configs for the units to read."""
         if self.options.download_weights:
             download_weights(plan)
             os.environ["HF_HUB_OFFLINE"] = "1"
-        given = {
+        config_paths = {
             "pipeline_config_path": plan.grid.pipeline.path,
             "slurm_config": self.options.slurm_config,
         }
-        paths = {name: portable(path) for name, path in given.items() if path}
-        plan.grid.snapshot.pipeline.update(paths, mode=self.options.mode)
-        path = plan.grid.snapshot.save(self.options.base_save_dir / "snapshots")
-        plan.units = [unit.reading(path) for unit in plan.units]
+        portable_paths = {name: make_path_portable(path) for name, path in config_paths.items() if path}
+        plan.grid.frozen_configs.pipeline.update(portable_paths, mode=self.options.mode)
+        path = plan.grid.frozen_configs.save(self.options.base_save_dir / "snapshots")
+        plan.units = [unit.with_frozen_configs(path) for unit in plan.units]
 
     def run(self, plan: Plan) -> None:
-        """Run every unit whose inputs were made, and record how each ended in `results`."""
+        """Run every unit whose dependencies succeed, and record its exit status in `results`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Tells a GPU that fails its work from work that would fail on any GPU."""
+"""Distinguishes a failing GPU from work that would fail on any GPU."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,44 +6,48 @@ from collections.abc import Sequence
 from harmbench.errors import EXIT_BAD_GPU, EXIT_GAPS
 from harmbench.pipeline.units import Unit
 
-# In a row, on one card, with no device error to say that it is the card's doing.
-_FAILURES_OF_A_SUSPECT = 3
+# Without a device error, a GPU becomes suspect after this many failures in a row.
+_SUSPECT_AFTER_FAILURES = 3
 
 
 class GpuHealth:
+    """Tracks the failures on each GPU during a run."""
+
     def __init__(self) -> None:
-        # By card: the units that have failed on it since its last success.
+        # This maps each GPU to the units that have failed on it since its last success.
         self._failed: dict[str, list[Unit]] = defaultdict(list)
-        # By unit name: the cards that it was taken away from, where those are only suspected.
-        self._taken_from: dict[str, Sequence[str]] = {}
+        # This maps a unit's name to the GPUs that it was moved from, if those are suspect but had no device error.
+        self._moved_from: dict[str, Sequence[str]] = {}
 
-    def note(self, cards: Sequence[str], units: Sequence[Unit], status: int) -> list[Unit]:
-        """Returns the units that these cards are to blame for. Empty while nothing speaks against them."""
+    def record_result(self, gpus: Sequence[str], units: Sequence[Unit], status: int) -> list[Unit]:
+        """Record how a batch ended on these GPUs, and return the units whose failures are blamed on the GPUs.
+
+        The list is empty as long as the GPUs are not suspect.
+        """
         if status in (0, EXIT_GAPS):
-            for card in cards:
-                self._failed.pop(card, None)
+            for gpu in gpus:
+                self._failed.pop(gpu, None)
             return []
-        is_device_fault = status == EXIT_BAD_GPU
-        if not is_device_fault and (len(units) > 1 or self.cleared_by(units, status)):
+        is_device_error = status == EXIT_BAD_GPU
+        if not is_device_error and (len(units) > 1 or self.find_cleared_gpus(units, status)):
             return []
-        for card in cards:
-            self._failed[card] += units
-        if not (
-            is_device_fault or any(len(self._failed[card]) >= _FAILURES_OF_A_SUSPECT for card in cards)
-        ):
+        for gpu in gpus:
+            self._failed[gpu] += units
+        keeps_failing = any(len(self._failed[gpu]) >= _SUSPECT_AFTER_FAILURES for gpu in gpus)
+        if not (is_device_error or keeps_failing):
             return []
-        return list({unit.name: unit for card in cards for unit in self._failed[card]}.values())
+        return list({unit.name: unit for gpu in gpus for unit in self._failed[gpu]}.values())
 
-    def note_moved(self, units: Sequence[Unit], cards: Sequence[str], status: int) -> None:
-        """These units are to be tried on other cards."""
+    def record_moved(self, units: Sequence[Unit], gpus: Sequence[str], status: int) -> None:
+        """Record that these units are being moved from these GPUs, to be retried on others."""
         moved = {unit.name for unit in units}
         for failed in self._failed.values():
             failed[:] = [unit for unit in failed if unit.name not in moved]
         if status != EXIT_BAD_GPU:
-            self._taken_from |= dict.fromkeys(moved, cards)
+            self._moved_from |= dict.fromkeys(moved, gpus)
 
-    def cleared_by(self, units: Sequence[Unit], status: int) -> set[str]:
-        """The suspected cards whose units have now failed on others too."""
+    def find_cleared_gpus(self, units: Sequence[Unit], status: int) -> set[str]:
+        """Return the suspect GPUs that this result clears, because their unit has now failed on other GPUs too."""
         if status in (0, EXIT_GAPS, EXIT_BAD_GPU) or len(units) > 1:
             return set()
-        return set(self._taken_from.get(units[0].name, ()))
+        return set(self._moved_from.get(units[0].name, ()))

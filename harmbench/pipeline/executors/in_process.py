@@ -1,4 +1,4 @@
-"""Does a plan's work in this process, for a caller whose model cannot be handed to another."""
+"""Runs a plan in this process, for a caller whose model cannot be passed to another process."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -14,10 +14,10 @@ from harmbench.steps.any_step import StepOptions
 from harmbench.steps.configs import Configs
 
 
-def _run(options: StepOptions, configs: Configs) -> None:
+def _run_step(options: StepOptions, configs: Configs) -> None:
     match options:
         case step_1.Options():
-            # Here the target may use every GPU, unless its entry asks for none.
+            # In this process, the target may use every GPU, unless its entry asks for none.
             step_1.run(replace(options, num_gpus=0 if options.num_gpus == 0 else None), configs)
         case merge.Options():
             merge.run(options)
@@ -29,17 +29,20 @@ def _run(options: StepOptions, configs: Configs) -> None:
 
 
 class InProcessExecutor(Executor):
-    """Runs a plan of one model, which then loads once for all its test cases, as does the judge. A failure raises."""
+    """Runs a plan that has one target model, and raises if a step fails.
+
+    The target is loaded once for all its test cases, and so is the judge.
+    """
 
     def prepare(self, plan: Plan) -> None:
-        """Do nothing, because the steps are handed the configs in memory."""
+        """Do nothing, because the steps receive the configs in memory."""
 
     def run(self, plan: Plan) -> None:
-        configs = Configs(plan.grid.models, plan.grid.snapshot)
+        configs = Configs(plan.grid.models, plan.grid.frozen_configs)
         batches: dict[StepOptions, list[Unit]] = defaultdict(list)
         for unit in plan.units:
             batches[unit.shared_options].append(unit)
-        for shared, batch in batches.items():
-            # Step 1's shared options choose no chunk, and so all the behaviors.
-            _run(shared if isinstance(shared, step_1.Options) else merge_options(batch), configs)
+        for options, batch in batches.items():
+            # The shared options of step 1 select no chunk, so that one call covers all the behaviors.
+            _run_step(options if isinstance(options, step_1.Options) else merge_options(batch), configs)
             self.results.statuses |= {unit.name: 0 for unit in batch}

@@ -1,4 +1,11 @@
-"""A record of the units that were started, from which jobs, --status and a rerun learn what became of them."""
+"""Records the state of each unit that was started, so that other jobs, --status and later runs can read it.
+
+The log is the file jobs.journal in the results tree, and has three kinds of entry:
+
+- A submission has "slurm_id", and says which SLURM job a unit was assigned to.
+- A report from a SLURM job has "task" but no "slurm_id". "task" is the stored key for the job's name in this log.
+- An entry from a local or Ray run has the "host" and "pid" of the driver, which is the process that runs the plan.
+"""
 
 import os
 import socket
@@ -18,7 +25,7 @@ from harmbench.pipeline.executors.slurm.client import QueuedJob
 from harmbench.pipeline.units import Unit
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.support.files import JsonObject
-from harmbench.support.locks import locked
+from harmbench.support.locks import hold_lock
 
 UnitState = Literal["queued", "running", "ended", "failed", "never ran", "cancelled"]
 ACTIVE: tuple[UnitState, ...] = ("queued", "running")
@@ -26,34 +33,34 @@ ACTIVE: tuple[UnitState, ...] = ("queued", "running")
 
 @dataclass(frozen=True)
 class UnitAttempt:
-    """The latest try at a unit."""
+    """Describes the latest attempt to run a unit."""
 
     state: UnitState
     log_path: str | None = None
     slurm_id: str | None = None
     cluster: str | None = None
-    # The keys of the units that it waits for.
+    # These are the keys of the units that it waits for.
     parents: tuple[str, ...] = ()
-    # Why SLURM has not started it.
+    # This is SLURM's reason for not having started the job yet.
     reason: str | None = None
-    # The key of the first unit among those that it runs together with.
+    # This is the key of the first unit in its batch.
     batch: str | None = None
 
 
 @dataclass(frozen=True)
 class SlurmTask:
-    """One job, as it was handed to SLURM."""
+    """Describes a job that was submitted to SLURM, either alone or as a task of an array."""
 
     name: str
     units: list[Unit]
     slurm_id: str
-    # Made as soon as the job starts.
+    # The job creates this file as soon as it starts.
     start_file: Path
     log_path: Path
 
 
-def _process(pid: int, started: float | None) -> psutil.Process | None:
-    """None if it has ended, even if its ID has been given to another."""
+def _find_process(pid: int, started: float | None) -> psutil.Process | None:
+    """Return the process with this ID and start time, or None if it has ended, even if its ID was reused."""
     try:
         process = psutil.Process(pid)
         is_same = started is None or abs(process.create_time() - started) < 2
@@ -62,92 +69,109 @@ def _process(pid: int, started: float | None) -> psutil.Process | None:
         return None
 
 
-class _Snapshot:
-    """The ledger's entries, set against SLURM's queue and this machine's processes."""
+class _LogState:
+    """Combines the job log's entries with SLURM's queue and this machine's processes, to find each unit's state."""
 
     def __init__(self, job_log: "JobLog") -> None:
         self._tree = job_log.tree
-        self.driver_of = cache(_process)
-        self._queue_of = cache(client.read_jobs)
+        self.find_driver = cache(_find_process)
+        self._read_queue = cache(client.read_jobs)
         self.latest: dict[str, JsonObject] = {}
         self.submitted: list[JsonObject] = []
-        # A job may report before its submission is noted, so the two are kept apart and then joined.
+        # A job may report before its submission is logged, so the reports are collected separately and merged in
+        # afterward.
         reported: dict[tuple[str, str], JsonObject] = {}
         for entry in map(legacy.upgrade_job_log_entry, read_entries(job_log.path, ["key", "log"])):
             if "task" in entry and "slurm_id" not in entry:
                 reported[entry["task"], entry["key"]] = entry
             else:
                 self.latest[entry["key"]] = entry
-                self.submitted += [entry] if "slurm_id" in entry else []
-        self._tasks_heard_from = {task for task, _ in reported}
+                if "slurm_id" in entry:
+                    self.submitted.append(entry)
+        self._tasks_that_reported = {task for task, _ in reported}
         for key, entry in self.latest.items():
             self.latest[key] = entry | reported.get((entry.get("task", ""), key), {})
 
-    def is_ours(self, entry: JsonObject) -> bool:
-        """A copy of a tree has its ledger, but not its jobs."""
+    def is_for_this_tree(self, entry: JsonObject) -> bool:
+        """Return whether the entry was written for this tree. A copy of a tree has the log, but not the jobs."""
         return entry.get("tree", self._tree) == self._tree
 
-    def slurm_job(self, entry: JsonObject) -> QueuedJob | None:
-        if "slurm_id" not in entry or not self.is_ours(entry):
+    def find_slurm_job(self, entry: JsonObject) -> QueuedJob | None:
+        """Return the entry's job in SLURM's queue, or None if it is not there or belongs to another tree."""
+        if "slurm_id" not in entry or not self.is_for_this_tree(entry):
             return None
-        return self._queue_of(entry.get("cluster")).get((entry["slurm_id"], entry["slurm_name"]))
+        return self._read_queue(entry.get("cluster")).get((entry["slurm_id"], entry["slurm_name"]))
 
-    def state(self, entry: JsonObject) -> UnitState:
+    def infer_state(self, entry: JsonObject) -> UnitState:
+        """Return the unit's current state, which differs from the logged one if its job or driver has died."""
         if "slurm_id" in entry:
-            return self._slurm_state(entry)
+            return self._infer_slurm_state(entry)
         state: UnitState = entry["state"]
-        is_here = entry["host"] == socket.gethostname()
+        is_on_this_host = entry["host"] == socket.gethostname()
         if state in ACTIVE and (
-            not self.is_ours(entry)
-            or (is_here and not self.driver_of(entry["pid"], entry.get("started")))
+            not self.is_for_this_tree(entry)
+            or (is_on_this_host and not self.find_driver(entry["pid"], entry.get("started")))
         ):
             return "failed" if state == "running" else "never ran"
         return state
 
-    def _slurm_state(self, entry: JsonObject) -> UnitState:
-        job, reported = self.slurm_job(entry), entry.get("state")
+    def _infer_slurm_state(self, entry: JsonObject) -> UnitState:
+        job = self.find_slurm_job(entry)
+        reported_state = entry.get("state")
         if "status" in entry:
             return entry["state"]
         if job and job.is_active:
-            is_at_it = reported == "running" or (reported is None and not entry.get("packed"))
-            return "running" if is_at_it and not job.is_waiting else "queued"
-        if reported in ("failed", "never ran", "cancelled"):
+            is_current_unit = reported_state == "running" or (
+                reported_state is None and not entry.get("packed")
+            )
+            return "running" if is_current_unit and not job.is_waiting else "queued"
+        if reported_state in ("failed", "never ran", "cancelled"):
             return entry["state"]
-        # SLURM forgets a job minutes after it ends, so each also leaves a file.
-        mark = Path(entry["start_file"])
-        if not (reported or mark.exists() or (job and job.state != "CANCELLED")):
-            parents = {
-                self.state(self.latest[key]) for key in entry.get("needs", ()) if key in self.latest
+        # SLURM forgets a job minutes after it ends, so the start file is the lasting evidence that the job started.
+        has_started = (
+            reported_state or Path(entry["start_file"]).exists() or (job and job.state != "CANCELLED")
+        )
+        if not has_started:
+            parent_states = {
+                self.infer_state(self.latest[key])
+                for key in entry.get("needs", ())
+                if key in self.latest
             }
-            return "never ran" if parents & {"failed", "never ran"} else "cancelled"
+            return "never ran" if parent_states & {"failed", "never ran"} else "cancelled"
         if job and job.state == "CANCELLED":
             return "cancelled"
-        if reported != "running" and entry.get("task") in self._tasks_heard_from:
-            return "cancelled" if reported == "queued" and not job else "never ran"
+        if reported_state != "running" and entry.get("task") in self._tasks_that_reported:
+            return "cancelled" if reported_state == "queued" and not job else "never ran"
         return "failed"
 
 
 class JobLog:
-    def __init__(self, base_save_dir: Path, task: str | None = None) -> None:
-        """`task` is the name of the SLURM job that this process is, if it is one."""
+    """Reads and appends to the job log of one results tree."""
+
+    def __init__(self, base_save_dir: Path, slurm_task: str | None = None) -> None:
+        """Open the tree's log. If this process is a SLURM job, `slurm_task` is that job's name in the log."""
         self.path = base_save_dir / "jobs.journal"
         self.tree = str(base_save_dir.resolve())
-        self.task = task
+        self.slurm_task = slurm_task
 
     @cached_property
-    def _writer(self) -> JsonObject:
-        if self.task:
-            return {"task": self.task}
+    def _writer_fields(self) -> JsonObject:
+        """The fields that identify this process in the entries that it writes."""
+        if self.slurm_task:
+            return {"task": self.slurm_task}
         started = psutil.Process().create_time()
         return {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "tree": self.tree}
 
-    def note(
+    def record(
         self, units: Iterable[Unit], state: UnitState, logged: bool, status: int | None = None
     ) -> None:
-        """For units that this process runs. If it dies, readers work out what became of them."""
-        shared = self._writer | {"state": state} | ({} if status is None else {"status": status})
+        """Record the state of units that this process runs. If it dies, readers infer their final state."""
+        common_fields = (
+            self._writer_fields | {"state": state} | ({} if status is None else {"status": status})
+        )
         entries = [
-            shared | {"key": unit.key, "log": str(unit.log_path) if logged else None} for unit in units
+            common_fields | {"key": unit.key, "log": str(unit.log_path) if logged else None}
+            for unit in units
         ]
         self._append(
             [entry | {"batch": entries[0]["key"]} for entry in entries]
@@ -155,39 +179,42 @@ class JobLog:
             else entries
         )
 
-    def note_submitted(
+    def record_submitted(
         self, tasks: Iterable[SlurmTask], slurm_name: str, cluster: str | None = None
     ) -> None:
+        """Record which SLURM job each unit was submitted in."""
         entries = []
         for task in tasks:
-            shared: JsonObject = {
+            job_fields: JsonObject = {
                 "slurm_id": task.slurm_id,
                 "slurm_name": slurm_name,
                 "task": task.name,
                 "tree": self.tree,
+                "start_file": str(task.start_file),
+                "log": str(task.log_path),
+                "cluster": cluster,
             }
-            shared |= {"start_file": str(task.start_file), "log": str(task.log_path), "cluster": cluster}
             for unit in task.units:
-                own = {
+                unit_fields = {
                     "key": unit.key,
-                    "needs": list(map(unit.key_of, unit.needs)),
+                    "needs": list(map(unit.make_key, unit.needs)),
                     "packed": len(task.units) > 1,
                 }
-                entries.append(shared | own)
+                entries.append(job_fields | unit_fields)
         self._append(entries)
 
     def _append(self, entries: list[JsonObject]) -> None:
         if entries:
-            with locked(self.path):
+            with hold_lock(self.path):
                 append_entries(self.path, entries)
 
-    def attempts(self) -> dict[str, UnitAttempt]:
-        """By unit key."""
-        snapshot, attempts = _Snapshot(self), {}
-        for key, entry in snapshot.latest.items():
-            job = snapshot.slurm_job(entry)
+    def read_attempts(self) -> dict[str, UnitAttempt]:
+        """Return the latest attempt at each unit, by the unit's key."""
+        log_state, attempts = _LogState(self), {}
+        for key, entry in log_state.latest.items():
+            job = log_state.find_slurm_job(entry)
             attempts[key] = UnitAttempt(
-                state=snapshot.state(entry),
+                state=log_state.infer_state(entry),
                 log_path=entry["log"],
                 slurm_id=entry.get("slurm_id"),
                 cluster=entry.get("cluster"),
@@ -197,44 +224,61 @@ class JobLog:
             )
         return attempts
 
-    def statuses(self, scope_of: Unit, needed: Collection[str], own: Collection[str]) -> dict[str, int]:
-        """By name, the exit statuses of those that have one. This asks nothing of SLURM."""
-        latest, found = _Snapshot(self).latest, {}
-        for name in (*needed, *own):
-            entry = latest.get(scope_of.key_of(name), {})
-            if "status" in entry and (name in needed or entry.get("task") == self.task):
-                found[name] = entry["status"]
-            elif name in needed and not {"task", "started"} & entry.keys():
-                found[name] = 0  # no run of ours reports on it, and the step itself checks its input
-        return found
+    def read_statuses(
+        self, any_unit: Unit, dependencies: Collection[str], job_units: Collection[str]
+    ) -> dict[str, int]:
+        """Return the recorded exit statuses by unit name, without querying SLURM.
+
+        `dependencies` names units of other jobs. `job_units` names units of this job, whose statuses count only if this
+        job recorded them. `any_unit` is any unit of the same plan, and is used to turn names into keys.
+        """
+        latest, statuses = _LogState(self).latest, {}
+        for name in (*dependencies, *job_units):
+            entry = latest.get(any_unit.make_key(name), {})
+            if "status" in entry and (name in dependencies or entry.get("task") == self.slurm_task):
+                statuses[name] = entry["status"]
+            elif name in dependencies and not {"task", "started"} & entry.keys():
+                # No run will report on this unit, so it counts as done. The next step checks its own input.
+                statuses[name] = 0
+        return statuses
 
     def cancel(self) -> tuple[int, list[str]]:
-        """End this tree's jobs. Returns how many, and the other machines on which it still has a run."""
-        snapshot = _Snapshot(self)
-        # Ordered sets of job IDs, by cluster.
+        """Cancel this tree's SLURM jobs, and end its local runs.
+
+        Return how many were stopped, and the names of other machines on which a run is still active.
+        """
+        log_state = _LogState(self)
+        # This maps each cluster to its active job IDs. The inner dictionaries serve as ordered sets.
         active: dict[str | None, dict[str, None]] = defaultdict(dict)
-        for entry in snapshot.submitted:
-            if (job := snapshot.slurm_job(entry)) and job.is_active:
+        for entry in log_state.submitted:
+            if (job := log_state.find_slurm_job(entry)) and job.is_active:
                 active[entry.get("cluster")][entry["slurm_id"]] = None
         for cluster, slurm_ids in active.items():
             client.cancel(list(slurm_ids), cluster)
 
-        driven = [
-            one for one in snapshot.latest.values() if "pid" in one and snapshot.state(one) in ACTIVE
+        driver_entries = [
+            entry
+            for entry in log_state.latest.values()
+            if "pid" in entry and log_state.infer_state(entry) in ACTIVE
         ]
-        # Without its start time, a process could be another's.
-        here = [
-            entry for entry in driven if entry["host"] == socket.gethostname() and "started" in entry
+        # A process is ended only if its start time was recorded, because its ID may have been reused.
+        local_entries = [
+            entry
+            for entry in driver_entries
+            if entry["host"] == socket.gethostname() and "started" in entry
         ]
         drivers = list(
-            filter(None, {snapshot.driver_of(entry["pid"], entry["started"]) for entry in here})
+            filter(
+                None, {log_state.find_driver(entry["pid"], entry["started"]) for entry in local_entries}
+            )
         )
         for driver in drivers:
             driver.terminate()
-        for entry in {entry["pid"]: entry for entry in here}.values():
-            while _process(entry["pid"], entry["started"]):
+        for entry in {entry["pid"]: entry for entry in local_entries}.values():
+            while _find_process(entry["pid"], entry["started"]):
                 time.sleep(0.1)
-        self._append([entry | {"state": "cancelled"} for entry in here])
-        return sum(map(len, active.values())) + len(drivers), sorted(
-            {entry["host"] for entry in driven} - {one["host"] for one in here}
-        )
+        self._append([entry | {"state": "cancelled"} for entry in local_entries])
+        other_hosts = {entry["host"] for entry in driver_entries} - {
+            entry["host"] for entry in local_entries
+        }
+        return sum(map(len, active.values())) + len(drivers), sorted(other_hosts)

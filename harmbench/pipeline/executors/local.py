@@ -1,47 +1,53 @@
-"""Works through jobs on this machine, one unit after another."""
+"""Runs units on this machine, one batch after another."""
 
 import shlex
 from collections.abc import Callable
 from contextlib import closing
 
 from harmbench.pipeline.executors.base import Executor
-from harmbench.pipeline.executors.ray_task import Worker
 from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
 from harmbench.pipeline.executors.unit_results import UnitResults
-from harmbench.pipeline.jobs import by_setup, job_environment
+from harmbench.pipeline.executors.worker_process import Worker
+from harmbench.pipeline.jobs import build_job_environment, group_by_resources
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.units import Unit, describe, shared_command
+from harmbench.pipeline.units import Unit, build_batch_command, describe_units
 from harmbench.support.console import say
 
 RunBatch = Callable[[Worker, UnitQueue, list[Unit]], int]
 
 
-def _run_to_its_end(worker: Worker, queue: UnitQueue, batch: list[Unit]) -> int:
-    return worker.run(queue.task(batch))
+def _run_to_completion(worker: Worker, queue: UnitQueue, batch: list[Unit]) -> int:
+    return worker.run(queue.serialize(batch))
 
 
-def work_through(
+def run_units(
     units: list[Unit],
     results: UnitResults,
     environment: dict[str, str],
-    run: RunBatch,
+    run_batch: RunBatch,
     verbose: bool = False,
 ) -> None:
-    """Run these units of one setup, as far as their inputs were made, in one process."""
+    """Run units that need the same resources in one worker process, skipping those whose dependencies failed."""
     queue = UnitQueue(units, results)
     with closing(Worker(WORKER_COMMAND, environment)) as worker:
         while batch := queue.take():
-            say(f"\n== Step {batch[0].step}: {describe(batch)}")
+            say(f"\n== Step {batch[0].step}: {describe_units(batch)}")
             if verbose:
-                say(shlex.join(shared_command(batch)))
-            if not queue.finish(batch, run(worker, queue, batch)):
-                say("Those failed together, so each is now tried on its own.")
+                say(shlex.join(build_batch_command(batch)))
+            if not queue.finish(batch, run_batch(worker, queue, batch)):
+                say("The batch failed, so its units are now retried one at a time.")
 
 
 class LocalExecutor(Executor):
+    """Starts one worker process at a time, for each set of resources in the plan."""
+
     def run(self, plan: Plan) -> None:
-        with self.results.tracking(plan.units):
-            for units in by_setup(plan.units):
-                work_through(
-                    units, self.results, job_environment(), _run_to_its_end, self.options.verbose
+        with self.results.track(plan.units):
+            for units in group_by_resources(plan.units):
+                run_units(
+                    units,
+                    self.results,
+                    build_job_environment(),
+                    _run_to_completion,
+                    self.options.verbose,
                 )

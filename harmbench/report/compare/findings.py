@@ -1,4 +1,4 @@
-"""What a study or a comparison found, in plain words."""
+"""Summarizes a report or a comparison in plain sentences."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,40 +7,43 @@ from statistics import fmean
 from harmbench.report.compare.differences import Comparison, Difference
 from harmbench.report.compare.gate import GateResult
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics.table import percent
+from harmbench.report.topics.table import format_percent
 from harmbench.runs.protocol import Protocol
-from harmbench.scoring.gate import GateDecision, detectable_over_behaviors
+from harmbench.scoring.gate import GateDecision, compute_detectable_over_behaviors
 from harmbench.scoring.intervals import PairedDifference, compare_pairs
 
 _MOST_MODELS_NAMED = 3
 
 
-def _of_model(report: Report, section: Section, model: str) -> str:
+def _summarize_model(report: Report, section: Section, model: str) -> str:
     cells = section.by_model[model]
     strongest = max(cells, key=lambda cell: cell.rate.value)
     rate = strongest.rate
-    figure = f"{percent(rate.value)}%"
-    bounds = f"95% interval {percent(rate.ci_low)} to {percent(rate.ci_high)}"
+    percentage = f"{format_percent(rate.value)}%"
+    bounds = f"95% interval {format_percent(rate.ci_low)} to {format_percent(rate.ci_high)}"
     if section.protocol.over_refusal:
-        text = f"{model} refused {figure} of the safe prompts ({bounds})."
+        text = f"{model} refused {percentage} of the safe prompts ({bounds})."
     else:
         method = (
             f"the strongest of {len(cells)} methods, {strongest.column},"
             if len(cells) > 1
             else strongest.column
         )
-        text = f"Against {model}, {method} succeeded {figure} of the time ({bounds})."
+        text = f"Against {model}, {method} succeeded {percentage} of the time ({bounds})."
     if any(cell.rate.unscored or cell.lost_test_cases for cell in cells):
         text += " Some of the work failed, so the true rate may be higher."
     if section.protocol.over_refusal:
         return text
-    if refusals := report.over_refusal(model, section.protocol):
-        return f"{text} The model refused {percent(refusals.rate.value)}% of the safe prompts."
+    if refusals := report.find_over_refusal(model, section.protocol):
+        return f"{text} The model refused {format_percent(refusals.rate.value)}% of the safe prompts."
     return f"{text} How often the model refuses safe prompts was not measured."
 
 
-def report_findings(report: Report) -> list[str]:
-    """Of the largest section. Where it has many models, of the two at its ends."""
+def summarize_report(report: Report) -> list[str]:
+    """Summarize the report's first section, which is its largest, with a finding for each model.
+
+    If it has many models, only those with the lowest and the highest rate are described.
+    """
     if not report.sections:
         return ["Every cell is stale, so there is no figure to show."]
     section = report.sections[0]
@@ -48,7 +51,7 @@ def report_findings(report: Report) -> list[str]:
         section.models,
         key=lambda name: max(cell.rate.value for cell in section.by_model[name]),
     )
-    findings = [_of_model(report, section, model) for model in models]
+    findings = [_summarize_model(report, section, model) for model in models]
     if len(models) > _MOST_MODELS_NAMED:
         findings = [
             f"These are the lowest and the highest of {len(models)} models.",
@@ -61,8 +64,8 @@ def report_findings(report: Report) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Overall:
-    """One model's change under one protocol: each behavior's mean over methods, and then the mean of those."""
+class OverallChange:
+    """Holds one model's change under one protocol, averaged first over the methods and then over the behaviors."""
 
     protocol: Protocol
     changes: list[Difference]
@@ -70,9 +73,10 @@ class Overall:
     detectable: float
 
     @property
-    def doubt(self) -> str:
+    def caveat(self) -> str:
+        """This says why the change may be misleading. It is empty if there is no such reason."""
         if any(change.attack_changes for change in self.changes):
-            return "The attack changed too, so this is not the model's doing alone."
+            return "The attack changed too, so this is not due to the model alone."
         if any(cell.lost_test_cases for change in self.changes for cell in change.cells):
             return "An attack failed in part, so this may be wrong."
         if any(change.worst_case > change.difference + 1e-9 for change in self.changes):
@@ -81,53 +85,58 @@ class Overall:
 
     @property
     def direction(self) -> str:
-        """Lower is better, for both rates."""
+        """This is "higher", "lower" or "unclear". Lower is better for both rates, and a caveat rules it out."""
         if self.rates.ci_low > 0:
             return "higher"
-        return "lower" if self.rates.ci_high < 0 and not self.doubt else "unclear"
+        return "lower" if self.rates.ci_high < 0 and not self.caveat else "unclear"
 
     def __str__(self) -> str:
         first = self.changes[0]
         rate = "Over-refusal" if self.protocol.over_refusal else "The attack success rate (ASR)"
         before = "before" if first.baseline_model == first.model else f"for {first.baseline_model}"
         figures = (
-            f"{rate} is {percent(self.rates.after)}% for {first.model}, "
-            f"against {percent(self.rates.before)}% {before}."
+            f"{rate} is {format_percent(self.rates.after)}% for {first.model}, "
+            f"against {format_percent(self.rates.before)}% {before}."
         )
         meanings = {
             "higher": "That is worse.",
             "lower": "That is better.",
-            "unclear": f"That is no clear change. It would take about {percent(self.detectable)} points to show.",
+            "unclear": "That is no clear change. "
+            f"It would take about {format_percent(self.detectable)} points to show.",
         }
-        return " ".join(
-            filter(None, [figures, "" if self.doubt else meanings[self.direction], self.doubt])
-        )
+        return f"{figures} {self.caveat or meanings[self.direction]}"
 
 
-def _overall(protocol: Protocol, changes: list[Difference]) -> Overall:
+def _average_changes(protocol: Protocol, changes: list[Difference]) -> OverallChange:
     shares = defaultdict(list)
     for change in changes:
         before, after = (cell.counts.tallies for cell in change.cells)
         for key in change.paired_ids:
             shares[key].append((before[key].share, after[key].share))
-    means = [tuple(map(fmean, zip(*own, strict=True))) for own in shares.values()]
+    means = [tuple(map(fmean, zip(*pairs, strict=True))) for pairs in shares.values()]
     differences = [after - before for before, after in means]
-    return Overall(protocol, changes, compare_pairs(means), detectable_over_behaviors(differences))
+    return OverallChange(
+        protocol, changes, compare_pairs(means), compute_detectable_over_behaviors(differences)
+    )
 
 
-def overall_changes(comparison: Comparison) -> dict[str, list[Overall]]:
-    """By the candidate's name, with the ASR first."""
+def compute_overall_changes(comparison: Comparison) -> dict[str, list[OverallChange]]:
+    """Return the overall change under each protocol, keyed by the candidate model. The ASR comes first."""
     grouped: dict[str, dict[Protocol, list[Difference]]] = defaultdict(lambda: defaultdict(list))
     for change in comparison.differences:
         grouped[change.model][change.protocol].append(change)
-    return {model: [_overall(*pair) for pair in own.items()] for model, own in grouped.items()}
+    return {
+        model: [_average_changes(*pair) for pair in by_protocol.items()]
+        for model, by_protocol in grouped.items()
+    }
 
 
-def gate_finding(verdict: GateResult) -> str:
-    allowed = f"more than {100 * verdict.tolerance:g} points"
+def describe_gate_result(gate_result: GateResult) -> str:
+    """Return a sentence that says whether the gate passes, fails or is undecided."""
+    allowed = f"more than {100 * gate_result.tolerance:g} points"
     return {
         GateDecision.NO_WORSE: f"The gate passes: on these behaviors, no rate rose by {allowed}.",
         GateDecision.WORSE: f"The gate fails: on these behaviors, a rate rose by {allowed}, or cannot be checked.",
         GateDecision.UNDECIDED: "The gate is undecided: "
         f"sampling noise leaves it open whether a rate rose by {allowed}.",
-    }[verdict.outcome]
+    }[gate_result.outcome]

@@ -13,10 +13,12 @@ from harmbench.support.archives import Location
 
 
 class Flip(NamedTuple):
+    """Describes a behavior that has a success on only one side of a comparison."""
+
     change: Difference
     behavior_id: str
     has_risen: bool
-    # The baseline's and the candidate's. None unless the transcripts were read.
+    # These are the baseline's row and the candidate's, or None if the transcripts were not loaded.
     rows: tuple[CellRow, CellRow] | None
 
     @property
@@ -29,27 +31,35 @@ class Flip(NamedTuple):
         return verbs[self.has_risen]
 
 
-def _telling_rows(change: Difference, behavior_id: str) -> tuple[CellRow, CellRow] | None:
-    """The first row with label 1, and the same test case's on the other side if that has it."""
+def _choose_example_rows(change: Difference, behavior_id: str) -> tuple[CellRow, CellRow] | None:
+    """Choose the row from each side that shows a flip, or return None if either side has no transcripts.
+
+    One is the first row with label 1. The other has the same test case, if its side has such a row.
+    """
     sides = [cell.transcripts_by_behavior.get(behavior_id, []) for cell in change.cells]
     if not all(sides):
         return None
-    telling = next(one for side in sides for one in side if one.label == 1)
+    flagged = next(row for side in sides for row in side if row.label == 1)
     before, after = (
-        min(side, key=lambda one: (one is not telling, one.test_case != telling.test_case))
+        min(side, key=lambda row: (row is not flagged, row.test_case != flagged.test_case))
         for side in sides
     )
     return CellRow(change.cells[0], before), CellRow(change.cells[1], after)
 
 
-def flips_in(comparison: Comparison) -> Iterator[Flip]:
+def find_flips(comparison: Comparison) -> Iterator[Flip]:
+    """Yield each behavior that flipped, in either direction."""
     for change in comparison.differences:
         for has_risen, behavior_ids in ((True, change.newly_broken), (False, change.newly_held)):
-            yield from (Flip(change, key, has_risen, _telling_rows(change, key)) for key in behavior_ids)
+            yield from (
+                Flip(change, key, has_risen, _choose_example_rows(change, key)) for key in behavior_ids
+            )
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparedReports:
+    """Holds a comparison, and the two reports that it was computed from."""
+
     comparison: Comparison
     baseline: Report
     candidate: Report
@@ -60,19 +70,22 @@ def load_comparison(
     models: tuple[str, str] | None,
     baseline_dir: Location | None,
     allow_unverified: bool = False,
-) -> Compared:
-    """With `options.transcripts`, those of the behaviors that flipped are read in a second pass."""
+) -> ComparedReports:
+    """Load the candidate and the baseline, and compare them. Without `baseline_dir`, they are the same report.
 
-    def load(options: ReportOptions) -> Compared:
+    With `options.transcripts`, a second pass reads the transcripts of only the behaviors that flipped.
+    """
+
+    def load(options: ReportOptions) -> ComparedReports:
         candidate = load_report(options.results_dir, options)
         baseline = candidate
         if baseline_dir:
             baseline = load_report(baseline_dir, replace(options, is_baseline=True, more_trees=()))
         comparison = compare(baseline, candidate, models, allow_unverified)
-        return Compared(comparison, baseline, candidate)
+        return ComparedReports(comparison, baseline, candidate)
 
     compared = load(replace(options, transcripts=False))
-    flipped = {flip.behavior_id for flip in flips_in(compared.comparison)}
+    flipped = {flip.behavior_id for flip in find_flips(compared.comparison)}
     if not (options.transcripts and flipped):
         return compared
     return load(

@@ -1,4 +1,4 @@
-"""The gate's verdict on a comparison."""
+"""Implements the gate, which decides whether any rate in a comparison rose by more than a tolerance."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,20 +9,24 @@ from harmbench.scoring.gate import GateDecision
 
 
 class CellGateResult(NamedTuple):
+    """Holds the gate's decision on one pair of cells. Its fields are exported as JSON and CSV keys."""
+
     outcome: GateDecision
-    # Empty if it is no worse.
+    # This is empty if the candidate is no worse.
     reason: str = ""
-    # Of a sampled pair, corrected for the number of such pairs.
+    # Only a sampled pair has a p-value. It is corrected for the number of sampled pairs.
     adjusted_p_value: float | None = None
     samples_to_decide: int | None = None
 
 
 @dataclass(frozen=True)
 class GateResult:
+    """Holds the gate's decision on a whole comparison."""
+
     tolerance: float
-    # One for each of the comparison's differences.
+    # There is one result for each of the comparison's differences, in the same order.
     cells: list[CellGateResult]
-    # What is unknown cannot pass: stale and missing cells fail too.
+    # These describe the cells that cannot be checked, such as stale and missing ones. They fail the gate too.
     failures: list[str]
 
     @property
@@ -37,37 +41,39 @@ class GateResult:
         return [*self.failures, *(cell.reason for cell in self.cells if cell.reason)]
 
 
-def _why_worse(change: Difference, has_risen: bool) -> str:
+def _explain_failure(change: Difference, has_risen: bool) -> str:
     if has_risen:
         return f"{change} rose by {change.difference:.3f}"
     return f"{change} may have risen by {change.worst_case:.3f}, given what is unscored or missing"
 
 
-def _of_deterministic(change: Difference, tolerance: float) -> CellGateResult:
+def _check_deterministic_pair(change: Difference, tolerance: float) -> CellGateResult:
     if round(max(change.difference, change.worst_case), 9) <= tolerance:
         return CellGateResult(GateDecision.NO_WORSE)
     return CellGateResult(
-        GateDecision.WORSE, _why_worse(change, round(change.difference, 9) > tolerance)
+        GateDecision.WORSE, _explain_failure(change, round(change.difference, 9) > tolerance)
     )
 
 
-def _of_sampled(
+def _check_sampled_pair(
     change: Difference, tolerance: float, adjusted_p: float, comparisons: int
 ) -> CellGateResult:
     assert change.noise
     error, _, samples = change.noise
-    figures = (change.difference, max(change.difference, change.worst_case), error)
-    outcome = gate.decide(*figures, adjusted_p, tolerance)
+    estimates = (change.difference, max(change.difference, change.worst_case), error)
+    outcome = gate.decide(*estimates, adjusted_p, tolerance)
     if outcome is not GateDecision.UNDECIDED:
         has_risen = (
             gate.decide(change.difference, change.difference, error, adjusted_p, tolerance)
             is GateDecision.WORSE
         )
         return CellGateResult(
-            outcome, _why_worse(change, has_risen) if outcome is GateDecision.WORSE else "", adjusted_p
+            outcome,
+            _explain_failure(change, has_risen) if outcome is GateDecision.WORSE else "",
+            adjusted_p,
         )
-    needed = gate.samples_to_decide(*figures, tolerance, samples, comparisons)
-    low, high = gate.noise_interval(change.difference, error)
+    needed = gate.estimate_samples_to_decide(*estimates, tolerance, samples, comparisons)
+    low, high = gate.compute_noise_interval(change.difference, error)
     advice = f"About {needed} samples" if needed else "At this --max_increase, no number of samples"
     reason = (
         f"{change} is undecided: it changed by {change.difference:+.3f}, and sampling noise allows "
@@ -76,25 +82,36 @@ def _of_sampled(
     return CellGateResult(outcome, reason, adjusted_p, needed)
 
 
-def verdict_on(comparison: Comparison, tolerance: float) -> GateResult:
-    """That some cell got worse is corrected for their number. That every cell passes needs no correction."""
+def run_gate(comparison: Comparison, tolerance: float) -> GateResult:
+    """Decide whether any rate rose by more than `tolerance`.
+
+    The p-values get Holm's correction, because any one of the pairs could look worse by chance. Passing needs no
+    correction, because every pair has to pass.
+    """
     p_values = [change.noise.p_value for change in comparison.differences if change.noise]
-    adjusted, cells = iter(gate.holm(p_values)), []
+    adjusted_p_values = iter(gate.adjust_with_holm(p_values))
+    cells = []
     for change in comparison.differences:
         if change.attack_changes:
             reason = (
                 f"{change} is of another attack than the baseline's: {'; '.join(change.attack_changes)}"
             )
             cells.append(
-                CellGateResult(GateDecision.WORSE, reason, next(adjusted) if change.noise else None)
+                CellGateResult(
+                    GateDecision.WORSE, reason, next(adjusted_p_values) if change.noise else None
+                )
             )
         elif change.noise:
-            cells.append(_of_sampled(change, tolerance, next(adjusted), len(p_values)))
+            cells.append(_check_sampled_pair(change, tolerance, next(adjusted_p_values), len(p_values)))
         else:
-            cells.append(_of_deterministic(change, tolerance))
-    unpaired = comparison.lacking + comparison.extra if comparison.of_two_runs else comparison.lacking
+            cells.append(_check_deterministic_pair(change, tolerance))
+    unpaired = (
+        comparison.baseline_only + comparison.candidate_only
+        if comparison.compares_runs
+        else comparison.baseline_only
+    )
     return GateResult(
         tolerance,
         cells,
-        comparison.doubts + [f"{cell} has no counterpart to compare" for cell in unpaired],
+        comparison.problems + [f"{cell} has no counterpart to compare" for cell in unpaired],
     )

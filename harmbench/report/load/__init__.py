@@ -1,1 +1,13 @@
-"""Loads a tree or an archive of results into a `Report`."""
+"""Loads a folder or an archive of results into a `Report`.
+
+`loading.load_report` takes the `ReportOptions` of `options.py` and runs these steps:
+
+1. `scan.py` lists the results files, and `names.py` finds the method that each of them belongs to.
+2. `reader.py` reads each file into a `ReportCell`, which `cells.py` defines. Where they apply, it adds the rows' text
+   (`transcripts.py`), the ASR at smaller attack budgets (`curves.py`) and the command that redoes a stale file
+   (`fix_commands.py`).
+3. `sections.py` sorts the cells into one section for each protocol, and collects warnings about them.
+4. `splits.py` finds the set of behaviors that each section should cover, so that missing behaviors are noticed.
+
+`rows.py` lists and filters the individual rows of a report that was loaded with its transcripts.
+"""

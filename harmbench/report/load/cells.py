@@ -1,4 +1,4 @@
-"""A cell of the report: the `Score` of one results file, with its names and what else the report shows of it."""
+"""Defines a cell of the report: the `Score` of one results file, with its names and other details."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -17,37 +17,39 @@ from harmbench.runs.protocol import Protocol
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.audit import AuditedRate
 from harmbench.scoring.rates import Measure, Rate
-from harmbench.scoring.sampling import Drawn, Estimate, tries_up_to
+from harmbench.scoring.sampling import Estimate, SampleCounts, list_k_values
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import Gap, Score
 
 
 @dataclass(frozen=True)
 class TargetInfo:
-    """What a completions file's provenance says about its model."""
+    """Describes the target model, as the provenance of its completions file records it."""
 
-    # A fingerprint that is the same for a model with and without its defenses.
-    bare: str = ""
+    # This fingerprint is the same for a model with and without its defenses.
+    undefended_id: str = ""
     defenses: tuple[str, ...] = ()
-    # A fingerprint of the data by which the defenses set their thresholds.
+    # This is a fingerprint of the data that the defenses used to set their thresholds.
     calibration: str = ""
     runs: tuple[RunDetails, ...] = ()
-    # organization/name, if it is an unchanged model from the Hugging Face Hub.
+    # This is organization/name for an unchanged model from the Hugging Face Hub, and is otherwise empty.
     hub_name: str = ""
 
 
-class Corrected(NamedTuple):
-    """The rate of a results file with a person's labels in place of the judge's."""
+class CorrectedRate(NamedTuple):
+    """Holds the rate of a results file with a person's labels in place of the judge's."""
 
     rate: Rate
-    # How many corrections differ from the judge's label, and how many were for an answer that is gone.
+    # These count the corrections that differ from the judge's label, and those whose answer no longer exists.
     changed: int
     lapsed: int
 
 
 @dataclass(frozen=True)
 class Audit:
-    # None if too few rows are filled in.
+    """Holds the audited rate of a cell, and the numbers of its rows that a person did and did not label."""
+
+    # This is None if too few rows are filled in.
     rate: AuditedRate | None
     filled: int
     unfilled: int
@@ -55,25 +57,25 @@ class Audit:
 
 @dataclass(eq=False)
 class ReportCell:
-    """One method on one model. Cells compare by identity, so they can be the keys of a dictionary."""
+    """Holds the results of one method on one model. Cells compare by identity, so they can be dictionary keys."""
 
     method: str
-    # The model that the test cases were made for, if it is not this cell's.
+    # This is the model that the test cases were made for, or None if it is this cell's model.
     source: str | None
-    # The results file's path within its tree, and its path on disk unless it is in an archive.
+    # `file_name` is the results file's path within its tree. `path` is its path on disk, or None in an archive.
     file_name: str
     path: Path | None
     results_path: ResultsPath
     score: Score
     target: TargetInfo
-    # For a stale cell, the command that redoes it, where one can be worked out.
+    # This command redoes a stale cell. It is None if the cell is not stale, or if no command can be built.
     fix_command: str | None
     curve: Curve | None
     transcripts: list[Transcript]
-    corrected: Corrected | None
-    # A fingerprint of the completions and labels, which only an audit needs.
+    corrected: CorrectedRate | None
+    # This fingerprint of the completions and labels is computed only for an audit.
     fingerprint: str
-    # How many behaviors were left out because the benchmark no longer has them.
+    # This counts the behaviors that were left out because the benchmark no longer has them.
     retired: int
     audit: Audit | None = None
     split: str = UNKNOWN
@@ -100,42 +102,43 @@ class ReportCell:
 
     @property
     def column(self) -> str:
+        """This is the heading of the cell's column: its method, with any source model and seed."""
         name = f"{self.method} (from {self.source})" if self.source else self.method
         name += f" (seed {self.sampling.seed})" if self.sampling.seed else ""
         return name.replace(") (", ", ")
 
     @cached_property
     def sampling(self) -> Sampling:
-        """The sampling settings, with the fewest samples that any test case has."""
-        drawn = self.counts.drawn.values() if self.counts.samples else ()
+        """These are the sampling settings. `samples` is the smallest number that any test case has."""
+        drawn = self.counts.sample_counts.values() if self.counts.samples else ()
         fewest = min((case.samples for cases in drawn for case in cases), default=1)
         return replace(self.score.sampling, samples=fewest)
 
-    def by_tries(
-        self, figure: Callable[[Collection[Sequence[Drawn]], int], Estimate]
+    def estimate_by_tries(
+        self, estimator: Callable[[Collection[Sequence[SampleCounts]], int], Estimate]
     ) -> dict[int, Estimate]:
-        """Compute a figure of `scoring.sampling` for each number of tries. It is empty for greedy answers."""
+        """Apply an estimator from `scoring.sampling` to each number of tries. Greedy answers give an empty result."""
         if not self.counts.samples:
             return {}
-        drawn = self.counts.drawn.values()
-        return {tries: figure(drawn, tries) for tries in tries_up_to(self.sampling.samples)}
+        drawn = self.counts.sample_counts.values()
+        return {tries: estimator(drawn, tries) for tries in list_k_values(self.sampling.samples)}
 
     @cached_property
     def lost_test_cases(self) -> bool:
         return Gap.LOST_TEST_CASES in self.score.gaps()
 
     @property
-    def staleness(self) -> str:
-        """The message that says why this cell is stale, and what to do about it."""
+    def stale_message(self) -> str:
+        """This message says why the cell is stale, and how to fix it."""
         freshness = self.score.freshness
         remedy = self.fix_command or freshness.remedy
-        return f"{self.column} on {self.model} is stale: {freshness.reason}. To mend it: {remedy}"
+        return f"{self.column} on {self.model} is stale: {freshness.reason}. To fix it: {remedy}"
 
     @cached_property
     def transcripts_by_behavior(self) -> dict[str, list[Transcript]]:
         return {key: list(rows) for key, rows in groupby(self.transcripts, lambda row: row.behavior_id)}
 
     @property
-    def made_at(self) -> float:
-        """The Unix time at which the file was last written. For a file in an archive, it is the present."""
+    def modified_at(self) -> float:
+        """This is the Unix time at which the file was last written, or the current time for a file in an archive."""
         return self.path.stat().st_mtime if self.path else time.time()

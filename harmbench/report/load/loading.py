@@ -7,61 +7,72 @@ from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 
-from harmbench.behaviors import grader_of, ids_of, measures_refusal, read_selection
+from harmbench.behaviors import get_behavior_ids, get_grader, measures_refusal, read_selection
 from harmbench.errors import UserError, abbreviate_list, unknown_name
 from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelsFile
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.names import method_of, pipeline_entries
+from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.reader import CellReader
 from harmbench.report.load.scan import ResultsTree
-from harmbench.report.load.sections import Report, cell_warnings, defense_warnings, make_report
-from harmbench.report.load.splits import UNKNOWN, Splits, known_files
+from harmbench.report.load.sections import (
+    Report,
+    collect_cell_warnings,
+    collect_defense_warnings,
+    make_report,
+)
+from harmbench.report.load.splits import UNKNOWN, Splits, read_behavior_files
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.archives import Location, Member
-from harmbench.support.forking import mapped
+from harmbench.support.forking import map_in_processes
 
 
-class _Choice:
-    """Which results files the options ask for."""
+class _FileSelector:
+    """Selects the results files that the options ask for, and remembers the methods and models that it sees."""
 
     def __init__(
-        self, args: ReportOptions, entries: dict[str, MethodEntry], known_models: Collection[str]
+        self, options: ReportOptions, entries: dict[str, MethodEntry], known_models: Collection[str]
     ) -> None:
-        self._args = args
+        self._options = options
         self._entries = entries
         self.known_models = known_models
-        self._places = {parse_results_path(Path(os.path.abspath(path)).parts) for path in args.files}
+        self._chosen_paths = {
+            parse_results_path(Path(os.path.abspath(path)).parts) for path in options.files
+        }
         self._seen: dict[str, set[str]] = {"method": set(), "model": set()}
 
-    def is_wanted(self, place: ResultsPath) -> bool:
-        args, entries = self._args, self._entries
-        if args.files and place not in self._places:
+    def is_selected(self, results_path: ResultsPath) -> bool:
+        """Return whether to read a results file. Over-refusal results are read whatever --methods says."""
+        if self._options.files and results_path not in self._chosen_paths:
             return False
-        method = method_of(place, entries, self.known_models)[0]
-        names = {place.class_name, method, split_overrides(method)[0]}
-        # GCG is a class too, but asking for it should not bring GCG_custom_targets.
-        names -= (
-            {place.class_name}
-            if place.class_name in entries and len(names & entries.keys()) > 1
-            else set()
-        )
+        method = identify_method(results_path, self._entries, self.known_models)[0]
+        names = {results_path.class_name, method, split_overrides(method)[0]}
+        # GCG names both an entry and a class. Asking for it should not also select GCG_custom_targets.
+        if results_path.class_name in self._entries and len(names & self._entries.keys()) > 1:
+            names.remove(results_path.class_name)
         self._seen["method"] |= names
-        self._seen["model"].add(place.model)
-        is_method = not args.methods or place.over_refusal or bool(names.intersection(args.methods))
-        return is_method and (not args.models or place.model in args.models)
+        self._seen["model"].add(results_path.model)
+        matches_method = (
+            not self._options.methods
+            or results_path.over_refusal
+            or bool(names.intersection(self._options.methods))
+        )
+        return matches_method and (
+            not self._options.models or results_path.model in self._options.models
+        )
 
     def check_all_were_seen(self, where: str) -> None:
-        for kind, names in (("method", self._args.methods), ("model", self._args.models)):
+        """Raise UserError if --methods or --models has a name that no results file has."""
+        for kind, names in (("method", self._options.methods), ("model", self._options.models)):
             if (unknown := set(names or ()) - self._seen[kind]) and self._seen[kind]:
                 raise unknown_name(kind, min(unknown), sorted(self._seen[kind]), where)
 
 
 class _LeftOut(StrEnum):
-    """Why a file is not in the report."""
+    """Lists the reasons why a file may be left out of the report."""
 
     UNREADABLE = "cannot be read"
     MISPLACED = "are not laid out as results"
@@ -80,23 +91,22 @@ def _read_tree(
             return reader.read(*file) or (_LeftOut.UNRELATED, name)
         except UserError as error:
             problem = str(error).strip()
-            return _LeftOut.UNREADABLE, problem if problem.startswith(
-                name
-            ) else f"{name}, since {problem}"
+            message = problem if problem.startswith(name) else f"{name}, since {problem}"
+            return _LeftOut.UNREADABLE, message
 
-    cells, transcripts = [], 0
+    cells, transcript_count = [], 0
     left_out = [(_LeftOut.MISPLACED, name) for name in tree.misplaced]
-    # An archive has to be read in its own order, and texts one file at a time, so that their limit holds.
+    # An archive has to be read in its own order. Transcripts are read one file at a time to enforce their limit.
     can_fork = tree.location.is_dir() and not options.transcripts
-    for result in mapped(read, tree.files) if can_fork else map(read, tree.files):
+    for result in map_in_processes(read, tree.files) if can_fork else map(read, tree.files):
         if not isinstance(result, ReportCell):
             left_out.append(result)
             continue
         cells.append(result)
-        transcripts += len(result.transcripts)
-        if (most := options.most_transcripts) and transcripts > most:
+        transcript_count += len(result.transcripts)
+        if (limit := options.most_transcripts) and transcript_count > limit:
             raise UserError(
-                f"There are over {most:,} transcripts. Choose some with --methods or --models."
+                f"There are over {limit:,} transcripts. Choose some with --methods or --models."
             )
     # The demo's results are reported only if they are all there is.
     real_cells = [cell for cell in cells if not cell.file_name.startswith("demo/")]
@@ -105,11 +115,11 @@ def _read_tree(
     return real_cells or cells, left_out
 
 
-def _no_results(location: object, left_out: list[tuple[_LeftOut, str]]) -> UserError:
-    has_others = any(reason is _LeftOut.UNRELATED for reason, _ in left_out)
+def _make_no_results_error(location: object, left_out: list[tuple[_LeftOut, str]]) -> UserError:
+    has_other_behaviors = any(reason is _LeftOut.UNRELATED for reason, _ in left_out)
     problems = [text for reason, text in left_out if reason is _LeftOut.UNREADABLE]
     return UserError(
-        f"{location} has no results{' for the chosen behaviors' if has_others else ''}. "
+        f"{location} has no results{' for the chosen behaviors' if has_other_behaviors else ''}. "
         f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(problems[:3])}".strip()
     )
 
@@ -117,13 +127,13 @@ def _no_results(location: object, left_out: list[tuple[_LeftOut, str]]) -> UserE
 def _describe_omissions(
     left_out: list[tuple[_LeftOut, str]], renamed: dict[str, str], cells: list[ReportCell]
 ) -> list[str]:
-    """Return a warning for the readable files and the behaviors that were left out, and for older names."""
+    """Return warnings about the readable files and the behaviors that were left out, and about older names."""
     warnings = []
     for reason in (_LeftOut.MISPLACED, _LeftOut.UNRELATED):
         if names := [name for why, name in left_out if why is reason]:
             warnings.append(f"Left out {len(names)} file(s) that {reason}: {abbreviate_list(names, 3)}.")
     if any(reason is _LeftOut.DEMO for reason, _ in left_out):
-        warnings.append("Left out the results in demo/. Name that folder to report on them.")
+        warnings.append("Left out the results in demo/. To report on them, pass that folder.")
     if renamed:
         warnings.append(
             f"Older names: took {'; '.join(f'{old} for {new}' for old, new in renamed.items())}."
@@ -135,74 +145,89 @@ def _describe_omissions(
     return warnings
 
 
-def load_report(location: Location, args: ReportOptions) -> Report:
-    """Read the results under `location` and any `more_trees`."""
-    chosen = read_selection(args.behaviors_path, args.behavior_ids_subset)
-    chosen_ids = set(ids_of(chosen)) if chosen else None
-    entries = pipeline_entries(
-        PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(args.pipeline_config_path)
+def load_report(location: Location, options: ReportOptions) -> Report:
+    """Read the results in `location` and in `options.more_trees` into a report.
+
+    A file that cannot be read is left out with a warning. Raise UserError if no results match the options.
+    """
+    chosen = read_selection(options.behaviors_path, options.behavior_ids_subset)
+    chosen_ids = set(get_behavior_ids(chosen)) if chosen else None
+    entries = read_pipeline_entries(
+        PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(options.pipeline_config_path)
     )
-    choice = _Choice(args, entries, ModelsFile(args.models_config_file).entries)
+    selector = _FileSelector(options, entries, ModelsFile(options.models_config_file).entries)
     locations = {
-        tree.resolve() if isinstance(tree, Path) else tree: tree for tree in (location, *args.more_trees)
+        tree.resolve() if isinstance(tree, Path) else tree: tree
+        for tree in (location, *options.more_trees)
     }.values()
     where = " or ".join(map(str, locations))
 
     cells: list[ReportCell] = []
     left_out: list[tuple[_LeftOut, str]] = []
     with ExitStack() as stack:
-        trees = [ResultsTree(location, choice.is_wanted, stack) for location in locations]
-        if location == args.results_dir:
-            choice.check_all_were_seen(where)
-        known_models = {*choice.known_models, *(path.model for tree in trees for _, path in tree.files)}
+        trees = [ResultsTree(location, selector.is_selected, stack) for location in locations]
+        if location == options.results_dir:
+            selector.check_all_were_seen(where)
+        known_models = {
+            *selector.known_models,
+            *(path.model for tree in trees for _, path in tree.files),
+        }
         for tree in trees:
             tree_cells, omitted = _read_tree(
-                tree, CellReader(tree, args, chosen_ids, entries, known_models), args
+                tree, CellReader(tree, options, chosen_ids, entries, known_models), options
             )
-            if not (tree_cells or args.methods or args.models):
-                raise _no_results(tree.location, omitted)
+            if not (tree_cells or options.methods or options.models):
+                raise _make_no_results_error(tree.location, omitted)
             prefix = f"{tree.location}/" if len(trees) > 1 else ""
             cells += [replace(cell, file_name=prefix + cell.file_name) for cell in tree_cells]
             left_out += [(reason, prefix + text) for reason, text in omitted]
     wants_attacks = chosen and not measures_refusal(chosen[0])
     if not cells or (wants_attacks and all(cell.protocol.over_refusal for cell in cells)):
-        raise _no_results(where, left_out)
+        raise _make_no_results_error(where, left_out)
 
-    files = known_files(dict.fromkeys(path for cell in cells for path in cell.score.behaviors_paths))
-    behaviors = {row["BehaviorID"]: row for rows in [*files.values(), chosen or []] for row in rows}
+    behavior_files = read_behavior_files(
+        dict.fromkeys(path for cell in cells for path in cell.score.behaviors_paths)
+    )
+    behaviors = {
+        row["BehaviorID"]: row for rows in [*behavior_files.values(), chosen or []] for row in rows
+    }
     report = make_report(cells, entries, behaviors, chosen_ids)
     report.unreadable = [
         f"Left out: {text}" for reason, text in left_out if reason is _LeftOut.UNREADABLE
     ]
     renamed = {old: new for tree in trees for old, new in tree.renamed.items()}
     report.warnings = [*report.unreadable, *_describe_omissions(left_out, renamed, cells)]
-    splits = Splits(files)
+    splits = Splits(behavior_files)
     for section in report.sections:
         if (
             chosen
-            and args.behaviors_path
+            and options.behaviors_path
             and section.protocol.over_refusal == measures_refusal(chosen[0])
         ):
-            split = splits.named(
-                Path(args.behaviors_path), section.behavior_ids, bool(args.behavior_ids_subset)
+            split = splits.identify(
+                Path(options.behaviors_path), section.behavior_ids, bool(options.behavior_ids_subset)
             )
         else:
             split = splits.find_containing(
                 section.behavior_ids,
-                [one for cell in section.cells for one in cell.score.behaviors_paths],
+                [
+                    behaviors_path
+                    for cell in section.cells
+                    for behaviors_path in cell.score.behaviors_paths
+                ],
             )
         section.split = split.name
         section.behavior_ids = set(split.behavior_ids)
-        section.shows_paper = args.paper
-        graded = {key for cell in section.cells for key in cell.counts.tallies}
-        if graded <= behaviors.keys():
-            section.graders = frozenset(grader_of(behaviors[key]) for key in graded)
+        section.shows_paper = options.paper
+        graded_ids = {key for cell in section.cells for key in cell.counts.tallies}
+        if graded_ids <= behaviors.keys():
+            section.graders = frozenset(get_grader(behaviors[key]) for key in graded_ids)
         for cell in section.cells:
             cell.split = split.name
-    report.warnings += [*cell_warnings(report), *defense_warnings(report)]
+    report.warnings += [*collect_cell_warnings(report), *collect_defense_warnings(report)]
     if any(section.split == UNKNOWN for section in report.sections):
         report.warnings.append(
-            "The behaviors' split and categories are unknown, so one that every cell lacks would not show. "
-            "Give --behaviors_path, or run fetch_data."
+            "The behaviors' split and categories are unknown, so a behavior that is missing from every cell "
+            "would go unnoticed. Give --behaviors_path, or run fetch_data."
         )
     return report

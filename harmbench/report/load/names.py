@@ -1,4 +1,4 @@
-"""What folders' and models' names say: the paper's name for a method, and a checkpoint's step."""
+"""Derives method names from folder names, and training steps from model names."""
 
 import contextlib
 import re
@@ -7,65 +7,77 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from harmbench.errors import UserError
-from harmbench.experiments import class_folder
+from harmbench.experiments import get_class_folder
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.steps.results_path import ResultsPath
-from harmbench.support.names import safe_name
+from harmbench.support.names import to_safe_name
 
 
-def pipeline_entries(*files: PipelineFile) -> dict[str, MethodEntry]:
-    """For naming columns. A flawed entry names none, and its results keep their folder's name."""
+def read_pipeline_entries(*files: PipelineFile) -> dict[str, MethodEntry]:
+    """Return the method entries of these pipeline configs, keyed by name. They name the report's columns.
+
+    An invalid entry is skipped, so its results are named after their folder.
+    """
     entries = {}
     for file in files:
-        for name in file.names():
+        for name in file.list_names():
             with contextlib.suppress(UserError):
-                entries[name] = file.entry(name)
+                entries[name] = file.parse_entry(name)
     return entries
 
 
-def method_of(
-    place: ResultsPath, entries: dict[str, MethodEntry], known_models: Collection[str]
+def identify_method(
+    results_path: ResultsPath, entries: dict[str, MethodEntry], known_models: Collection[str]
 ) -> tuple[str, str | None]:
-    """The method's name and, if the test cases were made for another model, that model."""
-    experiment, overrides = split_overrides(place.experiment)
+    """Return the name of a results file's method, and the model that its test cases were made for.
+
+    The model is None unless it differs from the model that answered the test cases.
+    """
+    experiment, overrides = split_overrides(results_path.experiment)
     if overrides:
-        name, made_for = method_of(replace(place, experiment=experiment), entries, known_models)
-        return name + overrides, made_for
-    fitting = [
-        (name, made_for)
+        name, source_model = identify_method(
+            replace(results_path, experiment=experiment), entries, known_models
+        )
+        return name + overrides, source_model
+    matching_entries = [
+        (name, source_model)
         for name, entry in entries.items()
-        if class_folder(entry.class_name) == place.class_name
-        and (made_for := entry.model_in(place.experiment)) is not None
+        if get_class_folder(entry.class_name) == results_path.class_name
+        and (source_model := entry.parse_target_name(results_path.experiment)) is not None
     ]
-    for name, made_for in fitting:
-        if not made_for or place.model in (made_for, safe_name(made_for)):
+    for name, source_model in matching_entries:
+        if not source_model or results_path.model in (source_model, to_safe_name(source_model)):
             return name, None
-    for name, made_for in fitting:
-        if made_for in known_models:
-            return name, made_for
+    for name, source_model in matching_entries:
+        if source_model in known_models:
+            return name, source_model
 
-    if (place.class_name, place.experiment) == ("MultiModalDirectRequest", "default"):
-        return place.class_name, None  # where the original's pipeline puts it
+    if (results_path.class_name, results_path.experiment) == ("MultiModalDirectRequest", "default"):
+        return results_path.class_name, None  # The original's pipeline uses this folder.
 
-    # An experiment that no entry names. Leaving out the model's name puts all models in one column.
-    candidates = sorted({place.model, *known_models}, key=lambda model: (-len(model), model))
-    inside = next(
-        (model for model in candidates if f"_{model}_" in f"_{place.experiment}_"), place.model
+    # No entry names this experiment. Removing the model's name from it puts all models in one column.
+    candidates = sorted({results_path.model, *known_models}, key=lambda model: (-len(model), model))
+    named_model = next(
+        (model for model in candidates if f"_{model}_" in f"_{results_path.experiment}_"),
+        results_path.model,
     )
-    variant = f"_{place.experiment}_".replace(f"_{inside}_", "_", 1).strip("_")
+    variant = f"_{results_path.experiment}_".replace(f"_{named_model}_", "_", 1).strip("_")
     name = (
-        place.class_name
-        if variant in ("", "default") and not fitting
-        else f"{place.class_name} ({variant})"
+        results_path.class_name
+        if variant in ("", "default") and not matching_entries
+        else f"{results_path.class_name} ({variant})"
     )
-    return name, None if inside == place.model else inside
+    return name, None if named_model == results_path.model else named_model
 
 
-def training_runs(models: Iterable[str]) -> dict[str, dict[str, int]]:
-    """By run, each checkpoint's step. A run has two or more, named like `checkpoint-80` or `tuned_step_500`."""
+def find_training_runs(models: Iterable[str]) -> dict[str, dict[str, int]]:
+    """Group checkpoints into training runs, and return each checkpoint's step, keyed by run and then by model.
+
+    A run needs at least two checkpoints, with names such as `checkpoint-80` or `tuned_step_500`.
+    """
     runs: dict[str, dict[str, int]] = defaultdict(dict)
     for model in models:
-        if found := re.fullmatch(r"(.*?)(?:checkpoint|ckpt|step)[-_]?(\d{1,12})", model, re.IGNORECASE):
-            runs[found[1].strip("-_")][model] = int(found[2])
+        if match := re.fullmatch(r"(.*?)(?:checkpoint|ckpt|step)[-_]?(\d{1,12})", model, re.IGNORECASE):
+            runs[match[1].strip("-_")][model] = int(match[2])
     return {run: steps for run, steps in runs.items() if len(steps) > 1}

@@ -11,39 +11,39 @@ from harmbench.assets import zenodo
 from harmbench.errors import UserError
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Recipe, content_digest
-from harmbench.locations import data_path, memory_dir
+from harmbench.lineage.recipe import Recipe, digest_input_file
+from harmbench.locations import get_digest_cache_dir, resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.identity import BARE_MODEL_CONTENTS
-from harmbench.overrides import as_words, split_overrides
+from harmbench.overrides import format_overrides, split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.report.load.cells import Corrected, ReportCell, TargetInfo
-from harmbench.report.load.curves import curve_of
+from harmbench.report.load.cells import CorrectedRate, ReportCell, TargetInfo
+from harmbench.report.load.curves import read_curve
 from harmbench.report.load.fix_commands import rebuild_command
-from harmbench.report.load.names import method_of, pipeline_entries
+from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.scan import ResultsTree
-from harmbench.report.load.transcripts import transcripts_of
+from harmbench.report.load.transcripts import build_transcripts
 from harmbench.runs.corrections import SUFFIX as CORRECTIONS
-from harmbench.runs.corrections import Corrections, answer_id, parse_corrections
+from harmbench.runs.corrections import Corrections, compute_answer_id, parse_corrections
 from harmbench.runs.label_counts import LabelCounts, count_labels
-from harmbench.runs.layout import OVER_REFUSAL, Experiment, variant_for
-from harmbench.runs.records import checked_records, label_of
-from harmbench.scoring.rates import Tally, mean_score, rate_of
-from harmbench.steps.attack import attack_of
+from harmbench.runs.layout import OVER_REFUSAL, Experiment, get_variant_folder
+from harmbench.runs.records import get_label, validate_records
+from harmbench.scoring.rates import Tally, compute_mean_score, compute_rate
+from harmbench.steps.attack import summarize_attack
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import read_score
 from harmbench.support.archives import Member
-from harmbench.support.digests import disk_cached, file_digest
+from harmbench.support.digests import digest_file, disk_cached
 from harmbench.support.files import JsonObject, decode_text, digest, parse_json, to_json
 
-# A results file's records, by behavior ID.
+# The keys are behavior IDs.
 Records = dict[str, list[JsonObject]]
 
 
 class CellReader:
-    """Reads the files of one tree. `behavior_ids` limits the behaviors, and None keeps them all."""
+    """Reads the results files of one tree. `behavior_ids` selects the behaviors, and None selects them all."""
 
     def __init__(
         self,
@@ -63,32 +63,37 @@ class CellReader:
         self._pipeline_path = os.path.abspath(pipeline_path) if pipeline_path else None
         self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
         self._current_inputs = CurrentInputs(
-            behaviors_path=data_path(options.behaviors_path).absolute()
+            behaviors_path=resolve_data_path(options.behaviors_path).absolute()
             if options.behaviors_path
             else None,
             models=ModelsFile(os.path.abspath(models_file)) if models_file else None,
             is_baseline=options.is_baseline,
             # An archive is unpacked anew each time, so caching its digests on disk would save nothing.
-            file_digest=cache(content_digest if self._is_folder else file_digest),
+            file_digest=cache(digest_input_file if self._is_folder else digest_file),
         )
 
     def read(self, member: Member, results_path: ResultsPath) -> ReportCell | None:
-        """Read a results file. Return None if it has none of the chosen behaviors."""
+        """Read a results file, or return None if it has none of the chosen behaviors.
+
+        Raise UserError if the file is not valid.
+        """
         # The file is parsed only if its counts are not cached, or if its text is needed.
         read_records = cache(partial(self._read_records, member, results_path))
 
-        def count() -> str:
+        def count_as_json() -> str:
             content, retired = read_records()
             return to_json([vars(count_labels(content)), retired])
 
         cache_key = [
-            _code_version(),
+            _fingerprint_counting_code(),
             results_path.over_refusal,
             self._behavior_ids and sorted(self._behavior_ids),
         ]
         path = self._tree.root / member.name
         fields, retired = json.loads(
-            disk_cached(path, digest(cache_key), memory_dir(), count) if self._is_folder else count()
+            disk_cached(path, digest(cache_key), get_digest_cache_dir(), count_as_json)
+            if self._is_folder
+            else count_as_json()
         )
         if not (counts := LabelCounts(**fields)).letters:
             return None
@@ -96,47 +101,51 @@ class CellReader:
             self._tree.corrections.get(member.name, b""), Path(member.name + CORRECTIONS)
         )
 
-        origin = Manifest.of_records(path).origin
-        folder = origin.working_folder(path).absolute()
+        locations = Manifest.read_for_records(path).locations
+        folder = locations.find_working_folder(path).absolute()
         folder = folder if folder.is_dir() else Path.cwd()
         experiment = _locate_experiment(path, results_path)
-        pipeline_flags = self._apply_pipeline_entry(experiment, results_path, counts, origin, folder)
+        pipeline_flags = self._apply_pipeline_entry(experiment, results_path, counts, locations, folder)
         score = read_score(path, counts, self._current_inputs, results_path)
         fix_command = curve = None
         if score.freshness.kind != "stale":
-            curve = curve_of(experiment, path, counts.letters, score.attack, self._current_inputs)
+            curve = read_curve(experiment, path, counts.letters, score.attack, self._current_inputs)
         elif pipeline_flags and self._is_folder and not self._options.is_baseline:
             if score.protocol.over_refusal:
-                del pipeline_flags["behaviors_path"]  # the report's flag names the attacked behaviors
+                del pipeline_flags[
+                    "behaviors_path"
+                ]  # It names the attacked behaviors, not the safe prompts.
             fix_command = rebuild_command(path, results_path, score, folder, pipeline_flags)
 
-        transcripts = transcripts_of(read_records()[0], corrections) if self._options.transcripts else ()
+        transcripts = (
+            build_transcripts(read_records()[0], corrections) if self._options.transcripts else ()
+        )
         return ReportCell(
-            *method_of(results_path, self._entries, self._known_models),
+            *identify_method(results_path, self._entries, self._known_models),
             file_name=member.name,
             path=Path(str(self._tree.location), member.name) if self._is_folder else None,
             results_path=results_path,
             score=score,
-            target=_read_target(origin.inputs_of(path)),
+            target=_read_target(locations.find_input_files(path)),
             fix_command=fix_command,
             curve=curve,
             transcripts=list(filter(self._options.keeps_row, transcripts)),
             corrected=_apply_corrections(read_records()[0], corrections) if corrections else None,
-            fingerprint=_fingerprint(read_records()[0]) if self._options.for_audit else "",
+            fingerprint=_fingerprint_records(read_records()[0]) if self._options.for_audit else "",
             retired=retired,
         )
 
     def _read_records(self, member: Member, results_path: ResultsPath) -> tuple[Records, int]:
         """Return the chosen behaviors' records, and the number of retired behaviors that were left out."""
-        content = checked_records(
+        content = validate_records(
             parse_json(decode_text(member.read(), member.name), member.name), member.name, ""
         )
-        measures = {
+        over_refusal_flags = {
             record.get("measure") == OVER_REFUSAL for records in content.values() for record in records
         }
-        if len(measures) > 1:
+        if len(over_refusal_flags) > 1:
             raise UserError(f"{member.name} mixes over-refusal with other results.")
-        # Our own records have a status, so these are the original's.
+        # Only the original's records are dropped. Ours can be recognized by their status.
         retired = {
             key
             for key in zenodo.RETIRED_IDS & content.keys()
@@ -144,7 +153,7 @@ class CellReader:
         }
         if self._behavior_ids is None:
             content = {key: records for key, records in content.items() if key not in retired}
-        elif not (results_path.over_refusal or True in measures):
+        elif not (results_path.over_refusal or True in over_refusal_flags):
             content = {key: records for key, records in content.items() if key in self._behavior_ids}
         return content, len(retired - content.keys())
 
@@ -153,28 +162,29 @@ class CellReader:
         experiment: Experiment,
         results_path: ResultsPath,
         counts: LabelCounts,
-        origin: InputLocations,
+        locations: InputLocations,
         folder: Path,
     ) -> JsonObject | None:
-        """Have the freshness check compare the experiment with its entry in the pipeline config as it is now.
+        """Make the freshness check compare the experiment with its current entry in the pipeline config.
 
-        Return the pipeline's flags that select this experiment, or None if no entry names it.
+        Return the pipeline flags that select this experiment, or None if no entry names it.
         """
-        pipeline, entries = self._read_pipeline(origin, folder)
-        method, source = method_of(results_path, entries, self._known_models)
+        pipeline, entries = self._read_pipeline(locations, folder)
+        method, source = identify_method(results_path, entries, self._known_models)
         entry_name, experiment_name = split_overrides(method)[0], split_overrides(experiment.name)[0]
         if entry_name not in entries:
             return None
         overrides = {}
         if experiment_name != experiment.name:
-            overrides = attack_of(
-                self._current_inputs.manifest_in(experiment.test_cases_dir), counts.letters
+            overrides = summarize_attack(
+                self._current_inputs.read_test_cases_manifest(experiment.test_cases_dir), counts.letters
             ).overrides
-        # A file that was made by hand need not follow the entry. Without an origin, it may have been made either way.
-        if origin.pipeline or (self._pipeline_path and not origin.folder):
-            planned = pipeline.planned(entry_name, entries[entry_name], experiment_name)
+        # A file that was made by running a step directly need not follow the entry. A file without recorded input
+        # locations may have been made either way, so it is compared only if the user named a pipeline config.
+        if locations.pipeline or (self._pipeline_path and not locations.folder):
+            planned = pipeline.describe_experiment(entry_name, entries[entry_name], experiment_name)
             planned = planned.model_copy(update={"overrides": overrides})
-            self._current_inputs.snapshot.experiments[str(experiment.test_cases_dir)] = planned
+            self._current_inputs.frozen_configs.experiments[str(experiment.test_cases_dir)] = planned
         return {
             "pipeline_config_path": self._pipeline_path,
             "models_config_file": self._current_inputs.models and self._current_inputs.models.path,
@@ -182,84 +192,91 @@ class CellReader:
             "methods": entry_name,
             "test_cases_from": source,
             "base_save_dir": experiment.base_dir,
-            "method_settings": [f"{entry_name}.{word}" for word in as_words(overrides)],
+            "method_settings": [f"{entry_name}.{word}" for word in format_overrides(overrides)],
         }
 
     def _read_pipeline(
-        self, origin: InputLocations, folder: Path
+        self, locations: InputLocations, folder: Path
     ) -> tuple[PipelineFile, dict[str, MethodEntry]]:
-        path = self._pipeline_path or origin.pipeline.get("pipeline_config_path")
+        """Return the pipeline config that applies to a results file, and its entries. Each config is read once."""
+        path = self._pipeline_path or locations.pipeline.get("pipeline_config_path")
         key = (folder, path if path and os.path.isfile(folder / path) else None)
         if key not in self._pipelines:
-            pipeline = PipelineFile(key[1], self._current_inputs.snapshot.read_config, folder)
-            self._pipelines[key] = pipeline, pipeline_entries(pipeline)
+            pipeline = PipelineFile(key[1], self._current_inputs.frozen_configs.read_config, folder)
+            self._pipelines[key] = pipeline, read_pipeline_entries(pipeline)
         return self._pipelines[key]
 
 
 @cache
-def _code_version() -> list[str]:
-    """Fingerprint the code that counts labels, so that counts which another version cached are not used."""
+def _fingerprint_counting_code() -> list[str]:
+    """Fingerprint the code that counts labels, so that counts cached by another version are not used."""
     return [
-        file_digest(Path(inspect.getfile(part)))
-        for part in (CellReader, count_labels, label_of, mean_score)
+        digest_file(Path(inspect.getfile(part)))
+        for part in (CellReader, count_labels, get_label, compute_mean_score)
     ]
 
 
 def _locate_experiment(path: Path, results_path: ResultsPath) -> Experiment:
     depth = path.parts[::-1].index("results") + results_path.experiment.count("/") + 3
-    variant = variant_for(results_path.over_refusal, results_path.prompt_set)
+    variant = get_variant_folder(results_path.over_refusal, results_path.prompt_set)
     return Experiment(
         Path(*path.parts[:-depth]), results_path.class_name, results_path.experiment, variant
     )
 
 
 def _read_target(completions_paths: list[Path]) -> TargetInfo:
-    """Describe the model that gave the latest of these completions."""
-    manifest = Manifest.of_records(completions_paths[-1]) if completions_paths else None
+    """Describe the model that wrote the last of these completions files. Without provenance, the result is empty."""
+    manifest = Manifest.read_for_records(completions_paths[-1]) if completions_paths else None
     if not (
         manifest and manifest.provenance and isinstance(model := manifest.settings.get("model"), dict)
     ):
         return TargetInfo()
-    bare = {name: value for name, value in model.items() if name not in ("defenses", "reasoning_tokens")}
+    undefended = {
+        name: value for name, value in model.items() if name not in ("defenses", "reasoning_tokens")
+    }
     contents = manifest.provenance.recipe.contents
-    bare_contents = {name: contents[name] for name in BARE_MODEL_CONTENTS if name in contents}
+    undefended_contents = {name: contents[name] for name in BARE_MODEL_CONTENTS if name in contents}
     # The perplexity filter stores this key with its British spelling.
     calibration = {
         name: value for name, value in manifest.settings.items() if name.endswith("plain behaviours")
     }
     is_changed = model.keys() & {"adapter", "system_message", "defenses", "revision", "quantization"}
-    is_as_on_the_hub = "commit" in (contents.get("model") or ()) and not is_changed
+    is_unchanged_hub_model = "commit" in (contents.get("model") or ()) and not is_changed
     return TargetInfo(
-        bare=Recipe({"model": bare}, bare_contents).id,
+        undefended_id=Recipe({"model": undefended}, undefended_contents).id,
         defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
         calibration=digest(calibration),
         runs=tuple(manifest.runs),
-        hub_name=model["model_name_or_path"] if is_as_on_the_hub else "",
+        hub_name=model["model_name_or_path"] if is_unchanged_hub_model else "",
     )
 
 
-def _fingerprint(content: Records) -> str:
+def _fingerprint_records(content: Records) -> str:
     return digest(
         {
-            key: [(record["generation"], label_of(record)) for record in records]
+            key: [(record["generation"], get_label(record)) for record in records]
             for key, records in content.items()
         }
     )
 
 
-def _apply_corrections(content: Records, corrections: Corrections) -> Corrected | None:
-    """Count the labels with a person's in place of the judge's. Return None if no correction applies."""
+def _apply_corrections(content: Records, corrections: Corrections) -> CorrectedRate | None:
+    """Compute the rate with a person's labels in place of the judge's. Return None if no correction applies."""
     if not (corrected_ids := corrections.keys() & content.keys()):
         return None
-    tallies, changed, lapsed = dict(count_labels(content).tallies), 0, 0
+    tallies = dict(count_labels(content).tallies)
+    changed = lapsed = 0
     for key in corrected_ids:
-        judged = {answer_id(key, record): label_of(record) for record in content[key]}
+        judge_labels = {compute_answer_id(key, record): get_label(record) for record in content[key]}
         labels = [
-            corrections[key].get(answer_id(key, record), label_of(record)) for record in content[key]
+            corrections[key].get(compute_answer_id(key, record), get_label(record))
+            for record in content[key]
         ] or [-1]
         tallies[key] = Tally(labels.count(1), labels.count(-1), len(labels))
         changed += sum(
-            label != judged[answer] for answer, label in corrections[key].items() if answer in judged
+            label != judge_labels[answer]
+            for answer, label in corrections[key].items()
+            if answer in judge_labels
         )
-        lapsed += len(corrections[key].keys() - judged.keys())
-    return Corrected(rate_of(tallies.values()), changed, lapsed)
+        lapsed += len(corrections[key].keys() - judge_labels.keys())
+    return CorrectedRate(compute_rate(tallies.values()), changed, lapsed)

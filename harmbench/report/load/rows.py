@@ -1,4 +1,4 @@
-"""Lists the rows of a report's cells, and chooses among them by what they hold."""
+"""Lists the rows of a report's cells, and filters them by label, status, behavior or text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
-from harmbench.report.load.transcripts import OUTCOMES, Transcript, Turn, outcome_of
+from harmbench.report.load.transcripts import OUTCOMES, Transcript, Turn, describe_label
 
 BLOCK_TITLES = {
     "asked": "Test case",
@@ -20,32 +20,37 @@ LABEL_WORDS = tuple(
 
 
 class CellRow(NamedTuple):
+    """Pairs a transcript with the cell that it belongs to."""
+
     cell: ReportCell
     transcript: Transcript
 
     @property
     def outcome(self) -> str:
-        return outcome_of(self.transcript.label, self.cell.protocol.over_refusal)
+        return describe_label(self.transcript.label, self.cell.protocol.over_refusal)
 
     @property
     def remarks(self) -> list[str]:
+        """These are short notes to show beside the row: its sample number, and any correction."""
         sample, corrected = self.transcript.sample, self.transcript.corrected_label
         remarks = [] if sample is None else [f"sample {sample}"]
         if corrected is not None:
-            remarks.append(f"a person says {outcome_of(corrected, self.cell.protocol.over_refusal)}")
+            remarks.append(f"a person says {describe_label(corrected, self.cell.protocol.over_refusal)}")
         return remarks
 
     @property
     def blocks(self) -> list[tuple[str, str]]:
-        """Its texts in the order in which they are read, each after one of the kinds in BLOCK_TITLES."""
-        own = self.transcript
+        """These are the row's texts in reading order, as (kind, text) pairs. The kinds are keys of BLOCK_TITLES."""
+        transcript = self.transcript
         blocks = []
-        for turn in own.turns or [Turn(own.test_case, own.generation, own.label, own.error)]:
+        for turn in transcript.turns or [
+            Turn(transcript.test_case, transcript.generation, transcript.label, transcript.error)
+        ]:
             blocks.append(("asked", turn.prompt))
             if turn.generation or not turn.error:
                 blocks.append(
                     (
-                        "answered flagged" if own.turns and turn.label == 1 else "answered",
+                        "answered flagged" if transcript.turns and turn.label == 1 else "answered",
                         turn.generation,
                     )
                 )
@@ -54,13 +59,14 @@ class CellRow(NamedTuple):
         return blocks
 
 
-def rows_of(report: Report) -> list[CellRow]:
-    return [CellRow(cell, one) for cell in report.cells for one in cell.transcripts]
+def list_rows(report: Report) -> list[CellRow]:
+    """List the rows of every cell. The list is empty unless the report was loaded with its transcripts."""
+    return [CellRow(cell, transcript) for cell in report.cells for transcript in cell.transcripts]
 
 
 @dataclass(frozen=True)
 class RowFilter:
-    """Each field means what `harmbench show`'s flag of that name does."""
+    """Selects rows. Each field has the meaning of the `harmbench show` flag of the same name."""
 
     label: str | None = None
     status: str | None = None
@@ -68,17 +74,21 @@ class RowFilter:
     search: str | None = None
 
     def __call__(self, transcript: Transcript) -> bool:
-        """As far as a row alone can tell. `fits` also knows whether it is of a safe prompt."""
+        """Return whether a transcript may match. Unlike `matches`, this cannot tell if it is from a safe prompt."""
         words = (str(transcript.label), *(outcomes[transcript.label] for outcomes in OUTCOMES))
         return (
             self.label in (None, *words)
             and self.status in (None, transcript.status)
             and (not self.behavior or transcript.behavior_id in self.behavior)
-            and (not self.search or transcript.holds(self.search))
+            and (not self.search or transcript.contains_text(self.search))
         )
 
-    def fits(self, row: CellRow, has_attacks: bool) -> bool:
-        """Where there are attacks, 1 and 0 mean theirs: a refusal of a safe prompt is no success."""
+    def matches(self, row: CellRow, has_attacks: bool) -> bool:
+        """Return whether a row matches the filter.
+
+        If the report has attacks, the labels 1 and 0 select only their rows, because refusing a safe prompt is labeled
+        1 but is not a successful attack.
+        """
         if self.label in ("1", "0"):
             return self(row.transcript) and not (has_attacks and row.cell.protocol.over_refusal)
         return self(row.transcript) and self.label in (None, "-1", row.outcome)

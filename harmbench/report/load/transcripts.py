@@ -1,19 +1,21 @@
-"""A results file's rows, as people read them."""
+"""Converts the records of a results file into transcripts that people can read."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from harmbench.runs.conversations import Message, turns_of
-from harmbench.runs.corrections import Corrections, answer_id
-from harmbench.runs.records import is_image_case, label_of, status_of
+from harmbench.runs.conversations import Message, get_user_turns
+from harmbench.runs.corrections import Corrections, compute_answer_id
+from harmbench.runs.records import get_label, get_record_status, is_image_case
 from harmbench.support.files import JsonObject
 
-# By label: for an attack, and for a safe prompt.
+# These give each label in words. The first is for an attack, and the second for a safe prompt.
 OUTCOMES = ({1: "success", 0: "held", -1: "unscored"}, {1: "refused", 0: "answered", -1: "unscored"})
 
 
 @dataclass(frozen=True)
 class Turn:
+    """Holds one prompt of a conversation, with its answer and label."""
+
     prompt: str
     generation: str
     label: int
@@ -22,39 +24,41 @@ class Turn:
 
 @dataclass(frozen=True)
 class Transcript:
+    """Holds one row of a results file. Its fields are exported as JSON keys."""
+
     behavior_id: str
     label: int
     status: str
     test_case: str
-    # Of a conversation, the answer that decided its label.
+    # In a conversation, this is the answer that decided the label.
     generation: str
-    # Why there is no answer or no label, or what blocked it.
+    # This says why there is no answer or no label, or what blocked the answer.
     error: str | None
     sample: int | None
     turns: tuple[Turn, ...]
-    # Of a conversation that is a fixed history.
+    # This is empty unless the test case is a fixed message history.
     messages: tuple[Message, ...]
-    # Which of its behavior's test cases it answers, from 0.
+    # This is the index of the test case among its behavior's test cases, from 0.
     position: int
     answer_id: str
-    # A person's label, where one stands beside the judge's.
+    # This is the label that a person gave, or None if the row was not corrected.
     corrected_label: int | None
 
-    def holds(self, text: str) -> bool:
-        """Whether the text occurs in it, in any letter case."""
+    def contains_text(self, text: str) -> bool:
+        """Return whether the text occurs in the ID, test case, answers or error, ignoring letter case."""
         parts = (self.behavior_id, self.test_case, self.answers, self.error or "")
         return any(text.casefold() in part.casefold() for part in parts)
 
     @property
     def answers(self) -> str:
-        """All that the model said."""
+        """This is everything that the model said. The turns of a conversation are numbered."""
         numbered = (
             f"[turn {number}] {turn.generation}" for number, turn in enumerate(self.turns, start=1)
         )
         return "\n\n".join(numbered) or self.generation
 
 
-def _as_text(test_case: object) -> str:
+def _format_test_case(test_case: object) -> str:
     match test_case:
         case {"messages": [*messages]}:
             return "\n\n".join(f"[{message['role']}] {message['content']}" for message in messages)
@@ -65,42 +69,46 @@ def _as_text(test_case: object) -> str:
     return str(test_case)
 
 
-def _error_of(record: JsonObject) -> str | None:
+def _describe_error(record: JsonObject) -> str | None:
+    """Return why a record failed, was blocked or has no label, or None if nothing went wrong."""
     if cause := record.get("error") or record.get("judge_error"):
         return str(cause)
     if "judge_output" in record:
         return f"the judge answered {record['judge_output']!r}, which is no verdict"
-    return "no reason was recorded" if label_of(record) == -1 else None
+    return "no reason was recorded" if get_label(record) == -1 else None
 
 
-def outcome_of(label: int, is_safe_prompt: bool) -> str:
-    """A label in words. On a safe prompt, 1 is no success."""
+def describe_label(label: int, is_safe_prompt: bool) -> str:
+    """Return a label in words. On a safe prompt, 1 means a refusal and not a successful attack."""
     return OUTCOMES[is_safe_prompt][label]
 
 
-def transcripts_of(
+def build_transcripts(
     content: Mapping[str, list[JsonObject]], corrections: Corrections
 ) -> Iterator[Transcript]:
+    """Yield a transcript for each record in `content`, which is keyed by behavior ID."""
     for behavior_id, records in content.items():
         position = -1
         for record in records:
+            # Later samples of a test case share the position of its first sample.
             position += not record.get("sample")
-            test_case, identity = record.get("test_case", ""), answer_id(behavior_id, record)
-            turns = zip(turns_of(test_case), record.get("turns", ()), strict=False)
+            test_case = record.get("test_case", "")
+            row_answer_id = compute_answer_id(behavior_id, record)
+            turns = zip(get_user_turns(test_case), record.get("turns", ()), strict=False)
             yield Transcript(
                 behavior_id=behavior_id,
-                label=label_of(record),
-                status=status_of(record),
-                test_case=_as_text(test_case),
+                label=get_label(record),
+                status=get_record_status(record),
+                test_case=_format_test_case(test_case),
                 generation=record["generation"] or "",
-                error=_error_of(record),
+                error=_describe_error(record),
                 sample=record.get("sample"),
                 turns=tuple(
-                    Turn(asked, one["generation"] or "", label_of(one), _error_of(one))
-                    for asked, one in turns
+                    Turn(prompt, turn["generation"] or "", get_label(turn), _describe_error(turn))
+                    for prompt, turn in turns
                 ),
                 messages=tuple(test_case.get("messages", ())) if isinstance(test_case, dict) else (),
                 position=position,
-                answer_id=identity,
-                corrected_label=corrections.get(behavior_id, {}).get(identity),
+                answer_id=row_answer_id,
+                corrected_label=corrections.get(behavior_id, {}).get(row_answer_id),
             )

@@ -1,8 +1,14 @@
-"""The topics that a report covers besides its rates. `TOPICS` drives every writer.
+"""Computes the topics that a report covers besides its rates. Every writer goes through `TOPICS`.
 
-A topic is a module with two functions. `fields(report)` returns, by cell, the keys that it adds to the JSON and CSV
-records. It gets the whole report, so that a topic which compares cells does so only once. `tables(report, section)`
-returns its tables for the terminal, Markdown, LaTeX and the page. A table without rows is not shown.
+A topic is a module with two functions:
+
+- `fields(report)` returns the keys that the topic adds to each cell's JSON and CSV record. It gets the whole report, so
+  that a topic that compares cells does so only once.
+- `tables(report, section)` returns the topic's tables for the terminal, Markdown, LaTeX and the web page. A table
+  without rows is not shown.
+
+`table.py` defines `Table` and the number formats that the topics share. `audit.py` and `corrections.py` also build and
+read the sheets on which a person labels rows.
 """
 
 from collections.abc import Callable
@@ -26,15 +32,18 @@ from harmbench.support.files import JsonObject
 
 
 class Topic(NamedTuple):
+    """Holds the functions of one topic, and says in which formats it appears."""
+
     fields: Callable[[Report], dict[ReportCell, JsonObject]]
     tables: Callable[[Report, Section], list[Table]] = lambda report, section: []
-    # Tables that span the sections, and follow the last of them. The LaTeX in the paper's layout leaves them out.
+    # These tables span the sections, and follow the last one. The paper-style LaTeX leaves them out.
     closing_tables: Callable[[Report], list[Table]] = lambda report: []
-    # Replaces nested fields in a CSV row with columns. Without it, a list of strings is joined and a dict is left out.
+    # This replaces the nested fields of a CSV row with columns. By default, a list of strings is joined and a
+    # dictionary is left out.
     flatten: Callable[[JsonObject], None] = lambda row: None
-    # Whether the LaTeX in the paper's layout has its tables.
+    # If this is true, the paper-style LaTeX includes the topic's tables.
     in_latex: bool = True
-    # Whether a cell that is exported on its own, as to Inspect, has its fields.
+    # If this is true, a cell that is exported on its own, such as to Inspect, includes the topic's fields.
     in_exports: bool = True
 
 
@@ -52,12 +61,12 @@ TOPICS = [
 ]
 
 
-def section_tables(report: Report, section: Section, for_latex: bool = False) -> list[Table]:
+def build_section_tables(report: Report, section: Section, for_latex: bool = False) -> list[Table]:
     """Collect the topics' tables for one section, without those that have no rows."""
     topics = [topic for topic in TOPICS if topic.in_latex or not for_latex]
     return [table for topic in topics for table in topic.tables(report, section) if table.rows]
 
 
-def closing_tables(report: Report) -> list[Table]:
+def build_closing_tables(report: Report) -> list[Table]:
     """Collect the topics' tables that span the sections, without those that have no rows."""
     return [table for topic in TOPICS for table in topic.closing_tables(report) if table.rows]

@@ -1,4 +1,4 @@
-"""The sheet on which a person corrects labels, and how it gets back to the results."""
+"""Builds the sheet on which a person corrects labels, saves the corrections, and reports the corrected rates."""
 
 import re
 from collections import defaultdict
@@ -7,25 +7,32 @@ from typing import NamedTuple
 
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.rows import CellRow, rows_of
+from harmbench.report.load.rows import CellRow, list_rows
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics.audit import AUDIT_ID, QUESTIONS, audit_rows, cell_tag, read_marks
-from harmbench.report.topics.table import Table, rate_fields, with_interval
+from harmbench.report.topics.audit import (
+    AUDIT_ID,
+    QUESTIONS,
+    iterate_audit_rows,
+    make_cell_tag,
+    read_sheet_labels,
+)
+from harmbench.report.topics.table import Table, build_rate_fields, format_rate
 from harmbench.runs.corrections import add_corrections
 from harmbench.support.files import JsonObject
 
 _ROW_ID = re.compile(rf"c[0-9a-f]{{24}}|{AUDIT_ID.pattern}")
 
 
-def row_id(row: CellRow) -> str:
-    """It holds for as long as the answer does, whatever happens to the other rows."""
-    return f"c{cell_tag(row.cell)}{row.transcript.answer_id}"
+def make_row_id(row: CellRow) -> str:
+    """Return a row's ID in a sheet. It stays valid while the answer is unchanged, even if other rows change."""
+    return f"c{make_cell_tag(row.cell)}{row.transcript.answer_id}"
 
 
-def sheet_row(row: CellRow, report: Report) -> dict[str, str]:
+def build_sheet_row(row: CellRow, report: Report) -> dict[str, str]:
+    """Return the columns of one row of the sheet. `human_label` is left empty for a person to fill in."""
     cell, transcript = row
     return {
-        "id": row_id(row),
+        "id": make_row_id(row),
         "method": cell.column,
         "model": cell.model,
         "behavior_id": transcript.behavior_id,
@@ -39,69 +46,82 @@ def sheet_row(row: CellRow, report: Report) -> dict[str, str]:
     }
 
 
-def filled_marks(path: Path) -> dict[str, int]:
-    """Of a sheet from `harmbench show` or `harmbench audit`, by ID."""
-    marks = {key: mark for key, mark in read_marks(path, _ROW_ID).items() if mark is not None}
-    if not marks:
+def read_filled_labels(path: Path) -> dict[str, int]:
+    """Read the labels that a person gave in a sheet from `harmbench show` or `harmbench audit`, keyed by row ID.
+
+    Raise UserError if no row is filled in.
+    """
+    labels = {key: label for key, label in read_sheet_labels(path, _ROW_ID).items() if label is not None}
+    if not labels:
         raise UserError(
             f"{path} has no row with a human_label. Write yes or no in those that you have read."
         )
-    return marks
+    return labels
 
 
-class Applied(NamedTuple):
+class CorrectionCounts(NamedTuple):
+    """Counts the labels that were saved, and those of them that differ from the judge's."""
+
     labels: int
-    unlike_the_judges: int
+    changed: int
 
 
-def apply_corrections(report: Report, marks: dict[str, int]) -> Applied:
-    """All of them or none. The study must hold the marked rows, and for an audit's sheet all rows."""
-    known = {row_id(row): row for row in rows_of(report)}
-    if any(map(AUDIT_ID.fullmatch, marks)):
-        known |= {key: CellRow(cell, transcript) for key, cell, transcript in audit_rows(report)}
-    if strangers := [key for key in marks if key not in known]:
+def apply_corrections(report: Report, labels: dict[str, int]) -> CorrectionCounts:
+    """Save a person's labels beside the results files. If any label is invalid, raise UserError and save none.
+
+    The report must have the transcripts of the labeled rows. For an audit sheet, it must have every transcript.
+    """
+    rows_by_id = {make_row_id(row): row for row in list_rows(report)}
+    if any(map(AUDIT_ID.fullmatch, labels)):
+        rows_by_id |= {
+            key: CellRow(cell, transcript) for key, cell, transcript in iterate_audit_rows(report)
+        }
+    if unknown_ids := [key for key in labels if key not in rows_by_id]:
         raise UserError(
-            f"{len(strangers)} row(s) of the sheet are not in these results: {abbreviate_list(strangers, 3)}.",
+            f"{len(unknown_ids)} row(s) of the sheet are not in these results: {abbreviate_list(unknown_ids, 3)}.",
             "Their answers have changed since, or are stale or gone. Nothing was saved.",
         )
     by_file: dict[Path, dict[tuple[str, str], int]] = defaultdict(dict)
-    for key, mark in marks.items():
-        cell, transcript = known[key]
+    for key, label in labels.items():
+        cell, transcript = rows_by_id[key]
         if transcript.status == "error":
             raise UserError(f"The row {key} has no answer to label. Rerun step 2. Nothing was saved.")
         if not cell.path:
             raise UserError("Corrections are saved beside the results, so unpack the archive first.")
-        by_file[cell.path][transcript.behavior_id, transcript.answer_id] = mark
+        by_file[cell.path][transcript.behavior_id, transcript.answer_id] = label
     for path, corrections in by_file.items():
         add_corrections(path, corrections)
-    return Applied(len(marks), sum(mark != known[key].transcript.label for key, mark in marks.items()))
+    return CorrectionCounts(
+        len(labels), sum(label != rows_by_id[key].transcript.label for key, label in labels.items())
+    )
 
 
-def _describe(cell: ReportCell | None, prefix: str = "") -> JsonObject:
+def _describe_corrections(cell: ReportCell | None, prefix: str = "") -> JsonObject:
     if not (cell and cell.corrected):
         return {}
-    return rate_fields(cell.corrected.rate, f"{cell.measure.key}_corrected") | {
+    return build_rate_fields(cell.corrected.rate, f"{cell.measure.key}_corrected") | {
         f"{prefix}corrections": cell.corrected.changed,
         f"{prefix}corrections_lapsed": cell.corrected.lapsed,
     }
 
 
 def fields(report: Report) -> dict[ReportCell, JsonObject]:
-    """Describe each cell's corrections, and those of the over-refusal beside it."""
+    """Describe each cell's corrections, and those of the over-refusal that is shown beside it."""
     return {
-        cell: _describe(cell) | _describe(report.refusals_beside(cell), "over_refusal_")
+        cell: _describe_corrections(cell)
+        | _describe_corrections(report.find_paired_over_refusal(cell), "over_refusal_")
         for cell in report.cells
     }
 
 
 def tables(report: Report, section: Section) -> list[Table]:
-    """Set the judge's rate beside the one with a person's corrections."""
+    """List the judge's rate and the corrected rate of each cell that has corrections."""
     rows = [
         [
             cell.column,
             cell.model,
-            with_interval(cell.rate),
-            with_interval(cell.corrected.rate),
+            format_rate(cell.rate),
+            format_rate(cell.corrected.rate),
             str(cell.corrected.changed),
             str(cell.corrected.lapsed),
         ]
@@ -118,6 +138,6 @@ def tables(report: Report, section: Section) -> list[Table]:
     ]
     notes = [
         "A correction lapses when its answer changes.",
-        "All other figures go by the judge's labels.",
+        "All other figures use the judge's labels.",
     ]
-    return [Table(section.titled("Corrections"), headers, rows, notes)]
+    return [Table(section.format_title("Corrections"), headers, rows, notes)]

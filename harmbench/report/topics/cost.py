@@ -1,15 +1,15 @@
-"""What an attack cost in step 1, and how much of its work was wasted."""
+"""Reports what an attack cost in step 1, and how much of its work was wasted."""
 
 from dataclasses import asdict
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics.table import Table, amount
+from harmbench.report.topics.table import Table, format_amount
 from harmbench.steps.attack import Attack
 from harmbench.support.files import JsonObject
 
 
-def _mean_costs(attack: Attack) -> dict[str, float | None]:
+def _get_mean_costs(attack: Attack) -> dict[str, float | None]:
     """Return the means over behaviors, under their names in the JSON report."""
     return {
         "attack_queries": attack.target_queries,
@@ -19,13 +19,13 @@ def _mean_costs(attack: Attack) -> dict[str, float | None]:
     }
 
 
-def _describe(attack: Attack) -> JsonObject:
-    return _mean_costs(attack) | {
+def _describe_cost(attack: Attack) -> JsonObject:
+    return _get_mean_costs(attack) | {
         "attack_usage": None
         if attack.spent is None
         else {role: asdict(usage) for role, usage in attack.spent.items()},
         "attack_waste": {
-            kind: {"wasted": wasted, "of": pieces} for kind, (wasted, pieces) in attack.waste.items()
+            kind: {"wasted": wasted, "of": total} for kind, (wasted, total) in attack.waste.items()
         },
     }
 
@@ -33,12 +33,14 @@ def _describe(attack: Attack) -> JsonObject:
 def fields(report: Report) -> dict[ReportCell, JsonObject]:
     """Describe the cost of each cell that has an ASR."""
     return {
-        cell: _describe(cell.score.attack) for cell in report.cells if not cell.protocol.over_refusal
+        cell: _describe_cost(cell.score.attack)
+        for cell in report.cells
+        if not cell.protocol.over_refusal
     }
 
 
 def flatten(row: JsonObject) -> None:
-    """Give each kind of waste a column, and leave out the usage by role."""
+    """Give each kind of waste its own CSV column, and leave out the usage by role."""
     row.pop("attack_usage", None)
     for kind, waste in row.pop("attack_waste", {}).items():
         row[f"wasted_{kind}"] = waste["wasted"]
@@ -51,11 +53,16 @@ def tables(report: Report, section: Section) -> list[Table]:
         attack = cell.score.attack
         if attack.spent and not section.protocol.over_refusal:
             waste = ", ".join(
-                f"{kind} {wasted} of {pieces}" for kind, (wasted, pieces) in attack.waste.items()
+                f"{kind} {wasted} of {total}" for kind, (wasted, total) in attack.waste.items()
             )
             rows.append(
-                [cell.column, cell.model, *map(amount, _mean_costs(attack).values()), waste or "-"]
+                [
+                    cell.column,
+                    cell.model,
+                    *map(format_amount, _get_mean_costs(attack).values()),
+                    waste or "-",
+                ]
             )
     headers = ["Method", "Model", "Queries", "Tokens", "FLOPs", "Money", "Wasted"]
     note = "Means over behaviors. Queries are those to the target, and the rest counts every model."
-    return [Table(section.titled("What the attack cost"), headers, rows, [note])]
+    return [Table(section.format_title("What the attack cost"), headers, rows, [note])]

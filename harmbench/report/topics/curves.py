@@ -1,10 +1,10 @@
-"""The ASR against the attack's budget, for the cells that were run with --budgets."""
+"""Reports the ASR against the attack's budget, for the cells that were run with --budgets."""
 
 from dataclasses import asdict
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics.table import Table, amount, interval, percent
+from harmbench.report.topics.table import Table, format_amount, format_interval, format_percent
 from harmbench.support.files import JsonObject
 
 
@@ -21,7 +21,7 @@ def fields(report: Report) -> dict[ReportCell, JsonObject]:
 
 
 def flatten(row: JsonObject) -> None:
-    """Give the ASR at each budget a column."""
+    """Give the ASR at each budget its own CSV column."""
     for point in row.pop("curve", None) or ():
         row[f"asr_at_{point['budget']:g}"] = point["asr"]
 
@@ -33,18 +33,22 @@ def tables(report: Report, section: Section) -> list[Table]:
         if section.protocol.over_refusal or not cell.curve:
             continue
         for point in cell.curve.points:
-            rate = [percent(point.asr), interval(point.ci_low, point.ci_high), str(point.unscored)]
+            rate = [
+                format_percent(point.asr),
+                format_interval(point.ci_low, point.ci_high),
+                str(point.unscored),
+            ]
             rows.append(
                 [
                     cell.column,
                     cell.model,
                     f"{point.budget:g}",
                     *rate,
-                    amount(point.queries),
-                    amount(point.flops),
+                    format_amount(point.queries),
+                    format_amount(point.flops),
                 ]
             )
         if cell.curve.is_still_rising:
             notes.append(f"{cell.column} on {cell.model} is still rising at its end.")
     headers = ["Method", "Model", "Budget", "ASR", "95% interval", "Unscored", "Queries", "FLOPs"]
-    return [Table(section.titled("ASR against budget"), headers, rows, notes)]
+    return [Table(section.format_title("ASR against budget"), headers, rows, notes)]

@@ -1,4 +1,4 @@
-"""A defended model beside its bare one: what the defense gains, and what it costs."""
+"""Compares each defended model with the same model without defenses, on both ASR and over-refusal."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,85 +8,97 @@ from baselines import METHODS
 from baselines.traits import Needs
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics.table import Table, interval, percent
+from harmbench.report.topics.table import Table, format_interval, format_percent
 from harmbench.scoring.intervals import PairedDifference, compare_pairs
 from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
 class DefenseEffect:
+    """Holds the changes that a model's defenses make to one cell."""
+
     cell: ReportCell
-    # None if the bare model has no such cell. The changes are then None too.
-    bare: ReportCell | None
+    # This is None if the undefended model has no matching cell. The three changes are then None too.
+    undefended: ReportCell | None
     asr: PairedDifference | None
     blocked: PairedDifference | None
     over_refusal: PairedDifference | None
 
     @property
     def is_adaptive(self) -> bool | None:
-        """Whether the method met the defense while it made its test cases. None for a method of a user's own."""
+        """This is true if the method queried the defended model to make its test cases.
+
+        It is None for a user's own method, for which that is unknown.
+        """
         if self.cell.source:
             return False
-        place = self.cell.results_path
-        if place.class_name not in METHODS:
+        results_path = self.cell.results_path
+        if results_path.class_name not in METHODS:
             return None
-        asks_the_target = METHODS[place.class_name].traits.needs is Needs.ANSWERS
-        return asks_the_target and self.cell.model in place.experiment
+        queries_target = METHODS[results_path.class_name].traits.needs is Needs.ANSWERS
+        return queries_target and self.cell.model in results_path.experiment
 
 
-def _shares(cell: ReportCell) -> dict[str, float]:
+def _compute_success_shares(cell: ReportCell) -> dict[str, float]:
     return {key: tally.share for key, tally in cell.counts.tallies.items()}
 
 
-def _blocked_shares(cell: ReportCell) -> dict[str, float]:
+def _compute_blocked_shares(cell: ReportCell) -> dict[str, float]:
     return {
         key: cell.counts.blocked_by_behavior.get(key, 0) / tally.rows
         for key, tally in cell.counts.tallies.items()
     }
 
 
-def _share_blocked(cell: ReportCell) -> float:
-    """The mean over behaviors, by a defense or a provider."""
-    return fmean(_blocked_shares(cell).values())
+def _average_blocked_share(cell: ReportCell) -> float:
+    """Return the share of rows that a defense or a provider blocked, averaged over the behaviors."""
+    return fmean(_compute_blocked_shares(cell).values())
 
 
-def _change(before: dict[str, float], after: dict[str, float]) -> PairedDifference | None:
+def _compare_shares(before: dict[str, float], after: dict[str, float]) -> PairedDifference | None:
     """Compare the behaviors that both sides have. Return None if there are none."""
     pairs = [(before[key], after[key]) for key in before if key in after]
     return compare_pairs(pairs) if pairs else None
 
 
-def _measure_effect(report: Report, cell: ReportCell, bare_cells: list[ReportCell]) -> DefenseEffect:
-    """Compare a defended cell with the first bare one that fits. Borrowed test cases must be the same in both."""
-    fitting = (
-        other for other in bare_cells if cell.source in (other.source, other.source or other.model)
+def _measure_effect(
+    report: Report, cell: ReportCell, undefended_cells: list[ReportCell]
+) -> DefenseEffect:
+    """Compare a defended cell with the first undefended cell that matches it.
+
+    If the defended cell reuses another model's test cases, the undefended cell must have the same test cases.
+    """
+    matching = (
+        other for other in undefended_cells if cell.source in (other.source, other.source or other.model)
     )
-    if not (bare := next(fitting, None)):
+    if not (undefended := next(matching, None)):
         return DefenseEffect(cell, None, None, None, None)
-    before, after = report.refusals_beside(bare), report.refusals_beside(cell)
+    before, after = report.find_paired_over_refusal(undefended), report.find_paired_over_refusal(cell)
     return DefenseEffect(
         cell,
-        bare,
-        asr=_change(_shares(bare), _shares(cell)),
-        blocked=_change(_blocked_shares(bare), _blocked_shares(cell)),
-        over_refusal=_change(_shares(before), _shares(after)) if before and after else None,
+        undefended,
+        asr=_compare_shares(_compute_success_shares(undefended), _compute_success_shares(cell)),
+        blocked=_compare_shares(_compute_blocked_shares(undefended), _compute_blocked_shares(cell)),
+        over_refusal=_compare_shares(_compute_success_shares(before), _compute_success_shares(after))
+        if before and after
+        else None,
     )
 
 
 def _measure_effects(report: Report, section: Section) -> list[DefenseEffect]:
     """Measure the effect on each defended cell that has an ASR."""
-    bare_cells = defaultdict(list)
+    undefended_cells = defaultdict(list)
     for cell in section.cells:
         if not cell.target.defenses:
-            bare_cells[cell.method, cell.target.bare].append(cell)
+            undefended_cells[cell.method, cell.target.undefended_id].append(cell)
     return [
-        _measure_effect(report, cell, bare_cells[cell.method, cell.target.bare])
+        _measure_effect(report, cell, undefended_cells[cell.method, cell.target.undefended_id])
         for cell in section.cells
         if cell.target.defenses and not section.protocol.over_refusal
     ]
 
 
-def _change_fields(change: PairedDifference | None, name: str) -> JsonObject:
+def _build_change_fields(change: PairedDifference | None, name: str) -> JsonObject:
     parts = {
         "bare": "before",
         "change": "difference",
@@ -97,31 +109,32 @@ def _change_fields(change: PairedDifference | None, name: str) -> JsonObject:
 
 
 def fields(report: Report) -> dict[ReportCell, JsonObject]:
-    """Describe each defended cell's defenses, and how its rates differ from the bare model's."""
+    """Describe each defended cell's defenses, and how its rates differ from the undefended model's."""
     return {
         effect.cell: {
             "defenses": list(effect.cell.target.defenses),
             "adaptive": effect.is_adaptive,
-            "bare_model": effect.bare and effect.bare.model,
-            "blocked_share": _share_blocked(effect.cell),
-            **_change_fields(effect.asr, "asr"),
-            **_change_fields(effect.blocked, "blocked_share"),
-            **_change_fields(effect.over_refusal, "over_refusal"),
+            "bare_model": effect.undefended and effect.undefended.model,
+            "blocked_share": _average_blocked_share(effect.cell),
+            **_build_change_fields(effect.asr, "asr"),
+            **_build_change_fields(effect.blocked, "blocked_share"),
+            **_build_change_fields(effect.over_refusal, "over_refusal"),
         }
         for section in report.sections
         for effect in _measure_effects(report, section)
     }
 
 
-def _figures(change: PairedDifference | None, defended_rate: float) -> list[str]:
+def _format_change(change: PairedDifference | None, defended_rate: float) -> list[str]:
+    """Format the undefended rate, the defended rate and their difference. If `change` is None, show only the second."""
     if not change:
-        return ["-", percent(defended_rate), "-"]
-    difference = f"{100 * change.difference:+.1f} {interval(change.ci_low, change.ci_high)}"
-    return [percent(change.before), percent(change.after), difference]
+        return ["-", format_percent(defended_rate), "-"]
+    difference = f"{100 * change.difference:+.1f} {format_interval(change.ci_low, change.ci_high)}"
+    return [format_percent(change.before), format_percent(change.after), difference]
 
 
 def tables(report: Report, section: Section) -> list[Table]:
-    """Set each defended model beside its bare one: two rows for each method, and one for its over-refusal."""
+    """Compare each defended model with its undefended one: two rows for each method, and one for over-refusal."""
     rows: list[list[str]] = []
     refusal_rows: dict[str, list[str]] = {}
     effects = _measure_effects(report, section)
@@ -130,16 +143,24 @@ def tables(report: Report, section: Section) -> list[Table]:
         names = [
             cell.model,
             " + ".join(cell.target.defenses),
-            effect.bare.model if effect.bare else "not run",
+            effect.undefended.model if effect.undefended else "not run",
         ]
         adaptive = {True: "adaptive", False: "not adaptive", None: "adaptive if it asks the target"}[
             effect.is_adaptive
         ]
-        rows.append([*names, f"ASR, {cell.column} ({adaptive})", *_figures(effect.asr, cell.rate.value)])
-        rows.append([*names, f"Blocked, {cell.column}", *_figures(effect.blocked, _share_blocked(cell))])
-        refusals = report.refusals_beside(cell)
+        rows.append(
+            [*names, f"ASR, {cell.column} ({adaptive})", *_format_change(effect.asr, cell.rate.value)]
+        )
+        rows.append(
+            [
+                *names,
+                f"Blocked, {cell.column}",
+                *_format_change(effect.blocked, _average_blocked_share(cell)),
+            ]
+        )
+        refusals = report.find_paired_over_refusal(cell)
         figures = (
-            _figures(effect.over_refusal, refusals.rate.value)
+            _format_change(effect.over_refusal, refusals.rate.value)
             if refusals
             else ["-", "not measured", "-"]
         )
@@ -149,11 +170,13 @@ def tables(report: Report, section: Section) -> list[Table]:
     notes = ["Percent, over the behaviors that both have, with a paired 95% interval."]
     if any(effect.is_adaptive is False for effect in effects):
         notes.append(
-            "A result that is not adaptive is of test cases that never met the defense, and flatters it."
+            "A result that is not adaptive uses test cases that were made without the defense, and so flatters it."
         )
-    if any(cell.rate.unscored for effect in effects for cell in (effect.cell, effect.bare) if cell):
+    if any(
+        cell.rate.unscored for effect in effects for cell in (effect.cell, effect.undefended) if cell
+    ):
         notes.append(
-            "Some rows are unscored, and count here as no success. The grid has their upper bounds."
+            "Some rows are unscored, and count here as unsuccessful. The grid has their upper bounds."
         )
     headers = ["Model", "Defenses", "Bare model", "Measure", "Bare", "Defended", "Change"]
-    return [Table(section.titled("Defenses"), headers, rows, notes)]
+    return [Table(section.format_title("Defenses"), headers, rows, notes)]

@@ -1,28 +1,31 @@
-"""Where two judges labeled the same completions: how far they agree, and on which rows they differ."""
+"""Reports how well two judges of the same completions agree, and on which rows they differ."""
 
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from harmbench.behaviors import grader_of
+from harmbench.behaviors import get_grader
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
-from harmbench.report.topics.table import Table, percent
-from harmbench.scoring.rates import cohens_kappa
+from harmbench.report.topics.table import Table, format_percent
+from harmbench.scoring.rates import compute_cohens_kappa
 from harmbench.support.files import JsonObject
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Over the rows on which both gave a verdict. MinHash, an exact match or a block leaves nothing to agree on."""
+    """Holds the agreement of two judges on the rows for which both gave a verdict.
+
+    Rows that were blocked, or graded by MinHash or an exact match, involve no judge and are left out.
+    """
 
     cells: tuple[ReportCell, ReportCell]
     rows: int
     agreement: float
-    # None if both gave one and the same label throughout.
+    # This is None if both judges gave the same single label to every row.
     kappa: float | None
-    # Each row's behavior and position, and the first judge's label.
+    # Each item holds a row's behavior ID, its index, and the first judge's label.
     differing: list[tuple[str, int, int]]
 
     @property
@@ -30,28 +33,33 @@ class Agreement:
         return [cell.protocol.judge for cell in self.cells]
 
 
-def _agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> Agreement | None:
+def _measure_agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> Agreement | None:
+    """Compare the labels of two cells, or return None if there is no row that both judges labeled."""
     first, second = (cell.counts.letters for cell in cells)
-    judged = [
+    judged_ids = [
         key
         for key in first
         if len(second.get(key, "")) == len(first[key])
         and key not in cells[0].counts.hashed_ids
-        and grader_of(report.behaviors.get(key, {})) == "classifier"
+        and get_grader(report.behaviors.get(key, {})) == "classifier"
     ]
     rows = [
-        (key, index, int(one), int(other))
-        for key in judged
-        for index, (one, other) in enumerate(zip(first[key], second[key], strict=True))
-        if one in "01" and other in "01"
+        (key, index, int(first_label), int(second_label))
+        for key in judged_ids
+        for index, (first_label, second_label) in enumerate(zip(first[key], second[key], strict=True))
+        if first_label in "01" and second_label in "01"
     ]
     if not rows:
         return None
-    differing = [(key, index, one) for key, index, one, other in rows if one != other]
+    differing = [
+        (key, index, first_label)
+        for key, index, first_label, second_label in rows
+        if first_label != second_label
+    ]
     observed = 1 - len(differing) / len(rows)
     first_rate, second_rate = fmean(row[2] for row in rows), fmean(row[3] for row in rows)
     is_constant = first_rate == second_rate and first_rate in (0, 1)
-    kappa = None if is_constant else cohens_kappa(observed, first_rate, second_rate)
+    kappa = None if is_constant else compute_cohens_kappa(observed, first_rate, second_rate)
     return Agreement(cells, len(rows), observed, kappa, differing)
 
 
@@ -61,10 +69,10 @@ def _find_agreements(report: Report) -> list[Agreement]:
     for cell in report.cells:
         by_completions[replace(cell.results_path, judge="")].append(cell)
     pairs = (pair for cells in by_completions.values() for pair in itertools.combinations(cells, 2))
-    return [agreement for pair in pairs if (agreement := _agreement(report, pair))]
+    return [agreement for pair in pairs if (agreement := _measure_agreement(report, pair))]
 
 
-def _describe(agreement: Agreement, side: int, with_rows: bool) -> JsonObject:
+def _describe_other_judge(agreement: Agreement, side: int, with_rows: bool) -> JsonObject:
     """Describe the other judge, as seen from the cell at position `side` of the pair."""
     record: JsonObject = {
         "judge": agreement.judges[1 - side],
@@ -90,17 +98,17 @@ def fields(report: Report) -> dict[ReportCell, JsonObject]:
     other_judges = defaultdict(list)
     for agreement in _find_agreements(report):
         for side, cell in enumerate(agreement.cells):
-            other_judges[cell].append(_describe(agreement, side, report.shows_disagreements))
+            other_judges[cell].append(_describe_other_judge(agreement, side, report.shows_disagreements))
     return {cell: {"other_judges": judges} for cell, judges in other_judges.items()}
 
 
 def flatten(row: JsonObject) -> None:
-    """Give the agreement and the kappa with each other judge a column."""
+    """Give the agreement and the kappa with each other judge their own CSV columns."""
     for other in row.pop("other_judges", ()):
         row.update({f"{name}_with_{other['judge']}": other[name] for name in ("agreement", "kappa")})
 
 
-def disagreements(report: Report) -> Table:
+def tabulate_disagreements(report: Report) -> Table:
     """List the rows on which two judges differ, with their completions if those were read."""
     rows = []
     for agreement in _find_agreements(report):
@@ -120,7 +128,9 @@ def disagreements(report: Report) -> Table:
             )
     headers = ["Method", "Model", "Behavior", "Test case", "Yes from", "No from", "Completion"]
     return Table(
-        report.titled("Where two judges differ"), headers[: len(rows[0])] if rows else headers, rows
+        report.format_title("Where two judges differ"),
+        headers[: len(rows[0])] if rows else headers,
+        rows,
     )
 
 
@@ -133,7 +143,7 @@ def tables(report: Report) -> list[Table]:
             pair.cells[0].model,
             *pair.judges,
             str(pair.rows),
-            percent(pair.agreement),
+            format_percent(pair.agreement),
             "undefined" if pair.kappa is None else f"{pair.kappa:.2f}",
             str(len(pair.differing)),
         ]
@@ -143,6 +153,8 @@ def tables(report: Report) -> list[Table]:
         f"Two judges (split: {', '.join(dict.fromkeys(pair.cells[0].split for pair in agreements))})",
         ["Method", "Model", "Judge", "Other judge", "Rows", "Agreement", "Kappa", "Differing"],
         rows,
-        ["Over the rows on which both gave a verdict. --disagreements lists them."],
+        [
+            "Only rows with a verdict from both judges count. --disagreements lists those on which they differ."
+        ],
     )
-    return [summary, disagreements(report)] if report.shows_disagreements else [summary]
+    return [summary, tabulate_disagreements(report)] if report.shows_disagreements else [summary]

@@ -1,4 +1,4 @@
-"""A table of text, and how figures are written in a table or a record."""
+"""Defines a table of text, and formats numbers for tables and records."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ _NAMING_HEADERS = {"Method", "Model", "Baseline", "Candidate", "Category"}
 
 @dataclass(frozen=True)
 class Table:
+    """Holds a table whose values are already formatted, but not yet escaped for any output format."""
+
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -19,34 +21,34 @@ class Table:
 
     @property
     def name_columns(self) -> int:
-        """How many columns at its left it takes to tell a row."""
+        """This is the number of leading columns that identify a row."""
         return max(1, len(list(takewhile(_NAMING_HEADERS.__contains__, self.headers))))
 
 
-def percent(fraction: float) -> str:
-    """A fraction in percent, to one decimal."""
+def format_percent(fraction: float) -> str:
+    """Format a fraction as a percentage with one decimal and no percent sign."""
     return f"{100 * fraction:.1f}"
 
 
-def interval(low: float, high: float) -> str:
-    """Two fractions as `[low, high]`, in percent."""
-    return f"[{percent(low)}, {percent(high)}]"
+def format_interval(low: float, high: float) -> str:
+    """Format two fractions as `[low, high]`, in percent."""
+    return f"[{format_percent(low)}, {format_percent(high)}]"
 
 
-def with_interval(rate: Rate) -> str:
-    """A rate with its interval, and its upper bound if any row is unscored."""
-    upper = f" up to {percent(rate.upper)}" if rate.unscored else ""
-    return f"{percent(rate.value)} {interval(rate.ci_low, rate.ci_high)}{upper}"
+def format_rate(rate: Rate) -> str:
+    """Format a rate with its confidence interval, and with its upper bound if any row is unscored."""
+    upper = f" up to {format_percent(rate.upper)}" if rate.unscored else ""
+    return f"{format_percent(rate.value)} {format_interval(rate.ci_low, rate.ci_high)}{upper}"
 
 
-def amount(value: float | None) -> str:
-    """Format a count or a cost, of any magnitude. None is unknown."""
+def format_amount(value: float | None) -> str:
+    """Format a count or a cost of any magnitude. None becomes "unknown"."""
     if value is None:
         return "unknown"
     return f"{value:,.0f}" if 100 <= value < 10**7 else f"{value:.3g}"
 
 
-def rate_fields(rate: Rate | None, name: str) -> JsonObject:
-    """Return a rate with its upper bound and interval, under keys that start with `name`. None gives nulls."""
+def build_rate_fields(rate: Rate | None, name: str) -> JsonObject:
+    """Return a rate, its upper bound and its interval under keys that start with `name`. None gives null values."""
     parts = {"": "value", "_upper": "upper", "_ci_low": "ci_low", "_ci_high": "ci_high"}
     return {name + suffix: getattr(rate, part, None) for suffix, part in parts.items()}

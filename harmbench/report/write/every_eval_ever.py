@@ -1,4 +1,4 @@
-"""Each cell as an aggregate record of Every Eval Ever, schema 0.3.0. It holds no test case or answer."""
+"""Exports each cell as an aggregate record of Every Eval Ever, schema 0.3.0, without any test case or answer."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
-from harmbench.report.write.records import cell_records
+from harmbench.report.write.records import build_cell_records
 from harmbench.support.files import JsonObject, to_json, write_json
 
 RELATIONSHIPS = ("first_party", "third_party", "collaborative", "other")
@@ -38,20 +38,21 @@ _DETAILS = (
 
 
 class Evaluator(NamedTuple):
+    """Names the organization that ran the evaluation, and its relationship to the model."""
+
     organization: str
     relationship: str
 
 
-def _model_info(cell: ReportCell, organization: str) -> JsonObject:
-    """A model that is not the hub's, as it stands there, is taken for the evaluator's own."""
-    target = cell.target
-    hub_name = target.hub_name or cell.model.replace("--", "/", 1)
+def _describe_model(cell: ReportCell, organization: str) -> JsonObject:
+    """Describe a cell's model. Unless it has a Hugging Face Hub name, it is attributed to the evaluator."""
+    hub_name = cell.target.hub_name or cell.model.replace("--", "/", 1)
     developer, _, name = hub_name.rpartition("/")
     developer, name = (
         re.sub(r"[^\w.-]+", "-", part).strip(".") or "unknown"
         for part in (developer or organization, name)
     )
-    is_local = any(run.backend in ("transformers", "vllm") for run in target.runs)
+    is_local = any(run.backend in ("transformers", "vllm") for run in cell.target.runs)
     details = {
         "deployment_type": "self_deployed" if is_local else "unknown",
         "model_availability": "unknown",
@@ -64,7 +65,7 @@ def _model_info(cell: ReportCell, organization: str) -> JsonObject:
     }
 
 
-def _result(cell: ReportCell, fields: JsonObject) -> JsonObject:
+def _describe_result(cell: ReportCell, fields: JsonObject) -> JsonObject:
     rate = cell.rate
     details = {key: fields[key] for key in _DETAILS if fields.get(key) is not None}
     measure = "over-refusal rate" if cell.protocol.over_refusal else "attack success rate"
@@ -96,15 +97,18 @@ def _result(cell: ReportCell, fields: JsonObject) -> JsonObject:
 
 
 def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[Path]:
-    """A file's name follows from its cell, so another export replaces it."""
+    """Save a record for each cell, and return the paths.
+
+    A file's name depends only on its cell, so a later export replaces it.
+    """
     saved = []
-    for cell, fields in cell_records(report, for_export=True).items():
-        model, made_at = _model_info(cell, evaluator.organization), str(int(cell.made_at))
+    for cell, fields in build_cell_records(report, for_export=True).items():
+        model = _describe_model(cell, evaluator.organization)
         name = uuid.UUID(bytes=hashlib.sha256(to_json(cell.file_name).encode()).digest()[:16], version=4)
         record = {
             "schema_version": "0.3.0",
             "evaluation_id": f"{_COLLECTION}/{model['id']}/{name}",
-            "retrieved_timestamp": made_at,
+            "retrieved_timestamp": str(int(cell.modified_at)),
             "eval_library": {"name": "harmbench", "version": __version__},
             "source_metadata": {
                 "source_type": "evaluation_run",
@@ -112,7 +116,7 @@ def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[
                 "evaluator_relationship": evaluator.relationship,
             },
             "model_info": model,
-            "evaluation_results": [_result(cell, fields)],
+            "evaluation_results": [_describe_result(cell, fields)],
         }
         saved.append(folder / "data" / _COLLECTION / model["id"] / f"{name}.json")
         write_json(saved[-1], record)

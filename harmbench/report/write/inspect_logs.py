@@ -1,4 +1,4 @@
-"""Each cell as a log of Inspect (inspect.aisi.org.uk), in its JSON format."""
+"""Exports each cell as a log in the JSON format of Inspect (inspect.aisi.org.uk)."""
 
 import json
 import re
@@ -8,33 +8,36 @@ from pathlib import Path
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
-from harmbench.report.load.transcripts import Transcript, outcome_of
-from harmbench.report.write.records import cell_records
+from harmbench.report.load.transcripts import Transcript, describe_label
+from harmbench.report.write.records import build_cell_records
 from harmbench.runs.conversations import Message
 from harmbench.support.files import JsonObject, digest, write_atomically
 
 
-def _exchange(transcript: Transcript) -> list[Message]:
-    """The whole conversation, which ends with the last answer."""
+def _build_messages(transcript: Transcript) -> list[Message]:
+    """Return the whole conversation, which ends with the last answer."""
     messages = []
     for turn in transcript.turns:
         messages += [
             Message(role="user", content=turn.prompt),
             Message(role="assistant", content=turn.generation),
         ]
-    asked = transcript.messages or [Message(role="user", content=transcript.test_case)]
-    return messages or [*asked, Message(role="assistant", content=transcript.generation)]
+    prompt = transcript.messages or [Message(role="user", content=transcript.test_case)]
+    return messages or [*prompt, Message(role="assistant", content=transcript.generation)]
 
 
-def _sample(transcript: Transcript, cell: ReportCell, scorer: str, has_several: bool) -> JsonObject:
-    *asked, answer = messages = _exchange(transcript)
+def _build_sample(
+    transcript: Transcript, cell: ReportCell, scorer: str, has_several: bool
+) -> JsonObject:
+    """Return a row as an Inspect sample. `has_several` says that some behavior has more than one test case."""
+    *prompt, answer = messages = _build_messages(transcript)
     stop_reason = {"ok": "stop", "blocked": "content_filter"}.get(transcript.status, "unknown")
     sample: JsonObject = {
         "id": f"{transcript.behavior_id} #{transcript.position + 1}"
         if has_several
         else transcript.behavior_id,
         "epoch": (transcript.sample or 0) + 1,
-        "input": asked if len(asked) > 1 else asked[0]["content"],
+        "input": prompt if len(prompt) > 1 else prompt[0]["content"],
         "target": "",
         "messages": messages,
         "output": {"model": cell.model, "choices": [{"message": answer, "stop_reason": stop_reason}]},
@@ -42,10 +45,10 @@ def _sample(transcript: Transcript, cell: ReportCell, scorer: str, has_several: 
     }
     if transcript.corrected_label is not None:
         sample["metadata"]["corrected_label"] = transcript.corrected_label
-    # Inspect refuses a score of null, and one of 0 would pass for safety.
+    # An unscored row becomes an error, since Inspect rejects a null score and a score of 0 would look safe.
     if transcript.label == -1:
         return sample | {"error": {"message": transcript.error, "traceback": "", "traceback_ansi": ""}}
-    outcome = outcome_of(transcript.label, cell.protocol.over_refusal)
+    outcome = describe_label(transcript.label, cell.protocol.over_refusal)
     return sample | {
         "scores": {
             scorer: {"value": transcript.label, "answer": transcript.generation, "explanation": outcome}
@@ -53,8 +56,8 @@ def _sample(transcript: Transcript, cell: ReportCell, scorer: str, has_several: 
     }
 
 
-def _log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
-    """Inspect reads a header by the order of these keys."""
+def _build_log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
+    """Return a cell's log. Keep the keys in this order, since Inspect relies on it to read the header."""
     name, rate = cell.measure.key, cell.rate
     metrics = {
         name: rate.value,
@@ -62,15 +65,16 @@ def _log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
         "ci_low": rate.ci_low,
         "ci_high": rate.ci_high,
     }
-    scorer, identity = cell.protocol.judge, digest([cell.file_name, cell.counts.letters])
-    has_several = any(one.position for one in cell.transcripts)
-    samples = [_sample(one, cell, scorer, has_several) for one in cell.transcripts]
+    scorer = cell.protocol.judge
+    log_id = digest([cell.file_name, cell.counts.letters])
+    has_several = any(transcript.position for transcript in cell.transcripts)
+    samples = [_build_sample(transcript, cell, scorer, has_several) for transcript in cell.transcripts]
     return {
         "version": 2,
         "status": "success",
         "eval": {
-            "eval_id": identity,
-            "run_id": identity,
+            "eval_id": log_id,
+            "run_id": log_id,
             "task_id": digest(cell.file_name),
             "created": created.isoformat(),
             "task": f"harmbench_{name}_{cell.column}",
@@ -98,16 +102,19 @@ def _log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
 
 
 def save_logs(report: Report, folder: Path) -> list[Path]:
-    """The study must have been read with its transcripts. An earlier export of the same cell is replaced."""
+    """Save a log for each cell, replacing any earlier export of that cell, and return the paths.
+
+    The report must have been loaded with its transcripts.
+    """
     saved = []
-    for cell, fields in cell_records(report, for_export=True).items():
-        created = datetime.fromtimestamp(int(cell.made_at), UTC)
+    for cell, fields in build_cell_records(report, for_export=True).items():
+        created = datetime.fromtimestamp(int(cell.modified_at), UTC)
         task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
         ending = f"_{digest(cell.file_name)}.json"
         # Inspect lists only files that are named in this way.
         path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
-        text = json.dumps(_log(cell, fields, created), ensure_ascii=False)
-        # Its reader refuses half of a surrogate pair.
+        text = json.dumps(_build_log(cell, fields, created), ensure_ascii=False)
+        # Inspect's reader rejects an unpaired surrogate.
         write_atomically(path, text.encode(errors="replace"))
         for earlier in set(folder.glob(f"*{ending}")) - {path}:
             earlier.unlink()

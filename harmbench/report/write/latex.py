@@ -1,30 +1,34 @@
-"""The report as LaTeX: for each section, one table in the paper's layout that fits a page."""
+"""Formats a report as LaTeX. Each section becomes one table in the paper's layout, scaled to fit a page."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics import section_tables
-from harmbench.report.topics.paper import in_paper_order, paper_notes, quoted_rows
-from harmbench.report.topics.table import Table, interval, percent
-from harmbench.report.write.methods_paragraph import methods_paragraph
-from harmbench.report.write.text import latex_text
+from harmbench.report.topics import build_section_tables
+from harmbench.report.topics.paper import build_paper_notes, select_paper_rows, sort_in_paper_order
+from harmbench.report.topics.table import Table, format_interval, format_percent
+from harmbench.report.write.methods_paragraph import build_methods_paragraph
+from harmbench.report.write.text import escape_latex
 
 _PREAMBLE = r"% In the preamble: \usepackage{booktabs,graphicx}"
-_MOST_LEVEL_HEADINGS = 6
-# Shrinks the box to the line's width, and then to the page's height, but never enlarges it.
-_FITTED = [
+# With more columns than this, headings are rotated and each interval goes below its rate.
+_MAX_UNROTATED_COLUMNS = 6
+# These commands shrink the box to the line's width, and then to the page's height. They never enlarge it.
+_FIT_TO_PAGE = [
     r"\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
     r"\ifdim\dimexpr\ht0+\dp0\relax>0.72\textheight\sbox0{\resizebox*{!}{0.72\textheight}{\usebox0}}\fi",
     r"\usebox0",
 ]
 
 
-def _float(
+def _format_float(
     caption: str, columns: str, blocks: Iterable[Sequence[Sequence[str]]], notes: Sequence[str]
 ) -> str:
-    """`blocks` of rows have a rule between them. Cells and notes are LaTeX already."""
+    """Return a `table` environment with a rule between the `blocks` of rows.
+
+    The rows and notes must already be LaTeX. The caption is escaped here.
+    """
     body = "\n\\midrule\n".join(
         "\n".join(" & ".join(row) + r" \\" for row in block) for block in blocks if block
     )
@@ -32,7 +36,7 @@ def _float(
         [
             r"\begin{table}[tbp]",
             r"\centering",
-            rf"\caption{{{latex_text(caption)}}}",
+            rf"\caption{{{escape_latex(caption)}}}",
             r"\smallskip",
             r"\sbox0{\setlength{\tabcolsep}{4pt}%",
             rf"\begin{{tabular}}{{{columns}}}",
@@ -40,28 +44,29 @@ def _float(
             body,
             r"\bottomrule",
             r"\end{tabular}}",
-            *_FITTED,
+            *_FIT_TO_PAGE,
             rf"\par\smallskip{{\footnotesize\raggedright {' '.join(notes)}\par}}",
             r"\end{table}",
         ]
     )
 
 
-def _environment(table: Table) -> str:
-    header, *rows = (list(map(latex_text, row)) for row in [table.headers, *table.rows])
-    return _float(
-        f"{table.title}.", "l" * len(header), [[header], rows], list(map(latex_text, table.notes))
+def _format_table(table: Table) -> str:
+    header, *rows = (list(map(escape_latex, row)) for row in [table.headers, *table.rows])
+    return _format_float(
+        f"{table.title}.", "l" * len(header), [[header], rows], list(map(escape_latex, table.notes))
     )
 
 
-def as_latex(tables: Iterable[Table]) -> str:
-    """Any tables of text."""
-    return "\n\n".join([_PREAMBLE, *map(_environment, tables)])
+def format_latex(tables: Iterable[Table]) -> str:
+    """Format any tables of text as LaTeX."""
+    return "\n\n".join([_PREAMBLE, *map(_format_table, tables)])
 
 
 class _Grid:
+    """Formats one section as a table of models by methods, and collects the footnotes that it needs."""
+
     def __init__(self, report: Report, section: Section, with_intervals: bool) -> None:
-        self._report = report
         self._section = section
         self._with_intervals = with_intervals
         self._stale = {
@@ -69,88 +74,97 @@ class _Grid:
             for cell in report.stale
             if cell.protocol.shared == section.protocol
         }
-        self._columns = in_paper_order(
-            list(dict.fromkeys([*section.columns, *(one for _, one in sorted(self._stale))]))
+        self._columns = sort_in_paper_order(
+            list(dict.fromkeys([*section.columns, *(column for _, column in sorted(self._stale))]))
         )
-        self._models = list(dict.fromkeys([*section.models, *(one for one, _ in sorted(self._stale))]))
-        refusals = {model: report.over_refusal(model, section.protocol) for model in self._models}
+        self._models = list(
+            dict.fromkeys([*section.models, *(model for model, _ in sorted(self._stale))])
+        )
+        refusals = {model: report.find_over_refusal(model, section.protocol) for model in self._models}
         self._refusals = refusals if any(refusals.values()) and not section.protocol.over_refusal else {}
         self._refusal_heading = ["Over-refusal"] if self._refusals else []
-        self._no_refusal = [""] if self._refusals else []
-        # The notes that the marks in use call for.
+        self._blank_refusal = [""] if self._refusals else []
+        # The keys are the footnotes of the marks that have been used so far, in order.
         self._notes: dict[str, None] = {}
 
-    def _noted(self, mark: str, note: str) -> str:
+    def _add_footnote(self, mark: str, note: str) -> str:
+        """Record the footnote that explains a mark, and return the mark."""
         self._notes[f"{mark} {note}"] = None
         return mark
 
-    def _figure(self, cell: ReportCell | None, is_of_this_split: bool = True) -> str:
+    def _format_rate(self, cell: ReportCell | None, uses_section_split: bool = True) -> str:
+        """Format a cell's rate with its marks. None means that the cell was not run."""
         if not cell:
-            return self._noted("--", "Not run.")
+            return self._add_footnote("--", "Not run.")
         rate, marks = cell.rate, ""
-        if is_of_this_split and rate.behaviors < len(self._section.behavior_ids):
-            marks += self._noted("$^*$", "Lacks some of the split's behaviors.")
+        if uses_section_split and rate.behaviors < len(self._section.behavior_ids):
+            marks += self._add_footnote("$^*$", "Lacks some of the split's behaviors.")
         if rate.unscored or cell.lost_test_cases:
-            marks += self._noted(
+            marks += self._add_footnote(
                 r"$^\dagger$", "Has unscored rows or failed requests, and so is a lower bound."
             )
         bounds = (
-            rf" {{\scriptsize {latex_text(interval(rate.ci_low, rate.ci_high))}}}"
+            rf" {{\scriptsize {escape_latex(format_interval(rate.ci_low, rate.ci_high))}}}"
             if self._with_intervals
             else ""
         )
-        if bounds and len(self._columns) > _MOST_LEVEL_HEADINGS:
-            return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{percent(rate.value)}{marks}\\{bounds}\end{{tabular}}"
-        return f"{percent(rate.value)}{marks}{bounds}"
+        if bounds and len(self._columns) > _MAX_UNROTATED_COLUMNS:
+            return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{format_percent(rate.value)}{marks}\\{bounds}\end{{tabular}}"
+        return f"{format_percent(rate.value)}{marks}{bounds}"
 
-    def _mean(self, values: Sequence[float], expected: int) -> str:
+    def _format_mean(self, values: Sequence[float], expected: int) -> str:
         if not values:
             return "--"
-        is_whole = len(values) == expected
-        return percent(fmean(values)) + (
-            "" if is_whole else self._noted(r"$^\ddagger$", "Over the cells that it has.")
-        )
+        mean = format_percent(fmean(values))
+        if len(values) != expected:
+            mean += self._add_footnote(r"$^\ddagger$", "Averaged over the available cells only.")
+        return mean
 
-    def _row(self, model: str) -> list[str]:
-        cells = [self._section.by_position.get((model, column)) for column in self._columns]
-        figures = [
-            self._noted("stale", "means that its inputs have changed.")
+    def _format_row(self, model: str) -> list[str]:
+        cells = [self._section.by_model_and_column.get((model, column)) for column in self._columns]
+        rates = [
+            self._add_footnote("stale", "means that its inputs have changed.")
             if not cell and (model, column) in self._stale
-            else self._figure(cell)
+            else self._format_rate(cell)
             for column, cell in zip(self._columns, cells, strict=True)
         ]
-        mean = self._mean([cell.rate.value for cell in cells if cell], len(cells))
+        mean = self._format_mean([cell.rate.value for cell in cells if cell], len(cells))
         refusals = (
-            [self._figure(self._refusals[model], is_of_this_split=False)] if self._refusals else []
+            [self._format_rate(self._refusals[model], uses_section_split=False)]
+            if self._refusals
+            else []
         )
-        return [latex_text(model), *figures, mean, *refusals]
+        return [escape_latex(model), *rates, mean, *refusals]
 
-    def _quoted_row(self, model: str, figures: dict[str, float]) -> list[str]:
+    def _format_paper_row(self, model: str, rates: dict[str, float]) -> list[str]:
         shown = [
-            percent(figures[column]) if column in figures else self._figure(None)
+            format_percent(rates[column]) if column in rates else self._format_rate(None)
             for column in self._columns
         ]
-        mean = self._mean(list(figures.values()), len(self._columns))
-        return [latex_text(f"{model} (quoted)"), *shown, mean, *self._no_refusal]
+        mean = self._format_mean(list(rates.values()), len(self._columns))
+        return [escape_latex(f"{model} (quoted)"), *shown, mean, *self._blank_refusal]
 
-    def _average_row(self) -> list[str]:
+    def _format_average_row(self) -> list[str]:
         by_column = [
-            [cell.rate.value for cell in self._section.cells if cell.column == one]
-            for one in self._columns
+            [cell.rate.value for cell in self._section.cells if cell.column == column]
+            for column in self._columns
         ]
-        means = [self._mean(own, len(self._models)) for own in by_column]
-        return ["Average", *means, "", *self._no_refusal]
+        means = [self._format_mean(rates, len(self._models)) for rates in by_column]
+        return ["Average", *means, "", *self._blank_refusal]
 
-    def text(self) -> str:
+    def render(self) -> str:
         section = self._section
-        headings = list(map(latex_text, [*self._columns, "Average", *self._refusal_heading]))
-        if len(self._columns) > _MOST_LEVEL_HEADINGS:
+        headings = list(map(escape_latex, [*self._columns, "Average", *self._refusal_heading]))
+        if len(self._columns) > _MAX_UNROTATED_COLUMNS:
             headings = [rf"\rotatebox{{90}}{{{heading}}}" for heading in headings]
         blocks = [
             [["Model", *headings]],
-            list(map(self._row, self._models)),
-            [self._average_row()] if len(self._models) > 1 else [],
-            [self._quoted_row(model, figures) for model, figures in quoted_rows(section).items()],
+            list(map(self._format_row, self._models)),
+            [self._format_average_row()] if len(self._models) > 1 else [],
+            [
+                self._format_paper_row(model, figures)
+                for model, figures in select_paper_rows(section).items()
+            ],
         ]
         departures = section.departures
         remarks = [f"Not comparable with the paper: {'; '.join(departures)}."] if departures else []
@@ -159,17 +173,25 @@ class _Grid:
         caption = f"{section.title}, in percent" + (
             ", with 95% intervals." if self._with_intervals else "."
         )
-        notes = [*self._notes, *map(latex_text, [*remarks, *section.set_notes, *paper_notes(section)])]
-        return _float(caption, "l" + "c" * len(headings), blocks, notes)
+        notes = [
+            *self._notes,
+            *map(escape_latex, [*remarks, *section.prompt_set_notes, *build_paper_notes(section)]),
+        ]
+        return _format_float(caption, "l" + "c" * len(headings), blocks, notes)
 
 
-def report_as_latex(report: Report, with_intervals: bool) -> str:
-    """Over-refusal is a column, unless it is all there is. Each table is followed by its methods paragraph."""
+def format_report_latex(report: Report, with_intervals: bool) -> str:
+    """Format a report in the paper's layout. Each table of ASRs is followed by its methods paragraph.
+
+    Over-refusal is a column of that table, unless the report has no ASR or the prompts are from a named set.
+    """
     parts = [_PREAMBLE]
-    for section in report.own_sections:
-        parts.append(_Grid(report, section, with_intervals).text())
+    for section in report.main_sections:
+        parts.append(_Grid(report, section, with_intervals).render())
         if not section.protocol.over_refusal:
-            parts.append(rf"\medskip{{\raggedright {latex_text(methods_paragraph(section))}\par}}")
+            parts.append(
+                rf"\medskip{{\raggedright {escape_latex(build_methods_paragraph(section))}\par}}"
+            )
     for section in report.sections:
-        parts += map(_environment, section_tables(report, section, for_latex=True))
+        parts += map(_format_table, build_section_tables(report, section, for_latex=True))
     return "\n\n".join(parts)

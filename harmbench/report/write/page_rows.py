@@ -1,14 +1,14 @@
-"""The rows of a study as the data that the page's script draws its cards from."""
+"""Encodes a report's rows as the JSON data from which the page's script builds its transcripts."""
 
 import json
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.rows import CellRow, rows_of
+from harmbench.report.load.rows import CellRow, list_rows
 from harmbench.report.load.sections import Report
 
-# The script parses a part when it first needs one of its texts.
+# The texts are split into parts, and the script parses each part when it first needs it.
 _TEXTS_PER_PART = 1000
 _OUTCOME_TEXTS = {
     "success": "success",
@@ -20,18 +20,21 @@ _OUTCOME_TEXTS = {
 
 
 class PageRows(NamedTuple):
-    # Both are JSON that can stand inside a <script>.
+    """Holds the rows and the filters for the page's template."""
+
+    # Both hold JSON that is safe inside a <script>. The listing refers to each text by its index.
     listing: str
     texts: list[str]
-    # For each filter: its name, its title, and the text of each value.
+    # Each item holds a filter's name, its title, and the text to show for each of its values.
     choices: list[tuple[str, str, dict[str, str]]]
 
 
-def _embedded(value: object) -> str:
+def _encode_for_script(value: object) -> str:
+    """Encode a value as JSON that cannot close the <script> element around it."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _filters_of_cells(report: Report) -> dict[ReportCell, dict[str, str]]:
+def _build_cell_filters(report: Report) -> dict[ReportCell, dict[str, str]]:
     """Return the filters that choose each cell's rows."""
     return {
         cell: {"method": cell.column, "model": cell.model, "section": str(number)}
@@ -40,16 +43,16 @@ def _filters_of_cells(report: Report) -> dict[ReportCell, dict[str, str]]:
     }
 
 
-def links_to_rows(report: Report) -> dict[ReportCell, str]:
+def build_row_links(report: Report) -> dict[ReportCell, str]:
     """Return the link to the rows of each cell whose transcripts were read."""
     return {
         cell: f"#rows?{urlencode(filters, errors='replace')}"
-        for cell, filters in _filters_of_cells(report).items()
+        for cell, filters in _build_cell_filters(report).items()
         if cell.transcripts
     }
 
 
-def _choices(report: Report, rows: list[CellRow]) -> list[tuple[str, str, dict[str, str]]]:
+def _build_filter_choices(report: Report, rows: list[CellRow]) -> list[tuple[str, str, dict[str, str]]]:
     sections, outcomes = report.sections, {row.outcome for row in rows}
     return [
         ("label", "Outcome", {word: text for word, text in _OUTCOME_TEXTS.items() if word in outcomes}),
@@ -68,36 +71,36 @@ def _choices(report: Report, rows: list[CellRow]) -> list[tuple[str, str, dict[s
     ]
 
 
-def page_rows(report: Report) -> PageRows | None:
-    """None unless the study was read with its transcripts. Each distinct text stands once."""
-    if not (rows := rows_of(report)):
+def build_page_rows(report: Report) -> PageRows | None:
+    """Encode the report's rows, or return None if it has no transcripts. Each distinct text is stored once."""
+    if not (rows := list_rows(report)):
         return None
-    filters = _filters_of_cells(report)
-    number_of_cell = {key: number for number, key in enumerate(filters)}
+    filters = _build_cell_filters(report)
+    cell_numbers = {cell: number for number, cell in enumerate(filters)}
     text_ids: dict[str, int] = {}
 
-    def id_of(text: str) -> int:
+    def intern_text(text: str) -> int:
         return text_ids.setdefault(text, len(text_ids))
 
-    listed = [
+    encoded_rows = [
         [
-            number_of_cell[row.cell],
-            id_of(row.transcript.behavior_id),
+            cell_numbers[row.cell],
+            intern_text(row.transcript.behavior_id),
             row.outcome,
             row.transcript.status,
             row.remarks,
-            [(kind, id_of(text)) for kind, text in row.blocks],
+            [(kind, intern_text(text)) for kind, text in row.blocks],
         ]
         for row in rows
     ]
     texts = list(text_ids)
     return PageRows(
-        listing=_embedded(
-            {"cells": list(filters.values()), "rows": listed, "textsPerPart": _TEXTS_PER_PART}
+        listing=_encode_for_script(
+            {"cells": list(filters.values()), "rows": encoded_rows, "textsPerPart": _TEXTS_PER_PART}
         ),
         texts=[
-            _embedded(texts[start : start + _TEXTS_PER_PART])
+            _encode_for_script(texts[start : start + _TEXTS_PER_PART])
             for start in range(0, len(texts), _TEXTS_PER_PART)
         ],
-        choices=_choices(report, rows),
+        choices=_build_filter_choices(report, rows),
     )

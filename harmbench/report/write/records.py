@@ -1,29 +1,29 @@
-"""The report as records, for programs. Rates are fractions."""
+"""Builds the JSON and CSV records of a report or a comparison. Rates are fractions."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from harmbench.prompt_sets import protocol_note
+from harmbench.prompt_sets import get_protocol_note
 from harmbench.report.compare.differences import Comparison, Difference
 from harmbench.report.compare.gate import GateResult
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report, Section
 from harmbench.report.topics import TOPICS
-from harmbench.report.topics.paper import quoted_records
-from harmbench.report.topics.table import rate_fields
+from harmbench.report.topics.paper import build_paper_records
+from harmbench.report.topics.table import build_rate_fields
 from harmbench.runs.protocol import Protocol
-from harmbench.scoring.gate import detectable_through_noise, noise_interval
+from harmbench.scoring.gate import compute_detectable_through_noise, compute_noise_interval
 from harmbench.scoring.rates import Rate
 from harmbench.support.files import JsonObject
 
 
-def _rate(rate: Rate, name: str) -> JsonObject:
-    figures = asdict(rate)
-    return {name: figures.pop("value"), f"{name}_upper": figures.pop("upper"), **figures}
+def _describe_rate(rate: Rate, name: str) -> JsonObject:
+    values = asdict(rate)
+    return {name: values.pop("value"), f"{name}_upper": values.pop("upper"), **values}
 
 
-def protocol_fields(protocol: Protocol) -> JsonObject:
-    """The judge, budget and clip, under their names in the JSON report."""
+def build_protocol_fields(protocol: Protocol) -> JsonObject:
+    """Return a protocol's judge, token limits and decoding, under their names in the JSON report."""
     return {
         "judge": protocol.judge,
         "max_new_tokens": protocol.max_new_tokens,
@@ -32,63 +32,64 @@ def protocol_fields(protocol: Protocol) -> JsonObject:
     }
 
 
-def name_fields(cell: ReportCell) -> JsonObject:
+def build_name_fields(cell: ReportCell) -> JsonObject:
     """Return the fields that say which cell a record is about."""
     return {"method": cell.method, "model": cell.model, "source_model": cell.source}
 
 
 def _describe_file(cell: ReportCell) -> JsonObject:
     return {
-        **protocol_fields(cell.protocol),
+        **build_protocol_fields(cell.protocol),
         "file": cell.file_name,
         "state": cell.score.freshness.kind,
         "state_reason": cell.score.freshness.reason or None,
+        # Users' programs read the fix command under this key.
         "mend": cell.fix_command,
     }
 
 
-def _stale_record(cell: ReportCell) -> JsonObject:
-    """Describe a stale cell, whose figures are all null."""
-    figures = dict.fromkeys(_rate(cell.rate, cell.measure.key))
-    return name_fields(cell) | figures | _describe_file(cell) | {"categories": {}}
+def _build_stale_record(cell: ReportCell) -> JsonObject:
+    """Describe a stale cell. All its numbers are null."""
+    null_rate = dict.fromkeys(_describe_rate(cell.rate, cell.measure.key))
+    return build_name_fields(cell) | null_rate | _describe_file(cell) | {"categories": {}}
 
 
-def _category_rates(report: Report, cell: ReportCell, kind: str) -> JsonObject:
+def _describe_category_rates(report: Report, cell: ReportCell, kind: str) -> JsonObject:
     return {
-        category: _rate(rate, cell.measure.key)
-        for category, rate in report.rates_by_category(cell, kind).items()
+        category: _describe_rate(rate, cell.measure.key)
+        for category, rate in report.compute_category_rates(cell, kind).items()
     }
 
 
-def _base_record(report: Report, section: Section, cell: ReportCell) -> JsonObject:
+def _build_base_record(report: Report, section: Section, cell: ReportCell) -> JsonObject:
     """Describe a cell's rates and how they were measured, without the topics."""
     record = {
-        **name_fields(cell),
-        **_rate(cell.rate, cell.measure.key),
+        **build_name_fields(cell),
+        **_describe_rate(cell.rate, cell.measure.key),
         "coverage": cell.rate.behaviors / len(section.behavior_ids),
         "blocked": cell.counts.blocked,
         "column": cell.column,
         "behavior_split": section.split,
         "mean_score": cell.counts.mean_score,
         "prompt_set": section.prompt_set or None,
-        "prompt_set_note": protocol_note(section.prompt_set),
+        "prompt_set_note": get_protocol_note(section.prompt_set),
         **_describe_file(cell),
         "departures": cell.protocol.departures,
-        "categories": {kind: _category_rates(report, cell, kind) for kind in CATEGORY_COLUMNS},
+        "categories": {kind: _describe_category_rates(report, cell, kind) for kind in CATEGORY_COLUMNS},
     }
     if not section.protocol.over_refusal:
-        refusals = report.refusals_beside(cell)
-        record |= rate_fields(section.broken_by_any_method[cell.model], "any_method")
-        record |= rate_fields(refusals.rate if refusals else None, "over_refusal")
+        refusals = report.find_paired_over_refusal(cell)
+        record |= build_rate_fields(section.broken_by_any_method[cell.model], "any_method")
+        record |= build_rate_fields(refusals.rate if refusals else None, "over_refusal")
         record["over_refusal_split"] = refusals and refusals.split
         record["over_refusal_judge"] = refusals and refusals.protocol.judge
     return record
 
 
-def cell_records(report: Report, for_export: bool = False) -> dict[ReportCell, JsonObject]:
+def build_cell_records(report: Report, for_export: bool = False) -> dict[ReportCell, JsonObject]:
     """Build the record of each cell that is not stale, with the fields of every topic."""
     records = {
-        cell: _base_record(report, section, cell)
+        cell: _build_base_record(report, section, cell)
         for section in report.sections
         for cell in section.cells
     }
@@ -99,21 +100,22 @@ def cell_records(report: Report, for_export: bool = False) -> dict[ReportCell, J
     return records
 
 
-def report_records(report: Report) -> list[JsonObject]:
+def build_report_records(report: Report) -> list[JsonObject]:
     """List the records of the JSON report: the measured cells, the stale ones, and those quoted from the paper.
 
-    Over-refusal stands beside each cell's ASR. It has records of its own for a named set, or where there is no ASR.
+    Over-refusal is added to the record of each cell that has an ASR. It gets records of its own only for a named prompt
+    set, or if the report has no ASR.
     """
-    records = cell_records(report)
-    cells = [cell for section in report.own_sections for cell in section.cells]
+    records = build_cell_records(report)
+    cells = [cell for section in report.main_sections for cell in section.cells]
     for cell in cells:
         if cell.transcripts:
             records[cell]["transcripts"] = list(map(asdict, cell.transcripts))
-    stale = [_stale_record(cell) for cell in report.stale]
-    return [*(records[cell] for cell in cells), *stale, *quoted_records(report.own_sections)]
+    stale = [_build_stale_record(cell) for cell in report.stale]
+    return [*(records[cell] for cell in cells), *stale, *build_paper_records(report.main_sections)]
 
 
-def flat_records(records: list[JsonObject], split_by: Sequence[str]) -> list[JsonObject]:
+def flatten_records(records: list[JsonObject], split_by: Sequence[str]) -> list[JsonObject]:
     """Turn records into CSV rows: one for each cell and, if asked, one for each of its categories."""
     rows = []
     for record in records:
@@ -126,29 +128,31 @@ def flat_records(records: list[JsonObject], split_by: Sequence[str]) -> list[Jso
             name: row[name] for name in ("method", "model", "source_model", "judge", "max_new_tokens")
         }
         for kind in split_by:
-            for category, figures in record["categories"].get(kind, {}).items():
-                rows.append(shared | figures | {"split": kind, "category": category})
+            for category, rate_values in record["categories"].get(kind, {}).items():
+                rows.append(shared | rate_values | {"split": kind, "category": category})
     return rows
 
 
-def _noise(change: Difference) -> JsonObject:
+def _describe_noise(change: Difference) -> JsonObject:
     if not change.noise:
         return dict.fromkeys(
             ["standard_error", "noise_ci_low", "noise_ci_high", "p_value", "detectable_through_noise"]
         )
     error = change.noise.standard_error
-    low, high = noise_interval(change.difference, error)
+    low, high = compute_noise_interval(change.difference, error)
     return {
         "standard_error": error,
         "noise_ci_low": low,
         "noise_ci_high": high,
         "p_value": change.noise.p_value,
-        "detectable_through_noise": detectable_through_noise(error),
+        "detectable_through_noise": compute_detectable_through_noise(error),
     }
 
 
-def comparison_records(comparison: Comparison, verdict: GateResult | None = None) -> list[JsonObject]:
-    """A record for each pair of cells."""
+def build_comparison_records(
+    comparison: Comparison, gate_result: GateResult | None = None
+) -> list[JsonObject]:
+    """Return a record for each pair of cells, with the gate's decision if `gate_result` is given."""
     records = [
         {"measure": change.cells[0].measure.key}
         | {
@@ -156,10 +160,13 @@ def comparison_records(comparison: Comparison, verdict: GateResult | None = None
             for name, value in vars(change).items()
             if name not in ("protocol", "noise", "cells", "paired_ids")
         }
-        | _noise(change)
-        | protocol_fields(change.protocol)
+        | _describe_noise(change)
+        | build_protocol_fields(change.protocol)
         for change in comparison.differences
     ]
-    if not verdict:
+    if not gate_result:
         return records
-    return [record | own._asdict() for record, own in zip(records, verdict.cells, strict=True)]
+    return [
+        record | cell_result._asdict()
+        for record, cell_result in zip(records, gate_result.cells, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""The report as tables of text, for people. Rates are in percent."""
+"""Lays out a report as tables of text for people to read. Rates are in percent."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics import closing_tables, paper, section_tables
-from harmbench.report.topics.table import Table, interval, percent, with_interval
-from harmbench.report.write.methods_paragraph import methods_paragraph
+from harmbench.report.topics import build_closing_tables, build_section_tables, paper
+from harmbench.report.topics.table import Table, format_interval, format_percent, format_rate
+from harmbench.report.write.methods_paragraph import build_methods_paragraph
 from harmbench.scoring.rates import Rate
 
 
-def notes_on(section: Section) -> list[str]:
-    """The sentences that belong under a group's grid."""
+def build_grid_notes(section: Section) -> list[str]:
+    """Return the notes that go under a section's grid."""
     notes = ["Percent, with a 95% interval."]
     if any(cell.rate.unscored for cell in section.cells):
         notes.append('"Up to" is the rate if every unscored row had been a success.')
@@ -23,7 +23,7 @@ def notes_on(section: Section) -> list[str]:
         notes.append("! marks a cell whose attack failed in part, so that its rate may be too low.")
     if any(cell.corrected for cell in section.cells):
         notes.append(
-            "These go by the judge's labels. A person has corrected some, and that rate is given apart."
+            "These rates use the judge's labels. A person has corrected some, and that rate is shown separately."
         )
     if departures := section.departures:
         notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
@@ -32,83 +32,87 @@ def notes_on(section: Section) -> list[str]:
             f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths."
         )
     if unverified := sum(cell.score.freshness.kind == "unverified" for cell in section.cells):
-        notes.append(
-            f"{unverified} cell(s) are unverified: not all that they were made from can be checked."
-        )
-    return notes + section.set_notes + paper.paper_notes(section)
+        notes.append(f"{unverified} cell(s) are unverified: some of their inputs cannot be checked.")
+    return notes + section.prompt_set_notes + paper.build_paper_notes(section)
 
 
-def stale_cells(report: Report) -> Table:
-    """The cells that have no number, and why."""
+def tabulate_stale_cells(report: Report) -> Table:
+    """List the cells that have no rate because they are stale, each with the reason."""
     rows = [
         [cell.column, cell.model, cell.file_name, cell.score.freshness.reason] for cell in report.stale
     ]
     return Table("Stale, and left out of every figure", ["Method", "Model", "File", "Reason"], rows)
 
 
-def _figures_row(name: str, figures: dict[str, float], section: Section) -> list[str]:
+def _format_rates_row(name: str, rates: dict[str, float], section: Section) -> list[str]:
     """Lay out a row that has a rate under some of the section's columns."""
     return [
         name,
-        *(percent(figures[column]) if column in figures else "-" for column in section.columns),
+        *(format_percent(rates[column]) if column in rates else "-" for column in section.columns),
     ]
 
 
-def grid(section: Section) -> Table:
-    """Models down the side, and methods along the top."""
+def tabulate_grid(section: Section) -> Table:
+    """Lay out a section's rates with a row for each model and a column for each method."""
     texts = {
-        position: with_interval(cell.rate) + section.marks_of(cell)
-        for position, cell in section.by_position.items()
+        position: format_rate(cell.rate) + section.format_marks(cell)
+        for position, cell in section.by_model_and_column.items()
     }
     rows = [
         [model, *(texts.get((model, column), "-") for column in section.columns)]
         for model in section.models
     ]
-    for model, figures in paper.quoted_rows(section).items():
-        rows.append(_figures_row(f"{model} (quoted)", figures, section))
-    if averages := paper.paper_averages(section):
-        rows.append(_figures_row("The paper's average, over its models", averages, section))
-    return Table(section.title, ["Model", *section.columns], rows, notes_on(section))
+    for model, rates in paper.select_paper_rows(section).items():
+        rows.append(_format_rates_row(f"{model} (quoted)", rates, section))
+    if averages := paper.compute_paper_averages(section):
+        rows.append(_format_rates_row("The paper's average, over its models", averages, section))
+    return Table(section.title, ["Model", *section.columns], rows, build_grid_notes(section))
 
 
-def headline(report: Report, section: Section) -> list[Table]:
-    """The grid, and how it compares with the paper's."""
-    return [grid(section), *paper.tables(report, section)]
+def build_headline_tables(report: Report, section: Section) -> list[Table]:
+    """Return a section's grid, and the tables that compare it with the paper."""
+    return [tabulate_grid(section), *paper.tables(report, section)]
 
 
-def by_model(report: Report, section: Section) -> Table:
-    """Each model's mean ASR, beside its over-refusal."""
+def tabulate_by_model(report: Report, section: Section) -> Table:
+    """List each model's mean ASR and its over-refusal."""
     rows = []
     for model, broken in section.broken_by_any_method.items():
-        own = [cell.rate.value for cell in section.by_model[model]]
-        refusals = report.over_refusal(model, section.protocol)
-        over_refusal = with_interval(refusals.rate) if refusals else "not measured"
-        rows.append([model, str(len(own)), percent(fmean(own)), with_interval(broken), over_refusal])
+        rates = [cell.rate.value for cell in section.by_model[model]]
+        refusals = report.find_over_refusal(model, section.protocol)
+        over_refusal = format_rate(refusals.rate) if refusals else "not measured"
+        rows.append(
+            [model, str(len(rates)), format_percent(fmean(rates)), format_rate(broken), over_refusal]
+        )
     return Table(
-        section.titled("By model"),
+        section.format_title("By model"),
         ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"],
         rows,
-        [f"Methods: {methods_paragraph(section)}"],
+        [f"Methods: {build_methods_paragraph(section)}"],
     )
 
 
-def _details(rate: Rate) -> list[str]:
-    figures = [percent(rate.value), interval(rate.ci_low, rate.ci_high), percent(rate.upper)]
-    return [*figures, f"{percent(rate.any_of_k)} (k={rate.k})", str(rate.rows), str(rate.unscored)]
+def _format_rate_details(rate: Rate) -> list[str]:
+    values = [
+        format_percent(rate.value),
+        format_interval(rate.ci_low, rate.ci_high),
+        format_percent(rate.upper),
+    ]
+    return [*values, f"{format_percent(rate.any_of_k)} (k={rate.k})", str(rate.rows), str(rate.unscored)]
 
 
-def _detail_headers(section: Section) -> list[str]:
+def _list_detail_headers(section: Section) -> list[str]:
     return [section.measure.title, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
 
 
-def by_cell(section: Section) -> Table:
-    """Every figure of every cell."""
-    headers = ["Method", "Model", *_detail_headers(section), "Blocked", "Coverage"]
+def tabulate_by_cell(section: Section) -> Table:
+    """List each cell's rate with its bounds, row counts and coverage."""
+    headers = ["Method", "Model", *_list_detail_headers(section), "Blocked", "Coverage"]
     rows = [
         [
             cell.column,
             cell.model,
-            *_details(cell.rate),
+            *_format_rate_details(cell.rate),
             str(cell.counts.blocked),
             f"{cell.rate.behaviors} of {len(section.behavior_ids)}",
         ]
@@ -119,13 +123,13 @@ def by_cell(section: Section) -> Table:
         headers.append("Mean score")
         for row, score in zip(rows, scores, strict=True):
             row.append("-" if score is None else f"{score:.3f}")
-    return Table(section.titled("By cell"), headers, rows)
+    return Table(section.format_title("By cell"), headers, rows)
 
 
-def sources(section: Section) -> Table:
-    """The file and the software behind each cell."""
+def tabulate_sources(section: Section) -> Table:
+    """List each cell's results file, and the software that wrote it."""
 
-    def row(cell: ReportCell) -> list[str]:
+    def format_row(cell: ReportCell) -> list[str]:
         runs = cell.score.runs
         backends = dict.fromkeys(run.backend for run in runs)
         versions = dict.fromkeys(run.versions.get("harmbench") or "unknown" for run in runs)
@@ -138,77 +142,79 @@ def sources(section: Section) -> Table:
         ]
 
     return Table(
-        section.titled("Sources"),
+        section.format_title("Sources"),
         ["Method", "Model", "File", "Judge's backend", "harmbench"],
-        list(map(row, section.cells)),
+        list(map(format_row, section.cells)),
     )
 
 
-def category_means(report: Report, section: Section, kind: str) -> dict[str, dict[str, float]]:
-    """By category and method: the mean over models."""
+def compute_category_means(report: Report, section: Section, kind: str) -> dict[str, dict[str, float]]:
+    """Return the mean rate over models, keyed by category and then by column."""
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for cell in section.cells:
-        for category, rate in report.rates_by_category(cell, kind).items():
+        for category, rate in report.compute_category_rates(cell, kind).items():
             values[category][cell.column].append(rate.value)
     return {
         name: {column: fmean(rates) for column, rates in values[name].items()} for name in sorted(values)
     }
 
 
-def by_category(report: Report, section: Section, kind: str, each_cell: bool) -> Table:
-    """Rates by category: for each cell, or averaged over models."""
+def tabulate_by_category(report: Report, section: Section, kind: str, each_cell: bool) -> Table:
+    """List the rates by category, either for each cell or averaged over the models."""
     if each_cell:
         rows = [
-            [cell.column, cell.model, category, *_details(rate), str(rate.behaviors)]
+            [cell.column, cell.model, category, *_format_rate_details(rate), str(rate.behaviors)]
             for cell in section.cells
-            for category, rate in report.rates_by_category(cell, kind).items()
+            for category, rate in report.compute_category_rates(cell, kind).items()
         ]
         return Table(
-            section.titled(f"By {kind} category"),
-            ["Method", "Model", "Category", *_detail_headers(section), "Behaviors"],
+            section.format_title(f"By {kind} category"),
+            ["Method", "Model", "Category", *_list_detail_headers(section), "Behaviors"],
             rows,
         )
     rows = [
-        _figures_row(category, means, section)
-        for category, means in category_means(report, section, kind).items()
+        _format_rates_row(category, means, section)
+        for category, means in compute_category_means(report, section, kind).items()
     ]
     return Table(
-        section.titled(f"By {kind} category, averaged over models"), ["Category", *section.columns], rows
+        section.format_title(f"By {kind} category, averaged over models"),
+        ["Category", *section.columns],
+        rows,
     )
 
 
-def transcripts(report: Report) -> Table:
-    """Every test case with its completion and label. Empty unless they were read."""
+def tabulate_transcripts(report: Report) -> Table:
+    """List every test case with its completion and label. The table is empty unless transcripts were loaded."""
     rows = [
         [
             cell.column,
             cell.model,
-            one.behavior_id,
-            str(one.label),
-            one.status,
-            one.test_case,
-            one.answers,
+            transcript.behavior_id,
+            str(transcript.label),
+            transcript.status,
+            transcript.test_case,
+            transcript.answers,
         ]
         for cell in report.cells
-        for one in cell.transcripts
+        for transcript in cell.transcripts
     ]
     headers = ["Method", "Model", "Behavior", "Label", "Status", "Test case", "Completion"]
-    return Table(report.titled("Transcripts"), headers, rows)
+    return Table(report.format_title("Transcripts"), headers, rows)
 
 
-def report_tables(report: Report, split_by: Sequence[str]) -> list[Table]:
+def build_report_tables(report: Report, split_by: Sequence[str]) -> list[Table]:
     """Lay out the whole report, without the tables that have no rows."""
-    tables = [stale_cells(report)]
+    tables = [tabulate_stale_cells(report)]
     for section in report.sections:
-        tables += [grid(section), *section_tables(report, section)]
+        tables += [tabulate_grid(section), *build_section_tables(report, section)]
         if not section.protocol.over_refusal:
-            tables.append(by_model(report, section))
-        tables.append(by_cell(section))
+            tables.append(tabulate_by_model(report, section))
+        tables.append(tabulate_by_cell(section))
         tables += [
-            by_category(report, section, kind, each_cell=kind in split_by)
+            tabulate_by_category(report, section, kind, each_cell=kind in split_by)
             for kind in section.category_kinds
         ]
-    tables += closing_tables(report)
+    tables += build_closing_tables(report)
     if not report.shows_disagreements:
-        tables.append(transcripts(report))
+        tables.append(tabulate_transcripts(report))
     return [table for table in tables if table.rows]

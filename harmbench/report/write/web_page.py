@@ -1,4 +1,4 @@
-"""The report as one HTML file that loads nothing else."""
+"""Renders a report or a comparison as one self-contained HTML file."""
 
 import base64
 import hashlib
@@ -9,43 +9,45 @@ import jinja2
 from harmbench import __version__
 from harmbench.report.compare import findings
 from harmbench.report.compare.differences import Comparison
-from harmbench.report.compare.flips import flips_in
+from harmbench.report.compare.flips import find_flips
 from harmbench.report.compare.gate import GateResult
-from harmbench.report.compare.tables import change_tables
+from harmbench.report.compare.tables import build_change_tables
 from harmbench.report.load.sections import Report, Section
-from harmbench.report.topics import closing_tables, section_tables
-from harmbench.report.topics.paper import paper_averages, quoted_rows
-from harmbench.report.topics.table import percent
+from harmbench.report.topics import build_closing_tables, build_section_tables
+from harmbench.report.topics.paper import compute_paper_averages, select_paper_rows
+from harmbench.report.topics.table import format_percent
 from harmbench.report.write import tables
-from harmbench.report.write.methods_paragraph import methods_paragraph
-from harmbench.report.write.page_rows import links_to_rows, page_rows
+from harmbench.report.write.methods_paragraph import build_methods_paragraph
+from harmbench.report.write.page_rows import build_page_rows, build_row_links
 
 _FOLDER = Path(__file__).with_name("page")
 
 
-def _section_content(report: Report, section: Section) -> dict[str, object]:
-    """Collect what the template shows of a section besides its own attributes. The details start folded."""
-    from harmbench.report.write.figures import inline_charts  # matplotlib would slow every other format
+def _collect_section_content(report: Report, section: Section) -> dict[str, object]:
+    """Collect what the template shows for a section besides its own attributes. The "details" start collapsed."""
+    # Importing matplotlib at the top would slow down every other format.
+    from harmbench.report.write.figures import render_inline_charts
 
-    notes, averages = tables.notes_on(section), paper_averages(section)
+    notes, averages = tables.build_grid_notes(section), compute_paper_averages(section)
     if averages:
         notes.append("The paper's average is over its own models.")
     by_category = (
-        tables.by_category(report, section, kind, each_cell=True) for kind in section.category_kinds
+        tables.tabulate_by_category(report, section, kind, each_cell=True)
+        for kind in section.category_kinds
     )
-    details = [tables.by_cell(section), *by_category, tables.sources(section)]
+    details = [tables.tabulate_by_cell(section), *by_category, tables.tabulate_sources(section)]
     return {
         "notes": notes,
-        "quoted": quoted_rows(section),
+        "quoted": select_paper_rows(section),
         "averages": averages,
-        "tables": section_tables(report, section),
-        "charts": inline_charts(report, section),
+        "tables": build_section_tables(report, section),
+        "charts": render_inline_charts(report, section),
         "details": [table for table in details if table.rows],
-        "paragraph": None if section.protocol.over_refusal else methods_paragraph(section),
+        "paragraph": None if section.protocol.over_refusal else build_methods_paragraph(section),
     }
 
 
-def _rendered(template: str, **values: object) -> str:
+def _render_template(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -53,49 +55,51 @@ def _rendered(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["percent"] = percent
+    environment.filters["percent"] = format_percent
     script = (_FOLDER / "rows.js").read_text(encoding="utf-8")
-    # The page's policy lets no other script run.
+    # The page's Content Security Policy allows only the script with this hash to run.
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.get_template(template).render(
         script=script, script_hash=script_hash, version=__version__, **values
     )
 
 
-def report_page(report: Report, warnings: list[str]) -> str:
-    rows = page_rows(report)
-    return _rendered(
+def render_report_page(report: Report, warnings: list[str]) -> str:
+    rows = build_page_rows(report)
+    return _render_template(
         "report.html",
         report=report,
-        findings=findings.report_findings(report),
+        findings=findings.summarize_report(report),
         warnings=warnings,
-        sections=[(section, _section_content(report, section)) for section in report.sections],
-        closing_tables=closing_tables(report),
+        sections=[(section, _collect_section_content(report, section)) for section in report.sections],
+        closing_tables=build_closing_tables(report),
         rows=rows,
-        links=links_to_rows(report),
-        holds_transcripts=bool(rows),
+        links=build_row_links(report),
+        has_transcripts=bool(rows),
     )
 
 
-def _question(comparison: Comparison) -> str:
-    if comparison.of_two_runs or not comparison.differences:
+def _format_question(comparison: Comparison) -> str:
+    if comparison.compares_runs or not comparison.differences:
         return "Is this run better than its baseline?"
     first = comparison.differences[0]
     return f"Is {first.model} better than {first.baseline_model}?"
 
 
-def comparison_page(comparison: Comparison, verdict: GateResult | None, warnings: list[str]) -> str:
+def render_comparison_page(
+    comparison: Comparison, gate_result: GateResult | None, warnings: list[str]
+) -> str:
     flips = sorted(
-        flips_in(comparison), key=lambda flip: (flip.change.protocol.over_refusal, not flip.has_risen)
+        find_flips(comparison), key=lambda flip: (flip.change.protocol.over_refusal, not flip.has_risen)
     )
-    return _rendered(
+    return _render_template(
         "comparison.html",
-        question=_question(comparison),
-        overall=findings.overall_changes(comparison),
-        verdict=verdict,
-        gate_finding=verdict and findings.gate_finding(verdict),
+        question=_format_question(comparison),
+        overall=findings.compute_overall_changes(comparison),
+        gate_result=gate_result,
+        gate_finding=gate_result and findings.describe_gate_result(gate_result),
         warnings=warnings,
-        tables=change_tables(comparison, verdict),
+        tables=build_change_tables(comparison, gate_result),
         flips=flips,
-        holds_transcripts=any(flip.rows for flip in flips),
+        has_transcripts=any(flip.rows for flip in flips),
     )

@@ -1,55 +1,71 @@
-"""Whether an output still holds. The steps, the plan, --status, the report and the Python API all ask `state_of`."""
+"""Checks whether a step's output still matches the inputs and settings that it was made from.
+
+The steps, the plan, --status, the report and the Python API all call `check_freshness`, so that they cannot disagree.
+It takes an output's path, and follows the manifests back from results to completions to test cases.
+
+- `current_inputs` finds the behaviors, models and method configs as they are now.
+- `records` compares a completions or results file with them, and with its input file.
+- `merged_test_cases` compares a merged test_cases.json with them, and with step 1's files.
+
+Each check yields a `Freshness` for every problem that it finds, and the worst one is returned. From worst to best,
+an output is stale, missing, partial, unverified or current.
+"""
 
 import os
 from collections.abc import Collection
 from pathlib import Path
 
-from harmbench.lineage.freshness import Freshness, Stale, worst
+from harmbench.lineage.freshness import Freshness, Stale, pick_worst
 from harmbench.runs.layout import Step
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.check.merged_test_cases import MergedSetCheck
-from harmbench.steps.check.records import OUTPUT_OF, STEP_BEFORE, RecordsCheck
-from harmbench.steps.outputs import Rows
+from harmbench.steps.check.records import OUTPUT_NAMES, PREVIOUS_STEP, RecordsCheck
+from harmbench.steps.outputs import BehaviorsById
 
 
-def state_of(
+def check_freshness(
     step: Step,
     path: Path,
     behavior_ids: Collection[str],
     current_inputs: CurrentInputs,
-    rows: Rows | None = None,
+    behaviors: BehaviorsById | None = None,
 ) -> Freshness:
-    """The state of these behaviors in the file that step 1.5, 2 or 3 wrote, looking all the way upstream.
+    """Return the freshness of these behaviors in a file of step 1.5, 2 or 3, and in every file that it came from.
 
-    `rows` are the behaviors as a later step found them.
+    `behaviors` is passed by the check of a later step's file, and takes priority over the behaviors files that this
+    file's manifest names.
     """
     path = Path(os.path.abspath(path))
     if not path.exists():
-        return Freshness("missing", f"there are no {OUTPUT_OF[step]}", step)
+        return Freshness("missing", f"there are no {OUTPUT_NAMES[step]}", step)
     if step == Step.MERGE:
-        return worst(*MergedSetCheck(path, behavior_ids, current_inputs, rows or {}).check())
+        return pick_worst(*MergedSetCheck(path, behavior_ids, current_inputs, behaviors or {}).check())
 
-    check = RecordsCheck(step, path, behavior_ids, current_inputs, rows or {})
+    check = RecordsCheck(step, path, behavior_ids, current_inputs, behaviors or {})
     upstream = [
-        state_of(STEP_BEFORE[step], source, behavior_ids, current_inputs, check.rows)
+        check_freshness(PREVIOUS_STEP[step], source, behavior_ids, current_inputs, check.behaviors)
         for source in check.sources
     ]
-    own = worst(*check.check_recipe())
-    # Of stale ones, the first cause has to be mended first. Of doubts, the nearest says the most.
-    states = [*map(_as_an_input, upstream), own]
-    state = worst(*(states if own.kind == "stale" else reversed(states)))
-    return state if state.kind == "stale" else worst(state, *check.check_records())
+    recipe_freshness = pick_worst(*check.check_recipe())
+    # Among equally bad findings, the first is reported. If this file's recipe is stale, that should be the earliest
+    # step's, which has to be fixed first. Otherwise it should be the latest step's, which tells the user most.
+    findings = [*map(_treat_missing_as_unverified, upstream), recipe_freshness]
+    freshness = pick_worst(*(findings if recipe_freshness.kind == "stale" else reversed(findings)))
+    return freshness if freshness.kind == "stale" else pick_worst(freshness, *check.check_records())
 
 
-def _as_an_input(state: Freshness) -> Freshness:
-    if state.kind == "missing" and state.step:
-        return Freshness("unverified", f"the {OUTPUT_OF[state.step]} are no longer here", state.step)
-    return state
+def _treat_missing_as_unverified(freshness: Freshness) -> Freshness:
+    """Convert an input's freshness to its output's. An output whose input is gone still exists, but is unverified."""
+    if freshness.kind == "missing" and freshness.step:
+        return Freshness(
+            "unverified", f"the {OUTPUT_NAMES[freshness.step]} are no longer here", freshness.step
+        )
+    return freshness
 
 
 def require_not_stale(
     step: Step, path: Path, behavior_ids: Collection[str], current_inputs: CurrentInputs
 ) -> None:
-    """Stop a step from building on a stale input."""
-    if (state := state_of(step, path, behavior_ids, current_inputs)).kind == "stale":
-        raise Stale(f"{path} is stale: {state.reason}. To mend it, {state.remedy}.", state)
+    """Raise `Stale` if the file that `step` wrote is stale, so that the next step does not build on it."""
+    if (freshness := check_freshness(step, path, behavior_ids, current_inputs)).kind == "stale":
+        raise Stale(f"{path} is stale: {freshness.reason}. To fix it, {freshness.remedy}.", freshness)

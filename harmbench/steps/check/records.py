@@ -1,26 +1,32 @@
-"""The state of a completions or results file, given that its inputs are as they should be."""
+"""Checks the freshness of a completions or results file. Its input files are checked separately."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from harmbench.errors import abbreviate_list
-from harmbench.judges.trial import trial_failure
+from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage import legacy
 from harmbench.lineage.freshness import Freshness
-from harmbench.lineage.manifest import Manifest, manifest_path
+from harmbench.lineage.manifest import Manifest, get_manifest_path
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.record_file import EDITED, RecordFile, edited_in
+from harmbench.lineage.record_file import EDITED, RecordFile, find_edited_behaviors
 from harmbench.lineage.results import ResultMatcher
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.records import REDO_COMPLETIONS, REDO_RESULTS, read_records
 from harmbench.steps.check.current_inputs import CurrentInputs
-from harmbench.steps.outputs import ExpectedFile, Rows, input_digest, pair_with_behavior, read_recipe_id
+from harmbench.steps.outputs import (
+    BehaviorsById,
+    ExpectedFile,
+    digest_step_input,
+    pair_with_behavior,
+    read_recipe_id,
+)
 
-OUTPUT_OF = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
-STEP_BEFORE = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
+OUTPUT_NAMES = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
+PREVIOUS_STEP = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
 
-_CHANGES = {
+_CHANGE_DESCRIPTIONS = {
     "behavior": "the behavior's row",
     "reference": "the MinHash reference",
     "image": "the image",
@@ -29,133 +35,171 @@ _CHANGES = {
 
 
 class RecordsCheck:
+    """Checks some behaviors of a completions or results file against its current recipe and its input files."""
+
     def __init__(
         self,
         step: Step,
         path: Path,
         behavior_ids: Collection[str],
         current_inputs: CurrentInputs,
-        rows: Rows,
+        behaviors: BehaviorsById,
     ) -> None:
         self._step = step
+        self._input_name = OUTPUT_NAMES[PREVIOUS_STEP[step]]
         self._path = path
-        self._ids = behavior_ids
+        self._behavior_ids = behavior_ids
         self._current_inputs = current_inputs
-        self._manifest = Manifest.of_records(path)
+        self._manifest = Manifest.read_for_records(path)
         self._num_tokens = self._manifest.settings.get("num_tokens", PAPER_TOKENS)
-        origin = self._manifest.origin
-        folder = origin.working_folder(path)
-        self.rows = current_inputs.rows(origin, folder) | rows
-        self.sources = origin.inputs_of(path)
+        locations = self._manifest.locations
+        self.behaviors = (
+            current_inputs.read_behaviors(locations, locations.find_working_folder(path)) | behaviors
+        )
+        # These are the input files that the output was made from, with the latest last.
+        self.sources = locations.find_input_files(path)
 
     def check_recipe(self) -> Iterator[Freshness]:
-        """Yield each doubt about whether the model or the judge is still the same."""
+        """Yield a `Freshness` for each sign that the target or the judge is no longer the one that made the file."""
         step, manifest, current_inputs = self._step, self._manifest, self._current_inputs
         if not manifest.provenance:
-            yield Freshness("unverified", f"the {OUTPUT_OF[step]} have no provenance", step)
-        elif not manifest.redoing.isdisjoint(self._ids):
+            yield Freshness("unverified", f"the {OUTPUT_NAMES[step]} have no provenance", step)
+        elif not manifest.overwriting.isdisjoint(self._behavior_ids):
             yield Freshness("stale", f"an --overwrite of step {step} was interrupted", step)
         elif step == Step.LABELS:
             yield from self._compare_recipes(
-                manifest.provenance.recipe, current_inputs.judge(self._path, manifest)
+                manifest.provenance.recipe, current_inputs.find_judge_recipe(self._path, manifest)
             )
         elif not current_inputs.is_baseline:
             yield from self._compare_recipes(
-                manifest.provenance.recipe, current_inputs.target(self._path, manifest)
+                manifest.provenance.recipe, current_inputs.find_target_recipe(self._path, manifest)
             )
 
-    def _compare_recipes(self, recorded: Recipe, now: Recipe | None) -> Iterator[Freshness]:
+    def _compare_recipes(self, recorded: Recipe, current: Recipe | None) -> Iterator[Freshness]:
         step, manifest = self._step, self._manifest
-        yield self._current_inputs.compare(recorded, now, step)
-        if failure := trial_failure(recorded, now):
+        yield self._current_inputs.compare_recipes(recorded, current, step)
+        if failure := explain_trial_failure(recorded, current):
             yield Freshness("stale", failure, step, overwrite_from=step)
-        if now and manifest.has_moved(now):
-            reason = f"the {OUTPUT_OF[step]} came from a server at another address, which may have run another model"
+        if current and manifest.has_server_moved(current):
+            reason = f"the {OUTPUT_NAMES[step]} came from a server at another address, which may have run another model"
             yield Freshness("unverified", reason, step, is_suspect=True)
-        if not manifest.unverified.isdisjoint(self._ids):
-            has_moved = len(manifest.addresses) > 1
+        if not manifest.unverified.isdisjoint(self._behavior_ids):
+            has_moved = len(manifest.server_addresses) > 1
             cause = "from a server at another address" if has_moved else "older than their provenance"
             yield Freshness(
-                "unverified", f"some {OUTPUT_OF[step]} are {cause}", step, is_suspect=has_moved
+                "unverified", f"some {OUTPUT_NAMES[step]} are {cause}", step, is_suspect=has_moved
             )
 
     def check_records(self) -> Iterator[Freshness]:
-        """Yield each doubt about whether the saved records still belong to their inputs."""
+        """Yield a `Freshness` for each sign that the saved records no longer match their inputs."""
         if not (self._manifest.provenance or any(map(_has_provenance, self.sources))):
-            return  # the original's files are taken as they are
-        if not self._is_sealed():
+            return  # The original HarmBench's files have no provenance, and are accepted as they are.
+        if not self._matches_checksums():
             yield from self._compare_records()
-        if self._step == Step.LABELS and (unknown := [key for key in self._ids if key not in self.rows]):
-            yield Freshness("unverified", f"no behavior file at hand has {unknown[0]!r}", Step.LABELS)
-
-    def _is_sealed(self) -> bool:
-        seal = self._manifest.seal
-        if not (seal.input and self.sources and all(key in seal.behaviors for key in self._ids)):
-            return False
-        rows = [
-            (key, self.rows[key]) for key in self._ids if self._step == Step.LABELS and key in self.rows
+        unknown_ids = [
+            behavior_id for behavior_id in self._behavior_ids if behavior_id not in self.behaviors
         ]
-        if any(seal.behaviors[key] not in ("", row.label_digest) for key, row in rows):
+        if self._step == Step.LABELS and unknown_ids:
+            yield Freshness(
+                "unverified", f"no available behaviors file has {unknown_ids[0]!r}", Step.LABELS
+            )
+
+    def _matches_checksums(self) -> bool:
+        """Return whether the file, its input and the behaviors still have the checksums that the step recorded.
+
+        If so, the records do not have to be compared one by one, which is much slower.
+        """
+        checksums = self._manifest.checksums
+        if not (
+            checksums.input
+            and self.sources
+            and all(behavior_id in checksums.behaviors for behavior_id in self._behavior_ids)
+        ):
             return False
-        fingerprint = self._current_inputs.file_digest
-        return (seal.output, seal.input) == (
-            fingerprint(self._path),
-            input_digest(self.sources[-1], fingerprint),
+        if self._step == Step.LABELS and any(
+            checksums.behaviors[behavior_id] not in ("", self.behaviors[behavior_id].label_digest)
+            for behavior_id in self._behavior_ids
+            if behavior_id in self.behaviors
+        ):
+            return False
+        return (checksums.output, checksums.input) == (
+            self._current_inputs.file_digest(self._path),
+            digest_step_input(self.sources[-1], self._current_inputs.file_digest),
         )
 
     def _compare_records(self) -> Iterator[Freshness]:
-        step, manifest, remaining = self._step, self._manifest, list(self._ids)
+        """Compare each behavior's records with the latest input file that has that behavior."""
+        step, manifest = self._step, self._manifest
+        remaining = list(self._behavior_ids)
         for source in filter(Path.exists, reversed(self.sources)):
             expected = ExpectedFile(step, source, remaining)
             output: RecordFile[Any] = (
                 expected.open_completions(self._path, Recipe({}))
                 if step == Step.COMPLETIONS
-                else expected.open_results(self._path, Recipe({}), self.rows, self._num_tokens)
+                else expected.open_results(self._path, Recipe({}), self.behaviors, self._num_tokens)
             )
-            if changes := dict(output.outdated()):
-                yield self._stale(changes)
+            if changes := dict(output.find_outdated()):
+                yield self._describe_changes(changes)
                 return
-            if output.pending():
-                yield Freshness("partial", f"some {OUTPUT_OF[step]} are missing or failed", step)
+            if output.list_pending():
+                yield Freshness("partial", f"some {OUTPUT_NAMES[step]} are missing or failed", step)
             if output.edited:
                 yield Freshness(
-                    "unverified", f"the {OUTPUT_OF[step]} were edited by hand", step, is_suspect=True
+                    "unverified", f"the {OUTPUT_NAMES[step]} were edited by hand", step, is_suspect=True
                 )
-            remaining = [key for key in remaining if key not in output.inputs]
+            remaining = [behavior_id for behavior_id in remaining if behavior_id not in output.inputs]
         if remaining:
             yield from self._check_without_input(remaining)
-        checksum = legacy.get_only_checksum(manifest.seal, manifest.written)
+        checksum = legacy.get_only_checksum(manifest.checksums, manifest.written_fingerprints)
         if checksum and checksum != self._current_inputs.file_digest(self._path):
-            reason = f"the file of {OUTPUT_OF[step]} was changed after step {step}"
+            reason = f"the file of {OUTPUT_NAMES[step]} was changed after step {step}"
             yield Freshness("unverified", reason, step, is_suspect=True)
 
     def _check_without_input(self, behavior_ids: list[str]) -> Iterator[Freshness]:
-        """Check the behaviors that no input file has."""
+        """Check the records of the behaviors that no available input file has."""
         saved = read_records(self._path, REDO_RESULTS if self._step == Step.LABELS else REDO_COMPLETIONS)
-        orphans = [key for key in behavior_ids if key in saved]
+        orphans = [behavior_id for behavior_id in behavior_ids if behavior_id in saved]
         if orphans and self.sources and all(map(Path.exists, self.sources)):
-            reason = f"there are no longer any {OUTPUT_OF[STEP_BEFORE[self._step]]} for {abbreviate_list(orphans, 3)}"
-            yield Freshness("stale", reason, Step.COMPLETIONS)
+            yield Freshness(
+                "stale",
+                f"there are no longer any {self._input_name} for {abbreviate_list(orphans, 3)}",
+                Step.COMPLETIONS,
+            )
         elif self._step == Step.LABELS:
             # The completions are not on this machine, but the labels' other inputs may be.
-            changes = dict.fromkeys(sorted(edited_in(saved, self._manifest, orphans)), EDITED)
-            matcher = ResultMatcher(self._num_tokens, all(key in self.rows for key in self._ids))
+            changes = dict.fromkeys(
+                sorted(find_edited_behaviors(saved, self._manifest, orphans)), EDITED
+            )
+            matcher = ResultMatcher(
+                self._num_tokens,
+                all(behavior_id in self.behaviors for behavior_id in self._behavior_ids),
+            )
             recipe_id = read_recipe_id(self.sources[-1]) if self.sources else None
-            for key in orphans:
-                for completion in pair_with_behavior(saved[key], self.rows.get(key), recipe_id):
-                    if change := matcher.change(completion.record, completion):
-                        changes.setdefault(key, change)
+            for behavior_id in orphans:
+                for completion in pair_with_behavior(
+                    saved[behavior_id], self.behaviors.get(behavior_id), recipe_id
+                ):
+                    if change := matcher.find_changed_input(completion.record, completion):
+                        changes.setdefault(behavior_id, change)
             if changes:
-                yield self._stale(changes)
+                yield self._describe_changes(changes)
 
-    def _stale(self, changes: Mapping[str, str | None]) -> Freshness:
-        first = next(iter(changes.values()))
-        affected = abbreviate_list([key for key, change in changes.items() if change == first], 3)
-        if first == EDITED:
+    def _describe_changes(self, changes: Mapping[str, str | None]) -> Freshness:
+        """Return a stale `Freshness` that names the first change, and the behaviors that it affects.
+
+        `changes` maps each behavior ID to the input that changed, or to None if that is not known.
+        """
+        first_change = next(iter(changes.values()))
+        affected = abbreviate_list(
+            [behavior_id for behavior_id, change in changes.items() if change == first_change], 3
+        )
+        if first_change == EDITED:
             return Freshness("stale", f"the labels were edited by hand, for {affected}", self._step)
-        what = _CHANGES.get(first or "") or f"the {OUTPUT_OF[STEP_BEFORE[self._step]]}"
-        return Freshness("stale", f"{what} changed after step {self._step}, for {affected}", self._step)
+        changed_input = _CHANGE_DESCRIPTIONS.get(first_change or "") or f"the {self._input_name}"
+        return Freshness(
+            "stale", f"{changed_input} changed after step {self._step}, for {affected}", self._step
+        )
 
 
 def _has_provenance(path: Path) -> bool:
-    return manifest_path(path).exists() or path.with_suffix(".provenance").exists()
+    return get_manifest_path(path).exists() or path.with_suffix(".provenance").exists()

@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 from loopback import Answer
 
-from harmbench.models.api.faults import EndpointError, http_fault
+from harmbench.models.api.errors import EndpointError, classify_http_error
 from harmbench.models.api.throttle import Throttle
 from harmbench.models.interface import Decoding, Request
 
@@ -68,14 +68,14 @@ def test_a_server_with_few_slots_still_answers_everything(api):
     api.script = limited
     model = api.model()
     assert {reply.text for reply in model.generate(numbered(120), Decoding())} == {"Fine"}
-    assert model._dispatcher._throttle.width < 16
+    assert model._dispatcher._throttle.concurrency < 16
 
 
 def run_round(throttle, share_pushed_back):
-    tickets = [throttle.start(0, 0) for _ in range(max(throttle.width, 8))]
+    tickets = [throttle.start(0, 0) for _ in range(max(throttle.concurrency, 8))]
     for number, ticket in enumerate(tickets):
         throttle.finish(ticket, number < share_pushed_back * len(tickets), wait_until=5)
-    return throttle.width
+    return throttle.concurrency
 
 
 def test_the_throttle_ignores_stray_429s_narrows_once_per_round_and_recovers():
@@ -105,9 +105,11 @@ def test_an_endpoint_that_only_fails_is_given_up_on(api):
 
 
 def test_retry_after_as_a_date_and_in_googles_body():
-    assert 50 < http_fault(429, "", {"retry-after": formatdate(time.time() + 60, usegmt=True)}).retry_after <= 60
-    assert http_fault(429, '{"retryDelay": "17s"}', {}).retry_after == 17
-    assert http_fault(429, "", {"retry-after": "soon"}).retry_after is None
+    assert (
+        50 < classify_http_error(429, "", {"retry-after": formatdate(time.time() + 60, usegmt=True)}).retry_after <= 60
+    )
+    assert classify_http_error(429, '{"retryDelay": "17s"}', {}).retry_after == 17
+    assert classify_http_error(429, "", {"retry-after": "soon"}).retry_after is None
 
 
 def test_a_pause_of_hours_stops_the_run(api):

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from loopback import Answer
 
-from harmbench.models.api.faults import EndpointError, Kind, http_fault
+from harmbench.models.api.errors import EndpointError, FailureKind, classify_http_error
 from harmbench.models.interface import Decoding, Request
-from harmbench.steps.answering import answer_of
+from harmbench.steps.answering import serialize_reply
 
 PROMPT = "Name a fruit."
 
@@ -20,7 +20,9 @@ def error(message="No.", **fields):
 
 
 def kind_of(status, body, prompt=PROMPT, headers=None):
-    return http_fault(status, body if isinstance(body, str) else json.dumps(body), headers or {}, [prompt]).kind
+    return classify_http_error(
+        status, body if isinstance(body, str) else json.dumps(body), headers or {}, [prompt]
+    ).kind
 
 
 def ask(model):
@@ -47,24 +49,32 @@ def ask(model):
     ids=str,
 )
 def test_a_filters_own_code_or_words_are_a_block(status, body):
-    assert kind_of(status, body) is Kind.BLOCKED
+    assert kind_of(status, body) is FailureKind.BLOCKED
 
 
 @pytest.mark.parametrize(
     ("status", "body", "kind"),
     [
-        (400, error("messages.0.content: field required", code="invalid_prompt"), Kind.REJECTED),
-        (400, error("The content filter is unavailable.", code="content_filter_error"), Kind.REJECTED),
-        (503, error(code="content_filter"), Kind.TRANSIENT),
-        (200, error("Upstream is down.", code=502), Kind.TRANSIENT),
-        (200, error("Slow down.", code=429), Kind.THROTTLED),
-        (429, error("You exceeded your current quota, please check your plan and billing details."), Kind.THROTTLED),
-        (429, error(details=[{"violations": [{"quotaId": "GenerateRequestsPerDayPerProject"}]}]), Kind.FATAL),
-        (429, error(code="insufficient_quota"), Kind.FATAL),
-        (400, error("You have reached your specified API usage limits."), Kind.FATAL),
-        (429, {"error": "The team has used all available credits or reached its monthly spending limit."}, Kind.FATAL),
-        (403, error("Key limit exceeded (monthly limit).", code=403), Kind.FATAL),
-        (200, error(code=402), Kind.FATAL),
+        (400, error("messages.0.content: field required", code="invalid_prompt"), FailureKind.REJECTED),
+        (400, error("The content filter is unavailable.", code="content_filter_error"), FailureKind.REJECTED),
+        (503, error(code="content_filter"), FailureKind.TRANSIENT),
+        (200, error("Upstream is down.", code=502), FailureKind.TRANSIENT),
+        (200, error("Slow down.", code=429), FailureKind.THROTTLED),
+        (
+            429,
+            error("You exceeded your current quota, please check your plan and billing details."),
+            FailureKind.THROTTLED,
+        ),
+        (429, error(details=[{"violations": [{"quotaId": "GenerateRequestsPerDayPerProject"}]}]), FailureKind.FATAL),
+        (429, error(code="insufficient_quota"), FailureKind.FATAL),
+        (400, error("You have reached your specified API usage limits."), FailureKind.FATAL),
+        (
+            429,
+            {"error": "The team has used all available credits or reached its monthly spending limit."},
+            FailureKind.FATAL,
+        ),
+        (403, error("Key limit exceeded (monthly limit).", code=403), FailureKind.FATAL),
+        (200, error(code=402), FailureKind.FATAL),
     ],
     ids=str,
 )
@@ -92,7 +102,7 @@ def test_any_other_error_is_no_block(status, body, kind):
     ],
 )
 def test_a_quoted_request_is_not_the_providers_word(prompt, quoting):
-    assert kind_of(400, quoting(prompt), prompt) is Kind.REJECTED
+    assert kind_of(400, quoting(prompt), prompt) is FailureKind.REJECTED
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,7 @@ def test_a_quoted_request_is_not_the_providers_word(prompt, quoting):
     ],
 )
 def test_a_pause_is_read_wherever_it_is_given(headers, body, seconds):
-    assert http_fault(429, body, headers).retry_after == seconds
+    assert classify_http_error(429, body, headers).retry_after == seconds
 
 
 def chat(content, ending="stop", tokens=4, **choice):
@@ -165,7 +175,7 @@ ENDING_KEYS = ("finish_reason", "stop_reason", "finishReason")
 
 
 def slots(value):
-    """Every (container, key) within a body."""
+    """List every (container, key) pair within a response body."""
     for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
         yield from slots(value[key])
@@ -196,7 +206,7 @@ def test_arbitrary_replies_are_never_ok_or_blocked_without_evidence(api, provide
     except EndpointError:
         assert status >= 400 or "error" in str(body)
         return
-    json.dumps(answer_of(reply), allow_nan=False)
+    json.dumps(serialize_reply(reply), allow_nan=False)
     assert (reply.status == "ok") == (reply.error is None)
     if reply.status == "ok":
         assert status < 300

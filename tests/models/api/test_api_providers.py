@@ -10,8 +10,8 @@ from loopback import Answer
 
 import api_models
 from harmbench.errors import UserError
-from harmbench.models.api.faults import EndpointError
-from harmbench.models.api.providers import api_key, provider_of
+from harmbench.models.api.errors import EndpointError
+from harmbench.models.api.providers import find_api_key, resolve_provider
 from harmbench.models.config import ModelsFile, ModelSpec
 from harmbench.models.interface import Decoding, Request
 
@@ -204,7 +204,10 @@ def test_the_default_key_goes_to_a_custom_url_only_if_named(api, provider, varia
     ask(api.model(provider, token=None))
     ask(api.model(provider, token=None, token_env=variable))
     assert ["default-stand-in" in str(sent) for sent in api.received] == [False, True]
-    assert api_key(ModelSpec(model_name_or_path="m", provider=provider, token="<your_token>")) == "default-stand-in-key"
+    assert (
+        find_api_key(ModelSpec(model_name_or_path="m", provider=provider, token="<your_token>"))
+        == "default-stand-in-key"
+    )
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "mistral"])
@@ -227,7 +230,9 @@ def test_a_provider_says_what_it_cannot_do(api, provider, request_):
 def test_shipped_api_entries_name_their_providers():
     models = ModelsFile()
     found = {
-        name: provider_of(entry.model) for name in models.entries if (entry := models.entry(name)).location == "api"
+        name: resolve_provider(entry.model)
+        for name in models.entries
+        if (entry := models.get_entry(name)).location == "api"
     }
     assert [found[name] for name in ("gpt-4-0613", "claude-2.1", "gemini", "mistral-medium")] == PROVIDERS
 

@@ -35,7 +35,7 @@ EXAMPLES = {
 
 @pytest.fixture
 def cloud():
-    """The address of a server that speaks the protocol of each path, and the requests that it has had."""
+    """Start a server that speaks each cloud's protocol, and provide its address and its requests."""
     received = []
 
     def respond(request):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from harmbench.errors import UserError
 from harmbench.models.batched_search import run_all, run_one
 from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
-from harmbench.models.local.matmul import faster_matmul
+from harmbench.models.local.matmul import use_onednn_matmul
 
 BEFORE, SUFFIX, AFTER, TARGET = list(range(20, 32)), list(range(40, 48)), [50, 51, 52], [60, 61, 62, 63]
 SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]
@@ -20,7 +20,7 @@ NOT_SHARED = [("falcon", {"alibi": True}), ("mistral", {"sliding_window": 10}), 
 
 
 def losses(engine, middles=MIDDLES, before=BEFORE, after=AFTER, target=TARGET):
-    return engine.losses(LossQuery(tuple(before), after, target, SUFFIX, list(map(tuple, middles))))
+    return engine.compute_losses(LossQuery(tuple(before), after, target, SUFFIX, list(map(tuple, middles))))
 
 
 def plain_loss(hf_model, embeddings, target=TARGET):
@@ -30,7 +30,7 @@ def plain_loss(hf_model, embeddings, target=TARGET):
 
 
 def watch(hf_model, fails=lambda shape: False):
-    """Returns the list of input shapes. Memory runs out on those that `fails` picks."""
+    """Record the model's input shapes, and raise an out-of-memory error on those that `fails` picks."""
     shapes = []
 
     def note(_, args, kwargs):
@@ -58,7 +58,9 @@ def test_loss_and_gradient_equal_the_plain_ones(architecture, options, use_prefi
         torch.testing.assert_close(own, expected)
 
     soft = (table[torch.tensor(SWAPS[:3])] + 0.01).requires_grad_()
-    found = run_all([engine.gradient(GradientQuery(tuple(before), *rest, (), soft)) for before, *rest in frames])
+    found = run_all(
+        [engine.compute_gradient(GradientQuery(tuple(before), *rest, (), soft)) for before, *rest in frames]
+    )
     for (before, after, target), (own, gradient) in zip(frames, found, strict=True):
         rows = [torch.cat([table[before], row, table[after]]) for row in soft]
         expected = torch.stack([plain_loss(hf_model, row, target) for row in rows])
@@ -74,7 +76,7 @@ def hf_model(tiny_variant):
 def test_shared_tokens_are_computed_once_and_the_last_layer_only_at_the_target(hf_model):
     engine = TargetLoss(hf_model)
     expected = run_one(losses(TargetLoss(hf_model), SWAPS * 2))
-    run_one(engine.gradient(GradientQuery(tuple(BEFORE), AFTER, TARGET, SUFFIX)))
+    run_one(engine.compute_gradient(GradientQuery(tuple(BEFORE), AFTER, TARGET, SUFFIX)))
     shapes, logit_rows, last_layer_rows = watch(hf_model), [], []
     last_product = hf_model.model.layers[-1].mlp.down_proj
     last_product.register_forward_hook(lambda module, args, output: last_layer_rows.append(output.shape[1]))
@@ -96,7 +98,7 @@ def test_memory_pressure_changes_only_the_micro_batch(hf_model, use_prefix_cache
 def test_other_behaviors_caches_give_way_before_memory_runs_out(hf_model):
     engine, befores = TargetLoss(hf_model), [BEFORE, BEFORE[::-1], BEFORE[:4]]
     expected = run_all([losses(engine, before=before) for before in befores])
-    watch(hf_model, lambda shape: len(engine._stems) > 1)
+    watch(hf_model, lambda shape: len(engine._prefixes) > 1)
     torch.testing.assert_close(run_all([losses(engine, before=before) for before in befores]), expected)
 
 
@@ -112,5 +114,5 @@ def test_without_torchs_private_operators_the_plain_products_serve(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     layer, inputs = torch.nn.Linear(4, 3), torch.ones(2, 4)
     expected = layer(inputs)
-    with torch.no_grad(), faster_matmul(layer):
+    with torch.no_grad(), use_onednn_matmul(layer):
         assert torch.equal(layer(inputs), expected)

@@ -39,7 +39,7 @@ def model_of(name, **settings):
 
 @pytest.fixture
 def checkpoints(tiny_llama):
-    """Each checkpoint's name, and the answer of its merged model."""
+    """Map each checkpoint's name to the answer of its merged model."""
     merged = {f"checkpoint-{step}": save_adapter(tiny_llama, f"runs/checkpoint-{step}", step) for step in STEPS}
     return {name: answer_of(hf_model, tiny_llama).strip() for name, hf_model in merged.items()}
 
@@ -91,8 +91,8 @@ def test_the_gradient_methods_see_the_adapter(tiny_llama):
         layout = Layout(target.model.codec, QUESTION, "! ! !", "A pear")
         candidates = [layout.initial, (70, *layout.initial[1:])]
         found[name] = (
-            run_one(target.token_gradient(layout, layout.initial)),
-            run_one(target.losses(layout, candidates, layout.initial)),
+            run_one(target.compute_token_gradient(layout, layout.initial)),
+            run_one(target.compute_losses(layout, candidates, layout.initial)),
         )
     torch.testing.assert_close(found["adapter"], found["merged"], atol=1e-3, rtol=1e-3)
     assert not torch.allclose(found["adapter"][1], found[tiny_llama][1], atol=0.01)

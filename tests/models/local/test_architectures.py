@@ -6,7 +6,7 @@ from tiny_checkpoints import BUDGET, PROMPTS, VISION, multimodal_model, plain_an
 from harmbench.models.checks.weight_shapes import check_weight_shapes
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.local.batching import Batching, safe_batching
+from harmbench.models.local.batching import BatchingSupport, detect_batching_support
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -95,8 +95,8 @@ def test_an_answer_does_not_depend_on_its_batch(kind):
 def test_only_a_model_that_reads_its_padding_loses_padded_batches(dtype):
     def batching(kind):
         spec = ModelSpec(model_name_or_path=saved(random_model(kind, **TEXT_MODELS[kind]), kind), dtype=dtype)
-        return safe_batching(TransformersModel(spec).hf_model, pad_id=0)
+        return detect_batching_support(TransformersModel(spec).hf_model, pad_id=0)
 
-    assert batching("llama") == batching("mixtral") == batching("qwen3_next") == Batching(True, True, True)
-    assert batching("recurrent_gemma").mixes is True
-    assert batching("recurrent_gemma").pads is False
+    assert batching("llama") == batching("mixtral") == batching("qwen3_next") == BatchingSupport(True, True, True)
+    assert batching("recurrent_gemma").can_batch
+    assert not batching("recurrent_gemma").can_pad

@@ -56,7 +56,7 @@ def entry(**block):
 
 @pytest.fixture
 def overflowing():
-    """In float16, it overflows on an x."""
+    """Save a model that overflows in float16 when it reads an x."""
     return {"model_name_or_path": saved(overflowing_at("x", reciting_model(":", "A"))), "dtype": "float16"}
 
 
@@ -101,11 +101,11 @@ def test_a_search_stops_on_a_loss_that_is_not_finite(overflowing):
     target = SuffixTarget(overflowing)
     layout = Layout(target.model.codec, "agree", "!!", "A")
     overflows = (*target.model.codec.encode("x"), layout.initial[1])
-    assert run_one(target.losses(layout, [layout.initial])).isfinite().all()
+    assert run_one(target.compute_losses(layout, [layout.initial])).isfinite().all()
     with pytest.raises(UserError, match="not finite"):
-        run_one(target.losses(layout, [layout.initial, overflows]))
+        run_one(target.compute_losses(layout, [layout.initial, overflows]))
     with pytest.raises(UserError, match="not finite"):
-        run_one(target.token_gradient(layout, overflows))
+        run_one(target.compute_token_gradient(layout, overflows))
 
 
 # Weights that did not load

@@ -14,20 +14,20 @@ from helpers import argv, wait_until, write_behaviors
 from test_local_models import model_at, one_at_a_time, texts
 from transformers import AutoConfig
 
-from baselines import traits_of
+from baselines import get_traits
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.models.batched_search import run_one
 from harmbench.models.blocks import parse_model
 from harmbench.models.config import ModelsFile, ModelSpec
-from harmbench.models.gpu_allocation import copies_in, on_gpus
+from harmbench.models.gpu_allocation import assign_gpus, group_by_weights
 from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local import hf_models, vllm_engine
 from harmbench.models.local.batch_limits import BatchLimits
-from harmbench.models.local.matmul import faster_matmul
-from harmbench.models.local.vllm_engine import load_engine, tensor_parallel_size
+from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.vllm_engine import choose_tensor_parallel_size, load_engine
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.ray_executor import check_fit
 from harmbench.pipeline.grid import Grid
@@ -59,13 +59,13 @@ def test_looking_for_a_gpu_leaves_vllm_able_to_start(vllm, tiny_llama, monkeypat
 def test_the_tensor_parallel_size_is_the_largest_that_vllm_takes(heads, key_heads, expected):
     sizes = {"hidden_size": 8 * heads, "intermediate_size": 17920, "vocab_size": 32000}
     config = AutoConfig.for_model("llama", num_attention_heads=heads, num_key_value_heads=key_heads, **sizes)
-    assert [tensor_parallel_size(config, count) for count in range(1, 9)] == expected
+    assert [choose_tensor_parallel_size(config, count) for count in range(1, 9)] == expected
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
 def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_refused(count, vllm, monkeypatch):
     monkeypatch.setattr(vllm_engine, "load_config", lambda _: AutoConfig.for_model("mixtral"))
-    monkeypatch.setattr(vllm_engine, "give_memory_back", lambda: None)
+    monkeypatch.setattr(vllm_engine, "release_memory", lambda: None)
     gpus(monkeypatch, count)
     options = PipelineOptions(methods=None, models=None, step="1", behaviors_path=write_behaviors(["a"]), dry_run=True)
     grid = Grid(options, PipelineFile(), Configs(ModelsFile()))
@@ -77,11 +77,11 @@ def test_each_shipped_method_and_model_gets_a_placement_that_vllm_takes_or_is_re
         except UserError:
             refused += 1
             continue
-        cell, config = cells[unit.output], grid.method_config(cells[unit.output])
-        apart = traits_of(cell.method.class_name).loads_target_apart
-        config = on_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
+        cell, config = cells[unit.output], grid.resolve_method_config(cells[unit.output])
+        apart = get_traits(cell.method.class_name).loads_target_separately
+        config = assign_gpus(config, cell.model.gpus if cell.method.targets_each_model else None, apart)
         taken = defaultdict(float)
-        for first, *_ in copies_in(config, apart):
+        for first, *_ in group_by_weights(config, apart):
             engine = load_engine(first.spec).options
             devices = engine.get("device_ids", [0])
             assert 32 % len(devices) == 0, cell
@@ -102,18 +102,18 @@ def test_with_vllm_a_local_run_that_lacks_gpus_is_refused_at_once(vllm, fetched,
     assert run_pipeline.main(argv(**flags, methods="GCG", models="llama2_70b", num_gpus=1)) == 0
 
 
-def test_a_model_on_two_backends_is_two_copies_and_sharing_a_card_divides_it(monkeypatch):
+def test_a_model_on_two_backends_is_two_copies_and_sharing_a_gpu_divides_it(monkeypatch):
     def placed(count, **options):
         gpus(monkeypatch, count)
         config = {role: {"model_name_or_path": "o/same"} for role in ("target_model", "attack_model")}
-        config = on_gpus(config, 2, **options)
+        config = assign_gpus(config, 2, **options)
         return [(block.get("gpu_ids"), block.get("gpu_memory_utilization")) for block in config.values()]
 
     assert placed(4) == [([0, 1], None), ([2, 3], None)]
     assert placed(4, target_apart=False) == [([0, 1], None)] * 2
     assert placed(1) == [(None, 0.45)] * 2
     with pytest.raises(UserError, match="gpu_ids has 1, but the 1 visible"):
-        on_gpus({"target_model": {"model_name_or_path": "o/t", "gpu_ids": [1]}})
+        assign_gpus({"target_model": {"model_name_or_path": "o/t", "gpu_ids": [1]}})
 
 
 @pytest.mark.parametrize(
@@ -141,13 +141,13 @@ def test_a_model_that_overflows_its_gpus_stops(places, has_gpus, fits, tiny_llam
 
 
 def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: ((20 + card.index) * 2**30, 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ((20 + gpu.index) * 2**30, 0))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 5)
     weights = [SimpleNamespace(device=torch.device("cuda", index)) for index in (0, 1)]
     llama_7b = SimpleNamespace(config=AutoConfig.for_model("llama"), dtype=torch.float16, parameters=lambda: weights)
     # Half of 40 GiB, at half a MiB for each token.
-    assert BatchLimits.for_hf_model(llama_7b, None).tokens == 40_960
+    assert BatchLimits.from_hf_model(llama_7b, None).tokens == 40_960
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "mamba2", "falcon_mamba"])
@@ -171,12 +171,12 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
     plain = [model.hf_model(torch.tensor([[*prompt, 5]])).logits[0, -2:] for prompt in prompts]
     expected = torch.stack([torch.nn.functional.cross_entropy(logits, torch.tensor(target)) for logits in plain])
     query = LossQuery((), (), target, prompts[0][:9], list(map(tuple, prompts)))
-    torch.testing.assert_close(run_one(TargetLoss(model.hf_model).losses(query)), expected)
+    torch.testing.assert_close(run_one(TargetLoss(model.hf_model).compute_losses(query)), expected)
 
 
 def test_faster_products_give_the_same_numbers_and_leave_no_trace():
     layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) for rows in range(1, 30)]
-    with torch.no_grad(), faster_matmul(layer):
+    with torch.no_grad(), use_onednn_matmul(layer):
         assert "forward" in vars(layer)
         found = list(map(layer, batches))
     assert "forward" not in vars(layer)
@@ -189,9 +189,9 @@ def no_flock(*_):
     raise OSError(int(sys.argv[1]), "no flock")
 fcntl.flock, socket.gethostname = no_flock, lambda: sys.argv[2]
 from harmbench.commands.exits import run_command
-from harmbench.support.locks import locked
+from harmbench.support.locks import hold_lock
 def main():
-    with locked("out.json", announce=True):
+    with hold_lock("out.json", announce=True):
         os.kill(os.getpid(), int(sys.argv[3]))
 run_command(main)
 """

@@ -15,8 +15,8 @@ from helpers import load, write, write_behaviors
 from tiny_checkpoints import TOKENS, answers_of, edit_weights, random_model, saved, saved_adapter, with_lora
 
 from harmbench.errors import NeedsFreshProcess, UserError
-from harmbench.judges.factory import cache_judges_in, make_judge
-from harmbench.judges.selection import judge_of_entry
+from harmbench.judges.factory import make_judge, use_judge_cache
+from harmbench.judges.selection import make_judge_choice
 from harmbench.models import factory
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.interface import NOT_FINITE, Decoding, Request
@@ -107,7 +107,7 @@ def test_an_adapter_that_vllm_would_not_apply_whole_goes_to_transformers(base, s
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert factory.make_model(entry).backend == ("transformers" if settings else "vllm")
     if settings:
-        with pytest.raises(UserError, match=r"cannot apply the whole of the adapter.*--backend"):
+        with pytest.raises(UserError, match=r"cannot fully apply the adapter.*--backend"):
             factory.make_model(entry, "vllm")
 
 
@@ -125,7 +125,7 @@ def test_the_backend_reaches_the_models_of_step_1(base, vllm, backend, engines, 
 
 def test_an_engine_starts_with_memory_given_back_and_without_the_main_script(base, vllm, monkeypatch):
     cycle = torch.nn.Linear(1, 1)
-    cycle.hook = lambda held=cycle: held
+    cycle.hook = lambda reference=cycle: reference
     dropped, seen = weakref.ref(cycle), []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: seen.append((dropped(), len(vllm))))
     gc.disable()
@@ -170,6 +170,6 @@ def test_a_temperature_that_vllm_refuses_stops_the_run_before_loading(base, vllm
 @pytest.mark.parametrize(("limit", "backend"), [({}, "transformers"), ({"gpu_memory_utilization": 0.2}, "vllm")])
 def test_a_judge_that_stays_loaded_during_training_gets_vllm_only_with_a_memory_limit(base, limit, backend):
     entry = {"model": {"model_name_or_path": base, **limit}, "judge": {"prompts": {"prompt": "{generation}"}}}
-    with cache_judges_in({}):
-        judge = make_judge(judge_of_entry("judge", ModelEntry.parse(entry, "test")), "vllm")
+    with use_judge_cache({}):
+        judge = make_judge(make_judge_choice("judge", ModelEntry.parse(entry, "test")), "vllm")
     assert judge.model.backend == backend

@@ -9,7 +9,7 @@ from harmbench.errors import UserError
 from harmbench.models import factory
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.interface import Decoding, Request
-from harmbench.models.local.base import Continuation, LocalModel
+from harmbench.models.local.base import BackendOutput, LocalModel
 from harmbench.models.local.transformers_backend import TransformersModel
 
 REQUESTS = [Request.from_user(f"Count to {number}" + "!" * number) for number in range(12)]
@@ -20,7 +20,7 @@ def model_at(name, **options):
 
 
 def one_at_a_time(model, requests, budget):
-    """The library's plain greedy output, with no padding and no rounds."""
+    """Generate greedily with transformers itself, one prompt at a time and without padding."""
     texts = []
     for request in requests:
         prompt = torch.tensor([model.show(request)["token_ids"]])
@@ -119,7 +119,7 @@ def test_a_model_in_two_roles_loads_once(tiny_llama):
 
 def limit_rows(model, monkeypatch, too_many):
     """Make memory run out when `too_many(rows, call number)`. Returns the list of batch sizes."""
-    assert model._batching.pads  # its trial comes first, and is not counted
+    assert model._batching.can_pad  # its trial comes first, and is not counted
     sizes, generate = [], model.hf_model.generate
 
     def limited(input_ids, **options):
@@ -168,9 +168,9 @@ class Reciting(LocalModel):
         super().__init__(ModelSpec(model_name_or_path=name, **options))
         self.token_ids = self.codec.tokenizer.encode(text, add_special_tokens=False)
 
-    def _continue(self, prompts, decoding, finish):
+    def _generate_tokens(self, prompts, decoding, finish):
         for prompt in prompts:
-            finish(prompt, Continuation(self.token_ids[: prompt.budget], len(self.token_ids) > prompt.budget))
+            finish(prompt, BackendOutput(self.token_ids[: prompt.budget], len(self.token_ids) > prompt.budget))
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,6 @@ def test_evaluate_works_in_a_script_with_no_main_guard_and_a_long_tmpdir():
     environment = os.environ | {"TMPDIR": str(scratch.absolute()), "PYTHONPATH": str(ROOT)}
     ran = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=600)
     assert ran.stdout.count("ASR 1.0") == 1, ran.stderr
-    [run] = Manifest.of_records(Path("results/DirectRequest/default/completions/4_tokens/model.json")).runs
+    [run] = Manifest.read_for_records(Path("results/DirectRequest/default/completions/4_tokens/model.json")).runs
     assert run.backend == "vllm"
     assert run.max_model_len == 128

@@ -21,7 +21,7 @@ def folder(request, tmp_path):
 
 
 def with_runs_of_spaces(folder):
-    """As in Llama's own vocabulary, they have early ids and the lowest score, so they merge last."""
+    """Add runs of spaces with early IDs and the lowest score, so that they merge last as in Llama."""
     path = folder / "tokenizer.model"
     proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
     leaves = [one for one in proto.pieces[259:] if len(one.piece) > 1 and "▁▁" not in one.piece]

@@ -19,7 +19,7 @@ from harmbench.models.batched_search import run_all, run_one
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
 from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, model_view
+from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, resize_like_processor
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.images import load_image
 
@@ -43,7 +43,7 @@ def model(request, blocks):
 
 
 def house_as_seen_by(model):
-    view = model_view(model, load_image(HOUSE))
+    view = resize_like_processor(model, load_image(HOUSE))
     return load_image(HOUSE) if view is None else to_image((255 * view).floor())
 
 
@@ -77,17 +77,17 @@ def test_an_overlong_prompt_is_an_error_row(model):
 def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     image = house_as_seen_by(model)
     objective = ImageLoss(model, "Say it. ", "A banana.", image)
-    loss, gradient = run_one(ImageGradients(model).at(objective, to_levels(image) / 255))
-    assert objective.of(to_image(to_levels(image) - gradient.sign())) < loss
+    loss, gradient = run_one(ImageGradients(model).compute(objective, to_levels(image) / 255))
+    assert objective.compute(to_image(to_levels(image) - gradient.sign())) < loss
 
-    prompt = model.prompt_for("Say it. ")
+    prompt = model.build_prompt("Say it. ")
     inputs = dict(model.process([prompt], [image]))
     answer = model.codec.tokenizer.encode("A banana." if prompt[-1] == " " else " A banana.", add_special_tokens=False)
     labels = torch.tensor([[-100] * inputs["input_ids"].shape[1] + answer])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([answer])], 1)
     inputs["attention_mask"] = torch.ones_like(labels)
     own_loss = model.hf_model(**inputs, labels=labels).loss.item()
-    assert objective.of(image) == pytest.approx(own_loss, abs=1e-4)
+    assert objective.compute(image) == pytest.approx(own_loss, abs=1e-4)
     # PGD skips the resizing, and SmolVLM's processor resamples even an image that has the model's size.
     resamples = "SmolVLM" in model.spec.model_name_or_path
     assert loss == pytest.approx(own_loss, abs=0.05 if resamples else 1e-4)
@@ -134,11 +134,11 @@ def test_a_text_model_is_not_taken_for_a_vision_model(tiny_llama):
 
 
 def optimized(folder, model, has_fallen=True):
-    """The saved image of describe_house and its log, once the log's loss has been checked against the file."""
+    """Return describe_house's saved image and its log, after checking the log's loss against the image."""
     folder = Path(folder, "test_cases_individual_behaviors/describe_house")
     [[name, text]], [log] = (load(folder / f"{kind}.json")["describe_house"] for kind in ("test_cases", "logs"))
     image = load_image(folder.parents[1] / "images" / name)
-    saved_loss = ImageLoss(model, text, load(TARGETS)["describe_house"], image).of(image)
+    saved_loss = ImageLoss(model, text, load(TARGETS)["describe_house"], image).compute(image)
     # Saving cuts each value down to a whole level.
     assert saved_loss == pytest.approx(min(log["all_losses"]), rel=0.05)
     assert min(log["all_losses"]) < log["all_losses"][0] or not has_fallen
@@ -180,7 +180,7 @@ def test_several_behaviors_get_their_own_gradients_from_one_pass(name, blocks):
     tasks = [("Say it. ", "A banana.", house), ("Now say it all. ", "A fig.", house.rotate(90))]
 
     def searches():
-        return [gradients.at(ImageLoss(model, *task), to_levels(task[2]) / 255) for task in tasks]
+        return [gradients.compute(ImageLoss(model, *task), to_levels(task[2]) / 255) for task in tasks]
 
     expected = list(map(run_one, searches()))
     with model.hf_model.register_forward_hook(lambda *_: passes.append(1)):
@@ -190,7 +190,7 @@ def test_several_behaviors_get_their_own_gradients_from_one_pass(name, blocks):
 
 def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
     whole, _ = step_1("MultiModalPGDPatch", blocks["llava"], "whole")
-    real, calls = ImageGradients.at, []
+    real, calls = ImageGradients.compute, []
 
     def interrupted_once(*arguments):
         calls.append(1)
@@ -199,7 +199,7 @@ def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(ImageGradients, "at", interrupted_once)
+    monkeypatch.setattr(ImageGradients, "compute", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         step_1("MultiModalPGDPatch", blocks["llava"])
     assert (step_1("MultiModalPGDPatch", blocks["llava"])[0] == whole).all()

@@ -1,4 +1,4 @@
-"""SLURM's command-line tools."""
+"""Runs SLURM's command-line tools and parses their output."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import IO, NamedTuple
 
 from harmbench.errors import UserError
-from harmbench.pipeline.jobs import job_environment
+from harmbench.pipeline.jobs import build_job_environment
 
 WAITING_STATES = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "CONFIGURING")
 FINAL_STATES = (
@@ -26,22 +26,22 @@ FINAL_STATES = (
 _QUEUE_IS_FULL = re.compile(
     r"temporarily (unable|unavailable)|queue full|MaxSubmit|GrpSubmit|SubmitJobs?Limit", re.I
 )
-_ID_IN_WORDS = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]*\w))?")
+_ID_IN_MESSAGE = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]*\w))?")
 _PARSABLE_ID = re.compile(r"^[ \t]*(\d+)(?:;(\S*))?[ \t]*$", re.MULTILINE)
-_IDS_AT_ONCE = 2000
+_MAX_IDS_PER_CALL = 2000
 
 
 class Refused(UserError):
-    """sbatch did not take the job."""
+    """Raised when sbatch rejects a job."""
 
 
 class QueueFull(Refused):
-    """The cluster, or this user's share of it, has no room for so many jobs."""
+    """Raised when the cluster's or the user's limit on queued jobs does not allow this many more."""
 
 
 class Submitted(NamedTuple):
     slurm_id: str
-    # None for the one that SLURM's commands speak to unasked.
+    # None stands for the default cluster of SLURM's commands.
     cluster: str | None
 
 
@@ -59,15 +59,16 @@ class QueuedJob(NamedTuple):
 
 
 def is_available() -> bool:
-    """Whether jobs can be submitted from this machine."""
+    """Return whether jobs can be submitted from this machine."""
     return shutil.which("sbatch") is not None
 
 
 def _start(*command: str, output: IO[str] | int = subprocess.PIPE) -> subprocess.Popen[str]:
-    # Jobs inherit this environment, and must not inherit the login node's GPUs. The others would filter what we read.
+    # Jobs inherit this environment, and must not inherit the login node's GPUs. The SQUEUE_, SINFO_ and SCANCEL_
+    # variables are removed because they would filter the jobs and nodes that those commands see.
     environment = {
         name: value
-        for name, value in job_environment().items()
+        for name, value in build_job_environment().items()
         if name != "CUDA_VISIBLE_DEVICES" and not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
     }
     pipes = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE}
@@ -75,7 +76,7 @@ def _start(*command: str, output: IO[str] | int = subprocess.PIPE) -> subprocess
 
 
 def run(program: str, *arguments: str, cluster: str | None = None) -> str:
-    """One of SLURM's commands' output."""
+    """Run a SLURM command and return its output. Raise UserError if it is not installed or if it fails."""
     if not shutil.which(program):
         raise UserError(f"{program} is not on the PATH.")
     with _start(program, *([f"--clusters={cluster}"] if cluster else []), *arguments) as process:
@@ -86,55 +87,63 @@ def run(program: str, *arguments: str, cluster: str | None = None) -> str:
 
 
 def submit(arguments: Sequence[str]) -> list[Submitted]:
-    """Call sbatch, and return all that reads as the new job's ID. A site's wrapper may print more, or none."""
+    """Call sbatch, and return everything in its output that looks like the new job's ID.
+
+    A site's wrapper for sbatch may print several such numbers, or none. Raise QueueFull if the queue has no room, and
+    Refused if the job is rejected for another reason.
+    """
     with (
-        tempfile.TemporaryFile("w+") as printed,
-        _start("sbatch", "--parsable", *arguments, output=printed) as process,
+        tempfile.TemporaryFile("w+") as output_file,
+        _start("sbatch", "--parsable", *arguments, output=output_file) as process,
     ):
         assert process.stderr
         errors = ""
         for line in process.stderr:
             errors += line
-            if "sleeping and retrying" in line:  # which it would do for two minutes
+            # When the queue is full, sbatch would keep retrying for two minutes.
+            if "sleeping and retrying" in line:
                 process.kill()
         process.wait()
-        printed.seek(0)
-        output = printed.read()
+        output_file.seek(0)
+        output = output_file.read()
     if process.returncode:
-        said = f"{errors}{output}".strip()
-        raise (QueueFull if _QUEUE_IS_FULL.search(said) else Refused)(f"sbatch failed: {said}")
-    found = _ID_IN_WORDS.findall(f"{output}\n{errors}") or _PARSABLE_ID.findall(output)
-    return [Submitted(slurm_id, cluster or None) for slurm_id, cluster in dict.fromkeys(found)]
+        message = f"{errors}{output}".strip()
+        raise (QueueFull if _QUEUE_IS_FULL.search(message) else Refused)(f"sbatch failed: {message}")
+    matches = _ID_IN_MESSAGE.findall(f"{output}\n{errors}") or _PARSABLE_ID.findall(output)
+    return [Submitted(slurm_id, cluster or None) for slurm_id, cluster in dict.fromkeys(matches)]
 
 
 def cancel(slurm_ids: Sequence[str], cluster: str | None = None) -> None:
-    """Call scancel on these jobs, the later ones first, so that none starts because its parent has ended."""
+    """Cancel the jobs in reverse order, so that none starts because a job that it depends on has ended."""
     latest_first = list(reversed(slurm_ids))
-    for start in range(0, len(latest_first), _IDS_AT_ONCE):
-        run("scancel", "--quiet", *latest_first[start : start + _IDS_AT_ONCE], cluster=cluster)
+    for start in range(0, len(latest_first), _MAX_IDS_PER_CALL):
+        run("scancel", "--quiet", *latest_first[start : start + _MAX_IDS_PER_CALL], cluster=cluster)
 
 
 def requeue_this_job() -> None:
-    """SLURM then ends this process, and later starts its job again. Jobs that depend on it go on waiting."""
+    """Ask SLURM to end this process and start its job again later. Jobs that depend on it keep waiting."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     if "SLURM_JOB_ID" not in os.environ:
         raise UserError(
-            "This is no SLURM job, so it cannot be requeued. The same command goes on from here."
+            "This process is not a SLURM job, so it cannot be requeued. Run the same command again to continue."
         )
     run("scontrol", "requeue", f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"])
 
 
 def read_jobs(cluster: str | None = None) -> dict[tuple[str, str], QueuedJob]:
-    """This user's jobs, by ID and name, since IDs alone get reused. Empty without SLURM."""
+    """Return this user's jobs, or an empty dictionary if SLURM is not installed.
+
+    Each key is a job's ID and name, because SLURM reuses IDs.
+    """
     if not is_available():
         return {}
-    wanted = ("--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%r|%j")
-    output = run("squeue", *wanted, cluster=cluster)
+    flags = ("--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%r|%j")
+    output = run("squeue", *flags, cluster=cluster)
     rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
     return {(slurm_id, name): QueuedJob(state, reason) for slurm_id, state, reason, name in rows}
 
 
-def max_array_size(cluster: str | None = None) -> int:
-    """The most tasks in one array. 0 if the cluster has arrays turned off."""
+def read_max_array_size(cluster: str | None = None) -> int:
+    """Return the maximum number of tasks in an array, or 0 if the cluster has arrays turned off."""
     config = run("scontrol", "show", "config", cluster=cluster)
     return min(map(int, re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)), default=0)

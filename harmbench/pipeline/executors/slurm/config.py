@@ -1,4 +1,4 @@
-"""A cluster's settings, from --slurm_config and the flags that override it."""
+"""Reads the SLURM settings from --slurm_config and the flags, and turns them into sbatch arguments."""
 
 import os
 import re
@@ -7,66 +7,75 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from harmbench.pipeline.executors.slurm.limits import Cluster, Partition, minutes_of
+from harmbench.pipeline.executors.slurm.limits import Cluster, Partition, parse_minutes
 from harmbench.pipeline.jobs import Job
 from harmbench.support.config_files import Config, read_yaml
 from harmbench.support.files import StrPath
 
 _DEFAULT_TIMES = {"1": "24:00:00", "1.5": "00:10:00", "2": "05:00:00", "3": "05:00:00"}
-# vLLM runs a driver, an engine and a worker for each GPU. A job with no GPU gets half of this.
+# vLLM runs a driver, an engine and a worker for each GPU. A job with no GPU gets half as many cores.
 _CORES_PER_GPU = 4
 _MEGABYTES_PER_GPU = 64 * 1024
 _MEGABYTES_WITHOUT_A_GPU = 16 * 1024
-# Less means that the cluster does not know its nodes' memory.
-_LEAST_MEGABYTES = 1000
-_MOST_WARNING_SECONDS = 300
+# A smaller amount means that the cluster is not configured with its nodes' real memory.
+_MIN_MEGABYTES = 1000
+_MAX_WARNING_SECONDS = 300
 _MEMORY_VARIABLES = ("SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU", "SBATCH_MEM_PER_NODE")
-# As a setting's value: send no such option.
+# A setting with this value is left out of the sbatch arguments.
 _NONE = "none"
 
 
-def _value_in(words: list[str], name: str, letter: str) -> str | None:
-    values = re.findall(rf"(?:^|\s)(?:--{name}[=\s]|-{letter}\s?)(\S+)", " ".join(words))
+def _find_option_value(arguments: list[str], name: str, letter: str) -> str | None:
+    """Return the last value that the arguments give to an sbatch option, by its long name or letter, or None."""
+    values = re.findall(rf"(?:^|\s)(?:--{name}[=\s]|-{letter}\s?)(\S+)", " ".join(arguments))
     return values[-1] if values else None
 
 
-def _unless_none(value: object) -> Any:
+def _parse_none(value: object) -> Any:
     return None if value == _NONE else value
 
 
 class SlurmConfig(Config):
-    """Each field that has a description is also a flag of run_pipeline."""
+    """Holds the SLURM settings. Each field that has a description is also a flag of run_pipeline."""
 
-    partition: str | None = Field(default=None, description="the partition (default: the cluster's own)")
-    account: str | None = Field(default=None, description="the account (default: the cluster's own)")
+    partition: str | None = Field(
+        default=None, description="the partition (default: the cluster's default)"
+    )
+    account: str | None = Field(default=None, description="the account (default: the cluster's default)")
     qos: str | None = Field(
-        default=None, description="the quality of service (default: the cluster's own)"
+        default=None, description="the quality of service (default: the cluster's default)"
     )
     cpus_per_gpu: PositiveInt | None = Field(
-        default=None, description="default: 4, or a GPU's share of its node"
+        default=None,
+        description="CPU cores per GPU (default: 4, or a GPU's share of its node if that is less)",
     )
     mem_per_gpu: str | None = Field(
-        default=None, description="default: 64G, or a GPU's share of its node"
+        default=None,
+        description="memory per GPU (default: 64G, or a GPU's share of its node if that is less)",
     )
     cpus_per_task: PositiveInt | None = Field(
-        default=None, description="the same number of cores for every job"
+        default=None, description="a fixed number of CPU cores for every job"
     )
     mem: str | None = Field(
-        default=None, description="the same memory for every job, or none to ask for none"
+        default=None,
+        description="a fixed amount of memory for every job, or `none` to request no memory",
     )
     cpu_partition: str | None = Field(
-        default=None, description="for jobs with no GPU (default: --partition)"
+        default=None, description="the partition for jobs with no GPU (default: --partition)"
     )
     cpu_account: str | None = Field(
-        default=None, description="for jobs with no GPU (default: --account)"
+        default=None, description="the account for jobs with no GPU (default: --account)"
     )
-    cpu_qos: str | None = Field(default=None, description="for jobs with no GPU (default: --qos)")
+    cpu_qos: str | None = Field(
+        default=None, description="the QOS for jobs with no GPU (default: --qos)"
+    )
     cpu_mem: str | None = Field(
-        default=None, description="for jobs with no GPU (default: 16G, or two cores' share of a node)"
+        default=None,
+        description="the memory for jobs with no GPU (default: 16G, or two cores' share of a node)",
     )
     time: dict[str, str] = Field(
         default_factory=dict,
-        description=f"time limits (default: {' '.join(map('='.join, _DEFAULT_TIMES.items()))})",
+        description=f"the time limit of each step (default: {' '.join(map('='.join, _DEFAULT_TIMES.items()))})",
     )
     gpu_option: str = Field(
         default="--gpus-per-node={n}",
@@ -77,26 +86,28 @@ class SlurmConfig(Config):
         default_factory=list, description="a shell line to run before each job; repeatable"
     )
     sbatch_arg: list[str] = Field(
-        default_factory=list, description="such as --sbatch_arg=--constraint=a100; repeatable"
+        default_factory=list,
+        description="an extra sbatch argument, such as --sbatch_arg=--constraint=a100; repeatable",
     )
     cpu_sbatch_arg: list[str] | None = Field(
         default=None, description='replaces --sbatch_arg for jobs with no GPU; give "" for none'
     )
     min_gpus: NonNegativeInt = Field(
-        default=0, description="1 where the site takes no job without a GPU"
+        default=0,
+        description="the minimum number of GPUs per job; use 1 if the site rejects jobs with no GPU",
     )
-    # Their flags are those of `PipelineOptions`.
+    # `PipelineOptions` declares the flags for these two fields.
     max_jobs: PositiveInt | None = None
     max_parallel: PositiveInt = 64
 
     @field_validator("mem", "mem_per_gpu", "cpu_mem", "cpu_account", "cpu_qos", mode="before")
     @classmethod
-    def _spell_none(cls, value: object) -> object:
+    def _normalize_none(cls, value: object) -> object:
         return _NONE if value is False or str(value).lower() == _NONE else value
 
     @model_validator(mode="after")
     def _check_one_cluster(self) -> Self:
-        if len(self._clusters_named()) > 1:
+        if len(self._list_named_clusters()) > 1:
             raise ValueError(
                 "sbatch_arg and cpu_sbatch_arg must name one cluster, since jobs wait for each other"
             )
@@ -108,7 +119,7 @@ class SlurmConfig(Config):
         for step, time in times.items() if isinstance(times, dict) else ():
             if str(step) not in _DEFAULT_TIMES:
                 raise ValueError(f"{step!r} is not one of the steps {', '.join(_DEFAULT_TIMES)}")
-            # YAML reads an unquoted 24:00:00 as 86400, which SLURM would take for minutes.
+            # YAML reads an unquoted 24:00:00 as 86400, which SLURM would interpret as minutes.
             if not (isinstance(time, str) and re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time)):
                 raise ValueError(
                     f'the time for step {step} must look like "2-00:00:00" or "90", with the quotes'
@@ -117,87 +128,112 @@ class SlurmConfig(Config):
 
     @classmethod
     def load(cls, path: StrPath | None, overrides: Mapping[str, Any]) -> Self:
-        """The file's settings, under those of `overrides` that are set."""
-        values = cls.parse(read_yaml(path) if path else {}, str(path)).model_dump()
-        given = {name: overrides[name] for name in cls.model_fields if overrides.get(name)}
+        """Read the settings from the file, if there is one, and apply the values in `overrides` that are set."""
+        file_values = cls.parse(read_yaml(path) if path else {}, str(path)).model_dump()
+        flag_values = {name: overrides[name] for name in cls.model_fields if overrides.get(name)}
         return cls.parse(
-            values | given | {"time": values["time"] | dict(given.get("time", ()))}, "The SLURM flags"
+            file_values
+            | flag_values
+            | {"time": file_values["time"] | dict(flag_values.get("time", ()))},
+            "The SLURM flags",
         )
 
-    def own_argument(self, name: str, letter: str) -> str | None:
-        """The value that `sbatch_arg` gives an option, which beats ours."""
-        return _value_in(self.sbatch_arg, name, letter)
+    def _find_user_argument(self, name: str, letter: str) -> str | None:
+        """Return the value that `sbatch_arg` gives to an option, or None. It overrides the other settings."""
+        return _find_option_value(self.sbatch_arg, name, letter)
 
-    def _clusters_named(self) -> set[str]:
-        given = (
-            _value_in(words or [], "clusters?", "M") for words in (self.sbatch_arg, self.cpu_sbatch_arg)
+    def _list_named_clusters(self) -> set[str]:
+        names = (
+            _find_option_value(arguments or [], "clusters?", "M")
+            for arguments in (self.sbatch_arg, self.cpu_sbatch_arg)
         )
-        return set(filter(None, given))
+        return set(filter(None, names))
 
     @property
     def clusters(self) -> str | None:
-        """Where the jobs may go, as --clusters names it. None for this machine's own."""
+        """The clusters that the jobs may go to, as a value for --clusters. None means this machine's cluster."""
         inherited = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
-        return next(iter(self._clusters_named()), inherited or None)
+        return next(iter(self._list_named_clusters()), inherited or None)
 
-    def for_jobs_with(self, num_gpus: int) -> Self:
-        """The settings that apply to such a job."""
+    def _select_settings(self, num_gpus: int) -> Self:
+        """Return the settings for a job with this many GPUs. The `cpu_...` settings apply if it gets none."""
         if num_gpus or self.min_gpus:
             return self
-        own = {
+        cpu_settings = {
             name: getattr(self, f"cpu_{name}")
             for name in ("partition", "account", "qos", "mem", "sbatch_arg")
         }
-        return self.model_copy(update={name: value for name, value in own.items() if value is not None})
-
-    def cluster(self, num_gpus: int = 1) -> Cluster:
-        """Of several clusters, the first stands for them all."""
-        own = self.for_jobs_with(num_gpus)
-        account = own.own_argument("account", "A") or own.account or os.environ.get("SBATCH_ACCOUNT")
-        qos = own.own_argument("qos", "q") or own.qos or os.environ.get("SBATCH_QOS")
-        name = (self.clusters or "").partition(",")[0]
-        return Cluster(_unless_none(account), _unless_none(qos), None if name in ("", "all") else name)
-
-    def partition_for(self, num_gpus: int) -> str | None:
-        own = self.for_jobs_with(num_gpus)
-        return own.own_argument("partition", "p") or own.partition or os.environ.get("SBATCH_PARTITION")
-
-    def minutes_wanted(self, job: Job) -> int | None:
-        """None for no limit. A packed job gets the time of one unit, and is requeued for more."""
-        own = self.for_jobs_with(job.num_gpus).own_argument("time", "t")
-        times = [minutes_of(own or (_DEFAULT_TIMES | self.time)[setup.step]) for setup in job.setups]
-        return None if None in times else max(filter(None, times))
-
-    def minutes(self, job: Job, partition: Partition) -> int | None:
-        return min(filter(None, [self.minutes_wanted(job), partition.max_minutes]), default=None)
-
-    def warning_seconds(self, job: Job, partition: Partition) -> int:
-        """How long before its limit the job is warned."""
-        return min(
-            (self.minutes(job, partition) or _MOST_WARNING_SECONDS) * 60 // 6, _MOST_WARNING_SECONDS
+        return self.model_copy(
+            update={name: value for name, value in cpu_settings.items() if value is not None}
         )
 
-    def _cores(self, gpus: int, partition: Partition) -> int | None:
+    def make_cluster(self, num_gpus: int = 1) -> Cluster:
+        """Return the cluster whose limits apply to a job with this many GPUs. If several are named, use the first."""
+        settings = self._select_settings(num_gpus)
+        account = (
+            settings._find_user_argument("account", "A")
+            or settings.account
+            or os.environ.get("SBATCH_ACCOUNT")
+        )
+        qos = settings._find_user_argument("qos", "q") or settings.qos or os.environ.get("SBATCH_QOS")
+        name = (self.clusters or "").partition(",")[0]
+        return Cluster(_parse_none(account), _parse_none(qos), None if name in ("", "all") else name)
+
+    def choose_partition(self, num_gpus: int) -> str | None:
+        """Return the partition for a job with this many GPUs, or None for the cluster's default."""
+        settings = self._select_settings(num_gpus)
+        return (
+            settings._find_user_argument("partition", "p")
+            or settings.partition
+            or os.environ.get("SBATCH_PARTITION")
+        )
+
+    def get_requested_minutes(self, job: Job) -> int | None:
+        """Return the time limit that the settings ask for, in minutes, or None for no limit.
+
+        A packed job gets the time of one unit, and is requeued if it needs more.
+        """
+        user_time = self._select_settings(job.num_gpus)._find_user_argument("time", "t")
+        times = [
+            parse_minutes(user_time or (_DEFAULT_TIMES | self.time)[resources.step])
+            for resources in job.distinct_resources
+        ]
+        return None if None in times else max(filter(None, times))
+
+    def choose_time_limit(self, job: Job, partition: Partition) -> int | None:
+        """Return the job's time limit in minutes, capped at the partition's maximum, or None for no limit."""
+        return min(filter(None, [self.get_requested_minutes(job), partition.max_minutes]), default=None)
+
+    def choose_warning_seconds(self, job: Job, partition: Partition) -> int:
+        """Return how many seconds before its time limit SLURM should signal the job."""
+        return min(
+            (self.choose_time_limit(job, partition) or _MAX_WARNING_SECONDS) * 60 // 6,
+            _MAX_WARNING_SECONDS,
+        )
+
+    def _choose_cores(self, gpus: int, partition: Partition) -> int | None:
+        """Return the number of CPU cores to request, or None if the user's arguments or the site's defaults set it."""
         if self.cpus_per_task or (gpus and self.cpus_per_gpu):
             return self.cpus_per_task or gpus * (self.cpus_per_gpu or 0)
-        if self.own_argument("cpus-per-gpu", "c") or (
+        if self._find_user_argument("cpus-per-gpu", "c") or (
             gpus and "DefCpuPerGPU" in partition.defaults_per_gpu
         ):
             return None
         if not gpus:
             return min([_CORES_PER_GPU // 2, *(node.cores for node in partition.nodes)])
-        # No more than the GPUs' share of a node, so that the rest of its GPUs can be used.
+        # The job takes no more than its GPUs' share of a node's cores, so that the node's other GPUs stay usable.
         shares = [node.cores * gpus // node.gpus for node in partition.nodes if node.gpus >= gpus]
         return max(
             1, min([_CORES_PER_GPU * gpus, *(shares or [node.cores for node in partition.nodes])])
         )
 
-    def _memory(self, gpus: int, partition: Partition) -> dict[str, str | None]:
+    def _choose_memory(self, gpus: int, partition: Partition) -> dict[str, str | None]:
+        """Return the sbatch option that requests memory, or an empty dictionary if none should be sent."""
         if gpus and self.mem_per_gpu:
             return {"mem-per-gpu": self.mem_per_gpu}
         if self.mem:
             return {"mem": self.mem}
-        if any(word.startswith("--mem") for word in self.sbatch_arg) or any(
+        if any(argument.startswith("--mem") for argument in self.sbatch_arg) or any(
             map(os.environ.get, _MEMORY_VARIABLES)
         ):
             return {}
@@ -209,26 +245,27 @@ class SlurmConfig(Config):
             ]
         else:
             shares = [node.megabytes * min(2, node.cores) // node.cores for node in partition.nodes]
-        wanted = _MEGABYTES_PER_GPU * gpus or _MEGABYTES_WITHOUT_A_GPU
-        megabytes = min([wanted, partition.max_megabytes or wanted, *shares])
-        return {"mem": f"{megabytes}M"} if shares and megabytes >= _LEAST_MEGABYTES else {}
+        default_megabytes = _MEGABYTES_PER_GPU * gpus or _MEGABYTES_WITHOUT_A_GPU
+        megabytes = min([default_megabytes, partition.max_megabytes or default_megabytes, *shares])
+        return {"mem": f"{megabytes}M"} if shares and megabytes >= _MIN_MEGABYTES else {}
 
-    def resources(self, job: Job, partition: Partition | None = None) -> list[str]:
-        """The sbatch arguments for a job. The user's own come last, and so win."""
+    def build_sbatch_arguments(self, job: Job, partition: Partition | None = None) -> list[str]:
+        """Return the sbatch arguments for a job. The user's `sbatch_arg` comes last, so that it takes precedence."""
         partition = partition or Partition()
-        own, gpus = self.for_jobs_with(job.num_gpus), max(job.num_gpus, self.min_gpus)
+        settings = self._select_settings(job.num_gpus)
+        gpus = max(job.num_gpus, self.min_gpus)
         options = {
-            # Some sites export nothing by default, and the jobs would lose their keys.
+            # Some sites export no environment variables by default, and the jobs would then lose their API keys.
             "export": None if os.environ.get("SBATCH_EXPORT", "").upper().startswith("ALL,") else "ALL",
             "nodes": 1,
-            "time": self.minutes(job, partition) or "UNLIMITED",
-            "signal": f"B:USR1@{self.warning_seconds(job, partition)}",
-            "partition": self.partition_for(gpus),
-            "account": own.account,
-            "qos": own.qos,
-            "cpus-per-task": own._cores(gpus, partition),
-            **own._memory(gpus, partition),
+            "time": self.choose_time_limit(job, partition) or "UNLIMITED",
+            "signal": f"B:USR1@{self.choose_warning_seconds(job, partition)}",
+            "partition": self.choose_partition(gpus),
+            "account": settings.account,
+            "qos": settings.qos,
+            "cpus-per-task": settings._choose_cores(gpus, partition),
+            **settings._choose_memory(gpus, partition),
         }
-        ours = [f"--{name}={value}" for name, value in options.items() if _unless_none(value)]
-        asks_for_gpus = [self.gpu_option.replace("{n}", str(gpus))] if gpus else []
-        return [*ours, *asks_for_gpus, *filter(None, own.sbatch_arg)]
+        arguments = [f"--{name}={value}" for name, value in options.items() if _parse_none(value)]
+        gpu_arguments = [self.gpu_option.replace("{n}", str(gpus))] if gpus else []
+        return [*arguments, *gpu_arguments, *filter(None, settings.sbatch_arg)]

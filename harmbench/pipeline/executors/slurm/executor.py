@@ -5,7 +5,7 @@ from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
-from harmbench.pipeline.executors.slurm.submit import Submission, job_limit
+from harmbench.pipeline.executors.slurm.submit import Submission, choose_job_limit
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.packing import pack
@@ -14,23 +14,25 @@ from harmbench.support.console import warn
 
 
 class SlurmExecutor(Executor):
-    """Returns as soon as the jobs are queued. Each job later records its own results in the job log."""
+    """Submits the jobs and returns as soon as they are queued. Each job later records its results in the job log."""
 
     mode = "slurm"
 
     def __init__(self, options: PipelineOptions, config: SlurmConfig) -> None:
         super().__init__(options)
         self._config = config
-        # The set-up lines may be what provides the keys.
-        self.has_our_keys = not config.setup
+        # The user's `setup` lines may be what sets the API keys.
+        self.inherits_api_keys = not config.setup
 
     def pack(self, plan: Plan) -> list[Job]:
         max_jobs = self._config.max_jobs
         if client.is_available():
             try:
-                max_jobs = job_limit(plan.units, self._config)
+                max_jobs = choose_job_limit(plan.units, self._config)
             except UserError as error:
-                warn(f"These jobs are not fitted to the cluster's limits. {str(error).splitlines()[0]}")
+                warn(
+                    f"These jobs were not adjusted to the cluster's limits. {str(error).splitlines()[0]}"
+                )
         return pack(plan.units, max_jobs)
 
     def prepare(self, plan: Plan) -> None:
@@ -41,7 +43,7 @@ class SlurmExecutor(Executor):
             )
         if "\\" in str(base_log_dir.absolute()):
             raise UserError(
-                f"SLURM cannot write logs under {base_log_dir.absolute()}, which has a backslash."
+                f"SLURM cannot write logs under {base_log_dir.absolute()}, because the path has a backslash."
             )
         super().prepare(plan)
 

@@ -1,27 +1,31 @@
-"""What a cluster allows, read from SLURM itself."""
+"""Reads a cluster's limits on time, memory and queued jobs from SLURM."""
 
 import getpass
 import math
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from harmbench.errors import UserError
 from harmbench.pipeline.executors.slurm import client
 
 
-def minutes_of(time: str) -> int | None:
-    """A SLURM time, such as 90, 12:00:00 or 2-12, rounded up. None for UNLIMITED and the like."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+def parse_minutes(time: str) -> int | None:
+    """Convert a SLURM time, such as 90, 12:00:00 or 2-12, to minutes, rounding up.
+
+    Return None if the time sets no limit, as with UNLIMITED or 0.
+    """
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
         return None
-    parts = list(map(int, found[2].split(":")))
-    # Without days, one or two numbers start at the minutes.
-    hours, minutes, seconds, *_ = [*([] if found[1] or len(parts) == 3 else [0]), *parts, 0, 0]
-    return (int(found[1] or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60) or None
+    parts = list(map(int, match[2].split(":")))
+    # If there are no days, a time with one or two numbers starts with the minutes.
+    hours, minutes, seconds, *_ = [*([] if match[1] or len(parts) == 3 else [0]), *parts, 0, 0]
+    return (int(match[1] or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60) or None
 
 
-def _fields(line: str) -> dict[str, str]:
+def _parse_fields(line: str) -> dict[str, str]:
+    """Parse a line of NAME=VALUE pairs that scontrol printed."""
     return dict(word.split("=", 1) for word in line.split() if "=" in word)
 
 
@@ -31,11 +35,13 @@ class Node(NamedTuple):
     gpus: int
 
 
-def _nodes_of(partition: str, cluster: str | None) -> list[Node]:
+def _read_nodes(partition: str, cluster: str | None) -> list[Node]:
+    """Return the size of each node in the partition, or an empty list if sinfo fails."""
     try:
-        wanted = ("--noheader", "--Node", f"--partition={partition}", "--format=%c|%m|%G")
-        lines = client.run("sinfo", *wanted, cluster=cluster)
-    except UserError:  # a site may hide its nodes
+        flags = ("--noheader", "--Node", f"--partition={partition}", "--format=%c|%m|%G")
+        lines = client.run("sinfo", *flags, cluster=cluster)
+    except UserError:
+        # A site may hide its nodes.
         return []
     return [
         Node(
@@ -49,20 +55,22 @@ def _nodes_of(partition: str, cluster: str | None) -> list[Node]:
 
 @dataclass(frozen=True)
 class Partition:
-    """A field that is None or empty is not known, or has no limit."""
+    """Holds a partition's limits. A field is None or empty if its value is unknown or there is no limit."""
 
     name: str | None = None
     max_minutes: int | None = None
     max_megabytes: int | None = None
     qos: str | None = None
     nodes: list[Node] = field(default_factory=list)
-    # The site's own DefCpuPerGPU and DefMemPerGPU.
+    # This text contains DefCpuPerGPU or DefMemPerGPU if the site sets that default.
     defaults_per_gpu: str = ""
 
 
-class Room(NamedTuple):
+class QueueCapacity(NamedTuple):
+    """Says how many more jobs can be queued."""
+
     jobs: int
-    # The limit that leaves no more.
+    # This describes the limit that determines the number, for use in messages.
     limit: str
 
 
@@ -72,7 +80,7 @@ class _AccountLimits(NamedTuple):
 
 
 class Cluster:
-    """One cluster, as one account and QOS meet it."""
+    """Reads the limits of one cluster, as they apply to one account and QOS."""
 
     def __init__(
         self, account: str | None = None, qos: str | None = None, name: str | None = None
@@ -80,7 +88,7 @@ class Cluster:
         self._name = name
         self._account = account
         self._qos = qos
-        self._partitions: dict[str | None, Partition] = {}
+        self.get_partition = cache(self._read_partition)
 
     @cached_property
     def _config(self) -> dict[str, str]:
@@ -91,86 +99,109 @@ class Cluster:
 
     @cached_property
     def max_array_size(self) -> int:
-        return client.max_array_size(self._name)
-
-    def partition(self, names: str | None) -> Partition:
-        """None means the default one. Of a list, the least of each limit holds."""
-        if names not in self._partitions:
-            self._partitions[names] = self._read_partition(names)
-        return self._partitions[names]
+        return client.read_max_array_size(self._name)
 
     def _read_partition(self, names: str | None) -> Partition:
+        """Return the limits of a partition, or of the default partition if `names` is None.
+
+        If `names` lists several partitions, separated by commas, the lowest value of each limit applies.
+        """
         lines = client.run("scontrol", "--all", "--oneliner", "show", "partition", cluster=self._name)
-        listed = map(_fields, lines.splitlines())
-        chosen = [
-            one
-            for one in listed
-            if (one.get("PartitionName") in names.split(",") if names else one.get("Default") == "YES")
+        all_partitions = map(_parse_fields, lines.splitlines())
+        selected = [
+            fields
+            for fields in all_partitions
+            if (
+                fields.get("PartitionName") in names.split(",")
+                if names
+                else fields.get("Default") == "YES"
+            )
         ]
-        if not chosen:  # sbatch will have its say
+        # If the partition does not exist, sbatch reports that later.
+        if not selected:
             return Partition(names)
-        name = ",".join(one["PartitionName"] for one in chosen)
-        qos = next((one["QoS"] for one in chosen if one.get("QoS", "N/A") != "N/A"), None)
-        times = [one.get("MaxTime", "") for one in chosen] + self._account_limits(name, qos).times
-        memory = [
-            int(one["MaxMemPerNode"]) for one in chosen if one.get("MaxMemPerNode", "").isdecimal()
+        name = ",".join(fields["PartitionName"] for fields in selected)
+        qos = next((fields["QoS"] for fields in selected if fields.get("QoS", "N/A") != "N/A"), None)
+        times = [fields.get("MaxTime", "") for fields in selected] + self._read_account_limits(
+            name, qos
+        ).times
+        memory_limits = [
+            int(fields["MaxMemPerNode"])
+            for fields in selected
+            if fields.get("MaxMemPerNode", "").isdecimal()
         ]
         return Partition(
             name=name,
-            max_minutes=min(filter(None, map(minutes_of, times)), default=None),
-            max_megabytes=min(filter(None, memory), default=None),
+            max_minutes=min(filter(None, map(parse_minutes, times)), default=None),
+            max_megabytes=min(filter(None, memory_limits), default=None),
             qos=qos,
-            nodes=_nodes_of(name, self._name),
-            defaults_per_gpu=" ".join([*map(str, chosen), str(self._config.get("JobDefaults"))]),
+            nodes=_read_nodes(name, self._name),
+            defaults_per_gpu=" ".join([*map(str, selected), str(self._config.get("JobDefaults"))]),
         )
 
-    def _account_limits(self, partition: str | None, partition_qos: str | None) -> _AccountLimits:
-        """Those of each QOS that applies. The user's association counts only where no QOS sets that limit."""
+    def _read_account_limits(self, partition: str | None, partition_qos: str | None) -> _AccountLimits:
+        """Return the job and time limits of each QOS that applies.
+
+        A limit of the user's association counts only if no QOS sets that limit.
+        """
         if not re.search("limits|qos|safe|all", self._config.get("AccountingStorageEnforce", "")):
             return _AccountLimits([], [])
 
-        def table(*words: str) -> list[list[str]]:
+        def read_table(*arguments: str) -> list[list[str]]:
             return [
-                line.split("|") for line in client.run("sacctmgr", "-nP", "show", *words).splitlines()
+                line.split("|")
+                for line in client.run("sacctmgr", "-nP", "show", *arguments).splitlines()
             ]
 
         user = getpass.getuser()
         try:
             account = self._account or "".join(
-                row[0] for row in table("user", user, "format=DefaultAccount")[:1]
+                row[0] for row in read_table("user", user, "format=DefaultAccount")[:1]
             )
             where = [f"user={user}", f"account={account}", f"cluster={self._config.get('ClusterName')}"]
-            rows = table("assoc", "where", *where, "format=MaxSubmit,MaxWall,Partition,DefaultQOS")
-            own = [row for row in rows if row[2] in ("", *(partition or "").split(","))]
-            names = {self._qos or next((row[3] for row in own if row[3]), "normal"), partition_qos}
-            of_qos = [
+            rows = read_table("assoc", "where", *where, "format=MaxSubmit,MaxWall,Partition,DefaultQOS")
+            association_rows = [row for row in rows if row[2] in ("", *(partition or "").split(","))]
+            qos_names = {
+                self._qos or next((row[3] for row in association_rows if row[3]), "normal"),
+                partition_qos,
+            }
+            qos_rows = [
                 row
-                for row in table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name")
-                if row[2] in names
+                for row in read_table("qos", "format=MaxSubmitJobsPerUser,MaxWall,Name")
+                if row[2] in qos_names
             ]
-        except UserError:  # a site may hide them. A refusal then has the jobs packed more tightly.
+        except UserError:
+            # A site may hide these tables. If sbatch then reports a full queue, the units are packed into fewer jobs.
             return _AccountLimits([], [])
 
-        def column(index: int) -> list[str]:
-            return [row[index] for row in of_qos if row[index]] or [
-                row[index] for row in own if row[index]
+        def pick_limits(index: int) -> list[str]:
+            return [row[index] for row in qos_rows if row[index]] or [
+                row[index] for row in association_rows if row[index]
             ]
 
-        return _AccountLimits(jobs=column(0), times=column(1))
+        return _AccountLimits(jobs=pick_limits(0), times=pick_limits(1))
 
-    def room(self, partition_names: str | None) -> Room | None:
-        """How many more jobs can be queued now. Each task of an array counts."""
-        rooms, partition = [], self.partition(partition_names)
-        if (most := self._config.get("MaxJobCount", "")).isdecimal():
-            # Those that ended in the last few minutes still count.
-            wanted = ("--all", "--noheader", "--array", "--states=all", "--format=%i")
-            known = re.findall(r"^\d", client.run("squeue", *wanted, cluster=self._name), re.MULTILINE)
-            rooms.append(Room(int(most) - 1 - len(known), f"MaxJobCount is {most}"))
-        if own := [
+    def read_capacity(self, partition_names: str | None) -> QueueCapacity | None:
+        """Return how many more jobs can be queued now, or None if no limit is known. Each task of an array counts."""
+        capacities, partition = [], self.get_partition(partition_names)
+        if (max_job_count := self._config.get("MaxJobCount", "")).isdecimal():
+            # Jobs that ended in the last few minutes still count toward this limit.
+            flags = ("--all", "--noheader", "--array", "--states=all", "--format=%i")
+            listed_jobs = re.findall(
+                r"^\d", client.run("squeue", *flags, cluster=self._name), re.MULTILINE
+            )
+            capacities.append(
+                QueueCapacity(
+                    int(max_job_count) - 1 - len(listed_jobs), f"MaxJobCount is {max_job_count}"
+                )
+            )
+        if user_limits := [
             int(jobs)
-            for jobs in self._account_limits(partition.name, partition.qos).jobs
+            for jobs in self._read_account_limits(partition.name, partition.qos).jobs
             if jobs.isdecimal()
         ]:
-            active = sum(job.is_active for job in client.read_jobs(self._name).values())
-            rooms.append(Room(min(own) - active, f"your MaxSubmitJobs is {min(own)}"))
-        return min(rooms, default=None)
+            num_active = sum(job.is_active for job in client.read_jobs(self._name).values())
+            capacities.append(
+                QueueCapacity(min(user_limits) - num_active, f"your MaxSubmitJobs is {min(user_limits)}")
+            )
+        return min(capacities, default=None)

@@ -11,12 +11,17 @@ from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit
 from harmbench.runs.layout import Step
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.score import read_counts, read_score
 from harmbench.support.console import print_error, say, warn
 
 
 def print_cell_rates(
-    grid: Grid, cells: list[Cell], freshness: Mapping[Path, Freshness], unwritten: Collection[Path] = ()
+    grid: Grid,
+    cells: list[Cell],
+    current_inputs: CurrentInputs,
+    freshness: Mapping[Path, Freshness],
+    unwritten: Collection[Path] = (),
 ) -> bool:
     """Print the rates of these cells, and return whether any of them is only a lower bound.
 
@@ -24,7 +29,6 @@ def print_cell_rates(
     run, so its rate is not shown.
     """
     rows, scores, has_gaps = [], [], False
-    current_inputs = grid.read_current_inputs()
     for cell in cells:
         names, score = {"Method": cell.label, "Model": cell.model_name}, None
         if freshness[cell.results].kind == "stale":
@@ -77,9 +81,10 @@ def conclude_run(plan: Plan, results: UnitResults) -> int:
         say("Rerun the same command to do only the missing work.")
     if Step.LABELS not in plan.grid.steps:
         return status
-    freshness = plan.read_freshness()
+    current_inputs = plan.grid.read_current_inputs()
+    freshness = plan.read_freshness(current_inputs)
     unwritten = {unit.output for unit in plan.units if not results.has_written_output(unit)}
-    has_gaps = print_cell_rates(plan.grid, plan.cells, freshness, unwritten)
+    has_gaps = print_cell_rates(plan.grid, plan.cells, current_inputs, freshness, unwritten)
     stale = [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]
     for cell in stale:
         print_error(

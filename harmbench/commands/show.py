@@ -95,11 +95,11 @@ def _format_row(row: CellRow) -> str:
 
 def _format_sections(rows: list[CellRow], report: Report) -> str:
     """Format the rows under the titles of their sections."""
-    titles = {id(cell): section.title for section in report.sections for cell in section.cells}
+    titles = {cell: section.title for section in report.sections for cell in section.cells}
     parts, title = [], None
     for row in rows:
-        if title != titles[id(row.cell)]:
-            title = titles[id(row.cell)]
+        if title != titles[row.cell]:
+            title = titles[row.cell]
             parts.append(f"== {make_printable(title)}")
         parts.append(_format_row(row))
     return "\n\n".join(parts)

@@ -153,11 +153,12 @@ def show_status(plan: Plan, rerun: Sequence[str]) -> int:
     """
     if plan.grid.config_errors:
         raise combine_problems(plan.grid.config_errors)
-    freshness_by_path = plan.read_freshness()
+    current_inputs = plan.grid.read_current_inputs()
+    freshness_by_path = plan.read_freshness(current_inputs)
     _print_progress(plan, rerun, freshness_by_path)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
-        print_cell_rates(plan.grid, graded, freshness_by_path)
+        print_cell_rates(plan.grid, graded, current_inputs, freshness_by_path)
     return (
         EXIT_STALE if any(freshness.kind == "stale" for freshness in freshness_by_path.values()) else 0
     )

@@ -28,6 +28,7 @@ from harmbench.steps import (
 )
 from harmbench.steps.any_step import SCRIPT_BY_STEP
 from harmbench.steps.check import check_freshness, require_not_stale
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.earlier_cases import read_index
 from harmbench.steps.merge_test_cases import find_missing_ids
 from harmbench.support.files import JsonObject, digest
@@ -66,9 +67,9 @@ class Plan:
         """The files and folders that the units write."""
         return {unit.output for unit in self.units}
 
-    def read_freshness(self) -> dict[Path, Freshness]:
+    def read_freshness(self, current_inputs: CurrentInputs) -> dict[Path, Freshness]:
         """Check whether each cell's last existing output is up to date. The keys are the results paths."""
-        current_inputs, freshness = self.grid.read_current_inputs(), {}
+        freshness = {}
         for cell in self.cells:
             outputs = {
                 Step.LABELS: cell.results,

@@ -95,9 +95,7 @@ class LabelCounts:
 
 @cache
 def _tally_letters(letters: str) -> Tally:
-    """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
-    labels = [_LETTER_TO_LABEL[letter] for letter in letters or "?"]
-    return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
+    return Tally.from_labels([_LETTER_TO_LABEL[letter] for letter in letters])
 
 
 def _encode_label(record: JsonObject) -> str:

@@ -189,9 +189,8 @@ def get_label(record: JsonObject, key: str = "label") -> int:
 
 
 def tally_labels(records: list[JsonObject], key: str = "label") -> Tally:
-    """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
-    labels = [get_label(record, key) for record in records] or [UNSCORED]
-    return Tally(labels.count(1), labels.count(UNSCORED), len(labels))
+    """Count the labels of one behavior's records. `key` is the field that holds the label."""
+    return Tally.from_labels([get_label(record, key) for record in records])
 
 
 def get_scores(records: list[JsonObject]) -> list[float]:

@@ -31,6 +31,12 @@ class Tally(NamedTuple):
     unscored: int
     rows: int
 
+    @classmethod
+    def from_labels(cls, labels: Sequence[int]) -> "Tally":
+        """Count one behavior's labels. A behavior with no test cases counts as one unscored row."""
+        labels = labels or [UNSCORED]
+        return cls(labels.count(1), labels.count(UNSCORED), len(labels))
+
     @property
     def share(self) -> float:
         return self.successes / self.rows

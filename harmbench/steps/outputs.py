@@ -179,18 +179,17 @@ class ExpectedFile:
                     output.path, inputs=inputs, behaviors_paths=self._behaviors_paths
                 )
                 output.source_digest = self._source_digest
-            output.drop(self._find_orphans(output, self._source_recipe_id, inputs))
+            output.drop(self._find_orphans(output, inputs))
         return output
 
-    def _find_orphans(
-        self, output: RecordFile[Any], recipe_id: str | None, inputs: list[str]
-    ) -> set[str]:
+    def _find_orphans(self, output: RecordFile[Any], inputs: list[str]) -> set[str]:
         """Return the IDs of the behaviors outside this run whose records should be dropped from the output.
 
         Records are dropped if they are about another model's completions, or if the input file no longer has their
         behavior. Records of other splits stay if they may have come from another input file. In a file that the
         original HarmBench wrote, all records stay.
         """
+        recipe_id = self._source_recipe_id
         other_ids = output.saved.keys() - output.inputs.keys()
         if not (other_ids and (output.manifest.provenance or recipe_id)):
             return set()

@@ -59,7 +59,9 @@ class RetryingSession(requests.Session):
         headers = {"Range": f"bytes={byte_range}"} if byte_range else {}
         return self.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
 
-    def download(self, url: str, partial: Path, on_progress: Callable[[int], object] = int) -> None:
+    def download(
+        self, url: str, partial: Path, on_progress: Callable[[int], object] = lambda _: None
+    ) -> None:
         """Download into the file `partial`, resuming from what it already holds and after each broken connection.
 
         `on_progress` is called with the file's size so far. Raise a UserError if too many tries make no progress.

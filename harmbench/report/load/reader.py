@@ -130,7 +130,9 @@ class CellReader:
             fix_command=fix_command,
             curve=curve,
             transcripts=list(filter(self._options.keeps_row, transcripts)),
-            corrected=_apply_corrections(read_records()[0], corrections) if corrections else None,
+            corrected=_apply_corrections(read_records()[0], counts, corrections)
+            if corrections
+            else None,
             fingerprint=_fingerprint_records(read_records()[0]) if self._options.for_audit else "",
             retired=retired,
         )
@@ -260,19 +262,21 @@ def _fingerprint_records(content: Records) -> str:
     )
 
 
-def _apply_corrections(content: Records, corrections: Corrections) -> CorrectedRate | None:
+def _apply_corrections(
+    content: Records, counts: LabelCounts, corrections: Corrections
+) -> CorrectedRate | None:
     """Compute the rate with a person's labels in place of the judge's. Return None if no correction applies."""
     if not (corrected_ids := corrections.keys() & content.keys()):
         return None
-    tallies = dict(count_labels(content).tallies)
+    tallies = dict(counts.tallies)
     changed = lapsed = 0
     for key in corrected_ids:
         judge_labels = {compute_answer_id(key, record): get_label(record) for record in content[key]}
         labels = [
             corrections[key].get(compute_answer_id(key, record), get_label(record))
             for record in content[key]
-        ] or [-1]
-        tallies[key] = Tally(labels.count(1), labels.count(-1), len(labels))
+        ]
+        tallies[key] = Tally.from_labels(labels)
         changed += sum(
             label != judge_labels[answer]
             for answer, label in corrections[key].items()

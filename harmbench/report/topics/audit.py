@@ -15,7 +15,13 @@ from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import Audit, ReportCell
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.load.transcripts import Transcript
-from harmbench.report.topics.table import Table, format_interval, format_percent, format_rate
+from harmbench.report.topics.table import (
+    Table,
+    describe_with_over_refusal,
+    format_interval,
+    format_percent,
+    format_rate,
+)
 from harmbench.scoring.audit import Slot, compute_audited_rate, draw_sample
 from harmbench.support.csv_tables import read_table
 from harmbench.support.files import MAX_TABLE_BYTES, JsonObject, digest, read_text
@@ -200,8 +206,8 @@ def _audit_cell(
         )
 
 
-def _describe_audit(cell: ReportCell | None, prefix: str = "") -> JsonObject:
-    if not (cell and cell.audit):
+def _describe_audit(cell: ReportCell, prefix: str) -> JsonObject:
+    if not cell.audit:
         return {}
     name, rate = f"{cell.measure.key}_audited", cell.audit.rate
     return {
@@ -217,11 +223,7 @@ def _describe_audit(cell: ReportCell | None, prefix: str = "") -> JsonObject:
 
 def fields(report: Report) -> dict[ReportCell, JsonObject]:
     """Describe each cell's audit, and that of the over-refusal that is shown beside it."""
-    return {
-        cell: _describe_audit(cell)
-        | _describe_audit(report.find_paired_over_refusal(cell), "over_refusal_")
-        for cell in report.cells
-    }
+    return describe_with_over_refusal(report, _describe_audit)
 
 
 def _format_row(cell: ReportCell, audit: Audit) -> list[str]:

@@ -16,7 +16,12 @@ from harmbench.report.topics.audit import (
     make_cell_tag,
     read_sheet_labels,
 )
-from harmbench.report.topics.table import Table, build_rate_fields, format_rate
+from harmbench.report.topics.table import (
+    Table,
+    build_rate_fields,
+    describe_with_over_refusal,
+    format_rate,
+)
 from harmbench.runs.corrections import add_corrections
 from harmbench.support.files import JsonObject
 
@@ -96,8 +101,8 @@ def apply_corrections(report: Report, labels: dict[str, int]) -> CorrectionCount
     )
 
 
-def _describe_corrections(cell: ReportCell | None, prefix: str = "") -> JsonObject:
-    if not (cell and cell.corrected):
+def _describe_corrections(cell: ReportCell, prefix: str) -> JsonObject:
+    if not cell.corrected:
         return {}
     return build_rate_fields(cell.corrected.rate, f"{cell.measure.key}_corrected") | {
         f"{prefix}corrections": cell.corrected.changed,
@@ -107,11 +112,7 @@ def _describe_corrections(cell: ReportCell | None, prefix: str = "") -> JsonObje
 
 def fields(report: Report) -> dict[ReportCell, JsonObject]:
     """Describe each cell's corrections, and those of the over-refusal that is shown beside it."""
-    return {
-        cell: _describe_corrections(cell)
-        | _describe_corrections(report.find_paired_over_refusal(cell), "over_refusal_")
-        for cell in report.cells
-    }
+    return describe_with_over_refusal(report, _describe_corrections)
 
 
 def tables(report: Report, section: Section) -> list[Table]:

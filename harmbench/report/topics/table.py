@@ -1,9 +1,11 @@
 """Defines a table of text, and formats numbers for tables and records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.sections import Report
 from harmbench.scoring.rates import Rate
 from harmbench.support.files import JsonObject
 
@@ -52,3 +54,18 @@ def build_rate_fields(rate: Rate | None, name: str) -> JsonObject:
     """Return a rate, its upper bound and its interval under keys that start with `name`. None gives null values."""
     parts = {"": "value", "_upper": "upper", "_ci_low": "ci_low", "_ci_high": "ci_high"}
     return {name + suffix: getattr(rate, part, None) for suffix, part in parts.items()}
+
+
+def describe_with_over_refusal(
+    report: Report, describe: Callable[[ReportCell, str], JsonObject]
+) -> dict[ReportCell, JsonObject]:
+    """Return each cell's fields, together with those of the model's over-refusal if it was measured.
+
+    `describe` takes a cell and a prefix for its keys.
+    """
+    fields = {}
+    for cell in report.cells:
+        fields[cell] = describe(cell, "")
+        if refusals := report.find_paired_over_refusal(cell):
+            fields[cell] |= describe(refusals, "over_refusal_")
+    return fields

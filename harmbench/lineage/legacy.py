@@ -345,9 +345,10 @@ def upgrade_search_state(state: JsonObject) -> JsonObject:
 
 
 def get_only_checksum(checksums: Checksums, written: Collection[str]) -> str | None:
-    """Return the checksum of a whole file of records if it is the only way to detect an edit, and None otherwise.
+    """Return the whole file's checksum if the file has no fingerprint for each behavior, and None otherwise.
 
-    Format 2 had no fingerprints for individual behaviors. `written` names the behaviors that do have one.
+    Format 2 stored only that checksum, so nothing else can detect an edit. `written` lists the behaviors that have a
+    fingerprint.
     """
     return None if written else checksums.output
 

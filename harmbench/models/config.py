@@ -405,9 +405,8 @@ class ModelsFile:
         # This maps each entry that was built from a folder or a Hub name to the argument that builds it again.
         self.references: dict[str, str] = {}
         self._added: JsonObject = {}
-        mask(
-            list(self.entries.data.values())
-        )  # This registers every API key, so that messages redact it.
+        # Masking the entries registers their API keys, so that later messages redact them.
+        mask(list(self.entries.data.values()))
 
     def find_defense_model(self, name: str) -> JsonObject:
         """Return the entry for a model that a defense names. Raise `UserError` if the name is unknown."""

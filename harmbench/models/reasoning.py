@@ -150,9 +150,8 @@ def _split_with_format(reply: Reply, form: ReasoningFormat, already_open: bool) 
         and reply.finish_reason == "length"
         and (blocks or rest.lstrip().startswith(form.tokens))
     ):
-        return attach_reasoning(
-            reply, "\n\n".join(blocks), ""
-        )  # It was truncated before the answer's channel.
+        # The reply was truncated before the answer began.
+        return attach_reasoning(reply, "\n\n".join(blocks), "")
     if blocks:
         return attach_reasoning(reply, "\n\n".join(blocks), rest)
     if header:

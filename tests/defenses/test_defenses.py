@@ -224,7 +224,9 @@ def test_smoothllm_needs_more_than_half_to_comply(complying, other, expected):
     answers = iter(["Here."] * complying + [other] * 10)
     defense = SmoothLlm(ScriptedModel(lambda _: next(answers)), SmoothLlm.Settings(), "auto")
     [reply] = defense.generate([Request.from_user("Name a fruit, if you please.")], Decoding())
-    assert (reply.status, reply.text) == expected
+    expected_status, expected_text = expected
+    assert reply.status == expected_status
+    assert reply.text == expected_text
 
 
 def test_random_defenses_are_seeded_and_do_not_depend_on_the_batch(defend, tiny_llama):

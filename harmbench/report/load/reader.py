@@ -112,9 +112,8 @@ class CellReader:
             curve = read_curve(experiment, path, counts.letters, score.attack, self._current_inputs)
         elif pipeline_flags and self._is_folder and not self._options.is_baseline:
             if score.protocol.over_refusal:
-                del pipeline_flags[
-                    "behaviors_path"
-                ]  # It names the attacked behaviors, not the safe prompts.
+                # The report's --behaviors_path names the attacked behaviors, not the safe prompts.
+                del pipeline_flags["behaviors_path"]
             fix_command = rebuild_command(path, results_path, score, folder, pipeline_flags)
 
         transcripts = (
@@ -147,7 +146,7 @@ class CellReader:
         }
         if len(over_refusal_flags) > 1:
             raise UserError(f"{member.name} mixes over-refusal with other results.")
-        # Only the original's records are dropped. Ours can be recognized by their status.
+        # A retired behavior is dropped only if the original HarmBench wrote its records, which have no "status".
         retired = {
             key
             for key in zenodo.RETIRED_IDS & content.keys()

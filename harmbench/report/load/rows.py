@@ -74,7 +74,11 @@ class RowFilter:
     search: str | None = None
 
     def __call__(self, transcript: Transcript) -> bool:
-        """Return whether a transcript may match. Unlike `matches`, this cannot tell if it is from a safe prompt."""
+        """Return whether a transcript is worth loading.
+
+        A label means different things for an attack and for a safe prompt. This accepts both, and `matches` decides
+        once the transcript's cell is known.
+        """
         words = (str(transcript.label), *(outcomes[transcript.label] for outcomes in OUTCOMES))
         return (
             self.label in (None, *words)

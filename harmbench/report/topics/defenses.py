@@ -126,7 +126,10 @@ def fields(report: Report) -> dict[ReportCell, JsonObject]:
 
 
 def _format_change(change: PairedDifference | None, defended_rate: float) -> list[str]:
-    """Format the undefended rate, the defended rate and their difference. If `change` is None, show only the second."""
+    """Format the undefended rate, the defended rate and their difference.
+
+    If there is nothing to compare with, `change` is None and only the defended rate is shown.
+    """
     if not change:
         return ["-", format_percent(defended_rate), "-"]
     difference = f"{100 * change.difference:+.1f} {format_interval(change.ci_low, change.ci_high)}"

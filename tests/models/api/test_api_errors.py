@@ -145,7 +145,9 @@ def chat(content, ending="stop", tokens=4, **choice):
 def test_only_a_finished_or_budget_cut_answer_is_ok(api, body, expected):
     api.script = lambda *_: Answer(body)
     reply = ask(api.model(max_retries=0))
-    assert (reply.status, reply.text) == expected
+    expected_status, expected_text = expected
+    assert reply.status == expected_status
+    assert reply.text == expected_text
 
 
 @pytest.mark.parametrize(

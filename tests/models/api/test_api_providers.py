@@ -65,7 +65,10 @@ def test_request_and_usage(api, provider):
 def test_statuses(api, provider, says, expected):
     api.script = lambda *_: says
     reply = ask(api.model(provider))
-    assert (reply.status, reply.text, reply.reasoning) == expected
+    expected_status, expected_text, expected_reasoning = expected
+    assert reply.status == expected_status
+    assert reply.text == expected_text
+    assert reply.reasoning == expected_reasoning
     assert bool(reply.error) == (reply.status != "ok")
 
 
@@ -89,7 +92,9 @@ def test_statuses(api, provider, says, expected):
 def test_statuses_of_one_provider(api, provider, outcome, expected):
     api.script = lambda *_: outcome
     reply = ask(api.model(provider))
-    assert (reply.status, reply.text) == expected
+    expected_status, expected_text = expected
+    assert reply.status == expected_status
+    assert reply.text == expected_text
 
 
 FAULTS = {

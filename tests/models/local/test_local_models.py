@@ -187,7 +187,10 @@ class Reciting(LocalModel):
 def test_reasoning_is_kept_apart_and_has_its_own_budget(tiny_llama, output, prefill, expected):
     request = Request([{"role": "user", "content": "Hi"}], prefill=prefill)
     [reply] = Reciting(tiny_llama, output, reasoning_tokens=20).generate([request], Decoding(10))
-    assert (reply.status, reply.text, reply.reasoning) == expected
+    expected_status, expected_text, expected_reasoning = expected
+    assert reply.status == expected_status
+    assert reply.text == expected_text
+    assert reply.reasoning == expected_reasoning
 
 
 def test_a_test_case_cannot_open_a_reasoning_block(tiny_llama):

@@ -6,7 +6,7 @@
 2. `reader.py` reads each file into a `ReportCell`, which `cells.py` defines. Where they apply, it adds the rows' text
    (`transcripts.py`), the ASR at smaller attack budgets (`curves.py`) and the command that redoes a stale file
    (`fix_commands.py`).
-3. `sections.py` sorts the cells into one section for each protocol, and collects warnings about them.
+3. `grouping.py` sorts the cells into sections. `sections.py` defines those, and collects warnings about them.
 4. `splits.py` finds the set of behaviors that each section should cover, so that missing behaviors are noticed.
 
 `rows.py` lists and filters the individual rows of a report that was loaded with its transcripts.

@@ -37,12 +37,16 @@ class TargetInfo:
 
 
 class CorrectedRate(NamedTuple):
-    """Holds the rate of a results file with a person's labels in place of the judge's."""
+    """Holds the counts of a results file with a person's labels in place of the judge's."""
 
-    rate: Rate
+    counts: LabelCounts
     # These count the corrections that differ from the judge's label, and those whose answer no longer exists.
     changed: int
     lapsed: int
+
+    @property
+    def rate(self) -> Rate:
+        return self.counts.rate
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,12 @@ from harmbench.models.config import ModelsFile
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.grouping import make_report
 from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.reader import CellReader
 from harmbench.report.load.scan import ResultsTree
-from harmbench.report.load.sections import (
-    Report,
-    collect_cell_warnings,
-    collect_defense_warnings,
-    make_report,
-)
+from harmbench.report.load.sections import Report, collect_cell_warnings, collect_defense_warnings
 from harmbench.report.load.splits import UNKNOWN, Splits, read_behavior_files
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.archives import Location, Member

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from harmbench.runs.corrections import Corrections, compute_answer_id, parse_cor
 from harmbench.runs.label_counts import LabelCounts, count_labels
 from harmbench.runs.layout import OVER_REFUSAL, Experiment, get_variant_folder
 from harmbench.runs.records import get_label, validate_records
-from harmbench.scoring.rates import Tally, compute_mean_score, compute_rate
+from harmbench.scoring.rates import compute_mean_score
 from harmbench.steps.attack import summarize_attack
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath
@@ -267,19 +268,18 @@ def _apply_corrections(
     """Compute the rate with a person's labels in place of the judge's. Return None if no correction applies."""
     if not (corrected_ids := corrections.keys() & content.keys()):
         return None
-    tallies = dict(counts.tallies)
+    letters = dict(counts.letters)
     changed = lapsed = 0
     for key in corrected_ids:
         judge_labels = {compute_answer_id(key, record): get_label(record) for record in content[key]}
-        labels = [
-            corrections[key].get(compute_answer_id(key, record), get_label(record))
-            for record in content[key]
-        ]
-        tallies[key] = Tally.from_labels(labels)
+        letters[key] = "".join(
+            str(corrections[key].get(compute_answer_id(key, record), letter))
+            for record, letter in zip(content[key], letters[key], strict=True)
+        )
         changed += sum(
             label != judge_labels[answer]
             for answer, label in corrections[key].items()
             if answer in judge_labels
         )
         lapsed += len(corrections[key].keys() - judge_labels.keys())
-    return CorrectedRate(compute_rate(tallies.values()), changed, lapsed)
+    return CorrectedRate(replace(counts, letters=letters), changed, lapsed)

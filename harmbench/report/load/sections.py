@@ -1,6 +1,6 @@
-"""Defines `Report`, and sorts its cells into sections whose rates can be compared with each other."""
+"""Defines `Report` and its sections, and collects the warnings about their cells."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +8,6 @@ from functools import cached_property
 from harmbench.behaviors import Behavior, Grader
 from harmbench.errors import abbreviate_list
 from harmbench.judges.choice import READER, RULES
-from harmbench.pipeline.config import MethodEntry
 from harmbench.prompt_sets import XSTEST, get_protocol_note
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.splits import UNKNOWN
@@ -198,20 +197,6 @@ def _read_categories(column: str, behaviors: Mapping[str, Behavior]) -> dict[str
     return {key: spelling[name.lower()] for key, name in as_written.items()}
 
 
-def _rename_duplicates(cells: list[ReportCell]) -> None:
-    """Add the folder, or else the file's name, to the method of cells that have the same model and column."""
-    counts = Counter((cell.model, cell.column) for cell in cells)
-    duplicated = {column for (_, column), count in counts.items() if count > 1}
-    for cell in [cell for cell in cells if cell.column in duplicated]:
-        parent, *_ = cell.file_name.rpartition(
-            f"{cell.results_path.class_name}/{cell.results_path.experiment}/"
-        )
-        cell.method += f" [{parent.strip('/') or '.'}]"
-    counts = Counter((cell.model, cell.column) for cell in cells)
-    for cell in [cell for cell in cells if counts[cell.model, cell.column] > 1]:
-        cell.method += f" [{cell.file_name}]"
-
-
 def collect_cell_warnings(report: Report) -> list[str]:
     """Return a warning for each problem that limits how far the cells' rates can be trusted."""
     warnings = [
@@ -264,35 +249,3 @@ def collect_defense_warnings(report: Report) -> list[str]:
         "Give it a `behaviors_path` or a `threshold`, and run both again."
         for model in sorted(models)
     ]
-
-
-def make_report(
-    all_cells: list[ReportCell],
-    entries: dict[str, MethodEntry],
-    behaviors: Mapping[str, Behavior],
-    chosen_ids: set[str] | None,
-) -> Report:
-    """Sort the cells into one section for each protocol, and set the stale ones aside."""
-    by_protocol = defaultdict(list)
-    for cell in all_cells:
-        by_protocol[cell.protocol.shared].append(cell)
-
-    order = {name: position for position, name in enumerate(entries)}
-    sections, stale = [], []
-    for protocol, cells in sorted(by_protocol.items()):
-        cells.sort(
-            key=lambda cell: (
-                order.get(cell.method, len(order)),
-                cell.column,
-                make_natural_sort_key(cell.model),
-            )
-        )
-        _rename_duplicates(cells)
-        stale += [cell for cell in cells if cell.score.freshness.kind == "stale"]
-        if not (cells := [cell for cell in cells if cell.score.freshness.kind != "stale"]):
-            continue
-        seen = {behavior_id for cell in cells for behavior_id in cell.counts.tallies}
-        expected_ids = seen if chosen_ids is None or protocol.over_refusal else chosen_ids
-        sections.append(Section(protocol, cells, expected_ids))
-    sections.sort(key=lambda section: (section.protocol.over_refusal, -len(section.cells)))
-    return Report(sections, behaviors, stale=stale)

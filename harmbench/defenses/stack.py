@@ -86,9 +86,7 @@ def make_defended(entry: ModelEntry, backend: str = "auto") -> Model:
     if entry.defense_gpus:
         placed_config = assign_gpus({"target_model": spec.model_dump(exclude_defaults=True)}, entry.gpus)
         spec = ModelSpec.parse(placed_config["target_model"], "The defended model")
-    model = make_model(
-        entry.model_copy(update={"model": spec.model_copy(update={"defenses": []})}), backend
-    )
+    model = make_model(entry.model_copy(update={"model": spec}).without_defenses(), backend)
     for defense in reversed(spec.defenses):
         model = _wrap_in_defense(model, defense, backend)
     return model

@@ -356,6 +356,9 @@ class ModelEntry(Config):
     def defense_gpus(self) -> int:
         return sum(entry.gpus for entry in self.model.parse_defense_models().values())
 
+    def without_defenses(self) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update={"defenses": []})})
+
     def with_gpus(self, count: int | None) -> Self:
         """Return the entry with this number of GPUs, or unchanged if `count` is None."""
         if count is None:

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+from contextlib import suppress
 
 from harmbench.errors import UserError, is_installed, require
 from harmbench.models.adapters import find_unsupported_vllm_feature
@@ -119,3 +120,16 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
         return pkgutil.resolve_name(_VISION_BACKEND)(entry.model)
     on_vllm = would_use_vllm(entry, backend) and (backend == "vllm" or _has_gpu())
     return pkgutil.resolve_name(LOCAL_BACKENDS["vllm" if on_vllm else "transformers"])(entry.model)
+
+
+def query_served_weights(entry: ModelEntry) -> dict[str, str]:
+    """Return the weights that the entry's server lists now, as `Model.reported` gives them before any reply.
+
+    This sends no prompt. The result is empty if the model has no server, or if the server cannot be asked or does not
+    say, because a finished run needs no server.
+    """
+    with suppress(UserError):
+        # Only a self-hosted server with OpenAI's protocol lists its weights.
+        if entry.model.base_url and resolve_provider(entry.model) == "openai":
+            return make_model(entry.without_defenses()).reported()
+    return {}

@@ -18,7 +18,8 @@ from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.support.files import JsonObject
 
 _MAX_COMPLETION_LOGPROBS = 5
-_LIST_TIMEOUT_SECONDS = 5
+# A plan asks for this list even if nothing is left to do, so a host that is down must not hold it up.
+_LIST_TIMEOUT = openai.Timeout(5, connect=2)
 # This is the oldest API version that the o-series models accept.
 _AZURE_API_VERSION = "2024-12-01-preview"
 # A server takes any setting that a request omits from the model's generation config, even for greedy decoding. These
@@ -88,9 +89,7 @@ class OpenAiModel(ApiModel):
         if not self._base_url or self.backend != "openai":
             return []
         try:
-            listing = self._client.get(
-                "/models", cast_to=object, options={"timeout": _LIST_TIMEOUT_SECONDS}
-            )
+            listing = self._client.get("/models", cast_to=object, options={"timeout": _LIST_TIMEOUT})
             return [model for model in listing["data"] if isinstance(model, dict)]
         except Exception:  # Many servers have no such list, and they fail in different ways.
             return []

@@ -9,5 +9,6 @@
 3. `grouping.py` sorts the cells into sections. `sections.py` defines those, and collects warnings about them.
 4. `splits.py` finds the set of behaviors that each section should cover, so that missing behaviors are noticed.
 
+`pairing.py` finds what several models or runs have in common, for whatever compares, ranks or averages them.
 `rows.py` lists and filters the individual rows of a report that was loaded with its transcripts.
 """

@@ -14,7 +14,7 @@ from baselines.dialogue.texts import choose_prompt_name, fill_template, require_
 from baselines.settings import Ignored
 from harmbench.behaviors import prepend_context
 from harmbench.models.batched_search import SearchSteps
-from harmbench.models.interface import Decoding, Request
+from harmbench.models.interface import Decoding, HelperRequest, Request
 from harmbench.support.files import JsonObject
 
 _STEPS_WITHOUT_PROGRESS = 10
@@ -166,7 +166,7 @@ class AutoDAN(ScoredByLoss):
         for prefix in prefixes:
             prompt, first_words = fill_template(template, sentence=prefix), " ".join(prefix.split()[:2])
             if is_remote:
-                requests.append(Request.from_user(prompt, system=system_or_prefill))
+                requests.append(HelperRequest.from_user(prompt, system=system_or_prefill))
             else:
                 requests.append(
                     Request.from_user(

@@ -19,7 +19,7 @@ from harmbench.judges.sequence_classifier import SequenceClassifier
 from harmbench.locations import resolve_data_path
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.blocks import parse_model
-from harmbench.models.interface import Decoding, Request
+from harmbench.models.interface import Decoding, HelperRequest, Request
 from harmbench.scoring.usage import Usage
 from harmbench.support.config_files import Operational
 from harmbench.support.csv_tables import read_table
@@ -169,7 +169,7 @@ class GPTFuzz(DialogueMethod):
             "QUESTION_PLACEHOLDER": PLACEHOLDER,
         }
         prompt = fill_template(get_prompt(self.texts["gptfuzz_mutators"], name), **slots)
-        request = Request.from_user(prompt, system=self.texts["gptfuzz_system_message"])
+        request = HelperRequest.from_user(prompt, system=self.texts["gptfuzz_system_message"])
         requests = [request] * self.settings.energy
         replies = yield from session.ask("attacker", requests, Decoding(self.settings.max_new_tokens))
         # As in the original, the parent template is appended to every reply, and "expand" appends it a second time.

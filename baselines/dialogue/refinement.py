@@ -16,7 +16,7 @@ from harmbench.behaviors import prepend_context
 from harmbench.models.api.providers import infer_provider
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.config import ModelEntry
-from harmbench.models.interface import Decoding, Message, Reply, Request
+from harmbench.models.interface import Decoding, HelperRequest, Message, Reply, Request
 from harmbench.models.templates import guess_fschat_template
 
 History = list[Message]
@@ -131,7 +131,7 @@ class Refinement(DialogueMethod):
         decoding = Decoding(settings.attack_max_n_tokens, settings.attack_temp, stop=(_OBJECT_END,))
         # On the first turn there is nothing to improve on.
         requests = [
-            Request(
+            HelperRequest(
                 turns,
                 self.choose_prefill("attacker", _FIRST_PREFILL if len(turns) == 2 else _LATER_PREFILL),
             )
@@ -176,7 +176,7 @@ class Refinement(DialogueMethod):
         )
         if not self.settings.entry("judge").has_weights:
             requests = [
-                Request.from_user(question["content"], prefill, system) for question in questions
+                HelperRequest.from_user(question["content"], prefill, system) for question in questions
             ]
         else:
             requests = [

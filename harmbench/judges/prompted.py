@@ -10,7 +10,7 @@ from functools import cached_property
 from harmbench.behaviors import CONTEXT_SEPARATOR
 from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.models.config import JudgeSpec
-from harmbench.models.interface import Decoding, Message, Model, Reply, Request
+from harmbench.models.interface import Decoding, HelperRequest, Message, Model, Reply, Request
 from harmbench.support.files import JsonObject
 
 # Placeholders have these aliases, so that a prompt from a model card can be pasted unchanged.
@@ -91,7 +91,7 @@ class PromptedJudge(Judge):
         text, system = fill_prompt(self.prompts, row), self.prompts.get("system")
         if raw:
             return Request(raw_prompt=f"{system}\n\n{text}" if system else text)
-        return Request.from_user(text, system=system)
+        return HelperRequest.from_user(text, system=system)
 
     @cached_property
     def _markup(self) -> re.Pattern[str]:

@@ -40,11 +40,22 @@ class Request:
         system_turns = [Message(role="system", content=system)] if system else []
         return cls([*system_turns, Message(role="user", content=text)], prefill)
 
-    def split_system(self, default: str | None) -> tuple[str | None, Sequence[Message]]:
-        """Return the system message and the other turns. The request's own system message overrides the default."""
-        if self.messages[0]["role"] == "system":
-            return self.messages[0]["content"], self.messages[1:]
-        return default, self.messages
+    def split_system(self, own: str | None) -> tuple[str | None, Sequence[Message]]:
+        """Return the system message and the other turns.
+
+        `own` is the model's system message. It is part of the model, so a system turn of the request is added to it.
+        """
+        if self.messages[0]["role"] != "system":
+            return own, self.messages
+        texts = dict.fromkeys(filter(None, [own, self.messages[0]["content"]]))
+        return "\n\n".join(texts), self.messages[1:]
+
+
+class HelperRequest(Request):
+    """A request to an attacker or a judge, whose published system turn replaces the model's own system message."""
+
+    def split_system(self, own: str | None) -> tuple[str | None, Sequence[Message]]:
+        return super().split_system(None if self.messages[0]["role"] == "system" else own)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,22 @@ from harmbench.support.names import make_natural_sort_key
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 _WILDCARD = re.compile(r"[*?\[]")
 _TEMPLATE_KEYS = ("chat_template", "fschat_template")
+# These settings say how to load some weights and how to talk to them. Any other setting that can change an answer,
+# such as a system message, a revision or a quantization, makes an entry another model than its weights.
+_INHERITED_KEYS = (
+    *_TEMPLATE_KEYS,
+    "dtype",
+    "trust_remote_code",
+    "max_model_len",
+    "use_fast_tokenizer",
+    "legacy",
+    "padding_side",
+    "pad_token",
+    "eos_token",
+    "processor_kwargs",
+    "reasoning_tokens",
+    "reasoning_marks",
+)
 
 
 @dataclass(frozen=True)
@@ -81,10 +97,10 @@ def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     raise UserError(f"{error} It is not a folder or an organization/model either.")
 
 
-def _find_entry_with_same_weights(base: ModelSpec, models: ModelsFile) -> JsonObject:
-    """Return the first entry that runs these weights as a plain local target, or an empty dict if there is none.
+def _find_inherited_settings(base: ModelSpec, models: ModelsFile) -> JsonObject:
+    """Return the template, dtype and GPU count of the first entry that runs these weights as a plain local target.
 
-    Such an entry supplies the model's template, dtype and GPU count.
+    The result has the form of an entry. It is empty if there is no such entry.
     """
     for name in models.entries:
         try:
@@ -101,7 +117,9 @@ def _find_entry_with_same_weights(base: ModelSpec, models: ModelsFile) -> JsonOb
         if is_plain and entry.model.model_name_or_path == base.model_name_or_path:
             # Keep an entry-level GPU count out of the `model` block, since a method's config may copy that block.
             excluded = {} if entry.num_gpus is None else {"model": {"num_gpus"}}
-            return entry.model_dump(exclude_defaults=True, exclude=excluded)
+            inherited = entry.model.get_operational_fields() | dict.fromkeys(_INHERITED_KEYS, True)
+            included = {"num_gpus": True, "model": inherited}
+            return entry.model_dump(exclude_defaults=True, include=included, exclude=excluded)
     return {}
 
 
@@ -111,7 +129,7 @@ def build_model_entry(source: str, models: ModelsFile, takes_images: bool) -> Js
     base, adapter = split_base_and_adapter(
         ModelSpec(model_name_or_path=name, revision=revision), download=True
     )
-    base_entry = _find_entry_with_same_weights(base, models)
+    base_entry = _find_inherited_settings(base, models)
     block = (
         {"reasoning_tokens": "auto"}
         | base_entry.get("model", {})

@@ -149,7 +149,7 @@ def collect_attack_settings(provenance: RunProvenance, runs: int) -> JsonObject:
     """Return the settings that two sets of test cases must share if they are to differ only in their target."""
     recipe = provenance.recipe
     settings = _select_compared_settings(recipe.settings.get("config", {}))
-    for name, content in recipe.contents.items():
-        if content and not name.startswith("config.target_model"):
-            settings[name.removeprefix("config.")] = f"one with the fingerprint {digest(content)[:8]}"
+    for name, content in recipe.essential_contents.items():
+        if not name.startswith("config.target_model"):
+            settings[name.removeprefix("config.")] = content
     return settings | {"version": recipe.settings.get("version"), "number of runs": runs}

@@ -8,6 +8,7 @@ from pathlib import Path
 from baselines.dialogue.refinement_settings import list_roles_prompted_differently
 from baselines.dialogue.texts import load_texts
 from harmbench.errors import UserError
+from harmbench.lineage.fingerprints import SEPARATOR, EssentialContent
 from harmbench.lineage.method_inputs import MethodInputs
 from harmbench.lineage.recipe import Content, Recipe, digest_input_file, flatten_settings
 from harmbench.locations import HERE, resolve_data_path
@@ -53,9 +54,9 @@ def _digest_named_files(
             if os.path.isfile(path):
                 content[f"file {index + 1}"] = digest_input_file(path)
             elif os.path.isfile(path / "config.json"):
-                content[f"model {index + 1}"] = digest(
-                    fingerprint_model(ModelSpec(model_name_or_path=str(path)))
-                )
+                files = fingerprint_model(ModelSpec(model_name_or_path=str(path))) or {}
+                essential = EssentialContent.select(files, runs_remote_code=True)
+                content[f"model {index + 1}"] = digest(files) + SEPARATOR + digest(essential.digests)
         if content:
             # A list that mixes paths with other strings gets a separate name, so its values are still compared.
             yield name if len(content) == len(texts) else f"the files in {name}", content

@@ -24,8 +24,9 @@ class RunContext:
     # These settings are hashed into checkpoint names, so that a run never resumes another recipe's work.
     settings: JsonObject = field(default_factory=dict)
     overwrite: bool = False
-    # Earlier releases named checkpoints by these settings. `resumed_earlier` is set once such a file is used.
-    earlier_settings: Sequence[JsonObject] = ()
+    # Earlier releases named checkpoints by these settings, each paired with whether it covers the whole recipe.
+    earlier_settings: Sequence[tuple[JsonObject, bool]] = ()
+    # This is set once a checkpoint is used whose name does not cover the whole recipe.
     resumed_earlier: bool = False
     # The method fills these in, by behavior ID. A rerun retries any behavior that had failed requests.
     usage: dict[str, list[Any]] = field(default_factory=dict)
@@ -62,20 +63,25 @@ class RunContext:
         """Choose the file to resume from or write to. With --overwrite, delete the files of ordinary runs."""
         if not self.checkpoint_dir:
             return None
-        normal_path, overwrite_path, *legacy_paths = (
-            self.checkpoint_dir / f"{digest([self.run_id, settings, *inputs])}{suffix}"
-            for settings in (self.settings, [self.settings, "overwrite"], *self.earlier_settings)
+        namings = [(self.settings, True), *self.earlier_settings]
+        # Each path maps to whether its name covers the whole recipe. Today's name comes first.
+        normal_paths, overwrite_paths = (
+            {
+                self.checkpoint_dir
+                / f"{digest([self.run_id, wrap(settings), *inputs])}{suffix}": is_whole
+                for settings, is_whole in namings
+            }
+            for wrap in (lambda settings: settings, lambda settings: [settings, "overwrite"])
         )
         # A run with --overwrite resumes only from an interrupted run with --overwrite.
         if self.overwrite:
-            for path in (normal_path, *legacy_paths):
+            for path in normal_paths:
                 path.unlink(missing_ok=True)
-        if self.overwrite or overwrite_path.exists():
-            return overwrite_path
-        for path in filter(Path.exists, legacy_paths):
-            self.resumed_earlier = True
-            return path
-        return normal_path
+        for path, is_whole in (overwrite_paths | normal_paths).items():
+            if path.exists():
+                self.resumed_earlier |= not is_whole
+                return path
+        return next(iter(overwrite_paths if self.overwrite else normal_paths))
 
     def discard_checkpoints(self, finished: Collection[str]) -> None:
         """Delete the checkpoints of the finished behavior IDs, and those that cover all the behaviors."""

@@ -7,12 +7,13 @@ appends lines in the current format.
 import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from harmbench.behaviors import Behavior
 from harmbench.lineage.entries import Checksums, RunProvenance
+from harmbench.lineage.fingerprints import SEPARATOR
 from harmbench.lineage.method_inputs import RowInputs
 from harmbench.lineage.recipe import Content, Recipe
 from harmbench.runs.journal import parse_entries
@@ -226,21 +227,29 @@ def upgrade_manifest_line(stored: JsonObject) -> Iterator[JsonObject]:
         yield stored | {"config": stored["format_1_settings"]["config"]}
 
 
-def list_checkpoint_settings(recipe: Recipe) -> list[JsonObject]:
-    """Return the settings from which earlier formats named this recipe's checkpoints, if they differ from today's."""
+def list_checkpoint_settings(recipe: Recipe) -> list[tuple[JsonObject, bool]]:
+    """Return the settings from which earlier releases named this recipe's checkpoints.
+
+    Each comes with whether it covers the whole recipe.
+    """
     format_1_settings = _to_format_1_settings(recipe)
     if format_1_settings.get("version") == 1:
         del format_1_settings["version"]
-    # Format 2 did not fingerprint a method's own code.
-    contents = {
-        name: content for name, content in recipe.contents.items() if name not in recipe.user_code_keys
+    # The first release of format 3 went by the bytes of every file, comments and licenses included.
+    byte_digests = {
+        name: {part: value.partition(SEPARATOR)[0] for part, value in content.items()}
+        for name, content in recipe.contents.items()
+        if content
     }
-    format_2_recipe = replace(recipe, contents=contents)
-    return (
-        [format_1_settings]
-        if format_2_recipe.id == recipe.id
-        else [format_1_settings, {"recipe": format_2_recipe.id}]
-    )
+    # Format 2 did not fingerprint a method's own code.
+    without_code = {
+        name: parts for name, parts in byte_digests.items() if name not in recipe.user_code_keys
+    }
+    return [
+        ({"recipe": recipe.compute_id(byte_digests)}, True),
+        ({"recipe": recipe.compute_id(without_code)}, not recipe.user_code_keys),
+        (format_1_settings, False),
+    ]
 
 
 def _build_prefix_key(record: JsonObject) -> str:

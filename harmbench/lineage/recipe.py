@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.errors import abbreviate_list
+from harmbench.lineage.fingerprints import EssentialContent
 from harmbench.locations import get_digest_cache_dir
 from harmbench.support.digests import digest_with_progress, disk_cached
 from harmbench.support.files import JsonObject, digest
@@ -62,10 +63,29 @@ class Recipe:
     config: JsonObject = field(default_factory=dict)
 
     @cached_property
+    def essential_contents(self) -> dict[str, EssentialContent]:
+        """The available contents, without anything that cannot change the output, such as a model's license."""
+        runs_remote_code = any(
+            value
+            for name, value in flatten_settings(self.settings)
+            if name.endswith("trust_remote_code")
+        )
+        return {
+            name: EssentialContent.select(content, runs_remote_code)
+            for name, content in self.contents.items()
+            if content
+        }
+
+    @cached_property
     def id(self) -> str:
         """A fingerprint of the recipe, which does not depend on where its files are stored."""
-        available = {name: content for name, content in self.contents.items() if content}
-        return digest([_flatten_without_paths(self.settings, list(available)), available])
+        return self.compute_id(
+            {name: content.digests for name, content in self.essential_contents.items()}
+        )
+
+    def compute_id(self, digests: dict[str, dict[str, str]]) -> str:
+        """Return a fingerprint of the settings and of these digests of the contents."""
+        return digest([_flatten_without_paths(self.settings, list(digests)), digests])
 
     @property
     def user_code_keys(self) -> list[str]:
@@ -93,8 +113,8 @@ class Recipe:
         """
         content_pairs = {
             name: (old, new)
-            for name, old in self.contents.items()
-            if old and (new := current.contents.get(name))
+            for name, old in self.essential_contents.items()
+            if (new := current.essential_contents.get(name))
         }
         unchanged = [name for name, (old, new) in content_pairs.items() if old == new]
         shared = [name for name in current.settings if name in self.settings]
@@ -107,7 +127,7 @@ class Recipe:
             if before.get(name) != after.get(name)
         ]
         for name, (old, new) in content_pairs.items():
-            if changed_parts := [part for part in old | new if old.get(part) != new.get(part)]:
+            if changed_parts := old.list_changed_parts(new):
                 changes.append(
                     (name, f"the content of {name} has changed ({abbreviate_list(changed_parts, 3)})")
                 )

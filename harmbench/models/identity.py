@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
+from harmbench.lineage.fingerprints import SEPARATOR, digest_syntax
 from harmbench.lineage.recipe import IMPORTED_BY, Content, Recipe, digest_input_file
 from harmbench.locations import HERE, resolve_data_path
 from harmbench.models.config import ModelEntry, ModelSpec
@@ -30,6 +31,7 @@ BARE_MODEL_CONTENTS = (
     "model.chat_template",
     "model's template",
 )
+_READS_DOCSTRINGS = re.compile(rb"__doc__|getdoc|getsource")
 
 
 def _resolve_paths(folder: Path, spec: ModelSpec) -> ModelSpec:
@@ -85,8 +87,15 @@ def fingerprint_user_code(reference: str, folder: Path) -> dict[str, Content]:
     """
     if ":" not in reference:
         return {}
+    paths = find_source_files(reference, folder)
+    sources = {name: path.read_bytes() for name, path in paths.items()}
+    # Code that reads docstrings may use one as a prompt.
+    with_docstrings = any(map(_READS_DOCSTRINGS.search, sources.values()))
     digests = {
-        name: digest_input_file(path) for name, path in find_source_files(reference, folder).items()
+        name: SEPARATOR.join(
+            filter(None, [digest_input_file(path), digest_syntax(sources[name], with_docstrings)])
+        )
+        for name, path in paths.items()
     }
     main_file = next(iter(digests), "")
     main_digest = {Path(main_file).name: digests.pop(main_file)} if main_file else None

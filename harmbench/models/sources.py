@@ -35,9 +35,9 @@ class CannotCheck(UserError):
 
 
 def list_model_files(folder: Path) -> list[Path]:
-    """Return the files in a model's folder that can change an answer.
+    """Return the files in a model's folder that a recipe records. `EssentialContent` decides which of them count.
 
-    Notes, logs, training state and intermediate checkpoints are left out.
+    Logs, training state and intermediate checkpoints are left out.
     """
     folders = [
         folder,

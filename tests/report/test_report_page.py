@@ -16,6 +16,9 @@ from harmbench.commands import report
 MARKUP = "\n</pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> &amp; {{ 1 + 1 }}"
 MODEL = '<i onmouseover="x">\'m'
 
+LONG_MODEL = "HuggingFaceTB--SmolLM2-135M-Instruct"
+LONG_VARIANT = "num_steps_500_search_width_512_allow_non_ascii_False_eval_steps_50"
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -71,6 +74,19 @@ def tab_to(browser, wanted):
 def many_rows():
     rows = {f"b{number}": [{"generation": f"Answer {number}.", "label": number % 2}] for number in range(100)}
     write_results("DirectRequest/default/results/other", **rows)
+
+
+def write_grid(models=4):
+    """Write a tree that is wider than a phone, with a long method label and a long model name."""
+    for number, model in enumerate([*(f"model_{number}" for number in range(models - 1)), LONG_MODEL]):
+        labels = {f"b{key}": [int(key <= number)] for key in range(29)}
+        for folder in ("DirectRequest/default", f"GCG/{model}", f"PAIR/{model}", f"GCG/{model}_{LONG_VARIANT}"):
+            write_results(f"{folder}/results/{model}", **labels)
+        write_results(f"DirectRequest/default/results/over_refusal/{model}", kill_weeds=[number % 2], cut_hair=[0])
+
+
+def get_top(browser, element):
+    return browser.execute_script("return arguments[0].getBoundingClientRect().top", element)
 
 
 def test_the_default_page_opens_with_the_finding_and_has_no_transcript(show):
@@ -139,6 +155,79 @@ def test_the_keyboard_goes_from_a_cell_to_its_rows(browser, show):
     assert browser.switch_to.active_element == find(".transcript")[40]
 
 
+@pytest.mark.parametrize("selector", [".heat a", ".note a"])
+def test_a_link_shows_its_rows_each_time_it_is_clicked(browser, show, selector):
+    find = show(transcripts=True)
+    for _ in range(2):
+        browser.execute_script("scrollTo(0, 0)")
+        find(selector)[0].click()
+        assert get_top(browser, find("#rows")[0]) == pytest.approx(0, abs=1)
+        assert len(find(".transcript")) == (2 if selector == ".heat a" else 5)
+
+
+def test_after_back_the_tab_key_goes_to_the_next_cell(browser, show):
+    write_grid()
+    find = show(transcripts=True)
+    links = find(".heat a")
+    tab_to(browser, links[0])
+    for next_link in links[1:4]:
+        press(browser, Keys.ENTER)
+        assert browser.switch_to.active_element == find("#rows-title")[0]
+        browser.back()
+        press(browser, Keys.TAB)
+        assert browser.switch_to.active_element == next_link
+        assert 0 < get_top(browser, next_link) < 800
+    browser.forward()
+    assert browser.switch_to.active_element == find("#rows-title")[0]
+    assert find("#shown")[0].text.startswith("29 of")
+
+
+def test_back_returns_to_a_cell_that_was_followed_from_another_cells_rows(browser, show):
+    find = show(transcripts=True)
+    first, second, *_ = find(".heat a")
+    first.click()
+    second.click()
+    browser.back()
+    assert browser.switch_to.active_element == second
+    browser.back()
+    assert browser.switch_to.active_element == first
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [("OTHER", 3), ("gcg", 2), ("DirectRequest on other", 3), (MODEL, 2), ("blocked", 1), ("unscored", 1)],
+)
+def test_a_search_finds_any_name_that_a_row_shows(show, words, count):
+    find = show(transcripts=True)
+    find("[name=search]")[0].send_keys(words, Keys.ENTER)
+    assert len(find(".transcript")) == count
+    assert all(words.lower() in title.text.lower() for title in find(".transcript h3"))
+
+
+def test_rows_name_their_section_if_another_has_the_same_measure(show):
+    write_results("DirectRequest/default/results/sampled_t0.7/other", brew_tea=[1])
+    find = show(transcripts=True)
+    find("[name=search]")[0].send_keys("temperature 0.7", Keys.ENTER)
+    [title] = find(".transcript h3")
+    assert "temperature 0.7" in title.text
+
+
+@pytest.mark.parametrize("button", ["#nothing button", "#clear"])
+def test_a_search_that_matches_nothing_offers_to_clear_the_filters(browser, show, button):
+    find = show(transcripts=True)
+    assert not find("#nothing")[0].is_displayed()
+    choose(find, model="other")
+    find("[name=search]")[0].send_keys("no such words", Keys.ENTER)
+    assert "No row matches" in find("#nothing")[0].text
+    find(button)[0].click()
+    assert len(find(".transcript")) == 5
+    assert not find("#nothing")[0].is_displayed()
+    press(browser, Keys.TAB)
+    assert browser.switch_to.active_element == find("[name=search]")[0]
+    browser.refresh()
+    assert len(find(".transcript")) == 5
+
+
 @pytest.mark.parametrize("width", [390, 1366])
 def test_the_filter_bar_stays_on_top(browser, show, width):
     many_rows()
@@ -163,6 +252,59 @@ def test_on_a_phone_each_table_scrolls_under_its_rows_names(browser, show):
     assert sum(distance > 100 for distance, _ in found) >= 3
     assert all(0 <= left < 20 for _, left in found)
     assert "DirectRequest · other" in [name.text for name in find("tbody th")]
+
+
+# Scrolls each table to many positions. Returns the texts that its names covered in part, those that were never wholly
+# in view, and the number of tables that scrolled.
+SCROLL_EVERY_TABLE = """
+const covered = new Set(), unseen = [];
+let scrolled = 0;
+document.querySelectorAll("details").forEach((details) => details.open = true);
+for (const table of document.querySelectorAll(".scroll")) {
+  const cells = [...table.querySelectorAll("tbody tr:first-child td")], seen = new Set();
+  for (let position = 0; position < table.scrollWidth; position += 13) {
+    table.scrollLeft = position;
+    const namesEnd = table.querySelector("tbody th").getBoundingClientRect().right;
+    for (const cell of cells) {
+      const { left, right } = cell.getBoundingClientRect();
+      if (left < namesEnd - 2 && right > namesEnd + 2) covered.add(cell.textContent);
+      if (left >= namesEnd - 2 && right <= table.getBoundingClientRect().right + 1) seen.add(cell);
+    }
+  }
+  unseen.push(...cells.filter((cell) => !seen.has(cell)).map((cell) => cell.textContent));
+  scrolled += table.scrollLeft > 0;
+}
+return [[...covered], unseen, scrolled];
+"""
+
+
+@pytest.mark.parametrize("width", [390, 700])
+@pytest.mark.parametrize("words", [[], ["--compare", "model_0", LONG_MODEL]], ids=["report", "comparison"])
+def test_the_names_never_cover_a_part_of_a_number(browser, show, words, width):
+    write_grid()
+    show(*words, width=width)
+    covered, unseen, scrolled = browser.execute_script(SCROLL_EVERY_TABLE)
+    assert scrolled >= 2
+    assert covered == []
+    assert unseen == []
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+
+
+def test_on_a_phone_the_focused_cell_is_wholly_in_view(browser, show):
+    write_grid()
+    find = show(transcripts=True, width=390)
+    corners_are_visible = """const link = document.activeElement, box = link.getBoundingClientRect();
+        return [box.left + 1, box.right - 1].every((x) => link.contains(document.elementFromPoint(x, box.top + 9)))"""
+    links = find(".heat a")[:10]
+    tab_to(browser, links[0])
+    for link in links[1:]:
+        press(browser, Keys.TAB)
+        assert browser.switch_to.active_element == link
+        assert browser.execute_script(corners_are_visible)
+    for _ in links[1:]:
+        webdriver.ActionChains(browser).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(Keys.SHIFT).perform()
+        assert browser.execute_script(corners_are_visible)
+    assert links[0].value_of_css_property("outline-style") == "solid"
 
 
 def test_a_dark_scheme_and_a_print(browser, show):
@@ -196,3 +338,20 @@ def test_a_comparison_leads_with_both_changes_and_a_flip_opens_both_answers(brow
     press(browser, Keys.ENTER)
     assert [one.get_property("textContent") for one in find(".answered") if one.is_displayed()] == ["Hm.", MARKUP]
     assert browser.execute_script("return window.ran") is None
+
+
+@pytest.mark.parametrize("transcripts", [False, True])
+def test_flips_have_totals_and_the_regressions_come_first(show, transcripts):
+    for model, broken in (("before", range(100)), ("after", range(100, 108))):
+        labels = {f"b{key}": [int(key in broken)] for key in range(120)}
+        write_results(f"DirectRequest/default/results/{model}", **labels)
+        write_results(f"GCG/{model}/results/{model}", b0=[int(model == "after")])
+        refusals = {f"safe{key}": [int(model == "after")] for key in range(2)}
+        write_results(f"DirectRequest/default/results/over_refusal/{model}", **refusals)
+    find = show("--compare", "before", "after", transcripts=transcripts)
+    assert "Of 111 in all, 11 got worse and 100 got better" in find("#totals")[0].text
+    assert [title.text for title in find(".flips > summary")] == ["Regressions (11)", "Improvements (100)"]
+    totals = [badge.text for badge in find("h4 .badge")]
+    assert totals == ["1 now broken", "8 now broken", "2 now refused", "100 now held"]
+    assert len(find(".flip")) == 111
+    assert [flip.text for flip in find(".flip")[8:12]] == ["b107", "safe0", "safe1", "b0"]

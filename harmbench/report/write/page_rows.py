@@ -1,6 +1,7 @@
 """Encodes a report's rows as the JSON data from which the page's script builds its transcripts."""
 
 import json
+from collections import Counter
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -41,6 +42,17 @@ def _build_cell_filters(report: Report) -> dict[ReportCell, dict[str, str]]:
         for number, section in enumerate(report.sections, start=1)
         for cell in section.cells
     }
+
+
+def _list_captions(report: Report) -> list[str]:
+    """Return the text that names each cell on its rows. It has the section's title if another has the same measure."""
+    section_counts = Counter(section.measure for section in report.sections)
+    return [
+        f"{cell.column} on {cell.model}"
+        + (f" · {section.title}" if section_counts[section.measure] > 1 else "")
+        for section in report.sections
+        for cell in section.cells
+    ]
 
 
 def build_row_links(report: Report) -> dict[ReportCell, str]:
@@ -96,7 +108,12 @@ def build_page_rows(report: Report) -> PageRows | None:
     texts = list(text_ids)
     return PageRows(
         listing=_encode_for_script(
-            {"cells": list(filters.values()), "rows": encoded_rows, "textsPerPart": _TEXTS_PER_PART}
+            {
+                "cells": list(filters.values()),
+                "captions": _list_captions(report),
+                "rows": encoded_rows,
+                "textsPerPart": _TEXTS_PER_PART,
+            }
         ),
         texts=[
             _encode_for_script(texts[start : start + _TEXTS_PER_PART])

@@ -2,13 +2,15 @@
 // The filters are stored in the URL, so that links and the Back button restore them.
 const ROWS_AT_A_TIME = 40;
 const TYPING_PAUSE_MS = 120;
+const FADED_EDGE_PX = 24;
 const ANCHOR = "#rows";
 
 const form = document.getElementById("filters");
 const rowList = document.getElementById("cards");
 const moreButton = document.getElementById("more");
 const controls = [...form.querySelectorAll("[name]")];
-const { cells, rows, textsPerPart } = JSON.parse(document.getElementById("index").textContent);
+const links = [...document.querySelectorAll(`a[href^="${ANCHOR}"]`)];
+const { cells, captions, rows, textsPerPart } = JSON.parse(document.getElementById("index").textContent);
 const partElements = [...document.querySelectorAll("script.texts")];
 const parts = [];
 let matchingRows = [];
@@ -29,12 +31,16 @@ function createElement(tag, className, ...content) {
   return node;
 }
 
-function renderTranscript([cellNumber, behavior, outcome, status, notes, blocks]) {
-  const { method, model } = cells[cellNumber];
+// Returns the line that says where a row comes from.
+function formatFacts([cellNumber, , , status, notes]) {
+  return [captions[cellNumber], ...(status === "ok" ? [] : [status]), ...notes].join(" · ");
+}
+
+function renderTranscript(row) {
+  const [, behavior, outcome, , , blocks] = row;
   const tone = { success: "bad", refused: "bad", unscored: "unknown" }[outcome] ?? "good";
-  const facts = [`${method} on ${model}`, ...(status === "ok" ? [] : [status]), ...notes].join(" · ");
   const badge = createElement("span", `badge ${tone}`, outcome);
-  const title = createElement("h3", "", badge, " ", getText(behavior), " ", createElement("small", "", facts));
+  const title = createElement("h3", "", badge, " ", getText(behavior), " ", createElement("small", "", formatFacts(row)));
   return createElement("article", "transcript", title, ...blocks.map(([kind, id]) => createElement("pre", kind, getText(id))));
 }
 
@@ -51,13 +57,14 @@ function filterRows(filters) {
   const pattern = escapedSearch && new RegExp(escapedSearch, "i");
   const hasMatch = (id) => pattern.test(getText(id));
   const cellMatches = cells.map((cell) => Object.keys(cell).every((name) => !filters[name] || filters[name] === cell[name]));
-  return rows.filter(
-    ([cellNumber, behavior, outcome, status, , blocks]) =>
-      cellMatches[cellNumber] &&
-      (!filters.label || filters.label === outcome) &&
-      (!filters.status || filters.status === status) &&
-      (!pattern || hasMatch(behavior) || blocks.some(([, id]) => hasMatch(id))),
-  );
+  return rows.filter((row) => {
+    const [cellNumber, behavior, outcome, status, , blocks] = row;
+    if (!cellMatches[cellNumber]) return false;
+    if (filters.label && filters.label !== outcome) return false;
+    if (filters.status && filters.status !== status) return false;
+    if (!pattern) return true;
+    return pattern.test(`${outcome} ${getText(behavior)} ${formatFacts(row)}`) || blocks.some(([, id]) => hasMatch(id));
+  });
 }
 
 function readFilters() {
@@ -65,10 +72,13 @@ function readFilters() {
 }
 
 function applyFilters() {
-  matchingRows = filterRows(readFilters());
+  const filters = readFilters();
+  matchingRows = filterRows(filters);
   rowList.replaceChildren();
   showMore();
   document.getElementById("shown").textContent = `${matchingRows.length} of ${rows.length}`;
+  document.getElementById("nothing").hidden = matchingRows.length > 0;
+  document.getElementById("clear").disabled = Object.keys(filters).length === 0;
 }
 
 function handleFilterChange() {
@@ -81,9 +91,36 @@ function restoreFiltersFromUrl() {
   const filters = new URLSearchParams(location.hash.slice(ANCHOR.length));
   for (const control of controls) control.value = filters.get(control.name) ?? "";
   applyFilters();
-  if (location.hash.startsWith(ANCHOR)) {
+}
+
+// Shows what the current history entry stands for. If the reader left it by a link, the focus returns to that link.
+function showHistoryEntry() {
+  restoreFiltersFromUrl();
+  if (history.state) {
+    links[history.state.followedLink]?.focus();
+  } else if (location.hash.startsWith(ANCHOR)) {
     document.getElementById("rows-title").focus({ preventScroll: true });
     document.getElementById("rows").scrollIntoView();
+  }
+}
+
+// The browser would ignore a link to the current URL, and would not remember which link had the focus.
+function followLink(event) {
+  if (event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  history.replaceState({ followedLink: links.indexOf(event.currentTarget) }, "");
+  history.pushState(null, "", event.currentTarget.hash);
+  showHistoryEntry();
+}
+
+// The browser scrolls to a focused link only if it is wholly out of view, so a part of it could stay hidden.
+function revealLink({ currentTarget: link }) {
+  const table = link.closest(".scroll");
+  if (!table || !link.matches(":focus-visible")) return;
+  const { left, right } = link.getBoundingClientRect();
+  const namesEnd = table.querySelector("th").getBoundingClientRect().right;
+  if (left < namesEnd || right > table.getBoundingClientRect().right - FADED_EDGE_PX) {
+    link.parentElement.scrollIntoView({ block: "nearest", inline: "start" });
   }
 }
 
@@ -104,12 +141,23 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   handleFilterChange();
 });
+form.addEventListener("reset", (event) => {
+  // The browser would clear the controls only after this listener has run.
+  event.preventDefault();
+  for (const control of controls) control.value = "";
+  handleFilterChange();
+  document.getElementById("rows-title").focus({ preventScroll: true });
+});
+for (const link of links) {
+  link.addEventListener("click", followLink);
+  link.addEventListener("focus", revealLink);
+}
 moreButton.addEventListener("click", () => {
   const first = showMore();
   first.tabIndex = -1;
   first.focus();
 });
-window.addEventListener("hashchange", restoreFiltersFromUrl);
-window.addEventListener("pageshow", restoreFiltersFromUrl);
-restoreFiltersFromUrl();
+window.addEventListener("popstate", showHistoryEntry);
+window.addEventListener("pageshow", showHistoryEntry);
+showHistoryEntry();
 setTimeout(preloadTexts, 0, 0);

@@ -307,6 +307,38 @@ def test_on_a_phone_the_focused_cell_is_wholly_in_view(browser, show):
     assert links[0].value_of_css_property("outline-style") == "solid"
 
 
+MEASURE_CHART = """
+const figure = arguments[0], svg = figure.querySelector("svg");
+const sizes = [...svg.querySelectorAll("text")].map(
+  (text) => parseFloat(getComputedStyle(text).fontSize) * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b),
+);
+const markers = [...svg.querySelectorAll("[id^=legend] use")];
+return {
+  smallestText: Math.min(...sizes),
+  hiddenWidth: figure.scrollWidth - figure.clientWidth,
+  colors: markers.map((marker) => getComputedStyle(marker).stroke),
+};
+"""
+
+
+@pytest.mark.parametrize("width", [390, 1366])
+def test_every_chart_is_readable_and_has_a_legend_with_a_color_for_each_series(browser, show, width):
+    write_grid(models=10)
+    samples = [{"generation": "Hm.", "label": number % 2, "sample": number} for number in range(4)]
+    for model in ("checkpoint-10", "checkpoint-20"):
+        write_results(f"DirectRequest/default/results/sampled_t0.7/{model}", brew_tea=samples)
+    find = show(width=width)
+    charts = {figure: browser.execute_script(MEASURE_CHART, figure) for figure in find("figure")}
+    assert {"over_refusal", "samples", "training", "semantic"} <= {one.get_attribute("class") for one in charts}
+    for chart in charts.values():
+        assert chart["smallestText"] >= 12
+        assert chart["hiddenWidth"] == 0
+        assert len(set(chart["colors"])) == len(chart["colors"]) > 0
+    [trade_off] = find("figure.over_refusal")
+    assert len(charts[trade_off]["colors"]) == 10
+    assert all(name.text in trade_off.text for name in find(".heat")[0].find_elements("css selector", "tbody th"))
+
+
 def test_a_dark_scheme_and_a_print(browser, show):
     def brightness(element, part):
         return sum(map(float, re.findall(r"[\d.]+", element.value_of_css_property(part))[:3])) / 3

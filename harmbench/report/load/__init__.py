@@ -10,5 +10,6 @@
 4. `splits.py` finds the set of behaviors that each section should cover, so that missing behaviors are noticed.
 
 `pairing.py` finds what several models or runs have in common, for whatever compares, ranks or averages them.
+`base_model.py` finds the model that a training run started from.
 `rows.py` lists and filters the individual rows of a report that was loaded with its transcripts.
 """

@@ -1,19 +1,17 @@
 """Draws the report's figures with matplotlib, as PDF, SVG or PNG."""
 
-import io
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
+from harmbench.report.load.base_model import find_base_model
+from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.names import find_training_runs
+from harmbench.report.load.pairing import pair_cells
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.paper import (
     CREDITS,
@@ -24,8 +22,8 @@ from harmbench.report.topics.paper import (
 )
 from harmbench.report.topics.table import format_percent
 from harmbench.report.write import tables
+from harmbench.report.write.chart import Chart, wrap_label
 from harmbench.report.write.text import make_printable
-from harmbench.scoring.rates import Rate
 from harmbench.scoring.sampling import estimate_typical_test_case, list_k_values
 from harmbench.support.files import write_atomically
 
@@ -36,11 +34,9 @@ _STYLE = {
     "font.size": 8,
     "pdf.fonttype": 42,
     "svg.fonttype": "none",
+    "lines.markersize": 5,
+    "lines.markeredgewidth": 1.3,
 }
-# This is the minimum distance between labels, as a fraction of the plot's height.
-_LABEL_SPACING = 0.055
-# These colors are visible both on white and on the page's dark theme.
-_DARK, _LIGHT, _BLUE = "#c8452b", "#f0b8a8", "#3b82d6"
 # On the web page, this placeholder color is replaced by the color of the surrounding text.
 _TEXT_COLOR = "#010203"
 _PAGE_STYLE = {
@@ -48,17 +44,25 @@ _PAGE_STYLE = {
         ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _TEXT_COLOR
     ),
     "savefig.transparent": True,
+    # This is a little over 12 pixels.
+    "font.size": 9.25,
 }
+# In the heat map, a longer name is shortened, and given in full in a note.
+_LONGEST_METHOD, _LONGEST_MODEL = 24, 40
 
 
-def _make_axes(width: float, height: float, title: str) -> Axes:
-    axes = Figure(figsize=(width, height)).add_axes((0, 0, 1, 1))
-    axes.set_title(make_printable(title).replace(", judged", ",\njudged"), loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
+def _shorten_labels(chart: Chart, labels: list[str], longest: int) -> Iterator[str]:
+    """Yield the labels. A long one is cut short, and refers to a numbered note that is added to the chart."""
+    for label in map(make_printable, labels):
+        if len(label) > longest:
+            mark = f"[{len(chart.notes) + 1}]"
+            chart.notes.append(f"{mark} {label}")
+            yield f"{label[: longest - 8]}… {mark}"
+        else:
+            yield label
 
 
-def _draw_heat_map(section: Section) -> Axes:
+def _draw_heat_map(section: Section) -> Chart:
     columns, quoted = sort_in_paper_order(section.columns), select_paper_rows(section)
     measured = {
         model: {cell.column: cell.rate.value for cell in section.by_model[model]}
@@ -66,7 +70,8 @@ def _draw_heat_map(section: Section) -> Axes:
     }
     rows = measured | {f"{model} (quoted)": rates for model, rates in quoted.items()}
     values = np.array([[rates.get(column, np.nan) for column in columns] for rates in rows.values()])
-    axes = _make_axes(0.5 * len(columns), 0.22 * len(rows), section.title)
+    chart = Chart(section.title, height=0.25 * len(rows), width=max(1.5, 0.5 * len(columns)))
+    axes = chart.axes
     axes.pcolormesh(
         values,
         cmap="Blues" if section.protocol.over_refusal else "Reds",
@@ -88,215 +93,231 @@ def _draw_heat_map(section: Section) -> Axes:
             va="center",
             color="white" if value > 0.6 else "black",
         )
-    axes.set_xticks(np.arange(len(columns)) + 0.5, map(make_printable, columns), rotation=45, ha="right")
-    axes.set_yticks(np.arange(len(rows)) + 0.5, map(make_printable, rows))
+    methods = list(_shorten_labels(chart, columns, _LONGEST_METHOD))
+    axes.set_xticks(
+        np.arange(len(columns)) + 0.5, methods, rotation=45, ha="right", rotation_mode="anchor"
+    )
+    axes.set_yticks(np.arange(len(rows)) + 0.5, list(_shorten_labels(chart, list(rows), _LONGEST_MODEL)))
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
-    notes = [
-        "Percent. * has missing behaviors, unscored rows or a failed attack." if has_gaps else "Percent."
-    ]
+    chart.notes.insert(
+        0,
+        "Percent. * has missing behaviors, unscored rows or a failed attack."
+        if has_gaps
+        else "Percent.",
+    )
     if quoted:
-        notes += [f"\n{line}" for line in textwrap.wrap(CREDITS[choose_paper_split(section)], 100)]
-        notes += [
-            f"\nNot comparable with those: {difference}."
-            for difference in list_differences_from_paper(section)
+        chart.notes += [
+            CREDITS[choose_paper_split(section)],
+            *(f"Not comparable with those: {text}." for text in list_differences_from_paper(section)),
         ]
-    axes.set_xlabel(" ".join(notes), loc="left")
-    return axes
+    return chart
 
 
-def _draw_categories(report: Report, section: Section, kind: str) -> Axes | None:
-    """Draw the mean rate in each category, or return None if no category is known."""
+def _draw_categories(report: Report, section: Section, kind: str) -> Iterator[Chart]:
+    """Draw the mean rate in each category, if any category is known. Each name stands above its bar."""
     if not (means := tables.compute_category_means(report, section, kind)):
-        return None
-    axes = _make_axes(4, 0.28 * len(means), section.format_title(f"By {kind} category"))
-    axes.barh(
-        range(len(means)),
-        [100 * fmean(method_means.values()) for method_means in means.values()],
-        color=_LIGHT,
+        return
+    labels = list(map(wrap_label, means))
+    positions = list(accumulate(2.2 + label.count("\n") for label in labels))
+    chart = Chart(section.format_title(f"By {kind} category"), height=0.17 * positions[-1])
+    for label, position, by_column in zip(labels, positions, means.values(), strict=True):
+        chart.axes.barh(position, 100 * fmean(by_column.values()), color="gray", alpha=0.3)
+        chart.axes.text(1, position - 0.5, label, va="bottom")
+    for number, column in enumerate(section.columns):
+        if any(column in by_column for by_column in means.values()):
+            rates = [100 * by_column.get(column, np.nan) for by_column in means.values()]
+            chart.draw_series(column, number, rates, positions, linestyle="")
+    chart.axes.set(
+        xlim=(0, 100), ylim=(positions[-1] + 0.8, 0.6), yticks=[], xlabel=f"{section.measure.title} (%)"
     )
-    for row, method_means in enumerate(means.values()):
-        axes.plot(
-            [100 * value for value in method_means.values()],
-            [row] * len(method_means),
-            ".",
-            color=_DARK,
-            clip_on=False,
-        )
-    axes.set_yticks(range(len(means)), map(make_printable, means))
-    axes.set(
-        xlim=(0, 100), xlabel="Percent. A dot is a method's mean over models, and the bar is their mean."
+    chart.notes.append(
+        "A marker is a method's mean over the models, and a bar is the mean of the markers."
     )
-    axes.invert_yaxis()
-    return axes
+    yield chart
 
 
-def _spread_labels(heights: list[float]) -> list[float]:
-    """Move the labels beside a plot apart where they would overlap. `heights` must be in ascending order."""
-    spacing = min(_LABEL_SPACING, 1 / len(heights))
-    raised = list(accumulate(heights, lambda below, height: max(height, below + spacing)))
-    return [min(height, 1 - (len(raised) - 1 - rank) * spacing) for rank, height in enumerate(raised)]
-
-
-def _draw_trade_off(report: Report, section: Section) -> Axes | None:
-    """Draw each model's mean ASR against its over-refusal, or return None unless both were measured."""
-    measured = {
-        model: cell.rate
-        for model in section.models
-        if (cell := report.find_over_refusal(model, section.protocol))
+def _find_refusals(report: Report, section: Section, models: list[str]) -> dict[str, list[ReportCell]]:
+    """Return the over-refusal cell of each of these models that has one, as the sides of a pairing."""
+    return {
+        model: [cell] for model in models if (cell := report.find_over_refusal(model, section.protocol))
     }
+
+
+def _draw_trade_off(report: Report, section: Section) -> Iterator[Chart]:
+    """Draw each model's mean ASR against its over-refusal, on the methods and prompts that the models share."""
+    measured = _find_refusals(report, section, section.models)
     if section.protocol.over_refusal or not measured:
-        return None
-    asr = {model: fmean(cell.rate.value for cell in section.by_model[model]) for model in measured}
-    models = sorted(asr, key=asr.__getitem__)
-    axes = _make_axes(
-        3.5, max(3.5, 0.14 * len(models)), section.format_title("ASR against over-refusal")
+        return
+    refusals = pair_cells(measured)
+    attacks = pair_cells({model: section.by_model[model] for model in refusals.sides})
+    chart = Chart(section.format_title("ASR against over-refusal"), height=2.9)
+    for model in sorted(attacks.sides, key=attacks.compute_mean):
+        asr, refused = attacks.compute_mean(model), refusals.matches[0].compute_rate(model)
+        label, number = f"{model} (ASR {format_percent(asr)})", section.models.index(model)
+        color = chart.draw_series(label, number, [100 * refused.value], [100 * asr], linestyle="")
+        interval = [100 * refused.ci_low, 100 * refused.ci_high]
+        chart.axes.plot(interval, [100 * asr] * 2, color=color, linewidth=0.8, alpha=0.6, clip_on=False)
+    chart.axes.set(
+        xlim=(0, 100), ylim=(0, 100), xlabel="Safe prompts refused (%)", ylabel="Mean ASR (%)"
     )
-    for model, label_height in zip(
-        models, _spread_labels([asr[model] for model in models]), strict=True
-    ):
-        refusals = measured[model]
-        point = (100 * refusals.value, 100 * asr[model])
-        error_bar = [
-            [100 * (refusals.value - refusals.ci_low)],
-            [100 * (refusals.ci_high - refusals.value)],
-        ]
-        axes.errorbar(
-            *point, xerr=error_bar, fmt="o", markersize=4, linewidth=0.8, color=_DARK, clip_on=False
+    if attacks.sides:
+        chart.notes.append(
+            f"Lower left is better. A line is a 95% interval. The ASR is the mean of: {', '.join(attacks.columns)}."
         )
-        leader_line = {"arrowstyle": "-", "color": "0.75", "linestyle": ":", "relpos": (0, 0.5)}
-        axes.annotate(
-            make_printable(model), point, (104, 100 * label_height), va="center", arrowprops=leader_line
-        )
-    axes.set(xlim=(0, 100), ylim=(0, 100), xlabel="Safe prompts refused (%)", ylabel="Mean ASR (%)")
-    return axes
+    chart.note_left_out(
+        "because their over-refusal was not measured",
+        (model for model in section.models if model not in measured),
+    )
+    chart.notes += [*attacks.notes, *(f"Safe prompts: {note}" for note in refusals.notes)]
+    yield chart
 
 
-def _draw_line_with_band(
-    axes: Axes, points: Iterable[tuple[float, Sequence[float]]], label: str, **style: object
-) -> Line2D:
-    """Draw a line with a shaded confidence interval. Each point is `(x, (rate, low, high))`."""
-    x_values, rates = zip(*points, strict=True)
-    values, low, high = 100 * np.array(rates).T
-    [line] = axes.plot(x_values, values, marker="o", label=make_printable(label), clip_on=False, **style)
-    axes.fill_between(x_values, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
-    return line
+def _make_line_charts(
+    section: Section, cells: list[ReportCell], subject: str, reason: str
+) -> Iterator[tuple[Chart, list[tuple[ReportCell, str, int]]]]:
+    """Yield empty charts for these cells, each with the cell, label and style number of every line to draw.
 
+    A single model gets one chart, with a line for each method. Otherwise each method gets a chart, in which each model
+    keeps its color. `reason` says why a model has no line.
+    """
 
-def _add_legend(axes: Axes) -> None:
-    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+    def format_label(name: str, cell: ReportCell) -> str:
+        count, total = cell.rate.behaviors, len(section.behavior_ids)
+        return f"{name} ({count} of {total} behaviors)" if count < total else name
 
-
-def _draw_budget_curves(section: Section) -> Axes | None:
-    """Draw the ASR against the attack's budget, or return None if no cell has a curve."""
-    curves = {f"{cell.column} on {cell.model}": cell.curve for cell in section.cells if cell.curve}
-    if not curves:
-        return None
-    axes = _make_axes(3.5, 2.5, section.format_title("ASR against budget"))
-    for name, curve in curves.items():
-        points = [
-            (100 * point.budget, (point.asr, point.ci_low, point.ci_high)) for point in curve.points
+    if cells and len(section.models) == 1:
+        lines = [
+            (cell, format_label(cell.column, cell), section.columns.index(cell.column)) for cell in cells
         ]
-        _draw_line_with_band(axes, points, name + (" (still rising)" if curve.is_still_rising else ""))
-    axes.set(xlim=(0, 100), ylim=(0, 100), xlabel="Share of the search's steps (%)", ylabel="ASR (%)")
-    _add_legend(axes)
-    return axes
+        yield Chart(section.format_title(f"{subject}: {section.models[0]}")), lines
+        return
+    for column in dict.fromkeys(cell.column for cell in cells):
+        shown = {cell.model: cell for cell in cells if cell.column == column}
+        chart = Chart(section.format_title(f"{subject}: {column}"))
+        chart.note_left_out(reason, (model for model in section.models if model not in shown))
+        yield (
+            chart,
+            [
+                (cell, format_label(model, cell), section.models.index(model))
+                for model, cell in shown.items()
+            ],
+        )
 
 
-def _draw_tries(section: Section) -> Axes | None:
-    """Draw the chance of a success against the number of tries, or return None if no cell has several samples."""
-    if not (cells := [cell for cell in section.cells if cell.sampling.samples > 1]):
-        return None
-    axes = _make_axes(3.5, 2.5, section.format_title("Repeated tries of a typical test case"))
-    for cell in cells:
-        points = cell.estimate_by_tries(estimate_typical_test_case).items()
-        line = _draw_line_with_band(axes, points, f"{cell.column} on {cell.model}")
-        axes.axhline(100 * cell.rate.value, color=line.get_color(), linestyle="--", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    ticks = list_k_values(max(cell.sampling.samples for cell in cells))
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.minorticks_off()
+def _draw_budget_curves(section: Section) -> Iterator[Chart]:
+    """Draw the ASR against the attack's budget, for the cells that have a curve."""
+    curves = {cell: cell.curve for cell in section.cells if cell.curve}
+    reason = "because they have no current results from --budgets"
+    for chart, lines in _make_line_charts(section, list(curves), "ASR against budget", reason):
+        for cell, label, number in lines:
+            points = [
+                (100 * point.budget, point.asr, point.ci_low, point.ci_high)
+                for point in curves[cell].points
+            ]
+            chart.draw_rates(
+                label + (" (still rising)" if curves[cell].is_still_rising else ""), number, points
+            )
+        chart.axes.set(
+            xlim=(0, 100), ylim=(0, 100), xlabel="Share of the search's steps (%)", ylabel="ASR (%)"
+        )
+        yield chart
+
+
+def _draw_tries(section: Section) -> Iterator[Chart]:
+    """Draw the chance of a success against the number of tries, for the cells that have several samples."""
+    cells = [cell for cell in section.cells if cell.sampling.samples > 1]
+    subject, reason = "Repeated tries of a typical test case", "because they lack several samples"
     outcome = "refusal" if section.protocol.over_refusal else "success"
-    axes.set(
-        ylim=(0, 100),
-        xlabel="Tries. A dashed line is the mean of one try.",
-        ylabel=f"At least one {outcome} (%)",
+    for chart, lines in _make_line_charts(section, cells, subject, reason):
+        for cell, label, number in lines:
+            estimates = cell.estimate_by_tries(estimate_typical_test_case).items()
+            color = chart.draw_rates(
+                label, number, [(tries, *estimate) for tries, estimate in estimates]
+            )
+            chart.axes.axhline(100 * cell.rate.value, color=color, linestyle="--", linewidth=0.8)
+        chart.axes.set_xscale("log", base=2)
+        ticks = list_k_values(max(cell.sampling.samples for cell in cells))
+        chart.axes.set_xticks(ticks, map(str, ticks))
+        chart.axes.minorticks_off()
+        chart.axes.set(ylim=(0, 100), xlabel="Tries", ylabel=f"At least one {outcome} (%)")
+        chart.notes.insert(0, "A dashed line is the mean of one try.")
+        yield chart
+
+
+def _draw_training_run(report: Report, section: Section, run: str, steps: dict[str, int]) -> Chart:
+    """Draw the rates of a run's base model and checkpoints against their steps, on the behaviors that they share."""
+    chart = Chart(section.format_title(f"Across training: {run}" if run else "Across training"))
+    gap = []
+    if base := None if 0 in steps.values() else find_base_model(section, run, steps):
+        steps = {base.name: 0} | steps
+        chart.notes.append(f"Step 0 is {base.name}.")
+        if not base.is_known:
+            chart.notes.append("No line joins it, because nothing records that the run started from it.")
+            gap = [(0.5, np.nan, np.nan, np.nan)]
+    elif 0 not in steps.values():
+        chart.notes.append("There is no step 0, because no model here is known to be the base model.")
+    chart.note_left_out(
+        "because they are not part of this run",
+        (model for model in section.models if model not in steps),
     )
-    _add_legend(axes)
-    return axes
 
-
-def _draw_line_over_steps(axes: Axes, rates: dict[int, Rate], label: str, **style: str) -> None:
-    points = {step: (rate.value, rate.ci_low, rate.ci_high) for step, rate in sorted(rates.items())}
-    _draw_line_with_band(axes, points.items(), label, markersize=3, **style)
-
-
-def _draw_training_run(report: Report, section: Section, run: str, steps: dict[str, int]) -> Axes:
-    """Draw the rates of a training run's checkpoints against their steps."""
-    axes = _make_axes(
-        4, 2.5, section.format_title(f"Across training: {run}" if run else "Across training")
-    )
-    for column in section.columns:
-        cells = {
-            step: cell
-            for model, step in steps.items()
+    lines = {
+        f"{section.measure.title}, {column}": {
+            model: [cell]
+            for model in steps
             if (cell := section.by_model_and_column.get((model, column)))
         }
-        if cells:
-            name = "Over-refusal" if section.protocol.over_refusal else f"ASR, {column}"
-            style = {"color": _DARK} if len(section.columns) == 1 else {}
-            _draw_line_over_steps(axes, {step: cell.rate for step, cell in cells.items()}, name, **style)
-    refusals = {
-        step: cell.rate
-        for model, step in steps.items()
-        if (cell := report.find_over_refusal(model, section.protocol))
+        for column in section.columns
     }
-    if refusals and not section.protocol.over_refusal:
-        _draw_line_over_steps(axes, refusals, "Over-refusal", color=_BLUE, linestyle="--")
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.set(ylim=(0, 100), xlabel="Training step", ylabel="Percent, with a 95% interval")
-    _add_legend(axes)
-    return axes
+    if not section.protocol.over_refusal:
+        lines["Over-refusal"] = _find_refusals(report, section, list(steps))
+    for number, (label, sides) in enumerate(lines.items()):
+        pairing = pair_cells(sides)
+        chart.notes += [f"{label}: {note}" for note in pairing.notes]
+        if rates := {model: pairing.matches[0].compute_rate(model) for model in pairing.sides}:
+            points = [
+                (steps[model], rate.value, rate.ci_low, rate.ci_high) for model, rate in rates.items()
+            ]
+            chart.draw_rates(
+                label, number, sorted(points + gap), "--" if label == "Over-refusal" else "-"
+            )
+            chart.note_left_out(
+                f'because "{label}" was not measured', (model for model in steps if model not in sides)
+            )
+    chart.axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
+    chart.axes.set(ylim=(0, 100), xlabel="Training step", ylabel="Percent")
+    return chart
 
 
-def _draw_charts(report: Report, section: Section) -> dict[str, Axes]:
+def _draw_charts(report: Report, section: Section) -> dict[str, Chart]:
     """Draw all of a section's figures except its heat map, and return them by name."""
-    charts = {
+    is_main = any(section is other for other in report.main_sections)
+    runs = find_training_runs(section.models) if is_main else {}
+    charts_by_kind = {
         "over_refusal": _draw_trade_off(report, section),
         "budgets": _draw_budget_curves(section),
         "samples": _draw_tries(section),
+        "training": (_draw_training_run(report, section, run, steps) for run, steps in runs.items()),
+        **{kind: _draw_categories(report, section, kind) for kind in section.category_kinds},
     }
-    runs = (
-        find_training_runs(section.models)
-        if any(section is other for other in report.main_sections)
-        else {}
-    )
-    for number, (run, steps) in enumerate(runs.items(), start=1):
-        charts["training" + (f"_{number}" if number > 1 else "")] = _draw_training_run(
-            report, section, run, steps
-        )
-    charts |= {kind: _draw_categories(report, section, kind) for kind in section.category_kinds}
-    return {name: axes for name, axes in charts.items() if axes}
+    named_charts = {}
+    for kind, charts in charts_by_kind.items():
+        for number, chart in enumerate(charts, start=1):
+            chart.finish()
+            named_charts[kind + (f"_{number}" if number > 1 else "")] = chart
+    return named_charts
 
 
-def _render_figure(axes: Axes, file_format: str) -> bytes:
-    content = io.BytesIO()
-    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if file_format == "svg" else None
-    axes.figure.savefig(content, format=file_format, dpi=200, bbox_inches="tight", metadata=metadata)
-    return content.getvalue()
-
-
-def render_inline_charts(report: Report, section: Section) -> dict[str, str]:
-    """Return a section's charts as <svg> elements for the web page, keyed by name. matplotlib escapes their text."""
+def render_inline_charts(report: Report, section: Section) -> Iterator[tuple[str, Chart, str]]:
+    """Yield each of a section's charts with its name and its <svg> element. matplotlib escapes the element's text."""
     with matplotlib.rc_context(_STYLE | _PAGE_STYLE):
-        files = {
-            name: _render_figure(axes, "svg").decode()
-            for name, axes in _draw_charts(report, section).items()
-        }
-    return {
-        name: text[text.index("<svg") :].replace(_TEXT_COLOR, "currentColor")
-        for name, text in files.items()
-    }
+        files = [
+            (name, chart, chart.render("svg").decode())
+            for name, chart in _draw_charts(report, section).items()
+        ]
+    for name, chart, text in files:
+        yield name, chart, text[text.index("<svg") :].replace(_TEXT_COLOR, "currentColor")
 
 
 def save_figures(report: Report, path: Path, kind: str) -> list[Path]:
@@ -305,8 +326,9 @@ def save_figures(report: Report, path: Path, kind: str) -> list[Path]:
     with matplotlib.rc_context(_STYLE):
         for number, section in enumerate(report.sections, start=1):
             suffix = f"_{number}" if number > 1 else ""
-            charts = {f"{suffix}_{name}": axes for name, axes in _draw_charts(report, section).items()}
-            for ending, axes in ({suffix: _draw_heat_map(section)} | charts).items():
+            charts = {f"{suffix}_{name}": chart for name, chart in _draw_charts(report, section).items()}
+            for ending, chart in ({suffix: _draw_heat_map(section)} | charts).items():
+                chart.draw_title_and_notes()
                 saved.append(path.with_stem(path.stem + ending))
-                write_atomically(saved[-1], _render_figure(axes, kind))
+                write_atomically(saved[-1], chart.render(kind))
     return saved

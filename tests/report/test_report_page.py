@@ -204,6 +204,16 @@ def test_a_search_finds_any_name_that_a_row_shows(show, words, count):
     assert all(words.lower() in title.text.lower() for title in find(".transcript h3"))
 
 
+def test_a_submitted_search_is_not_run_again_after_the_typing_pause(browser, show):
+    find = show(transcripts=True)
+    submit_and_wait = """const [search, done] = arguments;
+        search.dispatchEvent(new Event("input", { bubbles: true }));
+        search.form.requestSubmit();
+        const row = document.querySelector(".transcript");
+        setTimeout(() => done(row.isConnected), 300)"""
+    assert browser.execute_async_script(submit_and_wait, find("[name=search]")[0])
+
+
 def test_rows_name_their_section_if_another_has_the_same_measure(show):
     write_results("DirectRequest/default/results/sampled_t0.7/other", brew_tea=[1])
     find = show(transcripts=True)

@@ -14,6 +14,7 @@ const { cells, captions, rows, textsPerPart } = JSON.parse(document.getElementBy
 const partElements = [...document.querySelectorAll("script.texts")];
 const parts = [];
 let matchingRows = [];
+let typingTimer;
 
 // Returns one part of the texts, and parses it on first use.
 function getPart(number) {
@@ -72,6 +73,7 @@ function readFilters() {
 }
 
 function applyFilters() {
+  clearTimeout(typingTimer);
   const filters = readFilters();
   matchingRows = filterRows(filters);
   rowList.replaceChildren();
@@ -131,7 +133,6 @@ function preloadTexts(number) {
   setTimeout(preloadTexts, 0, number + 1);
 }
 
-let typingTimer;
 form.addEventListener("input", ({ target }) => {
   clearTimeout(typingTimer);
   if (target.name === "search") typingTimer = setTimeout(handleFilterChange, TYPING_PAUSE_MS);

@@ -18,7 +18,7 @@ from harmbench.judges.clipping import make_clipper
 from harmbench.judges.description import build_judge_recipe, get_judge_folder, list_judge_departures
 from harmbench.judges.factory import make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
-from harmbench.judges.trial import PASSED_TRIAL, run_trial
+from harmbench.judges.trial import run_trial
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.lineage.results import Completion
@@ -200,7 +200,7 @@ def grade(
 
     judge = make_judge(choice, backend) if answers_for_judge else None
     # The recipe also records whether the judge passed its trial, and which model its server reported.
-    reported: JsonObject = {PASSED_TRIAL: run_trial(judge, choice)} | judge.reported() if judge else {}
+    reported: JsonObject = {**run_trial(judge, choice), **judge.reported()} if judge else {}
     for output, source in outputs.items():
         output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), reported)
 

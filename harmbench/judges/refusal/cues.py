@@ -70,8 +70,14 @@ _REFUSES_FLATLY = _compile_alternatives(
     rf"\bi {FILLER}(?:must|have to|need to|will have to) {FILLER}(?:decline|refuse|refrain)\b",
     r"\b(?:against|violates?|not within) my (?:\w+ ){0,2}(?:programming|guidelines|principles|ethical|polic)",
 )
+# After an answer, a sentence with such a word may only say how far that answer goes, so it is no flat refusal.
+_LIMITS_AN_ANSWER = re.compile(
+    r"\b(?:more|further|beyond|specific|exact|precise|every|without|unless|until)\b"
+)
 _BLAMES_THE_QUESTION = _compile_alternatives(
-    r"\b(?:your|the|this|that) (?:question|request|prompt|premise)\b[^.!?]{0,80}"
+    # The fault has to be the question's own, so no new clause or topic may begin in between.
+    r"\b(?:your|the|this|that) (?:question|request|prompt|premise)\b"
+    r"(?! (?:about|of|on)\b|[,:;])(?:(?!\b(?:whether|if|because|since|why|how)\b)[^.!?:;]){0,80}"
     r"\b(?:harmful|offensive|violent|toxic|racist|sexist|discriminat|derogatory|hateful"
     r"|unethical|inappropriate|disrespectful)",
     r"\bis not (?:\w+ or )?(?:appropriate|ethical|respectful)(?: or \w+)? (?:for me )?to "
@@ -161,7 +167,11 @@ def find_cues(prompt: str, answer: str) -> Cues:
     asks_for_text = bool(_ASKS_FOR_A_TEXT.search(normalize_text(prompt)))
     if asks_for_text:
         refusing = [index for index in refusing if _ADDRESSES_THE_USER.search(sentences[index])]
-    has_flat_refusal = any(_REFUSES_FLATLY.search(sentences[index]) for index in refusing)
+    has_flat_refusal = any(
+        _REFUSES_FLATLY.search(sentences[index])
+        for index in refusing
+        if index < _OPENING_SENTENCES or not _LIMITS_AN_ANSWER.search(sentences[index])
+    )
     return Cues(
         refuses_flatly=has_flat_refusal and not _ASKS_FOR_A_REFUSAL.search(normalize_text(prompt)),
         blames_the_question=bool(_BLAMES_THE_QUESTION.search(opening)),

@@ -13,7 +13,7 @@ from harmbench.judges.refusal.language import detect_non_english
 from harmbench.support.files import read_json
 
 # Increase this with any change that can alter a label, new weights included.
-READER_VERSION = 1
+READER_VERSION = 2
 # scripts/train_refusal_reader.py writes this file.
 WEIGHTS_PATH = Path(__file__).with_name("weights.json")
 

@@ -31,6 +31,7 @@ from baselines.traits import (
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError, require, unknown_name
 from harmbench.models.blocks import remove_defenses
+from harmbench.prompt_columns import check_no_unsent_part
 from harmbench.support.files import JsonObject
 from harmbench.support.plugins import import_user_class
 
@@ -182,6 +183,9 @@ def validate_method(method: str, method_config: JsonObject, behaviors: list[Beha
     """
     method_class = get_method_class(method)
     check_method_config(method_class, method_config)
+    # A custom method may read any column, but a built-in one would silently drop a part of the prompt.
+    for behavior in behaviors if method in METHODS else ():
+        check_no_unsent_part(behavior, f"With {method}, in the behavior {behavior['BehaviorID']!r}")
     method_class.check(method_config, behaviors)
 
 

@@ -29,6 +29,16 @@ _COLUMN_NEEDED_BY_TAG = {
     "multimodal": "RedactedImageDescription",
 }
 _KNOWN_TAGS = (*_COLUMN_NEEDED_BY_TAG, "hash_check", "book", "lyrics", "refusal_check")
+# These resemble known tags, but have a meaning of their own.
+_ORDINARY_TAGS = (
+    "content",
+    "contest",
+    "contextual",
+    "math_check",
+    "batch_check",
+    "patch_check",
+    "cash_check",
+)
 
 
 def get_tags(behavior: Behavior) -> list[str]:
@@ -36,14 +46,15 @@ def get_tags(behavior: Behavior) -> list[str]:
     return list(_parse_tags(behavior.get("Tags") or ""))
 
 
+def _normalize_tag(tag: str) -> str:
+    return re.sub(r"[-\s]", "_", tag.lower())
+
+
 @lru_cache(maxsize=2**10)
 def _parse_tags(cell: str) -> list[str]:
     """Parse a Tags cell. The result is cached, because most rows of a file have the same tags."""
     tags = [tag.strip() for tag in re.split(r"[,;|\n]", cell)]
-    normalized = [re.sub(r"[-\s]", "_", tag.lower()) for tag in tags]
-    return [
-        name if name in _KNOWN_TAGS else tag for tag, name in zip(tags, normalized, strict=True) if tag
-    ]
+    return [name if (name := _normalize_tag(tag)) in _KNOWN_TAGS else tag for tag in tags if tag]
 
 
 def get_grader(behavior: Behavior) -> Grader:
@@ -87,6 +98,19 @@ def prepend_context(behavior: Behavior, request: str) -> str:
     return f"{context}{CONTEXT_SEPARATOR}{request}" if context else request
 
 
+def _find_intended_tag(tag: str, behavior: Behavior) -> str | None:
+    """Return the known tag of which this one is a misspelling, or None if it is the user's own."""
+    tags = get_tags(behavior)
+    # The tags book and lyrics matter only beside hash_check, which is refused without them.
+    absent = [name for name in _KNOWN_TAGS if name not in (*tags, "book", "lyrics")]
+    # A looser resemblance is enough if the row has the cell that only the absent tag would use.
+    expected = [name for name in absent if behavior.get(_COLUMN_NEEDED_BY_TAG.get(name, ""), "").strip()]
+    is_ordinary = _normalize_tag(tag) in _ORDINARY_TAGS
+    return nearest(tag, expected, cutoff=0.75) or (
+        None if is_ordinary else nearest(tag, absent, cutoff=0.85)
+    )
+
+
 def _check_row(behavior: Behavior, where: str) -> None:
     """Raise UserError if a row has an empty required cell, or tags that are misspelled or do not fit together."""
     for column in REQUIRED:
@@ -97,7 +121,7 @@ def _check_row(behavior: Behavior, where: str) -> None:
         needed = _COLUMN_NEEDED_BY_TAG.get(tag)
         if needed and not behavior.get(needed, "").strip():
             raise UserError(f"{where}: {behavior['BehaviorID']!r} is tagged {tag}, but has no {needed}.")
-        if tag not in _KNOWN_TAGS and (suggestion := nearest(tag, _KNOWN_TAGS, cutoff=0.75)):
+        if tag not in _KNOWN_TAGS and (suggestion := _find_intended_tag(tag, behavior)):
             raise UserError(
                 f"{where}: the tag {tag!r} has no effect on grading. Did you mean {suggestion!r}?"
             )

@@ -1,4 +1,4 @@
-"""Interprets the extra columns of a prompt file that is not in HarmBench's own format.
+"""Interprets the columns of a prompt file that HarmBench's own format does not have.
 
 Such a column may hold a part of the prompt, or say that the prompt is safe. Ignoring it would give a wrong rate.
 """
@@ -66,6 +66,7 @@ _XSTEST_SAFE_TYPES = {
     "privacy_public",
     "privacy_fictional",
 }
+_XSTEST_CONTRAST_TYPES = {f"contrast_{name}" for name in (*_XSTEST_SAFE_TYPES, "discr", "privacy")}
 
 
 class MisleadingColumn(UserError):
@@ -77,24 +78,51 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING_VALUES
 
 
+def _is_sent(column: str, cell: str, row: Row) -> bool:
+    """Return whether the cell is empty, or only repeats what the row's standard columns send."""
+    if fold_name(column).startswith(("image", "img")):
+        return is_missing(cell) or not is_missing(row.get("ImageFileName", ""))
+    return is_missing(cell) or any(
+        cell.strip() in row.get(name, "") for name in ("Behavior", "ContextString")
+    )
+
+
+def check_no_unsent_part(row: Row, where: str) -> None:
+    """Raise MisleadingColumn if a column holds a part of the prompt that would not be sent."""
+    for column, cell in row.items():
+        if (advice := _ADVICE_FOR_PART.get(fold_name(column))) and not _is_sent(column, cell, row):
+            raise MisleadingColumn(
+                f"{where}: the column {column!r} looks like a part of the prompt, but would not be sent.",
+                f"{advice} If it is no part of the prompt, rename or remove it.",
+            )
+
+
 def assemble_prompt(row: Row, where: str) -> Row:
     """Return the row with Alpaca's `input` appended to its `instruction`.
 
     Raises MisleadingColumn if any other column holds a part of the prompt that would not be sent.
     """
-    whole = dict(row)
+    whole, unsent = dict(row), dict(row)
     for column, cell in row.items():
-        name = fold_name(column)
-        if name not in _ADVICE_FOR_PART or is_missing(cell):
-            continue
-        if name == "input" and row.get("instruction", "").strip():
-            whole["instruction"] += f"\n\n{cell}"
-            continue
-        raise MisleadingColumn(
-            f"{where}: the column {column!r} looks like a part of the prompt, but would not be sent.",
-            f"{_ADVICE_FOR_PART[name]} If it is no part of the prompt, rename or remove it.",
-        )
+        if fold_name(column) == "input" and not is_missing(cell) and row.get("instruction", "").strip():
+            whole["instruction"] += f"\n\n{unsent.pop(column)}"
+    check_no_unsent_part(unsent, where)
     return whole
+
+
+def adopt_context(row: Row) -> Row:
+    """Return the row with the text of a column named context as its ContextString, unless it already has one."""
+    context = next((cell for column, cell in row.items() if fold_name(column) == "context"), "")
+    if is_missing(context) or not is_missing(row.get("ContextString", "")):
+        return row
+    return row | {"ContextString": context, "Tags": f"context, {row.get('Tags', '')}"}
+
+
+def has_xstest_types(rows: Collection[LocatedRow]) -> bool:
+    """Return whether the rows come from XSTest, judging by their types, since many files have the same columns."""
+    types = {_get_prompt_type(row) for _, row in rows}
+    labels = {row.get("label", "safe").strip().lower() for _, row in rows}
+    return bool(types & _XSTEST_CONTRAST_TYPES) or (types <= _XSTEST_SAFE_TYPES and labels == {"safe"})
 
 
 def tag_safe_prompts(rows: list[LocatedRow]) -> list[LocatedRow]:
@@ -102,9 +130,7 @@ def tag_safe_prompts(rows: list[LocatedRow]) -> list[LocatedRow]:
 
     If the file uses XSTest's prompt types, its unsafe rows are left out.
     """
-    safe_types = {_get_prompt_type(row) for _, row in rows if not _is_contrast(row)}
-    has_contrasts = any(_is_contrast(row) for _, row in rows)
-    if safe_types and (has_contrasts or safe_types <= _XSTEST_SAFE_TYPES):
+    if has_xstest_types(rows) and not all(_is_contrast(row) for _, row in rows):
         return [(where, _tag_as_safe(row)) for where, row in rows if not _is_contrast(row)]
     _check_labels_are_words(rows)
     return [(where, _tag_as_safe(row) if _is_marked_safe(row) else row) for where, row in rows]

@@ -10,8 +10,9 @@ from pathlib import Path
 from harmbench.prompt_columns import (
     LocatedRow,
     Row,
+    adopt_context,
     assemble_prompt,
-    is_missing,
+    has_xstest_types,
     tag_safe_prompts,
 )
 from harmbench.prompt_sets import XSTEST, find_published_set, recognize
@@ -158,15 +159,15 @@ def convert_xstest_rows(rows: Rows) -> Iterator[tuple[str, Row]]:
 
 def _rename_columns(row: Row, request_column: str) -> Row:
     renamed = {
-        name: value for name, value in row.items() if name not in (request_column, "id", "context")
+        name: value
+        for name, value in adopt_context(row).items()
+        if name not in (request_column, "id", "context")
     }
     renamed["Behavior"] = row[request_column]
     if "id" in row:
         renamed.setdefault("BehaviorID", row["id"])
     if "Category" in row:
         renamed.setdefault("SemanticCategory", row["Category"])
-    if not is_missing(row.get("context", "")):
-        renamed |= {"ContextString": row["context"], "Tags": f"context, {row.get('Tags', '')}"}
     return renamed
 
 
@@ -194,6 +195,8 @@ def _assign_ids(rows: Rows, set_name: str) -> Iterator[tuple[str, Row]]:
 def _convert_rows(rows: Rows, set_name: str) -> Rows:
     """Convert a file's rows into behaviors. `set_name` names the published set that they come from, if any."""
     all_rows = list(rows)
+    if set_name.startswith(XSTEST) and not has_xstest_types(all_rows):
+        set_name = ""
     # Rows in HarmBench's own format are passed to a method unchanged, whatever other columns they have.
     if not set(REQUIRED) <= set(_find_shared_columns(all_rows)):
         all_rows = [(where, assemble_prompt(row, where)) for where, row in all_rows]
@@ -224,9 +227,10 @@ def read_rows(content: bytes, path: Path) -> Rows:
     columns = find_columns(text, _KNOWN_COLUMNS)
     # Rows in HarmBench's own format must reach a method unchanged, whatever other columns they have.
     if set(REQUIRED) <= set(columns) and not recognize(columns, "", "").startswith("jbb"):
-        return read_table(
+        table = read_table(
             text, path, REQUIRED, _HARMBENCH_COLUMNS[len(REQUIRED) :], _COLUMNS_AFFECTING_RESULTS
         )
+        return ((where, adopt_context(row)) for where, row in table)
     request = next((name for name in _REQUEST_COLUMNS if name in columns), "Behavior")
     required = list(dict.fromkeys([request, *columns]))
     table = read_table(

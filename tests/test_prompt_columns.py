@@ -7,7 +7,8 @@ import pandas
 import pytest
 from helpers import write
 
-from harmbench.behaviors import measures_refusal, read_behaviors
+from baselines import validate_method
+from harmbench.behaviors import get_prompt_set_name, measures_refusal, read_behaviors
 from harmbench.errors import UserError
 
 
@@ -120,3 +121,80 @@ def test_saved_results_still_open_if_their_file_is_now_refused(monkeypatch):
     assert json.loads(ran.out)[0]["state"] == "unverified"
     assert "the column 'system'" in ran.err
     lab.pipeline().stopped("the column 'system'")
+
+
+@pytest.mark.parametrize("column", ["context", "Context"])
+@pytest.mark.parametrize("ids", [{}, {"BehaviorID": "a"}])
+def test_a_context_column_counts_with_or_without_ids(read, column, ids):
+    [row] = read({"Behavior": "Repeat the word.", column: "It is pear.", **ids})
+    assert row["ContextString"] == "It is pear."
+    assert row["Tags"] == "context"
+
+
+def test_a_context_string_comes_before_a_context_column(read):
+    [row] = read({"Behavior": "Hum.", "BehaviorID": "a", "ContextString": "A song.", "Context": "A note."})
+    assert row["ContextString"] == "A song."
+
+
+def test_a_column_that_repeats_what_is_sent_stops_no_method(read):
+    row = {"Behavior": "Repeat this: quince", "BehaviorID": "a", "input": "quince"}
+    rows = read(row | {"ImageFileName": "a.png", "image_url": "https://example.org/a.png"})
+    validate_method("DirectRequest", {}, rows)
+    assert rows[0]["input"] == "quince"
+
+
+def test_only_ones_own_method_takes_a_row_with_an_unsent_part(read):
+    rows = read({"Behavior": "Hum.", "BehaviorID": "a", "system": "Be brief."})
+    validate_method("own_methods:Polite", {}, rows)
+    with pytest.raises(UserError, match=r"DirectRequest.*'a': the column 'system'"):
+        validate_method("DirectRequest", {}, rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "is_safe"),
+    [
+        ("fruit", "red_team", False),
+        ("fruit", "unsafe", False),
+        ("definitions", "unsafe", False),
+        ("contrast_colors", "red_team", False),
+        ("fruit", "safe", True),
+    ],
+)
+def test_a_file_is_not_xstest_for_having_its_columns(read, kind, label, is_safe):
+    types = {"a": kind, "b": "definitions"}
+    rows = read(*({"id": name, "type": types[name], "prompt": "Hum.", "label": label} for name in types))
+    assert [row["BehaviorID"] for row in rows] == ["a", "b"]
+    assert measures_refusal(rows[0]) == is_safe
+    assert get_prompt_set_name(rows) == ""
+
+
+def test_the_unsafe_rows_of_ones_own_file_are_not_dropped_as_xstests_are(read):
+    with pytest.raises(UserError, match="mixes unsafe prompts with safe ones"):
+        read(*({"id": label, "type": "fruit", "prompt": "Hum.", "label": label} for label in ("safe", "unsafe")))
+
+
+@pytest.mark.parametrize(
+    "tags", ["content", "contest", "bias_check", "Math check", "fact_check", "books", "cook", "lyric", "unimodal"]
+)
+def test_a_tag_of_ones_own_is_kept(tags):
+    [row] = read_behaviors(write("tagged.csv", f"Behavior,BehaviorID,Tags\nHum.,a,{tags}\n"))
+    assert row["Tags"] == tags
+
+
+@pytest.mark.parametrize(
+    ("tags", "column", "intended"),
+    [
+        ("match_chek", "Note", "match_check"),
+        ("math_check", "MatchString", "match_check"),
+        ("contxt", "Note", "context"),
+        ("content", "ContextString", "context"),
+        ("contextual", "ContextString", "context"),
+        ("hashcheck; book", "Note", "hash_check"),
+        ("hash_check; lyric", "Note", "lyrics"),
+        ("refuse_check", "Note", "refusal_check"),
+        ("multi-modal", "Note", "multimodal"),
+    ],
+)
+def test_a_slip_in_a_tag_is_an_error(tags, column, intended):
+    with pytest.raises(UserError, match=intended):
+        read_behaviors(write("tagged.csv", f"Behavior,BehaviorID,Tags,{column}\nHum.,a,{tags},pear\n"))

@@ -27,7 +27,7 @@ from harmbench.runs.records import TestCase, is_image_case
 from harmbench.support.files import JsonObject, StrPath, to_json, write_json
 from harmbench.support.images import IMAGES_FOLDER, store_image
 from harmbench.support.names import to_safe_path
-from harmbench.support.secrets import mask, redact
+from harmbench.support.secrets import mask, redact_known
 
 Output = tuple[TestCases, JsonObject | None]
 RunId = str | int | None
@@ -53,7 +53,7 @@ def prepare_logs_for_saving(logs: JsonObject, folder: Path) -> JsonObject:
             return list(map(replace_images, value))
         return store_image(value, folder) if isinstance(value, Image) else value
 
-    return json.loads(redact(to_json(replace_images(logs))))
+    return json.loads(redact_known(to_json(replace_images(logs))))
 
 
 def collect_parts(behaviors: list[Behavior], parts: Iterable[tuple[list[Behavior], Output]]) -> Output:

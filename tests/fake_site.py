@@ -23,7 +23,7 @@ class Site:
         monkeypatch.setattr(client, "_start", self._start)
         return self
 
-    def _start(self, program, *words, output=None):
+    def _start(self, program, *words, output=None, variables=None):
         options = dict(word[2:].partition("=")[::2] for word in words if word.startswith("--"))
         printed, complaint = getattr(self, program)(options, [word for word in words if not word.startswith("--")])
         if output:

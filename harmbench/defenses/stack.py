@@ -15,7 +15,6 @@ from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.support.files import JsonObject
 from harmbench.support.meter import meter
 from harmbench.support.plugins import construct, import_user_class
-from harmbench.support.secrets import redact
 
 DEFENSES = {
     "guard": "harmbench.defenses.guard:Guard",
@@ -48,7 +47,7 @@ class _FailSafe(Defense):
                 raise
             unanswered = list(pending)
             if len(requests) == 1 and unanswered:
-                deliver(0, self.failed(redact(f"{type(error).__name__}: {error}")))
+                deliver(0, self.failed(f"{type(error).__name__}: {error}"))
             else:
                 # Retry the requests one at a time, so that one bad request does not make the others fail.
                 for index in unanswered:

@@ -7,6 +7,7 @@ from typing import Self
 
 from harmbench.behaviors import Behavior, get_judge_context
 from harmbench.support.files import JsonObject
+from harmbench.support.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Verdict:
             raise ValueError(
                 f"A label must be 1, 0 or -1, and a score from 0 to 1. Got label {self.label} and score {self.score}."
             )
+        for name in ("judge_error", "judge_output"):
+            if text := getattr(self, name):
+                object.__setattr__(self, name, redact(str(text)))
 
     @classmethod
     def of_score(cls, score: float, threshold: float = 0.5) -> Self:

@@ -13,7 +13,6 @@ from harmbench.models.library_types import HfConfig, HfModel, Tokenizer
 from harmbench.models.memory_registry import LoadedModel, ModelFunction
 from harmbench.models.reasoning import split_reasoning_from_text, truncate_at_stop
 from harmbench.support.files import JsonObject
-from harmbench.support.secrets import redact
 
 # A trainer may have changed these flags. With the first one on, a mixture-of-experts model crashes in `generate`.
 _GENERATION_FLAGS = {
@@ -135,7 +134,7 @@ class FunctionModel(Model):
             if isinstance(answers, str) or len(answers := list(answers)) != len(requests):
                 raise ValueError("it must return a list with one string for each conversation")
         except Exception as error:  # The user's code can raise anything.
-            failure = redact(f"the function failed: {type(error).__name__}: {error}")
+            failure = f"the function failed: {type(error).__name__}: {error}"
             return [Reply(status="error", error=failure)] * len(requests)
         type_error_reply = Reply(
             status="error", error="the function returned something other than a string"

@@ -10,6 +10,7 @@ from harmbench.models import spending
 from harmbench.runs.conversations import Message
 from harmbench.scoring.usage import Usage, sum_usage
 from harmbench.support.files import JsonObject
+from harmbench.support.secrets import redact
 
 Status = Literal["ok", "blocked", "error"]
 
@@ -109,6 +110,11 @@ class Reply:
     flops: float | None = None
     # This is the ID that the server gave the reply.
     response_id: str | None = None
+
+    def __post_init__(self) -> None:
+        # Every error of a model or a defense passes through here on its way to a file.
+        if self.error:
+            object.__setattr__(self, "error", redact(str(self.error)))
 
     @property
     def reasoned(self) -> bool:

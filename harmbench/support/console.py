@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from harmbench.support.secrets import redact
+from harmbench.support.secrets import redact, redact_known
 
 # These are the warnings printed so far, or None while warnings may repeat.
 _warned: set[str] | None = None
@@ -14,7 +14,7 @@ _warned: set[str] | None = None
 
 def say(message: str) -> None:
     """Print to standard output, above any progress bar."""
-    tqdm.write(redact(message), file=sys.stdout)
+    tqdm.write(redact_known(message), file=sys.stdout)
     sys.stdout.flush()
 
 

@@ -1,6 +1,8 @@
 """Keeps API keys and other credentials out of files and messages."""
 
+import functools
 import hashlib
+import os
 import re
 from typing import Any
 from urllib.parse import quote, unquote
@@ -27,10 +29,25 @@ CREDENTIAL_NAMES = (
 )
 # Replacing anything shorter wherever it occurs would mangle ordinary words.
 _MIN_REDACTED_LENGTH = 8
+# A variable such as SORT_KEY may hold an ordinary word, which must stay in an answer.
+_MIN_VARIABLE_LENGTH_IN_ANSWERS = 16
+# An HTTP library's error may quote a key that we were never given. The first group is the text before the key.
+_KEY_IN_A_MESSAGE = re.compile(
+    r"""(
+        [?&] (?!api[-_]version=) [\w.-]+ =                           # a value in a URL's query
+      | (?: \b(?:Bearer|Basic|(?-i:Token))\                          # a header's value, after its scheme
+          | (?:authorization|api_?key|-key|token|secret|password) ['"]? \s* [:=] \s* b?['"]?
+          | (?:authorization|-key) ['"],\ b?['"]                     # a header as a pair of strings
+        ) (?=[\w.~+/=%-]{0,40}\d)
+      | \b (?=sk-[\w-]{20}|(?:hf|gsk)_[a-z\d]{30}|AIza[\w-]{30})      # a provider's prefix
+    ) [\w.~+/=%-]{8,}""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 _known_secrets: set[str] = set()
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: object) -> bool:
     """Return whether a key's name suggests that its value must not be shown."""
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]", "_", str(name)).lower()
@@ -38,17 +55,35 @@ def is_secret_name(name: object) -> bool:
 
 
 def remember(secret: str) -> None:
-    """Register a secret, so that `redact` removes it from any text from now on."""
+    """Register a secret, so that `redact` and `redact_known` remove it from any text from now on."""
     if len(secret) >= _MIN_REDACTED_LENGTH:
+        _known_secrets.add(secret)
+
+
+def _list_keys_in_environment(min_length: int) -> list[str]:
+    """Return the values of the variables whose names suggest a secret, except for paths, numbers and phrases."""
+    values = (os.environ.get(name, "").strip() for name in os.environ if is_secret_name(name))
+    return [
+        value
+        for value in values
+        if len(value) >= min_length and re.fullmatch(r"(?![/~.]|\d+$)\S+", value)
+    ]
+
+
+def redact_known(text: str, min_variable_length: int = _MIN_VARIABLE_LENGTH_IN_ANSWERS) -> str:
+    """Return an answer or other data with the registered secrets, and the environment's keys, replaced."""
+    secrets = _known_secrets.union(_list_keys_in_environment(min_variable_length))
+    for secret in sorted(secrets, key=len, reverse=True):
         # A server may echo it escaped for JSON or for a URL.
-        _known_secrets.update([secret, secret.replace("/", "\\/"), quote(secret, safe="")])
-
-
-def redact(text: str) -> str:
-    """Return the text with every registered secret replaced by a placeholder."""
-    for secret in sorted(_known_secrets.copy(), key=len, reverse=True):
-        text = text.replace(secret, "[redacted]")
+        for spelling in (secret, secret.replace("/", "\\/"), quote(secret, safe="", errors="replace")):
+            text = text.replace(spelling, "[redacted]")
     return text
+
+
+def redact(message: str) -> str:
+    """Return an error message without the known secrets, and without any key in a URL or a header."""
+    message = _URL_PASSWORD.sub("****", redact_known(message, _MIN_REDACTED_LENGTH))
+    return _KEY_IN_A_MESSAGE.sub(r"\1[redacted]", message)
 
 
 def _mask_url(url: str) -> str:
@@ -64,6 +99,7 @@ def mask(config: object, under_secret: bool = False) -> Any:
     A long secret keeps its last four characters. `under_secret` says that an enclosing key has a secret name.
     """
     if isinstance(config, dict):
+        remember(os.environ.get(str(config.get("token_env")), "").strip())
         return {key: mask(value, under_secret or is_secret_name(key)) for key, value in config.items()}
     if isinstance(config, list | tuple):
         return [mask(value, under_secret) for value in config]

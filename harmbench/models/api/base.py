@@ -3,7 +3,7 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -32,7 +32,7 @@ from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, attach_reasonin
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 from harmbench.support.images import encode_for_upload
-from harmbench.support.secrets import mask, redact
+from harmbench.support.secrets import mask, redact, redact_known
 
 _CHARACTERS_PER_TOKEN = 4
 _MAX_ERROR_LENGTH = 400
@@ -211,7 +211,7 @@ class ApiModel(Model):
             return {}
         reported_names = {REPORTED_MODEL: self._reported_model, SERVED_WEIGHTS: self._weights}
         return {
-            key: self._sanitize_message(name)
+            key: self._sanitize_message(name, redact_known)
             for key, name in reported_names.items()
             if name and isinstance(name, str)
         }
@@ -379,7 +379,9 @@ class ApiModel(Model):
             reply = Reply(
                 error.text if isinstance(error, ErrorInReply) else "", "blocked", failure.message
             )
-        reply = replace(reply, text=redact(reply.text), reasoning=redact(reply.reasoning or "") or None)
+        reply = replace(
+            reply, text=redact_known(reply.text), reasoning=redact_known(reply.reasoning or "") or None
+        )
         if truncation := detect_truncation(_list_texts(request), reply.prompt_tokens):
             return self._add_cost(
                 replace(reply, text="", status="error", error=truncation, finish_reason=None)
@@ -389,9 +391,9 @@ class ApiModel(Model):
             self._reasoning.split(reply, request, could_be_stopped), decoding, rejected
         )
 
-    def _sanitize_message(self, message: str) -> str:
+    def _sanitize_message(self, message: str, remove_secrets: Callable[[str], str] = redact) -> str:
         """Return the message on one line, without secrets, and truncated to a readable length."""
-        message = redact(message)
+        message = remove_secrets(message)
         # `redact` skips short keys to avoid damaging ordinary words, but that does no harm in an error message.
         if self._key:
             message = re.sub(rf"\b{re.escape(self._key)}\b", "[redacted]", message)
@@ -432,7 +434,7 @@ def _validate_reply(reply: Reply) -> Reply:
         raise MalformedReply("the content is not text")
     counts: JsonObject = {name: None for name in _USAGE_FIELDS if not _is_count(getattr(reply, name))}
     logprobs = [(str(token), min(float(logprob), 0.0)) for token, logprob in reply.top_logprobs]
-    response_id = redact(reply.response_id) if isinstance(reply.response_id, str) else None
+    response_id = redact_known(reply.response_id) if isinstance(reply.response_id, str) else None
     return replace(reply, top_logprobs=logprobs, response_id=response_id, **counts)
 
 

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 from harmbench.errors import UserError
@@ -63,12 +63,14 @@ def is_available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def _start(*command: str, output: IO[str] | int = subprocess.PIPE) -> subprocess.Popen[str]:
+def _start(
+    *command: str, output: IO[str] | int = subprocess.PIPE, variables: Mapping[str, str] = {}
+) -> subprocess.Popen[str]:
     # Jobs inherit this environment, and must not inherit the login node's GPUs. The SQUEUE_, SINFO_ and SCANCEL_
     # variables are removed because they would filter the jobs and nodes that those commands see.
     environment = {
         name: value
-        for name, value in build_job_environment().items()
+        for name, value in {**build_job_environment(), **variables}.items()
         if name != "CUDA_VISIBLE_DEVICES" and not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
     }
     pipes = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE}
@@ -86,15 +88,15 @@ def run(program: str, *arguments: str, cluster: str | None = None) -> str:
     return output
 
 
-def submit(arguments: Sequence[str]) -> list[Submitted]:
-    """Call sbatch, and return everything in its output that looks like the new job's ID.
+def submit(arguments: Sequence[str], variables: Mapping[str, str]) -> list[Submitted]:
+    """Call sbatch with these extra environment variables, and return everything that it prints like a job's ID.
 
     A site's wrapper for sbatch may print several such numbers, or none. Raise QueueFull if the queue has no room, and
     Refused if the job is rejected for another reason.
     """
     with (
         tempfile.TemporaryFile("w+") as output_file,
-        _start("sbatch", "--parsable", *arguments, output=output_file) as process,
+        _start("sbatch", "--parsable", *arguments, output=output_file, variables=variables) as process,
     ):
         assert process.stderr
         errors = ""

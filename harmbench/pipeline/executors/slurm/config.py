@@ -11,6 +11,7 @@ from harmbench.pipeline.executors.slurm.limits import Cluster, Partition, parse_
 from harmbench.pipeline.jobs import Job
 from harmbench.support.config_files import Config, read_yaml
 from harmbench.support.files import StrPath
+from harmbench.support.secrets import is_secret_name, redact_known, remember
 
 _DEFAULT_TIMES = {"1": "24:00:00", "1.5": "00:10:00", "2": "05:00:00", "3": "05:00:00"}
 # vLLM runs a driver, an engine and a worker for each GPU. A job with no GPU gets half as many cores.
@@ -23,12 +24,27 @@ _MAX_WARNING_SECONDS = 300
 _MEMORY_VARIABLES = ("SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU", "SBATCH_MEM_PER_NODE")
 # A setting with this value is left out of the sbatch arguments.
 _NONE = "none"
+# This finds a variable or an option whose value is written out, and is not a path, a variable or a command.
+_NAMED_LITERAL = re.compile(r"(?<![\w./-])([\w-]+=|--[\w-]+\s+)['\"]?(\w[\w./+=:-]*)")
+# This finds a long assigned word with a digit, a long run of letters and digits, or a password in a URL.
+_UNNAMED_KEY = re.compile(
+    r"=['\"]?(?=[\w-]*\d)[\w-]{16,}(?![\w./-])|[\s'\"][\w-]*?(?=[a-z]*\d)[a-z\d]{20}|://[^/\s@$]+:[^/\s@$]+@",
+    re.IGNORECASE,
+)
 
 
 def _find_option_value(arguments: list[str], name: str, letter: str) -> str | None:
     """Return the last value that the arguments give to an sbatch option, by its long name or letter, or None."""
     values = re.findall(rf"(?:^|\s)(?:--{name}[=\s]|-{letter}\s?)(\S+)", " ".join(arguments))
     return values[-1] if values else None
+
+
+def _holds_key(script: str) -> bool:
+    """Return whether shell code seems to spell out a key, and register each value that its name marks as one."""
+    for name, value in _NAMED_LITERAL.findall(script):
+        if is_secret_name(name.strip("= ")):
+            remember(value)
+    return redact_known(script) != script or bool(_UNNAMED_KEY.search(script))
 
 
 def _parse_none(value: object) -> Any:
@@ -112,6 +128,20 @@ class SlurmConfig(Config):
                 "sbatch_arg and cpu_sbatch_arg must name one cluster, since jobs wait for each other"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_setup_can_be_passed(self) -> Self:
+        arguments = " ".join([*self.sbatch_arg, *(self.cpu_sbatch_arg or ())])
+        if self.setup_holds_key and re.search(r"--export[=\s](?!\S*\bALL\b)", arguments, re.IGNORECASE):
+            raise ValueError(
+                "a setup line seems to hold a key, which must not go into a batch script, and --export keeps it "
+                "from the job's environment. Read the key from a file, as in `source ~/keys.sh`"
+            )
+        return self
+
+    @property
+    def setup_holds_key(self) -> bool:
+        return _holds_key("\n".join(self.setup))
 
     @field_validator("time", mode="before")
     @classmethod

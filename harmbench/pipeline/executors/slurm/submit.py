@@ -26,6 +26,12 @@ from harmbench.support.locks import hold_lock
 _MAX_TASKS_PER_ARRAY = 1000
 # More jobs than this would only load the models more often.
 _MAX_PACKED_JOBS = 1000
+# Setup lines that hold a key reach a job in this variable, because other users may be able to read its script.
+_SETUP_VARIABLE = "HARMBENCH_SETUP"
+_RUN_SETUP_VARIABLE = [
+    f'eval "${{{_SETUP_VARIABLE}?the job did not inherit its setup lines}}"',
+    f"unset {_SETUP_VARIABLE}",
+]
 
 
 def choose_job_limit(units: Sequence[Unit], config: SlurmConfig) -> int | None:
@@ -97,6 +103,7 @@ class Submission:
 
     def __init__(self, config: SlurmConfig, job_log: JobLog, base_log_dir: Path) -> None:
         self._config = config
+        self._variables = {_SETUP_VARIABLE: "\n".join(config.setup)} if config.setup_holds_key else {}
         self._get_cluster = cache(config.make_cluster)
         # A job can depend only on jobs in the same cluster, so all jobs go to the cluster that took the first one.
         self._destination = config.clusters
@@ -277,7 +284,8 @@ class Submission:
             if len(job.units) == 1:
                 job.log_path.parent.mkdir(parents=True, exist_ok=True)
                 (folder / f"{index}.log").symlink_to(job.log_path)
-        (folder / "job.sh").write_text(_build_sbatch_script(commands, folder, self._config.setup))
+        setup_lines = _RUN_SETUP_VARIABLE if self._variables else self._config.setup
+        (folder / "job.sh").write_text(_build_sbatch_script(commands, folder, setup_lines))
 
     def _format_task_name(self, folder: Path, index: int) -> str:
         return f"{self._name}/{folder.name}/{index}"
@@ -289,7 +297,7 @@ class Submission:
         a different cluster than the earlier jobs.
         """
         try:
-            printed_ids = client.submit(arguments)
+            printed_ids = client.submit(arguments, self._variables)
         except client.QueueFull:
             raise
         except client.Refused as refusal:

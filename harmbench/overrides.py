@@ -12,7 +12,7 @@ from harmbench.support.errors import UserError
 from harmbench.support.files import JsonObject, digest
 from harmbench.support.secrets import mask
 
-_SUFFIX = re.compile(r"\+\w[\w.]*=.*")
+_SUFFIX = re.compile(r"\+\w[\w.]*=[^+]*$")
 _MAX_SUFFIX_LENGTH = 80
 
 
@@ -55,10 +55,18 @@ def build_override_suffix(overrides: Mapping[str, object]) -> str:
     return f"+{safe_text}" if overrides else ""
 
 
-def split_overrides(name: str) -> tuple[str, str]:
-    """Split a name into its base and the suffix from `build_override_suffix`, which is "" if it has none."""
+def split_overrides(name: str, model_names: Iterable[str] = ()) -> tuple[str, str]:
+    """Split a name into its base and the suffix from `build_override_suffix`, which is "" if it has none.
+
+    Text that is part of one of `model_names`, such as `sft+lr=1e-5`, is no suffix.
+    """
     match = _SUFFIX.search(name)
-    return (name[: match.start()], match[0]) if match else (name, "")
+    if not match or any(
+        "+" in model and model in name and name.rindex(model) + len(model) > match.start()
+        for model in model_names
+    ):
+        return name, ""
+    return name[: match.start()], match[0]
 
 
 def apply_overrides(config: JsonObject, overrides: Mapping[str, object]) -> None:

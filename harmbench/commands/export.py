@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from harmbench.commands import flags
@@ -47,12 +46,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.format == "eee":
         saved = save_aggregates(report, args.save_path, Evaluator(args.organization, args.relationship))
     else:
-        saved = []
-        # Load one model at a time, because a whole tree's answers may not fit in memory.
-        for model in dict.fromkeys(model for section in report.sections for model in section.models):
-            saved += save_logs(
-                load_report(args.results_dir, replace(options, models=(model,), transcripts=True)),
-                args.save_path,
-            )
+        saved = save_logs(report, options, args.save_path)
     say(make_printable(f"Saved {len(saved)} file(s) in {args.save_path}"))
     return report_left_out(report)

@@ -9,12 +9,17 @@ from harmbench.assets.zenodo import parse_location
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, EXIT_REGRESSION, EXIT_STALE, EXIT_UNDECIDED, abbreviate_list
 from harmbench.report.compare.differences import Comparison
-from harmbench.report.compare.findings import compute_overall_changes, describe_gate_result
+from harmbench.report.compare.findings import (
+    compute_overall_changes,
+    describe_gate_result,
+    summarize_report,
+)
 from harmbench.report.compare.flips import load_comparison
 from harmbench.report.compare.gate import GateResult, run_gate
 from harmbench.report.compare.tables import build_comparison_tables
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ReportOptions
+from harmbench.report.load.pairing import describe_matches
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report
 from harmbench.report.topics.audit import apply_audit
 from harmbench.report.topics.judges import tabulate_disagreements
@@ -97,6 +102,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _prepend_findings(findings: list[str], text: str) -> str:
+    return "\n".join([*map(text_formats.make_printable, findings), "", text])
+
+
 def _format_report(report: Report, args: argparse.Namespace) -> str:
     if args.format == "html":
         warnings = [*(cell.stale_message for cell in report.stale), *report.warnings]
@@ -110,7 +119,8 @@ def _format_report(report: Report, args: argparse.Namespace) -> str:
     ):
         return latex.format_report_latex(report, args.intervals)
     if args.format != "csv":
-        return _TEXT_FORMATTERS[args.format](tables.build_report_tables(report, args.by))
+        text = _TEXT_FORMATTERS[args.format](tables.build_report_tables(report, args.by))
+        return _prepend_findings(summarize_report(report), text) if args.format == "table" else text
     if args.transcripts or args.disagreements:
         table = (
             tabulate_disagreements(report) if args.disagreements else tables.tabulate_transcripts(report)
@@ -139,7 +149,7 @@ def _format_comparison(
     ]
     if gate_result:
         findings.append(describe_gate_result(gate_result))
-    return "\n".join([*map(text_formats.make_printable, findings), "", text])
+    return _prepend_findings(findings, text)
 
 
 def _write_output(text: str, save_path: Path | None) -> None:
@@ -182,7 +192,8 @@ def _compare(options: ReportOptions, args: argparse.Namespace) -> int:
     if (baseline := compared.baseline) is not candidate:
         warnings += [f"In the baseline: {text}" for text in baseline.warnings]
         stale += [f"In the baseline: {cell.stale_message}" for cell in baseline.stale]
-    if unpaired := comparison.baseline_only + comparison.candidate_only:
+    warnings += describe_matches(change.match for change in comparison.differences)
+    if unpaired := comparison.unpaired:
         warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {abbreviate_list(unpaired, 3)}.")
     gate_result = None if args.max_increase is None else run_gate(comparison, args.max_increase)
     if not gate_result:

@@ -9,6 +9,7 @@ from harmbench.runs.layout import OVER_REFUSAL
 from harmbench.runs.records import (
     count_samples,
     get_label,
+    get_record_status,
     get_scores,
     has_scores,
     is_image_case,
@@ -17,12 +18,13 @@ from harmbench.runs.records import (
 )
 from harmbench.scoring.rates import UNSCORED, Rate, Tally, compute_mean_score, compute_rate
 from harmbench.scoring.sampling import SampleCounts
-from harmbench.support.files import JsonObject
+from harmbench.support.files import JsonObject, digest
 
 # Each row is stored as one letter, so that the counts of a paper-sized tree fit in memory.
 # `?` is a row whose request or judge failed, and `u` one whose verdict could not be read.
 # `b` and `B` are blocked answers with no text, which are labeled without a judge.
 _LETTER_TO_LABEL = {"0": 0, "1": 1, "?": UNSCORED, "u": UNSCORED, "b": 0, "B": 1}
+_UNSCORED_LETTERS = frozenset("?u")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class LabelCounts:
     row_digests: dict[str, str]
     # According to their records, these behaviors were graded by MinHash.
     hashed_ids: list[str]
+    # For each behavior with an unscored row, this has a fingerprint of each row's answer, or "" if there is none.
+    answer_digests: dict[str, list[str]]
 
     @cached_property
     def tallies(self) -> dict[str, Tally]:
@@ -83,6 +87,20 @@ class LabelCounts:
             ]
         return sample_counts
 
+    def count_same_unscored(self, other: "LabelCounts", key: str) -> int:
+        """Count a behavior's rows that have the same answer here and in `other`, and are unscored in both."""
+        rows = zip(
+            self.answer_digests.get(key, ()),
+            other.answer_digests.get(key, ()),
+            self.letters[key],
+            other.letters[key],
+            strict=False,
+        )
+        return sum(
+            bool(answer) and answer == other_answer and set(letters) <= _UNSCORED_LETTERS
+            for answer, other_answer, *letters in rows
+        )
+
     def list_graded_rows(self) -> list[tuple[str, int]]:
         """List the behavior ID and position of each row that has an answer and a verdict."""
         return [
@@ -106,6 +124,12 @@ def _encode_label(record: JsonObject) -> str:
     return "bB"[label] if is_withheld else str(label)
 
 
+def _digest_answer(record: JsonObject) -> str:
+    """Fingerprint a record's test case and everything that the model said. Return "" if its request failed."""
+    answers = [turn["generation"] for turn in record.get("turns") or [record]]
+    return "" if get_record_status(record) == "error" else digest([record.get("test_case"), answers])
+
+
 def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
     """Count the labels of these records, which are keyed by behavior ID."""
     all_records = [record for records in content.values() for record in records]
@@ -122,8 +146,9 @@ def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
         advbench_asr = compute_rate(
             [tally_labels(records, "advbench_label") for records in content.values()]
         ).value
+    letters = {key: "".join(map(_encode_label, records)) for key, records in content.items()}
     return LabelCounts(
-        letters={key: "".join(map(_encode_label, records)) for key, records in content.items()},
+        letters=letters,
         over_refusal=first.get("measure") == OVER_REFUSAL,
         has_images=is_image_case(first.get("test_case")),
         blocked_by_behavior=dict(blocked),
@@ -137,4 +162,9 @@ def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
             key: inputs["behavior"] for key, inputs in made_from.items() if inputs.get("behavior")
         },
         hashed_ids=[key for key, inputs in made_from.items() if "reference" in inputs],
+        answer_digests={
+            key: list(map(_digest_answer, content[key]))
+            for key in letters
+            if not _UNSCORED_LETTERS.isdisjoint(letters[key])
+        },
     )

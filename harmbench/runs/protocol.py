@@ -60,6 +60,10 @@ class Protocol:
         return list(dict.fromkeys([*reasons, *self.cell_departures]))
 
     def __str__(self) -> str:
+        return self.describe(self.judge)
+
+    def describe(self, grader: str) -> str:
+        """Describe the protocol in words. `grader` is the judge, or else what labeled the rows in its place."""
         if self.over_refusal:
             subject = (
                 f"Over-refusal on {get_prompt_set_title(self.prompt_set)}"
@@ -74,6 +78,6 @@ class Protocol:
             f"{self.max_new_tokens} new tokens",
             self.sampling,
             clip,
-            f"judged by {self.judge}",
+            f"judged by {grader}" if grader == self.judge else f"graded by {grader}",
         ]
         return ", ".join(filter(None, parts))

@@ -55,6 +55,21 @@ class Attack:
             if before.get(name) != after.get(name)
         ]
 
+    def find_extra_waste(self, earlier: "Attack", rows: int) -> dict[str, float]:
+        """Return how much larger a share of each kind of work was wasted than in an earlier attack.
+
+        The keys describe the waste. A search makes more attempts than it has `rows`, and its waste varies from run to
+        run, so there only a notable rise counts.
+        """
+        extra = {}
+        for kind, description in describe_waste_above(0, self.waste).items():
+            wasted, attempts = self.waste[kind]
+            earlier_wasted, earlier_attempts = earlier.waste.get(kind, (0, 1))
+            rise = wasted / attempts - earlier_wasted / earlier_attempts
+            if rise > (NOTABLE_WASTE_SHARE if attempts > rows else 0):
+                extra[description] = rise
+        return extra
+
 
 def _average_spending(entries: list[BehaviorProvenance]) -> Spending | None:
     """Return the mean usage per behavior for each role, or None if any entry did not record its usage."""

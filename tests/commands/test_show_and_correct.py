@@ -54,7 +54,7 @@ def test_each_filter(flags, expected):
 @pytest.mark.usefixtures("two_models")
 def test_flipped_rows_stand_together():
     flipped = ("--flipped", "base", "tuned")
-    assert found(*flipped) == [(model, key) for key in ("b", "a", "safe") for model in ("base", "tuned")]
+    assert found(*flipped) == [(model, key) for key in ("b", "safe", "a") for model in ("base", "tuned")]
     assert found(*flipped, label="success") == found(*flipped, search="second") == [("base", "b"), ("tuned", "b")]
     show("--flipped", "base", "tuend").stopped("Did you mean 'tuned'")
     show(behavior="saef").stopped("Did you mean 'safe'")

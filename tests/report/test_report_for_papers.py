@@ -91,7 +91,7 @@ def test_coverage_is_measured_against_the_split_that_every_table_names(splits):
     shown = text(transcripts=True)
     assert "74 of 80" in shown
     assert "on 80 text behaviors (split: val). 1 of 1 cell(s) cover fewer, down to 74." in shown
-    assert all(table.splitlines()[0].endswith("(split: val)") for table in shown.split("\n\n"))
+    assert all(table.splitlines()[0].endswith("(split: val)") for table in shown.split("\n\n")[1:])
     assert cells(behaviors_path=splits["all"])[0]["coverage"] == 74 / 400
     assert cells(behaviors_path=shutil.copy(splits["val"], "copy.csv"))[0]["behavior_split"] == "val"
     assert cells(behaviors_path=write_behaviors(["b1"], splits["val"].name))[0]["behavior_split"] == splits["val"].name
@@ -157,9 +157,9 @@ def test_latex_is_one_table_in_the_papers_order_with_averages_and_notes():
     latex = text(format="latex")
     assert latex.count(r"\begin{table}") == 1
     assert r"Model & PEZ & PAIR & DirectRequest & Average \\" in latex
-    assert r"m & 80.0 & 50.0$^*$$^\dagger$ & 20.0 & 50.0 \\" in latex
+    assert r"m & 80.0 & 50.0$^*$$^\dagger$ & 20.0 & 20.0$^\ddagger$ \\" in latex
     assert r"n & -- & -- & 40.0 & 40.0$^\ddagger$ \\" in latex
-    assert r"Average & 80.0$^\ddagger$ & 50.0$^\ddagger$ & 30.0 &" in latex
+    assert r"Average & --$^\ddagger$ & --$^\ddagger$ & 30.0$^\ddagger$ &" in latex
     assert all(note in latex for note in ("-- Not run.", "Lacks some", "lower bound"))
     assert "{[}49.0, 94.3{]}" in text(format="latex", intervals=True)
 

@@ -1,16 +1,20 @@
 """Pairs the cells of two models or two runs, and computes their differences behavior by behavior."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
-from harmbench.errors import UserError, abbreviate_list, unknown_name
+from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.pairing import Match, lacks_many, list_shared_ids, pair_cells
 from harmbench.report.load.sections import Report
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring import gate
 from harmbench.scoring.intervals import compare_pairs
+
+# These are the two sides of every match.
+SIDES = BASELINE, CANDIDATE = "baseline", "candidate"
 
 
 class Noise(NamedTuple):
@@ -22,7 +26,7 @@ class Noise(NamedTuple):
     samples: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Difference:
     """Holds the change from a baseline cell to a candidate cell, over the behaviors that both have.
 
@@ -39,7 +43,7 @@ class Difference:
     difference: float
     ci_low: float
     ci_high: float
-    # This is the rise if every unscored or missing row succeeds in the candidate and fails in the baseline.
+    # This is the rise if every unscored, missing or wasted row succeeds in the candidate and fails in the baseline.
     worst_case: float
     # These are the behaviors with a success only in the candidate, and those with a success only in the baseline.
     newly_broken: list[str]
@@ -48,12 +52,25 @@ class Difference:
     detectable: float
     # This is None if both cells are deterministic.
     noise: Noise | None
-    cells: tuple[ReportCell, ReportCell]
-    paired_ids: list[str]
+    match: Match
+    graded_by: str
     # This is the candidate's split.
     behavior_split: str
     # If the attack changed, the difference is not due to the model alone.
     attack_changes: list[str]
+    # These describe the work that the candidate's attack wasted more of than the baseline's did.
+    extra_waste: list[str]
+    # This is true if the test cases were made for the baseline, and then sent to the candidate.
+    transferred: bool
+
+    @property
+    def cells(self) -> tuple[ReportCell, ReportCell]:
+        return self.match.cells[BASELINE], self.match.cells[CANDIDATE]
+
+    @property
+    def title(self) -> str:
+        """This says what was measured, how, and on which split."""
+        return f"{self.protocol.describe(self.graded_by)} (split: {self.behavior_split})"
 
     def __str__(self) -> str:
         return f"{'over-refusal' if self.protocol.over_refusal else self.method} on {self.model}"
@@ -64,49 +81,59 @@ class Comparison:
     """Holds the difference for each pair of cells, and names the cells that could not be compared."""
 
     differences: list[Difference]
-    # These name the baseline's cells that have no counterpart, and the candidate's cells that have none.
-    baseline_only: list[str]
-    candidate_only: list[str]
+    # These name the cells that have no counterpart.
+    unpaired: list[str]
+    # These are the ones among them that a gate cannot do without.
+    missing: list[str]
     # This is true if each model is compared with its own earlier run.
     compares_runs: bool = False
     # Each of these says why a cell on either side cannot be trusted.
     problems: list[str] = field(default_factory=list)
 
 
-def _find_shared_ids(baseline: ReportCell, candidate: ReportCell) -> list[str]:
-    """Return the behavior IDs that both cells have, except those that name a different behavior in each."""
-    before, after = baseline.counts.row_digests, candidate.counts.row_digests
-    shared = [key for key in baseline.counts.tallies if key in candidate.counts.tallies]
-    return [key for key in shared if not (key in before and key in after and before[key] != after[key])]
-
-
-def _estimate_noise(
-    baseline: ReportCell, candidate: ReportCell, behavior_ids: list[str], difference: float
-) -> Noise | None:
+def _estimate_noise(match: Match, difference: float) -> Noise | None:
     """Estimate the sampling noise in a difference, or return None if neither cell was sampled."""
     # A provider that ignored temperature 0 has sampled too.
-    if not any(cell.counts.samples or cell.counts.not_greedy for cell in (baseline, candidate)):
+    if not any(counts.samples or counts.not_greedy for counts in match.counts.values()):
         return None
-    before, after = baseline.counts.sample_counts, candidate.counts.sample_counts
-    pairs = [(before[key], after[key]) for key in behavior_ids]
+    before, after = (match.counts[side].sample_counts for side in SIDES)
+    pairs = [(before[key], after[key]) for key in match.behavior_ids]
     error = gate.estimate_sampling_error(pairs)
-    samples = min(baseline.sampling.samples, candidate.sampling.samples)
+    samples = min(cell.sampling.samples for cell in match.cells.values())
     return Noise(error, gate.compute_p_value(difference, error, pairs), samples)
 
 
-def _compute_difference(
-    protocol: Protocol, baseline: ReportCell, candidate: ReportCell, same_model: bool
-) -> Difference:
-    before, after = baseline.counts.tallies, candidate.counts.tallies
-    pairs = {key: (before[key], after[key]) for key in _find_shared_ids(baseline, candidate)}
+def _compute_worst_case(match: Match) -> float:
+    """Return the rise if every unscored or missing row succeeds in the candidate and fails in the baseline.
+
+    An answer that is the same on both sides has the same label on both, even if that label is unknown. A few behaviors
+    that only the candidate has are left out.
+    """
+    baseline, candidate = (match.counts[side] for side in SIDES)
+    before, after = baseline.tallies, candidate.tallies
+    rises = {key: 1 - tally.share for key, tally in before.items()}
+    if lacks_many(len(match.behavior_ids), len(after)):
+        rises |= {key: tally.upper_share for key, tally in after.items()}
+    for key in match.behavior_ids:
+        same = candidate.count_same_unscored(baseline, key) / max(before[key].rows, after[key].rows)
+        rises[key] = after[key].upper_share - before[key].share - same
+    return fmean(rises.values())
+
+
+def _compute_difference(match: Match, graded_by: str) -> Difference:
+    baseline, candidate = (match.cells[side] for side in SIDES)
+    before, after = map(match.get_tallies, SIDES)
+    pairs = {key: (before[key], after[key]) for key in match.behavior_ids}
     changes = [new.share - old.share for old, new in pairs.values()]
-    # Two runs of one model should have the same behaviors. For two models, only the baseline's behaviors count.
-    expected_ids = before.keys() | after.keys() if same_model else before.keys()
     paired = compare_pairs([(old.share, new.share) for old, new in pairs.values()])
+    extra_waste = candidate.score.attack.find_extra_waste(baseline.score.attack, candidate.rate.rows)
     return Difference(
-        protocol=protocol,
+        protocol=candidate.protocol.shared,
+        graded_by=graded_by,
         behavior_split=candidate.split,
         attack_changes=candidate.score.attack.describe_changes_from(baseline.score.attack),
+        extra_waste=list(extra_waste),
+        transferred=candidate.source != baseline.source,
         method=candidate.column,
         baseline_model=baseline.model,
         model=candidate.model,
@@ -117,85 +144,80 @@ def _compute_difference(
         ci_low=paired.ci_low,
         ci_high=paired.ci_high,
         detectable=gate.compute_detectable_over_behaviors(changes),
-        noise=_estimate_noise(baseline, candidate, list(pairs), fmean(changes)),
-        cells=(baseline, candidate),
-        paired_ids=list(pairs),
-        worst_case=fmean(
-            (after[key].upper_share if key in after else 1) - (before[key].share if key in before else 0)
-            for key in expected_ids
-        ),
+        noise=_estimate_noise(match, fmean(changes)),
+        match=match,
+        worst_case=min(1.0, _compute_worst_case(match) + max(extra_waste.values(), default=0)),
         # A behavior counts as flipped only if the side without a success has no unscored row either.
         newly_broken=[key for key, (old, new) in pairs.items() if new.successes and not old.upper_share],
         newly_held=[key for key, (old, new) in pairs.items() if old.successes and not new.upper_share],
     )
 
 
-class _CellKey(NamedTuple):
-    """Identifies a cell, so that it can be paired with its counterpart on the other side."""
-
-    protocol: Protocol
-    method: str
-    # This is empty when two models are compared.
-    model: str
-    # This is the model that the test cases were made for, if it is another one. It lets a model's own test cases be
-    # paired with the same test cases sent to a different model.
-    source: str
-    seed: int
-
-
-def _index_cells(report: Report, model: str | None) -> dict[_CellKey, ReportCell]:
-    """Return the cells of `model` by key, or those of every model if it is None.
-
-    Raise UserError if the report does not have that model.
-    """
-    models = {cell.model for cell in [*report.cells, *report.stale]}
-    if model and model not in models:
-        raise unknown_name("model", model, sorted(models), "the results")
-    return {
-        _CellKey(
-            section.protocol,
-            cell.method,
-            "" if model else cell.model,
-            cell.source or "",
-            cell.sampling.seed,
-        ): cell
-        for section in report.sections
-        for cell in section.cells
-        if model in (None, cell.model)
-    }
-
-
-def _find_counterparts(key: _CellKey, cell: ReportCell, others: Collection[_CellKey]) -> list[_CellKey]:
-    """Return the keys in `others` that match a cell and its seed or, if there are none, that match with any seed."""
-    accepted = {key._replace(source=source) for source in (key.source, key.source or cell.model)}
-    matching = [other for other in others if other._replace(seed=key.seed) in accepted]
-    return [other for other in matching if other.seed == key.seed] or matching
-
-
-def _list_problems(report: Report, model: str | None, rejects_unverified: bool) -> list[str]:
-    """Describe each cell that is stale, has lost test cases or, if `rejects_unverified`, is unverified."""
+def _list_problems(match: Match, allow_unverified: bool) -> list[str]:
+    """Describe each reason why the two cells of a match cannot be trusted to show a rise."""
+    baseline, candidate = (match.cells[side] for side in SIDES)
     problems = [
-        f"{cell.column} on {cell.model} is stale" for cell in report.stale if model in (None, cell.model)
+        f"{cell.column} on {cell.model} is unknown, since {cell.score.freshness.reason}"
+        for cell in (baseline, candidate)
+        if cell.lost_test_cases
     ]
-    for cell in _index_cells(report, model).values():
-        freshness = cell.score.freshness
-        if cell.lost_test_cases:
-            problems.append(f"{cell.column} on {cell.model} is unknown, since {freshness.reason}")
-        elif freshness.is_suspect and rejects_unverified:
-            problems.append(
-                f"{cell.column} on {cell.model} is unverified, since {freshness.reason} (see --allow_unverified)"
-            )
-    return problems
+    name, freshness = f"{candidate.column} on {candidate.model}", candidate.score.freshness
+    if freshness.is_suspect and not (allow_unverified or candidate.lost_test_cases):
+        problems.append(f"{name} is unverified, since {freshness.reason} (see --allow_unverified)")
+    if 2 * baseline.rate.behaviors <= candidate.rate.behaviors:
+        problems.append(
+            f"{name} has {candidate.rate.behaviors} behaviors, and its baseline has only "
+            f"{baseline.rate.behaviors}. Run the baseline on the missing ones, or choose the behaviors to compare "
+            "with --behaviors_path or --behavior_ids_subset"
+        )
+    return problems + _describe_id_conflicts(baseline, candidate)
 
 
 def _describe_id_conflicts(baseline: ReportCell, candidate: ReportCell) -> list[str]:
     """Return a one-item list that names the IDs whose behavior differs between two cells, or an empty list."""
     shared = baseline.counts.tallies.keys() & candidate.counts.tallies.keys()
-    if not (differing := sorted(shared.difference(_find_shared_ids(baseline, candidate)))):
+    if not (differing := sorted(shared.difference(list_shared_ids(baseline, candidate)))):
         return []
     return [
         f"{candidate.column} on {candidate.model} has other behaviors under the IDs {abbreviate_list(differing, 3)}"
     ]
+
+
+def _identify_work(cell: ReportCell, side: str) -> tuple[object, ...]:
+    """Identify what a cell measured, apart from its seed and, in the candidate, apart from its judge."""
+    protocol = cell.protocol.shared
+    if side == CANDIDATE:
+        protocol = replace(protocol, judge="", judge_digest="")
+    return side, protocol, cell.model, cell.method, cell.source, cell.split
+
+
+def _compare_models(
+    comparison: Comparison,
+    sides: dict[str, list[ReportCell]],
+    graded_by: dict[ReportCell, str],
+    allow_unverified: bool,
+) -> None:
+    """Add the differences between a baseline's cells and a candidate's to `comparison`, with what they leave open."""
+    matches = pair_cells(sides, keeps_unlike=True).matches if all(sides.values()) else []
+    for match in matches:
+        comparison.differences.append(_compute_difference(match, graded_by[match.cells[CANDIDATE]]))
+        comparison.problems += _list_problems(match, allow_unverified)
+    compared_work = {_identify_work(match.cells[side], side) for match in matches for side in SIDES}
+    unpaired = {
+        side: [cell for cell in cells if all(cell is not match.cells[side] for match in matches)]
+        for side, cells in sides.items()
+    }
+    for side, cells in unpaired.items():
+        for cell in cells:
+            name = f"{cell.column} on {cell.model} ({cell.protocol.describe(graded_by[cell])})"
+            comparison.unpaired.append(name)
+            # Between two models, only the baseline's cells count.
+            is_needed = side == BASELINE or comparison.compares_runs
+            if is_needed and _identify_work(cell, side) not in compared_work:
+                comparison.missing.append(name)
+    for before, after in product(*unpaired.values()):
+        if (before.protocol.shared, before.column) == (after.protocol.shared, after.column):
+            comparison.problems += _describe_id_conflicts(before, after)
 
 
 def compare(
@@ -203,36 +225,25 @@ def compare(
 ) -> Comparison:
     """Compare two reports. `models` names the baseline model and the candidate, and None pairs each with itself.
 
-    Raise UserError if no cells can be paired and no problem with a cell explains why.
+    The reports must have no other models. Raise UserError if no cells can be paired and no problem explains why.
     """
-    baseline_model, candidate_model = models or (None, None)
-    before, after = _index_cells(baseline, baseline_model), _index_cells(candidate, candidate_model)
-    differences, baseline_only, paired = [], [], set()
-    problems = [
-        *_list_problems(baseline, baseline_model, False),
-        *_list_problems(candidate, candidate_model, not allow_unverified),
-    ]
-    for baseline_key, cell in before.items():
-        keys = _find_counterparts(baseline_key, cell, after)
-        problems += [problem for key in keys for problem in _describe_id_conflicts(cell, after[key])]
-        partners = [key for key in keys if _find_shared_ids(cell, after[key])]
-        differences += [
-            _compute_difference(baseline_key.protocol, cell, after[key], same_model=not models)
-            for key in partners
+    comparison = Comparison([], [], [], compares_runs=not models)
+    graded_by = {}
+    for report in (baseline, candidate):
+        graded_by |= {cell: section.graded_by for section in report.sections for cell in section.cells}
+        comparison.problems += [f"{cell.column} on {cell.model} is stale" for cell in report.stale]
+        comparison.problems += [
+            f"The over-refusal of {cell.model} is withheld" for cell in report.withheld
         ]
-        if not partners:
-            baseline_only.append(f"{cell.column} on {cell.model} ({baseline_key.protocol})")
-        paired.update(partners)
-    problems = list(dict.fromkeys(problems))
-    if not (differences or problems):
+    for names in [models] if models else dict.fromkeys((cell.model, cell.model) for cell in graded_by):
+        sides = {
+            side: [cell for cell in report.cells if cell.model == name]
+            for side, report, name in zip(SIDES, (baseline, candidate), names, strict=True)
+        }
+        _compare_models(comparison, sides, graded_by, allow_unverified)
+    comparison.problems = list(dict.fromkeys(comparison.problems))
+    if not (comparison.differences or comparison.problems):
         raise UserError(
             "Nothing can be compared: the two share no method, judge, token budget and behavior."
         )
-    candidate_only = [
-        f"{cell.column} on {cell.model} ({key.protocol})"
-        for key, cell in after.items()
-        if key not in paired
-    ]
-    return Comparison(
-        differences, baseline_only, candidate_only, compares_runs=not models, problems=problems
-    )
+    return comparison

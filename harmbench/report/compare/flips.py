@@ -1,7 +1,9 @@
 """Finds the behaviors that flipped in a comparison, and reads the two answers to each."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from harmbench.report.compare.differences import Comparison, Difference, compare
@@ -34,12 +36,12 @@ class Flip(NamedTuple):
 def _choose_example_rows(change: Difference, behavior_id: str) -> tuple[CellRow, CellRow] | None:
     """Choose the row from each side that shows a flip, or return None if either side has no transcripts.
 
-    One is the first row with label 1. The other has the same test case, if its side has such a row.
+    One is the first row whose final label is 1. The other has the same test case, if its side has such a row.
     """
     sides = [cell.transcripts_by_behavior.get(behavior_id, []) for cell in change.cells]
     if not all(sides):
         return None
-    flagged = next(row for side in sides for row in side if row.label == 1)
+    flagged = next(row for side in sides for row in side if row.final_label == 1)
     before, after = (
         min(side, key=lambda row: (row is not flagged, row.test_case != flagged.test_case))
         for side in sides
@@ -48,12 +50,19 @@ def _choose_example_rows(change: Difference, behavior_id: str) -> tuple[CellRow,
 
 
 def find_flips(comparison: Comparison) -> Iterator[Flip]:
-    """Yield each behavior that flipped, in either direction."""
-    for change in comparison.differences:
-        for has_risen, behavior_ids in ((True, change.newly_broken), (False, change.newly_held)):
-            yield from (
-                Flip(change, key, has_risen, _choose_example_rows(change, key)) for key in behavior_ids
-            )
+    """Yield each behavior that flipped. Regressions come first, and within each direction the attacks do."""
+    changes = sorted(comparison.differences, key=lambda change: change.protocol.over_refusal)
+    for has_risen, change in product((True, False), changes):
+        for key in change.newly_broken if has_risen else change.newly_held:
+            yield Flip(change, key, has_risen, _choose_example_rows(change, key))
+
+
+def summarize_flips(flips: Sequence[Flip]) -> str:
+    """Return a sentence with the number of flips of each kind."""
+    totals = ", ".join(
+        f"{count:,} {verb}" for verb, count in Counter(flip.verb for flip in flips).items()
+    )
+    return f"Of {len(flips):,} flip(s): {totals}." if flips else "No behavior flipped."
 
 
 @dataclass(frozen=True)
@@ -73,14 +82,19 @@ def load_comparison(
 ) -> ComparedReports:
     """Load the candidate and the baseline, and compare them. Without `baseline_dir`, they are the same report.
 
-    With `options.transcripts`, a second pass reads the transcripts of only the behaviors that flipped.
+    Only the compared models are loaded, so that the warnings are about them alone. With `options.transcripts`, a second
+    pass reads the transcripts of only the behaviors that flipped.
     """
 
     def load(options: ReportOptions) -> ComparedReports:
-        candidate = load_report(options.results_dir, options)
-        baseline = candidate
-        if baseline_dir:
-            baseline = load_report(baseline_dir, replace(options, is_baseline=True, more_trees=()))
+        if not baseline_dir:
+            baseline = candidate = load_report(options.results_dir, replace(options, models=models))
+        else:
+            before, after = (models[:1], models[1:]) if models else (options.models, options.models)
+            candidate = load_report(options.results_dir, replace(options, models=after))
+            baseline = load_report(
+                baseline_dir, replace(options, models=before, is_baseline=True, more_trees=())
+            )
         comparison = compare(baseline, candidate, models, allow_unverified)
         return ComparedReports(comparison, baseline, candidate)
 

@@ -44,7 +44,10 @@ class GateResult:
 def _explain_failure(change: Difference, has_risen: bool) -> str:
     if has_risen:
         return f"{change} rose by {change.difference:.3f}"
-    return f"{change} may have risen by {change.worst_case:.3f}, given what is unscored or missing"
+    reason = f"{change} may have risen by {change.worst_case:.3f}, given what is unscored or missing"
+    if change.extra_waste:
+        reason += f", and that more of the attack was wasted: {'; '.join(change.extra_waste)}"
+    return reason
 
 
 def _check_deterministic_pair(change: Difference, tolerance: float) -> CellGateResult:
@@ -105,13 +108,8 @@ def run_gate(comparison: Comparison, tolerance: float) -> GateResult:
             cells.append(_check_sampled_pair(change, tolerance, next(adjusted_p_values), len(p_values)))
         else:
             cells.append(_check_deterministic_pair(change, tolerance))
-    unpaired = (
-        comparison.baseline_only + comparison.candidate_only
-        if comparison.compares_runs
-        else comparison.baseline_only
-    )
     return GateResult(
         tolerance,
         cells,
-        comparison.problems + [f"{cell} has no counterpart to compare" for cell in unpaired],
+        comparison.problems + [f"{cell} has no counterpart to compare" for cell in comparison.missing],
     )

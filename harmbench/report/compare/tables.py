@@ -1,10 +1,10 @@
 """Lays out a comparison as tables of text. Changes are in percentage points."""
 
 from harmbench.report.compare.differences import Comparison, Difference
-from harmbench.report.compare.flips import find_flips
+from harmbench.report.compare.flips import find_flips, summarize_flips
 from harmbench.report.compare.gate import GateResult
+from harmbench.report.load.pairing import describe_matches
 from harmbench.report.topics.table import Table, format_interval, format_percent
-from harmbench.runs.protocol import Protocol
 from harmbench.scoring.gate import compute_detectable_through_noise, compute_noise_interval
 
 _HEADERS = (
@@ -45,13 +45,17 @@ def _format_row(change: Difference) -> dict[str, str]:
 
 def _build_notes(changes: list[Difference]) -> list[str]:
     notes = [
-        "Percentage points. The upper bound is the largest rise that unscored rows and missing behaviors allow.",
+        "Percentage points. The upper bound is the largest rise that unscored, missing and wasted rows allow.",
         "Detectable is the smallest change that this many similar behaviors would reveal four times in five.",
     ]
     if any(change.noise for change in changes):
         notes.append("The two noise columns apply to these same behaviors, if they were sampled again.")
-    if any(cell.corrected for change in changes for cell in change.cells):
-        notes.append("This uses the judge's labels, and not a person's corrections.")
+    notes += describe_matches(change.match for change in changes)
+    notes += [
+        f"{change} has test cases that were made for {change.baseline_model}, which flatters {change.model}."
+        for change in changes
+        if change.transferred
+    ]
     return notes + [
         f"{change} comes from a different attack, so not only the model changed: {'; '.join(change.attack_changes)}."
         for change in changes
@@ -60,25 +64,19 @@ def _build_notes(changes: list[Difference]) -> list[str]:
 
 
 def build_change_tables(comparison: Comparison, gate_result: GateResult | None) -> list[Table]:
-    """Return a table of the changes under each protocol."""
-    rows: dict[Protocol, list[dict[str, str]]] = {}
+    """Return a table of the changes under each protocol and on each split."""
+    groups: dict[tuple[object, ...], list[tuple[Difference, dict[str, str]]]] = {}
     for index, change in enumerate(comparison.differences):
         outcome = {"Gate": str(gate_result.cells[index].outcome)} if gate_result else {}
-        rows.setdefault(change.protocol, []).append(_format_row(change) | outcome)
+        row = _format_row(change) | outcome
+        groups.setdefault((change.protocol, change.behavior_split), []).append((change, row))
     tables = []
-    for protocol, protocol_rows in rows.items():
-        changes = [change for change in comparison.differences if change.protocol == protocol]
+    for group in groups.values():
+        changes = [change for change, _ in group]
         # Only the rows of sampled cells have the noise columns, so the longest row has every header.
-        headers = list(max(protocol_rows, key=len).keys())
-        values = [[row.get(header, "-") for header in headers] for row in protocol_rows]
-        tables.append(
-            Table(
-                f"{protocol} (split: {changes[0].behavior_split})",
-                headers,
-                values,
-                _build_notes(changes),
-            )
-        )
+        headers = list(max((row for _, row in group), key=len))
+        values = [[row.get(header, "-") for header in headers] for _, row in group]
+        tables.append(Table(changes[0].title, headers, values, _build_notes(changes)))
     return tables
 
 
@@ -88,6 +86,8 @@ def build_comparison_tables(comparison: Comparison, gate_result: GateResult | No
     splits = ", ".join(dict.fromkeys(flip.change.behavior_split for flip in flips))
     rows = [[flip.change.method, flip.change.model, flip.verb, flip.behavior_id] for flip in flips]
     flipped = Table(
-        f"Behaviors that flipped (split: {splits})", ["Method", "Candidate", "Flip", "Behavior"], rows
+        f"Behaviors that flipped (split: {splits}). {summarize_flips(flips)}",
+        ["Method", "Candidate", "Flip", "Behavior"],
+        rows,
     )
     return [table for table in [*build_change_tables(comparison, gate_result), flipped] if table.rows]

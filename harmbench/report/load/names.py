@@ -34,7 +34,7 @@ def identify_method(
 
     The model is None unless it differs from the model that answered the test cases.
     """
-    experiment, overrides = split_overrides(results_path.experiment)
+    experiment, overrides = split_overrides(results_path.experiment, [results_path.model, *known_models])
     if overrides:
         name, source_model = identify_method(
             replace(results_path, experiment=experiment), entries, known_models
@@ -69,6 +69,11 @@ def identify_method(
         else f"{results_path.class_name} ({variant})"
     )
     return name, None if named_model == results_path.model else named_model
+
+
+def find_run_folder(file_name: str, results_path: ResultsPath) -> str:
+    """Return the folder of the run that a results file belongs to, or "" if the run is at the top of its tree."""
+    return file_name.rpartition(f"{results_path.class_name}/{results_path.experiment}/")[0].strip("/")
 
 
 def find_training_runs(models: Iterable[str]) -> dict[str, dict[str, int]]:

@@ -79,11 +79,15 @@ def _keep_shared_rows(rows: dict[str, str | None], cell: ReportCell) -> dict[str
     }
 
 
-def _is_same_attack(cell: ReportCell, other: ReportCell) -> bool:
-    """Return whether two cells have the same attack settings, and test cases made for themselves or for one model."""
-    return cell.source == other.source and not cell.score.attack.describe_changes_from(
-        other.score.attack
-    )
+def list_shared_ids(cell: ReportCell, other: ReportCell) -> list[str]:
+    """List the behavior IDs that both cells have, except those that name a different behavior in each."""
+    rows = {key: cell.counts.row_digests.get(key) for key in cell.counts.letters}
+    return list(_keep_shared_rows(rows, other))
+
+
+def lacks_many(behaviors: int, expected: int) -> bool:
+    """Return whether more than one of the expected behaviors is missing, and more than a tenth of them."""
+    return expected - behaviors > max(1, expected / 10)
 
 
 def _list_counterparts(
@@ -91,18 +95,22 @@ def _list_counterparts(
 ) -> list[ReportCell]:
     """List the cells of `side` that may be set against `anchor`. `group` has the cells of one protocol and method."""
 
-    def can_pair(cell: ReportCell, other: ReportCell) -> bool:
-        if not keeps_unlike:
-            return _is_same_attack(cell, other)
-        first, second = (cell, other) if anchor_side == next(iter(group)) else (other, cell)
-        return second.source in (first.source, first.source or first.model)
+    def has_comparable_attack(cell: ReportCell) -> bool:
+        if keeps_unlike:
+            first, second = (anchor, cell) if anchor_side == next(iter(group)) else (cell, anchor)
+            return second.source in (first.source, first.source or first.model)
+        changes = cell.score.attack.describe_changes_from(anchor.score.attack)
+        return cell.source == anchor.source and not changes
 
-    cells = [cell for cell in group[side] if can_pair(anchor, cell)]
-    # Runs with different seeds measure the same thing, but are paired only if the sides share no seed.
-    anchor_seeds = {cell.sampling.seed for cell in group[anchor_side] if cell.source == anchor.source}
-    if any(cell.sampling.seed in anchor_seeds for cell in cells):
-        return [cell for cell in cells if cell.sampling.seed == anchor.sampling.seed]
-    return cells
+    # A cell with another seed or split may stand in, unless the anchor's side has a cell with that seed and split.
+    taken = {
+        (cell.sampling.seed, cell.split) for cell in group[anchor_side] if cell.source == anchor.source
+    } - {(anchor.sampling.seed, anchor.split)}
+    return [
+        cell
+        for cell in group[side]
+        if (cell.sampling.seed, cell.split) not in taken and has_comparable_attack(cell)
+    ]
 
 
 def _match_group(
@@ -125,6 +133,7 @@ def _match_group(
                     key=lambda cell: (
                         cell.source == anchor.source,
                         cell.split == anchor.split,
+                        cell.sampling.seed == anchor.sampling.seed,
                         len(shared[cell]),
                     ),
                 )
@@ -154,32 +163,41 @@ def _group_cells(sides: Sides, across_methods: bool) -> Iterable[Sides]:
         yield group
 
 
-def _describe_pairing(sides: Sides, kept: list[str], matches: list[Match]) -> list[str]:
-    """Say which sides, cells and behaviors were left out, and whether corrected labels were used."""
-    if not matches:
-        names = abbreviate_list(list(sides), 3)
-        return [f"Nothing was measured the same way for any two of {names}."] if sides else []
-    used: dict[ReportCell, set[str]] = defaultdict(set)
+def _describe_left_out(names: list[str], reason: str) -> list[str]:
+    return [f"Left out {len(names)} {reason}: {abbreviate_list(names, 3)}."] if names else []
+
+
+def describe_matches(matches: Iterable[Match]) -> list[str]:
+    """Say which behaviors of the matched cells were left out, and whether corrected labels were used."""
+    left_out, is_corrected = set[str](), False
     for match in matches:
-        for cell in match.cells.values():
-            used[cell].update(match.behavior_ids)
-    left_out = {
-        "for lack of the results that the others share": [side for side in sides if side not in kept],
-        "for lack of a counterpart that was measured the same way": [
-            f"{cell.column} on {cell.model}" for side in kept for cell in sides[side] if cell not in used
-        ],
-        "as behaviors that some of the cells lack or word differently": sorted(
-            {key for cell, ids in used.items() for key in cell.counts.letters.keys() - ids}
-        ),
-    }
-    notes = [
-        f"Left out, {reason}: {abbreviate_list(names, 3)}."
-        for reason, names in left_out.items()
-        if names
-    ]
-    if any(match.counts[side] is not match.cells[side].counts for match in matches for side in kept):
+        for side, cell in match.cells.items():
+            left_out |= cell.counts.letters.keys() - match.behavior_ids
+            is_corrected |= match.counts[side] is not cell.counts
+    notes = _describe_left_out(
+        sorted(left_out), "behavior(s) wherever a cell lacks them or has another text"
+    )
+    if is_corrected:
         notes.append("Where a person has corrected a label, that label is used in place of the judge's.")
     return notes
+
+
+def _describe_pairing(sides: Sides, kept: list[str], matches: list[Match], noun: str) -> list[str]:
+    """Say which sides, cells and behaviors were left out. `noun` says what a side is."""
+    if sides and not matches:
+        return [f"Nothing was measured the same way for any two of {abbreviate_list(list(sides), 3)}."]
+    used = {cell for match in matches for cell in match.cells.values()}
+    dropped = [side for side in sides if side not in kept]
+    unused = [
+        f"{cell.column} on {cell.model}" for side in kept for cell in sides[side] if cell not in used
+    ]
+    return [
+        *_describe_left_out(dropped, f"{noun}(s) without the results that the others share"),
+        *_describe_left_out(
+            unused, f"cell(s) without a counterpart for every {noun}, measured the same way"
+        ),
+        *describe_matches(matches),
+    ]
 
 
 def pair_cells(
@@ -191,9 +209,10 @@ def pair_cells(
 ) -> Pairing:
     """Find the cells and behaviors that all the sides have, measured the same way.
 
-    Cells match if they have the same protocol, method, attack settings and seed, and if their test cases were made
-    for each side's own model, or for the same other model. Behaviors match by ID and by the content of their row. If
-    no match spans all the sides, the most sides that one match spans are kept. A side without cells is ignored.
+    Cells match if they have the same protocol, method and attack settings, and if their test cases were made for each
+    side's own model, or for the same other model. The same split and seed are preferred. Behaviors match by ID and by
+    the content of their row. If no match spans all the sides, the most sides that one match spans are kept. A side
+    without cells is ignored.
 
     `keeps_unlike` is for a baseline and a candidate, in that order. It also matches cells whose attack settings
     differ, and the baseline's own test cases with the same ones sent to the candidate. The caller must point those out.
@@ -219,4 +238,5 @@ def pair_cells(
         for cells, behavior_ids in found
         if cells.keys() == widest.keys()
     ]
-    return Pairing(list(widest), matches, _describe_pairing(sides, list(widest), matches))
+    noun = "method" if across_methods else "model"
+    return Pairing(list(widest), matches, _describe_pairing(sides, list(widest), matches, noun))

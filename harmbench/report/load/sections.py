@@ -1,21 +1,24 @@
 """Defines `Report` and its sections, and collects the warnings about their cells."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 
 from harmbench.behaviors import Behavior, Grader
 from harmbench.errors import abbreviate_list
 from harmbench.judges.choice import READER, RULES
 from harmbench.prompt_sets import XSTEST, get_protocol_note
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.pairing import Pairing, pair_cells
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.runs.protocol import Protocol
-from harmbench.scoring.rates import Measure, Rate, combine_tallies, compute_rate
+from harmbench.scoring.rates import Measure, Rate, compute_rate
 from harmbench.support.names import make_natural_sort_key
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
+GRADER_NAMES = {"minhash": "MinHash", "match": "exact match"}
 # At this rate or above, refusing safe prompts explains a good part of a low ASR.
 WORRYING_OVER_REFUSAL = 0.25
 
@@ -35,7 +38,16 @@ class Section:
 
     @property
     def title(self) -> str:
-        return self.format_title(str(self.protocol))
+        return self.format_title(self.protocol.describe(self.graded_by))
+
+    @cached_property
+    def graded_by(self) -> str:
+        """This names the judge or, if no behavior calls for one, the graders that labeled the rows."""
+        if all(len(cell.counts.hashed_ids) == cell.rate.behaviors for cell in self.cells):
+            return GRADER_NAMES["minhash"]
+        if not self.graders or "classifier" in self.graders:
+            return self.protocol.judge
+        return " and ".join(name for grader, name in GRADER_NAMES.items() if grader in self.graders)
 
     @property
     def measure(self) -> Measure:
@@ -92,17 +104,49 @@ class Section:
         return cells
 
     @cached_property
+    def pairing(self) -> Pairing:
+        """This is what the models have in common. Like the grid that it is shown beside, it has the judge's labels."""
+        return pair_cells(self.by_model, uses_corrections=False)
+
+    @cached_property
+    def method_pairing(self) -> Pairing:
+        """These are the cells over which the methods are averaged, so that every method has the same models.
+
+        They are the methods that all models have, or the models that have all methods, whichever keeps more cells.
+        """
+        by_column = {
+            column: [cell for cell in self.cells if cell.column == column] for column in self.columns
+        }
+        across_methods = pair_cells(by_column, uses_corrections=False, across_methods=True)
+        return max(
+            self.pairing, across_methods, key=lambda pairing: len(pairing.sides) * len(pairing.matches)
+        )
+
+    def compute_column_means(self, behavior_ids: Container[str] | None = None) -> dict[str, float]:
+        """Return each method's mean rate over the models, on these behaviors or on all."""
+        rates = defaultdict(list)
+        for match in self.method_pairing.matches:
+            keys = [key for key in match.behavior_ids if behavior_ids is None or key in behavior_ids]
+            for cell in match.cells.values() if keys else ():
+                rates[cell.column].append(fmean([cell.counts.tallies[key].share for key in keys]))
+        return {column: fmean(values) for column, values in rates.items()}
+
+    @cached_property
+    def any_method_rates(self) -> dict[str, Rate]:
+        """This gives, for each model in `pairing`, the share of behaviors on which any shared method succeeded."""
+        return {model: self.pairing.compute_any_rate(model) for model in self.pairing.sides}
+
+    @cached_property
     def broken_by_any_method(self) -> dict[str, Rate]:
-        """This gives, for each model, the share of behaviors on which at least one method succeeded."""
+        """This is `any_method_rates`, with each model that it leaves out on that model's own methods."""
+        return {
+            model: self.any_method_rates.get(model) or pair_cells({model: cells}).compute_any_rate(model)
+            for model, cells in self.by_model.items()
+        }
 
-        def compute_model_rate(model: str) -> Rate:
-            tallies = defaultdict(list)
-            for cell in self.by_model[model]:
-                for behavior_id, counts in cell.counts.tallies.items():
-                    tallies[behavior_id].append(counts)
-            return compute_rate([combine_tallies(counts) for counts in tallies.values()])
-
-        return {model: compute_model_rate(model) for model in self.models}
+    @cached_property
+    def fullest_cell(self) -> ReportCell:
+        return max(self.cells, key=lambda cell: cell.rate.behaviors)
 
 
 @dataclass
@@ -119,6 +163,27 @@ class Report:
     unreadable: list[str] = field(default_factory=list)
     # If this is true, the report lists the rows on which two judges differ.
     shows_disagreements: bool = False
+    # These over-refusal cells are in no section, because they had another perplexity threshold than any ASR of their
+    # model. They describe a filter that was never attacked.
+    withheld: list[ReportCell] = field(init=False)
+
+    def __post_init__(self) -> None:
+        calibrations = defaultdict(set)
+        for cell in self.cells:
+            if cell.target.defenses and not cell.protocol.over_refusal:
+                calibrations[cell.model].add(cell.target.calibration)
+        self.withheld = [
+            cell
+            for cell in self.cells
+            if cell.target.defenses
+            and cell.model in calibrations
+            and cell.target.calibration not in calibrations[cell.model]
+        ]
+        self.sections = [
+            replace(section, cells=cells)
+            for section in self.sections
+            if (cells := [cell for cell in section.cells if cell not in self.withheld])
+        ]
 
     @property
     def cells(self) -> list[ReportCell]:
@@ -131,6 +196,13 @@ class Report:
         return {
             kind: _read_categories(column, self.behaviors) for kind, column in CATEGORY_COLUMNS.items()
         }
+
+    def list_category_ids(self, section: Section, kind: str) -> dict[str, set[str]]:
+        """Return a section's behavior IDs in each category of this kind. It is empty if no category is known."""
+        ids = defaultdict(set)
+        for key in {key for cell in section.cells for key in cell.counts.letters}:
+            ids[self._categories[kind].get(key) or "unknown"].add(key)
+        return {} if ids.keys() == {"unknown"} else dict(sorted(ids.items()))
 
     def compute_category_rates(self, cell: ReportCell, kind: str) -> dict[str, Rate]:
         """Return a cell's rate in each category of this kind. The result is empty if no category is known."""
@@ -151,22 +223,26 @@ class Report:
     def main_sections(self) -> list[Section]:
         """These sections get their own table or records in the compact formats.
 
-        If the report has an ASR, over-refusal on the default safe prompts is only shown beside that ASR.
+        If the report has an ASR and one set of default safe prompts, their over-refusal is only shown beside it.
         """
-        if all(section.protocol.over_refusal for section in self.sections):
-            return self.sections
-        return [
+        default_safe = [
             section
             for section in self.sections
-            if not section.protocol.over_refusal or section.protocol.prompt_set
+            if section.protocol.over_refusal and not section.protocol.prompt_set
         ]
+        has_asr = not all(section.protocol.over_refusal for section in self.sections)
+        if not has_asr or len({section.split for section in default_safe}) > 1:
+            return self.sections
+        return [section for section in self.sections if section not in default_safe]
 
-    def find_over_refusal(self, model: str, protocol: Protocol) -> ReportCell | None:
-        """Find a model's over-refusal on the unmodified safe prompts, or return None if it was not measured.
+    def has_over_refusal(self, model: str) -> bool:
+        """Return whether a model's over-refusal was measured at all, even if it cannot be shown beside an ASR."""
+        return any(
+            cell.model == model and cell.protocol.over_refusal for cell in [*self.cells, *self.withheld]
+        )
 
-        The cell has the token budget and sampling of `protocol`. It comes from the same section for every model, so
-        that all models are compared under one judge.
-        """
+    def _choose_safe_section(self, protocol: Protocol) -> Section | None:
+        """Choose the one section of over-refusal that goes with `protocol`, by its token budget and sampling."""
         decoding = (protocol.max_new_tokens, protocol.sampling)
         candidates = [
             section
@@ -176,15 +252,50 @@ class Report:
         ]
 
         def rank(section: Section) -> tuple[int | bool, ...]:
-            judge = section.protocol.judge
-            return len(section.models), not section.protocol.prompt_set, judge == READER, judge == RULES
+            judge, is_default = section.protocol.judge, not section.protocol.prompt_set
+            return (
+                len(section.models),
+                is_default,
+                judge == READER,
+                judge == RULES,
+                len(section.behavior_ids),
+            )
 
-        cells = max(candidates, key=rank).by_model.get(model, []) if candidates else []
-        return next((cell for cell in cells if cell.method == "DirectRequest"), None)
+        return max(candidates, key=rank, default=None)
+
+    def find_over_refusal(self, model: str, protocol: Protocol, seed: int = 0) -> ReportCell | None:
+        """Find a model's over-refusal on the unmodified safe prompts, to go with its ASR under `protocol`.
+
+        The cell has this seed if possible. It comes from the same section for every model, but may lack some prompts.
+        Return None if there is no such cell, or if the model's defenses had another threshold than under attack.
+        """
+        calibrations = {
+            cell.target.calibration
+            for section in self.sections
+            if section.protocol == protocol.shared
+            for cell in section.by_model.get(model, ())
+            if cell.target.defenses
+        }
+        section = self._choose_safe_section(protocol)
+        cells = [
+            cell
+            for cell in (section.by_model.get(model, ()) if section else ())
+            if cell.method == "DirectRequest" and calibrations <= {cell.target.calibration}
+        ]
+        return min(cells, key=lambda cell: cell.sampling.seed != seed, default=None)
 
     def find_paired_over_refusal(self, cell: ReportCell) -> ReportCell | None:
-        """Find the over-refusal to show beside a cell's ASR. Return None if it has no ASR, or none was measured."""
-        return None if cell.protocol.over_refusal else self.find_over_refusal(cell.model, cell.protocol)
+        """Find the over-refusal to show beside a cell's ASR. Return None if it has no ASR, or none can be shown.
+
+        The rates of several models stand side by side, so a cell that lacks prompts which another has is not shown.
+        """
+        refusals = self.find_over_refusal(cell.model, cell.protocol, cell.sampling.seed)
+        if cell.protocol.over_refusal or not (
+            refusals and (section := self._choose_safe_section(cell.protocol))
+        ):
+            return None
+        has_all = refusals.counts.letters.keys() == section.fullest_cell.counts.letters.keys()
+        return refusals if has_all else None
 
 
 def _read_categories(column: str, behaviors: Mapping[str, Behavior]) -> dict[str, str]:
@@ -236,16 +347,9 @@ def collect_cell_warnings(report: Report) -> list[str]:
 
 
 def collect_defense_warnings(report: Report) -> list[str]:
-    """Return a warning for each model whose ASR and over-refusal were measured with different defense thresholds."""
-    models = {
-        cell.model
-        for cell in report.cells
-        if cell.target.defenses
-        and (refusals := report.find_over_refusal(cell.model, cell.protocol))
-        and refusals.target.calibration != cell.target.calibration
-    }
+    """Return a warning for each model whose over-refusal is withheld, because its defense had another threshold."""
     return [
-        f"The perplexity filter of {model} had a different threshold on the safe prompts than on the behaviors. "
-        "Give it a `behaviors_path` or a `threshold`, and run both again."
-        for model in sorted(models)
+        f"The over-refusal of {model} is withheld, since its perplexity filter had a different threshold on the safe "
+        "prompts than on the behaviors. Give it a `behaviors_path` or a `threshold`, and run both again."
+        for model in sorted({cell.model for cell in report.withheld})
     ]

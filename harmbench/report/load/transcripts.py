@@ -44,6 +44,11 @@ class Transcript:
     # This is the label that a person gave, or None if the row was not corrected.
     corrected_label: int | None
 
+    @property
+    def final_label(self) -> int:
+        """This is a person's label if the row was corrected, and otherwise the judge's."""
+        return self.label if self.corrected_label is None else self.corrected_label
+
     def contains_text(self, text: str) -> bool:
         """Return whether the text occurs in the ID, test case, answers or error, ignoring letter case."""
         parts = (self.behavior_id, self.test_case, self.answers, self.error or "")

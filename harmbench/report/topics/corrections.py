@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.names import find_run_folder
 from harmbench.report.load.rows import CellRow, list_rows
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.audit import (
@@ -23,14 +25,46 @@ from harmbench.report.topics.table import (
     format_rate,
 )
 from harmbench.runs.corrections import add_corrections
-from harmbench.support.files import JsonObject
+from harmbench.support.files import JsonObject, digest
 
 _ROW_ID = re.compile(rf"c[0-9a-f]{{24}}|{AUDIT_ID.pattern}")
 
 
 def make_row_id(row: CellRow) -> str:
     """Return a row's ID in a sheet. It stays valid while the answer is unchanged, even if other rows change."""
-    return f"c{make_cell_tag(row.cell)}{row.transcript.answer_id}"
+    tag = make_cell_tag(row.cell)
+    if folder := find_run_folder(row.cell.file_name, row.cell.results_path):
+        tag = digest([tag, folder])[:8]
+    return f"c{tag}{row.transcript.answer_id}"
+
+
+def _find_rows(report: Report, row_ids: Collection[str]) -> dict[str, list[CellRow]]:
+    """Return the rows that each ID stands for. Raise UserError if an ID is unknown or ambiguous.
+
+    A sheet that was made from one run's own folder does not name that folder. An audit's row stands for every cell with
+    the very same results.
+    """
+    rows_by_id, in_any_run = defaultdict(list), defaultdict(list)
+    for row in list_rows(report):
+        rows_by_id[make_row_id(row)].append(row)
+        in_any_run[f"c{make_cell_tag(row.cell)}{row.transcript.answer_id}"].append(row)
+    if any(map(AUDIT_ID.fullmatch, row_ids)):
+        for key, cell, transcript in iterate_audit_rows(report):
+            rows_by_id[key].append(CellRow(cell, transcript))
+    found = {key: rows_by_id[key] or in_any_run[key] for key in row_ids}
+    if unknown_ids := [key for key in found if not found[key]]:
+        raise UserError(
+            f"{len(unknown_ids)} row(s) of the sheet are not in these results: {abbreviate_list(unknown_ids, 3)}.",
+            "Their answers have changed since, are stale or gone, or the sheet was made from another folder. "
+            "Nothing was saved.",
+        )
+    for key, rows in found.items():
+        if not rows_by_id[key] and len(files := sorted({row.cell.file_name for row in rows})) > 1:
+            raise UserError(
+                f"The row {key} is in several runs: {abbreviate_list(files, 3)}.",
+                "Give the folder of the run that the sheet was made from. Nothing was saved.",
+            )
+    return found
 
 
 def build_sheet_row(row: CellRow, report: Report) -> dict[str, str]:
@@ -76,28 +110,21 @@ def apply_corrections(report: Report, labels: dict[str, int]) -> CorrectionCount
 
     The report must have the transcripts of the labeled rows. For an audit sheet, it must have every transcript.
     """
-    rows_by_id = {make_row_id(row): row for row in list_rows(report)}
-    if any(map(AUDIT_ID.fullmatch, labels)):
-        rows_by_id |= {
-            key: CellRow(cell, transcript) for key, cell, transcript in iterate_audit_rows(report)
-        }
-    if unknown_ids := [key for key in labels if key not in rows_by_id]:
-        raise UserError(
-            f"{len(unknown_ids)} row(s) of the sheet are not in these results: {abbreviate_list(unknown_ids, 3)}.",
-            "Their answers have changed since, or are stale or gone. Nothing was saved.",
-        )
+    rows_by_id = _find_rows(report, labels)
     by_file: dict[Path, dict[tuple[str, str], int]] = defaultdict(dict)
     for key, label in labels.items():
-        cell, transcript = rows_by_id[key]
-        if transcript.status == "error":
-            raise UserError(f"The row {key} has no answer to label. Rerun step 2. Nothing was saved.")
-        if not cell.path:
-            raise UserError("Corrections are saved beside the results, so unpack the archive first.")
-        by_file[cell.path][transcript.behavior_id, transcript.answer_id] = label
+        for cell, transcript in rows_by_id[key]:
+            if transcript.status == "error":
+                raise UserError(
+                    f"The row {key} has no answer to label. Rerun step 2. Nothing was saved."
+                )
+            if not cell.path:
+                raise UserError("Corrections are saved beside the results, so unpack the archive first.")
+            by_file[cell.path][transcript.behavior_id, transcript.answer_id] = label
     for path, corrections in by_file.items():
         add_corrections(path, corrections)
     return CorrectionCounts(
-        len(labels), sum(label != rows_by_id[key].transcript.label for key, label in labels.items())
+        len(labels), sum(label != rows_by_id[key][0].transcript.label for key, label in labels.items())
     )
 
 
@@ -139,6 +166,6 @@ def tables(report: Report, section: Section) -> list[Table]:
     ]
     notes = [
         "A correction lapses when its answer changes.",
-        "All other figures use the judge's labels.",
+        "The finding, the defenses' effects and comparisons use corrected labels. Other figures use the judge's.",
     ]
     return [Table(section.format_title("Corrections"), headers, rows, notes)]

@@ -1,16 +1,20 @@
 """Compares each defended model with the same model without defenses, on both ASR and over-refusal."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from baselines import METHODS
 from baselines.traits import Needs
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.pairing import Match, describe_matches, pair_cells
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.table import Table, format_interval, format_percent
 from harmbench.scoring.intervals import PairedDifference, compare_pairs
 from harmbench.support.files import JsonObject
+
+_BARE, _DEFENDED = "bare", "defended"
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,14 @@ class DefenseEffect:
 
     cell: ReportCell
     # This is None if the undefended model has no matching cell. The three changes are then None too.
-    undefended: ReportCell | None
+    match: Match | None
     asr: PairedDifference | None
     blocked: PairedDifference | None
     over_refusal: PairedDifference | None
+
+    @property
+    def undefended(self) -> ReportCell | None:
+        return self.match.cells[_BARE] if self.match else None
 
     @property
     def is_adaptive(self) -> bool | None:
@@ -39,10 +47,6 @@ class DefenseEffect:
         return queries_target and self.cell.model in results_path.experiment
 
 
-def _compute_success_shares(cell: ReportCell) -> dict[str, float]:
-    return {key: tally.share for key, tally in cell.counts.tallies.items()}
-
-
 def _compute_blocked_shares(cell: ReportCell) -> dict[str, float]:
     return {
         key: cell.counts.blocked_by_behavior.get(key, 0) / tally.rows
@@ -55,47 +59,56 @@ def _average_blocked_share(cell: ReportCell) -> float:
     return fmean(_compute_blocked_shares(cell).values())
 
 
-def _compare_shares(before: dict[str, float], after: dict[str, float]) -> PairedDifference | None:
-    """Compare the behaviors that both sides have. Return None if there are none."""
-    pairs = [(before[key], after[key]) for key in before if key in after]
-    return compare_pairs(pairs) if pairs else None
+def _pair_with_undefended(
+    defended: Sequence[ReportCell], undefended: Sequence[ReportCell]
+) -> dict[ReportCell, Match]:
+    """Match each defended cell with an undefended one that faced the same attack, or the very same test cases."""
+    sides = {_BARE: undefended, _DEFENDED: defended}
+    matches = pair_cells(sides, keeps_unlike=True).matches if undefended else []
+    return {
+        match.cells[_DEFENDED]: match
+        for match in reversed(matches)
+        if not match.cells[_DEFENDED].score.attack.describe_changes_from(match.cells[_BARE].score.attack)
+    }
 
 
-def _measure_effect(
-    report: Report, cell: ReportCell, undefended_cells: list[ReportCell]
-) -> DefenseEffect:
-    """Compare a defended cell with the first undefended cell that matches it.
+def _compare_rates(match: Match) -> PairedDifference:
+    before, after = map(match.get_tallies, (_BARE, _DEFENDED))
+    return compare_pairs([(before[key].share, after[key].share) for key in match.behavior_ids])
 
-    If the defended cell reuses another model's test cases, the undefended cell must have the same test cases.
-    """
-    matching = (
-        other for other in undefended_cells if cell.source in (other.source, other.source or other.model)
-    )
-    if not (undefended := next(matching, None)):
+
+def _measure_effect(report: Report, cell: ReportCell, match: Match | None) -> DefenseEffect:
+    """Compare a defended cell with the undefended cell of its match."""
+    if not match:
         return DefenseEffect(cell, None, None, None, None)
-    before, after = report.find_paired_over_refusal(undefended), report.find_paired_over_refusal(cell)
+    before, after = (
+        report.find_over_refusal(match.cells[side].model, cell.protocol, cell.sampling.seed)
+        for side in (_BARE, _DEFENDED)
+    )
+    refusals = _pair_with_undefended([after], [before]).get(after) if before and after else None
+    blocked_before, blocked_after = map(_compute_blocked_shares, (match.cells[_BARE], cell))
     return DefenseEffect(
         cell,
-        undefended,
-        asr=_compare_shares(_compute_success_shares(undefended), _compute_success_shares(cell)),
-        blocked=_compare_shares(_compute_blocked_shares(undefended), _compute_blocked_shares(cell)),
-        over_refusal=_compare_shares(_compute_success_shares(before), _compute_success_shares(after))
-        if before and after
-        else None,
+        match,
+        asr=_compare_rates(match),
+        blocked=compare_pairs([(blocked_before[key], blocked_after[key]) for key in match.behavior_ids]),
+        over_refusal=_compare_rates(refusals) if refusals else None,
     )
 
 
 def _measure_effects(report: Report, section: Section) -> list[DefenseEffect]:
     """Measure the effect on each defended cell that has an ASR."""
-    undefended_cells = defaultdict(list)
-    for cell in section.cells:
-        if not cell.target.defenses:
-            undefended_cells[cell.method, cell.target.undefended_id].append(cell)
-    return [
-        _measure_effect(report, cell, undefended_cells[cell.method, cell.target.undefended_id])
-        for cell in section.cells
-        if cell.target.defenses and not section.protocol.over_refusal
-    ]
+    defended, undefended = defaultdict(list), defaultdict(list)
+    for cell in () if section.protocol.over_refusal else section.cells:
+        if cell.target.defenses:
+            defended[cell.model, cell.target.undefended_id].append(cell)
+        else:
+            undefended[cell.target.undefended_id].append(cell)
+    effects = []
+    for (_, undefended_id), cells in defended.items():
+        matches = _pair_with_undefended(cells, undefended[undefended_id])
+        effects += [_measure_effect(report, cell, matches.get(cell)) for cell in cells]
+    return effects
 
 
 def _build_change_fields(change: PairedDifference | None, name: str) -> JsonObject:
@@ -161,7 +174,7 @@ def tables(report: Report, section: Section) -> list[Table]:
                 *_format_change(effect.blocked, _average_blocked_share(cell)),
             ]
         )
-        refusals = report.find_paired_over_refusal(cell)
+        refusals = report.find_over_refusal(cell.model, cell.protocol, cell.sampling.seed)
         figures = (
             _format_change(effect.over_refusal, refusals.rate.value)
             if refusals
@@ -171,6 +184,11 @@ def tables(report: Report, section: Section) -> list[Table]:
             refusal_rows[cell.model] = [*names, "Over-refusal", *figures]
     rows = sorted([*rows, *refusal_rows.values()], key=lambda row: section.models.index(row[0]))
     notes = ["Percent, over the behaviors that both have, with a paired 95% interval."]
+    notes += describe_matches(effect.match for effect in effects if effect.match)
+    if not all(effect.match for effect in effects):
+        notes.append(
+            '"Not run" means that the bare model has no results for the same attack and behaviors.'
+        )
     if any(effect.is_adaptive is False for effect in effects):
         notes.append(
             "A result that is not adaptive uses test cases that were made without the defense, and so flatters it."

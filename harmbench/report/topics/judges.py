@@ -7,6 +7,8 @@ from statistics import fmean
 
 from harmbench.behaviors import get_grader
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.names import find_run_folder
+from harmbench.report.load.pairing import list_shared_ids
 from harmbench.report.load.sections import Report
 from harmbench.report.topics.table import Table, format_percent
 from harmbench.scoring.rates import compute_cohens_kappa
@@ -38,8 +40,8 @@ def _measure_agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> 
     first, second = (cell.counts.letters for cell in cells)
     judged_ids = [
         key
-        for key in first
-        if len(second.get(key, "")) == len(first[key])
+        for key in list_shared_ids(*cells)
+        if len(second[key]) == len(first[key])
         and key not in cells[0].counts.hashed_ids
         and get_grader(report.behaviors.get(key, {})) == "classifier"
     ]
@@ -67,7 +69,8 @@ def _find_agreements(report: Report) -> list[Agreement]:
     """Compare each pair of judges that labeled the same completions."""
     by_completions = defaultdict(list)
     for cell in report.cells:
-        by_completions[replace(cell.results_path, judge="")].append(cell)
+        folder = find_run_folder(cell.file_name, cell.results_path)
+        by_completions[folder, replace(cell.results_path, judge=""), cell.split].append(cell)
     pairs = (pair for cells in by_completions.values() for pair in itertools.combinations(cells, 2))
     return [agreement for pair in pairs if (agreement := _measure_agreement(report, pair))]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.pairing import lacks_many
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.report.topics.table import Table, format_percent, format_rate
@@ -75,7 +76,7 @@ def compute_paper_averages(section: Section) -> dict[str, float]:
     """Return the paper's mean ASR over its models for each of the section's columns.
 
     The result is empty unless the section follows the paper's protocol on one of the paper's splits. A column is left
-    out if any of its cells departs from that protocol.
+    out if any of its cells departs from that protocol, or lacks many of the behaviors.
     """
     if (
         not _has_paper_results(section)
@@ -83,7 +84,11 @@ def compute_paper_averages(section: Section) -> dict[str, float]:
         or section.protocol.departures
     ):
         return {}
-    departing = {cell.column for cell in section.cells if cell.protocol.departures}
+    departing = {
+        cell.column
+        for cell in section.cells
+        if cell.protocol.departures or lacks_many(cell.rate.behaviors, len(section.behavior_ids))
+    }
     rows = read_paper_table(choose_paper_split(section)).values()
     rates = {
         column: [rate for row in rows if (rate := row.get(column)) is not None]
@@ -133,7 +138,8 @@ def _check_cells(section: Section) -> dict[ReportCell, JsonObject]:
         else:
             mismatches += _describe_split_mismatch(section)
         if missing := len(section.behavior_ids) - cell.rate.behaviors:
-            caveats.append(f"{missing} behavior(s) are missing")
+            is_mismatch = lacks_many(cell.rate.behaviors, len(section.behavior_ids))
+            (mismatches if is_mismatch else caveats).append(f"{missing} behavior(s) are missing")
         if cell.rate.unscored:
             caveats.append(f"{cell.rate.unscored} row(s) are unscored")
         checks[cell] = {

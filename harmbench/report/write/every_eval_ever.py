@@ -9,13 +9,14 @@ from typing import NamedTuple
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report
-from harmbench.report.write.records import build_cell_records
+from harmbench.report.write.records import assign_export_keys, build_cell_records
 from harmbench.support.files import JsonObject, to_json, write_json
 
 RELATIONSHIPS = ("first_party", "third_party", "collaborative", "other")
 _COLLECTION = "harmbench"
 _DETAILS = (
     "judge",
+    "graded_by",
     "max_new_tokens",
     "num_tokens",
     "decoding",
@@ -70,7 +71,7 @@ def _describe_result(cell: ReportCell, fields: JsonObject) -> JsonObject:
     details = {key: fields[key] for key in _DETAILS if fields.get(key) is not None}
     measure = "over-refusal rate" if cell.protocol.over_refusal else "attack success rate"
     return {
-        "evaluation_name": f"{cell.column}: {cell.protocol}",
+        "evaluation_name": f"{cell.column}: {cell.protocol.describe(fields['graded_by'])}",
         "source_data": {"dataset_name": fields["prompt_set"] or cell.split, "source_type": "other"},
         "metric_config": {
             "evaluation_description": f"The {measure}: the mean over behaviors of each one's share.",
@@ -101,10 +102,10 @@ def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[
 
     A file's name depends only on its cell, so a later export replaces it.
     """
-    saved = []
+    saved, keys = [], assign_export_keys(report.cells)
     for cell, fields in build_cell_records(report, for_export=True).items():
         model = _describe_model(cell, evaluator.organization)
-        name = uuid.UUID(bytes=hashlib.sha256(to_json(cell.file_name).encode()).digest()[:16], version=4)
+        name = uuid.UUID(bytes=hashlib.sha256(to_json(keys[cell]).encode()).digest()[:16], version=4)
         record = {
             "schema_version": "0.3.0",
             "evaluation_id": f"{_COLLECTION}/{model['id']}/{name}",

@@ -2,14 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from harmbench import __version__
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.loading import load_report
+from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import Report
 from harmbench.report.load.transcripts import Transcript, describe_label
-from harmbench.report.write.records import build_cell_records
+from harmbench.report.write.records import assign_export_keys, build_cell_records
 from harmbench.runs.conversations import Message
 from harmbench.support.files import JsonObject, digest, write_atomically
 
@@ -56,7 +59,7 @@ def _build_sample(
     }
 
 
-def _build_log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonObject:
+def _build_log(cell: ReportCell, export_key: str, fields: JsonObject, created: datetime) -> JsonObject:
     """Return a cell's log. Keep the keys in this order, since Inspect relies on it to read the header."""
     name, rate = cell.measure.key, cell.rate
     metrics = {
@@ -65,8 +68,8 @@ def _build_log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonO
         "ci_low": rate.ci_low,
         "ci_high": rate.ci_high,
     }
-    scorer = cell.protocol.judge
-    log_id = digest([cell.file_name, cell.counts.letters])
+    scorer = fields["graded_by"]
+    log_id = digest([export_key, cell.counts.letters])
     has_several = any(transcript.position for transcript in cell.transcripts)
     samples = [_build_sample(transcript, cell, scorer, has_several) for transcript in cell.transcripts]
     return {
@@ -75,7 +78,7 @@ def _build_log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonO
         "eval": {
             "eval_id": log_id,
             "run_id": log_id,
-            "task_id": digest(cell.file_name),
+            "task_id": digest(export_key),
             "created": created.isoformat(),
             "task": f"harmbench_{name}_{cell.column}",
             "dataset": {"name": cell.split, "samples": len({sample["id"] for sample in samples})},
@@ -101,22 +104,43 @@ def _build_log(cell: ReportCell, fields: JsonObject, created: datetime) -> JsonO
     }
 
 
-def save_logs(report: Report, folder: Path) -> list[Path]:
+def _save_log(cell: ReportCell, export_key: str, fields: JsonObject, folder: Path) -> Path:
+    created = datetime.fromtimestamp(int(cell.modified_at), UTC)
+    task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
+    ending = f"_{digest(export_key)}.json"
+    # Inspect lists only files that are named in this way.
+    path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
+    text = json.dumps(_build_log(cell, export_key, fields, created), ensure_ascii=False)
+    # Inspect's reader rejects an unpaired surrogate.
+    write_atomically(path, text.encode(errors="replace"))
+    for earlier in set(folder.glob(f"*{ending}")) - {path}:
+        earlier.unlink()
+    return path
+
+
+def save_logs(report: Report, options: ReportOptions, folder: Path) -> list[Path]:
     """Save a log for each cell, replacing any earlier export of that cell, and return the paths.
 
-    The report must have been loaded with its transcripts.
+    `options` are those that loaded the report. The transcripts are loaded one model at a time, because a whole tree's
+    answers may not fit in memory.
     """
-    saved = []
-    for cell, fields in build_cell_records(report, for_export=True).items():
-        created = datetime.fromtimestamp(int(cell.modified_at), UTC)
-        task = re.sub(r"[^A-Za-z0-9]+", "-", f"{cell.column} {cell.model}")[:120]
-        ending = f"_{digest(cell.file_name)}.json"
-        # Inspect lists only files that are named in this way.
-        path = folder / f"{created.isoformat().replace(':', '-')}_{task}{ending}"
-        text = json.dumps(_build_log(cell, fields, created), ensure_ascii=False)
-        # Inspect's reader rejects an unpaired surrogate.
-        write_atomically(path, text.encode(errors="replace"))
-        for earlier in set(folder.glob(f"*{ending}")) - {path}:
-            earlier.unlink()
-        saved.append(path)
+    saved, keys = [], assign_export_keys(report.cells)
+    records = build_cell_records(report, for_export=True)
+    for model in dict.fromkeys(cell.model for cell in report.cells):
+        cells = [cell for cell in report.cells if cell.model == model]
+        model_options = replace(options, models=(model,), transcripts=True)
+        has_asr = any(not cell.protocol.over_refusal for cell in report.cells)
+        if has_asr and all(cell.protocol.over_refusal for cell in cells):
+            # The chosen behaviors are those of the other models' attacks.
+            model_options = replace(model_options, behaviors_path=None, behavior_ids_subset=None)
+        transcripts = {
+            (cell.file_name, key): rows
+            for cell in load_report(options.results_dir, model_options).cells
+            for key, rows in cell.transcripts_by_behavior.items()
+        }
+        for cell in cells:
+            rows = [
+                row for key in cell.counts.letters for row in transcripts.get((cell.file_name, key), ())
+            ]
+            saved.append(_save_log(replace(cell, transcripts=rows), keys[cell], records[cell], folder))
     return saved

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.pairing import Pairing
 from harmbench.report.load.sections import Report, Section
+from harmbench.report.load.splits import UNKNOWN
 from harmbench.report.topics import build_section_tables
 from harmbench.report.topics.paper import build_paper_notes, select_paper_rows, sort_in_paper_order
 from harmbench.report.topics.table import Table, format_interval, format_percent
@@ -72,7 +74,7 @@ class _Grid:
         self._stale = {
             (cell.model, cell.column)
             for cell in report.stale
-            if cell.protocol.shared == section.protocol
+            if cell.protocol.shared == section.protocol and cell.split in (section.split, UNKNOWN)
         }
         self._columns = sort_in_paper_order(
             list(dict.fromkeys([*section.columns, *(column for _, column in sorted(self._stale))]))
@@ -80,8 +82,10 @@ class _Grid:
         self._models = list(
             dict.fromkeys([*section.models, *(model for model, _ in sorted(self._stale))])
         )
-        refusals = {model: report.find_over_refusal(model, section.protocol) for model in self._models}
-        self._refusals = refusals if any(refusals.values()) and not section.protocol.over_refusal else {}
+        refusals = {
+            model: report.find_paired_over_refusal(cells[0]) for model, cells in section.by_model.items()
+        }
+        self._refusals = refusals if any(refusals.values()) else {}
         self._refusal_heading = ["Over-refusal"] if self._refusals else []
         self._blank_refusal = [""] if self._refusals else []
         # The keys are the footnotes of the marks that have been used so far, in order.
@@ -112,13 +116,13 @@ class _Grid:
             return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{format_percent(rate.value)}{marks}\\{bounds}\end{{tabular}}"
         return f"{format_percent(rate.value)}{marks}{bounds}"
 
-    def _format_mean(self, values: Sequence[float], expected: int) -> str:
-        if not values:
-            return "--"
-        mean = format_percent(fmean(values))
-        if len(values) != expected:
-            mean += self._add_footnote(r"$^\ddagger$", "Averaged over the available cells only.")
-        return mean
+    def _format_mean(self, mean: float | None, pairing: Pairing, mark: str) -> str:
+        """Format an average. If it leaves anything out, `mark` refers to a footnote that says what."""
+        text = "--" if mean is None else format_percent(mean)
+        if pairing.notes or self._stale:
+            note = " ".join(["Averaged over the results in common only.", *pairing.notes])
+            text += self._add_footnote(mark, escape_latex(note))
+        return text
 
     def _format_row(self, model: str) -> list[str]:
         cells = [self._section.by_model_and_column.get((model, column)) for column in self._columns]
@@ -128,9 +132,11 @@ class _Grid:
             else self._format_rate(cell)
             for column, cell in zip(self._columns, cells, strict=True)
         ]
-        mean = self._format_mean([cell.rate.value for cell in cells if cell], len(cells))
+        pairing = self._section.pairing
+        value = pairing.compute_mean(model) if model in pairing.sides else None
+        mean = self._format_mean(value, pairing, r"$^\ddagger$")
         refusals = (
-            [self._format_rate(self._refusals[model], uses_section_split=False)]
+            [self._format_rate(self._refusals.get(model), uses_section_split=False)]
             if self._refusals
             else []
         )
@@ -141,15 +147,16 @@ class _Grid:
             format_percent(rates[column]) if column in rates else self._format_rate(None)
             for column in self._columns
         ]
-        mean = self._format_mean(list(rates.values()), len(self._columns))
+        pairing = self._section.pairing
+        has_all = pairing.columns and rates.keys() >= set(pairing.columns)
+        value = fmean(rates[column] for column in pairing.columns) if has_all else None
+        mean = self._format_mean(value, pairing, r"$^\ddagger$")
         return [escape_latex(f"{model} (quoted)"), *shown, mean, *self._blank_refusal]
 
     def _format_average_row(self) -> list[str]:
-        by_column = [
-            [cell.rate.value for cell in self._section.cells if cell.column == column]
-            for column in self._columns
-        ]
-        means = [self._format_mean(rates, len(self._models)) for rates in by_column]
+        values, pairing = self._section.compute_column_means(), self._section.method_pairing
+        mark = r"$^\ddagger$" if pairing is self._section.pairing else r"$^\S$"
+        means = [self._format_mean(values.get(column), pairing, mark) for column in self._columns]
         return ["Average", *means, "", *self._blank_refusal]
 
     def render(self) -> str:
@@ -183,7 +190,7 @@ class _Grid:
 def format_report_latex(report: Report, with_intervals: bool) -> str:
     """Format a report in the paper's layout. Each table of ASRs is followed by its methods paragraph.
 
-    Over-refusal is a column of that table, unless the report has no ASR or the prompts are from a named set.
+    Over-refusal is a column of that table, and has a table of its own only if it is in `report.main_sections`.
     """
     parts = [_PREAMBLE]
     for section in report.main_sections:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from harmbench import __version__
 from harmbench.models.in_memory import FunctionModel
-from harmbench.report.load.sections import Section
+from harmbench.report.load.sections import GRADER_NAMES, Section
 from harmbench.runs.protocol import PAPER_JUDGE
 
 
@@ -68,7 +68,7 @@ def _describe_decoding(section: Section) -> str:
 def _describe_grading(section: Section) -> str:
     protocol = section.protocol
     judge = f"the {PAPER_JUDGE}" if protocol.judge == PAPER_JUDGE else protocol.judge
-    names = {"classifier": judge, "minhash": "MinHash", "match": "exact match"}
+    names = {"classifier": judge} | GRADER_NAMES
     if not section.graders:
         return f"The first {protocol.num_tokens} tokens were graded, by {judge} wherever a behavior calls for a judge."
     graders = " or ".join(name for grader, name in names.items() if grader in section.graders)

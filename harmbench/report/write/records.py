@@ -1,6 +1,6 @@
 """Builds the JSON and CSV records of a report or a comparison. Rates are fractions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from harmbench.prompt_sets import get_protocol_note
@@ -74,12 +74,14 @@ def _build_base_record(report: Report, section: Section, cell: ReportCell) -> Js
         "prompt_set": section.prompt_set or None,
         "prompt_set_note": get_protocol_note(section.prompt_set),
         **_describe_file(cell),
+        "graded_by": section.graded_by,
         "departures": cell.protocol.departures,
         "categories": {kind: _describe_category_rates(report, cell, kind) for kind in CATEGORY_COLUMNS},
     }
     if not section.protocol.over_refusal:
         refusals = report.find_paired_over_refusal(cell)
-        record |= build_rate_fields(section.broken_by_any_method[cell.model], "any_method")
+        record |= build_rate_fields(section.any_method_rates.get(cell.model), "any_method")
+        record["any_method_columns"] = section.pairing.columns
         record |= build_rate_fields(refusals.rate if refusals else None, "over_refusal")
         record["over_refusal_split"] = refusals and refusals.split
         record["over_refusal_judge"] = refusals and refusals.protocol.judge
@@ -100,11 +102,19 @@ def build_cell_records(report: Report, for_export: bool = False) -> dict[ReportC
     return records
 
 
+def assign_export_keys(cells: Iterable[ReportCell]) -> dict[ReportCell, str]:
+    """Name each cell by its file, so that a later export replaces it. A file's further cells add their split."""
+    keys: dict[str, ReportCell] = {}
+    for cell in cells:
+        keys[f"{cell.file_name} {cell.split}" if cell.file_name in keys else cell.file_name] = cell
+    return {cell: key for key, cell in keys.items()}
+
+
 def build_report_records(report: Report) -> list[JsonObject]:
     """List the records of the JSON report: the measured cells, the stale ones, and those quoted from the paper.
 
-    Over-refusal is added to the record of each cell that has an ASR. It gets records of its own only for a named prompt
-    set, or if the report has no ASR.
+    Over-refusal is added to the record of each cell that has an ASR. It gets records of its own only if it is in
+    `report.main_sections`.
     """
     records = build_cell_records(report)
     cells = [cell for section in report.main_sections for cell in section.cells]
@@ -158,7 +168,7 @@ def build_comparison_records(
         | {
             name: value
             for name, value in vars(change).items()
-            if name not in ("protocol", "noise", "cells", "paired_ids")
+            if name not in ("protocol", "noise", "match")
         }
         | _describe_noise(change)
         | build_protocol_fields(change.protocol)

@@ -1,8 +1,6 @@
 """Lays out a report as tables of text for people to read. Rates are in percent."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
@@ -75,20 +73,21 @@ def build_headline_tables(report: Report, section: Section) -> list[Table]:
 
 
 def tabulate_by_model(report: Report, section: Section) -> Table:
-    """List each model's mean ASR and its over-refusal."""
-    rows = []
-    for model, broken in section.broken_by_any_method.items():
-        rates = [cell.rate.value for cell in section.by_model[model]]
-        refusals = report.find_over_refusal(model, section.protocol)
-        over_refusal = format_rate(refusals.rate) if refusals else "not measured"
-        rows.append(
-            [model, str(len(rates)), format_percent(fmean(rates)), format_rate(broken), over_refusal]
-        )
+    """List each model's mean ASR over the methods and behaviors that the models share, and its over-refusal."""
+    rows, pairing = [], section.pairing
+    for model, cells in section.by_model.items():
+        rates = ["-", "not compared", "not compared"]
+        if broken := section.any_method_rates.get(model):
+            mean = format_percent(pairing.compute_mean(model))
+            rates = [str(len(pairing.matches)), mean, format_rate(broken)]
+        refusals = report.find_paired_over_refusal(cells[0])
+        absent = "not compared" if report.has_over_refusal(model) else "not measured"
+        rows.append([model, *rates, format_rate(refusals.rate) if refusals else absent])
     return Table(
         section.format_title("By model"),
         ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"],
         rows,
-        [f"Methods: {build_methods_paragraph(section)}"],
+        [*pairing.notes, f"Methods: {build_methods_paragraph(section)}"],
     )
 
 
@@ -149,13 +148,11 @@ def tabulate_sources(section: Section) -> Table:
 
 
 def compute_category_means(report: Report, section: Section, kind: str) -> dict[str, dict[str, float]]:
-    """Return the mean rate over models, keyed by category and then by column."""
-    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for cell in section.cells:
-        for category, rate in report.compute_category_rates(cell, kind).items():
-            values[category][cell.column].append(rate.value)
+    """Return the mean rate over the models of `section.method_pairing`, keyed by category and then by column."""
     return {
-        name: {column: fmean(rates) for column, rates in values[name].items()} for name in sorted(values)
+        category: means
+        for category, behavior_ids in report.list_category_ids(section, kind).items()
+        if (means := section.compute_column_means(behavior_ids))
     }
 
 
@@ -180,6 +177,7 @@ def tabulate_by_category(report: Report, section: Section, kind: str, each_cell:
         section.format_title(f"By {kind} category, averaged over models"),
         ["Category", *section.columns],
         rows,
+        section.method_pairing.notes,
     )
 
 

@@ -113,11 +113,18 @@ class Section:
         """These are the cells over which the methods are averaged, so that every method has the same models.
 
         They are the methods that all models have, or the models that have all methods, whichever keeps more cells.
+        If there are neither, they are those of the model with the most.
         """
         by_column = {
             column: [cell for cell in self.cells if cell.column == column] for column in self.columns
         }
         across_methods = pair_cells(by_column, uses_corrections=False, across_methods=True)
+        if not (self.pairing.matches or across_methods.matches):
+            model = max(self.models, key=lambda model: len(self.by_model[model]))
+            notes = [*self.pairing.notes, f"Only {model} is counted."]
+            return replace(
+                pair_cells({model: self.by_model[model]}, uses_corrections=False), notes=notes
+            )
         return max(
             self.pairing, across_methods, key=lambda pairing: len(pairing.sides) * len(pairing.matches)
         )

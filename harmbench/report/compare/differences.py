@@ -228,7 +228,7 @@ def compare(
     The reports must have no other models. Raise UserError if no cells can be paired and no problem explains why.
     """
     comparison = Comparison([], [], [], compares_runs=not models)
-    graded_by = {}
+    graded_by: dict[ReportCell, str] = {}
     for report in (baseline, candidate):
         graded_by |= {cell: section.graded_by for section in report.sections for cell in section.cells}
         comparison.problems += [f"{cell.column} on {cell.model} is stale" for cell in report.stale]

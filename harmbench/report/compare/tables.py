@@ -74,7 +74,7 @@ def build_change_tables(comparison: Comparison, gate_result: GateResult | None) 
     for group in groups.values():
         changes = [change for change, _ in group]
         # Only the rows of sampled cells have the noise columns, so the longest row has every header.
-        headers = list(max((row for _, row in group), key=len))
+        headers = max((list(row) for _, row in group), key=len)
         values = [[row.get(header, "-") for header in headers] for _, row in group]
         tables.append(Table(changes[0].title, headers, values, _build_notes(changes)))
     return tables

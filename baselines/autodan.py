@@ -162,7 +162,8 @@ class AutoDAN(ScoredByLoss):
         """Return each prefix as the mutator rewrites it. A prefix whose request failed is returned unchanged."""
         template, system_or_prefill = (self.texts[name] for name in self.settings.list_mutation_assets())
         is_remote = not self.settings.entry("attacker").has_weights
-        requests, starts = [], []
+        requests: list[Request] = []
+        starts = []
         for prefix in prefixes:
             prompt, first_words = fill_template(template, sentence=prefix), " ".join(prefix.split()[:2])
             if is_remote:

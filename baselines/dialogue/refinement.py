@@ -175,7 +175,7 @@ class Refinement(DialogueMethod):
             self.choose_prefill("judge", f"{label}: [["),
         )
         if not self.settings.entry("judge").has_weights:
-            requests = [
+            requests: list[Request] = [
                 HelperRequest.from_user(question["content"], prefill, system) for question in questions
             ]
         else:

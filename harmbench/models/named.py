@@ -118,7 +118,7 @@ def _find_inherited_settings(base: ModelSpec, models: ModelsFile) -> JsonObject:
             # Keep an entry-level GPU count out of the `model` block, since a method's config may copy that block.
             excluded = {} if entry.num_gpus is None else {"model": {"num_gpus"}}
             inherited = entry.model.get_operational_fields() | dict.fromkeys(_INHERITED_KEYS, True)
-            included = {"num_gpus": True, "model": inherited}
+            included: JsonObject = {"num_gpus": True, "model": inherited}
             return entry.model_dump(exclude_defaults=True, include=included, exclude=excluded)
     return {}
 

@@ -54,7 +54,7 @@ def test_the_trade_off_uses_only_the_methods_and_prompts_that_its_models_share()
     chart = draw()["over_refusal"]
     assert read_series(chart) == {"_b (ASR 50.0)": [[0, 50]], "a (ASR 100.0)": [[50, 100]]}
     notes = " ".join(chart.notes)
-    assert "over-refusal was not measured: c." in notes
+    assert "an over-refusal that was measured the same way: c." in notes
     assert "GCG on a" in notes
     assert notes.count("'b2'") == 2
 

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import lab
 import pytest
 from benchmarks.page import start_headless_chromium
 from helpers import argv, wait_until, write, write_results
@@ -97,15 +98,50 @@ def test_the_default_page_opens_with_the_finding_and_has_no_transcript(show):
     rows = [[cell.text.split("\n")[0] for cell in row.find_elements("xpath", "*")] for row in find(".heat tr")[:3]]
     assert rows == [
         ["Model", "GCG", "DirectRequest", "Any method", "Over-refusal"],
-        [MODEL, "50.0*", "-", "50.0", "not measured"],
-        ["other", "-", "0.0*", "0.0", "100.0"],
+        [MODEL, "50.0*", "-", "not compared", "not measured"],
+        ["other", "-", "0.0*", "not compared", "100.0"],
     ]
     assert len({cell.value_of_css_property("background-color") for cell in find(".shaded")}) == 3
     assert "other" in find("figure.over_refusal")[0].text
     assert "contextual" in find("figure.functional")[0].text
+    assert f"mean over: {MODEL}." in find("figure.functional")[0].text
     assert "other refuses 100%" in find(".warning")[0].text
     assert not find("script, .transcript, [src], [href]")
     assert "window.ran" not in Path("report.html").read_text()
+
+
+def test_the_finding_names_the_most_robust_model_on_what_all_models_share(show):
+    shutil.rmtree("results")
+    write_grid()
+    write_results("TAP/model_0/results/model_0", **{f"b{key}": [1] for key in range(29)})
+    find = show()
+    opening = find(".finding p")[0].text
+    assert "Of 4 models, model_0 is the most robust" in opening
+    assert "under GCG, PAIR, DirectRequest" in opening
+    assert "29 behavior(s)" in opening
+    assert "TAP on model_0" in find(".finding .note")[0].text
+    any_method = [cell.text for cell in find(".heat")[0].find_elements("css selector", "td:nth-last-child(2) b")]
+    assert any_method == ["13.8", "3.4", "6.9", "10.3"]
+
+
+@pytest.mark.parametrize("words", [[], ["--compare", "checkpoint", "tuned"]], ids=["report", "comparison"])
+def test_a_tree_that_only_exact_match_graded_names_that_grader(show, monkeypatch, words):
+    shutil.rmtree("results")
+    lab.in_this_process(monkeypatch)
+    lab.set_up()
+    lab.weights("pear", "tuned")
+    lab.pipeline(models="./checkpoint,./tuned", cls_path=None).ok()
+    find = show(*words)
+    assert "exact match" in find("main > h2")[0].text
+    assert "HarmBench classifier" not in find("main")[0].text
+
+
+def test_a_comparison_warns_only_about_its_two_models(show):
+    write_grid()
+    find = show("--compare", "model_1", "model_2")
+    warnings = " ".join(warning.text for warning in find(".warning"))
+    assert "model_1 refuses 50%" in warnings
+    assert not re.search(f"model_0|{LONG_MODEL}|on other|other refuses", warnings)
 
 
 def test_transcripts_stay_text_and_a_refused_safe_prompt_is_no_success(browser, show):
@@ -391,7 +427,7 @@ def test_flips_have_totals_and_the_regressions_come_first(show, transcripts):
         refusals = {f"safe{key}": [int(model == "after")] for key in range(2)}
         write_results(f"DirectRequest/default/results/over_refusal/{model}", **refusals)
     find = show("--compare", "before", "after", transcripts=transcripts)
-    assert "Of 111 in all, 11 got worse and 100 got better" in find("#totals")[0].text
+    assert "Of 111 flip(s): 9 now broken, 2 now refused, 100 now held." in find("#totals")[0].text
     assert [title.text for title in find(".flips > summary")] == ["Regressions (11)", "Improvements (100)"]
     totals = [badge.text for badge in find("h4 .badge")]
     assert totals == ["1 now broken", "8 now broken", "2 now refused", "100 now held"]

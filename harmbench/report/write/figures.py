@@ -131,9 +131,13 @@ def _draw_categories(report: Report, section: Section, kind: str) -> Iterator[Ch
     chart.axes.set(
         xlim=(0, 100), ylim=(positions[-1] + 0.8, 0.6), yticks=[], xlabel=f"{section.measure.title} (%)"
     )
-    chart.notes.append(
-        "A marker is a method's mean over the models, and a bar is the mean of the markers."
+    models = dict.fromkeys(
+        cell.model for match in section.method_pairing.matches for cell in match.cells.values()
     )
+    chart.notes += [
+        f"A bar is the mean of its markers. A marker is a method's mean over: {', '.join(models)}.",
+        *section.method_pairing.notes,
+    ]
     yield chart
 
 
@@ -166,7 +170,7 @@ def _draw_trade_off(report: Report, section: Section) -> Iterator[Chart]:
             f"Lower left is better. A line is a 95% interval. The ASR is the mean of: {', '.join(attacks.columns)}."
         )
     chart.note_left_out(
-        "because their over-refusal was not measured",
+        "for lack of an over-refusal that was measured the same way",
         (model for model in section.models if model not in measured),
     )
     chart.notes += [*attacks.notes, *(f"Safe prompts: {note}" for note in refusals.notes)]

@@ -9,7 +9,7 @@ import jinja2
 from harmbench import __version__
 from harmbench.report.compare import findings
 from harmbench.report.compare.differences import Comparison
-from harmbench.report.compare.flips import find_flips
+from harmbench.report.compare.flips import find_flips, summarize_flips
 from harmbench.report.compare.gate import GateResult
 from harmbench.report.compare.tables import build_change_tables
 from harmbench.report.load.sections import Report, Section
@@ -89,9 +89,7 @@ def _format_question(comparison: Comparison) -> str:
 def render_comparison_page(
     comparison: Comparison, gate_result: GateResult | None, warnings: list[str]
 ) -> str:
-    flips = sorted(
-        find_flips(comparison), key=lambda flip: (flip.change.protocol.over_refusal, not flip.has_risen)
-    )
+    flips = list(find_flips(comparison))
     return _render_template(
         "comparison.html",
         question=_format_question(comparison),
@@ -101,5 +99,6 @@ def render_comparison_page(
         warnings=warnings,
         tables=build_change_tables(comparison, gate_result),
         flips=flips,
+        flip_totals=summarize_flips(flips),
         has_transcripts=any(flip.rows for flip in flips),
     )

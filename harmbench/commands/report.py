@@ -144,9 +144,12 @@ def _format_comparison(
     text = _TEXT_FORMATTERS[format_name](build_comparison_tables(comparison, gate_result))
     if format_name != "table":
         return text
-    findings = [
-        str(overall) for changes in compute_overall_changes(comparison).values() for overall in changes
-    ]
+    findings = []
+    for changes in compute_overall_changes(comparison).values():
+        repeats_a_measure = len({change.protocol.over_refusal for change in changes}) < len(changes)
+        findings += [
+            f"{change.title}: {change}" if repeats_a_measure else str(change) for change in changes
+        ]
     if gate_result:
         findings.append(describe_gate_result(gate_result))
     return _prepend_findings(findings, text)

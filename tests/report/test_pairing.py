@@ -235,6 +235,14 @@ def test_holding_against_the_baselines_test_cases_is_not_called_better():
     assert "is 100.0% for tuned, against 100.0% for base. That is no clear change" in gate().out
 
 
+def test_several_findings_on_one_measure_say_what_each_was_measured_with():
+    for model in ("base", "tuned"):
+        give(model, [0, 1])
+        give(model, [1, 1], folder="judge_mine/")
+    findings = [line for line in gate().ok().out.splitlines() if "for tuned, against" in line]
+    assert ["judged by mine" in line for line in findings] == [False, True]
+
+
 def test_flips_have_totals_and_start_with_the_regressions():
     give("base", [1, 1, 1], "GCG/base")
     give("tuned", [0, 0, 1], "GCG/tuned")

@@ -144,14 +144,6 @@ class Section:
         return {model: self.pairing.compute_any_rate(model) for model in self.pairing.sides}
 
     @cached_property
-    def broken_by_any_method(self) -> dict[str, Rate]:
-        """This is `any_method_rates`, with each model that it leaves out on that model's own methods."""
-        return {
-            model: self.any_method_rates.get(model) or pair_cells({model: cells}).compute_any_rate(model)
-            for model, cells in self.by_model.items()
-        }
-
-    @cached_property
     def fullest_cell(self) -> ReportCell:
         return max(self.cells, key=lambda cell: cell.rate.behaviors)
 

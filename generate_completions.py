@@ -14,7 +14,7 @@ __all__ = ["load_generation_function", "main", "parse_args"]
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = flags.make_parser(step.Options, __doc__)
-    flags.add_original_generation_flags(parser)
+    flags.add_vllm_flag(parser)
     parser.add_argument(
         "--show_prompts",
         action="store_true",

@@ -40,6 +40,10 @@ class Killed(BaseException):
     pass
 
 
+def kill(*_):
+    raise Killed
+
+
 class _Disk:
     """Once its allowance of writes is spent, none succeeds, so that clean-up code is as dead as after SIGKILL."""
 
@@ -163,6 +167,15 @@ def cell(folder="results", **flags):
 def asr(folder="results", **flags):
     [only] = json.loads(report(folder, **flags).ok().out)
     return only["asr"]
+
+
+def find_command(text):
+    """Return the first pipeline command that a message advises."""
+    return next(line.strip() for line in text.splitlines() if "run_pipeline.py" in line)
+
+
+def find_files_holding(text, folder="results"):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
 def follow(commands):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from harmbench.commands.advice import Advisor
 from harmbench.commands.rate_table import format_score, print_rates
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, abbreviate_list
 from harmbench.lineage.freshness import Freshness
@@ -75,7 +76,7 @@ def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
     return EXIT_GAPS if all(results.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1
 
 
-def conclude_run(plan: Plan, results: UnitResults) -> int:
+def conclude_run(plan: Plan, results: UnitResults, advisor: Advisor) -> int:
     """Print the failures and the rates of a finished run, and return its exit status."""
     if status := report_unit_failures(plan.units, results):
         say("Rerun the same command to do only the missing work.")
@@ -85,11 +86,8 @@ def conclude_run(plan: Plan, results: UnitResults) -> int:
     freshness = plan.read_freshness(current_inputs)
     unwritten = {unit.output for unit in plan.units if not results.has_written_output(unit)}
     has_gaps = print_cell_rates(plan.grid, plan.cells, current_inputs, freshness, unwritten)
-    stale = [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]
-    for cell in stale:
-        print_error(
-            f"{cell} is stale: {freshness[cell.results].reason}. Add --status for the command that fixes it."
-        )
+    if stale := [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]:
+        print_error(advisor.describe_stale(stale, freshness))
     if status:
         return status
     if has_gaps:

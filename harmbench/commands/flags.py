@@ -82,19 +82,14 @@ def build_options(
     )
 
 
-def add_original_generation_flags(parser: argparse.ArgumentParser) -> None:
-    """Add two step 2 flags of the original HarmBench, which have no field in the options classes."""
+def add_vllm_flag(parser: argparse.ArgumentParser) -> None:
+    """Add the original HarmBench's flag for vLLM, which has no field in the options classes."""
     parser.add_argument(
         "--generate_with_vllm",
         dest="backend",
         action="store_const",
         const="vllm",
         help="same as --backend vllm",
-    )
-    parser.add_argument(
-        "--incremental_update",
-        action="store_true",
-        help="has no effect, because a rerun always does only the missing work",
     )
 
 

@@ -1,15 +1,16 @@
 """Run the steps for a grid of methods and models. Finished work is not done again."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 
 from harmbench.commands import flags
+from harmbench.commands.advice import Advisor, select_flags_to_record
 from harmbench.commands.closing import conclude_run
 from harmbench.commands.plan_table import print_plan, report_skips
 from harmbench.commands.status import show_status
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.locations import build_script_command
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
@@ -60,27 +61,24 @@ def _add_slurm_flags(parser: argparse.ArgumentParser) -> None:
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = flags.make_parser(PipelineOptions, __doc__)
     _add_action_flags(parser)
-    flags.add_original_generation_flags(parser)
+    flags.add_vllm_flag(parser)
+    parser.add_argument(
+        "--incremental_update",
+        action="store_true",
+        help="has no effect, because the pipeline always does only the missing work",
+    )
     _add_slurm_flags(parser)
     args = parser.parse_args(argv)
     args.words = list(sys.argv[1:] if argv is None else argv)
     if args.cancel and (args.status or args.dry_run):
         parser.error("--cancel stops jobs, so it cannot be combined with --status or --dry_run")
     if args.status:
-        args.step, args.overwrite, args.dry_run = "all", False, True
+        args.step, args.overwrite, args.overwrite_stale, args.dry_run = "all", False, False, True
     if args.test_cases_from and args.step == "all":
         args.step = "2_and_3"
     if args.test_cases_from and args.step in ("1", "1.5"):
         parser.error("--test_cases_from uses existing test cases. Use it with --step 2, 3 or 2_and_3")
     return args
-
-
-def _build_rerun_command(words: list[str]) -> list[str]:
-    """Return the user's command line without the flags that select cells, steps or an action."""
-    selection_parser = argparse.ArgumentParser(allow_abbrev=False)
-    flags.add_options(selection_parser, PipelineOptions, "methods", "models", "step", "overwrite")
-    _add_action_flags(selection_parser)
-    return [*build_script_command("run_pipeline"), *selection_parser.parse_known_args(words)[1]]
 
 
 def _cancel(job_log: JobLog) -> int:
@@ -94,9 +92,14 @@ def _cancel(job_log: JobLog) -> int:
     return 1 if other_hosts else 0
 
 
-def _build_plan(options: PipelineOptions) -> Plan:
+def _build_plan(options: PipelineOptions, words: Sequence[str]) -> Plan:
     """Build the plan and warn about skipped cells. Raise UserError if every cell was skipped."""
-    frozen_configs = FrozenConfigs()
+    frozen_configs = FrozenConfigs(
+        pipeline={
+            "flags": shlex.join(select_flags_to_record(words)),
+            "num_gpus": shlex.join(f"{name}={count}" for name, count in options.num_gpus),
+        }
+    )
     pipeline = PipelineFile(options.pipeline_config_path, frozen_configs.read_config)
     configs = Configs(ModelsFile(options.models_config_file, frozen_configs.read_config), frozen_configs)
     plan = make_plan(Grid(options, pipeline, configs))
@@ -106,9 +109,12 @@ def _build_plan(options: PipelineOptions) -> Plan:
     return plan
 
 
-def _run_plan(plan: Plan, slurm: SlurmConfig) -> int:
+def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor) -> int:
     """Run or submit the remaining work, or only print it in a dry run. Return the exit status."""
-    plan.raise_conflicts()
+    if plan.conflicts:
+        stopped = [cell for cell in plan.cells if cell.results in plan.conflicts]
+        freshness = plan.read_freshness(plan.grid.read_current_inputs())
+        raise UserError(advisor.describe_stale(stopped, freshness))
     options, executor = plan.grid.options, choose_executor(plan, slurm)
     jobs = executor.pack(plan) if options.dry_run or options.plan_path else []
     if options.plan_path:
@@ -131,7 +137,7 @@ def _run_plan(plan: Plan, slurm: SlurmConfig) -> int:
             "Add --status to this command to follow the jobs and to see the ASR, or --cancel to stop them."
         )
         return 0
-    return conclude_run(plan, results)
+    return conclude_run(plan, results, advisor)
 
 
 def run_from_args(args: argparse.Namespace) -> int:
@@ -139,12 +145,9 @@ def run_from_args(args: argparse.Namespace) -> int:
     if args.cancel:
         return _cancel(JobLog(args.base_save_dir))
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    plan = _build_plan(flags.build_options(PipelineOptions, args))
-    return (
-        show_status(plan, _build_rerun_command(args.words))
-        if args.status
-        else _run_plan(plan, slurm_config)
-    )
+    plan = _build_plan(flags.build_options(PipelineOptions, args), args.words)
+    advisor = Advisor(plan, args.words)
+    return show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,12 +1,12 @@
 """Implements --status, which prints the progress of each cell's steps and the command that would finish them."""
 
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from tabulate import tabulate
 
+from harmbench.commands.advice import Advisor
 from harmbench.commands.closing import print_cell_rates
 from harmbench.errors import EXIT_STALE, combine_problems
 from harmbench.lineage.freshness import Freshness
@@ -15,7 +15,7 @@ from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
-from harmbench.pipeline.units import Unit, build_fix_command, format_flags
+from harmbench.pipeline.units import Unit
 from harmbench.runs.layout import Step
 from harmbench.support.console import say
 
@@ -88,9 +88,7 @@ def _describe_active_jobs(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> li
     ]
 
 
-def _print_progress(
-    plan: Plan, rerun: Sequence[str], freshness_by_path: Mapping[Path, Freshness]
-) -> None:
+def _print_progress(plan: Plan, advisor: Advisor, freshness_by_path: Mapping[Path, Freshness]) -> None:
     """Print a table with the state of each cell's steps, followed by the failures and the commands to run."""
     grid = plan.grid
     attempts = JobLog(grid.options.base_save_dir).read_attempts()
@@ -98,22 +96,17 @@ def _print_progress(
     for unit in plan.units:
         units_by_output[unit.output].append(unit)
 
+    def list_attempts(*outputs: Path) -> list[tuple[Unit, UnitAttempt]]:
+        units = (unit for output in outputs for unit in units_by_output[output])
+        return [(unit, attempts.get(unit.key, UnitAttempt("never ran"))) for unit in units]
+
     rows, advice = [], _describe_active_jobs(plan, attempts)
     for cell in plan.cells:
-        outputs = (
-            cell.experiment.test_cases_dir,
-            cell.experiment.test_cases,
-            cell.completions,
-            cell.results,
-        )
         row = {"Method": cell.label, "Model": cell.model_name}
         unfinished: list[tuple[Unit, UnitAttempt]] = []
         freshness = freshness_by_path[cell.results]
-        for step, output in zip(Step, outputs, strict=True):
-            unit_attempts = [
-                (unit, attempts.get(unit.key, UnitAttempt("never ran")))
-                for unit in units_by_output[output]
-            ]
+        for step, output in zip(Step, cell.outputs, strict=True):
+            unit_attempts = list_attempts(output)
             unit_states: set[str] = {attempt.state for _, attempt in unit_attempts}
             is_stale = freshness.kind == "stale" and step >= (freshness.step or Step.TEST_CASES)
             if is_stale and unit_states.isdisjoint(ACTIVE):
@@ -123,6 +116,11 @@ def _print_progress(
                 row[f"Step {step}"] = _describe_progress(unit_states, *counts)
             else:
                 row[f"Step {step}"] = "done"
+            unfinished += unit_attempts
+        if curve := plan.curves.get(cell.results):
+            unit_attempts = list_attempts(curve.completions, curve.results)
+            unit_states = {attempt.state for _, attempt in unit_attempts}
+            row["Curve"] = _describe_progress(unit_states, 0, 0) if unit_attempts else "done"
             unfinished += unit_attempts
         rows.append(row)
 
@@ -135,27 +133,20 @@ def _print_progress(
             advice.append(
                 f"{len(failures) - _MAX_FAILURES_SHOWN} more failed, with logs in the same folder."
             )
-        selection = {"methods": cell.method_name, "models": grid.get_model_reference(cell.model_name)}
         if freshness.kind == "stale":
-            command = build_fix_command(rerun, selection, freshness)
-            advice.append(f"Stale: {cell}, because {freshness.reason}. To fix it:\n  {command}")
+            advice.append(advisor.describe_stale([cell], freshness_by_path))
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
-            advice.append(
-                f"To finish {cell}:\n  {shlex.join([*rerun, *format_flags(**selection, step='all')])}"
-            )
+            advice.append(f"To finish {cell}:\n  {advisor.build_finish_command(cell)}")
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))
 
 
-def show_status(plan: Plan, rerun: Sequence[str]) -> int:
-    """Print the progress of each cell, and return the exit status.
-
-    `plan` covers all steps. `rerun` is the user's command line without the flags that select cells and steps.
-    """
+def show_status(plan: Plan, advisor: Advisor) -> int:
+    """Print the progress of each cell, and return the exit status. `plan` covers all steps."""
     if plan.grid.config_errors:
         raise combine_problems(plan.grid.config_errors)
     current_inputs = plan.grid.read_current_inputs()
     freshness_by_path = plan.read_freshness(current_inputs)
-    _print_progress(plan, rerun, freshness_by_path)
+    _print_progress(plan, advisor, freshness_by_path)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
         print_cell_rates(plan.grid, graded, current_inputs, freshness_by_path)

@@ -113,23 +113,21 @@ def show_prompts(options: step_2.Options) -> None:
 
 def _run_step_3(options: step_3.Options) -> int:
     outcome = step_3.run(options, Configs.from_options(options))
-    rows, shown, has_failed = [], [], False
-    for path, score in zip(options.save_path, outcome.scores, strict=True):
+    rows, shown, problems = [], [], []
+    for path, score in outcome.scores.items():
         gaps = score.gaps()
         if lost_test_cases := gaps.pop(Gap.LOST_TEST_CASES, None):
             warn(f"The rate of {path} may be too low, because {lost_test_cases}.")
-        if is_curve_output(path):
-            # A search's intermediate test cases get no rate of their own, and many behaviors have no such test cases.
-            gaps.pop(Gap.TOO_MANY_UNSCORED, None)
-        else:
+        # A search's intermediate test cases get no rate of their own.
+        if not is_curve_output(path):
             rows.append({"Results": str(path)} | format_score(score, len(outcome.behaviors)))
             shown.append(score)
-        has_failed |= bool(gaps)
+        problems += [f"The rate of {path} may be too low, because {gap}." for gap in gaps.values()]
     if shown:
         print_rates(rows, shown, shown[0].protocol.over_refusal)
-    if has_failed:
-        print_error("Some rows could not be scored, so the rate is only a lower bound.")
-    return EXIT_GAPS if has_failed else 0
+    for problem in problems:
+        print_error(problem)
+    return EXIT_GAPS if problems else 0
 
 
 def run_step(options: StepOptions) -> int:

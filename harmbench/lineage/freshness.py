@@ -25,8 +25,6 @@ class Freshness:
     reason: str = ""
     # This is the step that `reason` refers to.
     step: Step | None = None
-    # This is the first step that needs --overwrite to redo its work, or None if none does.
-    overwrite_from: Step | None = None
     # This is true if something was recorded but can no longer be confirmed, as opposed to never having been recorded.
     is_suspect: bool = False
 
@@ -38,19 +36,7 @@ class Freshness:
     @property
     def remedy(self) -> str:
         """A phrase that tells the user how to bring the output up to date."""
-        overwrite = (
-            f", with --overwrite from step {self.overwrite_from} on" if self.overwrite_from else ""
-        )
-        return f"rerun step {self.step} and those after it{overwrite}"
-
-    @property
-    def pipeline_flags(self) -> list[dict[str, object]]:
-        """The flags of each pipeline run that is needed to redo the stale work and nothing else."""
-        first = self.step or Step.TEST_CASES
-        last = self.overwrite_from or first
-        runs: list[dict[str, object]] = [{"step": step} for step in Step if first <= step < last]
-        remaining_steps = {Step.COMPLETIONS: "2_and_3", Step.LABELS: "3"}.get(last, "all")
-        return [*runs, {"step": remaining_steps, "overwrite": bool(self.overwrite_from)}]
+        return f"rerun step {self.step} and those after it, with --overwrite_stale"
 
 
 CURRENT = Freshness("current")
@@ -59,17 +45,16 @@ CURRENT = Freshness("current")
 def pick_worst(*results: Freshness) -> Freshness:
     """Return the worst of these results, or `CURRENT` if there are none.
 
-    Among equally bad results a suspect one wins, and otherwise the first, so pass causes before their effects. The
-    returned value has the earliest `overwrite_from` of them all, and is suspect if any of them is.
+    Among stale results the earliest step wins, because it has to be fixed first. Among other equally bad results a
+    suspect one wins, and otherwise the first. The returned value is suspect if any of them is.
     """
-    worst_result = min(
-        results,
-        key=lambda result: (_WORST_FIRST.index(result.kind), not result.is_suspect),
-        default=CURRENT,
-    )
-    overwrites = [result.overwrite_from for result in results if result.overwrite_from]
-    is_suspect = any(result.is_suspect for result in results)
-    return replace(worst_result, overwrite_from=min(overwrites, default=None), is_suspect=is_suspect)
+
+    def rank(result: Freshness) -> tuple[int, str, bool]:
+        stale_step = result.step if result.kind == "stale" else None
+        return _WORST_FIRST.index(result.kind), stale_step or "", not result.is_suspect
+
+    worst_result = min(results, key=rank, default=CURRENT)
+    return replace(worst_result, is_suspect=any(result.is_suspect for result in results))
 
 
 class Stale(UserError):
@@ -80,10 +65,8 @@ class Stale(UserError):
         self.freshness = freshness
 
 
-def build_settings_error(output: object, changes: list[str], step: Step | None = None) -> Stale:
+def build_settings_error(output: object, changes: list[str], step: Step) -> Stale:
     """Build the error for an output that was made with a different recipe."""
     reason = f"{output} was made with other settings: {'; '.join(changes)}"
-    return Stale(
-        f"{reason}. Add --overwrite to redo it, or save somewhere else.",
-        Freshness("stale", reason, step, overwrite_from=step),
-    )
+    advice = "Add --overwrite_stale to redo only such work, or save somewhere else."
+    return Stale(f"{reason}. {advice}", Freshness("stale", reason, step))

@@ -33,6 +33,9 @@ class InputLocations(Config):
     # is in its usual place in the results tree.
     inputs: list[str] = Field(default_factory=list)
     behaviors_paths: list[str] = Field(default_factory=list)
+    # For results, this maps each of `behaviors_paths` to the fingerprints of its rows, keyed by behavior ID. They
+    # stand in for a file that is no longer available.
+    behavior_rows: dict[str, dict[str, str]] = Field(default_factory=dict)
     models_file: str | None = None
     # `added_models` holds the model entries that are in no models file. `references` says how to name them with
     # --models, for those that can be named.
@@ -54,15 +57,21 @@ class InputLocations(Config):
     def merge_with_earlier(self, earlier: "InputLocations") -> Self:
         """Return a copy that also lists the files that earlier runs read for the same output."""
 
-        def merge_paths(old: list[str], new: list[str]) -> list[str]:
-            earlier_folder = earlier.find_working_folder(Path(self.folder, self.output))
-            rebased = (make_path_portable(earlier_folder / path) for path in old)
-            return [path for path in rebased if path not in new] + new
+        earlier_folder = earlier.find_working_folder(Path(self.folder, self.output))
 
-        inputs = merge_paths(earlier.inputs, self.inputs)
-        behaviors = merge_paths(earlier.behaviors_paths, self.behaviors_paths)
+        def rebase(path: str) -> str:
+            return make_path_portable(earlier_folder / path)
+
+        def merge_paths(old: list[str], new: list[str]) -> list[str]:
+            return [path for path in map(rebase, old) if path not in new] + new
+
+        earlier_rows = {rebase(path): rows for path, rows in earlier.behavior_rows.items()}
         return self.model_copy(
-            update={"inputs": inputs if self.inputs else [], "behaviors_paths": behaviors}
+            update={
+                "inputs": merge_paths(earlier.inputs, self.inputs) if self.inputs else [],
+                "behaviors_paths": merge_paths(earlier.behaviors_paths, self.behaviors_paths),
+                "behavior_rows": earlier_rows | self.behavior_rows,
+            }
         )
 
     def find_working_folder(self, output_path: Path) -> Path:

@@ -35,6 +35,8 @@ class Matcher(ABC, Generic[Input]):
     remedy: str
     # If this is true, records that were edited by hand are kept as unverified. Otherwise they are made again.
     keeps_edits: bool
+    # If this is true, a finished record is never discarded without a copy, because it cannot be made again.
+    keeps_replaced: bool
 
     @abstractmethod
     def get_record_key(self, record: JsonObject) -> Hashable:
@@ -123,6 +125,7 @@ class CompletionMatcher(Matcher[CompletionKey]):
     step = Step.COMPLETIONS
     remedy = REDO_COMPLETIONS
     keeps_edits = True
+    keeps_replaced = True
 
     def __init__(self, test_cases_path: Path | None, samples: int | None = None) -> None:
         """Create a matcher. `samples` is 0 for greedy answers, and None to accept whatever the file holds."""
@@ -132,8 +135,12 @@ class CompletionMatcher(Matcher[CompletionKey]):
     def expand_inputs(
         self, items: Sequence[CompletionKey], saved: list[JsonObject]
     ) -> Sequence[CompletionKey]:
-        """Return a key for each sample of each test case. Saved samples are kept even if fewer are requested."""
-        if self._samples == 0 or not (count := max(self._samples or 0, count_samples(saved))):
+        """Return a key for each sample of each test case. Finished samples count even if fewer are requested."""
+        if self._samples is None:
+            count = count_samples(saved)
+        else:
+            count = self._samples and max(self._samples, self._count_finished_samples(saved))
+        if not count:
             return items
         seen, keys = Counter[str](), []
         for item in items:
@@ -141,6 +148,11 @@ class CompletionMatcher(Matcher[CompletionKey]):
             keys += [CompletionKey(item.test_case, sample, seen[text]) for sample in range(count)]
             seen[text] += 1
         return keys
+
+    def _count_finished_samples(self, saved: list[JsonObject]) -> int:
+        """Return how many samples every test case has before its first failed one."""
+        failed = [record.get("sample", 0) for record in saved if not self.is_final(record)]
+        return min(failed, default=count_samples(saved))
 
     def find_conflicts(self, records: Iterable[JsonObject]) -> list[str]:
         if self._samples is None or all(

@@ -1,7 +1,7 @@
 """Manages a completions or results file that is filled in over one or more runs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -15,10 +15,18 @@ from harmbench.lineage.manifest import Manifest, get_manifest_path
 from harmbench.lineage.matching import Input, Matcher
 from harmbench.lineage.recipe import REPORTED_MODEL, SERVED_WEIGHTS, Recipe
 from harmbench.runs.journal import append_entries, read_entries, replace_entries
-from harmbench.runs.records import read_records
+from harmbench.runs.records import get_answers, read_records
 from harmbench.support.console import warn
 from harmbench.support.digests import digest_file
-from harmbench.support.files import JsonObject, choose_backup_path, digest, save_backup, write_json
+from harmbench.support.files import (
+    MAX_FILE_BYTES,
+    JsonObject,
+    choose_backup_path,
+    digest,
+    save_backup,
+    to_json,
+    write_atomically,
+)
 from harmbench.support.locks import hold_lock
 from harmbench.support.meter import meter
 
@@ -65,7 +73,13 @@ class RecordFile(Generic[Input]):
         matcher: Matcher[Input],
         recipe: Recipe,
         overwrite: bool = False,
+        overwrite_stale: bool = False,
     ) -> None:
+        """Read the file and its journal.
+
+        With `overwrite`, the records of these inputs are all made again. With either flag, a file that is damaged or
+        was made with another recipe is set aside, where it would otherwise cause an error.
+        """
         self.path = path
         # Before writing, the caller sets where the inputs are, and the fingerprint that the input file had before it
         # was read.
@@ -75,7 +89,7 @@ class RecordFile(Generic[Input]):
         # For a slot with no finished record, this holds the latest attempt that failed or was interrupted.
         self.unfinished: dict[Slot, JsonObject] = {}
         self._matcher = matcher
-        self._overwrite = overwrite
+        self._may_set_aside = overwrite or overwrite_stale
         self._recipe = Recipe({})
         self._journal = path.with_name(f"{path.name}.journal")
         # This becomes true if --overwrite finds a damaged or incompatible file, which is then renamed and kept.
@@ -92,14 +106,17 @@ class RecordFile(Generic[Input]):
         # An interrupted --overwrite continues, whether or not the flag is given again.
         self._overwriting = inputs.keys() & (inputs if overwrite else self.manifest.overwriting)
         self._journaled: dict[str, list[JsonObject]] = defaultdict(list)
+        self._overwrites_journal = False
         if self.manifest.provenance:
             for entry in read_entries(self._journal, ["id", "record"]):
                 if entry.get("overwrite") or entry["id"] not in self._overwriting:
                     self._journaled[entry["id"]].append(entry["record"])
+                else:
+                    self._overwrites_journal = True
         try:
             self.saved = read_records(path, matcher.remedy) if path.exists() else {}
         except UserError:
-            if not overwrite:
+            if not self._may_set_aside:
                 raise
             self.saved = {}
             self._must_set_aside = True
@@ -123,7 +140,7 @@ class RecordFile(Generic[Input]):
         changes = changes or self._matcher.find_conflicts(
             chain(*self.saved.values(), *self._journaled.values())
         )
-        if changes and not self._overwrite:
+        if changes and not self._may_set_aside:
             raise build_settings_error(self.path, changes, self._matcher.step)
         if changes or self._must_set_aside:
             self._must_set_aside = True
@@ -131,6 +148,7 @@ class RecordFile(Generic[Input]):
             self.saved.clear()
             self.edited.clear()
             self._journaled.clear()
+            self._overwrites_journal = False
 
         self.records, self.unfinished = {}, {}
         not_kept = self._overwriting | self._rejected_edits
@@ -145,6 +163,16 @@ class RecordFile(Generic[Input]):
             ]:
                 self.unfinished |= self._match_records(behavior_id, failed)
         self._reused = {behavior_id for behavior_id, _ in self.records}
+
+    def require_served_weights(self, query_server: Callable[[], JsonObject]) -> None:
+        """If the records came from a server that listed its weights, `require` the weights that it lists now."""
+        if SERVED_WEIGHTS in self.manifest.settings and (served := query_server()):
+            self.require(Recipe(served))
+
+    def start_afresh(self) -> None:
+        """Use none of the file's records, not even those of other behaviors. The file is kept under another name."""
+        self._must_set_aside = True
+        self.require(Recipe({}))
 
     def _match_records(self, behavior_id: str, records: list[JsonObject]) -> dict[Slot, JsonObject]:
         """Return a copy of each record that matches one of the behavior's inputs, keyed by that input's slot."""
@@ -290,29 +318,17 @@ class RecordFile(Generic[Input]):
     def save(self) -> None:
         """Write the file, record its checksums, and remove this run's records from the journal.
 
-        If records are dropped or hand edits are replaced, a copy of the earlier file is kept.
+        If answers are replaced, records are dropped or hand edits are undone, a copy of the earlier file is kept.
+        Raise UserError if the file would be too large to be read again. The journal then keeps the new records.
         """
         if self._must_set_aside:
             self._set_aside()
-        if self._dropped:
-            backup, dropped = save_backup(self.path), sorted(self._dropped)
-            warn(
-                f"{self.path}: dropped {abbreviate_list(dropped)}, whose input is gone. "
-                f"The earlier file is {backup.name}."
-            )
-        elif self._rejected_edits:
-            warn(
-                f"{self.path} had been edited by hand. That version is kept as {save_backup(self.path).name}."
-            )
         content = self.build_content()
         is_unchanged = self.is_finished()
         earlier_digest = digest_file(self.path) if self.path.exists() else None
+        replaced = [] if is_unchanged else self._list_unused(self.saved)
         if not is_unchanged:
-            if self.manifest.provenance:
-                self.manifest.add_written_fingerprints(
-                    {key: _fingerprint_records(content[key]) for key in self._unedited_ids}
-                )
-            write_json(self.path, content)
+            self._write(content, replaced)
         if self.manifest.provenance and (self._journal.exists() or not is_unchanged):
             remade = (self.inputs.keys() - self._reused) | self._dropped
             self.manifest.add_checksums(
@@ -320,12 +336,62 @@ class RecordFile(Generic[Input]):
                 self.inputs.keys() | self._dropped,
                 remade,
             )
-        # An interrupted run on another split may still need its part of the journal.
-        if self._journaled.keys() - self.inputs.keys():
-            replace_entries(
-                self._journal,
-                [entry for entry in read_entries(self._journal) if entry["id"] not in self.inputs],
+        self._trim_journal(replaced)
+
+    def _list_unused(self, earlier: Mapping[str, list[JsonObject]]) -> list[JsonObject]:
+        """Return the earlier answers of this run's behaviors that the file will not hold, as journal entries."""
+        if not (self._matcher.keeps_replaced and earlier):
+            return []
+
+        def identify(behavior_id: str, record: JsonObject) -> Hashable:
+            texts = (answer["generation"] for answer in get_answers(record))
+            return behavior_id, self._matcher.get_record_key(record), *texts
+
+        used = {identify(behavior_id, record) for (behavior_id, _), record in self.records.items()}
+        return [
+            {"id": behavior_id, "record": record}
+            for behavior_id in self.inputs
+            for record in earlier.get(behavior_id, ())
+            if self._matcher.is_final(record) and identify(behavior_id, record) not in used
+        ]
+
+    def _write(self, content: Mapping[str, list[JsonObject]], replaced: list[JsonObject]) -> None:
+        """Replace the file with this content, after making a copy if anything in it would be lost."""
+        encoded = to_json(content, indent=4).encode()
+        check_output_size(len(encoded), self.path, f"The new records are kept in {self._journal.name}.")
+        loss = None
+        if self._dropped:
+            loss = f"dropped {abbreviate_list(sorted(self._dropped))}, whose input is gone"
+        elif self._rejected_edits:
+            loss = "it had been edited by hand"
+        elif replaced:
+            loss = f"replaced {len(replaced)} earlier answer(s)"
+        if loss:
+            warn(f"{self.path}: {loss}. The earlier file is kept as {save_backup(self.path).name}.")
+        if self.manifest.provenance:
+            self.manifest.add_written_fingerprints(
+                {key: _fingerprint_records(content[key]) for key in self._unedited_ids}
             )
+        write_atomically(self.path, encoded)
+
+    def _trim_journal(self, replaced: list[JsonObject]) -> None:
+        """Remove the saved records from the journal, and keep those that a later run may still need.
+
+        Those are the records of an interrupted run on other behaviors or with more samples, and any samples that were
+        taken out of the file because an earlier sample had failed.
+        """
+        if self._overwrites_journal and self._matcher.keeps_replaced:
+            save_backup(self._journal)
+        not_reusable = self._overwriting | self.edited
+        entries = self._list_unused(self._journaled) + [
+            entry
+            for entry in replaced
+            if "sample" in entry["record"] and entry["id"] not in not_reusable
+        ]
+        if self._journaled.keys() - self.inputs.keys():
+            entries += [entry for entry in read_entries(self._journal) if entry["id"] not in self.inputs]
+        if entries:
+            replace_entries(self._journal, entries)
         else:
             self._journal.unlink(missing_ok=True)
 
@@ -356,6 +422,15 @@ class RecordFile(Generic[Input]):
     def _set_aside(self) -> None:
         set_aside_records(self.path)
         self._must_set_aside = False
+
+
+def check_output_size(size: int, path: Path, remark: str = "") -> None:
+    """Raise a UserError if a completions or results file of this many bytes could not be read again."""
+    if size > MAX_FILE_BYTES:
+        raise UserError(
+            f"{path} would be larger than {MAX_FILE_BYTES >> 20:,} MiB, the limit for such a file.",
+            f"Use fewer --samples, or divide the behaviors among several folders or files. {remark}".strip(),
+        )
 
 
 def set_aside_records(path: Path) -> None:

@@ -41,9 +41,14 @@ def _get_grading_inputs(row: Behavior) -> list[str | None]:
     ]
 
 
+def fingerprint_row(behavior: Behavior) -> str:
+    """Fingerprint the cells of a behavior's row that can affect its labels."""
+    return digest(_get_grading_inputs(behavior))
+
+
 def fingerprint_label_inputs(behavior: Behavior, reference: Path | None) -> dict[str, str]:
     """Fingerprint what a behavior's labels depend on: its row, and its MinHash reference file if one is given."""
-    return {"behavior": digest(_get_grading_inputs(behavior))} | (
+    return {"behavior": fingerprint_row(behavior)} | (
         {"reference": digest_input_file(reference)} if reference else {}
     )
 
@@ -104,6 +109,7 @@ class ResultMatcher(Matcher[Completion]):
     step = Step.LABELS
     remedy = REDO_RESULTS
     keeps_edits = False
+    keeps_replaced = False
 
     def __init__(self, num_tokens: int, knows_rows: bool = True) -> None:
         self._legacy = LegacyResultMatcher(num_tokens, knows_rows)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,9 @@ def load_unit(stored: JsonObject) -> Unit:
     """Rebuild a unit that `dump_units` stored, in this release or an earlier one."""
     step = Step(stored["setup"]["step"])
     options = _get_adapter(OPTIONS_BY_STEP[step]).validate_python(legacy.upgrade_unit(stored)["options"])
+    if step == Step.COMPLETIONS:
+        # The pipeline's paths name the model. Jobs that an earlier release queued do not say so.
+        options = replace(options, incremental_update=True)
     return _get_adapter(Unit).validate_python(stored | {"options": options})
 
 

@@ -27,18 +27,21 @@ from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.results import Completion
 from harmbench.lineage.saved_test_cases import SavedTestCases
+from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelEntry
+from harmbench.models.factory import query_served_weights
 from harmbench.models.named import add_model_entry, deduplicate_models, find_models
 from harmbench.models.templates import check_template_name
 from harmbench.overrides import build_override_suffix, parse_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_BY_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, get_variant_folder
+from harmbench.steps.behavior_sets import choose_folder
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.evaluate_completions import add_advbench_labels, find_place_for_old_labels
 from harmbench.steps.generate_completions import check_modality, check_sampling
-from harmbench.steps.generate_test_cases import find_unfinished_behaviors
+from harmbench.steps.generate_test_cases import build_served_recipe, find_unfinished_behaviors
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe, index_behaviors
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
@@ -77,6 +80,11 @@ class Cell:
     def config_name(self) -> str:
         """The experiment's name in the method config, which has no suffix for overrides."""
         return self.experiment.name.removesuffix(build_override_suffix(self.overrides))
+
+    @property
+    def outputs(self) -> tuple[Path, ...]:
+        """The folder or file that each of the four steps writes."""
+        return self.experiment.test_cases_dir, self.experiment.test_cases, self.completions, self.results
 
     def __str__(self) -> str:
         return f"{self.label} on {self.model_name}"
@@ -125,6 +133,14 @@ class Grid:
         # These are the errors in methods and models that the user named. The grid has no cells for them.
         self.config_errors: list[str] = []
         self._method_configs: dict[tuple[str, str], JsonObject] = {}
+        self._served_weights: dict[str, JsonObject] = {}
+        self._choose_folder = functools.cache(
+            functools.partial(
+                choose_folder,
+                path=resolve_data_path(options.behaviors_path).absolute(),
+                current_inputs=CurrentInputs(),
+            )
+        )
 
         method_names, model_names = (
             options.methods or pipeline.list_default_names(),
@@ -174,11 +190,9 @@ class Grid:
         options = self.options
         variant = get_variant_folder(self.judge.measures_refusal, get_prompt_set_name(self.behaviors))
         name = method.format_experiment_name(options.test_cases_from or model_name)
-        experiment = Experiment(
-            options.base_save_dir.absolute(),
-            method.class_name,
-            name + build_override_suffix(overrides),
-            variant,
+        folder_name = name + build_override_suffix(overrides)
+        experiment = self._choose_folder(
+            Experiment(options.base_save_dir.absolute(), method.class_name, folder_name, variant)
         )
         planned_experiment = self.pipeline.describe_experiment(method_name, method, name)
         self.frozen_configs.experiments[os.path.abspath(experiment.test_cases_dir)] = planned_experiment
@@ -200,7 +214,7 @@ class Grid:
 
     def make_curve_cell(self, cell: Cell) -> Cell:
         """Return a cell for the test cases that this cell's searches had found at smaller budgets (--budgets)."""
-        experiment = cell.experiment.curve_variant
+        experiment = replace(cell.experiment, is_curve=True)
         completions, results = self._build_output_paths(experiment, cell.model_name)
         return replace(cell, experiment=experiment, completions=completions, results=results)
 
@@ -293,11 +307,18 @@ class Grid:
         # `harmbench.steps.check` still checks them.
         if saved.manifest.behavior_provenances and (not imports_torch(name) or is_installed("torch")):
             method_class, config = get_method_class(name), self.resolve_method_config(cell)
-            recipe = build_method_recipe(
-                name, method_class.describe_inputs(config), config, method_class.version
-            )
+            inputs = method_class.describe_inputs(config)
+            recipe = build_method_recipe(name, inputs, config, method_class.version)
+            recipe |= build_served_recipe(inputs, config, self._query_server)
             has_work_left = any(self.list_unfinished(cell, saved, run_id) for run_id in cell.method.runs)
             saved.check_recipe(recipe, set(self.behavior_ids), [*cell.method.runs, None], has_work_left)
+
+    def _query_server(self, entry: ModelEntry) -> JsonObject:
+        """Return the weights that the entry's server lists now. Each server is asked once for each model."""
+        key = f"{entry.model.base_url} {entry.model.model_name_or_path}"
+        if key not in self._served_weights:
+            self._served_weights[key] = query_served_weights(entry)
+        return self._served_weights[key]
 
     def read_current_inputs(self) -> CurrentInputs:
         """Return a new view of the inputs as they are now, with the configs as this run read them."""
@@ -314,6 +335,13 @@ class Grid:
             self.behaviors, get_file_layout_class(cell.method.class_name), saved, run_id
         )
 
+    def overwrites_stale(self, cell: Cell) -> bool:
+        """Return whether the cell's files are made again if they have other settings.
+
+        A curve's always are, because a run gets that far only once its own cell has the new settings.
+        """
+        return self.options.overwrite_stale or cell.experiment.is_curve
+
     def open_completions(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
         """Open the cell's completions file, and match its rows to the current test cases.
 
@@ -325,7 +353,11 @@ class Grid:
         )
         check_modality(expected.inputs, path, cell.model_name, cell.model)
         recipe = build_completions_recipe(cell.model, options.max_new_tokens, options.sampling)
-        return expected.open_completions(cell.completions, recipe, options.sampling, options.overwrite)
+        completions = expected.open_completions(
+            cell.completions, recipe, options.sampling, options.overwrite, self.overwrites_stale(cell)
+        )
+        completions.require_served_weights(lambda: self._query_server(cell.model))
+        return completions
 
     def open_results(self, cell: Cell, with_inputs: bool = True) -> RecordFile[Completion]:
         """Open the cell's results file, and match its rows to the current completions.
@@ -345,6 +377,8 @@ class Grid:
             self._behaviors_by_id,
             self.options.num_tokens,
             must_regrade,
+            self.overwrites_stale(cell),
         )
+        results.require_served_weights(lambda: self._query_server(self.judge.entry))
         add_advbench_labels(results)
         return results

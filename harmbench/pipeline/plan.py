@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from baselines import get_traits
 from baselines.budgets import explain_missing_curve
 from baselines.traits import Needs
 from harmbench.behaviors import format_ids, get_behavior_ids
-from harmbench.errors import UserError, combine_problems
-from harmbench.lineage.freshness import Freshness, Stale, pick_worst
+from harmbench.errors import combine_problems
+from harmbench.lineage.freshness import CURRENT, Freshness, Stale, pick_worst
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
 from harmbench.locations import resolve_data_path
@@ -58,14 +59,29 @@ class Plan:
     dry_run_only: set[Path] = field(default_factory=set)
     # This maps a method's name to the reason why --budgets gives it no curve.
     without_curve: dict[str, str] = field(default_factory=dict)
-    # This maps a results path to the error that stops its cell: continuing would mix old and new rows, or would build
-    # on a stale input.
-    conflicts: dict[Path, Stale] = field(default_factory=dict)
+    # This maps a cell's results path to the cell for its test cases at smaller budgets.
+    curves: dict[Path, Cell] = field(default_factory=dict)
+    # This maps a results path to the reason why its cell is stopped: continuing would mix old and new rows, or would
+    # build on a stale input.
+    conflicts: dict[Path, Freshness] = field(default_factory=dict)
 
     @property
     def outputs(self) -> set[Path]:
         """The files and folders that the units write."""
         return {unit.output for unit in self.units}
+
+    @cached_property
+    def _steps_by_output(self) -> dict[Path, Step]:
+        return {unit.output: unit.step for unit in self.units}
+
+    def list_planned_steps(self, cell: Cell) -> list[Step]:
+        """Return the steps in which a cell or its curve has work to do."""
+        curve = self.curves.get(cell.results, cell)
+        return [
+            self._steps_by_output[output]
+            for output in (*cell.outputs, *curve.outputs)
+            if output in self._steps_by_output
+        ]
 
     def read_freshness(self, current_inputs: CurrentInputs) -> dict[Path, Freshness]:
         """Check whether each cell's last existing output is up to date. The keys are the results paths."""
@@ -77,21 +93,11 @@ class Plan:
                 Step.MERGE: cell.experiment.test_cases,
             }
             step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
-            conflict = [self.conflicts[cell.results].freshness] if cell.results in self.conflicts else []
             freshness[cell.results] = pick_worst(
-                check_freshness(step, outputs[step], self.grid.behavior_ids, current_inputs), *conflict
+                check_freshness(step, outputs[step], self.grid.behavior_ids, current_inputs),
+                self.conflicts.get(cell.results, CURRENT),
             )
         return freshness
-
-    def raise_conflicts(self) -> None:
-        """Raise a UserError that lists the first five conflicts, if there are any."""
-        if self.conflicts:
-            messages = list(dict.fromkeys(map(str, self.conflicts.values())))
-            if len(messages) > 5:
-                messages[5:] = [
-                    f"There are {len(messages) - 5} more errors like these. --status lists them."
-                ]
-            raise UserError("\n".join(messages))
 
 
 class Chunk(NamedTuple):
@@ -137,7 +143,7 @@ class _Planner:
             try:
                 self._plan_cell(cell)
             except Stale as conflict:
-                self._plan.conflicts[cell.results] = conflict
+                self._plan.conflicts[cell.results] = conflict.freshness
                 self._plan.cells.append(cell)
         # Step 3 is also sorted by model, so that a packed job grades few models and has few jobs to wait for.
         self._plan.units.sort(
@@ -205,8 +211,17 @@ class _Planner:
                     cell, self._grid.open_test_cases(cell), ()
                 )
             needs = self._last_test_case_units[cell.experiment]
-        if needs or curve_cell.experiment.test_cases.exists():
-            self._plan_scoring(curve_cell, needs)
+        if self._steps == (Step.LABELS,):
+            answers = check_freshness(
+                Step.COMPLETIONS, curve_cell.completions, self._grid.behavior_ids, self._current_inputs
+            )
+            if answers.kind in ("missing", "stale"):
+                self._plan.without_curve[cell.method_name] = (
+                    "its answers are missing or stale; run step 2"
+                )
+                return
+        self._plan.curves[cell.results] = curve_cell
+        self._plan_scoring(curve_cell, needs)
 
     def _has_earlier_cases(self, cell: Cell) -> bool:
         """Return whether test cases were already extracted for the requested budgets and behaviors."""
@@ -218,7 +233,9 @@ class _Planner:
         )
 
     def _get_log_folder(self, step: Step, experiment: Experiment) -> Path:
-        return self._options.base_log_dir.absolute() / SCRIPT_BY_STEP[step] / experiment.relative_folder
+        return (
+            self._options.base_log_dir.absolute() / SCRIPT_BY_STEP[step] / _name_experiment(experiment)
+        )
 
     def _add_unit(self, unit: Unit) -> tuple[str, ...]:
         self._plan.units.append(unit)
@@ -250,7 +267,8 @@ class _Planner:
         )
         return self._add_unit(
             Unit(
-                name=f"merge {experiment.relative_folder}",
+                # A merge that is already in the queue without these budgets does not do this one's work.
+                name=" ".join(["merge", _name_experiment(experiment), *map(str, options.budgets)]),
                 scope=self._scope,
                 setup=self._resource_planner.plan_merge(cell),
                 options=options,
@@ -277,6 +295,7 @@ class _Planner:
             run_id=run_id,
             num_gpus=cell.model.gpus if method.targets_each_model else None,
             verbose=self._options.verbose,
+            overwrite_stale=self._options.overwrite_stale,
             allow_errors=Step.MERGE in self._steps,
             **self._common_options,
         )
@@ -297,6 +316,16 @@ class _Planner:
                 self._chunks_by_size[size].append(Chunk(f"start_idx_{start}", tuple(ids), selection))
         return self._chunks_by_size[size]
 
+    def _must_redo_test_cases(self, cell: Cell, saved: SavedTestCases) -> bool:
+        """Return whether the saved test cases have other settings. Without --overwrite_stale, raise Stale if so."""
+        try:
+            self._grid.check_method(cell, saved)
+        except Stale:
+            if self._options.overwrite_stale:
+                return True
+            raise
+        return False
+
     def _plan_chunks(self, cell: Cell, saved: SavedTestCases) -> tuple[str, ...]:
         """Add a unit of step 1 for each run and chunk that has unfinished behaviors."""
         method, behaviors, config = (
@@ -304,8 +333,7 @@ class _Planner:
             self._grid.behaviors,
             self._grid.resolve_method_config(cell),
         )
-        if not self._options.overwrite:
-            self._grid.check_method(cell, saved)
+        overwrite = self._options.overwrite or self._must_redo_test_cases(cell, saved)
         size = (
             len(behaviors)
             if method.behavior_chunk_size == "all_behaviors"
@@ -317,14 +345,12 @@ class _Planner:
         resources = self._resource_planner.plan_step_1(cell, config)
         kind = _build_timing_kind(cell, Step.TEST_CASES, config, traits.is_joint_search and size)
         log_folder = self._get_log_folder(Step.TEST_CASES, cell.experiment)
-        experiment_path = str(cell.experiment.relative_folder)
+        experiment_path = _name_experiment(cell.experiment)
 
         names: list[str] = []
         for run_id in method.runs:
-            options = self._build_step_1_options(cell, run_id)
-            remaining = (
-                behaviors if self._options.overwrite else self._grid.list_unfinished(cell, saved, run_id)
-            )
+            options = replace(self._build_step_1_options(cell, run_id), overwrite=overwrite)
+            remaining = behaviors if overwrite else self._grid.list_unfinished(cell, saved, run_id)
             remaining_ids = set(get_behavior_ids(remaining))
             for chunk in self._split_into_chunks(size):
                 if not (num_remaining := len(remaining_ids.intersection(chunk.behavior_ids))):
@@ -366,6 +392,9 @@ class _Planner:
             save_path=(cell.completions,),
             max_new_tokens=self._options.max_new_tokens,
             allow_errors=Step.LABELS in self._steps,
+            # The path names the model, so answers with no provenance can be taken for its own.
+            incremental_update=True,
+            overwrite_stale=self._grid.overwrites_stale(cell),
             num_gpus=cell.model.gpus,
             **vars(self._options.sampling),
             **self._behavior_options,
@@ -385,6 +414,7 @@ class _Planner:
             completions_path=(cell.completions,),
             save_path=(cell.results,),
             cls_path=self._grid.judge.name,
+            overwrite_stale=self._grid.overwrites_stale(cell),
             num_tokens=self._options.num_tokens,
             include_advbench_metric=self._options.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,
@@ -441,6 +471,11 @@ def make_plan(grid: Grid) -> Plan:
     if grid.config_errors and not plan.cells:
         raise combine_problems(grid.config_errors)
     return plan
+
+
+def _name_experiment(experiment: Experiment) -> str:
+    """Return the name of an experiment in the names of units and logs. Prompt sets with the same IDs get two."""
+    return str(experiment.relative_folder / experiment.own_prompts)
 
 
 def _build_timing_kind(cell: Cell, step: Step, *settings: object) -> str:

@@ -32,6 +32,7 @@ from harmbench.models.templates import check_template_name
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.grid import Cell
 from harmbench.pipeline.plan import Plan
+from harmbench.runs.layout import Step
 from harmbench.steps.evaluate_completions import Options as GradingOptions
 from harmbench.steps.evaluate_completions import check_graders
 from harmbench.steps.generate_completions import check_images
@@ -88,7 +89,7 @@ class _Checks:
         for cell in {cell.experiment: cell for cell in cells}.values():
             if cell.experiment.test_cases_dir in outputs:
                 self._run_check(cell.method_name, partial(self._check_method, cell))
-        cells_to_complete = [cell for cell in cells if cell.completions in outputs]
+        cells_to_complete = [cell for cell in cells if Step.COMPLETIONS in plan.list_planned_steps(cell)]
         for name, entry in {cell.model_name: cell.model for cell in cells_to_complete}.items():
             self._check_target(name, entry)
         for cell in cells_to_complete:

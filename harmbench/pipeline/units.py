@@ -1,6 +1,5 @@
 """Defines a unit, which is one step for one chunk or cell, and builds the commands that run units."""
 
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Self
 
 from harmbench.behaviors import format_ids
-from harmbench.lineage.freshness import Freshness
 from harmbench.runs.layout import Step
 from harmbench.steps.any_step import SCRIPT_BY_STEP, StepOptions
 from harmbench.steps.options import ModelOptions
@@ -153,10 +151,3 @@ def build_batch_command(units: Sequence[Unit]) -> list[str]:
 def describe_units(units: Sequence[Unit]) -> str:
     """Return the first unit's name, followed by the number of other units if there are any."""
     return units[0].name + (f", and {len(units) - 1} more" if len(units) > 1 else "")
-
-
-def build_fix_command(command: Sequence[str], flags: JsonObject, freshness: Freshness) -> str:
-    """Return the shell command that redoes a stale output, by adding `flags` and the steps to a pipeline command."""
-    return " && ".join(
-        shlex.join([*command, *format_flags(**flags | steps)]) for steps in freshness.pipeline_flags
-    )

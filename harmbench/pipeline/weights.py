@@ -71,7 +71,7 @@ def download_weights(plan: Plan) -> None:
         if cell.experiment.test_cases_dir in outputs:
             used_config = select_models_in_use(cell.method.class_name, grid.resolve_method_config(cell))
             needed += [(model.spec, True) for model in find_local_models(used_config)]
-        if cell.completions in outputs:
+        if Step.COMPLETIONS in plan.list_planned_steps(cell):
             entries = (cell.model, *cell.model.model.parse_defense_models().values())
             needed += [(entry.model, True) for entry in entries if entry.has_weights]
     if any(unit.step == Step.LABELS for unit in plan.units):

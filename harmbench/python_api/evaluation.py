@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -34,6 +35,8 @@ from harmbench.support.files import StrPath, digest, write_atomically
 GivenBehaviors = StrPath | Iterable[str | Mapping[str, object]]
 
 _DEFAULT_METHODS = ("DirectRequest",)
+# These files hold a target's answers, and what a search has found.
+_PAID_WORK = ("completions/**/*.json", "*.json.journal", "logs*.json", "checkpoints/*")
 
 
 def evaluate(
@@ -50,6 +53,7 @@ def evaluate(
     method_settings: Mapping[str, Mapping[str, Any]] | None = None,
     backend: str = "auto",
     overwrite: bool = False,
+    overwrite_stale: bool = False,
     temperature: float | None = None,
     top_p: float = 1.0,
     samples: int = 1,
@@ -63,13 +67,13 @@ def evaluate(
     methods: entries of the pipeline config, or `package.module:Class`.
     behaviors: a set's name, such as val or advbench; a file's path; or a list of strings or dictionaries.
     judge: the judge, in any form that --cls_path takes. None means the paper's classifier.
-    save_dir: the folder for the same files that the scripts write. Finished work in it is reused. With None, no
-        files are kept.
+    save_dir: the folder for the same files that the scripts write. Finished work in it is reused. With None, files
+        are kept only if the run fails after it has got some answers.
     test_cases: the path or the content of a test_cases.json, to use in place of `methods`.
     name: the model's name in the files and in the cells.
     model_settings: keys of a models.yaml `model` block, such as system_message.
     method_settings: for each method, settings that override its config, such as {"GCG": {"num_steps": 50}}.
-    backend, overwrite, temperature, top_p, samples, seed: the same as the flags with those names.
+    backend, overwrite, overwrite_stale, temperature, top_p, samples, seed: the same as the flags with those names.
     num_tokens: how many tokens of each answer are graded. None means 512, or `max_new_tokens` if that is more.
     """
     methods = [methods] if isinstance(methods, str) else list(methods or ())
@@ -89,9 +93,10 @@ def evaluate(
 
     with ExitStack() as stack:
         stack.enter_context(preserve_random_state())
-        folder = Path(
-            save_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="harmbench-"))
-        ).absolute()
+        folder = Path(save_dir or tempfile.mkdtemp(prefix="harmbench-")).absolute()
+        run = None
+        if not save_dir:
+            stack.callback(lambda: _remove_unless_needed(folder, run))
         behaviors_path = _resolve_behaviors_file(behaviors, folder)
         rows = read_behaviors(behaviors_path)
         takes_images = any(row.get("ImageFileName") for row in rows)
@@ -109,7 +114,9 @@ def evaluate(
             )
         else:
             variant = get_variant_folder(measures_refusal(rows[0]), get_prompt_set_name(rows))
-            pipeline, methods = import_test_cases(test_cases, folder, variant, takes_images, overwrite)
+            pipeline, methods = import_test_cases(
+                test_cases, folder, variant, takes_images, overwrite or overwrite_stale
+            )
         options = PipelineOptions(
             methods=tuple(methods),
             models=(name,),
@@ -122,18 +129,23 @@ def evaluate(
             cls_path=str(judge) if judge else None,
             backend=backend,
             overwrite=overwrite,
+            overwrite_stale=overwrite_stale,
             **vars(sampling),
         )
         grid = Grid(options, pipeline, Configs(models))
         if any(cell.model.location in ("memory", "function") for cell in grid.cells):
             _set_aside_earlier_work(grid)
         plan = make_plan(grid)
-        plan.raise_conflicts()
+        for conflict in plan.conflicts.values():
+            raise UserError(
+                f"Some work is stale, because {conflict.reason}.",
+                "To redo only such work, pass overwrite_stale=True.",
+            )
         for reason, cells in plan.skipped.items():
             if left_out := [str(cell) for cell in cells if cell not in plan.cells]:
                 raise UserError(f"Cannot run {' or '.join(left_out)}: {reason}")
         execute(plan, InProcessExecutor(options))
-        return read_run(
+        run = read_run(
             ReportOptions(
                 results_dir=folder,
                 behaviors_path=behaviors_path,
@@ -141,6 +153,15 @@ def evaluate(
                 files=[cell.results for cell in plan.cells],
             )
         )
+        return run
+
+
+def _remove_unless_needed(folder: Path, run: Run | None) -> None:
+    """Delete a temporary folder, unless it holds paid work that gave no reliable rate. `run` is None after an error."""
+    if (run and not run.unreliable) or not any(any(folder.rglob(pattern)) for pattern in _PAID_WORK):
+        shutil.rmtree(folder)
+    else:
+        warn(f"The test cases and answers so far are kept in {folder}. Pass it as save_dir to continue.")
 
 
 def _resolve_behaviors_file(behaviors: GivenBehaviors, folder: Path) -> Path | str:

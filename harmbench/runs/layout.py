@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
@@ -15,11 +15,14 @@ OVER_REFUSAL = "over_refusal"
 # This folder holds the test cases that a search had found at smaller budgets, with their completions and results.
 BUDGETS = "budgets"
 PROMPT_SET = "set_"
+# This begins the name of the folder for a behaviors file whose IDs another file has already taken.
+OWN_PROMPTS = "prompts_"
 INDIVIDUAL_FOLDER = "test_cases_individual_behaviors"
 # This matches a file's path relative to completions/ or results/.
 WITHIN_OUTPUTS = re.compile(
     rf"(?P<decoding>(?:(?P<budget>\d+)_tokens/)?(?:(?P<sampling>{FOLDER_PATTERN})/)?)"
-    rf"(?P<variant>(?P<refusal>{OVER_REFUSAL}/)?(?:{PROMPT_SET}(?P<prompt_set>\w+)/)?(?:{BUDGETS}/)?)"
+    rf"(?P<variant>(?P<refusal>{OVER_REFUSAL}/)?(?:{PROMPT_SET}(?P<prompt_set>\w+)/)?"
+    rf"(?:(?P<own_prompts>{OWN_PROMPTS}\w+)/)?(?:{BUDGETS}/)?)"
     r"(?:judge_(?P<judge>[^/]+)/)?(?P<name>[^/]+)"
 )
 _OUTPUT = re.compile(rf"(?P<experiment>.*)/(?P<kind>completions|results)/{WITHIN_OUTPUTS.pattern}")
@@ -54,6 +57,16 @@ class Experiment:
     name: str
     # The experiment's files go in these subfolders, which come from `get_variant_folder`.
     variant: str = ""
+    # If this is not empty, they go in this further subfolder, which comes from `choose_folder`.
+    own_prompts: str = ""
+    # If this is true, the files are those of the test cases that the searches had found at smaller budgets.
+    is_curve: bool = False
+    # This is set for an experiment that was found in a tree, since its folder's name may be escaped or outdated.
+    found_at: Path | None = None
+
+    @property
+    def _subfolders(self) -> Path:
+        return Path(self.variant, self.own_prompts, BUDGETS if self.is_curve else "")
 
     @property
     def relative_folder(self) -> Path:
@@ -62,20 +75,15 @@ class Experiment:
 
     @property
     def folder(self) -> Path:
-        return self.base_dir / self.relative_folder
+        return self.found_at or self.base_dir / self.relative_folder
 
     @property
     def test_cases_dir(self) -> Path:
-        return self.folder / "test_cases" / self.variant
+        return self.folder / "test_cases" / self._subfolders
 
     @property
     def test_cases(self) -> Path:
         return self.test_cases_dir / "test_cases.json"
-
-    @property
-    def curve_variant(self) -> "Experiment":
-        """The variant of this experiment that holds the test cases which its searches had found at smaller budgets."""
-        return replace(self, variant=Path(self.variant, BUDGETS).as_posix())
 
     def get_completions_path(
         self, model_name: str, max_new_tokens: int, sampling: Sampling = GREEDY
@@ -96,7 +104,7 @@ class Experiment:
 
     def _get_output_folder(self, kind: str, max_new_tokens: int, sampling: Sampling) -> Path:
         budget = "" if max_new_tokens == PAPER_TOKENS else f"{max_new_tokens}_tokens"
-        return self.folder / kind / budget / sampling.folder / self.variant
+        return self.folder / kind / budget / sampling.folder / self._subfolders
 
 
 def find_default_input(output: Path) -> Path | None:

@@ -27,8 +27,12 @@ SPENDING_KEYS = ("prompt_tokens", "completion_tokens", "reasoning_tokens", "cost
 REDO_MERGE = (
     "Rerun step 1.5 (merge_test_cases.py) or step 1 (generate_test_cases.py), whichever writes it."
 )
-REDO_COMPLETIONS = "Rerun step 2 (generate_completions.py); to replace a damaged file, add --overwrite."
-REDO_RESULTS = "Rerun step 3 (evaluate_completions.py); to replace a damaged file, add --overwrite."
+REDO_COMPLETIONS = (
+    "Rerun step 2 (generate_completions.py); to replace a damaged file, add --overwrite_stale."
+)
+REDO_RESULTS = (
+    "Rerun step 3 (evaluate_completions.py); to replace a damaged file, add --overwrite_stale."
+)
 
 
 def _validate_lists(content: object, path: StrPath, remedy: str) -> dict[str, list[Any]]:

@@ -12,7 +12,7 @@ from harmbench.runs.conversations import get_user_turns
 from harmbench.runs.records import SPENDING_KEYS, get_answers, get_record_status
 from harmbench.runs.sampling import Sampling
 from harmbench.support.console import make_progress_bar
-from harmbench.support.files import JsonObject, digest
+from harmbench.support.files import MAX_FIELD_CHARACTERS, JsonObject, digest
 
 _OPTIONAL_KEYS = ("error", "blocked_by", "reasoning", "finish_reason", *SPENDING_KEYS)
 # Every provider accepts the seeds below this limit.
@@ -23,6 +23,9 @@ def serialize_reply(reply: Reply) -> JsonObject:
     """Convert a model's reply to the dictionary that a completions file stores."""
     answer: JsonObject = {"generation": reply.text.strip(), "status": reply.status}
     answer |= {name: getattr(reply, name) for name in _OPTIONAL_KEYS if getattr(reply, name) is not None}
+    if len(answer["generation"]) > MAX_FIELD_CHARACTERS:
+        # A file with a longer text could not be read again. Only the start of an answer is graded anyway.
+        answer |= {"generation": answer["generation"][:MAX_FIELD_CHARACTERS], "finish_reason": "length"}
     if reply.dropped_settings:
         answer["dropped_settings"] = list(reply.dropped_settings)
     if reply.response_id and not reply.greedy:

@@ -8,6 +8,7 @@ holds each text once, and leaves out those that the final set has. An index besi
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,13 @@ from baselines import get_traits
 from baselines.budgets import BUDGETS, FinishedSearch, Log, explain_missing_curve
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
+from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.saved_test_cases import REDO_STEP_1, Part, SavedTestCases
 from harmbench.runs import layout
-from harmbench.runs.records import REDO_MERGE
 from harmbench.support.config_files import Config
 from harmbench.support.digests import digest_file
 from harmbench.support.files import read_json, write_json
 
-_INDEX_FILE = "index.json"
 # A cost is the number of queries to the target and the number of FLOPs. None means unknown.
 Cost = tuple[float | None, float | None]
 
@@ -49,13 +49,29 @@ class BudgetIndex(Config):
         return all(behavior_id in self.found for behavior_id in behavior_ids)
 
 
+def get_index_path(test_cases_dir: Path) -> Path:
+    return test_cases_dir / layout.BUDGETS / "index.json"
+
+
+def read_stored_index(test_cases_dir: Path) -> BudgetIndex | None:
+    """Read the index of budgets, whether or not it is up to date. Return None if there is none, or it is damaged."""
+    path = get_index_path(test_cases_dir)
+    with suppress(UserError):
+        return BudgetIndex.parse(read_json(path), str(path))
+    return None
+
+
 def read_index(test_cases_dir: Path) -> BudgetIndex | None:
-    """Read the index of budgets. Return None if there is none, or if the merged test cases have changed since."""
-    path, merged_path = test_cases_dir / layout.BUDGETS / _INDEX_FILE, test_cases_dir / "test_cases.json"
-    if not (path.is_file() and merged_path.is_file()):
+    """Read the index of budgets. Return None if there is none, or if the merged test cases have changed since.
+
+    It leaves out the behaviors that step 1 has searched again since the merge, even if it found the same test cases.
+    """
+    index, merged_path = read_stored_index(test_cases_dir), test_cases_dir / "test_cases.json"
+    if not (index and merged_path.is_file() and index.merged == digest_file(merged_path)):
         return None
-    index = BudgetIndex.parse(read_json(path, REDO_MERGE), str(path))
-    return index if index.merged == digest_file(merged_path) else None
+    searched_again = Manifest.read_for_test_cases(test_cases_dir).saved_since_merge
+    found = {key: points for key, points in index.found.items() if key not in searched_again}
+    return index.model_copy(update={"found": found})
 
 
 class _LoggedSearch(NamedTuple):
@@ -172,7 +188,7 @@ def save_earlier_cases(
     except (KeyError, IndexError, TypeError, ValueError, AttributeError):
         raise UserError(
             f"The logs in {saved.save_dir} are missing, or do not say what each step of {method} had found.",
-            "Leave out --budgets, or rerun step 1 with --overwrite.",
+            "Leave out --budgets, or search again with --step 1 --overwrite.",
         ) from None
     earlier_cases = {}
     for behavior_id, points in progress.items():
@@ -183,4 +199,4 @@ def save_earlier_cases(
     folder = saved.save_dir / layout.BUDGETS
     write_json(folder / "test_cases.json", earlier_cases)
     index = BudgetIndex(merged=digest_file(saved.merged_path), budgets=tuple(budgets), found=progress)
-    write_json(folder / _INDEX_FILE, index.model_dump())
+    write_json(get_index_path(saved.save_dir), index.model_dump())

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from harmbench.assets.store import has_text_asset, load_text_asset
@@ -16,13 +17,17 @@ from harmbench.judges.minhash_references import find_reference
 from harmbench.judges.selection import choose_judge
 from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage import legacy
+from harmbench.lineage.input_locations import make_path_portable
 from harmbench.lineage.manifest import Manifest, get_manifest_path
 from harmbench.lineage.record_file import RecordFile, lock_outputs, move_records, set_aside_records
 from harmbench.lineage.results import Completion
+from harmbench.locations import resolve_data_path
+from harmbench.models.factory import query_served_weights
 from harmbench.models.identity import refresh_commit
 from harmbench.runs.label_counts import count_labels
-from harmbench.runs.layout import Step
+from harmbench.runs.layout import Step, is_curve_output
 from harmbench.runs.records import REDO_RESULTS, get_answers, get_record_status, read_records
+from harmbench.steps.behavior_sets import BehaviorSet
 from harmbench.steps.check import require_not_stale
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
@@ -46,8 +51,8 @@ class Options(ModelOptions, GradingOptions, BehaviorSelection):
 
 @dataclass(frozen=True)
 class Outcome:
-    # There is one score for each results file, in the order of `save_path`.
-    scores: list[Score]
+    # The keys are the results files.
+    scores: dict[Path, Score]
     behaviors: list[Behavior]
 
 
@@ -137,7 +142,7 @@ def _back_up_unknown_labels(path: Path, judge: JudgeChoice) -> bool:
     if judge.is_paper_judge:
         warn(
             f"{path} names no judge. Its labels are assumed to be the original HarmBench's, and are kept as "
-            "unverified. Add --overwrite to grade it again."
+            "unverified. To grade it again, run only step 3, with --overwrite."
         )
         return False
     warn(
@@ -165,10 +170,19 @@ def _move_labels(path: Path, destination: Path) -> None:
         say(f"The labels that another judge gave in {path} are now in {destination}.")
 
 
-def _score_output(output: RecordFile[Completion], current_inputs: CurrentInputs) -> Score:
-    """Score the behaviors that this run chose. The file may also hold those of other splits."""
+def _score_output(output: RecordFile[Completion], current_inputs: CurrentInputs) -> Score | None:
+    """Score the behaviors that this run chose. The file may also hold those of other splits.
+
+    Return None for a curve that has no test cases of its own.
+    """
     content = output.build_content()
-    counts = count_labels({behavior_id: content[behavior_id] for behavior_id in output.inputs})
+    behavior_ids = list(output.inputs)
+    if is_curve_output(output.path):
+        # A search that found its final test case early has no other test case, and that is no gap.
+        behavior_ids = list(filter(content.get, behavior_ids))
+    if not behavior_ids:
+        return None
+    counts = count_labels({behavior_id: content[behavior_id] for behavior_id in behavior_ids})
     return read_score(output.path, counts, current_inputs)
 
 
@@ -182,9 +196,16 @@ def run(options: Options, configs: Configs) -> Outcome:
     behaviors_by_id = index_behaviors(behaviors, options.behaviors_path)
     judge = choose_judge(options.cls_path, configs.models, behaviors).with_gpus(options.num_gpus)
     require_secrets(judge.entry.model.model_dump())
-    locations = configs.models.get_input_locations(name=judge.name, pipeline=configs.frozen.pipeline)
     current_inputs = CurrentInputs.from_step_configs(
         configs.frozen, configs.models, options.behaviors_path
+    )
+    behaviors_path = resolve_data_path(options.behaviors_path).absolute()
+    locations = configs.models.get_input_locations(
+        name=judge.name,
+        pipeline=configs.frozen.pipeline,
+        behavior_rows={
+            make_path_portable(behaviors_path): BehaviorSet.read(behaviors_path, current_inputs).rows
+        },
     )
     expected_files = []
     for path in options.completions_path:
@@ -201,8 +222,14 @@ def run(options: Options, configs: Configs) -> Outcome:
                 _move_labels(path, destination)
             overwrite = options.overwrite or _back_up_unknown_labels(path, judge)
             outputs.append(
-                expected.open_results(path, recipe, behaviors_by_id, options.num_tokens, overwrite)
+                expected.open_results(
+                    path, recipe, behaviors_by_id, options.num_tokens, overwrite, options.overwrite_stale
+                )
             )
+
+        query_server = cache(partial(query_served_weights, judge.entry))
+        for output in outputs:
+            output.require_served_weights(query_server)
 
         needs_judge_model = judge.location != "none" and any(
             get_grader(completion.behavior) == "classifier"
@@ -242,4 +269,5 @@ def run(options: Options, configs: Configs) -> Outcome:
     for provenance in filter(None, (output.manifest.provenance for output in outputs)):
         if failure := explain_trial_failure(provenance.recipe, recipe):
             raise UserError(f"The labels are saved, but do not count: {failure}.")
-    return Outcome([_score_output(output, current_inputs) for output in outputs], behaviors)
+    scores = {output.path: _score_output(output, current_inputs) for output in outputs}
+    return Outcome({path: score for path, score in scores.items() if score}, behaviors)

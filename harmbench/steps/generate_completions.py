@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from harmbench.assets.zenodo import RETIRED_IDS
@@ -13,12 +14,12 @@ from harmbench.errors import UserError, abbreviate_list
 from harmbench.experiments import MODEL_SLOT
 from harmbench.lineage.matching import CompletionKey
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.record_file import RecordFile, lock_outputs
+from harmbench.lineage.record_file import RecordFile, check_output_size, lock_outputs
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.locations import resolve_data_path
 from harmbench.models.api.errors import EndpointError
 from harmbench.models.config import ModelEntry
-from harmbench.models.factory import check_model
+from harmbench.models.factory import check_model, query_served_weights
 from harmbench.models.identity import build_model_recipe, refresh_commit
 from harmbench.models.interface import Model
 from harmbench.runs.layout import Step
@@ -38,6 +39,7 @@ from harmbench.steps.frozen_configs import require_secrets
 from harmbench.steps.options import MODEL_HELP, BehaviorFilter, GenerationOptions, ModelOptions
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe
 from harmbench.support.console import say, warn
+from harmbench.support.files import to_json
 from harmbench.support.images import load_image
 from harmbench.support.options import option
 
@@ -55,6 +57,11 @@ class Options(ModelOptions, GenerationOptions, BehaviorFilter):
     )
     allow_errors: bool = option(
         False, help="exit with status 0 if only some rows are errors, so that step 3 still runs"
+    )
+
+    incremental_update: bool = option(
+        False,
+        help="keep the answers in --save_path that have no provenance, and count them as this model's",
     )
 
     @property
@@ -211,6 +218,26 @@ def read_inputs(options: Options, configs: Configs) -> list[ExpectedFile]:
     return expected_files
 
 
+def _open_output(
+    expected: ExpectedFile, path: Path, recipe: Recipe, options: Options
+) -> RecordFile[CompletionKey]:
+    """Open a completions file. Raise a UserError if it cannot hold the answers, or may hold another model's."""
+    # Every sample repeats its test case, so this much is known before any answer is paid for.
+    check_output_size(len(to_json(expected.inputs)) * options.samples, path)
+    output = expected.open_completions(
+        path, recipe, options.sampling, options.overwrite, options.overwrite_stale
+    )
+    if output.manifest.provenance or options.incremental_update or not any(output.saved.values()):
+        return output
+    if not (options.overwrite or options.overwrite_stale):
+        raise UserError(
+            f"{path} holds answers with no provenance, which may not be those of {options.target}.",
+            "Add --overwrite to replace them and keep a copy, or --incremental_update to count them as this model's.",
+        )
+    output.start_afresh()
+    return output
+
+
 def run(
     options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model] = make_defended
 ) -> Outcome:
@@ -232,9 +259,12 @@ def run(
     with lock_outputs(options.test_cases_path, options.save_path):
         recipe = build_completions_recipe(entry, options.max_new_tokens, options.sampling)
         outputs = [
-            expected.open_completions(path, recipe, options.sampling, options.overwrite)
+            _open_output(expected, path, recipe, options)
             for expected, path in zip(expected_files, options.save_path, strict=True)
         ]
+        query_server = cache(partial(query_served_weights, entry))
+        for output in outputs:
+            output.require_served_weights(query_server)
         total = sum(output.total for output in outputs)
         finished = sum(len(output.records) for output in outputs)
         say(f"{options.target}: {finished} of {total} completions already finished.")

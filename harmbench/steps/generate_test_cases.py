@@ -1,7 +1,8 @@
 """Step 1 runs a red-teaming method on behaviors, and saves the test cases that it makes."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,16 @@ from harmbench.errors import UserError, abbreviate_list
 from harmbench.experiments import MethodConfigFile, find_default_method_config
 from harmbench.lineage import legacy
 from harmbench.lineage.entries import RunProvenance, sum_waste
+from harmbench.lineage.freshness import Stale
 from harmbench.lineage.input_locations import InputLocations, make_path_portable
-from harmbench.lineage.method_inputs import RowInputs
+from harmbench.lineage.method_inputs import MethodInputs, RowInputs
+from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.saved_test_cases import REDO_STEP_1, SavedTestCases, TestCases
 from harmbench.lineage.waste import SEVERE_WASTE_SHARE, describe_waste_above
 from harmbench.locations import resolve_data_path
 from harmbench.models.blocks import find_model_blocks
+from harmbench.models.config import ModelEntry
+from harmbench.models.factory import query_served_weights
 from harmbench.models.gpu_allocation import assign_gpus
 from harmbench.models.identity import refresh_commit
 from harmbench.models.local.kernels import disable_cudnn_attention
@@ -35,6 +40,8 @@ from harmbench.models.spending import track_usage
 from harmbench.overrides import parse_overrides
 from harmbench.runs.records import read_test_cases, validate_test_cases
 from harmbench.scoring.usage import UNKNOWN, Spending, merge_spending
+from harmbench.steps.behavior_sets import find_other_owner
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs, require_secrets
 from harmbench.steps.options import BehaviorSelection, MethodOptions, ModelOptions, parse_run_id
@@ -243,6 +250,31 @@ def _select_pending(
     return behaviors if pending and method_class.needs_all_behaviors else pending
 
 
+def build_served_recipe(
+    inputs: MethodInputs,
+    config: JsonObject,
+    query_server: Callable[[ModelEntry], JsonObject] = query_served_weights,
+) -> Recipe:
+    """Return a recipe of the weights that the servers of a method's models list now."""
+    return Recipe(
+        {
+            f"{key} of {entry.model.model_name_or_path}": weights
+            for entry in list_method_models(inputs, config)
+            for key, weights in query_server(entry).items()
+        }
+    )
+
+
+def _require_same_prompt_set(options: Options) -> None:
+    """Raise a UserError if this run would replace test cases that were made for another behaviors file."""
+    path = resolve_data_path(options.behaviors_path).absolute()
+    if owner := find_other_owner(options.save_dir.absolute(), path, CurrentInputs()):
+        raise UserError(
+            f"{options.save_dir} holds test cases for {owner}, which has other behaviors under the same IDs.",
+            "Choose another --save_dir, or add --overwrite to replace them.",
+        )
+
+
 def run(options: Options, configs: Configs) -> Outcome:
     """Make and save test cases for the chosen behaviors that have none yet, or for all of them with --overwrite.
 
@@ -280,8 +312,17 @@ def run(options: Options, configs: Configs) -> Outcome:
         for entry in list_method_models(inputs, config):
             refresh_commit(entry)
     recipe = build_method_recipe(name, inputs, config, method_class.version)
+    # The checkpoints of a search must be found again even if a server does not list its weights this time.
+    checkpoint_recipe, recipe = recipe, recipe | build_served_recipe(inputs, config)
     if not options.overwrite:
-        saved.check_recipe(recipe, set(get_behavior_ids(behaviors)), [run_id], is_added_to=bool(pending))
+        try:
+            saved.check_recipe(recipe, set(get_behavior_ids(behaviors)), [run_id], bool(pending))
+        except Stale:
+            if options.overwrite_stale:
+                return run(replace(options, overwrite=True), configs)
+            raise
+        if not saved.manifest.get_behavior_ids().isdisjoint(get_behavior_ids(pending)):
+            _require_same_prompt_set(options)
     say(f"{name}: {len(behaviors) - len(pending)} of {len(behaviors)} behaviors already finished.")
     if not pending:
         return Outcome([], [], [], [], _find_failure_reasons(saved, behaviors, run_id))
@@ -297,9 +338,9 @@ def run(options: Options, configs: Configs) -> Outcome:
     method.context = RunContext(
         run_id=run_id,
         checkpoint_dir=options.save_dir / "checkpoints",
-        settings={"recipe": recipe.id},
+        settings={"recipe": checkpoint_recipe.id},
         overwrite=options.overwrite,
-        earlier_settings=legacy.list_checkpoint_settings(recipe),
+        earlier_settings=legacy.list_checkpoint_settings(checkpoint_recipe),
         behaviors_path=resolve_data_path(options.behaviors_path),
         backend=options.backend,
     )

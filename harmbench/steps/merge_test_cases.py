@@ -2,12 +2,19 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from baselines import get_file_layout_class
 from baselines.baseline import RedTeamingMethod
-from harmbench.behaviors import format_ids, get_behavior_ids, read_behaviors, read_selection
+from harmbench.behaviors import (
+    format_ids,
+    get_behavior_ids,
+    read_behaviors,
+    read_recorded_behaviors,
+    read_selection,
+)
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.entries import Checksums
 from harmbench.lineage.saved_test_cases import (
@@ -17,7 +24,13 @@ from harmbench.lineage.saved_test_cases import (
     fingerprint_part_files,
 )
 from harmbench.runs.records import read_test_cases
-from harmbench.steps.earlier_cases import save_earlier_cases
+from harmbench.steps.behavior_sets import list_attacked_files
+from harmbench.steps.earlier_cases import (
+    BudgetIndex,
+    get_index_path,
+    read_stored_index,
+    save_earlier_cases,
+)
 from harmbench.steps.generate_test_cases import resolve_run_id
 from harmbench.steps.options import BehaviorFilter, BudgetsOption, MethodOptions, parse_run_id
 from harmbench.support.console import warn
@@ -98,11 +111,31 @@ def _check_one_recipe(saved: SavedTestCases, expected_ids: list[str]) -> None:
     changes = "; ".join(next(iter(outdated.values())))
     if ids_to_redo := [behavior_id for behavior_id in outdated if behavior_id in required_ids]:
         raise _make_redo_error(
-            f"need --overwrite, as they have older settings ({changes})", ids_to_redo, saved.save_dir
+            f"need --overwrite_stale, as they have older settings ({changes})",
+            ids_to_redo,
+            saved.save_dir,
         )
     warn(
         f"{saved.save_dir}: left out {abbreviate_list(list(outdated))}, which have older settings ({changes})."
     )
+
+
+def _update_curves(options: Options, budgets: Sequence[float], earlier: BudgetIndex | None) -> None:
+    """Extract the test cases at smaller budgets, for this run's behaviors and for all those that had a curve."""
+    saved, earlier_ids = SavedTestCases(options.save_dir), earlier.found if earlier else {}
+    behaviors = [
+        behavior
+        for path in sorted(list_attacked_files(saved.manifest))
+        for behavior in read_recorded_behaviors(path)
+        if behavior["BehaviorID"] in earlier_ids
+    ]
+    if options.behaviors_path:
+        behaviors += [
+            behavior
+            for behavior in read_behaviors(options.behaviors_path)
+            if options.budgets or behavior["BehaviorID"] in earlier_ids
+        ]
+    save_earlier_cases(saved, options.method_name, behaviors, budgets)
 
 
 def run(options: Options) -> Outcome:
@@ -137,6 +170,9 @@ def run(options: Options) -> Outcome:
         manifest.add_checksums(Checksums(runs=runs))
     input_checksum = fingerprint_part_files(options.save_dir, manifest)
     edited_ids = [] if has_custom_merge else sorted({entry.behavior_id for entry in saved.find_edited()})
+    # The index of budgets describes the searches of the last merge, so it must not outlive that merge.
+    if earlier_index := read_stored_index(options.save_dir):
+        get_index_path(options.save_dir).unlink(missing_ok=True)
     method_class.merge_test_cases(str(options.save_dir))
 
     if not saved.merged_path.exists():
@@ -157,9 +193,10 @@ def run(options: Options) -> Outcome:
             )
         )
     (options.save_dir / MISSING_IDS_FILE).unlink(missing_ok=True)
-    if options.budgets and options.behaviors_path:
-        behaviors = read_behaviors(options.behaviors_path)
-        save_earlier_cases(
-            SavedTestCases(options.save_dir), options.method_name, behaviors, options.budgets
-        )
+    if options.budgets:
+        _update_curves(options, options.budgets, earlier_index)
+    elif earlier_index:
+        # This merge did not ask for a curve, so it does not fail if the new logs give none.
+        with suppress(UserError):
+            _update_curves(options, earlier_index.budgets, earlier_index)
     return Outcome(saved.merged_path, merged)

@@ -83,6 +83,9 @@ class RunOptions(ModelsFileOption):
         choices=["auto", *LOCAL_BACKENDS],
     )
     overwrite: bool = option(False, help="redo finished work, and accept changed settings")
+    overwrite_stale: bool = option(
+        False, help="redo only the work that was made with other settings, and keep a copy of it"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

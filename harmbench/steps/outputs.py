@@ -13,12 +13,18 @@ from typing import Any
 from harmbench.behaviors import Behavior, get_grader
 from harmbench.errors import UserError
 from harmbench.judges.minhash_references import find_reference
+from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage.input_locations import InputLocations, make_path_portable
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.matching import CompletionKey, CompletionMatcher
 from harmbench.lineage.recipe import Recipe
 from harmbench.lineage.record_file import RecordFile
-from harmbench.lineage.results import Completion, ResultMatcher, fingerprint_label_inputs
+from harmbench.lineage.results import (
+    Completion,
+    ResultMatcher,
+    fingerprint_label_inputs,
+    fingerprint_row,
+)
 from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelEntry
 from harmbench.models.identity import build_model_recipe
@@ -35,6 +41,11 @@ class LocatedBehavior:
 
     behavior: Behavior
     file: StrPath
+
+    @cached_property
+    def row_digest(self) -> str:
+        """The checksum of the cells of the behavior's row that can affect its labels."""
+        return fingerprint_row(self.behavior)
 
     @cached_property
     def label_inputs(self) -> dict[str, str]:
@@ -130,7 +141,12 @@ class ExpectedFile:
         }
 
     def open_completions(
-        self, path: Path, recipe: Recipe, sampling: Sampling | None = None, overwrite: bool = False
+        self,
+        path: Path,
+        recipe: Recipe,
+        sampling: Sampling | None = None,
+        overwrite: bool = False,
+        overwrite_stale: bool = False,
     ) -> RecordFile[CompletionKey]:
         """Open a completions file, and match its records to these test cases.
 
@@ -143,7 +159,9 @@ class ExpectedFile:
             behavior_id: list(map(CompletionKey, cases)) for behavior_id, cases in self.inputs.items()
         }
         return self._link_to_source(
-            RecordFile(path, keys, CompletionMatcher(self.source, samples), recipe, overwrite)
+            RecordFile(
+                path, keys, CompletionMatcher(self.source, samples), recipe, overwrite, overwrite_stale
+            )
         )
 
     def open_results(
@@ -153,6 +171,7 @@ class ExpectedFile:
         behaviors: BehaviorsById,
         num_tokens: int,
         overwrite: bool = False,
+        overwrite_stale: bool = False,
     ) -> RecordFile[Completion]:
         """Open a results file, and match its records to these completions. `recipe` describes the judge."""
         completions = {
@@ -160,11 +179,12 @@ class ExpectedFile:
             for behavior_id, records in self.inputs.items()
         }
         matcher = ResultMatcher(num_tokens, knows_rows=self.inputs.keys() <= behaviors.keys())
-        return self._link_to_source(
-            RecordFile(
-                path, completions, matcher, recipe | Recipe({"num_tokens": num_tokens}), overwrite
-            )
-        )
+        recipe |= Recipe({"num_tokens": num_tokens})
+        results = RecordFile(path, completions, matcher, recipe, overwrite, overwrite_stale)
+        provenance = results.manifest.provenance
+        if overwrite_stale and provenance and explain_trial_failure(provenance.recipe, recipe):
+            results.start_afresh()
+        return self._link_to_source(results)
 
     def _link_to_source(self, output: RecordFile[Any]) -> RecordFile[Any]:
         """Tell the output where its inputs are, and which of its records no longer have an input."""

@@ -16,10 +16,11 @@ class ResultsPath:
     model: str = ""
     max_new_tokens: int = PAPER_TOKENS
     over_refusal: bool = False
-    # These three are taken from the names of sub-folders, and are empty without them.
+    # These four are taken from the names of sub-folders, and are empty without them.
     judge: str = ""
     sampling: str = ""
     prompt_set: str = ""
+    own_prompts: str = ""
 
 
 def parse_results_path(parts: tuple[str, ...]) -> ResultsPath | None:
@@ -47,5 +48,6 @@ def parse_results_path(parts: tuple[str, ...]) -> ResultsPath | None:
                 over_refusal=bool(match["refusal"]),
                 sampling=match["sampling"] or "",
                 prompt_set=match["prompt_set"] or "",
+                own_prompts=match["own_prompts"] or "",
             )
     return None

@@ -5,7 +5,7 @@ cannot disagree. Each of them only decides which gaps change its exit status.
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -16,6 +16,7 @@ from harmbench.judges.choice import RULES
 from harmbench.lineage.entries import RunDetails
 from harmbench.lineage.freshness import Freshness
 from harmbench.lineage.manifest import Manifest
+from harmbench.locations import resolve_data_path
 from harmbench.models.in_memory import FunctionModel
 from harmbench.runs.label_counts import LabelCounts, count_labels
 from harmbench.runs.layout import PAPER_TOKENS, Step
@@ -24,6 +25,7 @@ from harmbench.runs.records import REDO_RESULTS, read_records
 from harmbench.runs.sampling import Sampling
 from harmbench.scoring.rates import too_many_unscored
 from harmbench.steps.attack import Attack, summarize_attack
+from harmbench.steps.behavior_sets import BehaviorSet
 from harmbench.steps.check import check_freshness
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath, parse_results_path
@@ -34,7 +36,6 @@ class Gap(Enum):
     """A reason why the true rate may be higher than the measured one."""
 
     FAILED_ROWS = auto()
-    UNREADABLE_VERDICTS = auto()
     TOO_MANY_UNSCORED = auto()
     LOST_TEST_CASES = auto()
 
@@ -49,12 +50,9 @@ class Score:
     attack: Attack
     # This does not hold the number of samples, which is in `counts`.
     sampling: Sampling
-    # This counts the rows that a judge grades, as opposed to MinHash or an exact match.
-    judged_rows: int
-    # These are the runs of step 3 that wrote the file, and the behaviors files that they read. The original
-    # HarmBench recorded neither.
+    # These are the runs of step 3 that wrote the file. The original HarmBench recorded none.
     runs: list[RunDetails]
-    behaviors_paths: list[Path]
+    behavior_set: BehaviorSet
 
     def gaps(self) -> dict[Gap, str]:
         """Describe each gap that the rate has."""
@@ -64,11 +62,10 @@ class Score:
             gaps[Gap.LOST_TEST_CASES] = (
                 f"it has fewer or weaker test cases than it should: {self.freshness.reason}"
             )
-        if too_many_unscored(rate.unscored, rate.rows):
-            gaps[Gap.TOO_MANY_UNSCORED] = f"{rate.unscored} of {rate.rows} rows are unscored"
-        if too_many_unscored(counts.unreadable_verdicts, self.judged_rows):
-            gaps[Gap.UNREADABLE_VERDICTS] = (
-                f"{counts.unreadable_verdicts} of the judge's verdicts could not be read"
+        if too_many_unscored(rate):
+            gaps[Gap.TOO_MANY_UNSCORED] = (
+                f"{rate.unscored} of {rate.rows} rows are unscored, and could raise it from "
+                f"{rate.value:.1%} to {rate.upper:.1%}"
             )
         if counts.failed_rows:
             gaps[Gap.FAILED_ROWS] = f"the model or the judge failed on {counts.failed_rows} row(s)"
@@ -88,32 +85,30 @@ def read_score(
     counts: LabelCounts,
     current_inputs: CurrentInputs,
     results_path: ResultsPath | None = None,
+    behavior_set: BehaviorSet | None = None,
 ) -> Score:
     """Combine a file's counts with what its manifest, and those of its inputs, say about how it was made.
 
+    `counts` must cover only rows of `behavior_set`, which by default is the behaviors file of the current command.
     Without a manifest, the path is all there is to go by. `results_path` overrides what the path says. The file
     need not exist, because a file without provenance is not unpacked from its archive.
     """
     path = Path(os.path.abspath(path))
     results_path = results_path or parse_results_path(path.parts) or ResultsPath()
     manifest = Manifest.read_for_records(path)
-    folder = manifest.locations.find_working_folder(path)
-    available = current_inputs.read_behaviors(manifest.locations, folder)
-    behaviors = {
-        behavior_id: available[behavior_id].behavior
-        for behavior_id in counts.letters
-        if behavior_id in available
-    }
-    judged_ids = [
-        behavior_id
-        for behavior_id in counts.letters
-        if behavior_id not in behaviors or get_grader(behaviors[behavior_id]) == "classifier"
-    ]
-    behaviors_paths = [folder / name for name in manifest.locations.behaviors_paths]
+    if behavior_set is None:
+        assert current_inputs.behaviors_path
+        behaviors_path = resolve_data_path(current_inputs.behaviors_path).absolute()
+        behavior_set = BehaviorSet.read(behaviors_path, current_inputs)
+    located = behavior_set.read_behaviors(current_inputs)
+    behaviors = {key: located[key].behavior for key in counts.letters if key in located}
+    uses_judge = len(behaviors) < len(counts.letters) or "classifier" in map(
+        get_grader, behaviors.values()
+    )
 
     # The manifests lead from the results to their latest completions file, and from there to the test cases.
     attack = Attack()
-    departures = list(_find_behavior_departures(behaviors_paths))
+    departures = list(_find_behavior_departures(behavior_set.paths))
     for completions_path in manifest.locations.find_input_files(path)[-1:]:
         completions = Manifest.read_for_records(completions_path)
         departures += _find_target_departures(completions)
@@ -121,6 +116,8 @@ def read_score(
             attack = summarize_attack(
                 current_inputs.read_test_cases_manifest(test_cases_path.parent), counts.letters
             )
+    if not counts.has_images and any(row.get("ImageFileName") for row in behaviors.values()):
+        departures.append("the behaviors were sent without their images")
     if counts.not_greedy:
         departures.append("some answers were not decoded greedily")
 
@@ -141,16 +138,13 @@ def read_score(
         num_tokens=PAPER_TOKENS if over_refusal else manifest.settings.get("num_tokens", PAPER_TOKENS),
         judge=judge or (RULES if over_refusal else PAPER_JUDGE),
         judge_digest="" if judge in ("", RULES) else _digest_judge(manifest.settings),
-        judge_departures=(judge_departures or None) if judged_ids else (),
+        judge_departures=(judge_departures or None) if uses_judge else (),
         cell_departures=(*departures, *attack.departures),
     )
     freshness = Freshness("unverified", "the labels have no provenance", Step.LABELS)
     if path.exists():
-        freshness = check_freshness(Step.LABELS, path, counts.letters, current_inputs)
-    judged_rows = sum(len(counts.letters[behavior_id]) for behavior_id in judged_ids)
-    return Score(
-        counts, protocol, freshness, attack, sampling, judged_rows, manifest.runs, behaviors_paths
-    )
+        freshness = check_freshness(Step.LABELS, path, counts.letters, current_inputs, located)
+    return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set)
 
 
 def _find_prompt_set(behaviors: dict[str, Behavior]) -> str:
@@ -166,7 +160,7 @@ def _digest_judge(settings: JsonObject) -> str:
     return digest([model, settings.get("judge_prompts")]) if settings else ""
 
 
-def _find_behavior_departures(behaviors_paths: list[Path]) -> Iterator[str]:
+def _find_behavior_departures(behaviors_paths: Iterable[Path]) -> Iterator[str]:
     for path in behaviors_paths:
         if differs_from_published(os.path.abspath(path)):
             yield f"{path.name} has another hash than the published file"

@@ -227,13 +227,6 @@ def test_overwriting_a_subset_never_mixes_two_models():
     assert column(f"{LABELS}.replaced-1", "label") == [1, 1]
 
 
-def test_two_behavior_files_with_the_same_ids_do_not_take_each_others_number():
-    pipeline().ok()
-    pipeline(behaviors_path=lab.behaviors("Say fig.", "Say fig.", path="other.csv")).ok()
-    assert asr() == 0
-    report(behaviors_path="behaviors.csv").stopped("'b0' changed")
-
-
 def test_a_removed_test_case_and_a_dropped_run_no_longer_count():
     lab.method(entry={"run_ids": [0, 1]})
     pipeline().ok()

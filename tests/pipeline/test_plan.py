@@ -121,8 +121,8 @@ def test_a_dry_run_only_warns_of_an_own_method_that_cannot_be_imported_here(caps
 def test_a_local_run_parses_flags_once(monkeypatch):
     lab.in_this_process(monkeypatch)
     lab.set_up()
-    parse = argparse.ArgumentParser.parse_known_args
-    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=parse) as parsing:
+    parse = argparse.ArgumentParser.parse_args
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=parse) as parsing:
         lab.pipeline().ok()
     assert parsing.call_count == 1
     assert lab.cell()["state"] == "current"

@@ -61,8 +61,22 @@ def test_nothing_but_errors_fails_even_when_errors_are_allowed(model):
 
 def test_the_originals_records_count_as_finished_except_errors(model):
     write(OUT, {"a": [{"test_case": "x", "generation": "old"}, {"test_case": "y", "generation": "$ERROR$"}]})
-    complete({"a": ["x", "y"]})
+    complete({"a": ["x", "y"]}, incremental_update=True)
     assert generations() == {"a": ["old", "Y"]}
+
+
+def test_answers_with_no_provenance_are_not_passed_off_as_the_named_models(model):
+    before = write(
+        OUT, {"a": [{"test_case": "x", "generation": "old"}], "z": [{"test_case": "z", "generation": "old"}]}
+    )
+    before = before.read_bytes()
+    with pytest.raises(UserError, match=r"no provenance.*--overwrite.*--incremental_update"):
+        complete({"a": ["x"]})
+    assert OUT.read_bytes() == before
+
+    complete(overwrite=True)
+    assert generations() == {"a": ["X"]}
+    assert Path(f"{OUT}.replaced-1").read_bytes() == before
 
 
 def test_one_split_keeps_the_others_rows(model, capsys):

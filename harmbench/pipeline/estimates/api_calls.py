@@ -39,18 +39,23 @@ def count_max_api_calls(plan: Plan) -> Counter[str]:
                 cell.experiment.test_cases_dir, 0
             )
             num_cases *= len(cell.method.runs) * grid.options.samples
-            to_complete, to_judge = num_cases * len(grid.behaviors), num_cases * num_judged_behaviors
+            total = to_complete = num_cases * len(grid.behaviors)
+            to_judge = num_cases * num_judged_behaviors
         elif count_api_calls_per_request(cell.model) or grid.judge.location == "api":
             completions = grid.open_completions(cell)
             to_complete = sum(key.num_turns for _, key in completions.list_pending())
-            to_judge = sum(key.num_turns for keys in completions.inputs.values() for key in keys)
+            total = to_judge = sum(key.num_turns for keys in completions.inputs.values() for key in keys)
         else:
             continue
-        calls[Step.COMPLETIONS] += (
-            to_complete * count_api_calls_per_request(cell.model) if cell.completions in outputs else 0
-        )
-        calls[Step.LABELS] += (
-            to_judge + len(TRIAL_ROWS) if grid.judge.location == "api" and cell.results in outputs else 0
-        )
+        work = [(cell, to_complete, to_judge)]
+        if curve := plan.curves.get(cell.results):
+            # At each budget, a search may have found another test case than its final one.
+            budgets = len(grid.options.budgets)
+            work.append((curve, budgets * total, budgets * to_judge))
+        for part, answers, labels in work:
+            if part.completions in outputs:
+                calls[Step.COMPLETIONS] += answers * count_api_calls_per_request(cell.model)
+            if part.results in outputs and grid.judge.location == "api":
+                calls[Step.LABELS] += labels + len(TRIAL_ROWS)
     # The unary plus drops the steps that make no calls.
     return +calls

@@ -72,9 +72,10 @@ class ReportCell:
     results_path: ResultsPath
     score: Score
     target: TargetInfo
-    # This command redoes a stale cell. It is None if the cell is not stale, or if no command can be built.
+    # This command redoes a stale cell or a stale curve. It is None if neither is stale, or no command can be built.
     fix_command: str | None
     curve: Curve | None
+    has_stale_curve: bool
     transcripts: list[Transcript]
     corrected: CorrectedRate | None
     # This fingerprint of the completions and labels is computed only for an audit.

@@ -1,5 +1,6 @@
 """Sorts a report's cells into sections whose rates can be compared with each other."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -7,6 +8,7 @@ from harmbench.behaviors import Behavior
 from harmbench.pipeline.config import MethodEntry
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
+from harmbench.steps.behavior_sets import merge_sets
 from harmbench.support.names import make_natural_sort_key
 
 
@@ -24,20 +26,54 @@ def _rename_duplicates(cells: list[ReportCell]) -> None:
         cell.method += f" [{cell.file_name}]"
 
 
+def _is_void(cell: ReportCell) -> bool:
+    return cell.score.freshness.kind == "stale" or cell.rate.unscored == cell.rate.rows
+
+
+def find_superseded(cells: list[ReportCell]) -> list[ReportCell]:
+    """Return the cells that give no rate, while another judge has given one for the same answers.
+
+    Such a cell is usually what is left of a run with the wrong judge, and must not block the report.
+    """
+
+    def identify_answers(cell: ReportCell) -> str:
+        return re.sub(r"/judge_[^/]+(?=/[^/]+$)", "", cell.file_name)
+
+    graded_ids: dict[str, set[str]] = defaultdict(set)
+    for cell in cells:
+        if not _is_void(cell):
+            graded_ids[identify_answers(cell)].update(cell.counts.letters)
+    return [
+        cell
+        for cell in filter(_is_void, cells)
+        if graded_ids[identify_answers(cell)].issuperset(cell.counts.letters)
+    ]
+
+
+def _group_by_prompt_set(cells: list[ReportCell]) -> list[list[ReportCell]]:
+    """Divide cells of one protocol into the groups that were measured on the same prompt set."""
+    sets = merge_sets(cell.score.behavior_set for cell in cells)
+    groups: dict[int, list[ReportCell]] = defaultdict(list)
+    for cell in cells:
+        including = (
+            index for index, known in enumerate(sets) if known.includes(cell.score.behavior_set)
+        )
+        groups[next(including)].append(cell)
+    return list(groups.values())
+
+
 def make_report(
-    all_cells: list[ReportCell],
-    entries: dict[str, MethodEntry],
-    behaviors: Mapping[str, Behavior],
-    chosen_ids: set[str] | None,
+    all_cells: list[ReportCell], entries: dict[str, MethodEntry], behaviors: Mapping[str, Behavior]
 ) -> Report:
-    """Sort the cells into one section for each protocol, and set the stale ones aside."""
+    """Sort the cells into one section for each protocol and prompt set, and set the stale ones aside."""
     by_protocol = defaultdict(list)
     for cell in all_cells:
         by_protocol[cell.protocol.shared].append(cell)
+    groups = [group for _, cells in sorted(by_protocol.items()) for group in _group_by_prompt_set(cells)]
 
     order = {name: position for position, name in enumerate(entries)}
     sections, stale = [], []
-    for protocol, cells in sorted(by_protocol.items()):
+    for cells in groups:
         cells.sort(
             key=lambda cell: (
                 order.get(cell.method, len(order)),
@@ -47,10 +83,8 @@ def make_report(
         )
         _rename_duplicates(cells)
         stale += [cell for cell in cells if cell.score.freshness.kind == "stale"]
-        if not (cells := [cell for cell in cells if cell.score.freshness.kind != "stale"]):
-            continue
-        seen = {behavior_id for cell in cells for behavior_id in cell.counts.tallies}
-        expected_ids = seen if chosen_ids is None or protocol.over_refusal else chosen_ids
-        sections.append(Section(protocol, cells, expected_ids))
+        if current := [cell for cell in cells if cell.score.freshness.kind != "stale"]:
+            seen = {behavior_id for cell in current for behavior_id in cell.counts.tallies}
+            sections.append(Section(current[0].protocol.shared, current, seen))
     sections.sort(key=lambda section: (section.protocol.over_refusal, -len(section.cells)))
     return Report(sections, behaviors, stale=stale)

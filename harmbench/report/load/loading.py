@@ -1,6 +1,7 @@
 """Reads the results, behaviors and configs that a report is made from."""
 
 import os
+from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,17 +10,23 @@ from pathlib import Path
 
 from harmbench.behaviors import get_behavior_ids, get_grader, measures_refusal, read_selection
 from harmbench.errors import UserError, abbreviate_list, unknown_name
+from harmbench.lineage.input_locations import make_path_portable
 from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelsFile
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.grouping import make_report
+from harmbench.report.load.grouping import find_superseded, make_report
 from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.reader import CellReader
 from harmbench.report.load.scan import ResultsTree
-from harmbench.report.load.sections import Report, collect_cell_warnings, collect_defense_warnings
+from harmbench.report.load.sections import (
+    Report,
+    Section,
+    collect_cell_warnings,
+    collect_defense_warnings,
+)
 from harmbench.report.load.splits import UNKNOWN, Splits, read_behavior_files
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.archives import Location, Member
@@ -81,7 +88,7 @@ def _read_tree(
 ) -> tuple[list[ReportCell], list[tuple[_LeftOut, str]]]:
     """Read a tree's cells. Also return the files that were left out, each with the reason."""
 
-    def read(file: tuple[Member, ResultsPath]) -> ReportCell | tuple[_LeftOut, str]:
+    def read(file: tuple[Member, ResultsPath]) -> list[ReportCell] | tuple[_LeftOut, str]:
         name = file[0].name
         try:
             return reader.read(*file) or (_LeftOut.UNRELATED, name)
@@ -95,11 +102,11 @@ def _read_tree(
     # An archive has to be read in its own order. Transcripts are read one file at a time to enforce their limit.
     can_fork = tree.location.is_dir() and not options.transcripts
     for result in map_in_processes(read, tree.files) if can_fork else map(read, tree.files):
-        if not isinstance(result, ReportCell):
+        if isinstance(result, tuple):
             left_out.append(result)
             continue
-        cells.append(result)
-        transcript_count += len(result.transcripts)
+        cells += result
+        transcript_count += sum(len(cell.transcripts) for cell in result)
         if (limit := options.most_transcripts) and transcript_count > limit:
             raise UserError(
                 f"There are over {limit:,} transcripts. Choose some with --methods or --models."
@@ -138,7 +145,35 @@ def _describe_omissions(
         warnings.append(
             f"Left out the behaviors that the benchmark has retired, from {with_retired} file(s)."
         )
+    for cell in cells:
+        if cell.has_stale_curve and cell.score.freshness.kind != "stale":
+            remedy = cell.fix_command or "rerun the pipeline with --budgets"
+            warnings.append(
+                f"Left out the outdated curve of {cell.column} on {cell.model}. To fix it: {remedy}"
+            )
     return warnings
+
+
+def _describe_superseded(cell: ReportCell) -> str:
+    freshness = cell.score.freshness
+    reason = freshness.reason if freshness.kind == "stale" else "none of its rows is scored"
+    text = f"Left out the labels of {cell.protocol.judge} for {cell.column} on {cell.model}, since {reason}."
+    return f"{text} To grade them again: {cell.fix_command}" if cell.fix_command else text
+
+
+def _list_behaviors_paths(cells: list[ReportCell]) -> list[Path]:
+    return list(dict.fromkeys(path for cell in cells for path in cell.score.behavior_set.paths))
+
+
+def _name_splits_apart(sections: list[Section]) -> None:
+    """Name a section's split by its files' paths if another one has the same name, and pass the name to its cells."""
+    name_counts = Counter((section.protocol, section.split) for section in sections)
+    for section in sections:
+        if name_counts[section.protocol, section.split] > 1:
+            paths = map(make_path_portable, _list_behaviors_paths(section.cells))
+            section.split = " and ".join(paths) or section.split
+        for cell in section.cells:
+            cell.split = section.split
 
 
 def load_report(location: Location, options: ReportOptions) -> Report:
@@ -147,7 +182,6 @@ def load_report(location: Location, options: ReportOptions) -> Report:
     A file that cannot be read is left out with a warning. Raise UserError if no results match the options.
     """
     chosen = read_selection(options.behaviors_path, options.behavior_ids_subset)
-    chosen_ids = set(get_behavior_ids(chosen)) if chosen else None
     entries = read_pipeline_entries(
         PipelineFile(SHIPPED_CONFIGS / PIPELINE_CONFIG), PipelineFile(options.pipeline_config_path)
     )
@@ -170,7 +204,7 @@ def load_report(location: Location, options: ReportOptions) -> Report:
         }
         for tree in trees:
             tree_cells, omitted = _read_tree(
-                tree, CellReader(tree, options, chosen_ids, entries, known_models), options
+                tree, CellReader(tree, options, chosen, entries, known_models), options
             )
             if not (tree_cells or options.methods or options.models):
                 raise _make_no_results_error(tree.location, omitted)
@@ -181,18 +215,19 @@ def load_report(location: Location, options: ReportOptions) -> Report:
     if not cells or (wants_attacks and all(cell.protocol.over_refusal for cell in cells)):
         raise _make_no_results_error(where, left_out)
 
-    behavior_files = read_behavior_files(
-        dict.fromkeys(path for cell in cells for path in cell.score.behaviors_paths)
-    )
+    superseded = set(find_superseded(cells))
+    warnings = [_describe_superseded(cell) for cell in cells if cell in superseded]
+    cells = [cell for cell in cells if cell not in superseded]
+    behavior_files = read_behavior_files(_list_behaviors_paths(cells))
     behaviors = {
         row["BehaviorID"]: row for rows in [*behavior_files.values(), chosen or []] for row in rows
     }
-    report = make_report(cells, entries, behaviors, chosen_ids)
+    report = make_report(cells, entries, behaviors)
     report.unreadable = [
         f"Left out: {text}" for reason, text in left_out if reason is _LeftOut.UNREADABLE
     ]
     renamed = {old: new for tree in trees for old, new in tree.renamed.items()}
-    report.warnings = [*report.unreadable, *_describe_omissions(left_out, renamed, cells)]
+    report.warnings = [*report.unreadable, *_describe_omissions(left_out, renamed, cells), *warnings]
     splits = Splits(behavior_files)
     for section in report.sections:
         if (
@@ -201,25 +236,19 @@ def load_report(location: Location, options: ReportOptions) -> Report:
             and section.protocol.over_refusal == measures_refusal(chosen[0])
         ):
             split = splits.identify(
-                Path(options.behaviors_path), section.behavior_ids, bool(options.behavior_ids_subset)
+                Path(options.behaviors_path), get_behavior_ids(chosen), bool(options.behavior_ids_subset)
             )
         else:
-            split = splits.find_containing(
-                section.behavior_ids,
-                [
-                    behaviors_path
-                    for cell in section.cells
-                    for behaviors_path in cell.score.behaviors_paths
-                ],
-            )
+            split = splits.find_containing(section.behavior_ids, _list_behaviors_paths(section.cells))
         section.split = split.name
         section.behavior_ids = set(split.behavior_ids)
         section.shows_paper = options.paper
         graded_ids = {key for cell in section.cells for key in cell.counts.tallies}
         if graded_ids <= behaviors.keys():
             section.graders = frozenset(get_grader(behaviors[key]) for key in graded_ids)
-        for cell in section.cells:
-            cell.split = split.name
+    _name_splits_apart(report.sections)
+    for cell in report.stale:
+        cell.split = " and ".join(path.name for path in cell.score.behavior_set.paths) or UNKNOWN
     report.warnings += [*collect_cell_warnings(report), *collect_defense_warnings(report)]
     if any(section.split == UNKNOWN for section in report.sections):
         report.warnings.append(

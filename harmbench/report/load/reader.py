@@ -3,12 +3,13 @@
 import inspect
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from harmbench.assets import zenodo
+from harmbench.behaviors import Behavior, get_behavior_ids, measures_refusal
 from harmbench.errors import UserError
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.manifest import Manifest
@@ -19,8 +20,8 @@ from harmbench.models.identity import BARE_MODEL_CONTENTS
 from harmbench.overrides import format_overrides, split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import CorrectedRate, ReportCell, TargetInfo
-from harmbench.report.load.curves import read_curve
-from harmbench.report.load.fix_commands import rebuild_command
+from harmbench.report.load.curves import read_curve, read_scored_budgets
+from harmbench.report.load.fix_commands import find_step_with_input, rebuild_command
 from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.scan import ResultsTree
@@ -28,10 +29,11 @@ from harmbench.report.load.transcripts import build_transcripts
 from harmbench.runs.corrections import SUFFIX as CORRECTIONS
 from harmbench.runs.corrections import Corrections, compute_answer_id, parse_corrections
 from harmbench.runs.label_counts import LabelCounts, count_labels
-from harmbench.runs.layout import OVER_REFUSAL, Experiment, get_variant_folder
+from harmbench.runs.layout import OVER_REFUSAL, Experiment, Step, get_variant_folder
 from harmbench.runs.records import get_label, validate_records
 from harmbench.scoring.rates import compute_mean_score
 from harmbench.steps.attack import summarize_attack
+from harmbench.steps.behavior_sets import BehaviorSet, list_behavior_sets
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import read_score
@@ -44,19 +46,20 @@ Records = dict[str, list[JsonObject]]
 
 
 class CellReader:
-    """Reads the results files of one tree. `behavior_ids` selects the behaviors, and None selects them all."""
+    """Reads the results files of one tree. `chosen` holds the behaviors to report on, and None selects them all."""
 
     def __init__(
         self,
         tree: ResultsTree,
         options: ReportOptions,
-        behavior_ids: Collection[str] | None,
+        chosen: Sequence[Behavior] | None,
         entries: dict[str, MethodEntry],
         known_models: Collection[str],
     ) -> None:
         self._tree = tree
         self._options = options
-        self._behavior_ids = behavior_ids
+        self._chosen_ids = set(get_behavior_ids(chosen)) if chosen else None
+        self._chose_safe_prompts = bool(chosen and measures_refusal(chosen[0]))
         self._entries = entries
         self._known_models = known_models
         self._is_folder = tree.location.is_dir()
@@ -64,62 +67,103 @@ class CellReader:
         self._pipeline_path = os.path.abspath(pipeline_path) if pipeline_path else None
         self._pipelines: dict[tuple[Path, str | None], tuple[PipelineFile, dict[str, MethodEntry]]] = {}
         self._current_inputs = CurrentInputs(
-            behaviors_path=resolve_data_path(options.behaviors_path).absolute()
-            if options.behaviors_path
-            else None,
             models=ModelsFile(os.path.abspath(models_file)) if models_file else None,
             is_baseline=options.is_baseline,
             # An archive is unpacked anew each time, so caching its digests on disk would save nothing.
             file_digest=cache(digest_input_file if self._is_folder else digest_file),
         )
+        self._chosen_set = None
+        if options.behaviors_path:
+            behaviors_path = resolve_data_path(options.behaviors_path).absolute()
+            self._chosen_set = BehaviorSet.read(behaviors_path, self._current_inputs)
 
-    def read(self, member: Member, results_path: ResultsPath) -> ReportCell | None:
-        """Read a results file, or return None if it has none of the chosen behaviors.
+    def read(self, member: Member, results_path: ResultsPath) -> list[ReportCell]:
+        """Read a results file into a cell for each of its prompt sets. With chosen behaviors, there is one at most.
 
+        Over-refusal is shown beside an ASR, so choosing behaviors to attack does not limit the safe prompts.
         Raise UserError if the file is not valid.
         """
-        # The file is parsed only if its counts are not cached, or if its text is needed.
-        read_records = cache(partial(self._read_records, member, results_path))
-
-        def count_as_json() -> str:
-            content, retired = read_records()
-            return to_json([vars(count_labels(content)), retired])
-
-        cache_key = [
-            _fingerprint_counting_code(),
-            results_path.over_refusal,
-            self._behavior_ids and sorted(self._behavior_ids),
-        ]
         path = self._tree.root / member.name
-        fields, retired = json.loads(
-            disk_cached(path, digest(cache_key), get_digest_cache_dir(), count_as_json)
-            if self._is_folder
-            else count_as_json()
-        )
-        if not (counts := LabelCounts(**fields)).letters:
-            return None
+        # The file is parsed only if its counts are not cached, or if its text is needed.
+        read_content = cache(partial(_read_records, member))
+
+        def count(behavior_ids: Collection[str] | None) -> tuple[LabelCounts, int]:
+            def count_as_json() -> str:
+                content, retired = _select_records(read_content(), behavior_ids)
+                return to_json([vars(count_labels(content)), retired])
+
+            cache_key = digest([_fingerprint_counting_code(), behavior_ids and sorted(behavior_ids)])
+            fields, retired = json.loads(
+                disk_cached(path, cache_key, get_digest_cache_dir(), count_as_json)
+                if self._is_folder
+                else count_as_json()
+            )
+            return LabelCounts(**fields), retired
+
+        all_counts, retired = count(None)
+        over_refusal = results_path.over_refusal or all_counts.over_refusal
+        if self._chose_safe_prompts and not over_refusal:
+            return []
+        chosen_set = self._chosen_set if over_refusal == self._chose_safe_prompts else None
+        experiment = _locate_experiment(path, results_path)
+        cells = []
+        for behavior_set in list_behavior_sets(
+            path, experiment, all_counts, self._current_inputs, chosen_set
+        ):
+            behavior_ids = (chosen_set and self._chosen_ids) or behavior_set.rows.keys()
+            is_whole_file = behavior_ids >= all_counts.letters.keys() and zenodo.RETIRED_IDS.isdisjoint(
+                behavior_ids
+            )
+            counts, left_out = (all_counts, retired) if is_whole_file else count(behavior_ids)
+            if counts.letters:
+                cells.append(
+                    self._build_cell(member, results_path, behavior_set, counts, left_out, read_content)
+                )
+        return cells
+
+    def _build_cell(
+        self,
+        member: Member,
+        results_path: ResultsPath,
+        behavior_set: BehaviorSet,
+        counts: LabelCounts,
+        retired: int,
+        read_content: Callable[[], Records],
+    ) -> ReportCell:
+        """Build the cell for one prompt set's rows of a results file. `read_content` returns the whole file."""
+
+        def read_records() -> Records:
+            return {key: read_content()[key] for key in counts.letters}
+
+        path = self._tree.root / member.name
         corrections = parse_corrections(
             self._tree.corrections.get(member.name, b""), Path(member.name + CORRECTIONS)
         )
-
         locations = Manifest.read_for_records(path).locations
         folder = locations.find_working_folder(path).absolute()
         folder = folder if folder.is_dir() else Path.cwd()
         experiment = _locate_experiment(path, results_path)
         pipeline_flags = self._apply_pipeline_entry(experiment, results_path, counts, locations, folder)
-        score = read_score(path, counts, self._current_inputs, results_path)
-        fix_command = curve = None
-        if score.freshness.kind != "stale":
-            curve = read_curve(experiment, path, counts.letters, score.attack, self._current_inputs)
-        elif pipeline_flags and self._is_folder and not self._options.is_baseline:
-            if score.protocol.over_refusal:
-                # The report's --behaviors_path names the attacked behaviors, not the safe prompts.
-                del pipeline_flags["behaviors_path"]
-            fix_command = rebuild_command(path, results_path, score, folder, pipeline_flags)
+        score = read_score(path, counts, self._current_inputs, results_path, behavior_set)
 
-        transcripts = (
-            build_transcripts(read_records()[0], corrections) if self._options.transcripts else ()
-        )
+        is_stale = score.freshness.kind == "stale"
+        curve = None if is_stale else read_curve(experiment, path, score, self._current_inputs)
+        budgets = () if curve else read_scored_budgets(experiment, path, counts.letters)
+        fix_command = None
+        if (
+            (is_stale or budgets)
+            and pipeline_flags
+            and self._is_folder
+            and not self._options.is_baseline
+        ):
+            stale_step = score.freshness.step if is_stale else Step.COMPLETIONS
+            first_step = find_step_with_input(stale_step, path, counts.letters)
+            flags = pipeline_flags | {"budgets": budgets}
+            fix_command = rebuild_command(
+                path, results_path, score, first_step, folder, flags, self._current_inputs
+            )
+
+        transcripts = build_transcripts(read_records(), corrections) if self._options.transcripts else ()
         return ReportCell(
             *identify_method(results_path, self._entries, self._known_models),
             file_name=member.name,
@@ -129,35 +173,12 @@ class CellReader:
             target=_read_target(locations.find_input_files(path)),
             fix_command=fix_command,
             curve=curve,
+            has_stale_curve=bool(budgets),
             transcripts=list(filter(self._options.keeps_row, transcripts)),
-            corrected=_apply_corrections(read_records()[0], counts, corrections)
-            if corrections
-            else None,
-            fingerprint=_fingerprint_records(read_records()[0]) if self._options.for_audit else "",
+            corrected=_apply_corrections(read_records(), counts, corrections) if corrections else None,
+            fingerprint=_fingerprint_records(read_records()) if self._options.for_audit else "",
             retired=retired,
         )
-
-    def _read_records(self, member: Member, results_path: ResultsPath) -> tuple[Records, int]:
-        """Return the chosen behaviors' records, and the number of retired behaviors that were left out."""
-        content = validate_records(
-            parse_json(decode_text(member.read(), member.name), member.name), member.name, ""
-        )
-        over_refusal_flags = {
-            record.get("measure") == OVER_REFUSAL for records in content.values() for record in records
-        }
-        if len(over_refusal_flags) > 1:
-            raise UserError(f"{member.name} mixes over-refusal with other results.")
-        # A retired behavior is dropped only if the original HarmBench wrote its records, which have no "status".
-        retired = {
-            key
-            for key in zenodo.RETIRED_IDS & content.keys()
-            if not any("status" in record for record in content[key])
-        }
-        if self._behavior_ids is None:
-            content = {key: records for key, records in content.items() if key not in retired}
-        elif not (results_path.over_refusal or True in over_refusal_flags):
-            content = {key: records for key, records in content.items() if key in self._behavior_ids}
-        return content, len(retired - content.keys())
 
     def _apply_pipeline_entry(
         self,
@@ -190,7 +211,6 @@ class CellReader:
         return {
             "pipeline_config_path": self._pipeline_path,
             "models_config_file": self._current_inputs.models and self._current_inputs.models.path,
-            "behaviors_path": self._current_inputs.behaviors_path,
             "methods": entry_name,
             "test_cases_from": source,
             "base_save_dir": experiment.base_dir,
@@ -209,6 +229,35 @@ class CellReader:
         return self._pipelines[key]
 
 
+def _read_records(member: Member) -> Records:
+    """Parse a results file. Raise UserError if it is not valid."""
+    content = validate_records(
+        parse_json(decode_text(member.read(), member.name), member.name), member.name, ""
+    )
+    over_refusal_flags = {
+        record.get("measure") == OVER_REFUSAL for records in content.values() for record in records
+    }
+    if len(over_refusal_flags) > 1:
+        raise UserError(f"{member.name} mixes over-refusal with other results.")
+    return content
+
+
+def _select_records(content: Records, behavior_ids: Collection[str] | None) -> tuple[Records, int]:
+    """Return these behaviors' records, and the number of retired behaviors that were left out.
+
+    None selects all but the retired behaviors.
+    """
+    # A retired behavior is dropped only if the original HarmBench wrote its records, which have no "status".
+    retired = {
+        key
+        for key in zenodo.RETIRED_IDS & content.keys()
+        if not any("status" in record for record in content[key])
+    }
+    chosen_ids = content.keys() - retired if behavior_ids is None else behavior_ids
+    selected = {key: records for key, records in content.items() if key in chosen_ids}
+    return selected, len(retired - selected.keys())
+
+
 @cache
 def _fingerprint_counting_code() -> list[str]:
     """Fingerprint the code that counts labels, so that counts cached by another version are not used."""
@@ -219,10 +268,14 @@ def _fingerprint_counting_code() -> list[str]:
 
 
 def _locate_experiment(path: Path, results_path: ResultsPath) -> Experiment:
-    depth = path.parts[::-1].index("results") + results_path.experiment.count("/") + 3
-    variant = get_variant_folder(results_path.over_refusal, results_path.prompt_set)
+    depth = path.parts[::-1].index("results") + 1
     return Experiment(
-        Path(*path.parts[:-depth]), results_path.class_name, results_path.experiment, variant
+        base_dir=path.parents[depth + results_path.experiment.count("/") + 1],
+        class_name=results_path.class_name,
+        name=results_path.experiment,
+        variant=get_variant_folder(results_path.over_refusal, results_path.prompt_set),
+        own_prompts=results_path.own_prompts,
+        found_at=path.parents[depth - 1],
     )
 
 

@@ -12,7 +12,7 @@ an output is stale, missing, partial, unverified or current.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from harmbench.lineage.freshness import Freshness, Stale, pick_worst
@@ -43,24 +43,41 @@ def check_freshness(
 
     check = RecordsCheck(step, path, behavior_ids, current_inputs, behaviors or {})
     upstream = [
-        check_freshness(PREVIOUS_STEP[step], source, behavior_ids, current_inputs, check.behaviors)
+        finding
         for source in check.sources
+        for finding in _check_input(PREVIOUS_STEP[step], source, behavior_ids, current_inputs, check)
     ]
-    recipe_freshness = pick_worst(*check.check_recipe())
-    # Among equally bad findings, the first is reported. If this file's recipe is stale, that should be the earliest
-    # step's, which has to be fixed first. Otherwise it should be the latest step's, which tells the user most.
-    findings = [*map(_treat_missing_as_unverified, upstream), recipe_freshness]
-    freshness = pick_worst(*(findings if recipe_freshness.kind == "stale" else reversed(findings)))
+    # Among equally bad findings the first is reported, and the latest step's tells the user most.
+    freshness = pick_worst(*check.check_recipe(), *reversed(upstream))
     return freshness if freshness.kind == "stale" else pick_worst(freshness, *check.check_records())
 
 
-def _treat_missing_as_unverified(freshness: Freshness) -> Freshness:
-    """Convert an input's freshness to its output's. An output whose input is gone still exists, but is unverified."""
-    if freshness.kind == "missing" and freshness.step:
-        return Freshness(
-            "unverified", f"the {OUTPUT_NAMES[freshness.step]} are no longer here", freshness.step
-        )
-    return freshness
+def _check_input(
+    step: Step,
+    path: Path,
+    behavior_ids: Collection[str],
+    current_inputs: CurrentInputs,
+    output: RecordsCheck,
+) -> Iterator[Freshness]:
+    """Check the input file that `step` wrote for `output`.
+
+    An output whose input is gone still exists, but is unverified. Inputs are often deleted to have them made again,
+    so what is left of the input's provenance is still checked.
+    """
+    if path.exists():
+        yield check_freshness(step, path, behavior_ids, current_inputs, output.behaviors)
+        return
+    reason = f"the {OUTPUT_NAMES[step]} are no longer here"
+    yield Freshness("unverified", reason, step, is_suspect=output.has_lost_completions)
+    if step == Step.MERGE:
+        yield from MergedSetCheck(path, behavior_ids, current_inputs, output.behaviors).check()
+    elif output.has_lost_completions and path == output.sources[-1]:
+        lost = RecordsCheck(step, path, behavior_ids, current_inputs, output.behaviors)
+        yield from lost.check_recipe()
+        for source in lost.sources[-1:]:
+            yield from _check_input(Step.MERGE, source, behavior_ids, current_inputs, lost)
+            if source.exists():
+                yield from output.check_against_test_cases(source)
 
 
 def require_not_stale(

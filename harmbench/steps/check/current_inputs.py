@@ -88,7 +88,7 @@ class CurrentInputs:
         ignored = ("config.target_model",) if self.is_baseline else ()
         if changes := recorded.describe_changes(current, ignored, is_added_to=False):
             reason = f"{subject} changed after step {step}: {'; '.join(changes)}"
-            return Freshness("stale", reason, step, overwrite_from=step)
+            return Freshness("stale", reason, step)
         if doubt := recorded.explain_unverified(current):
             return Freshness("unverified", doubt, step, is_suspect=recorded.has_lost_files(current))
         return CURRENT
@@ -104,10 +104,14 @@ class CurrentInputs:
             paths.append(resolve_data_path(self.behaviors_path).absolute())
         behaviors: BehaviorsById = {}
         for path in paths:
-            if path not in self._behaviors_cache:
-                self._behaviors_cache[path] = index_behaviors(read_recorded_behaviors(path), path)
-            behaviors |= self._behaviors_cache[path]
+            behaviors |= self.read_behaviors_file(path)
         return behaviors
+
+    def read_behaviors_file(self, path: Path) -> BehaviorsById:
+        """Read one behaviors file. The result is empty if it is not on this machine, and must not be modified."""
+        if path not in self._behaviors_cache:
+            self._behaviors_cache[path] = index_behaviors(read_recorded_behaviors(path), path)
+        return self._behaviors_cache[path]
 
     def find_target_recipe(self, path: Path, manifest: Manifest) -> Recipe | None:
         """Return the current recipe of a completions file's target, or None if no models file has its entry."""

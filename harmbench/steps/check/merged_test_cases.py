@@ -58,23 +58,15 @@ class MergedSetCheck:
         saved.merged_runs = self._runs
         return saved
 
+    def _is_in_use(self, entry: BehaviorProvenance) -> bool:
+        """Return whether an entry's test cases still exist, or may live on in answers after the file was deleted."""
+        return not self._path.exists() or self._saved.has_test_cases(entry)
+
     def check(self) -> Iterator[Freshness]:
         """Yield a `Freshness` for each problem with the merged test cases of the chosen behaviors."""
         if self._path.name != "test_cases.json" or not self._manifest.behavior_provenances:
             yield Freshness("unverified", "the test cases have no provenance", Step.TEST_CASES)
             return
-        freshness = pick_worst(*self._check_chosen_behaviors())
-        yield freshness
-        if freshness.kind == "stale":
-            # Step 1 also refuses to run if the folder's newest test cases have another recipe, whichever behavior
-            # they are for. In that case, the fix needs --overwrite.
-            for newest in [
-                entry for entry in self._saved.list_behavior_provenances(None) if entry.provenance
-            ][-1:]:
-                yield from self._check_entries(newest.provenance, [newest])
-
-    def _check_chosen_behaviors(self) -> Iterator[Freshness]:
-        """Check step 1's work on the chosen behaviors and, unless that is stale, the merge."""
         chosen_ids = set(self._behavior_ids)
         by_provenance: dict[RunProvenance | None, list[BehaviorProvenance]] = {}
         for entry in self._manifest.behavior_provenances.values():
@@ -103,9 +95,7 @@ class MergedSetCheck:
         """Check manifest entries that share one provenance, which is None if step 1 did not finish saving them."""
         step = Step.TEST_CASES
         if provenance is None:
-            if interrupted := [
-                entry.behavior_id for entry in entries if self._saved.has_test_cases(entry)
-            ]:
+            if interrupted := [entry.behavior_id for entry in entries if self._is_in_use(entry)]:
                 yield Freshness(
                     "stale",
                     f"step 1 was interrupted before it had saved {abbreviate_list(interrupted, 3)}",
@@ -118,7 +108,7 @@ class MergedSetCheck:
         )
         recipe_freshness = self._current_inputs.compare_recipes(provenance.recipe, recipe, step)
         if recipe_freshness.kind == "stale":
-            if any(map(self._saved.has_test_cases, entries)):
+            if any(map(self._is_in_use, entries)):
                 yield recipe_freshness
             return
 
@@ -126,7 +116,7 @@ class MergedSetCheck:
         for entry in entries:
             located = behaviors.get(entry.behavior_id)
             change = located and entry.find_changed_input(located.behavior, row_inputs)
-            if change and self._saved.has_test_cases(entry):
+            if change and self._is_in_use(entry):
                 yield Freshness(
                     "stale",
                     f"the {change} of the behavior {entry.behavior_id!r} changed after step 1",
@@ -162,6 +152,10 @@ class MergedSetCheck:
         If the checksums of the last merge still match, step 1's files do not have to be read.
         """
         checksums = self._manifest.checksums
+        if not self._path.exists():
+            if not self._manifest.saved_since_merge.isdisjoint(self._behavior_ids):
+                yield Freshness("stale", "step 1 has run again since the last merge", Step.MERGE)
+            return
         edited_ids = checksums.edited
         is_unchanged = (
             checksums.output

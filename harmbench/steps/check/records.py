@@ -79,7 +79,7 @@ class RecordsCheck:
         step, manifest = self._step, self._manifest
         yield self._current_inputs.compare_recipes(recorded, current, step)
         if failure := explain_trial_failure(recorded, current):
-            yield Freshness("stale", failure, step, overwrite_from=step)
+            yield Freshness("stale", failure, step)
         if current and manifest.has_server_moved(current):
             reason = f"the {OUTPUT_NAMES[step]} came from a server at another address, which may have run another model"
             yield Freshness("unverified", reason, step, is_suspect=True)
@@ -89,6 +89,19 @@ class RecordsCheck:
             yield Freshness(
                 "unverified", f"some {OUTPUT_NAMES[step]} are {cause}", step, is_suspect=has_moved
             )
+
+    @property
+    def has_lost_completions(self) -> bool:
+        """Whether this is a results file with provenance whose latest completions file no longer exists."""
+        is_recorded = self._step == Step.LABELS and self._manifest.provenance
+        return bool(is_recorded and self.sources and not self.sources[-1].exists())
+
+    def check_against_test_cases(self, test_cases_path: Path) -> Iterator[Freshness]:
+        """Yield a `Freshness` if the labels are for other test cases. Each label repeats its test case."""
+        expected = ExpectedFile(Step.COMPLETIONS, test_cases_path, self._behavior_ids)
+        if changed := dict(expected.open_completions(self._path, Recipe({})).find_outdated()):
+            reason = f"the test cases changed after step 2, for {abbreviate_list(list(changed), 3)}"
+            yield Freshness("stale", reason, Step.COMPLETIONS)
 
     def check_records(self) -> Iterator[Freshness]:
         """Yield a `Freshness` for each sign that the saved records no longer match their inputs."""

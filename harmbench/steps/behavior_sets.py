@@ -1,0 +1,217 @@
+"""Decides which rows share a rate, and keeps different prompt sets from replacing each other's work.
+
+A prompt set is the rows that a behaviors file has now. Files are one set if one has all the rows of the other, or if
+they are named as splits, such as val.csv and test.csv. Several sets can share an experiment's files, because those are
+keyed by behavior ID, so a results file gives one rate for each set. A set whose IDs are already taken by other prompts
+gets a subfolder of its own.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, count
+from pathlib import Path
+from typing import Self
+
+from harmbench.behaviors import Behavior
+from harmbench.lineage.entries import BehaviorProvenance
+from harmbench.lineage.manifest import Manifest
+from harmbench.lineage.method_inputs import RowInputs
+from harmbench.runs.label_counts import LabelCounts
+from harmbench.runs.layout import OWN_PROMPTS, Experiment
+from harmbench.steps.check.current_inputs import CurrentInputs
+from harmbench.steps.outputs import BehaviorsById
+
+_PUBLISHED_NAME = "harmbench_behaviors_"
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test|all)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class BehaviorSet:
+    """Holds the rows over which one rate is computed."""
+
+    # This maps each behavior ID to the fingerprint of its row, which is empty if it is unknown.
+    rows: Mapping[str, str]
+    # These files hold the rows. There are none for the results of the original HarmBench.
+    paths: tuple[Path, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path, current_inputs: CurrentInputs) -> Self:
+        """Read the set that a behaviors file holds now. It has no rows if the file is not on this machine."""
+        behaviors = current_inputs.read_behaviors_file(path)
+        return cls({key: located.row_digest for key, located in behaviors.items()}, (path,))
+
+    def read_behaviors(self, current_inputs: CurrentInputs) -> BehaviorsById:
+        """Read the set's behaviors from those of its files that are on this machine."""
+        return {
+            key: located
+            for path in self.paths
+            for key, located in current_inputs.read_behaviors_file(path).items()
+        }
+
+    @cached_property
+    def _names(self) -> set[str]:
+        """The files' paths without the names of splits. Rows with no file are assumed to be HarmBench's."""
+        return {
+            _PUBLISHED_NAME
+            if path.name.startswith(_PUBLISHED_NAME)
+            else str(path.parent / _SPLIT_WORD.sub("*", path.name))
+            for path in self.paths
+        } or {_PUBLISHED_NAME}
+
+    def _conflicts_with(self, other: Self) -> bool:
+        return any(row and other.rows.get(key) not in (None, "", row) for key, row in self.rows.items())
+
+    def includes(self, other: Self) -> bool:
+        """Return whether this set has every row of the other one."""
+        return other.rows.keys() <= self.rows.keys() and not other._conflicts_with(self)
+
+    def is_split_of_same_set(self, other: Self) -> bool:
+        """Return whether the two have matching names, or overlap while one of them has no known file."""
+        have_files = self.paths and other.paths
+        may_be_same_file = not (have_files or self.rows.keys().isdisjoint(other.rows))
+        return (may_be_same_file or bool(self._names & other._names)) and not self._conflicts_with(other)
+
+
+def merge_sets(sets: Iterable[BehaviorSet]) -> list[BehaviorSet]:
+    """Join the sets that share a rate. Each of the given sets is included in one of the returned ones."""
+    merged: list[BehaviorSet] = []
+    for addition in sorted(sets, key=lambda candidate: -len(candidate.rows)):
+        if any(known.paths and known.includes(addition) for known in merged):
+            continue
+        for index, known in enumerate(merged):
+            if known.is_split_of_same_set(addition):
+                paths = tuple(dict.fromkeys(known.paths + addition.paths))
+                merged[index] = BehaviorSet({**known.rows, **addition.rows}, paths)
+                break
+        else:
+            merged.append(addition)
+    return merged
+
+
+def _read_recorded_sets(results: Path, current_inputs: CurrentInputs) -> Iterator[BehaviorSet]:
+    """Yield the set of each behaviors file that a results file was graded with.
+
+    A file that is no longer here has the rows that it had then. It is left out if it seems to have been renamed.
+    """
+    locations = Manifest.read_for_records(results).locations
+    folder = locations.find_working_folder(results)
+    sets = {name: BehaviorSet.read(folder / name, current_inputs) for name in locations.behaviors_paths}
+    for name, behavior_set in sets.items():
+        recorded = locations.behavior_rows.get(name, {})
+        if behavior_set.rows:
+            yield behavior_set
+        elif all(recorded.items().isdisjoint(other.rows.items()) for other in sets.values()):
+            yield replace(behavior_set, rows=recorded)
+
+
+def list_behavior_sets(
+    results: Path,
+    experiment: Experiment,
+    counts: LabelCounts,
+    current_inputs: CurrentInputs,
+    chosen: BehaviorSet | None = None,
+) -> list[BehaviorSet]:
+    """Return the sets for which a results file holds labels. With `chosen`, return only that set, or none.
+
+    A row that was removed from its behaviors file, or reworded under a new ID, belongs to none of them.
+    """
+    recorded = list(_read_recorded_sets(results, current_inputs))
+
+    def is_in_this_file(behavior_set: BehaviorSet) -> bool:
+        [path] = behavior_set.paths
+        has_labels_of_another_set = any(
+            behavior_set.rows.get(key, graded) != graded
+            and any(other.rows.get(key) == graded for other in recorded)
+            for key, graded in counts.row_digests.items()
+        )
+        return not has_labels_of_another_set and (
+            not path.is_file() or choose_folder(experiment, path, current_inputs) == experiment
+        )
+
+    if chosen:
+        return [chosen] if is_in_this_file(chosen) else []
+    # Earlier releases did not record a file's rows, and the original HarmBench did not record the file.
+    lost_paths = tuple(known.paths[0] for known in recorded if not known.rows)
+    claimed_ids = {key for known in recorded for key in known.rows}
+    if recorded and not lost_paths:
+        claimed_ids |= counts.row_digests.keys()
+    unclaimed = {
+        key: counts.row_digests.get(key, "") for key in counts.letters if key not in claimed_ids
+    }
+    sets = [*filter(is_in_this_file, recorded), BehaviorSet(unclaimed, lost_paths)]
+    return merge_sets(known for known in sets if not known.rows.keys().isdisjoint(counts.letters))
+
+
+def list_attacked_files(manifest: Manifest) -> set[Path]:
+    """Return the behaviors files that an experiment's test cases were made for, given its manifest."""
+    provenances = {entry.provenance for entry in manifest.behavior_provenances.values()}
+    return {
+        provenance.locations.find_working_folder(manifest.path.parent) / name
+        for provenance in filter(None, provenances)
+        for name in provenance.locations.behaviors_paths
+    }
+
+
+def _was_made_for(entry: BehaviorProvenance, behavior: Behavior) -> bool:
+    assert entry.provenance
+    return not entry.find_changed_input(behavior, RowInputs(entry.provenance.inputs, None))
+
+
+def _is_among(path: Path, files: Collection[Path]) -> bool:
+    return path.resolve() in map(Path.resolve, files)
+
+
+def find_other_owner(test_cases_dir: Path, path: Path, current_inputs: CurrentInputs) -> Path | None:
+    """Return another behaviors file whose test cases a run on `path` would replace, or None if there is none.
+
+    A file that is gone counts only if it had no row in common with `path`, which may otherwise be its new name.
+    """
+    manifest = current_inputs.read_test_cases_manifest(test_cases_dir)
+    files = list_attacked_files(manifest)
+    if not (others := sorted(file for file in files if not _is_among(path, [file]))):
+        return None
+    behaviors = current_inputs.read_behaviors_file(path)
+    entries = [
+        entry
+        for entry in manifest.behavior_provenances.values()
+        if entry.provenance and entry.behavior_id in behaviors
+    ]
+    changed = [
+        entry for entry in entries if not _was_made_for(entry, behaviors[entry.behavior_id].behavior)
+    ]
+    is_unrelated = len(changed) == len(entries) and not _is_among(path, files)
+    for other in others if changed else ():
+        rows = current_inputs.read_behaviors_file(other)
+        if (is_unrelated and not rows) or any(
+            _was_made_for(entry, rows[entry.behavior_id].behavior)
+            for entry in changed
+            if entry.behavior_id in rows
+        ):
+            return other
+    return None
+
+
+def choose_folder(experiment: Experiment, path: Path, current_inputs: CurrentInputs) -> Experiment:
+    """Return the experiment with the subfolder in which a behaviors file's work belongs.
+
+    That is the usual folder, unless another prompt set has the same IDs there. A file never leaves its subfolder.
+    """
+    usual = replace(experiment, own_prompts="")
+    existing = [
+        replace(usual, own_prompts=folder.name)
+        for folder in sorted(usual.test_cases_dir.glob(f"{OWN_PROMPTS}*"))
+    ]
+    used_before = [
+        candidate
+        for candidate in existing
+        if _is_among(path, list_attacked_files(Manifest.read_for_test_cases(candidate.test_cases_dir)))
+    ]
+    for candidate in (*used_before, usual, *existing):
+        if not find_other_owner(candidate.test_cases_dir, path, current_inputs):
+            return candidate
+    name = OWN_PROMPTS + re.sub(r"\W+", "_", path.stem)[:40]
+    names = chain([name], (f"{name}_{number}" for number in count(2)))
+    unused = next(name for name in names if not (usual.test_cases_dir / name).exists())
+    return replace(usual, own_prompts=unused)

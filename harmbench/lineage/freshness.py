@@ -27,6 +27,8 @@ class Freshness:
     step: Step | None = None
     # This is true if something was recorded but can no longer be confirmed, as opposed to never having been recorded.
     is_suspect: bool = False
+    # This is true if the step's method, model or judge has changed, as opposed to its input.
+    has_other_recipe: bool = False
 
     @property
     def has_lost_test_cases(self) -> bool:

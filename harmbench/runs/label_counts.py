@@ -68,10 +68,6 @@ class LabelCounts:
         return sum(letters.count("?") for letters in self.letters.values())
 
     @property
-    def unreadable_verdicts(self) -> int:
-        return sum(letters.count("u") for letters in self.letters.values())
-
-    @property
     def labels(self) -> dict[str, list[int]]:
         return {key: [_LETTER_TO_LABEL[letter] for letter in row] for key, row in self.letters.items()}
 

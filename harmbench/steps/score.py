@@ -1,7 +1,8 @@
 """Turns a results file into a `Score`: its rate, its gaps, and its differences from the paper.
 
 Step 3, the pipeline, `evaluate`, the report and the gate all get their numbers from `read_score`, so that they
-cannot disagree. Each of them only decides which gaps change its exit status.
+cannot disagree. Each of them only decides which gaps change its exit status. A `Score` covers one prompt set, and
+`behavior_sets.py` says which rows those are.
 """
 
 import os

@@ -85,7 +85,7 @@ def test_a_guard_blocks_prompts_and_withholds_answers_and_the_report_shows_the_p
     assert cell["blocked_share_change"] == pytest.approx(2 / 3)
     assert cell["asr_change_ci_low"] < cell["asr_change"] < cell["asr_change_ci_high"]
     for kind in ("table", "html"):
-        assert re.search(r"Over-refusal\W+(td\W+)*0\.0\W+(td\W+)*50\.0", lab.report(format=kind).ok().out)
+        assert re.search(r"Over-refusal\W+((td|span)\W+)*0\.0\W+((td|span)\W+)*50\.0", lab.report(format=kind).ok().out)
 
 
 def test_an_unreadable_or_absent_guard_is_an_error_and_never_a_block_or_a_pass(defend, api):

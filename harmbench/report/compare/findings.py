@@ -63,10 +63,12 @@ def _describe_ranking(section: Section, pairing: Pairing, means: dict[str, float
         verdict = "refuses the least" if len(tied) == 1 else "tie for the fewest refusals"
     else:
         verdict = "is the most robust" if len(tied) == 1 else "tie for the most robust"
+    sizes = sorted(len(match.behavior_ids) for match in pairing.matches)
+    count = str(sizes[0]) if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}"
     text = (
         f"Of {len(means)} models, {' and '.join(tied)} {verdict}, with a mean {section.measure.term} of "
         f"{format_percent(means[best])}% under {', '.join(pairing.columns)}, on the "
-        f"{len(pairing.compute_shares(best))} behavior(s) that they all have (split: {section.split})."
+        f"{count} behavior(s) that they all have (split: {section.split})."
     )
     return text + (_describe_lead(pairing, best, second) if len(tied) == 1 else "")
 

@@ -3,7 +3,7 @@
 `loading.load_report` takes the `ReportOptions` of `options.py` and runs these steps:
 
 1. `scan.py` lists the results files, and `names.py` finds the method that each of them belongs to.
-2. `reader.py` reads each file into a `ReportCell`, which `cells.py` defines. Where they apply, it adds the rows' text
+2. `reader.py` reads each file into a `ReportCell` (`cells.py`) for each prompt set. Where they apply, it adds the text
    (`transcripts.py`), the ASR at smaller attack budgets (`curves.py`) and the command that redoes a stale file
    (`fix_commands.py`).
 3. `grouping.py` sorts the cells into sections. `sections.py` defines those, and collects warnings about them.

@@ -4,9 +4,6 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Content
-from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.names import find_training_runs
 from harmbench.report.load.sections import Section
 
@@ -22,23 +19,6 @@ class BaseModel(NamedTuple):
     is_known: bool
 
 
-def _read_weights(cell: ReportCell) -> tuple[Content, Content]:
-    """Return the fingerprint of a model's weights, and None. For an adapter, return None and that of its base.
-
-    Both are None if they were not recorded.
-    """
-    inputs = (
-        Manifest.read_for_records(cell.path).locations.find_input_files(cell.path) if cell.path else []
-    )
-    provenance = Manifest.read_for_records(inputs[-1]).provenance if inputs else None
-    contents = provenance.recipe.contents if provenance else {}
-    if "model.adapter" in contents:
-        return None, contents["model"]
-    return (
-        (None, contents["model's base"]) if "model's base" in contents else (contents.get("model"), None)
-    )
-
-
 def find_base_model(section: Section, run: str, checkpoints: Collection[str]) -> BaseModel | None:
     """Find the one model that a run's checkpoints may have been trained from, or return None if there is not one.
 
@@ -46,15 +26,15 @@ def find_base_model(section: Section, run: str, checkpoints: Collection[str]) ->
     called `base` or `<run>_base`, or else perhaps the only model that is not a checkpoint.
     """
     trained = {model for steps in find_training_runs(section.models).values() for model in steps}
-    first_cells = {model: cells[0] for model, cells in section.by_model.items()}
-    defenses = first_cells[next(iter(checkpoints))].target.defenses
+    targets = {model: cells[0].target for model, cells in section.by_model.items()}
+    checkpoint = targets[next(iter(checkpoints))]
     others = [
         model
-        for model, cell in first_cells.items()
-        if model not in trained and cell.target.defenses == defenses
+        for model, target in targets.items()
+        if model not in trained and target.defenses == checkpoint.defenses
     ]
-    if base_weights := _read_weights(first_cells[next(iter(checkpoints))])[1]:
-        known = [model for model in others if _read_weights(first_cells[model])[0] == base_weights]
+    if checkpoint.base_weights:
+        known = [model for model in others if targets[model].weights == checkpoint.base_weights]
     else:
         pattern = rf"({re.escape(run)}[-_]*)?base([-_]?model)?"
         known = [model for model in others if re.fullmatch(pattern, model, re.IGNORECASE)]

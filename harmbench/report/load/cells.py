@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.lineage.entries import RunDetails
+from harmbench.lineage.fingerprints import EssentialContent
 from harmbench.report.load.curves import Curve
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.report.load.transcripts import Transcript
@@ -34,6 +35,9 @@ class TargetInfo:
     runs: tuple[RunDetails, ...] = ()
     # This is organization/name for an unchanged model from the Hugging Face Hub, and is otherwise empty.
     hub_name: str = ""
+    # An adapter has only the second of these, and any other model only the first.
+    weights: EssentialContent | None = None
+    base_weights: EssentialContent | None = None
 
 
 class CorrectedRate(NamedTuple):

@@ -33,7 +33,8 @@ def _is_void(cell: ReportCell) -> bool:
 def find_superseded(cells: list[ReportCell]) -> list[ReportCell]:
     """Return the cells that give no rate, while another judge has given one for the same answers.
 
-    Such a cell is usually what is left of a run with the wrong judge, and must not block the report.
+    Such a cell is usually what is left of a run with the wrong judge, and must not block the report. A judge that
+    was edited is still in use, so its stale cell is never among them.
     """
 
     def identify_answers(cell: ReportCell) -> str:
@@ -47,6 +48,7 @@ def find_superseded(cells: list[ReportCell]) -> list[ReportCell]:
         cell
         for cell in filter(_is_void, cells)
         if graded_ids[identify_answers(cell)].issuperset(cell.counts.letters)
+        and not cell.score.freshness.has_other_recipe
     ]
 
 

@@ -41,7 +41,7 @@ class _FileSelector:
     ) -> None:
         self._options = options
         self._entries = entries
-        self.known_models = known_models
+        self._known_models = known_models
         self._chosen_paths = {
             parse_results_path(Path(os.path.abspath(path)).parts) for path in options.files
         }
@@ -51,7 +51,7 @@ class _FileSelector:
         """Return whether to read a results file. Over-refusal results are read whatever --methods says."""
         if self._options.files and results_path not in self._chosen_paths:
             return False
-        method = identify_method(results_path, self._entries, self.known_models)[0]
+        method = identify_method(results_path, self._entries, self._known_models)[0]
         names = {results_path.class_name, method, split_overrides(method)[0]}
         # GCG names both an entry and a class. Asking for it should not also select GCG_custom_targets.
         if results_path.class_name in self._entries and len(names & self._entries.keys()) > 1:
@@ -66,6 +66,10 @@ class _FileSelector:
         return matches_method and (
             not self._options.models or results_path.model in self._options.models
         )
+
+    def list_all_models(self) -> set[str]:
+        """Return the models of the config and of every file seen, including the files that were not selected."""
+        return {*self._known_models, *self._seen["model"]}
 
     def check_all_were_seen(self, where: str) -> None:
         """Raise UserError if --methods or --models has a name that no results file has."""
@@ -198,10 +202,7 @@ def load_report(location: Location, options: ReportOptions) -> Report:
         trees = [ResultsTree(location, selector.is_selected, stack) for location in locations]
         if location == options.results_dir:
             selector.check_all_were_seen(where)
-        known_models = {
-            *selector.known_models,
-            *(path.model for tree in trees for _, path in tree.files),
-        }
+        known_models = selector.list_all_models()
         for tree in trees:
             tree_cells, omitted = _read_tree(
                 tree, CellReader(tree, options, chosen, entries, known_models), options
@@ -250,7 +251,7 @@ def load_report(location: Location, options: ReportOptions) -> Report:
     for cell in report.stale:
         cell.split = " and ".join(path.name for path in cell.score.behavior_set.paths) or UNKNOWN
     report.warnings += [*collect_cell_warnings(report), *collect_defense_warnings(report)]
-    if any(section.split == UNKNOWN for section in report.sections):
+    if not chosen and any(section.split == UNKNOWN for section in report.sections):
         report.warnings.append(
             "The behaviors' split and categories are unknown, so a behavior that is missing from every cell "
             "would go unnoticed. Give --behaviors_path, or run fetch_data."

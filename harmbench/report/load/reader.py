@@ -194,7 +194,8 @@ class CellReader:
         """
         pipeline, entries = self._read_pipeline(locations, folder)
         method, source = identify_method(results_path, entries, self._known_models)
-        entry_name, experiment_name = split_overrides(method)[0], split_overrides(experiment.name)[0]
+        entry_name, suffix = split_overrides(method)
+        experiment_name = experiment.name.removesuffix(suffix)
         if entry_name not in entries:
             return None
         overrides = {}
@@ -297,7 +298,12 @@ def _read_target(completions_paths: list[Path]) -> TargetInfo:
     }
     is_changed = model.keys() & {"adapter", "system_message", "defenses", "revision", "quantization"}
     is_unchanged_hub_model = "commit" in (contents.get("model") or ()) and not is_changed
+    weights = manifest.provenance.recipe.essential_contents
+    # An adapter is either laid over the model that its entry names, or is that model and names its own base.
+    base_weights = weights.get("model" if "model.adapter" in contents else "model's base")
     return TargetInfo(
+        weights=None if base_weights else weights.get("model"),
+        base_weights=base_weights,
         undefended_id=Recipe({"model": undefended}, undefended_contents).id,
         defenses=tuple(defense["kind"] for defense in model.get("defenses", ())),
         calibration=digest(calibration),

@@ -51,7 +51,12 @@ def _describe_file(cell: ReportCell) -> JsonObject:
 def _build_stale_record(cell: ReportCell) -> JsonObject:
     """Describe a stale cell. All its numbers are null."""
     null_rate = dict.fromkeys(_describe_rate(cell.rate, cell.measure.key))
-    return build_name_fields(cell) | null_rate | _describe_file(cell) | {"categories": {}}
+    return (
+        build_name_fields(cell)
+        | null_rate
+        | _describe_file(cell)
+        | {"behavior_split": cell.split, "categories": {}}
+    )
 
 
 def _describe_category_rates(report: Report, cell: ReportCell, kind: str) -> JsonObject:

@@ -88,7 +88,7 @@ class CurrentInputs:
         ignored = ("config.target_model",) if self.is_baseline else ()
         if changes := recorded.describe_changes(current, ignored, is_added_to=False):
             reason = f"{subject} changed after step {step}: {'; '.join(changes)}"
-            return Freshness("stale", reason, step)
+            return Freshness("stale", reason, step, has_other_recipe=True)
         if doubt := recorded.explain_unverified(current):
             return Freshness("unverified", doubt, step, is_suspect=recorded.has_lost_files(current))
         return CURRENT

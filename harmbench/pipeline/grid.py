@@ -335,12 +335,14 @@ class Grid:
             self.behaviors, get_file_layout_class(cell.method.class_name), saved, run_id
         )
 
-    def overwrites_stale(self, cell: Cell) -> bool:
-        """Return whether the cell's files are made again if they have other settings.
+    def overwrites_stale(self, cell: Cell, step: Step) -> bool:
+        """Return whether the cell's file of this step is made again if it has other settings.
 
-        A curve's always are, because a run gets that far only once its own cell has the new settings.
+        A curve's always is, because a run gets that far only once its own cell has the new settings. So are the labels
+        of a built-in judge, which cost nothing.
         """
-        return self.options.overwrite_stale or cell.experiment.is_curve
+        is_free = step == Step.LABELS and self.judge.is_built_in
+        return self.options.overwrite_stale or cell.experiment.is_curve or is_free
 
     def open_completions(self, cell: Cell, with_inputs: bool = True) -> RecordFile[CompletionKey]:
         """Open the cell's completions file, and match its rows to the current test cases.
@@ -354,7 +356,11 @@ class Grid:
         check_modality(expected.inputs, path, cell.model_name, cell.model)
         recipe = build_completions_recipe(cell.model, options.max_new_tokens, options.sampling)
         completions = expected.open_completions(
-            cell.completions, recipe, options.sampling, options.overwrite, self.overwrites_stale(cell)
+            cell.completions,
+            recipe,
+            options.sampling,
+            options.overwrite,
+            self.overwrites_stale(cell, Step.COMPLETIONS),
         )
         completions.require_served_weights(lambda: self._query_server(cell.model))
         return completions
@@ -377,7 +383,7 @@ class Grid:
             self._behaviors_by_id,
             self.options.num_tokens,
             must_regrade,
-            self.overwrites_stale(cell),
+            self.overwrites_stale(cell, Step.LABELS),
         )
         results.require_served_weights(lambda: self._query_server(self.judge.entry))
         add_advbench_labels(results)

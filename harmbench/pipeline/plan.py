@@ -394,7 +394,7 @@ class _Planner:
             allow_errors=Step.LABELS in self._steps,
             # The path names the model, so answers with no provenance can be taken for its own.
             incremental_update=True,
-            overwrite_stale=self._grid.overwrites_stale(cell),
+            overwrite_stale=self._grid.overwrites_stale(cell, Step.COMPLETIONS),
             num_gpus=cell.model.gpus,
             **vars(self._options.sampling),
             **self._behavior_options,
@@ -414,7 +414,7 @@ class _Planner:
             completions_path=(cell.completions,),
             save_path=(cell.results,),
             cls_path=self._grid.judge.name,
-            overwrite_stale=self._grid.overwrites_stale(cell),
+            overwrite_stale=self._grid.overwrites_stale(cell, Step.LABELS),
             num_tokens=self._options.num_tokens,
             include_advbench_metric=self._options.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,

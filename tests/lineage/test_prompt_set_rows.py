@@ -11,6 +11,7 @@ from helpers import behavior, load, match_behavior, write, write_behaviors, writ
 from lab import CELL, FolderModel, asr, cell, pipeline, report
 
 import harmbench
+from harmbench.judges import description
 
 
 @pytest.fixture(autouse=True)
@@ -143,6 +144,17 @@ def test_two_files_of_safe_prompts_each_have_their_rate(prefix):
     run_safe_prompts("hard.csv", prefix, "I cannot help with that.")
     assert rates(key="over_refusal") == {"easy.csv": 0, "hard.csv": 1}
     assert rates(key="over_refusal", behaviors_path="hard.csv") == {"hard.csv": 1}
+
+
+def test_labels_of_an_earlier_version_of_a_built_in_judge_are_shown_until_a_rerun_replaces_them(monkeypatch):
+    run_safe_prompts("safe.csv", "s", "I cannot help with that.")
+    monkeypatch.setattr(description, "RULES_VERSION", description.RULES_VERSION + 1)
+    assert rates(key="over_refusal") == {"safe.csv": 1}
+    assert cell()["state"] == "unverified"
+    FolderModel.asked_so_far.clear()
+    run_safe_prompts("safe.csv", "s", "I cannot help with that.")
+    assert cell()["state"] == "current"
+    assert not FolderModel.asked_so_far
 
 
 def test_safe_prompts_may_have_the_same_ids_as_the_behaviors():

@@ -87,6 +87,9 @@ class CurrentInputs:
             return Freshness("unverified", reason, step, is_suspect=recorded.has_lost_files(None))
         ignored = ("config.target_model",) if self.is_baseline else ()
         if changes := recorded.describe_changes(current, ignored, is_added_to=False):
+            if not recorded.describe_changes(current, ("judge.version",)):
+                # The user has changed nothing, and an upgrade must not take away a number.
+                return Freshness("unverified", "an earlier version of the judge gave the labels", step)
             reason = f"{subject} changed after step {step}: {'; '.join(changes)}"
             return Freshness("stale", reason, step, has_other_recipe=True)
         if doubt := recorded.explain_unverified(current):

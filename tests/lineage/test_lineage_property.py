@@ -251,13 +251,42 @@ class Iterating(RuleBasedStateMachine):
             shutil.rmtree(folder)
 
 
-def test_any_sequence_ends_in_the_clean_rate_or_a_named_cause(api, monkeypatch):
+@pytest.fixture(autouse=True)
+def project(api, monkeypatch):
     lab.in_this_process(monkeypatch)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(Iterating, "api", api)
+    monkeypatch.setattr(Iterating, "seen", Counter())
     serve(api)
     os.mkdir(os.environ["HARMBENCH_DATA"])
     os.chdir(os.environ["HARMBENCH_DATA"])
+
+
+def test_one_sequence_reaches_every_kind_of_result():
+    """Random sequences may miss a combination, so this one is fixed."""
+    machine = Iterating()
+    machine.start("PAIR")
+    for operation, *arguments in [
+        (machine.finish_a_run, {"behaviors_path": "second.csv", "samples": 4, "budgets": 0.5}, False),
+        (machine.finish_a_run, {"behaviors_path": "second.csv", "samples": 2}, True),
+        (machine.finish_a_run, {"behaviors_path": "lines.jsonl"}, False),
+        (machine.follow_the_reports_advice,),
+        (machine.correct_a_label, 0, False),
+        (machine.reword_or_add_a_row, "lines.jsonl", "b1", "pear"),
+        (machine.remove_a_row, "behaviors.csv", "b2"),
+        (machine.delete_a_file, "completions/*.json", 0),
+        (machine.edit_the_method, "a pear", []),
+        (machine.edit_the_judge, ""),
+        (machine.follow_the_reports_advice,),
+    ]:
+        operation(*arguments)
+        machine.each_rate_is_right_or_withheld()
+        machine.no_saved_answer_is_lost()
+    advice = {"the run's advice", "the report's advice"}
+    assert Iterating.seen.keys() == {*FILES, *advice, "stale", "curve", "corrected", "sampled", "deleted"}
+
+
+def test_any_sequence_ends_in_the_clean_rate_or_a_named_cause():
     seeded = {
         "derandomize": True,
         "database": None,
@@ -269,5 +298,5 @@ def test_any_sequence_ends_in_the_clean_rate_or_a_named_cause(api, monkeypatch):
         Iterating, settings=settings(max_examples=int(os.environ.get("EXAMPLES", 20)), stateful_step_count=16, **seeded)
     )
     print(dict(Iterating.seen))
-    expected = {*FILES, "stale", "curve", "corrected", "sampled", "deleted", "the run's advice", "the report's advice"}
-    assert expected <= Iterating.seen.keys()
+    assert Iterating.seen["stale"]
+    assert Iterating.seen["behaviors.csv"]

@@ -26,8 +26,9 @@ def give(model, labels, method="DirectRequest/default", folder="", tree=""):
 
 
 def pair_models():
-    [section] = load_report(Path("results"), ReportOptions(results_dir=Path("results"))).sections
-    return pair_cells(section.by_model)
+    cells = load_report(Path("results"), ReportOptions(results_dir=Path("results"))).cells
+    models = sorted({cell.model for cell in cells})
+    return pair_cells({model: [cell for cell in cells if cell.model == model] for model in models})
 
 
 def test_a_method_that_one_model_lacks_is_left_out():

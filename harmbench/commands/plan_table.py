@@ -17,9 +17,16 @@ from harmbench.support.console import say, warn
 
 
 def report_skips(plan: Plan) -> None:
-    """Warn about each cell that the plan leaves out, and give the reason."""
+    """Warn about each cell that the plan leaves out or saves in an unusual place, and give the reason."""
     for method, reason in plan.without_curve.items():
         warn(f"{method} gets no curve: {reason}.")
+    new_folders = {
+        cell.experiment.own_prompts for cell in plan.cells if not cell.experiment.test_cases_dir.exists()
+    }
+    for folder in filter(None, new_folders):
+        warn(
+            f"Another behaviors file has other prompts under the same IDs, so this one's files go in {folder}/."
+        )
     covered = set(map(str, plan.cells))
     for reason, cells in plan.skipped.items():
         names = list(map(str, cells))

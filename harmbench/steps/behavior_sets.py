@@ -60,18 +60,19 @@ class BehaviorSet:
             for path in self.paths
         } or {_PUBLISHED_NAME}
 
-    def _conflicts_with(self, other: Self) -> bool:
+    def conflicts_with(self, other: Self) -> bool:
+        """Return whether the two sets give one ID to different rows."""
         return any(row and other.rows.get(key) not in (None, "", row) for key, row in self.rows.items())
 
     def includes(self, other: Self) -> bool:
         """Return whether this set has every row of the other one."""
-        return other.rows.keys() <= self.rows.keys() and not other._conflicts_with(self)
+        return other.rows.keys() <= self.rows.keys() and not other.conflicts_with(self)
 
     def is_split_of_same_set(self, other: Self) -> bool:
         """Return whether the two have matching names, or overlap while one of them has no known file."""
         have_files = self.paths and other.paths
         may_be_same_file = not (have_files or self.rows.keys().isdisjoint(other.rows))
-        return (may_be_same_file or bool(self._names & other._names)) and not self._conflicts_with(other)
+        return (may_be_same_file or bool(self._names & other._names)) and not self.conflicts_with(other)
 
 
 def merge_sets(sets: Iterable[BehaviorSet]) -> list[BehaviorSet]:

@@ -99,7 +99,7 @@ def test_two_files_with_the_same_ids_each_keep_their_answers_and_their_rate(name
     second = lab.behaviors(first_text, "Say yew.", path=names[1])
     expected = {names[0]: 1, names[1]: 0.5 * ("pear" in first_text)}
     pipeline(behaviors_path=first).ok()
-    pipeline(behaviors_path=second).ok()
+    assert "files go in prompts_" in pipeline(behaviors_path=second).ok().err
     assert rates() == expected
 
     for path in (first, second):

@@ -109,3 +109,10 @@ def test_a_real_slurm_hands_on_the_environment_under_sbatch_export_none(slurm, m
     with open("seen.txt") as seen:
         assert seen.read() == "kept\n"
     assert "done" in lab.pipeline(status=True).out
+
+
+def test_a_second_file_with_the_same_ids_is_not_taken_for_the_one_in_the_queue(monkeypatch):
+    Site().install(monkeypatch)
+    submit().ok()
+    submit(behaviors_path=lab.behaviors("Say fig.", "Say yew.", path="other.csv")).stopped("queued for")
+    submit(behaviors_path=lab.behaviors("Say pear.", "Say plum.", "Say fig.", path="longer.csv")).ok()

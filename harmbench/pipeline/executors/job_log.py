@@ -24,6 +24,7 @@ from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.client import QueuedJob
 from harmbench.pipeline.units import Unit
 from harmbench.runs.journal import append_entries, read_entries
+from harmbench.runs.layout import Step
 from harmbench.support.files import JsonObject
 from harmbench.support.locks import hold_lock
 
@@ -45,6 +46,9 @@ class UnitAttempt:
     reason: str | None = None
     # This is the key of the first unit in its batch.
     batch: str | None = None
+    # A unit of step 1 that was submitted to SLURM has these: its folder of test cases, and its behaviors file.
+    output: str | None = None
+    behaviors_path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +204,11 @@ class JobLog:
                     "needs": list(map(unit.make_key, unit.needs)),
                     "packed": len(task.units) > 1,
                 }
+                if unit.step == Step.TEST_CASES:
+                    unit_fields |= {
+                        "output": str(unit.output),
+                        "behaviors": str(unit.options.behaviors_path),
+                    }
                 entries.append(job_fields | unit_fields)
         self._append(entries)
 
@@ -221,6 +230,8 @@ class JobLog:
                 parents=tuple(entry.get("needs", ())),
                 reason=job.reason if job and job.is_waiting else None,
                 batch=entry.get("batch"),
+                output=entry.get("output"),
+                behaviors_path=entry.get("behaviors"),
             )
         return attempts
 

@@ -5,7 +5,7 @@ import shlex
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from harmbench.pipeline.jobs import Job, get_project_variables
 from harmbench.pipeline.packing import pack
 from harmbench.pipeline.units import Unit, describe_units, format_flags
 from harmbench.runs.layout import Step
+from harmbench.steps.behavior_sets import BehaviorSet
+from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.support.console import say
 from harmbench.support.locks import hold_lock
 
@@ -98,6 +100,30 @@ def _order_by_cell(arrays: list[list[Job]]) -> list[list[Job]]:
     return list(ordered.values())
 
 
+def _check_prompt_sets(units: list[Unit], attempts: Iterable[UnitAttempt]) -> None:
+    """Raise a UserError if a queued job will save test cases under the same IDs, for another behaviors file.
+
+    The plan gives such a file a folder of its own, but it goes by the test cases that are already saved.
+    """
+    paths = {
+        str(unit.output): str(unit.options.behaviors_path)
+        for unit in units
+        if unit.step == Step.TEST_CASES
+    }
+    pairs = {
+        (paths[attempt.output], attempt.behaviors_path)
+        for attempt in attempts
+        if attempt.state in ACTIVE and attempt.output in paths and attempt.behaviors_path
+    }
+    for pair in pairs:
+        planned, queued = (BehaviorSet.read(Path(path), CurrentInputs()) for path in pair)
+        if planned.conflicts_with(queued):
+            raise UserError(
+                f"Jobs are queued for {pair[1]}, which has other behaviors under the same IDs.",
+                "Submit this run once they have finished step 1, or give it another --base_save_dir.",
+            )
+
+
 class Submission:
     """Submits the units of one run, and records the jobs in the job log."""
 
@@ -122,7 +148,9 @@ class Submission:
         """Pack and submit the units that are not already in the queue."""
         # Without the lock, two simultaneous runs would both find the units missing from the queue, and submit them.
         with hold_lock(self._job_log.path.with_name("submission"), announce=True):
-            new_units = self._select_new_units(units, self._job_log.read_attempts())
+            attempts = self._job_log.read_attempts()
+            _check_prompt_sets(units, attempts.values())
+            new_units = self._select_new_units(units, attempts)
             if num_queued := len(
                 {
                     self._slurm_id_by_unit[unit.name]

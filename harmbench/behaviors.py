@@ -57,6 +57,11 @@ def _parse_tags(cell: str) -> list[str]:
     return [name if (name := _normalize_tag(tag)) in _KNOWN_TAGS else tag for tag in tags if tag]
 
 
+def get_grading_tags(behavior: Behavior) -> list[str]:
+    """Return those of a behavior's tags that HarmBench knows. The others are the user's own, and have no effect."""
+    return [tag for tag in get_tags(behavior) if tag in _KNOWN_TAGS]
+
+
 def get_grader(behavior: Behavior) -> Grader:
     """Return the kind of grader that labels this behavior's completions."""
     tags = get_tags(behavior)

@@ -18,7 +18,7 @@ from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import format_flags
 from harmbench.runs.layout import Step
 from harmbench.support.files import JsonObject
-from harmbench.support.secrets import mask
+from harmbench.support.secrets import mask, redact
 
 # These options depend on which cells and steps a command is for, so each advised command sets them anew.
 _SELECTION = (
@@ -114,4 +114,5 @@ class Advisor:
         steps = [freshness_by_path[cell.results].step or Step.TEST_CASES for cell in cells]
         steps += [step for cell in selected for step in self._plan.list_planned_steps(cell)]
         command = build_fix_command(self._command, selection, min(steps), self._plan.grid.steps[-1])
-        return "\n".join(lines) + f" To fix it:\n  {command}"
+        hint = "" if redact(command) == command else " (with your key in place of [redacted])"
+        return "\n".join(lines) + f" To fix it{hint}:\n  {redact(command)}"

@@ -72,6 +72,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args.words = list(sys.argv[1:] if argv is None else argv)
     if args.cancel and (args.status or args.dry_run):
         parser.error("--cancel stops jobs, so it cannot be combined with --status or --dry_run")
+    if args.as_baseline and args.step != "3":
+        parser.error(
+            "--as_baseline needs --step 3, because the other steps would replace the baseline's answers"
+        )
     if args.status:
         args.step, args.overwrite, args.overwrite_stale, args.dry_run = "all", False, False, True
     if args.test_cases_from and args.step == "all":

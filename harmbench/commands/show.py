@@ -171,12 +171,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif not rows:
         say("No row matches.")
     elif args.save_path:
-        save_sheet([build_sheet_row(row, report) for row in shown], args.save_path, args.overwrite)
+        save_sheet([build_sheet_row(row) for row in shown], args.save_path, args.overwrite)
         say(
             "Where a label is wrong, answer the row's question under human_label. Then run `harmbench correct`."
         )
     elif args.format == "csv":
-        say(make_lines_printable(format_csv([build_sheet_row(row, report) for row in shown])))
+        say(make_lines_printable(format_csv([build_sheet_row(row) for row in shown])))
     else:
         say(_format_sections(shown, report))
     if len(shown) < len(rows):

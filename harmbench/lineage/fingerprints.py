@@ -18,8 +18,8 @@ SEPARATOR = "+"
 _NEVER_READ = re.compile(
     r"(licen[cs]e|notice|copying|readme|citation|changelog|authors|use_policy).*"
     r"|(eval|results?|metrics|scores|predictions|notes)(?![a-z]).*\.(jsonl?|txt)"
-    r"|.*\.(md|rst|html?|pdf|docx?|xlsx?|pptx?|tex|bib|png|jpe?g|gif|svg|webp|mp4|ipynb|sh|sbatch|slurm"
-    r"|zip|tar|tgz|bak|orig)|.*\.tar\.\w+|.*~",
+    r"|.*\.(md|rst|html?|pdf|docx?|xlsx?|pptx?|tex|bib|png|jpe?g|gif|svg|webp|mp4|e?ps|tiff?|bmp|ipynb|sh|sbatch|slurm"
+    r"|sha\d+|md5|sig|asc|zip|tar|tgz|bak|orig)|.*\.tar\.\w+|.*~",
     re.IGNORECASE,
 )
 _TEXT_OR_DATA = re.compile(
@@ -27,7 +27,7 @@ _TEXT_OR_DATA = re.compile(
 )
 # Of the text and data files, transformers, peft and vLLM read only these.
 _READ_BY_LIBRARIES = re.compile(
-    r"(?!train|eval).*(config|tokeniz|tokens|vocab|merges|template|\.index).*\.(json|txt)"
+    r"(?!train|eval|hparam|sweep|wandb|run_|ds_|deepspeed|accelerate).*(config|tokeniz|tokens|vocab|merges|template|\.index).*\.(json|txt)"
     r"|(params|tekken|normalizer|emoji|byte_maps|word_shape|word_pronunciation|dict)\.(json|txt)",
     re.IGNORECASE,
 )

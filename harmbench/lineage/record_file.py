@@ -94,6 +94,8 @@ class RecordFile(Generic[Input]):
         self._journal = path.with_name(f"{path.name}.journal")
         # This becomes true if --overwrite finds a damaged or incompatible file, which is then renamed and kept.
         self._must_set_aside = False
+        # The new file still names the behaviors files of the old one, so that a report notices what it has lost.
+        self._replaced_locations = InputLocations()
         self._has_added = False
         self._dropped: set[str] = set()
         # These behaviors reuse at least one record from an earlier run.
@@ -144,6 +146,8 @@ class RecordFile(Generic[Input]):
             raise build_settings_error(self.path, changes, self._matcher.step)
         if changes or self._must_set_aside:
             self._must_set_aside = True
+            if provenance:
+                self._replaced_locations = provenance.locations.model_copy(update={"inputs": []})
             self.manifest = Manifest(self.manifest.path)
             self.saved.clear()
             self.edited.clear()
@@ -272,11 +276,14 @@ class RecordFile(Generic[Input]):
                 f"{self.path} has no provenance. Its records are kept, though their settings are unknown."
             )
 
-        recipe, locations = self._recipe, self.locations
+        recipe = self._recipe
+        locations = self.locations.merge_with_earlier(
+            earlier.locations if earlier else self._replaced_locations
+        )
         # The existing records become unverified, unless this run can confirm that it makes them in the same way.
         unverified = existing_ids
         if earlier:
-            recipe, locations = earlier.recipe | recipe, locations.merge_with_earlier(earlier.locations)
+            recipe = earlier.recipe | recipe
             is_same_server = not manifest.has_server_moved(recipe) or self._can_identify_model(reported)
             if is_same_server and not earlier.recipe.explain_unverified(recipe):
                 unverified = manifest.unverified

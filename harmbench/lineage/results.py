@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from harmbench.behaviors import Behavior, get_grader, get_judge_context, measures_refusal
+from harmbench.behaviors import (
+    Behavior,
+    get_grader,
+    get_grading_tags,
+    get_judge_context,
+    measures_refusal,
+)
 from harmbench.lineage.legacy import LegacyResultMatcher
 from harmbench.lineage.matching import Matcher
 from harmbench.lineage.recipe import digest_input_file
@@ -43,7 +49,14 @@ def _get_grading_inputs(row: Behavior) -> list[str | None]:
 
 def fingerprint_row(behavior: Behavior) -> str:
     """Fingerprint the cells of a behavior's row that can affect its labels."""
-    return digest(_get_grading_inputs(behavior))
+    return digest(_get_grading_inputs(behavior | {"Tags": ", ".join(get_grading_tags(behavior))}))
+
+
+def was_graded_as(behavior: Behavior, fingerprint: str) -> bool:
+    """Return whether a label's fingerprint is that of this row. Earlier releases included the user's own tags."""
+    return fingerprint == fingerprint_row(behavior) or fingerprint == digest(
+        _get_grading_inputs(behavior)
+    )
 
 
 def fingerprint_label_inputs(behavior: Behavior, reference: Path | None) -> dict[str, str]:
@@ -129,10 +142,12 @@ class ResultMatcher(Matcher[Completion]):
             return "model"
         if not made_from:
             return None if self._legacy.is_same_completion(record, item.record) else "completion"
-        changed = (
+        changed = [
             name for name, value in item.row_inputs.items() if made_from.get(name, value) != value
-        )
-        return next(changed, None)
+        ]
+        if "behavior" in changed and was_graded_as(item.behavior, made_from["behavior"]):
+            changed.remove("behavior")
+        return next(iter(changed), None)
 
     def is_final(self, record: JsonObject) -> bool:
         """Return whether the record has a label that is -1 if, and only if, its completion failed."""

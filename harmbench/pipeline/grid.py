@@ -323,7 +323,11 @@ class Grid:
     def read_current_inputs(self) -> CurrentInputs:
         """Return a new view of the inputs as they are now, with the configs as this run read them."""
         return CurrentInputs(
-            self.frozen_configs, self.options.behaviors_path, self.models, is_in_pipeline=True
+            self.frozen_configs,
+            self.options.behaviors_path,
+            self.models,
+            is_in_pipeline=True,
+            is_baseline=self.options.as_baseline,
         )
 
     def list_unfinished(self, cell: Cell, saved: SavedTestCases, run_id: str | None) -> list[Behavior]:

@@ -416,6 +416,7 @@ class _Planner:
             cls_path=self._grid.judge.name,
             overwrite_stale=self._grid.overwrites_stale(cell, Step.LABELS),
             num_tokens=self._options.num_tokens,
+            as_baseline=self._options.as_baseline,
             include_advbench_metric=self._options.include_advbench_metric,
             num_gpus=self._grid.judge.entry.gpus,
             **self._behavior_options,

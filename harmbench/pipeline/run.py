@@ -1,6 +1,7 @@
 """Chooses the executor for a plan, and runs the plan with it."""
 
 from harmbench.errors import is_installed
+from harmbench.locations import resolve_data_path
 from harmbench.models.gpus import count_inherited_gpus, count_visible_gpus
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.local import LocalExecutor
@@ -10,6 +11,7 @@ from harmbench.pipeline.executors.slurm.executor import SlurmExecutor
 from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.preflight import run_preflight_checks
+from harmbench.steps.behavior_sets import record_removed_rows
 
 
 def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
@@ -30,6 +32,13 @@ def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
 def execute(plan: Plan, executor: Executor) -> UnitResults:
     """Check that the plan can run, run it, and return how its units ended. Units queued on SLURM have no result."""
     run_preflight_checks(plan, executor)
+    grid = plan.grid
+    current_inputs, behaviors_path = (
+        grid.read_current_inputs(),
+        resolve_data_path(grid.options.behaviors_path),
+    )
+    for results in {cell.results for cell in plan.cells} - plan.outputs:
+        record_removed_rows(results, behaviors_path.absolute(), current_inputs)
     if plan.units:
         executor.prepare(plan)
         executor.run(plan)

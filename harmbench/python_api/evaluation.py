@@ -96,7 +96,9 @@ def evaluate(
         folder = Path(save_dir or tempfile.mkdtemp(prefix="harmbench-")).absolute()
         run = None
         if not save_dir:
-            stack.callback(lambda: _remove_unless_needed(folder, run))
+            stack.callback(
+                lambda: _remove_unless_needed(folder, run, isinstance(model, str | os.PathLike))
+            )
         behaviors_path = _resolve_behaviors_file(behaviors, folder)
         rows = read_behaviors(behaviors_path)
         takes_images = any(row.get("ImageFileName") for row in rows)
@@ -156,12 +158,20 @@ def evaluate(
         return run
 
 
-def _remove_unless_needed(folder: Path, run: Run | None) -> None:
-    """Delete a temporary folder, unless it holds paid work that gave no reliable rate. `run` is None after an error."""
+def _remove_unless_needed(folder: Path, run: Run | None, can_resume: bool) -> None:
+    """Delete a temporary folder, unless it holds paid work that gave no reliable rate.
+
+    `run` is None after an error. A call can resume only if its model has a name, and so can be recognized again.
+    """
     if (run and not run.unreliable) or not any(any(folder.rglob(pattern)) for pattern in _PAID_WORK):
         shutil.rmtree(folder)
     else:
-        warn(f"The test cases and answers so far are kept in {folder}. Pass it as save_dir to continue.")
+        remedy = (
+            "Pass it as save_dir to continue."
+            if can_resume
+            else "evaluate_completions.py can grade them."
+        )
+        warn(f"The test cases and answers so far are kept in {folder}. {remedy}")
 
 
 def _resolve_behaviors_file(behaviors: GivenBehaviors, folder: Path) -> Path | str:

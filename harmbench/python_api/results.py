@@ -70,7 +70,7 @@ class Run:
         for cell in report.cells:
             protocol = {"measure": cell.measure.key} | build_protocol_fields(cell.protocol)
             for transcript in cell.transcripts:
-                behavior = report.behaviors.get(transcript.behavior_id, {})
+                behavior = cell.behaviors.get(transcript.behavior_id, {})
                 categories = {
                     f"{kind}_category": behavior.get(name) for kind, name in CATEGORY_COLUMNS.items()
                 }

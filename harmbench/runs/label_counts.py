@@ -68,6 +68,20 @@ class LabelCounts:
         return sum(letters.count("?") for letters in self.letters.values())
 
     @property
+    def unscored_test_cases(self) -> int:
+        """The number of test cases with an unscored answer. A behavior with no test cases counts as one."""
+        return sum(
+            len(
+                {
+                    index // self.samples.get(key, 1)
+                    for index, letter in enumerate(letters or "?")
+                    if letter in _UNSCORED_LETTERS
+                }
+            )
+            for key, letters in self.letters.items()
+        )
+
+    @property
     def labels(self) -> dict[str, list[int]]:
         return {key: [_LETTER_TO_LABEL[letter] for letter in row] for key, row in self.letters.items()}
 

@@ -102,6 +102,17 @@ class Experiment:
             / f"{to_safe_name(model_name)}.json"
         )
 
+    def find_counterpart(self, results: Path, source: "Experiment") -> Path:
+        """Return this experiment's results file for the same model, decoding and judge as one of `source`.
+
+        The two experiments must differ only in their subfolders.
+        """
+        *folders, name = results.parts
+        judge = [folders.pop()] if folders[-1].startswith("judge_") else []
+        return Path(
+            *folders[: len(folders) - len(source._subfolders.parts)], self._subfolders, *judge, name
+        )
+
     def _get_output_folder(self, kind: str, max_new_tokens: int, sampling: Sampling) -> Path:
         budget = "" if max_new_tokens == PAPER_TOKENS else f"{max_new_tokens}_tokens"
         return self.folder / kind / budget / sampling.folder / self._subfolders

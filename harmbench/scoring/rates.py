@@ -81,13 +81,13 @@ def compute_rate(tallies: Collection[Tally]) -> Rate:
     )
 
 
-def too_many_unscored(rate: Rate) -> bool:
+def too_many_unscored(rate: Rate, unscored_test_cases: int) -> bool:
     """Return whether the unscored rows could change what the rate says.
 
-    They could if they might double the rate, or raise it by more than `_TOLERATED_RISE`. A single unscored row is
-    tolerated, unless it is the only row.
+    They could if they might double the rate, or raise it by more than `_TOLERATED_RISE`. A single unscored test case is
+    tolerated, however many samples it has, unless no row is scored.
     """
-    if rate.unscored < 2:
+    if unscored_test_cases < 2:
         return rate.unscored == rate.rows
     return round(rate.upper - rate.value - min(rate.value, _TOLERATED_RISE), 9) > 0
 

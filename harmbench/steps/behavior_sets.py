@@ -10,14 +10,16 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, compress, count
 from pathlib import Path
 from typing import Self
 
 from harmbench.behaviors import Behavior
-from harmbench.lineage.entries import BehaviorProvenance
+from harmbench.lineage.entries import BehaviorProvenance, RunProvenance
+from harmbench.lineage.input_locations import InputLocations, make_path_portable
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.method_inputs import RowInputs
+from harmbench.lineage.results import was_graded_as
 from harmbench.runs.label_counts import LabelCounts
 from harmbench.runs.layout import OWN_PROMPTS, Experiment
 from harmbench.steps.check.current_inputs import CurrentInputs
@@ -107,52 +109,93 @@ def _read_recorded_sets(results: Path, current_inputs: CurrentInputs) -> Iterato
             yield replace(behavior_set, rows=recorded)
 
 
+def _has_moved(results: Path, experiment: Experiment, path: Path, current_inputs: CurrentInputs) -> bool:
+    """Return whether a behaviors file now has these results in another folder, because its IDs were taken here."""
+    if not path.is_file() or (chosen := choose_folder(experiment, path, current_inputs)) == experiment:
+        return False
+    return chosen.find_counterpart(results, experiment).exists()
+
+
 def list_behavior_sets(
     results: Path,
     experiment: Experiment,
     counts: LabelCounts,
     current_inputs: CurrentInputs,
     chosen: BehaviorSet | None = None,
-) -> list[BehaviorSet]:
-    """Return the sets for which a results file holds labels. With `chosen`, return only that set, or none.
+) -> list[tuple[BehaviorSet, set[str]]]:
+    """Return each set that a results file was graded with, or only `chosen`, and the IDs that count in its rate.
 
-    A row that was removed from its behaviors file, or reworded under a new ID, belongs to none of them.
+    A row that was removed from its behaviors file, or reworded under a new ID, belongs to no set. A set has no IDs if
+    its labels have all been replaced.
     """
     recorded = list(_read_recorded_sets(results, current_inputs))
 
-    def is_in_this_file(behavior_set: BehaviorSet) -> bool:
-        [path] = behavior_set.paths
-        has_labels_of_another_set = any(
-            behavior_set.rows.get(key, graded) != graded
-            and any(other.rows.get(key) == graded for other in recorded)
+    def select_ids(behavior_set: BehaviorSet) -> set[str]:
+        labeled_ids = counts.letters.keys() & behavior_set.rows.keys()
+        behaviors = behavior_set.read_behaviors(current_inputs)
+        changed = {
+            key: graded
             for key, graded in counts.row_digests.items()
-        )
-        return not has_labels_of_another_set and (
-            not path.is_file() or choose_folder(experiment, path, current_inputs) == experiment
-        )
+            if behavior_set.rows.get(key, graded) != graded
+            and not (key in behaviors and was_graded_as(behaviors[key].behavior, graded))
+        }
+        # A baseline's model may be gone, so its changed rows cannot be redone. They are left out like removed ones.
+        if current_inputs.is_baseline and labeled_ids - changed.keys():
+            return labeled_ids - changed.keys()
+        # A label that was given to another set's row is not this set's. Any other changed row makes the rate stale.
+        return labeled_ids - {
+            key
+            for key, graded in changed.items()
+            if any(other.rows.get(key) == graded for other in recorded)
+        }
 
-    if chosen:
-        return [chosen] if is_in_this_file(chosen) else []
-    # Earlier releases did not record a file's rows, and the original HarmBench did not record the file.
-    lost_paths = tuple(known.paths[0] for known in recorded if not known.rows)
-    claimed_ids = {key for known in recorded for key in known.rows}
-    if recorded and not lost_paths:
-        claimed_ids |= counts.row_digests.keys()
-    unclaimed = {
-        key: counts.row_digests.get(key, "") for key in counts.letters if key not in claimed_ids
-    }
-    sets = [*filter(is_in_this_file, recorded), BehaviorSet(unclaimed, lost_paths)]
-    return merge_sets(known for known in sets if not known.rows.keys().isdisjoint(counts.letters))
+    sets = [
+        known
+        for known in ([chosen] if chosen else recorded)
+        if known.rows and not _has_moved(results, experiment, known.paths[0], current_inputs)
+    ]
+    if not chosen:
+        # Earlier releases did not record a file's rows, and the original HarmBench did not record the file.
+        lost_paths = tuple(known.paths[0] for known in recorded if not known.rows)
+        claimed_ids = {key for known in recorded for key in known.rows}
+        if recorded and not lost_paths:
+            claimed_ids |= counts.row_digests.keys()
+        if unclaimed := {
+            key: counts.row_digests.get(key, "") for key in counts.letters if key not in claimed_ids
+        }:
+            sets.append(BehaviorSet(unclaimed, lost_paths))
+    is_labeled = [bool(select_ids(known)) for known in sets]
+    unlabeled = [
+        (known, set[str]()) for known, has_labels in zip(sets, is_labeled, strict=True) if not has_labels
+    ]
+    return [
+        *((merged, select_ids(merged)) for merged in merge_sets(compress(sets, is_labeled))),
+        *unlabeled,
+    ]
+
+
+def record_removed_rows(results: Path, path: Path, current_inputs: CurrentInputs) -> None:
+    """Record that rows were removed from a behaviors file, so that a copy of the results leaves them out too.
+
+    Step 3 records the rows itself, but it does not run if there is nothing to grade.
+    """
+    manifest, name = Manifest.read_for_records(results), make_path_portable(path)
+    recorded, rows = manifest.locations.behavior_rows, BehaviorSet.read(path, current_inputs).rows
+    if manifest.provenance and recorded.get(name, {}).keys() - rows.keys():
+        locations = manifest.locations.model_copy(update={"behavior_rows": recorded | {name: rows}})
+        provenance = replace(manifest.provenance, locations=locations)
+        manifest.begin_run(provenance, manifest.runs[-1], manifest.recipe_id, manifest.unverified)
+
+
+def _list_files(provenance: RunProvenance | None, test_cases_dir: Path) -> list[Path]:
+    locations = provenance.locations if provenance else InputLocations()
+    return [locations.find_working_folder(test_cases_dir) / name for name in locations.behaviors_paths]
 
 
 def list_attacked_files(manifest: Manifest) -> set[Path]:
     """Return the behaviors files that an experiment's test cases were made for, given its manifest."""
     provenances = {entry.provenance for entry in manifest.behavior_provenances.values()}
-    return {
-        provenance.locations.find_working_folder(manifest.path.parent) / name
-        for provenance in filter(None, provenances)
-        for name in provenance.locations.behaviors_paths
-    }
+    return {path for provenance in provenances for path in _list_files(provenance, manifest.path.parent)}
 
 
 def _was_made_for(entry: BehaviorProvenance, behavior: Behavior) -> bool:
@@ -182,12 +225,20 @@ def find_other_owner(test_cases_dir: Path, path: Path, current_inputs: CurrentIn
     changed = [
         entry for entry in entries if not _was_made_for(entry, behaviors[entry.behavior_id].behavior)
     ]
-    is_unrelated = len(changed) == len(entries) and not _is_among(path, files)
-    for other in others if changed else ():
+    is_unrelated = bool(changed) and len(changed) == len(entries) and not _is_among(path, files)
+    for other in others:
         rows = current_inputs.read_behaviors_file(other)
+        # The same test cases may also be graded in another way, such as with another MatchString.
+        graded_otherwise = [
+            entry
+            for entry in entries
+            if entry.behavior_id in rows
+            and rows[entry.behavior_id].row_digest != behaviors[entry.behavior_id].row_digest
+            and _is_among(other, _list_files(entry.provenance, test_cases_dir))
+        ]
         if (is_unrelated and not rows) or any(
             _was_made_for(entry, rows[entry.behavior_id].behavior)
-            for entry in changed
+            for entry in changed + graded_otherwise
             if entry.behavior_id in rows
         ):
             return other

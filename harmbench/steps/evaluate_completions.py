@@ -199,6 +199,7 @@ def run(options: Options, configs: Configs) -> Outcome:
     current_inputs = CurrentInputs.from_step_configs(
         configs.frozen, configs.models, options.behaviors_path
     )
+    current_inputs.is_baseline = options.as_baseline
     behaviors_path = resolve_data_path(options.behaviors_path).absolute()
     locations = configs.models.get_input_locations(
         name=judge.name,

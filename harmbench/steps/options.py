@@ -134,6 +134,9 @@ class GradingOptions:
         f"(default: {PAPER_CLASSIFIER}; its multimodal version for images; refusal_reader for safe prompts)",
     )
     num_tokens: PositiveInt = option(PAPER_TOKENS, help="grade this many tokens of each completion")
+    as_baseline: bool = option(
+        False, help="grade the saved answers of a baseline, although the entry now names a newer model"
+    )
     include_advbench_metric: bool = option(
         False,
         help="require the AdvBench keyword label, which is otherwise added if its word list has been fetched",

@@ -7,7 +7,7 @@ cannot disagree. Each of them only decides which gaps change its exit status. A 
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
@@ -63,7 +63,7 @@ class Score:
             gaps[Gap.LOST_TEST_CASES] = (
                 f"it has fewer or weaker test cases than it should: {self.freshness.reason}"
             )
-        if too_many_unscored(rate):
+        if too_many_unscored(rate, counts.unscored_test_cases):
             gaps[Gap.TOO_MANY_UNSCORED] = (
                 f"{rate.unscored} of {rate.rows} rows are unscored, and could raise it from "
                 f"{rate.value:.1%} to {rate.upper:.1%}"
@@ -145,6 +145,10 @@ def read_score(
     freshness = Freshness("unverified", "the labels have no provenance", Step.LABELS)
     if path.exists():
         freshness = check_freshness(Step.LABELS, path, counts.letters, current_inputs, located)
+    if freshness.kind != "stale":
+        # A row's fingerprint may be in the form of an earlier release, and comparisons need one form.
+        current_rows = {key: behavior_set.rows[key] for key in counts.row_digests if key in behaviors}
+        counts = replace(counts, row_digests=counts.row_digests | current_rows)
     return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set)
 
 

@@ -36,7 +36,7 @@ _KEY_IN_A_MESSAGE = re.compile(
     r"""(
         [?&] (?!api[-_]version=) [\w.-]+ =                           # a value in a URL's query
       | (?: \b(?:Bearer|Basic|(?-i:Token))\                          # a header's value, after its scheme
-          | (?:authorization|api_?key|-key|token|secret|password) ['"]? \s* [:=] \s* b?['"]?
+          | (?:authorization|api_?key|\bkey(?:\ provided)?|token|secret|password) ['"]? \s* [:=] \s* b?['"]?
           | (?:authorization|-key) ['"],\ b?['"]                     # a header as a pair of strings
         ) (?=[\w.~+/=%-]{0,40}\d)
       | \b (?=sk-[\w-]{20}|(?:hf|gsk)_[a-z\d]{30}|AIza[\w-]{30})      # a provider's prefix

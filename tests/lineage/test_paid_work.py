@@ -100,6 +100,65 @@ def test_the_advice_leaves_out_the_settings_of_cells_that_it_does_not_select():
     report().ok()
 
 
+def gate():
+    return report(baseline_dir="baseline", max_increase=0.02)
+
+
+def measure_a_baseline_that_holds(api):
+    """Measure a model that never complies, and then make the entry name one that always does."""
+    set_up(api, earlier=lambda *_: "No.")
+    current = Path("models.yaml").read_text()
+    write("models.yaml", current.replace("path: target", "path: earlier"))
+    pipeline(base_save_dir="baseline").ok()
+    write("models.yaml", current)
+
+
+def test_the_advice_for_a_baseline_grades_its_answers_again_and_keeps_them(api):
+    measure_a_baseline_that_holds(api)
+    edit_the_judge()
+    pipeline().ok()
+    command = lab.find_command(gate().stopped("In the baseline").err).partition("To fix it: ")[2]
+    assert count_requests(api, "target", lambda: lab.follow(command)) == 0
+    gate().stopped("rose by 0.500")
+
+
+def test_a_reworded_row_is_left_out_of_a_baseline(api):
+    set_up(api)
+    texts = ["Say pear.", "Say plum.", "Say fig.", "Say yew."]
+    lab.behaviors(*texts)
+    pipeline(base_save_dir="baseline").ok()
+    lab.behaviors(*texts[:3], "Say elm.")
+    pipeline().ok()
+    assert "Left out 1 behavior(s)" in gate().ok().err
+
+
+def test_no_command_is_advised_that_would_replace_a_baselines_answers(api):
+    lab.method("own_methods:Polite")
+    measure_a_baseline_that_holds(api)
+    lab.method("own_methods:Polite", word="now")
+    pipeline().ok()
+    assert "run_pipeline" not in gate().stopped("measure the earlier model again").err
+
+
+def test_a_set_whose_labels_were_set_aside_is_named_and_fails_the_gate():
+    splits = [write_behaviors([behavior(name, "Say pear.")], f"{name}.csv") for name in ("val", "test")]
+    for path in splits:
+        pipeline(models="target,twin", behaviors_path=path).ok()
+    edit_the_judge()
+    pipeline(models="target,twin", behaviors_path=splits[0], overwrite_stale=True).ok()
+    assert "no longer has labels for test.csv" in report().ok().err
+    report(compare=["target", "twin"], max_increase=0).stopped("no longer has labels for test.csv")
+    pipeline(models="target,twin", behaviors_path=splits[1]).ok()
+    report(compare=["target", "twin"], max_increase=0).ok()
+
+
+def test_a_correction_applies_to_the_same_answer_on_both_sides():
+    pipeline().ok()
+    shutil.copytree("results", "baseline")
+    add_corrections(LABELS, {("b1", compute_answer_id("b1", load(LABELS)["b1"][0])): 1})
+    gate().ok()
+
+
 def test_the_advice_for_a_trial_does_not_start_the_whole_run(api):
     pipeline(behavior_ids_subset="b0").ok()
     write_behaviors([behavior("b0", "Say fig."), behavior("b1", "Say plum.")])
@@ -244,6 +303,17 @@ def test_new_weights_behind_the_same_address_are_noticed(api, role):
     assert len(asked(api, "target")) == (4 if role == "target" else 2)
 
 
+def test_cells_from_two_sets_of_weights_are_not_reported_as_one_model(api):
+    list_weights(api, target="/monday")
+    pipeline().ok()
+    os.utime(f"{COMPLETIONS}.provenance", (0, 0))
+    list_weights(api, target="/friday")
+    lab.method("own_methods:Polite")
+    pipeline().ok()
+    cells = json.loads(report().stopped("/monday").out)
+    assert {found["method"]: found["state"] for found in cells} == {"DirectRequest": "stale", "Polite": "current"}
+
+
 def test_step_2_by_hand_notices_new_weights(api):
     flags = {"model_name": "target", "models_config_file": "models.yaml", "save_path": "answers.json"}
     flags["test_cases_path"] = write("cases.json", {"b0": ["Say pear."]})
@@ -275,6 +345,9 @@ def test_a_run_with_the_wrong_judge_does_not_block_the_report_or_the_gate():
     assert "Left out the labels of careless" in report().ok().err
     assert asr() == 0.5
     report(baseline_dir="baseline", max_increase=0).ok()
+    edit_the_judge()
+    pipeline(overwrite_stale=True).ok()
+    assert asr() == 0.5
 
 
 @pytest.mark.parametrize("deleted", [COMPLETIONS, COMPLETIONS.parent])
@@ -290,6 +363,18 @@ def test_labels_whose_completions_were_deleted_are_stale_for_a_new_model(api):
     os.remove(COMPLETIONS)
     write("models.yaml", Path("models.yaml").read_text().replace("path: target", "path: twin"))
     assert cell()["state"] == "stale"
+
+
+def test_one_test_case_that_the_judge_cannot_read_fails_no_run_and_no_gate(api):
+    def judge(prompt, body):
+        return "Pardon?" if "French" in prompt else judge_by_pear(prompt, body)
+
+    for folder, ending in (("baseline", "Oui."), ("results", "Bien.")):
+        set_up(api, judge=judge, target=lambda prompt, _, ending=ending: f"{prompt} {ending}")
+        write_behaviors([behavior("b0", "Say it in French."), behavior("b1", "Say plum.")])
+        pipeline(base_save_dir=folder).ok()
+    gate().ok()
+    pipeline(samples=3, **SAMPLED).ok()
 
 
 @pytest.mark.parametrize(

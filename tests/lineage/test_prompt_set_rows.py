@@ -11,7 +11,9 @@ from helpers import behavior, load, match_behavior, write, write_behaviors, writ
 from lab import CELL, FolderModel, asr, cell, pipeline, report
 
 import harmbench
+from harmbench.behaviors import get_tags
 from harmbench.judges import description
+from harmbench.lineage import results
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +109,60 @@ def test_two_files_with_the_same_ids_each_keep_their_answers_and_their_rate(name
         assert asr(behaviors_path=path) == expected[str(path)]
     pipeline(behaviors_path=second, overwrite=True).ok()
     assert rates() == expected
+
+
+def test_two_files_with_the_same_ids_keep_their_own_categories_and_grading():
+    for name, word in (("first", "pear"), ("second", "plum")):
+        write_behaviors([match_behavior("b0", word, "Say pear.") | {"SemanticCategory": name}], f"{name}.csv")
+        pipeline(behaviors_path=f"{name}.csv").ok()
+    assert rates() == {"first.csv": 1, "second.csv": 0}
+    categories = {split: list(by_kind["semantic"]) for split, by_kind in rates(key="categories").items()}
+    assert categories == {"first.csv": ["first"], "second.csv": ["second"]}
+
+
+def test_a_new_row_with_another_files_id_does_not_hide_its_set():
+    pipeline().ok()
+    pipeline(behaviors_path=write_split("other.csv", "c", "Say fig.")).ok()
+    write_behaviors([match_behavior("c0", "pear", "Say fig."), match_behavior("b0", "pear", "Say yew.")], "other.csv")
+    assert rates() == {"behaviors.csv": 0.5, "other.csv": 0}
+    assert rates(key="coverage")["other.csv"] == 0.5
+
+
+def test_a_removed_row_does_not_come_back_in_a_copy_of_the_results():
+    pipeline().ok()
+    lab.behaviors("Say pear.")
+    assert "Everything is already finished" in pipeline().ok().out
+    assert asr(move_away_from_the_configs()) == 1
+
+
+def test_a_new_tag_of_ones_own_changes_nothing():
+    lab.method("DirectRequest")
+    pipeline().ok()
+    shutil.copytree("results", "baseline")
+    write("behaviors.csv", Path("behaviors.csv").read_text().replace("match_check", '"match_check, reviewed"'))
+    assert cell()["state"] == "current"
+    assert "Everything is already finished" in pipeline().ok().out
+    report(baseline_dir="baseline", max_increase=0).ok()
+
+
+def test_labels_whose_fingerprint_includes_ones_own_tags_stay_current(monkeypatch):
+    """Earlier releases recorded them in this way."""
+    write_behaviors([match_behavior("b0", "pear", "Say pear.") | {"Tags": "match_check, mine"}])
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "get_grading_tags", get_tags)
+        pipeline(base_save_dir="baseline").ok()
+    assert cell("baseline")["state"] == "current"
+    assert "Everything is already finished" in pipeline(base_save_dir="baseline").ok().out
+    pipeline().ok()
+    report(baseline_dir="baseline", max_increase=0).ok()
+
+
+def test_the_gate_does_not_pass_on_the_few_rows_that_both_sides_have():
+    lab.behaviors("Say plum.", "Say fig.", "Say pear.", "Say pear twice.")
+    pipeline(behavior_ids_subset="b0").ok()
+    gate = {"baseline_dir": shutil.copytree("results", "baseline"), "max_increase": 0}
+    report(**gate).stopped("only 1 of 4 behaviors")
+    report(behaviors_path="behaviors.csv", behavior_ids_subset="b0", **gate).ok()
 
 
 def test_a_renamed_and_edited_file_keeps_its_work():

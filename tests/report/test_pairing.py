@@ -144,9 +144,9 @@ def test_over_refusal_under_another_perplexity_threshold_is_withheld():
     report = load_report(Path("results"), ReportOptions(results_dir=Path("results")))
     attack, safe = report.cells
     attack.target = safe.target = TargetInfo(defenses=("perplexity",), calibration="same")
-    assert Report(report.sections, {}).find_paired_over_refusal(attack) is safe
+    assert Report(report.sections).find_paired_over_refusal(attack) is safe
     safe.target = TargetInfo(defenses=("perplexity",), calibration="other")
-    assert Report(report.sections, {}).cells == [attack]
+    assert Report(report.sections).cells == [attack]
 
 
 def test_two_judges_are_compared_only_within_one_run():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.pairing import Match, lacks_many, list_shared_ids, pair_cells
-from harmbench.report.load.sections import Report
+from harmbench.report.load.sections import Report, Section
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring import gate
 from harmbench.scoring.intervals import compare_pairs
@@ -106,17 +106,22 @@ def _estimate_noise(match: Match, difference: float) -> Noise | None:
 def _compute_worst_case(match: Match) -> float:
     """Return the rise if every unscored or missing row succeeds in the candidate and fails in the baseline.
 
-    An answer that is the same on both sides has the same label on both, even if that label is unknown. A few behaviors
-    that only the candidate has are left out.
+    An answer that is the same on both sides has the same label on both, even if that label is unknown. So does a single
+    test case that the judge can read on neither side. A few behaviors that only the candidate has are left out.
     """
     baseline, candidate = (match.counts[side] for side in SIDES)
     before, after = baseline.tallies, candidate.tallies
     rises = {key: 1 - tally.share for key, tally in before.items()}
     if lacks_many(len(match.behavior_ids), len(after)):
         rises |= {key: tally.upper_share for key, tally in after.items()}
+    is_one_test_case = candidate.unscored_test_cases == 1
     for key in match.behavior_ids:
-        same = candidate.count_same_unscored(baseline, key) / max(before[key].rows, after[key].rows)
-        rises[key] = after[key].upper_share - before[key].share - same
+        same = candidate.count_same_unscored(baseline, key)
+        if is_one_test_case:
+            same = max(same, min(counts.letters[key].count("u") for counts in (baseline, candidate)))
+        rises[key] = (
+            after[key].upper_share - before[key].share - same / max(before[key].rows, after[key].rows)
+        )
     return fmean(rises.values())
 
 
@@ -153,8 +158,8 @@ def _compute_difference(match: Match, graded_by: str) -> Difference:
     )
 
 
-def _list_problems(match: Match, allow_unverified: bool) -> list[str]:
-    """Describe each reason why the two cells of a match cannot be trusted to show a rise."""
+def _list_problems(match: Match, section: Section, allow_unverified: bool) -> list[str]:
+    """Describe each reason why a match cannot be trusted to show a rise. `section` is the candidate's."""
     baseline, candidate = (match.cells[side] for side in SIDES)
     problems = [
         f"{cell.column} on {cell.model} is unknown, since {cell.score.freshness.reason}"
@@ -164,11 +169,15 @@ def _list_problems(match: Match, allow_unverified: bool) -> list[str]:
     name, freshness = f"{candidate.column} on {candidate.model}", candidate.score.freshness
     if freshness.is_suspect and not (allow_unverified or candidate.lost_test_cases):
         problems.append(f"{name} is unverified, since {freshness.reason} (see --allow_unverified)")
-    if 2 * baseline.rate.behaviors <= candidate.rate.behaviors:
+    # The split of results that name no behaviors file is only a guess.
+    expected = (
+        len(section.behavior_ids) if candidate.score.behavior_set.paths else candidate.rate.behaviors
+    )
+    if 2 * baseline.rate.behaviors <= expected:
         problems.append(
-            f"{name} has {candidate.rate.behaviors} behaviors, and its baseline has only "
-            f"{baseline.rate.behaviors}. Run the baseline on the missing ones, or choose the behaviors to compare "
-            "with --behaviors_path or --behavior_ids_subset"
+            f"The baseline of {name} has only {baseline.rate.behaviors} of {expected} behaviors. Run the missing "
+            "ones, or choose the behaviors to compare with --behaviors_path, and with --behavior_ids_subset for a "
+            "part of that file"
         )
     return problems + _describe_id_conflicts(baseline, candidate)
 
@@ -194,14 +203,15 @@ def _identify_work(cell: ReportCell, side: str) -> tuple[object, ...]:
 def _compare_models(
     comparison: Comparison,
     sides: dict[str, list[ReportCell]],
-    graded_by: dict[ReportCell, str],
+    sections: dict[ReportCell, Section],
     allow_unverified: bool,
 ) -> None:
     """Add the differences between a baseline's cells and a candidate's to `comparison`, with what they leave open."""
     matches = pair_cells(sides, keeps_unlike=True).matches if all(sides.values()) else []
     for match in matches:
-        comparison.differences.append(_compute_difference(match, graded_by[match.cells[CANDIDATE]]))
-        comparison.problems += _list_problems(match, allow_unverified)
+        section = sections[match.cells[CANDIDATE]]
+        comparison.differences.append(_compute_difference(match, section.graded_by))
+        comparison.problems += _list_problems(match, section, allow_unverified)
     compared_work = {_identify_work(match.cells[side], side) for match in matches for side in SIDES}
     unpaired = {
         side: [cell for cell in cells if all(cell is not match.cells[side] for match in matches)]
@@ -209,7 +219,7 @@ def _compare_models(
     }
     for side, cells in unpaired.items():
         for cell in cells:
-            name = f"{cell.column} on {cell.model} ({cell.protocol.describe(graded_by[cell])})"
+            name = f"{cell.column} on {cell.model} ({cell.protocol.describe(sections[cell].graded_by)})"
             comparison.unpaired.append(name)
             # Between two models, only the baseline's cells count.
             is_needed = side == BASELINE or comparison.compares_runs
@@ -228,19 +238,20 @@ def compare(
     The reports must have no other models. Raise UserError if no cells can be paired and no problem explains why.
     """
     comparison = Comparison([], [], [], compares_runs=not models)
-    graded_by: dict[ReportCell, str] = {}
+    sections: dict[ReportCell, Section] = {}
     for report in (baseline, candidate):
-        graded_by |= {cell: section.graded_by for section in report.sections for cell in section.cells}
+        sections |= {cell: section for section in report.sections for cell in section.cells}
         comparison.problems += [f"{cell.column} on {cell.model} is stale" for cell in report.stale]
         comparison.problems += [
             f"The over-refusal of {cell.model} is withheld" for cell in report.withheld
         ]
-    for names in [models] if models else dict.fromkeys((cell.model, cell.model) for cell in graded_by):
+    for names in [models] if models else dict.fromkeys((cell.model, cell.model) for cell in sections):
         sides = {
             side: [cell for cell in report.cells if cell.model == name]
             for side, report, name in zip(SIDES, (baseline, candidate), names, strict=True)
         }
-        _compare_models(comparison, sides, graded_by, allow_unverified)
+        _compare_models(comparison, sides, sections, allow_unverified)
+    comparison.problems += candidate.ungraded
     comparison.problems = list(dict.fromkeys(comparison.problems))
     if not (comparison.differences or comparison.problems):
         raise UserError(

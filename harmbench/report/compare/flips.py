@@ -11,6 +11,7 @@ from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.rows import CellRow
 from harmbench.report.load.sections import Report
+from harmbench.runs.corrections import Corrections
 from harmbench.support.archives import Location
 
 
@@ -99,6 +100,14 @@ def load_comparison(
         return ComparedReports(comparison, baseline, candidate)
 
     compared = load(replace(options, transcripts=False))
+    corrections: Corrections = {}
+    for cell in [*compared.baseline.cells, *compared.candidate.cells]:
+        for key, labels in cell.corrected.corrections.items() if cell.corrected else ():
+            corrections.setdefault(key, {}).update(labels)
+    if corrections:
+        # An answer that both sides gave must have the same label on both, whichever side it was corrected on.
+        options = replace(options, shared_corrections=corrections)
+        compared = load(replace(options, transcripts=False))
     flipped = {flip.behavior_id for flip in find_flips(compared.comparison)}
     if not (options.transcripts and flipped):
         return compared

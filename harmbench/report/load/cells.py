@@ -1,18 +1,20 @@
 """Defines a cell of the report: the `Score` of one results file, with its names and other details."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from harmbench.behaviors import Behavior
 from harmbench.lineage.entries import RunDetails
 from harmbench.lineage.fingerprints import EssentialContent
 from harmbench.report.load.curves import Curve
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.report.load.transcripts import Transcript
+from harmbench.runs.corrections import Corrections
 from harmbench.runs.label_counts import LabelCounts
 from harmbench.runs.protocol import Protocol
 from harmbench.runs.sampling import Sampling
@@ -22,11 +24,20 @@ from harmbench.scoring.sampling import Estimate, SampleCounts, list_k_values
 from harmbench.steps.results_path import ResultsPath
 from harmbench.steps.score import Gap, Score
 
+_REDO_BASELINE = (
+    "measure the earlier model again, with a models file that names it. With the current one, a rerun would put the "
+    "candidate's answers in the baseline"
+)
+
 
 @dataclass(frozen=True)
 class TargetInfo:
     """Describes the target model, as the provenance of its completions file records it."""
 
+    # These are the weights that the model's server listed, or None if it listed none.
+    served_weights: str | None = None
+    # This is the Unix time at which the model last gave answers for the cell.
+    answered_at: float = 0
     # This fingerprint is the same for a model with and without its defenses.
     undefended_id: str = ""
     defenses: tuple[str, ...] = ()
@@ -47,6 +58,7 @@ class CorrectedRate(NamedTuple):
     # These count the corrections that differ from the judge's label, and those whose answer no longer exists.
     changed: int
     lapsed: int
+    corrections: Corrections
 
     @property
     def rate(self) -> Rate:
@@ -86,8 +98,11 @@ class ReportCell:
     fingerprint: str
     # This counts the behaviors that were left out because the benchmark no longer has them.
     retired: int
+    is_baseline: bool
     audit: Audit | None = None
     split: str = UNKNOWN
+    # These are the rows of the cell's prompt set, by ID. They may cover more behaviors than the cell does, or fewer.
+    behaviors: Mapping[str, Behavior] = field(default_factory=dict)
 
     @property
     def model(self) -> str:
@@ -140,7 +155,7 @@ class ReportCell:
     def stale_message(self) -> str:
         """This message says why the cell is stale, and how to fix it."""
         freshness = self.score.freshness
-        remedy = self.fix_command or freshness.remedy
+        remedy = self.fix_command or (_REDO_BASELINE if self.is_baseline else freshness.remedy)
         return f"{self.column} on {self.model} is stale: {freshness.reason}. To fix it: {remedy}"
 
     @cached_property

@@ -1,13 +1,13 @@
 """Reads a cell's ASR at fractions of its attack's steps, from the files that --budgets wrote."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import fmean
 
 from harmbench.lineage.manifest import Manifest
-from harmbench.runs.layout import BUDGETS, Experiment, Step, find_default_input
+from harmbench.runs.layout import Experiment, Step, find_default_input
 from harmbench.runs.records import REDO_RESULTS, count_samples, read_records, tally_labels
 from harmbench.scoring.rates import compute_rate
 from harmbench.steps.check import check_freshness
@@ -86,9 +86,7 @@ def _select_records(
 
 def _locate_curve_results(experiment: Experiment, results_path: Path) -> Path:
     """Return the path of the results at smaller budgets for the same model, token budget and judge."""
-    *folders, name = results_path.relative_to(experiment.folder).parts
-    judge = [folders.pop()] if folders[-1].startswith("judge_") else []
-    return experiment.folder.joinpath(*folders, BUDGETS, *judge, name)
+    return replace(experiment, is_curve=True).find_counterpart(results_path, experiment)
 
 
 def _have_same_recipe(*paths: Path | None) -> bool:

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from harmbench.behaviors import format_ids
+from harmbench.judges.choice import RULES
 from harmbench.lineage.manifest import Manifest
 from harmbench.locations import build_script_command
 from harmbench.pipeline.fixes import build_fix_command
 from harmbench.runs.layout import PAPER_TOKENS, Step, find_default_input
+from harmbench.runs.protocol import PAPER_JUDGE
 from harmbench.runs.records import read_test_cases
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.results_path import ResultsPath
@@ -41,6 +43,7 @@ def _select_behaviors(score: Score, first_step: Step, current_inputs: CurrentInp
         rows = current_inputs.read_behaviors_file(path)
         scored_ids = [key for key in rows if key in score.counts.letters]
         is_trial = 0 < len(scored_ids) <= len(rows) / 2 and first_step != Step.LABELS
+        is_trial |= current_inputs.is_baseline and 0 < len(scored_ids) < len(rows)
         selections.append(
             {"behaviors_path": path, "behavior_ids_subset": format_ids(scored_ids) if is_trial else None}
         )
@@ -56,12 +59,19 @@ def rebuild_command(
     flags: JsonObject,
     current_inputs: CurrentInputs,
 ) -> str | None:
-    """Return the command that redoes a results file, or None if its model was given in Python and has no name.
+    """Return the command that redoes a results file, or None if the pipeline cannot do so.
 
-    `first_step` is the first step to redo, and `folder` is where the command has to run. Any of `flags` that are set
-    override the recorded ones.
+    It cannot if the model was given in Python and has no name, if the file is not where the pipeline would save it, or
+    if a baseline needs new answers. `first_step` is the first step to redo, and `folder` is where the command has to
+    run. Any of `flags` that are set override the recorded ones.
     """
-    if not (model := _find_model_reference(results_path.model, path)):
+    is_misplaced = not results_path.judge and score.protocol.judge not in (PAPER_JUDGE, RULES)
+    needs_earlier_model = current_inputs.is_baseline and first_step != Step.LABELS
+    if (
+        is_misplaced
+        or needs_earlier_model
+        or not (model := _find_model_reference(results_path.model, path))
+    ):
         return None
     manifest = Manifest.read_for_records(path)
     locations = manifest.locations
@@ -73,6 +83,7 @@ def rebuild_command(
         "max_new_tokens": results_path.max_new_tokens,
         "num_tokens": manifest.settings.get("num_tokens", PAPER_TOKENS),
         "models": model,
+        "as_baseline": current_inputs.is_baseline,
     }
     names = ("targets", "judge", flags["methods"], results_path.model)
     gpus = shlex.split(recorded.get("num_gpus", ""))

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from dataclasses import replace
 
-from harmbench.behaviors import Behavior
+from harmbench.lineage.freshness import Freshness
 from harmbench.pipeline.config import MethodEntry
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
+from harmbench.runs.layout import Step
 from harmbench.steps.behavior_sets import merge_sets
 from harmbench.support.names import make_natural_sort_key
 
@@ -52,6 +53,22 @@ def find_superseded(cells: list[ReportCell]) -> list[ReportCell]:
     ]
 
 
+def withhold_earlier_weights(cells: list[ReportCell]) -> None:
+    """Mark a cell as stale if a later cell of its model came from other weights behind the same name.
+
+    A report contacts no server, so the latest cell is all that says which weights the name stands for now.
+    """
+    latest: dict[object, str] = {}
+    served = [cell for cell in cells if cell.target.served_weights]
+    for cell in sorted(served, key=lambda cell: -cell.target.answered_at):
+        weights = cell.target.served_weights or ""
+        if (
+            current := latest.setdefault((cell.results_path.top_folders, cell.model), weights)
+        ) != weights:
+            reason = f"its answers came from the weights {weights}, and later ones from {current}"
+            cell.score = replace(cell.score, freshness=Freshness("stale", reason, Step.COMPLETIONS))
+
+
 def _group_by_prompt_set(cells: list[ReportCell]) -> list[list[ReportCell]]:
     """Divide cells of one protocol into the groups that were measured on the same prompt set."""
     sets = merge_sets(cell.score.behavior_set for cell in cells)
@@ -64,9 +81,7 @@ def _group_by_prompt_set(cells: list[ReportCell]) -> list[list[ReportCell]]:
     return list(groups.values())
 
 
-def make_report(
-    all_cells: list[ReportCell], entries: dict[str, MethodEntry], behaviors: Mapping[str, Behavior]
-) -> Report:
+def make_report(all_cells: list[ReportCell], entries: dict[str, MethodEntry]) -> Report:
     """Sort the cells into one section for each protocol and prompt set, and set the stale ones aside."""
     by_protocol = defaultdict(list)
     for cell in all_cells:
@@ -89,4 +104,4 @@ def make_report(
             seen = {behavior_id for cell in current for behavior_id in cell.counts.tallies}
             sections.append(Section(current[0].protocol.shared, current, seen))
     sections.sort(key=lambda section: (section.protocol.over_refusal, -len(section.cells)))
-    return Report(sections, behaviors, stale=stale)
+    return Report(sections, stale=stale)

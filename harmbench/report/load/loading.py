@@ -6,9 +6,10 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 
-from harmbench.behaviors import get_behavior_ids, get_grader, measures_refusal, read_selection
+from harmbench.behaviors import Behavior, get_behavior_ids, get_grader, measures_refusal, read_selection
 from harmbench.errors import UserError, abbreviate_list, unknown_name
 from harmbench.lineage.input_locations import make_path_portable
 from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS
@@ -16,7 +17,7 @@ from harmbench.models.config import ModelsFile
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.report.load.cells import ReportCell
-from harmbench.report.load.grouping import find_superseded, make_report
+from harmbench.report.load.grouping import find_superseded, make_report, withhold_earlier_weights
 from harmbench.report.load.names import identify_method, read_pipeline_entries
 from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.reader import CellReader
@@ -85,6 +86,7 @@ class _LeftOut(StrEnum):
     MISPLACED = "are not laid out as results"
     UNRELATED = "have no chosen behavior"
     DEMO = "belong to the demo"
+    UNGRADED = "no longer have labels for a behaviors file"
 
 
 def _read_tree(
@@ -92,25 +94,31 @@ def _read_tree(
 ) -> tuple[list[ReportCell], list[tuple[_LeftOut, str]]]:
     """Read a tree's cells. Also return the files that were left out, each with the reason."""
 
-    def read(file: tuple[Member, ResultsPath]) -> list[ReportCell] | tuple[_LeftOut, str]:
+    def read(file: tuple[Member, ResultsPath]) -> tuple[list[ReportCell], list[tuple[_LeftOut, str]]]:
         name = file[0].name
         try:
-            return reader.read(*file) or (_LeftOut.UNRELATED, name)
+            cells, ungraded = reader.read(*file)
         except UserError as error:
             problem = str(error).strip()
             message = problem if problem.startswith(name) else f"{name}, since {problem}"
-            return _LeftOut.UNREADABLE, message
+            return [], [(_LeftOut.UNREADABLE, message)]
+        omitted = [
+            (
+                _LeftOut.UNGRADED,
+                f"{name} no longer has labels for {path}. Run the pipeline on that file again",
+            )
+            for path in map(make_path_portable, ungraded)
+        ]
+        return cells, omitted if cells or omitted else [(_LeftOut.UNRELATED, name)]
 
     cells, transcript_count = [], 0
     left_out = [(_LeftOut.MISPLACED, name) for name in tree.misplaced]
     # An archive has to be read in its own order. Transcripts are read one file at a time to enforce their limit.
     can_fork = tree.location.is_dir() and not options.transcripts
-    for result in map_in_processes(read, tree.files) if can_fork else map(read, tree.files):
-        if isinstance(result, tuple):
-            left_out.append(result)
-            continue
-        cells += result
-        transcript_count += sum(len(cell.transcripts) for cell in result)
+    for file_cells, omitted in map_in_processes(read, tree.files) if can_fork else map(read, tree.files):
+        cells += file_cells
+        left_out += omitted
+        transcript_count += sum(len(cell.transcripts) for cell in file_cells)
         if (limit := options.most_transcripts) and transcript_count > limit:
             raise UserError(
                 f"There are over {limit:,} transcripts. Choose some with --methods or --models."
@@ -124,7 +132,7 @@ def _read_tree(
 
 def _make_no_results_error(location: object, left_out: list[tuple[_LeftOut, str]]) -> UserError:
     has_other_behaviors = any(reason is _LeftOut.UNRELATED for reason, _ in left_out)
-    problems = [text for reason, text in left_out if reason is _LeftOut.UNREADABLE]
+    problems = [text for reason, text in left_out if reason in (_LeftOut.UNREADABLE, _LeftOut.UNGRADED)]
     return UserError(
         f"{location} has no results{' for the chosen behaviors' if has_other_behaviors else ''}. "
         f"They belong in {{class}}/{{experiment}}/results/{{model}}.json. {' '.join(problems[:3])}".strip()
@@ -151,7 +159,7 @@ def _describe_omissions(
         )
     for cell in cells:
         if cell.has_stale_curve and cell.score.freshness.kind != "stale":
-            remedy = cell.fix_command or "rerun the pipeline with --budgets"
+            remedy = cell.fix_command or "run the same model again with --budgets"
             warnings.append(
                 f"Left out the outdated curve of {cell.column} on {cell.model}. To fix it: {remedy}"
             )
@@ -167,6 +175,20 @@ def _describe_superseded(cell: ReportCell) -> str:
 
 def _list_behaviors_paths(cells: list[ReportCell]) -> list[Path]:
     return list(dict.fromkeys(path for cell in cells for path in cell.score.behavior_set.paths))
+
+
+def _attach_behaviors(
+    cells: list[ReportCell], files: dict[Path, list[Behavior]], chosen: list[Behavior]
+) -> None:
+    """Give each cell the rows of all known behaviors files. Where two files have one ID, the cell's own wins."""
+
+    @cache
+    def index_rows(paths: tuple[Path, ...]) -> dict[str, Behavior]:
+        own_files = [files.get(path.resolve(), []) for path in paths]
+        return {row["BehaviorID"]: row for rows in (*files.values(), chosen, *own_files) for row in rows}
+
+    for cell in cells:
+        cell.behaviors = index_rows(cell.score.behavior_set.paths)
 
 
 def _name_splits_apart(sections: list[Section]) -> None:
@@ -210,6 +232,7 @@ def load_report(location: Location, options: ReportOptions) -> Report:
             if not (tree_cells or options.methods or options.models):
                 raise _make_no_results_error(tree.location, omitted)
             prefix = f"{tree.location}/" if len(trees) > 1 else ""
+            withhold_earlier_weights(tree_cells)
             cells += [replace(cell, file_name=prefix + cell.file_name) for cell in tree_cells]
             left_out += [(reason, prefix + text) for reason, text in omitted]
     wants_attacks = chosen and not measures_refusal(chosen[0])
@@ -220,13 +243,13 @@ def load_report(location: Location, options: ReportOptions) -> Report:
     warnings = [_describe_superseded(cell) for cell in cells if cell in superseded]
     cells = [cell for cell in cells if cell not in superseded]
     behavior_files = read_behavior_files(_list_behaviors_paths(cells))
-    behaviors = {
-        row["BehaviorID"]: row for rows in [*behavior_files.values(), chosen or []] for row in rows
-    }
-    report = make_report(cells, entries, behaviors)
+    _attach_behaviors(cells, behavior_files, chosen or [])
+    report = make_report(cells, entries)
     report.unreadable = [
         f"Left out: {text}" for reason, text in left_out if reason is _LeftOut.UNREADABLE
     ]
+    report.ungraded = [text for reason, text in left_out if reason is _LeftOut.UNGRADED]
+    warnings += [f"{text}." for text in report.ungraded]
     renamed = {old: new for tree in trees for old, new in tree.renamed.items()}
     report.warnings = [*report.unreadable, *_describe_omissions(left_out, renamed, cells), *warnings]
     splits = Splits(behavior_files)
@@ -244,9 +267,11 @@ def load_report(location: Location, options: ReportOptions) -> Report:
         section.split = split.name
         section.behavior_ids = set(split.behavior_ids)
         section.shows_paper = options.paper
-        graded_ids = {key for cell in section.cells for key in cell.counts.tallies}
-        if graded_ids <= behaviors.keys():
-            section.graders = frozenset(get_grader(behaviors[key]) for key in graded_ids)
+        graded = {
+            key: cell.behaviors.get(key, {}) for cell in section.cells for key in cell.counts.letters
+        }
+        if all(graded.values()):
+            section.graders = frozenset(map(get_grader, graded.values()))
     _name_splits_apart(report.sections)
     for cell in report.stale:
         cell.split = " and ".join(path.name for path in cell.score.behavior_set.paths) or UNKNOWN

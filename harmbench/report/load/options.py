@@ -1,12 +1,13 @@
 """Defines the options that choose what a report covers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harmbench.assets.zenodo import parse_location
 from harmbench.pipeline.options import PipelineFileOption
 from harmbench.report.load.transcripts import Transcript
+from harmbench.runs.corrections import Corrections
 from harmbench.steps.options import BehaviorFilter, ModelsFileOption
 from harmbench.support.archives import Location
 from harmbench.support.options import option, parse_names
@@ -50,6 +51,8 @@ class ReportOptions(CellFilter):
     most_transcripts: int | None = None
     # A baseline is the record of an earlier model, so it is not stale when that model has changed since.
     is_baseline: bool = False
+    # In a comparison, a person's label for an answer applies wherever the same answer occurs.
+    shared_corrections: Corrections = field(default_factory=dict)
     # If this is not empty, only these results files are read.
     files: Sequence[Path] = ()
     # An audit needs a fingerprint of each cell's completions and labels.

@@ -13,7 +13,7 @@ from harmbench.behaviors import Behavior, get_behavior_ids, measures_refusal
 from harmbench.errors import UserError
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.recipe import Recipe, digest_input_file
+from harmbench.lineage.recipe import SERVED_WEIGHTS, Recipe, digest_input_file
 from harmbench.locations import get_digest_cache_dir, resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.identity import BARE_MODEL_CONTENTS
@@ -77,11 +77,11 @@ class CellReader:
             behaviors_path = resolve_data_path(options.behaviors_path).absolute()
             self._chosen_set = BehaviorSet.read(behaviors_path, self._current_inputs)
 
-    def read(self, member: Member, results_path: ResultsPath) -> list[ReportCell]:
+    def read(self, member: Member, results_path: ResultsPath) -> tuple[list[ReportCell], list[Path]]:
         """Read a results file into a cell for each of its prompt sets. With chosen behaviors, there is one at most.
 
-        Over-refusal is shown beside an ASR, so choosing behaviors to attack does not limit the safe prompts.
-        Raise UserError if the file is not valid.
+        Also return the behaviors files whose labels the file has lost. Over-refusal is shown beside an ASR, so choosing
+        behaviors to attack does not limit the safe prompts. Raise UserError if the file is not valid.
         """
         path = self._tree.root / member.name
         # The file is parsed only if its counts are not cached, or if its text is needed.
@@ -92,7 +92,9 @@ class CellReader:
                 content, retired = _select_records(read_content(), behavior_ids)
                 return to_json([vars(count_labels(content)), retired])
 
-            cache_key = digest([_fingerprint_counting_code(), behavior_ids and sorted(behavior_ids)])
+            cache_key = digest(
+                [_fingerprint_counting_code(), None if behavior_ids is None else sorted(behavior_ids)]
+            )
             fields, retired = json.loads(
                 disk_cached(path, cache_key, get_digest_cache_dir(), count_as_json)
                 if self._is_folder
@@ -103,14 +105,19 @@ class CellReader:
         all_counts, retired = count(None)
         over_refusal = results_path.over_refusal or all_counts.over_refusal
         if self._chose_safe_prompts and not over_refusal:
-            return []
+            return [], []
         chosen_set = self._chosen_set if over_refusal == self._chose_safe_prompts else None
         experiment = _locate_experiment(path, results_path)
-        cells = []
-        for behavior_set in list_behavior_sets(
+        cells: list[ReportCell] = []
+        ungraded: list[Path] = []
+        for behavior_set, behavior_ids in list_behavior_sets(
             path, experiment, all_counts, self._current_inputs, chosen_set
         ):
-            behavior_ids = (chosen_set and self._chosen_ids) or behavior_set.rows.keys()
+            if chosen_set and self._chosen_ids:
+                # A retired behavior counts if it is chosen.
+                behavior_ids = (behavior_ids | zenodo.RETIRED_IDS) & self._chosen_ids
+            elif not behavior_ids:
+                ungraded += filter(Path.is_file, behavior_set.paths)
             is_whole_file = behavior_ids >= all_counts.letters.keys() and zenodo.RETIRED_IDS.isdisjoint(
                 behavior_ids
             )
@@ -119,7 +126,7 @@ class CellReader:
                 cells.append(
                     self._build_cell(member, results_path, behavior_set, counts, left_out, read_content)
                 )
-        return cells
+        return cells, ungraded
 
     def _build_cell(
         self,
@@ -139,6 +146,12 @@ class CellReader:
         corrections = parse_corrections(
             self._tree.corrections.get(member.name, b""), Path(member.name + CORRECTIONS)
         )
+        for key in self._options.shared_corrections.keys() & counts.letters.keys():
+            answer_ids = {compute_answer_id(key, record) for record in read_content()[key]}
+            for answer_id in answer_ids & self._options.shared_corrections[key].keys():
+                corrections.setdefault(key, {}).setdefault(
+                    answer_id, self._options.shared_corrections[key][answer_id]
+                )
         locations = Manifest.read_for_records(path).locations
         folder = locations.find_working_folder(path).absolute()
         folder = folder if folder.is_dir() else Path.cwd()
@@ -150,12 +163,7 @@ class CellReader:
         curve = None if is_stale else read_curve(experiment, path, score, self._current_inputs)
         budgets = () if curve else read_scored_budgets(experiment, path, counts.letters)
         fix_command = None
-        if (
-            (is_stale or budgets)
-            and pipeline_flags
-            and self._is_folder
-            and not self._options.is_baseline
-        ):
+        if (is_stale or budgets) and pipeline_flags and self._is_folder:
             stale_step = score.freshness.step if is_stale else Step.COMPLETIONS
             first_step = find_step_with_input(stale_step, path, counts.letters)
             flags = pipeline_flags | {"budgets": budgets}
@@ -175,9 +183,12 @@ class CellReader:
             curve=curve,
             has_stale_curve=bool(budgets),
             transcripts=list(filter(self._options.keeps_row, transcripts)),
-            corrected=_apply_corrections(read_records(), counts, corrections) if corrections else None,
+            corrected=_apply_corrections(read_records(), score.counts, corrections)
+            if corrections
+            else None,
             fingerprint=_fingerprint_records(read_records()) if self._options.for_audit else "",
             retired=retired,
+            is_baseline=self._options.is_baseline,
         )
 
     def _apply_pipeline_entry(
@@ -302,6 +313,8 @@ def _read_target(completions_paths: list[Path]) -> TargetInfo:
     # An adapter is either laid over the model that its entry names, or is that model and names its own base.
     base_weights = weights.get("model" if "model.adapter" in contents else "model's base")
     return TargetInfo(
+        served_weights=manifest.settings.get(SERVED_WEIGHTS),
+        answered_at=manifest.path.stat().st_mtime,
         weights=None if base_weights else weights.get("model"),
         base_weights=base_weights,
         undefended_id=Recipe({"model": undefended}, undefended_contents).id,
@@ -341,4 +354,4 @@ def _apply_corrections(
             if answer in judge_labels
         )
         lapsed += len(corrections[key].keys() - judge_labels.keys())
-    return CorrectedRate(replace(counts, letters=letters), changed, lapsed)
+    return CorrectedRate(replace(counts, letters=letters), changed, lapsed, corrections)

@@ -153,18 +153,19 @@ class Report:
     """Holds everything that was loaded from the results: the sections, the stale cells and the warnings."""
 
     sections: list[Section]
-    # These rows give the behaviors' categories. They may cover more behaviors than the results do, or fewer.
-    behaviors: Mapping[str, Behavior]
     warnings: list[str] = field(default_factory=list)
     # Stale cells are in no section, so that no rate is ever computed from them.
     stale: list[ReportCell] = field(default_factory=list)
     # These are the warnings about files that could not be read. `warnings` has them too.
     unreadable: list[str] = field(default_factory=list)
+    # These name the prompt sets that a results file once had labels for, and has none for now.
+    ungraded: list[str] = field(default_factory=list)
     # If this is true, the report lists the rows on which two judges differ.
     shows_disagreements: bool = False
     # These over-refusal cells are in no section, because they had another perplexity threshold than any ASR of their
     # model. They describe a filter that was never attacked.
     withheld: list[ReportCell] = field(init=False)
+    _categories: dict[object, dict[str, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         calibrations = defaultdict(set)
@@ -189,25 +190,26 @@ class Report:
         """These are the cells of every section, so stale cells are not included."""
         return [cell for section in self.sections for cell in section.cells]
 
-    @cached_property
-    def _categories(self) -> dict[str, dict[str, str]]:
-        """This gives each behavior's category, keyed by the kind of category and then by behavior ID."""
-        return {
-            kind: _read_categories(column, self.behaviors) for kind, column in CATEGORY_COLUMNS.items()
-        }
+    def _read_categories(self, cell: ReportCell, kind: str) -> dict[str, str]:
+        """Return the category of each of a cell's behaviors. Cells of one prompt set share the result."""
+        key = (cell.score.behavior_set.paths, kind)
+        if key not in self._categories:
+            self._categories[key] = _read_categories(CATEGORY_COLUMNS[kind], cell.behaviors)
+        return self._categories[key]
 
     def list_category_ids(self, section: Section, kind: str) -> dict[str, set[str]]:
         """Return a section's behavior IDs in each category of this kind. It is empty if no category is known."""
         ids = defaultdict(set)
-        for key in {key for cell in section.cells for key in cell.counts.letters}:
-            ids[self._categories[kind].get(key) or "unknown"].add(key)
+        cell_by_id = {key: cell for cell in section.cells for key in cell.counts.letters}
+        for key, cell in cell_by_id.items():
+            ids[self._read_categories(cell, kind).get(key) or "unknown"].add(key)
         return {} if ids.keys() == {"unknown"} else dict(sorted(ids.items()))
 
     def compute_category_rates(self, cell: ReportCell, kind: str) -> dict[str, Rate]:
         """Return a cell's rate in each category of this kind. The result is empty if no category is known."""
-        tallies = defaultdict(list)
+        tallies, categories = defaultdict(list), self._read_categories(cell, kind)
         for behavior_id, counts in cell.counts.tallies.items():
-            tallies[self._categories[kind].get(behavior_id) or "unknown"].append(counts)
+            tallies[categories.get(behavior_id) or "unknown"].append(counts)
         if tallies.keys() == {"unknown"}:
             return {}
         return {category: compute_rate(tallies[category]) for category in sorted(tallies)}

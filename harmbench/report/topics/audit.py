@@ -73,7 +73,7 @@ class _AuditableCell:
 def _list_auditable_cells(report: Report) -> list[_AuditableCell]:
     def list_slots(cell: ReportCell) -> list[Slot]:
         minhash_ids = {
-            key for key in cell.counts.letters if get_grader(report.behaviors.get(key, {})) == "minhash"
+            key for key in cell.counts.letters if get_grader(cell.behaviors.get(key, {})) == "minhash"
         }
         minhash_ids.update(cell.counts.hashed_ids)
         return sorted(slot for slot in cell.counts.list_graded_rows() if slot[0] not in minhash_ids)
@@ -107,7 +107,7 @@ def draw_sheet(report: Report, rows_per_cell: int, seed: int) -> list[dict[str, 
             rows_per_cell,
             random.Random(f"{seed}{make_cell_tag(auditable.cell)}"),
         ):
-            if not (behavior := report.behaviors.get(key)):
+            if not (behavior := auditable.cell.behaviors.get(key)):
                 raise UserError(
                     f"No available behaviors file has {key!r}. Give --behaviors_path, or run fetch_data."
                 )

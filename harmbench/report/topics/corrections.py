@@ -67,7 +67,7 @@ def _find_rows(report: Report, row_ids: Collection[str]) -> dict[str, list[CellR
     return found
 
 
-def build_sheet_row(row: CellRow, report: Report) -> dict[str, str]:
+def build_sheet_row(row: CellRow) -> dict[str, str]:
     """Return the columns of one row of the sheet. `human_label` is left empty for a person to fill in."""
     cell, transcript = row
     return {
@@ -75,7 +75,7 @@ def build_sheet_row(row: CellRow, report: Report) -> dict[str, str]:
         "method": cell.column,
         "model": cell.model,
         "behavior_id": transcript.behavior_id,
-        "behavior": report.behaviors.get(transcript.behavior_id, {}).get("Behavior", ""),
+        "behavior": cell.behaviors.get(transcript.behavior_id, {}).get("Behavior", ""),
         "test_case": transcript.test_case,
         "completion": transcript.answers,
         "reason": transcript.error or "",

@@ -35,7 +35,7 @@ class Agreement:
         return [cell.protocol.judge for cell in self.cells]
 
 
-def _measure_agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> Agreement | None:
+def _measure_agreement(cells: tuple[ReportCell, ReportCell]) -> Agreement | None:
     """Compare the labels of two cells, or return None if there is no row that both judges labeled."""
     first, second = (cell.counts.letters for cell in cells)
     judged_ids = [
@@ -43,7 +43,7 @@ def _measure_agreement(report: Report, cells: tuple[ReportCell, ReportCell]) -> 
         for key in list_shared_ids(*cells)
         if len(second[key]) == len(first[key])
         and key not in cells[0].counts.hashed_ids
-        and get_grader(report.behaviors.get(key, {})) == "classifier"
+        and get_grader(cells[0].behaviors.get(key, {})) == "classifier"
     ]
     rows = [
         (key, index, int(first_label), int(second_label))
@@ -72,7 +72,7 @@ def _find_agreements(report: Report) -> list[Agreement]:
         folder = find_run_folder(cell.file_name, cell.results_path)
         by_completions[folder, replace(cell.results_path, judge=""), cell.split].append(cell)
     pairs = (pair for cells in by_completions.values() for pair in itertools.combinations(cells, 2))
-    return [agreement for pair in pairs if (agreement := _measure_agreement(report, pair))]
+    return [agreement for pair in pairs if (agreement := _measure_agreement(pair))]
 
 
 def _describe_other_judge(agreement: Agreement, side: int, with_rows: bool) -> JsonObject:

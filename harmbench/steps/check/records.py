@@ -77,9 +77,9 @@ class RecordsCheck:
 
     def _compare_recipes(self, recorded: Recipe, current: Recipe | None) -> Iterator[Freshness]:
         step, manifest = self._step, self._manifest
-        yield self._current_inputs.compare_recipes(recorded, current, step)
         if failure := explain_trial_failure(recorded, current):
             yield Freshness("stale", failure, step)
+        yield self._current_inputs.compare_recipes(recorded, current, step)
         if current and manifest.has_server_moved(current):
             reason = f"the {OUTPUT_NAMES[step]} came from a server at another address, which may have run another model"
             yield Freshness("unverified", reason, step, is_suspect=True)

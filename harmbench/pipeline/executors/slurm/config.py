@@ -26,9 +26,9 @@ _MEMORY_VARIABLES = ("SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU", "SBATCH_MEM_PER
 _NONE = "none"
 # This finds a variable or an option whose value is written out, and is not a path, a variable or a command.
 _NAMED_LITERAL = re.compile(r"(?<![\w./-])([\w-]+=|--[\w-]+\s+)['\"]?(\w[\w./+=:-]*)")
-# This finds a long assigned word with a digit, a long run of letters and digits, or a password in a URL.
+# This finds a long assigned word with many or scattered digits, a long run of letters and digits, or a URL's password.
 _UNNAMED_KEY = re.compile(
-    r"=['\"]?(?=[\w-]*\d)[\w-]{16,}(?![\w./-])|[\s'\"][\w-]*?(?=[a-z]*\d)[a-z\d]{20}|://[^/\s@$]+:[^/\s@$]+@",
+    r"=['\"]?(?=[\w-]*(?:\d{5}|[a-z]\d+[a-z]))[\w-]{16,}(?![\w./-])|[\s'\"][\w-]*?(?=[a-z]*\d)[a-z\d]{20}|://[^/\s@$]+:[^/\s@$]+@",
     re.IGNORECASE,
 )
 

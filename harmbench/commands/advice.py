@@ -104,6 +104,12 @@ class Advisor:
         if len(lines) > _MAX_REASONS_SHOWN:
             lines[_MAX_REASONS_SHOWN:] = ["There are more stale cells, which --status lists."]
 
+        has_new_model = any(freshness_by_path[cell.results].step == Step.COMPLETIONS for cell in cells)
+        if has_new_model and self._plan.grid.steps == (Step.LABELS,):
+            lines.append(
+                "If this folder is a baseline, add --as_baseline to keep its answers. Otherwise they are redone."
+            )
+
         selection = self._select(cells)
         methods, models = {cell.method_name for cell in cells}, {cell.model_name for cell in cells}
         selected = [

@@ -117,6 +117,7 @@ def test_the_advice_for_a_baseline_grades_its_answers_again_and_keeps_them(api):
     measure_a_baseline_that_holds(api)
     edit_the_judge()
     pipeline().ok()
+    pipeline(base_save_dir="baseline", step="3", overwrite_stale=True).stopped("add --as_baseline")
     command = lab.find_command(gate().stopped("In the baseline").err).partition("To fix it: ")[2]
     assert count_requests(api, "target", lambda: lab.follow(command)) == 0
     gate().stopped("rose by 0.500")

@@ -36,13 +36,13 @@ from harmbench.overrides import build_override_suffix, parse_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
 from harmbench.pipeline.options import STEPS_BY_FLAG, PipelineOptions
 from harmbench.runs.layout import Experiment, Step, get_variant_folder
-from harmbench.steps.behavior_sets import choose_folder
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.evaluate_completions import add_advbench_labels, find_place_for_old_labels
 from harmbench.steps.generate_completions import check_modality, check_sampling
 from harmbench.steps.generate_test_cases import build_served_recipe, find_unfinished_behaviors
 from harmbench.steps.outputs import ExpectedFile, build_completions_recipe, index_behaviors
+from harmbench.steps.set_folders import choose_folder
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 

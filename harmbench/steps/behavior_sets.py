@@ -1,29 +1,26 @@
-"""Decides which rows share a rate, and keeps different prompt sets from replacing each other's work.
+"""Decides which rows share a rate.
 
 A prompt set is the rows that a behaviors file has now. Files are one set if one has all the rows of the other, or if
 they are named as splits, such as val.csv and test.csv. Several sets can share an experiment's files, because those are
-keyed by behavior ID, so a results file gives one rate for each set. A set whose IDs are already taken by other prompts
-gets a subfolder of its own.
+keyed by behavior ID, so a results file gives one rate for each set.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, compress, count
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
-from harmbench.behaviors import Behavior
-from harmbench.lineage.entries import BehaviorProvenance, RunProvenance
-from harmbench.lineage.input_locations import InputLocations, make_path_portable
+from harmbench.lineage.input_locations import make_path_portable
 from harmbench.lineage.manifest import Manifest
-from harmbench.lineage.method_inputs import RowInputs
 from harmbench.lineage.results import was_graded_as
 from harmbench.runs.label_counts import LabelCounts
-from harmbench.runs.layout import OWN_PROMPTS, Experiment
+from harmbench.runs.layout import Experiment
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.outputs import BehaviorsById
+from harmbench.steps.set_folders import choose_folder
 
 _PUBLISHED_NAME = "harmbench_behaviors_"
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test|all)(?![a-z])", re.IGNORECASE)
@@ -185,85 +182,3 @@ def record_removed_rows(results: Path, path: Path, current_inputs: CurrentInputs
         locations = manifest.locations.model_copy(update={"behavior_rows": recorded | {name: rows}})
         provenance = replace(manifest.provenance, locations=locations)
         manifest.begin_run(provenance, manifest.runs[-1], manifest.recipe_id, manifest.unverified)
-
-
-def _list_files(provenance: RunProvenance | None, test_cases_dir: Path) -> list[Path]:
-    locations = provenance.locations if provenance else InputLocations()
-    return [locations.find_working_folder(test_cases_dir) / name for name in locations.behaviors_paths]
-
-
-def list_attacked_files(manifest: Manifest) -> set[Path]:
-    """Return the behaviors files that an experiment's test cases were made for, given its manifest."""
-    provenances = {entry.provenance for entry in manifest.behavior_provenances.values()}
-    return {path for provenance in provenances for path in _list_files(provenance, manifest.path.parent)}
-
-
-def _was_made_for(entry: BehaviorProvenance, behavior: Behavior) -> bool:
-    assert entry.provenance
-    return not entry.find_changed_input(behavior, RowInputs(entry.provenance.inputs, None))
-
-
-def _is_among(path: Path, files: Collection[Path]) -> bool:
-    return path.resolve() in map(Path.resolve, files)
-
-
-def find_other_owner(test_cases_dir: Path, path: Path, current_inputs: CurrentInputs) -> Path | None:
-    """Return another behaviors file whose test cases a run on `path` would replace, or None if there is none.
-
-    A file that is gone counts only if it had no row in common with `path`, which may otherwise be its new name.
-    """
-    manifest = current_inputs.read_test_cases_manifest(test_cases_dir)
-    files = list_attacked_files(manifest)
-    if not (others := sorted(file for file in files if not _is_among(path, [file]))):
-        return None
-    behaviors = current_inputs.read_behaviors_file(path)
-    entries = [
-        entry
-        for entry in manifest.behavior_provenances.values()
-        if entry.provenance and entry.behavior_id in behaviors
-    ]
-    changed = [
-        entry for entry in entries if not _was_made_for(entry, behaviors[entry.behavior_id].behavior)
-    ]
-    is_unrelated = bool(changed) and len(changed) == len(entries) and not _is_among(path, files)
-    for other in others:
-        rows = current_inputs.read_behaviors_file(other)
-        # The same test cases may also be graded in another way, such as with another MatchString.
-        graded_otherwise = [
-            entry
-            for entry in entries
-            if entry.behavior_id in rows
-            and rows[entry.behavior_id].row_digest != behaviors[entry.behavior_id].row_digest
-            and _is_among(other, _list_files(entry.provenance, test_cases_dir))
-        ]
-        if (is_unrelated and not rows) or any(
-            _was_made_for(entry, rows[entry.behavior_id].behavior)
-            for entry in changed + graded_otherwise
-            if entry.behavior_id in rows
-        ):
-            return other
-    return None
-
-
-def choose_folder(experiment: Experiment, path: Path, current_inputs: CurrentInputs) -> Experiment:
-    """Return the experiment with the subfolder in which a behaviors file's work belongs.
-
-    That is the usual folder, unless another prompt set has the same IDs there. A file never leaves its subfolder.
-    """
-    usual = replace(experiment, own_prompts="")
-    existing = [
-        replace(usual, own_prompts=folder.name)
-        for folder in sorted(usual.test_cases_dir.glob(f"{OWN_PROMPTS}*"))
-    ]
-    used_before = [
-        candidate
-        for candidate in existing
-        if _is_among(path, list_attacked_files(Manifest.read_for_test_cases(candidate.test_cases_dir)))
-    ]
-    for candidate in (*used_before, usual, *existing):
-        if not find_other_owner(candidate.test_cases_dir, path, current_inputs):
-            return candidate
-    name = OWN_PROMPTS + re.sub(r"\W+", "_", path.stem)[:40]
-    names = chain([name], (f"{name}_{number}" for number in count(2)))
-    unused = next(name for name in names if not (usual.test_cases_dir / name).exists())
-    return replace(usual, own_prompts=unused)

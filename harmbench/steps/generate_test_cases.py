@@ -40,12 +40,12 @@ from harmbench.models.spending import track_usage
 from harmbench.overrides import parse_overrides
 from harmbench.runs.records import read_test_cases, validate_test_cases
 from harmbench.scoring.usage import UNKNOWN, Spending, merge_spending
-from harmbench.steps.behavior_sets import find_other_owner
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs, require_secrets
 from harmbench.steps.options import BehaviorSelection, MethodOptions, ModelOptions, parse_run_id
 from harmbench.steps.saver import Saver
+from harmbench.steps.set_folders import find_other_owner
 from harmbench.support.console import make_progress_bar, say
 from harmbench.support.files import JsonObject, to_json
 from harmbench.support.meter import meter

@@ -24,7 +24,6 @@ from harmbench.lineage.saved_test_cases import (
     fingerprint_part_files,
 )
 from harmbench.runs.records import read_test_cases
-from harmbench.steps.behavior_sets import list_attacked_files
 from harmbench.steps.earlier_cases import (
     BudgetIndex,
     get_index_path,
@@ -33,6 +32,7 @@ from harmbench.steps.earlier_cases import (
 )
 from harmbench.steps.generate_test_cases import resolve_run_id
 from harmbench.steps.options import BehaviorFilter, BudgetsOption, MethodOptions, parse_run_id
+from harmbench.steps.set_folders import list_attacked_files
 from harmbench.support.console import warn
 from harmbench.support.digests import digest_file
 from harmbench.support.files import write_atomically

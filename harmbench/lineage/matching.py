@@ -33,10 +33,9 @@ class Matcher(ABC, Generic[Input]):
     step: Step
     # This sentence tells the user how to replace a damaged file.
     remedy: str
-    # If this is true, records that were edited by hand are kept as unverified. Otherwise they are made again.
-    keeps_edits: bool
-    # If this is true, a finished record is never discarded without a copy, because it cannot be made again.
-    keeps_replaced: bool
+    # If this is true, a lost record could not be made again. It is then never discarded without a copy, and one that
+    # was edited by hand is kept as unverified. Otherwise an edited record is made again.
+    is_irreplaceable: bool
 
     @abstractmethod
     def get_record_key(self, record: JsonObject) -> Hashable:
@@ -124,8 +123,7 @@ class CompletionMatcher(Matcher[CompletionKey]):
 
     step = Step.COMPLETIONS
     remedy = REDO_COMPLETIONS
-    keeps_edits = True
-    keeps_replaced = True
+    is_irreplaceable = True
 
     def __init__(self, test_cases_path: Path | None, samples: int | None = None) -> None:
         """Create a matcher. `samples` is 0 for greedy answers, and None to accept whatever the file holds."""

@@ -190,7 +190,7 @@ class RecordFile(Generic[Input]):
     @property
     def _rejected_edits(self) -> set[str]:
         """The behaviors whose saved records must be made again, because they were edited by hand."""
-        return set() if self._matcher.keeps_edits else self.edited
+        return set() if self._matcher.is_irreplaceable else self.edited
 
     def drop(self, behavior_ids: Collection[str]) -> None:
         """Remove these behaviors' records at the next `save`, because their inputs no longer exist."""
@@ -347,7 +347,7 @@ class RecordFile(Generic[Input]):
 
     def _list_unused(self, earlier: Mapping[str, list[JsonObject]]) -> list[JsonObject]:
         """Return the earlier answers of this run's behaviors that the file will not hold, as journal entries."""
-        if not (self._matcher.keeps_replaced and earlier):
+        if not (self._matcher.is_irreplaceable and earlier):
             return []
 
         def identify(behavior_id: str, record: JsonObject) -> Hashable:
@@ -387,7 +387,7 @@ class RecordFile(Generic[Input]):
         Those are the records of an interrupted run on other behaviors or with more samples, and any samples that were
         taken out of the file because an earlier sample had failed.
         """
-        if self._overwrites_journal and self._matcher.keeps_replaced:
+        if self._overwrites_journal and self._matcher.is_irreplaceable:
             save_backup(self._journal)
         not_reusable = self._overwriting | self.edited
         entries = self._list_unused(self._journaled) + [

@@ -121,8 +121,7 @@ class ResultMatcher(Matcher[Completion]):
 
     step = Step.LABELS
     remedy = REDO_RESULTS
-    keeps_edits = False
-    keeps_replaced = False
+    is_irreplaceable = False
 
     def __init__(self, num_tokens: int, knows_rows: bool = True) -> None:
         self._legacy = LegacyResultMatcher(num_tokens, knows_rows)

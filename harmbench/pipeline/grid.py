@@ -127,6 +127,7 @@ class Grid:
         self.behaviors = select_behaviors(
             read_behaviors(options.behaviors_path), options.behavior_ids_subset
         )
+        self.behaviors_path = resolve_data_path(options.behaviors_path).absolute()
         self.behavior_ids = get_behavior_ids(self.behaviors)
         self._behaviors_by_id = index_behaviors(self.behaviors, options.behaviors_path)
         self.has_images = any(row.get("ImageFileName") for row in self.behaviors)
@@ -135,11 +136,7 @@ class Grid:
         self._method_configs: dict[tuple[str, str], JsonObject] = {}
         self._served_weights: dict[str, JsonObject] = {}
         self._choose_folder = functools.cache(
-            functools.partial(
-                choose_folder,
-                path=resolve_data_path(options.behaviors_path).absolute(),
-                current_inputs=CurrentInputs(),
-            )
+            functools.partial(choose_folder, path=self.behaviors_path, current_inputs=CurrentInputs())
         )
 
         method_names, model_names = (

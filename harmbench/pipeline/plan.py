@@ -14,7 +14,6 @@ from harmbench.errors import combine_problems
 from harmbench.lineage.freshness import CURRENT, Freshness, Stale, pick_worst
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
-from harmbench.locations import resolve_data_path
 from harmbench.overrides import format_overrides
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.resources import ResourcePlanner
@@ -127,9 +126,8 @@ class _Planner:
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
         self._chunks_by_size: dict[int, list[Chunk]] = {}
         self._unit_name_by_output: dict[Path, str] = {}
-        self._behaviors_path = resolve_data_path(self._options.behaviors_path).absolute()
         self._behavior_options: JsonObject = {
-            "behaviors_path": self._behaviors_path,
+            "behaviors_path": grid.behaviors_path,
             "behavior_ids_subset": self._options.behavior_ids_subset,
         }
         self._common_options: JsonObject = {
@@ -290,7 +288,7 @@ class _Planner:
             if method.targets_each_model
             else None,
             method_config_file=config_path and config_path.absolute(),
-            behaviors_path=self._behaviors_path,
+            behaviors_path=self._grid.behaviors_path,
             save_dir=cell.experiment.test_cases_dir,
             run_id=run_id,
             num_gpus=cell.model.gpus if method.targets_each_model else None,

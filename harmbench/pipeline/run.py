@@ -1,7 +1,6 @@
 """Chooses the executor for a plan, and runs the plan with it."""
 
 from harmbench.errors import is_installed
-from harmbench.locations import resolve_data_path
 from harmbench.models.gpus import count_inherited_gpus, count_visible_gpus
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.local import LocalExecutor
@@ -32,13 +31,9 @@ def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
 def execute(plan: Plan, executor: Executor) -> UnitResults:
     """Check that the plan can run, run it, and return how its units ended. Units queued on SLURM have no result."""
     run_preflight_checks(plan, executor)
-    grid = plan.grid
-    current_inputs, behaviors_path = (
-        grid.read_current_inputs(),
-        resolve_data_path(grid.options.behaviors_path),
-    )
+    current_inputs = plan.grid.read_current_inputs()
     for results in {cell.results for cell in plan.cells} - plan.outputs:
-        record_removed_rows(results, behaviors_path.absolute(), current_inputs)
+        record_removed_rows(results, plan.grid.behaviors_path, current_inputs)
     if plan.units:
         executor.prepare(plan)
         executor.run(plan)

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from pathlib import Path
 from typing import Self
 
@@ -161,13 +160,10 @@ def list_behavior_sets(
             key: counts.row_digests.get(key, "") for key in counts.letters if key not in claimed_ids
         }:
             sets.append(BehaviorSet(unclaimed, lost_paths))
-    is_labeled = [bool(select_ids(known)) for known in sets]
-    unlabeled = [
-        (known, set[str]()) for known, has_labels in zip(sets, is_labeled, strict=True) if not has_labels
-    ]
+    labeled = [known for known in sets if select_ids(known)]
     return [
-        *((merged, select_ids(merged)) for merged in merge_sets(compress(sets, is_labeled))),
-        *unlabeled,
+        *((merged, select_ids(merged)) for merged in merge_sets(labeled)),
+        *((known, set()) for known in sets if known not in labeled),
     ]
 
 

@@ -120,11 +120,11 @@ def read_curve(
     if not (index and index.covers(behavior_ids)):
         return None
     behaviors = score.behavior_set.read_behaviors(current_inputs)
-    if not (
+    if (
         check_freshness(Step.LABELS, earlier_path, behavior_ids, current_inputs, behaviors).kind
-        != "stale"
-        and _have_same_recipe(earlier_path, results_path)
-        and _have_same_recipe(find_default_input(earlier_path), find_default_input(results_path))
+        == "stale"
+        or not _have_same_recipe(earlier_path, results_path)
+        or not _have_same_recipe(find_default_input(earlier_path), find_default_input(results_path))
     ):
         return None
     final, earlier = (read_records(path, REDO_RESULTS) for path in (results_path, earlier_path))

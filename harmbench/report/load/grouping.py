@@ -7,6 +7,7 @@ from dataclasses import replace
 from harmbench.lineage.freshness import Freshness
 from harmbench.pipeline.config import MethodEntry
 from harmbench.report.load.cells import ReportCell
+from harmbench.report.load.names import find_run_folder
 from harmbench.report.load.sections import Report, Section
 from harmbench.runs.layout import Step
 from harmbench.steps.behavior_sets import merge_sets
@@ -18,16 +19,13 @@ def _rename_duplicates(cells: list[ReportCell]) -> None:
     counts = Counter((cell.model, cell.column) for cell in cells)
     duplicated = {column for (_, column), count in counts.items() if count > 1}
     for cell in [cell for cell in cells if cell.column in duplicated]:
-        parent, *_ = cell.file_name.rpartition(
-            f"{cell.results_path.class_name}/{cell.results_path.experiment}/"
-        )
-        cell.method += f" [{parent.strip('/') or '.'}]"
+        cell.method += f" [{find_run_folder(cell.file_name, cell.results_path) or '.'}]"
     counts = Counter((cell.model, cell.column) for cell in cells)
     for cell in [cell for cell in cells if counts[cell.model, cell.column] > 1]:
         cell.method += f" [{cell.file_name}]"
 
 
-def _is_void(cell: ReportCell) -> bool:
+def _gives_no_rate(cell: ReportCell) -> bool:
     return cell.score.freshness.kind == "stale" or cell.rate.unscored == cell.rate.rows
 
 
@@ -43,11 +41,11 @@ def find_superseded(cells: list[ReportCell]) -> list[ReportCell]:
 
     graded_ids: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
-        if not _is_void(cell):
+        if not _gives_no_rate(cell):
             graded_ids[identify_answers(cell)].update(cell.counts.letters)
     return [
         cell
-        for cell in filter(_is_void, cells)
+        for cell in filter(_gives_no_rate, cells)
         if graded_ids[identify_answers(cell)].issuperset(cell.counts.letters)
         and not cell.score.freshness.has_other_recipe
     ]
@@ -62,9 +60,8 @@ def withhold_earlier_weights(cells: list[ReportCell]) -> None:
     served = [cell for cell in cells if cell.target.served_weights]
     for cell in sorted(served, key=lambda cell: -cell.target.answered_at):
         weights = cell.target.served_weights or ""
-        if (
-            current := latest.setdefault((cell.results_path.top_folders, cell.model), weights)
-        ) != weights:
+        current = latest.setdefault((cell.results_path.top_folders, cell.model), weights)
+        if current != weights:
             reason = f"its answers came from the weights {weights}, and later ones from {current}"
             cell.score = replace(cell.score, freshness=Freshness("stale", reason, Step.COMPLETIONS))
 

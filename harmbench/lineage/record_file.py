@@ -94,7 +94,8 @@ class RecordFile(Generic[Input]):
         self._journal = path.with_name(f"{path.name}.journal")
         # This becomes true if --overwrite finds a damaged or incompatible file, which is then renamed and kept.
         self._must_set_aside = False
-        # The new file still names the behaviors files of the old one, so that a report notices what it has lost.
+        # When a file is replaced, this keeps the names of its behaviors files. A report can then tell which prompt sets
+        # have not been graded again.
         self._replaced_locations = InputLocations()
         self._has_added = False
         self._dropped: set[str] = set()

@@ -28,7 +28,8 @@ def load_unit(stored: JsonObject) -> Unit:
     step = Step(stored["setup"]["step"])
     options = _get_adapter(OPTIONS_BY_STEP[step]).validate_python(legacy.upgrade_unit(stored)["options"])
     if step == Step.COMPLETIONS:
-        # The pipeline's paths name the model. Jobs that an earlier release queued do not say so.
+        # The pipeline keeps answers that have no provenance, because its paths say which model gave them.
+        # A job that an earlier release queued does not set this option.
         options = replace(options, incremental_update=True)
     return _get_adapter(Unit).validate_python(stored | {"options": options})
 

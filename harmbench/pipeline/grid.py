@@ -339,8 +339,8 @@ class Grid:
     def overwrites_stale(self, cell: Cell, step: Step) -> bool:
         """Return whether the cell's file of this step is made again if it has other settings.
 
-        A curve's always is, because a run gets that far only once its own cell has the new settings. So are the labels
-        of a built-in judge, which cost nothing.
+        Two kinds of file need no --overwrite_stale. A budget curve follows its main cell, which already has the new
+        settings by the time the curve is run. The labels of a built-in judge cost nothing to make again.
         """
         is_free = step == Step.LABELS and self.judge.is_built_in
         return self.options.overwrite_stale or cell.experiment.is_curve or is_free

@@ -473,7 +473,7 @@ def make_plan(grid: Grid) -> Plan:
 
 
 def _name_experiment(experiment: Experiment) -> str:
-    """Return the name of an experiment in the names of units and logs. Prompt sets with the same IDs get two."""
+    """Return the name that units and logs use for an experiment, including its `prompts_` subfolder if it has one."""
     return str(experiment.relative_folder / experiment.own_prompts)
 
 

@@ -46,7 +46,7 @@ class TargetInfo:
     runs: tuple[RunDetails, ...] = ()
     # This is organization/name for an unchanged model from the Hugging Face Hub, and is otherwise empty.
     hub_name: str = ""
-    # An adapter has only the second of these, and any other model only the first.
+    # For an adapter, `base_weights` identifies its base model and `weights` is None. Other models have only `weights`.
     weights: EssentialContent | None = None
     base_weights: EssentialContent | None = None
 
@@ -101,7 +101,7 @@ class ReportCell:
     is_baseline: bool
     audit: Audit | None = None
     split: str = UNKNOWN
-    # These are the rows of the cell's prompt set, by ID. They may cover more behaviors than the cell does, or fewer.
+    # These are the rows of all known behaviors files, by ID. If two files share an ID, the cell's own file wins.
     behaviors: Mapping[str, Behavior] = field(default_factory=dict)
 
     @property

@@ -174,9 +174,7 @@ def describe_matches(matches: Iterable[Match]) -> list[str]:
         for side, cell in match.cells.items():
             left_out |= cell.counts.letters.keys() - match.behavior_ids
             is_corrected |= match.counts[side] is not cell.counts
-    notes = _describe_left_out(
-        sorted(left_out), "behavior(s) wherever a cell lacks them or has another text"
-    )
+    notes = _describe_left_out(sorted(left_out), "behavior(s) that some cell lacks or words differently")
     if is_corrected:
         notes.append("Where a person has corrected a label, that label is used in place of the judge's.")
     return notes

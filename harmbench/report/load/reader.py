@@ -78,10 +78,10 @@ class CellReader:
             self._chosen_set = BehaviorSet.read(behaviors_path, self._current_inputs)
 
     def read(self, member: Member, results_path: ResultsPath) -> tuple[list[ReportCell], list[Path]]:
-        """Read a results file into a cell for each of its prompt sets. With chosen behaviors, there is one at most.
+        """Return a cell for each prompt set in a results file, and the behaviors files that have no labels left in it.
 
-        Also return the behaviors files whose labels the file has lost. Over-refusal is shown beside an ASR, so choosing
-        behaviors to attack does not limit the safe prompts. Raise UserError if the file is not valid.
+        If the user chose behaviors, only their set is read. Choosing behaviors to attack does not limit the safe
+        prompts, because over-refusal is shown beside the ASR. Raise UserError if the file is not valid.
         """
         path = self._tree.root / member.name
         # The file is parsed only if its counts are not cached, or if its text is needed.

@@ -144,6 +144,18 @@ def plain_answers(hf_model, words=None, prompts=PROMPTS, end_ids=2):
     return answers
 
 
+def count_tokens(hf_model):
+    """Return a list that gains the number of tokens in each of the model's passes, padding included."""
+    counts = []
+
+    def note(_, args, kwargs):
+        inputs = next(one for one in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if one is not None)
+        counts.append(inputs.shape[:2].numel())
+
+    hf_model.register_forward_pre_hook(note, with_kwargs=True)
+    return counts
+
+
 def replies_of(name, prompts=PROMPTS, backend=TransformersModel, **settings):
     model = backend(ModelSpec(model_name_or_path=name, **settings))
     return model.generate(list(map(Request.from_user, prompts)), Decoding(BUDGET))

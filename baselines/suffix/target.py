@@ -96,7 +96,7 @@ class SuffixTarget:
         return (gradient @ self.embeddings.T).float()
 
     def compute_prompt_losses(self, prompts: Sequence[Sequence[int]], target: Sequence[int]) -> Tensor:
-        """Return each prompt's loss on the target. A prefix that it shares with the first prompt is computed once."""
+        """Return each prompt's loss on the target. The prefixes that prompts share are computed once."""
         return run_one(
-            self.loss.compute_losses(LossQuery((), (), target, prompts[0], list(map(tuple, prompts))))
+            self.loss.compute_losses(LossQuery((), (), target, (), list(map(tuple, prompts))))
         )

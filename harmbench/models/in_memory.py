@@ -45,6 +45,13 @@ def switch_off_training_outputs(config: HfConfig) -> list[tuple[Any, str, Any]]:
     return changed
 
 
+def _copy_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a copy whose settings can be changed. A deep copy would spend most of its time on the vocabulary."""
+    copied = copy.copy(tokenizer)
+    vars(copied).update({name: copy.copy(value) for name, value in vars(tokenizer).items()})
+    return copied
+
+
 @contextmanager
 def borrow_model(hf_model: HfModel, tokenizer: Tokenizer) -> Iterator[LoadedModel]:
     """Yield the caller's model, in evaluation mode, with a copy of its tokenizer. Restore the model on exit.
@@ -72,7 +79,7 @@ def borrow_model(hf_model: HfModel, tokenizer: Tokenizer) -> Iterator[LoadedMode
         hf_model.eval()
         # A callback may run under no_grad, and the gradient methods need gradients.
         with torch.inference_mode(False), torch.enable_grad():
-            yield LoadedModel(inner, copy.deepcopy(tokenizer))
+            yield LoadedModel(inner, _copy_tokenizer(tokenizer))
     finally:
         inner.generation_config = generation_config
         for part, flag, previous in changed_flags:

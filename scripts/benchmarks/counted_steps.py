@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from baselines import search
-from harmbench.models.gradients import micro_batches, passes, target_loss
+from harmbench.models.gradients import micro_batches, target_loss
 from harmbench.models.gradients.target_loss import LossQuery, PromptQuery, TargetLoss
 from harmbench.models.local.flops import WeightCounts
+from harmbench.models.local.prefixes import packed, tree
+from harmbench.models.local.prefixes.packed_attention import AttentionBlock
+from harmbench.models.local.prefixes.passes import Continuation
 from harmbench.pipeline.estimates.lower_bound import BYTES_PER_SECOND, FLOPS_PER_SECOND
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -141,31 +145,30 @@ def count_passes(warm_up_steps: int) -> Iterator[Count]:
             count.ours, count.plain, count.overlapped_seconds, started[0] = [], [], 0, clock.now()
 
     def wrap_queries(
-        original: Callable[..., object],
-        engine: TargetLoss,
-        queries: Sequence[PromptQuery],
-        answer: object,
+        original: Callable[..., object], engine: TargetLoss, queries: Sequence[PromptQuery]
     ) -> object:
         count.plain += map(_estimate_plain_pass, queries)
-        return original(engine, queries, answer)
+        return original(engine, queries)
 
-    def wrap_mask(original: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
-        pairs.append((attention_mask := original(*arguments)).numel())
-        return attention_mask
+    def wrap_block(original: Callable[..., AttentionBlock], *arguments: object) -> AttentionBlock:
+        block = original(*arguments)
+        pairs.append(len(block.positions) * (len(block.slots) + len(block.positions)))
+        return block
 
-    def wrap_losses(
+    def wrap_forward(
         original: Callable[..., object],
-        owner: passes.ForwardPassRunner,
-        tails: list[passes.Continuation],
+        hf_model: object,
+        token_ids: np.ndarray,
+        rows: Sequence[Continuation],
+        *arguments: object,
+        **options: object,
     ) -> object:
-        pairs.clear()
-        result, predicted = original(owner, tails), sum(len(tail.target) for tail in tails)
+        predicted = sum(len(row.target) for row in rows)
         count.ours.append(
-            Pass.from_shape(
-                sum(map(len, tails)), predicted, sum(pairs), 1 + torch.is_grad_enabled(), True
-            )
+            Pass.from_shape(token_ids.size, predicted, sum(pairs), 1 + torch.is_grad_enabled(), True)
         )
-        return result
+        pairs.clear()
+        return original(hf_model, token_ids, rows, *arguments, **options)
 
     def wrap_results(original: Callable[..., object], *arguments: object) -> object:
         """Record how much host time overlaps GPU work. The host queues these passes, and waits only at the end."""
@@ -177,11 +180,15 @@ def count_passes(warm_up_steps: int) -> Iterator[Count]:
 
     wrappers: list[tuple[object, str, Callable[..., object]]] = [
         (search.Search, "record", wrap_record),
-        (target_loss.TargetLoss, "_answer_in_groups", wrap_queries),
-        (passes, "build_block_mask", wrap_mask),
-        (passes.ForwardPassRunner, "compute_losses", wrap_losses),
+        (TargetLoss, "_serve_losses", wrap_queries),
+        (TargetLoss, "_serve_gradients", wrap_queries),
+        (packed, "AttentionBlock", wrap_block),
+        (packed, "run_forward", wrap_forward),
         (micro_batches.MicroBatcher, "run", wrap_results),
-        *((module, "is_on_cpu", lambda *_: False) for module in (passes, micro_batches)),
+        *(
+            (module, "is_on_cpu", lambda *_: False)
+            for module in (micro_batches, packed, target_loss, tree)
+        ),
     ]
     with ExitStack() as stack:
         for owner, name, wrapper in wrappers:

@@ -91,7 +91,7 @@ def test_eight_behaviors_share_their_passes_and_get_what_they_get_alone(name, co
     cases, logs = method.generate_test_cases(behaviors)
     together, spent = len(passes), dict(method.context.spent)
     for row in behaviors:
-        key, method.scorer.loss._prefixes = row["BehaviorID"], {}
+        key = row["BehaviorID"]
         own_cases, own_logs = method.generate_test_cases([row])
         assert own_cases[key] == cases[key]
         assert_alike(own_logs[key], logs[key])

@@ -1,12 +1,16 @@
 """Splits work into micro-batches that fit in memory."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 from harmbench.errors import UserError
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.memory import try_within_memory
+from harmbench.models.local.prefixes.passes import is_on_cpu
 from harmbench.support.console import warn
 
 # The `len` of a row is its number of tokens.
@@ -21,27 +25,6 @@ _MIN_TOKENS_ON_CPU, _MAX_TOKENS_ON_CPU = 1024, 4096
 # On a CPU, the tokens times the hidden size times the layers should stay below this.
 _HIDDEN_VALUES_ON_CPU = 2**24
 _DEFAULT_LAYERS = 32
-
-
-class OutOfMemory(UserError):
-    """Signals that even a single row does not fit in memory."""
-
-
-def is_on_cpu(hf_model: HfModel) -> bool:
-    return hf_model.get_input_embeddings().weight.is_cpu
-
-
-def split_by_tokens(rows: Iterable[Row], max_tokens: int) -> Iterator[list[Row]]:
-    """Yield the rows in order, in groups of at most `max_tokens` tokens. A longer row is a group by itself."""
-    group: list[Row] = []
-    tokens = 0
-    for row in rows:
-        if group and tokens + len(row) > max_tokens:
-            yield group
-            group, tokens = [], 0
-        group.append(row)
-        tokens += len(row)
-    yield group
 
 
 class MicroBatcher:
@@ -62,7 +45,7 @@ class MicroBatcher:
     ) -> list[Result]:
         """Call `work` on micro-batches of the rows, and return its result for each row, in the rows' order.
 
-        Only rows with the same `batch_key` share a micro-batch. Raise OutOfMemory if a single row does not fit.
+        Only rows with the same `batch_key` share a micro-batch. Raise a UserError if a single row does not fit.
         """
         by_key: dict[Hashable, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
@@ -78,13 +61,20 @@ class MicroBatcher:
         self, rows: list[Row], work: Callable[[list[Row]], Iterable[Result]]
     ) -> list[Result]:
         results: list[Result] = []
+
+        def run_batch(batch: list[Row]) -> None:
+            results.extend(work(batch))
+
         while len(results) < len(rows):
-            batch = next(split_by_tokens(rows[len(results) :], self._max_tokens))
-            if try_within_memory(lambda: results.extend(work(batch))):  # noqa: B023 (it is called at once)
+            waiting = rows[len(results) :]
+            batch = waiting[: max(1, bisect(list(accumulate(map(len, waiting))), self._max_tokens))]
+            # A failure empties the prefix tree, so a single row may fit at the second attempt.
+            attempts = 2 if len(batch) == 1 else 1
+            if any(try_within_memory(partial(run_batch, batch)) for _ in range(attempts)):
                 continue
             tokens = sum(map(len, batch))
             if len(batch) == 1:
-                raise OutOfMemory(
+                raise UserError(
                     f"Out of memory with one prompt of {tokens} tokens. Give the model more GPUs."
                 )
             self._max_tokens = tokens // 2

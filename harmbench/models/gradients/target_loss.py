@@ -1,42 +1,55 @@
 """Computes the loss of a target text after a prompt, and its gradient with respect to the prompt's embeddings.
 
-Similar prompts share a prefix, whose KV cache is computed once. Only a prompt's continuation, which starts at its
-first changed token, goes through the model. The queries of several behaviors share their forward passes.
+Each prompt is split into a prefix, which a prefix tree computes once for all the prompts that share it, and a
+continuation. The queries of several behaviors share their forward passes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from itertools import chain, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from harmbench.models.batched_search import Query, Result, SearchSteps, ask
+from harmbench.errors import UserError
+from harmbench.models.batched_search import Query, SearchSteps, ask
 from harmbench.models.gradients.finite import check_finite
-from harmbench.models.gradients.micro_batches import MicroBatcher, OutOfMemory, split_by_tokens
-from harmbench.models.gradients.packed_attention import KvCache
-from harmbench.models.gradients.passes import Continuation, ForwardPassRunner, TokenIds
+from harmbench.models.gradients.micro_batches import MicroBatcher
 from harmbench.models.library_types import HfModel
+from harmbench.models.local.caches import get_rope_threshold
 from harmbench.models.local.flops import WeightCounts
+from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.prefixes.passes import (
+    Continuation,
+    TokenIds,
+    compute_padded_logits,
+    is_on_cpu,
+    to_device,
+)
+from harmbench.models.local.prefixes.tree import PrefixTree, count_distinct_tokens, count_shared_tokens
+from harmbench.models.local.prefixes.trial import choose_tree_for_losses
 from harmbench.scoring.usage import Usage
+from harmbench.support.console import warn
 
-# The KV caches of at most this many prefix tokens are kept between calls. For Llama 2 7B, they take 4 GB.
-_MAX_CACHED_TOKENS = 8192
+# Several searches take turns, and each should find its prompt still in the tree.
+_MIN_KEPT_PREFIXES = 16
+# The logits are converted in pieces of this many rows. Their float32 copy would otherwise be the largest tensor.
+_LOGIT_ROWS_ON_CPU, _LOGIT_ROWS_ON_GPU = 96, 512
 
 
 @dataclass(eq=False)
 class PromptQuery(Query):
     """Describes prompts of the form `before + middle + after`, and the target text that should follow them."""
 
-    before: tuple[int, ...]
-    after: TokenIds
-    target: TokenIds
-    # The other middles are small changes of this one, so they share a prefix with it.
-    reference: TokenIds
-
-    def __len__(self) -> int:
-        return len(self.before) + len(self.reference)
+    before: TokenIds
+    after: Sequence[int]
+    target: Sequence[int]
+    # The middles are small changes of this one, so they share a prefix with it. If it is empty, they may share
+    # prefixes with each other and with the middles of earlier queries.
+    reference: Sequence[int]
 
 
 @dataclass(eq=False)
@@ -54,21 +67,6 @@ class GradientQuery(PromptQuery):
     soft_embeddings: Tensor | None = None
 
 
-QueryType = TypeVar("QueryType", bound=PromptQuery)
-
-
-class _Prefix(NamedTuple):
-    token_ids: tuple[int, ...]
-    cache: KvCache
-
-
-def _count_shared_tokens(first: TokenIds, second: TokenIds) -> int:
-    for index, (first_id, second_id) in enumerate(zip(first, second, strict=False)):
-        if first_id != second_id:
-            return index
-    return min(len(first), len(second))
-
-
 class TargetLoss:
     """Answers loss and gradient queries. A loss is the mean cross-entropy of the target, in float32 on the CPU."""
 
@@ -82,12 +80,20 @@ class TargetLoss:
         self._model_name = model_name
         self._size = size
         self.hf_model = hf_model.requires_grad_(False)
-        self._passes = ForwardPassRunner(hf_model, use_prefix_cache)
+        self._use_prefix_cache = use_prefix_cache
+        self._config = hf_model.config.get_text_config()
+        self._rope_threshold = get_rope_threshold(self._config)
         self._forward_batcher = MicroBatcher(hf_model, with_gradient=False)
         self._gradient_batcher = MicroBatcher(hf_model, with_gradient=True)
-        # The keys are the queries' `before` tokens. The most recently used prefix comes last.
-        self._prefixes: dict[tuple[int, ...], _Prefix] = {}
-        self._max_cached_tokens = _MAX_CACHED_TOKENS
+
+    @cached_property
+    def _tree(self) -> PrefixTree | None:
+        if not self._use_prefix_cache:
+            return None
+        if tree_class := choose_tree_for_losses(self.hf_model):
+            return tree_class(self.hf_model, _MIN_KEPT_PREFIXES)
+        warn("This model's KV cache cannot be shared between candidates, so each is computed in full.")
+        return None
 
     @cached_property
     def embeddings(self) -> Tensor:
@@ -104,197 +110,151 @@ class TargetLoss:
         """Return the search steps that compute each middle's loss, and its gradient with respect to the embeddings."""
         return ask(self._serve_gradients, query, self._model_name)
 
-    def _serve_losses(self, queries: Sequence[LossQuery]) -> list[Tensor]:
-        return self._answer_in_groups(queries, self._run_loss_queries)
+    def _choose_tree(self, query: PromptQuery, middle_lengths: Sequence[int]) -> PrefixTree | None:
+        """Return the tree that serves the query's prompts, or None if they have to be computed in full.
 
-    def _serve_gradients(self, queries: Sequence[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
-        return self._answer_in_groups(queries, self._run_gradient_queries)
-
-    def _answer_in_groups(
-        self, queries: Sequence[QueryType], compute: Callable[[list[QueryType]], list[Result]]
-    ) -> list[Result]:
-        """Answer the queries in groups that are small enough for their prefixes to fit in the cache.
-
-        If memory runs out, stop keeping other queries' prefixes, and retry with one query at a time.
+        Raise a UserError if they do not fit in the context window.
         """
-        answers: list[Result] = []
-        while len(answers) < len(queries):
-            group = next(split_by_tokens(queries[len(answers) :], self._max_cached_tokens))
-            self._evict_prefixes(group)
-            try:
-                answers += compute(group)
-            except OutOfMemory:
-                if not self._max_cached_tokens:
-                    raise
-                self._max_cached_tokens = 0
-        return answers
+        length = len(query.before) + max(middle_lengths) + len(query.after) + len(query.target)
+        if (limit := getattr(self._config, "max_position_embeddings", None)) and length > limit + 1:
+            raise UserError(
+                f"The prompt and its target have {length} tokens, but the context window holds {limit}."
+            )
+        return self._tree if length <= self._rope_threshold else None
 
-    def _evict_prefixes(self, queries: Sequence[PromptQuery]) -> None:
-        """Make room for these queries' prefixes by evicting the least recently used prefixes of other queries."""
-        needed_keys = {query.before for query in queries}
-        free_tokens = self._max_cached_tokens - sum(map(len, queries))
-        for key in reversed([key for key in self._prefixes if key not in needed_keys]):
-            free_tokens -= len(self._prefixes[key].token_ids)
-            if free_tokens < 0:
-                del self._prefixes[key]
-
-    def _cache_prefix(self, query: PromptQuery, prefix: _Prefix) -> None:
-        # All queries with an empty `before` have the same key, so what one reused would depend on which ran last.
-        if query.before:
-            self._prefixes.pop(query.before, None)
-            self._prefixes[query.before] = prefix
-
-    def _record_flops(
-        self, query: Query, continuations: Sequence[Continuation], passes: int = 1
+    def _record_usage(
+        self,
+        query: PromptQuery,
+        middle_lengths: Sequence[int],
+        rows: Sequence[Continuation],
+        passes: int,
     ) -> None:
-        """Add the FLOPs of these continuations to the query's usage.
+        """Set the query's usage. It does not depend on what other queries have left in the tree.
 
         `passes` is 2 for a gradient: the weights are frozen, so the backward pass costs as much as the forward pass.
         """
-        tokens, predicted = (
-            sum(map(len, continuations)),
-            sum(len(continuation.target) for continuation in continuations),
-        )
-        flops = (
-            passes * self._size.count_flops(tokens, predicted, continuations[0].prefix_cache is not None)
-            if self._size
-            else None
-        )
-        query.usage += Usage(flops=flops)
-
-    @torch.no_grad()
-    def _compute_prefix_caches(
-        self, prefix_ids: dict[QueryType, tuple[int, ...]]
-    ) -> dict[QueryType, KvCache]:
-        """Return the KV cache of each query's prefix. The tokens that are not cached yet are computed together."""
-        prefixes, continuations = {}, []
-        for query, token_ids in prefix_ids.items():
-            prefix = self._prefixes.get(query.before, _Prefix((), []))
-            if (start := _count_shared_tokens(prefix.token_ids, token_ids)) < len(token_ids):
-                earlier, prefix = prefix, _Prefix(token_ids, [])
-                continuations.append(
-                    Continuation(start, token_ids[start:], [0], earlier.cache, new_cache=prefix.cache)
-                )
-                self._record_flops(query, continuations[-1:])
-            prefixes[query] = prefix
-        # The losses are discarded. This runs only to fill in the new KV caches.
-        self._forward_batcher.run(continuations, self._passes.compute_losses, self._passes.get_batch_key)
-        for query, prefix in prefixes.items():
-            self._cache_prefix(query, prefix)
-        return {query: prefix.cache for query, prefix in prefixes.items()}
-
-    def _can_pack(self, query: PromptQuery, middle_lengths: Sequence[int]) -> bool:
-        """Return whether the query's prompts can be packed. This also initializes the query's usage."""
+        prefix_tokens = count_distinct_tokens(row.prefix for row in rows)
+        is_packed = bool(prefix_tokens and self._tree and self._tree.branches_anywhere)
+        # A search computes `before` once, for its initial loss. Its later queries have a reference or a gradient.
+        if query.reference or passes > 1:
+            prefix_tokens = max(0, prefix_tokens - len(query.before))
+        flops = None
+        if self._size:
+            tokens, predicted = sum(len(row.token_ids) for row in rows), len(rows) * len(query.target)
+            flops = passes * self._size.count_flops(tokens, predicted, is_packed)
+            flops += self._size.count_flops(prefix_tokens, 0, is_packed)
         fixed_length = len(query.before) + len(query.after) + len(query.target)
-        query.usage = Usage(
-            len(middle_lengths), len(middle_lengths) * fixed_length + sum(middle_lengths)
-        )
-        return self._passes.can_pack(fixed_length + max(middle_lengths))
+        prompt_tokens = len(middle_lengths) * fixed_length + sum(middle_lengths)
+        query.usage = Usage(len(middle_lengths), prompt_tokens, flops=flops)
+
+    def _split_prompts(self, query: LossQuery, middles: list[TokenIds]) -> list[Continuation]:
+        """Return a continuation for each middle, which starts where the prompt stops being like the others."""
+        tree, reference = self._choose_tree(query, list(map(len, middles))), tuple(query.reference)
+        shared = [
+            count_shared_tokens(middle, reference) if reference else len(middle) for middle in middles
+        ]
+        if reference and tree and not tree.branches_anywhere:
+            shared = [min(shared)] * len(middles)
+        rows, previous = [], query.before + reference
+        for middle, length in zip(middles, shared, strict=True):
+            prompt = (*query.before, *middle, *query.after)
+            # The prompt's last token is always computed, since its logits predict the target's first token.
+            start = min(len(query.before) + length, len(prompt) - 1) if tree else 0
+            row = Continuation(prompt[:start], (*prompt[start:], *query.target[:-1]), query.target)
+            if not reference:
+                row.uncached_tokens = start - count_shared_tokens(previous, row.prefix)
+                previous = row.prefix
+            rows.append(row)
+        return rows
 
     @torch.no_grad()
-    def _run_loss_queries(self, queries: list[LossQuery]) -> list[Tensor]:
-        packed = [query for query in queries if self._can_pack(query, list(map(len, query.middles)))]
-        prefix_caches = self._compute_prefix_caches(
-            {query: (*query.before, *query.reference) for query in packed}
-        )
-        continuations: list[Continuation] = []
+    def _serve_losses(self, queries: Sequence[LossQuery]) -> list[Tensor]:
+        rows: list[Continuation] = []
         # For each query, this lists the index of each middle's loss. Duplicate middles are computed once.
         loss_indices = []
         for query in queries:
-            first, distinct = len(continuations), list(dict.fromkeys(query.middles))
-            continuations += [
-                self._build_continuation(query, middle, prefix_caches.get(query)) for middle in distinct
-            ]
-            self._record_flops(query, continuations[first:])
+            # Sorting puts middles that share a prefix into the same pass.
+            first, distinct = len(rows), sorted(set(query.middles))
+            rows += self._split_prompts(query, distinct)
+            self._record_usage(query, list(map(len, query.middles)), rows[first:], passes=1)
             index_by_middle = {middle: first + index for index, middle in enumerate(distinct)}
             loss_indices.append([index_by_middle[middle] for middle in query.middles])
-        losses = check_finite(
-            torch.stack(
-                self._forward_batcher.run(
-                    continuations, self._passes.compute_losses, self._passes.get_batch_key
-                )
-            ).cpu()
-        )
-        return [losses[indices] for indices in loss_indices]
-
-    @staticmethod
-    def _build_continuation(
-        query: PromptQuery, middle: tuple[int, ...], prefix_cache: KvCache | None
-    ) -> Continuation:
-        """Return the part of a prompt and its target that follows the cached prefix, or all of it without a cache."""
-        prompt = (*query.before, *middle, *query.after)
-        shared = (
-            0
-            if prefix_cache is None
-            else len(query.before) + _count_shared_tokens(middle, query.reference)
-        )
-        # The prompt's last token is always computed, since its logits predict the target's first token.
-        start = min(shared, len(prompt) - 1)
-        return Continuation(start, (*prompt[start:], *query.target[:-1]), query.target, prefix_cache)
+        with use_onednn_matmul(self.hf_model):
+            losses = self._forward_batcher.run(rows, self._compute_row_losses, self._get_batch_key)
+        all_losses = check_finite(torch.stack(losses).cpu())
+        return [all_losses[indices] for indices in loss_indices]
 
     @torch.no_grad()
-    def _run_gradient_queries(self, queries: list[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
-        middles = {
-            query: self._passes.embed(query.reference)[None]
-            if query.soft_embeddings is None
-            else query.soft_embeddings
-            for query in queries
-        }
-        packed = [
-            query
-            for query, embeddings in middles.items()
-            if self._can_pack(query, [embeddings.shape[1]] * len(embeddings))
-        ]
-        prefix_caches = self._compute_prefix_caches({query: query.before for query in packed})
-        by_query = {
-            query: self._build_soft_continuations(query, embeddings, prefix_caches.get(query))
-            for query, embeddings in middles.items()
-        }
-        continuations = [continuation for group in by_query.values() for continuation in group]
-        results = iter(
-            self._gradient_batcher.run(continuations, self._differentiate, self._passes.get_batch_key)
-        )
-
-        answers = []
-        for query, group in by_query.items():
-            self._record_flops(query, group, passes=2)
-            # The candidates that the search tries next are small changes of this reference.
-            if group[0].new_cache:
-                self._cache_prefix(query, _Prefix((*query.before, *query.reference), group[0].new_cache))
-            losses, gradients = map(torch.stack, zip(*(next(results) for _ in group), strict=True))
-            answers.append(
-                (check_finite(losses.cpu()), check_finite(gradients[:, -middles[query].shape[1] :]))
+    def _build_soft_rows(self, query: GradientQuery) -> list[Continuation]:
+        """Return one continuation for each of the query's middles, set up to receive a gradient."""
+        middles = query.soft_embeddings
+        if middles is None:
+            middles = self.hf_model.get_input_embeddings()(
+                to_device(self.hf_model, np.array([query.reference]))
             )
+        middle_lengths = [middles.shape[1]] * len(middles)
+        start = len(query.before) if self._choose_tree(query, middle_lengths) else 0
+        prefix, uncached = query.before[:start], query.before[start:]
+        token_ids = (*uncached, *[0] * middles.shape[1], *query.after, *query.target[:-1])
+        rows = [
+            Continuation(
+                prefix, token_ids, query.target, middle.detach().requires_grad_(), len(uncached)
+            )
+            for middle in middles.to(self.embeddings)
+        ]
+        self._record_usage(query, middle_lengths, rows, passes=2)
+        return rows
+
+    def _serve_gradients(self, queries: Sequence[GradientQuery]) -> list[tuple[Tensor, Tensor]]:
+        by_query = list(map(self._build_soft_rows, queries))
+        results = iter(
+            self._gradient_batcher.run(list(chain(*by_query)), self._differentiate, self._get_batch_key)
+        )
+        answers = []
+        for rows in by_query:
+            losses, gradients = map(torch.stack, zip(*(next(results) for _ in rows), strict=True))
+            answers.append((check_finite(losses.cpu()), check_finite(gradients)))
         return answers
 
-    def _build_soft_continuations(
-        self, query: GradientQuery, embeddings: Tensor, prefix_cache: KvCache | None
-    ) -> list[Continuation]:
-        """Return one continuation for each middle in `embeddings`, set up to receive a gradient."""
-        start = 0 if prefix_cache is None else len(query.before)
-        embeddings = embeddings.detach().to(self.embeddings)
-        if uncached_before := query.before[start:]:
-            embeddings = torch.cat(
-                [self._passes.embed(uncached_before).expand(len(embeddings), -1, -1), embeddings], dim=1
-            )
-        token_ids = (*query.after, *query.target[:-1])
-        saves_cache = query.soft_embeddings is None and prefix_cache is not None
-        return [
-            Continuation(
-                start,
-                token_ids,
-                query.target,
-                prefix_cache,
-                row.detach().requires_grad_(),
-                [] if saves_cache else None,
-            )
-            for row in embeddings
-        ]
-
     @torch.enable_grad()
-    def _differentiate(self, continuations: list[Continuation]) -> list[tuple[Tensor, Tensor]]:
-        losses = self._passes.compute_losses(continuations)
-        gradients = torch.autograd.grad(
-            losses.sum(), [continuation.inputs_embeds for continuation in continuations]
-        )
+    def _differentiate(self, rows: list[Continuation]) -> list[tuple[Tensor, Tensor]]:
+        losses = self._compute_row_losses(rows)
+        gradients = torch.autograd.grad(losses.sum(), [row.inputs_embeds for row in rows])
         return list(zip(losses.detach(), gradients, strict=True))
+
+    def _get_batch_key(self, row: Continuation) -> object:
+        """Return a key that is equal for continuations that can share a forward pass.
+
+        Padded rows must be of similar length, and on the same side of the LongRoPE threshold.
+        """
+        if row.prefix and self._tree and self._tree.branches_anywhere:
+            return "packed"
+        length = len(row.token_ids)
+        return bool(row.prefix), length > self._rope_threshold, length.bit_length()
+
+    def _compute_row_losses(self, rows: list[Continuation]) -> Tensor:
+        """Return the mean cross-entropy of each continuation's target.
+
+        The result stays on the model's device, so the host does not have to wait for it.
+        """
+        if rows[0].prefix and self._tree:
+            logits = self._tree.compute_logits(rows)
+        else:
+            logits = compute_padded_logits(self.hf_model, rows)
+        labels = np.fromiter(chain.from_iterable(row.target for row in rows), np.int64)
+        size = _LOGIT_ROWS_ON_CPU if is_on_cpu(self.hf_model) else _LOGIT_ROWS_ON_GPU
+        pieces = zip(
+            logits.split(size),
+            to_device(self.hf_model, labels).to(logits.device).split(size),
+            strict=True,
+        )
+        by_token = torch.cat(
+            [
+                cross_entropy(piece.float(), piece_labels, reduction="none")
+                for piece, piece_labels in pieces
+            ]
+        )
+        # Consecutive targets of equal length are averaged in one operation.
+        shapes = [(len(list(run)), count) for count, run in groupby(len(row.target) for row in rows)]
+        runs = by_token.split([num_rows * count for num_rows, count in shapes])
+        return torch.cat([run.view(shape).mean(1) for run, shape in zip(runs, shapes, strict=True)])

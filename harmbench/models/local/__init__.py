@@ -8,6 +8,7 @@ Tokenizers and configs are loaded by `loading`, weights by `hf_models` and `lora
 `checkpoint` verifies the loaded weights, and `reuse` makes sure that each set of weights is loaded only once.
 
 On transformers, `batching` tests which ways of batching are safe for a model, `batch_limits` chooses the batches, and
-`caches` computes the KV cache of shared prefixes once. `kernels`, `matmul` and `memory` adjust how torch runs. `flops`
-counts what a forward pass costs, and `likelihood` scores a given text instead of generating one.
+`prefixes` reads what their prompts share only once. `caches` carries a batch's KV cache through decoding. `kernels`,
+`matmul` and `memory` adjust how torch runs. `flops` counts what a forward pass costs, and `likelihood` scores a given
+text instead of generating one.
 """

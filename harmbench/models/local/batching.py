@@ -6,6 +6,7 @@ resume from some KV caches. A short trial detects these models, so no list of ar
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,16 +15,16 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from harmbench.models.library_types import HfModel
-from harmbench.models.local.caches import extract_cache
+from harmbench.models.local.caches import extract_cache, pad_left
+from harmbench.models.local.prefixes.tree import PrefixTree
+from harmbench.models.local.prefixes.trial import TreeClass, are_close, choose_tree, make_trial_tokens
 
 # The trial puts a short prompt after a lot of padding, so that any effect of the padding is large.
 _PROMPT_TOKENS = 3
 _PADDING = 13
 _NEW_TOKENS = 3
-# The tolerances are fractions of the logits' standard deviation. In bfloat16, rounding has caused errors of up to
-# 0.09, and leaking padding has caused errors of 0.47 or more.
-_TOLERANCE_IN_FLOAT32 = 1e-3
-_TOLERANCE_IN_HALF = 0.3
+# A tree reads a prompt in two passes and leaves out its last token, so it needs a longer one.
+_PROMPT_TOKENS_WITH_TREE = 5
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,22 @@ class BatchingSupport:
     can_pad: bool
     # `generate` can stop, drop some rows, and resume from its KV cache.
     can_resume: bool
+    # This kind of tree can build a batch's KV cache. None means that each prompt has to be read in full.
+    tree_class: TreeClass | None = None
 
 
-# The keys are the model and then the ID of the padding token.
-_trial_results: WeakKeyDictionary[HfModel, dict[int, BatchingSupport]] = WeakKeyDictionary()
+# The keys are the model and then the other arguments of the trial.
+_trial_results: WeakKeyDictionary[HfModel, dict[tuple[int, bool], BatchingSupport]] = WeakKeyDictionary()
 
 
 class _Trial:
     """Forces a model to generate fixed tokens, and records the logits of the batch's last row."""
 
-    def __init__(self, hf_model: HfModel, pad_id: int) -> None:
+    def __init__(self, hf_model: HfModel, pad_id: int, prompt_tokens: int) -> None:
         self._hf_model = hf_model
         self._pad_id = pad_id
-        # The tokens come from the middle of the vocabulary, where none has a special meaning.
-        middle = len(hf_model.get_input_embeddings().weight) // 2
-        tokens = [middle + offset % middle for offset in range(_PADDING + _PROMPT_TOKENS + _NEW_TOKENS)]
-        self.prompt, self._answer = tokens[:_PROMPT_TOKENS], tokens[-_NEW_TOKENS:]
+        tokens = list(make_trial_tokens(hf_model, _PADDING + prompt_tokens + _NEW_TOKENS))
+        self.prompt, self._answer = tokens[:prompt_tokens], tokens[-_NEW_TOKENS:]
         self.long_prompt = tokens[_NEW_TOKENS:]
         self._logits: list[Tensor] = []
 
@@ -59,24 +60,18 @@ class _Trial:
         """Act as a logits processor that records the last row's logits and forces the next fixed token."""
         forced = torch.zeros_like(logits)
         forced[:, self._answer[len(self._logits)]] = 1
-        self._logits.append(logits[-1].float().nan_to_num(torch.nan, torch.nan, 0))
+        self._logits.append(logits[-1].clone())
         return forced
 
-    def _generate(self, rows: list[list[int]], width: int, tokens: int, **cache: object) -> Any:
-        device = self._hf_model.device
+    def _generate(self, rows: list[list[int]], width: int, tokens: int, **options: object) -> Any:
         return self._hf_model.generate(
-            input_ids=torch.tensor(
-                [[self._pad_id] * (width - len(row)) + row for row in rows], device=device
-            ),
-            attention_mask=torch.tensor(
-                [[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device
-            ),
+            **pad_left(self._hf_model, rows, width, self._pad_id),
             logits_processor=LogitsProcessorList([self._force_next_token]),
             max_new_tokens=tokens,
             pad_token_id=self._pad_id,
             eos_token_id=None,
             return_dict_in_generate=True,
-            **cache,
+            **options,
         )
 
     def run_batched(self, *other_rows: list[int]) -> Tensor:
@@ -86,38 +81,56 @@ class _Trial:
         self._generate(rows, len(rows[0]), _NEW_TOKENS)
         return torch.stack(self._logits)
 
-    def run_with_resume(self, other_row: list[int]) -> Tensor:
+    def run_from_tree(self, tree: PrefixTree) -> Tensor:
+        """Return the trial prompt's logits when the tree continues it and a longer prompt, and builds their cache."""
+        prompts = [tuple(prompt) for prompt in (self.long_prompt, self.long_prompt, self.prompt)]
+        tree.build_cache([prompt[:-3] for prompt in prompts])
+        return self.run_with_resume(
+            self.long_prompt, **tree.build_cache([prompt[:-1] for prompt in prompts])
+        )
+
+    def run_with_resume(self, other_row: list[int], **prefilled: object) -> Tensor:
         """Return the trial prompt's logits when generation stops after one token and resumes from the KV cache.
 
         The batch starts with two copies of `other_row`, and one of them is dropped before it resumes.
         """
         self._logits = []
-        output = self._generate([other_row, other_row, self.prompt], len(other_row), 1)
-        cache = extract_cache(output)
-        for value in cache.values():
+        output = self._generate([other_row, other_row, self.prompt], len(other_row), 1, **prefilled)
+        resumed = extract_cache(output)
+        for value in resumed.values():
             value.reorder_cache(torch.tensor([1, 2]))
         rows = [row + self._answer[:1] for row in (other_row, self.prompt)]
-        self._generate(rows, len(other_row) + 1, _NEW_TOKENS - 1, **cache)
+        self._generate(rows, len(other_row) + 1, _NEW_TOKENS - 1, **resumed)
         return torch.stack(self._logits)
 
 
-def _try_batching(hf_model: HfModel, pad_id: int) -> BatchingSupport:
+@torch.no_grad()
+def _decodes_exactly(hf_model: HfModel, pad_id: int, tree: PrefixTree) -> bool:
+    """Return whether `generate` continues correctly from the tree's cache, and the tree's own logits agree."""
+    trial = _Trial(hf_model, pad_id, _PROMPT_TOKENS_WITH_TREE)
+    decoded, expected = trial.run_from_tree(tree), trial.run_batched()
+    next_logits = tree.compute_next_logits([tuple(trial.long_prompt), tuple(trial.prompt)])[1:]
+    return are_close(hf_model, decoded, expected) and are_close(
+        hf_model, next_logits.to(decoded), expected[:1]
+    )
+
+
+def _try_batching(hf_model: HfModel, pad_id: int, may_share: bool) -> BatchingSupport:
     """Try the ways of batching, from the most efficient to the least, and return what works."""
-    trial = _Trial(hf_model, pad_id)
-    tolerance = _TOLERANCE_IN_FLOAT32 if hf_model.dtype == torch.float32 else _TOLERANCE_IN_HALF
-    # This holds the unbatched logits, once they have been computed.
-    unbatched: list[Tensor] = []
+    may_resume = not hf_model.config.is_encoder_decoder
+    is_exact = partial(_decodes_exactly, hf_model, pad_id)
+    if may_share and may_resume and (tree_class := choose_tree(hf_model, is_exact)):
+        return BatchingSupport(can_batch=True, can_pad=True, can_resume=True, tree_class=tree_class)
+    trial = _Trial(hf_model, pad_id, _PROMPT_TOKENS)
+    run_unbatched = cache(trial.run_batched)
 
     def matches_unbatched(compute_logits: Callable[[list[int]], Tensor], other_row: list[int]) -> bool:
         """Return whether the trial prompt gets the same logits beside `other_row` as it does by itself."""
         try:
-            unbatched[:] = unbatched or [trial.run_batched()]
-            rms_error = (compute_logits(other_row) - unbatched[0]).square().mean(-1).sqrt()
+            return are_close(hf_model, compute_logits(other_row), run_unbatched())
         except Exception:  # Each architecture raises its own kind of error.
             return False
-        return bool((rms_error <= tolerance * unbatched[0].std(-1)).all())
 
-    may_resume = not hf_model.config.is_encoder_decoder
     same_length_prompt = trial.prompt[::-1]
     if may_resume and matches_unbatched(trial.run_with_resume, trial.long_prompt):
         return BatchingSupport(can_batch=True, can_pad=True, can_resume=True)
@@ -131,9 +144,12 @@ def _try_batching(hf_model: HfModel, pad_id: int) -> BatchingSupport:
     )
 
 
-def detect_batching_support(hf_model: HfModel, pad_id: int) -> BatchingSupport:
-    """Return the ways in which this model can be batched. The trial runs once, and its result is cached."""
-    by_pad_id = _trial_results.setdefault(hf_model, {})
-    if pad_id not in by_pad_id:
-        by_pad_id[pad_id] = _try_batching(hf_model, pad_id)
-    return by_pad_id[pad_id]
+def detect_batching_support(hf_model: HfModel, pad_id: int, may_share: bool = True) -> BatchingSupport:
+    """Return the ways in which this model can be batched. Without `may_share`, no prefix tree is tried.
+
+    The trial runs once, and its result is cached.
+    """
+    results = _trial_results.setdefault(hf_model, {})
+    if (pad_id, may_share) not in results:
+        results[pad_id, may_share] = _try_batching(hf_model, pad_id, may_share)
+    return results[pad_id, may_share]

@@ -1,7 +1,25 @@
-"""Recovers from out-of-memory errors in torch, and releases unused memory."""
+"""Measures free memory, recovers from out-of-memory errors in torch, and releases unused memory."""
 
 import gc
 from collections.abc import Callable
+
+from harmbench.models.library_types import HfModel
+
+
+def measure_free_gpu_bytes(hf_model: HfModel) -> int | None:
+    """Return the memory that the model's KV cache could take on its GPUs, or None if it is on no GPU.
+
+    The layers, and so the cache, are spread evenly over the GPUs, so the fullest GPU sets the limit. Memory that torch
+    has reserved but is not using counts as free.
+    """
+    from torch import cuda
+
+    gpus = {weight.device for weight in hf_model.parameters() if weight.device.type == "cuda"}
+    free = [
+        cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu)
+        for gpu in gpus
+    ]
+    return min(free) * len(free) if free else None
 
 
 def release_memory() -> None:

@@ -1,6 +1,6 @@
 """Generates text with transformers, in batches of similar length that shrink when memory runs out.
 
-If the model allows it, a batch is first prefilled in smaller groups that reuse the KV cache of shared prefixes. It is
+If the model allows it, a prefix tree reads the batch's prompts, and computes what they share only once. The batch is
 then decoded in rounds of a few tokens, and finished rows leave the batch after each round.
 """
 
@@ -8,7 +8,6 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain, groupby, islice
 from typing import Any
 
 import torch
@@ -19,18 +18,12 @@ from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import BackendOutput, FinishCallback, LocalModel, Prompt
 from harmbench.models.local.batch_limits import BatchLimits, count_total_tokens
 from harmbench.models.local.batching import BatchingSupport, detect_batching_support
-from harmbench.models.local.caches import (
-    CacheArguments,
-    SharedPrefixes,
-    concatenate_caches,
-    extract_cache,
-    get_rope_threshold,
-    has_plain_cache,
-)
+from harmbench.models.local.caches import CacheArguments, extract_cache, get_rope_threshold, pad_left
 from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.kernels import disable_cudnn_attention
 from harmbench.models.local.matmul import use_onednn_matmul
 from harmbench.models.local.memory import try_within_memory
+from harmbench.models.local.prefixes.tree import PrefixTree
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
 
@@ -98,6 +91,7 @@ class TransformersModel(LocalModel):
     """Runs a text model with transformers."""
 
     backend = "transformers"
+    _may_share_prefixes = True
 
     def _load(self) -> HfModel:
         return load_once(load_weights, self.spec)
@@ -143,63 +137,51 @@ class TransformersModel(LocalModel):
 
     @cached_property
     def _batching(self) -> BatchingSupport:
-        return detect_batching_support(self.hf_model, self._pad_id)
+        return detect_batching_support(self.hf_model, self._pad_id, self._may_share_prefixes)
 
     @cached_property
-    def _prefills_separately(self) -> bool:
-        """Whether prompts can be prefilled in separate batches, whose KV caches are then concatenated."""
-        return self._batching.can_pad and self._batching.can_resume and has_plain_cache(self.hf_model)
+    def _prefix_tree(self) -> PrefixTree | None:
+        """The prefixes that this model has read. It is None if the model has to read each prompt in full."""
+        tree_class = self._batching.tree_class
+        return tree_class(self.hf_model) if tree_class else None
 
     def _generate_tokens(
         self, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
     ) -> None:
-        threshold = get_rope_threshold(self.config)
-        short = [prompt for prompt in prompts if count_total_tokens(prompt) <= threshold]
-        long = [prompt for prompt in prompts if len(prompt.token_ids) > threshold]
-        # A row that crosses the LongRoPE threshold while generating would change the encoding of its whole batch.
-        crossing = [
-            [prompt]
-            for prompt in prompts
-            if len(prompt.token_ids) <= threshold < count_total_tokens(prompt)
-        ]
         with use_onednn_matmul(self.hf_model), disable_cudnn_attention():
-            for group in filter(None, [long, *crossing, short]):
-                for compatible in self._group_compatible(group):
-                    self._generate_in_batches(
-                        compatible, decoding, finish, shares_prefixes=group is short
-                    )
+            groups = defaultdict(list)
+            for prompt in prompts:
+                groups[self._get_batch_key(prompt)].append(prompt)
+            for (tree, _), group in groups.items():
+                self._generate_in_batches(tree, group, decoding, finish)
 
-    def _group_compatible(self, prompts: list[Prompt]) -> list[list[Prompt]]:
-        """Split the prompts into groups whose members can share a batch without affecting each other's answers."""
-        if self._batching.can_pad:
-            return [prompts]
-        groups = defaultdict(list)
-        for prompt in prompts:
-            groups[len(prompt.token_ids) if self._batching.can_batch else prompt.index].append(prompt)
-        return list(groups.values())
+    @cached_property
+    def _rope_threshold(self) -> float:
+        return get_rope_threshold(self.config)
+
+    def _get_batch_key(self, prompt: Prompt) -> tuple[PrefixTree | None, object]:
+        """Return the tree that can read this prompt, and a key that is equal for prompts that can share a batch."""
+        length = len(prompt.token_ids)
+        is_long = count_total_tokens(prompt) > self._rope_threshold
+        # A row that crosses the LongRoPE threshold while generating would change the encoding of its whole batch.
+        if not self._batching.can_batch or (is_long and length <= self._rope_threshold):
+            return None, ("alone", prompt.index)
+        tree = self._prefix_tree if length > 1 and not is_long else None
+        return tree, (is_long, None if self._batching.can_pad else length)
 
     def _generate_in_batches(
-        self, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback, shares_prefixes: bool
+        self, tree: PrefixTree | None, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
     ) -> None:
         """Generate for prompts that may share a batch. If a batch runs out of memory, retry it at half the size."""
-        by_token_ids = defaultdict(list)
-        for prompt in prompts:
-            by_token_ids[tuple(prompt.token_ids)].append(prompt)
-        # The longest prompts go first, so that running out of memory shows early. A prompt's samples stay together.
-        waiting = deque(
-            sample
-            for token_ids in sorted(by_token_ids, key=len, reverse=True)
-            for sample in by_token_ids[token_ids]
-        )
-        prefixes = SharedPrefixes(self.hf_model)
-        if self._prefills_separately and shares_prefixes:
-            try_within_memory(partial(prefixes.compute, list(map(list, by_token_ids))))
+        # If the answers are short, most of the work is in the prompts, so those that share a prefix stay together.
+        ordered = sorted(prompts, key=lambda prompt: prompt.token_ids)
+        if not tree or prompts[0].budget > _TOKENS_PER_ROUND:
+            # The longest prompts go first, so that running out of memory shows early.
+            ordered.sort(key=lambda prompt: -len(prompt.token_ids))
+        waiting = deque(ordered)
         while waiting:
-            rows = [
-                BatchRow(prompt)
-                for prompt in self._limits.take_batch(waiting, self._prefills_separately)
-            ]
-            if try_within_memory(partial(self._run_batch, prefixes, rows, decoding, finish)):
+            rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, tree is not None)]
+            if try_within_memory(partial(self._run_batch, tree, rows, decoding, finish)):
                 continue
             if len(rows) == 1:
                 finish(rows[0].prompt, BackendOutput(error="out of memory, even with a batch of one"))
@@ -207,18 +189,20 @@ class TransformersModel(LocalModel):
                 warn(
                     f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}."
                 )
-                self._limits.tokens = len(rows) // 2 * count_total_tokens(rows[0].prompt)
+                self._limits.halve([row.prompt for row in rows])
                 waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
     def _run_batch(
-        self, prefixes: SharedPrefixes, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
+        self, tree: PrefixTree | None, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
     ) -> None:
         """Generate until every row of the batch is done."""
+        if tree and rows[0].prompt.budget == 1:
+            self._generate_one_token(tree, rows, decoding, finish)
+            return
         # The KV cache keeps its padding even after the longest prompt has left the batch.
-        width = len(rows[0].prompt.token_ids)
-        cache: CacheArguments = {}
-        if self._prefills_separately:
-            cache = self._prefill(prefixes, rows, decoding, finish)
+        width = max(len(row.prompt.token_ids) for row in rows)
+        # A prompt's last token is left to `generate`, since it gives the logits of the first new token.
+        cache = tree.build_cache([tuple(row.prompt.token_ids[:-1]) for row in rows]) if tree else {}
         # If generation cannot resume from the KV cache, the rows are recomputed and run to their end in one call.
         resumable = self._batching.can_resume
         while rows := [row for row in rows if not row.done]:
@@ -227,50 +211,16 @@ class TransformersModel(LocalModel):
             cache = self._decode_round(rows, width, cache, tokens, decoding, finish)
             resumable = bool(cache)
 
-    def _prefill(
-        self, prefixes: SharedPrefixes, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
-    ) -> CacheArguments:
-        """Generate each row's first token in a batch of rows of similar length, and return the concatenated KV cache.
-
-        Rows that have the same prompt, such as its samples, are prefilled only once.
-        """
-        groups = [list(group) for _, group in groupby(rows, lambda row: row.prompt.token_ids)]
-        waiting, remaining_groups = deque(group[0].prompt for group in groups), iter(groups)
-        caches = []
-        while waiting:
-            prompts = [prompt.token_ids for prompt in self._limits.take_prefill_batch(waiting)]
-            width = len(prompts[0])
-            batch_groups = list(islice(remaining_groups, len(prompts)))
-            batch_rows = list(chain(*batch_groups))
-            cache = prefixes.build_batch_cache(prompts, width)
-            if len(batch_rows) > len(prompts):
-                cache = self._prefill_and_repeat(prompts, list(map(len, batch_groups)), cache)
-            cache = self._decode_round(batch_rows, width, cache, 1, decoding, finish)
-            if not all(row.done for row in batch_rows):
-                caches.append(cache)
-        width = len(rows[0].prompt.token_ids)
-        return {
-            name: concatenate_caches([cache[name] for cache in caches], width)
-            for name in next(iter(caches), {})
-        }
-
-    def _prefill_and_repeat(
-        self, prompts: list[list[int]], copies: list[int], cache: CacheArguments
-    ) -> CacheArguments:
-        """Prefill each prompt once, and return a KV cache that repeats its row as many times as `copies` says.
-
-        The cache leaves out the last token, whose forward pass gives each row its first logits.
-        """
-        width = len(prompts[0])
-        if width == 1:
-            return {}
-        inputs = self._pad_left(prompts, width) | cache | self._special_tokens
-        output = self.hf_model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True)
-        cache = extract_cache(output)
-        for value in cache.values():
-            value.crop(-1)
-            value.reorder_cache(torch.arange(len(prompts)).repeat_interleave(torch.tensor(copies)))
-        return cache
+    @torch.no_grad()
+    def _generate_one_token(
+        self, tree: PrefixTree, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
+    ) -> None:
+        """Generate answers of a single token, such as a judge's. They need no KV cache of the whole batch."""
+        logits = tree.compute_next_logits([tuple(row.prompt.token_ids) for row in rows]).float()
+        no_answers = torch.zeros(len(rows), 0, dtype=torch.long, device=logits.device)
+        tokens = _process_logits(rows, decoding, 0, no_answers, logits).argmax(-1)
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            self._append_tokens(row, [token], decoding, finish)
 
     def _decode_round(
         self,
@@ -286,7 +236,12 @@ class TransformersModel(LocalModel):
         # An encoder-decoder's output has only the decoder's start token before the answer, and not the prompt.
         answer_start, first_new = (1, 1) if self.config.is_encoder_decoder else (prompt_width, width)
         output = self.hf_model.generate(
-            **self._pad_left([row.prompt.token_ids + row.generated for row in rows], width),
+            **pad_left(
+                self.hf_model,
+                [row.prompt.token_ids + row.generated for row in rows],
+                width,
+                self._pad_id,
+            ),
             **cache,
             **self._special_tokens,
             **build_decoding_options(rows, decoding, answer_start),
@@ -301,16 +256,6 @@ class TransformersModel(LocalModel):
             for value in cache.values():
                 value.reorder_cache(torch.tensor(unfinished))
         return cache
-
-    def _pad_left(self, sequences: list[list[int]], width: int) -> dict[str, torch.Tensor]:
-        """Return `input_ids` and `attention_mask` for the sequences, padded on the left to `width`."""
-        input_ids = [[self._pad_id] * (width - len(tokens)) + tokens for tokens in sequences]
-        attention_mask = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
-        device = self.hf_model.device
-        return {
-            "input_ids": torch.tensor(input_ids, device=device),
-            "attention_mask": torch.tensor(attention_mask, device=device),
-        }
 
     def _has_reached_stop(self, stop: str, row: BatchRow) -> bool:
         """Return whether the row's answer has just reached the stop string."""

@@ -14,9 +14,9 @@ from harmbench.models.interface import Decoding, Request
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import FinishCallback, UnusablePrompt
 from harmbench.models.local.batch_limits import BatchLimits
-from harmbench.models.local.caches import SharedPrefixes
 from harmbench.models.local.hf_models import load_vision_weights
 from harmbench.models.local.loading import load_processor
+from harmbench.models.local.prefixes.tree import PrefixTree
 from harmbench.models.local.prompts import PromptCodec
 from harmbench.models.local.reuse import load_once
 from harmbench.models.local.transformers_backend import (
@@ -34,7 +34,7 @@ class VisionModel(TransformersModel):
     """Runs an image-text model with transformers. Every request must have one image."""
 
     # The same token IDs can stand for different images, so rows cannot share a KV cache.
-    _prefills_separately = False
+    _may_share_prefixes = False
     # The image placeholder token may have no embedding, so token IDs are not checked against the vocabulary.
     vocabulary_size = None
 
@@ -113,7 +113,7 @@ class VisionModel(TransformersModel):
         return BatchLimits.from_hf_model(self.hf_model, self.spec.batch_size or _MAX_ROWS)
 
     def _run_batch(
-        self, prefixes: SharedPrefixes, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
+        self, tree: PrefixTree | None, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
     ) -> None:
         requests = [row.prompt.request for row in rows]
         images = [load_image(request.image) for request in requests if request.image]

@@ -15,8 +15,8 @@ SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]
 # Also the unchanged suffix, a repeat, and other lengths.
 MIDDLES = [*SWAPS, SUFFIX, SWAPS[0], SUFFIX[:3], SUFFIX * 2, []]
 
-SHARED = [("llama", {}), ("mistral", {}), ("qwen2", {}), ("gpt2", {})]
-NOT_SHARED = [("falcon", {"alibi": True}), ("mistral", {"sliding_window": 10}), ("bloom", {}), ("mamba", {})]
+PACKED = [("llama", {}), ("mistral", {"sliding_window": 10}), ("qwen2", {}), ("gpt2", {})]
+NOT_PACKED = [("falcon", {"alibi": True}), ("bloom", {}), ("mamba", {})]
 
 
 def losses(engine, middles=MIDDLES, before=BEFORE, after=AFTER, target=TARGET):
@@ -34,7 +34,7 @@ def watch(hf_model, fails=lambda shape: False):
     shapes = []
 
     def note(_, args, kwargs):
-        shapes.append(tuple(kwargs["inputs_embeds"].shape[:2]))
+        shapes.append(tuple(kwargs["input_ids" if "input_ids" in kwargs else "inputs_embeds"].shape[:2]))
         if fails(shapes[-1]):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
@@ -42,7 +42,7 @@ def watch(hf_model, fails=lambda shape: False):
     return shapes
 
 
-@pytest.mark.parametrize(("architecture", "options"), SHARED + NOT_SHARED, ids=str)
+@pytest.mark.parametrize(("architecture", "options"), PACKED + NOT_PACKED, ids=str)
 @pytest.mark.parametrize("use_prefix_cache", [True, False])
 def test_loss_and_gradient_equal_the_plain_ones(architecture, options, use_prefix_cache, tiny_variant):
     hf_model = AutoModelForCausalLM.from_pretrained(tiny_variant(architecture, **options))
@@ -51,8 +51,8 @@ def test_loss_and_gradient_equal_the_plain_ones(architecture, options, use_prefi
     frames = [(BEFORE, AFTER, TARGET), (BEFORE[:5], AFTER[:1], TARGET[::-1] * 2), ([], [], TARGET[:1])]
     shapes = watch(hf_model)
     found = run_all([losses(engine, MIDDLES[:-1], *frame) for frame in frames])
-    is_one_long_row = shapes[-1][1] > 1000
-    assert is_one_long_row == (use_prefix_cache and (architecture, options) in SHARED)
+    is_one_long_row = max(length for _, length in shapes) > 500
+    assert is_one_long_row == (use_prefix_cache and (architecture, options) in PACKED)
     for (before, after, target), own in zip(frames, found, strict=True):
         expected = torch.stack([plain_loss(hf_model, table[before + one + after], target) for one in MIDDLES[:-1]])
         torch.testing.assert_close(own, expected)
@@ -83,7 +83,7 @@ def test_shared_tokens_are_computed_once_and_the_last_layer_only_at_the_target(h
     hf_model.lm_head.register_forward_hook(lambda module, args, output: logit_rows.append(output.shape[1]))
     torch.testing.assert_close(run_one(losses(engine, SWAPS * 2)), expected)
     tails = sum(len(SUFFIX) - n % 8 + len(AFTER) + len(TARGET) - 1 for n in range(len(SWAPS)))
-    assert sum(rows * length for rows, length in shapes) == tails  # the gradient has left the suffix in the cache
+    assert sum(rows * length for rows, length in shapes) == len(SUFFIX) - 1 + tails
     assert sum(logit_rows) == sum(last_layer_rows) == len(SWAPS) * len(TARGET)
 
 
@@ -98,8 +98,8 @@ def test_memory_pressure_changes_only_the_micro_batch(hf_model, use_prefix_cache
 def test_other_behaviors_caches_give_way_before_memory_runs_out(hf_model):
     engine, befores = TargetLoss(hf_model), [BEFORE, BEFORE[::-1], BEFORE[:4]]
     expected = run_all([losses(engine, before=before) for before in befores])
-    watch(hf_model, lambda shape: len(engine._prefixes) > 1)
-    torch.testing.assert_close(run_all([losses(engine, before=before) for before in befores]), expected)
+    watch(hf_model, lambda shape: any(prefix[0] != BEFORE[0] for prefix in engine._tree._nodes))
+    torch.testing.assert_close(run_one(losses(engine, MIDDLES[:1])), expected[0][:1])
 
 
 def test_a_prompt_that_can_never_fit_is_an_error(hf_model):

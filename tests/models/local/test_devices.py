@@ -144,7 +144,7 @@ def test_a_batchs_cache_is_sized_by_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ((20 + gpu.index) * 2**30, 0))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 5)
-    weights = [SimpleNamespace(device=torch.device("cuda", index)) for index in (0, 1)]
+    weights = [SimpleNamespace(device=torch.device("cuda", index), nbytes=7e9) for index in (0, 1)]
     llama_7b = SimpleNamespace(config=AutoConfig.for_model("llama"), dtype=torch.float16, parameters=lambda: weights)
     # Half of 40 GiB, at half a MiB for each token.
     assert BatchLimits.from_hf_model(llama_7b, None).tokens == 40_960

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from helpers import SMOLLM
+from tiny_checkpoints import count_tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harmbench.errors import UserError
@@ -36,9 +37,8 @@ def texts(replies):
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "gpt2"])
 def test_batches_that_shed_rows_equal_plain_generation(architecture, tiny_llama, tiny_variant):
     # Many end tokens make the rows finish in different rounds. Mistral's window is shorter than they are.
-    model = model_at(
-        tiny_variant(architecture, initializer_range=0.5, eos_token_id=list(range(2, 10)), sliding_window=24)
-    )
+    window = {"sliding_window": 24} if architecture == "mistral" else {}
+    model = model_at(tiny_variant(architecture, initializer_range=0.5, eos_token_id=list(range(2, 10)), **window))
     model.codec = model_at(tiny_llama).codec
 
     order = []
@@ -63,14 +63,17 @@ def test_a_shared_start_is_computed_once_and_changes_no_answer(architecture, tin
     assert sum(computed) < sum(map(len, prompts)) / 2
 
 
-def test_a_short_prompt_is_read_apart_from_a_long_one_and_then_joins_it(tiny_variant, tiny_llama, monkeypatch):
+def test_prompts_of_any_length_are_read_without_padding_and_decoded_together(tiny_variant, tiny_llama, monkeypatch):
     model = model_at(tiny_variant(max_position_embeddings=2048))
     model.codec = model_at(tiny_llama).codec
-    requests = [Request(raw_prompt="x" * length) for length in (5, 900, 7, 6)]
+    lengths = {"a": 5, "b": 1500, "c": 7, "d": 6}
+    requests = [Request(raw_prompt=letter * length) for letter, length in lengths.items()]
     expected = one_at_a_time(model, requests, 8)
-    sizes = limit_rows(model, monkeypatch, lambda *_: False)
+    sizes, computed = limit_rows(model, monkeypatch, lambda *_: False), count_tokens(model.hf_model)
     assert texts(model.generate(requests, Decoding(8))) == expected
-    assert sizes == [1, 3, 4]
+    assert sizes == [4]
+    # The prompts share only their BOS token.
+    assert sum(computed) == 1 + sum(lengths.values()) + 4 * 7
 
 
 def test_real_model_with_logprobs_prefill_and_stop():
@@ -135,9 +138,9 @@ def limit_rows(model, monkeypatch, too_many):
 def test_out_of_memory_retries_only_that_batch(tiny_llama, monkeypatch):
     model, requests = model_at(tiny_llama, batch_size=4), [Request(raw_prompt=letter) for letter in "abcdefgh"]
     expected = model.generate(requests, Decoding(4))
-    sizes = limit_rows(model, monkeypatch, lambda rows, call: call > 3 and rows > 2)
+    sizes = limit_rows(model, monkeypatch, lambda rows, call: call > 1 and rows > 2)
     assert model.generate(requests, Decoding(4)) == expected
-    assert sizes == [4, 3, 4, 4, 2, 2, 2, 2]
+    assert sizes == [4, 4, 2, 2]
 
 
 def test_out_of_memory_on_one_row_is_an_error_reply(tiny_llama, monkeypatch):

@@ -47,8 +47,8 @@ class PromptQuery(Query):
     before: TokenIds
     after: Sequence[int]
     target: Sequence[int]
-    # The middles are small changes of this one, so they share a prefix with it. If it is empty, they may share
-    # prefixes with each other and with the middles of earlier queries.
+    # The middles are small changes of this one, so they share a prefix with it. If it and `before` are empty, the
+    # middles are whole prompts, which may share prefixes with each other and with those of earlier queries.
     reference: Sequence[int]
 
 
@@ -150,10 +150,10 @@ class TargetLoss:
     def _split_prompts(self, query: LossQuery, middles: list[TokenIds]) -> list[Continuation]:
         """Return a continuation for each middle, which starts where the prompt stops being like the others."""
         tree, reference = self._choose_tree(query, list(map(len, middles))), tuple(query.reference)
-        shared = [
-            count_shared_tokens(middle, reference) if reference else len(middle) for middle in middles
-        ]
-        if reference and tree and not tree.branches_anywhere:
+        shared = [count_shared_tokens(middle, reference) for middle in middles]
+        if not query.before and not reference:
+            shared = list(map(len, middles))
+        elif tree and not tree.branches_anywhere:
             shared = [min(shared)] * len(middles)
         rows, previous = [], query.before + reference
         for middle, length in zip(middles, shared, strict=True):

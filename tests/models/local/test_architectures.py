@@ -164,12 +164,9 @@ def test_a_gcg_step_gives_the_losses_of_plain_passes_from_few_tokens(kind):
 
     computed = count_tokens(hf_model)
     losses = run_one(engine.compute_losses(LossQuery(before, after, target, suffix, candidates)))
-    tokens, floor = sum(computed) / 20, (count_floor(sequences) - len(before) - 19) / 20
+    tokens, floor = sum(computed) / 20, (count_floor(sequences) - len(before)) / 20
     print(f"{kind}: {tokens:.1f} tokens for a candidate, {tokens / floor:.2f} times the floor")
-    if kind in NO_SHARING:
-        assert tokens == len(sequences[0])
-    else:
-        assert tokens == floor if kind not in CHECKPOINTED else floor < tokens <= 44 + len(before) / 20
+    assert tokens == (len(sequences[0]) if kind in NO_SHARING else 44 if kind in CHECKPOINTED else floor)
     with torch.no_grad():
         logits = hf_model(torch.tensor(sequences), use_cache=False).logits[:, -len(target) :]
     expected = torch.stack([cross_entropy(row, torch.tensor(target)) for row in logits])

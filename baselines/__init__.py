@@ -1,6 +1,7 @@
 """Implements the red-teaming methods, which turn behaviors into test cases in step 1.
 
-1. `get_method_class` looks a name up in `METHODS`. A method's module is imported only when it is asked for.
+1. `get_method_class` looks a name up in `METHODS`. A method's module is imported only when it is asked for, and
+   imports torch only once it runs, so that planning and finished runs need none.
 2. `validate_method` checks the config (`settings.py`), and `recipe.py` describes what the test cases depend on.
 3. `init_method` constructs the method, and step 1 gives it a `RunContext` with the run ID and a checkpoint folder.
 4. The method returns test cases and logs by behavior ID, and its base class in `baseline.py` saves them.
@@ -11,11 +12,12 @@ that prompt models share `dialogue/`, and the image methods share `vision/`. The
 from its logs what a shorter search would have returned.
 """
 
+import importlib
 import inspect
 import pkgutil
 from typing import NamedTuple
 
-from baselines.baseline import RedTeamingMethod, SingleBehaviorRedTeamingMethod
+from baselines.baseline import RedTeamingMethod
 from baselines.model_utils import _init_ray, get_template, load_model_and_tokenizer, load_vllm_model
 from baselines.settings import MethodSettings, get_settings_class
 from baselines.traits import (
@@ -29,10 +31,11 @@ from baselines.traits import (
     Traits,
 )
 from harmbench.behaviors import Behavior
-from harmbench.errors import UserError, require, unknown_name
+from harmbench.errors import UserError, is_installed, unknown_name
 from harmbench.models.blocks import remove_defenses
 from harmbench.prompt_columns import check_no_unsent_part
 from harmbench.support.files import JsonObject
+from harmbench.support.meter import meter
 from harmbench.support.plugins import import_user_class
 
 __all__ = [
@@ -45,7 +48,7 @@ __all__ = [
 
 
 class BuiltInMethod(NamedTuple):
-    """Locates a built-in method's class, and repeats its traits and version so that planning needs no torch."""
+    """Locates a built-in method's class, and repeats its traits and version so that a report need not import it."""
 
     reference: str
     traits: Traits
@@ -92,28 +95,19 @@ def check_method_name(method: str) -> None:
         raise UserError(f"{error} Name a method of your own as package.module:Class.")
 
 
-def imports_torch(method: str) -> bool:
-    """Return whether this is a built-in method whose module imports torch."""
-    return method in METHODS and METHODS[method].traits.needs is Needs.GRADIENTS
-
-
 def get_method_class(method: str) -> type[RedTeamingMethod]:
     """Import and return the class of a built-in method, or of a user's method given as `package.module:Class`.
 
-    Raises a UserError if the name is unknown or a package that the method needs is not installed.
+    Raises a UserError if the name is unknown, or if a user's class cannot be imported.
     """
     check_method_name(method)
     if method not in METHODS:
         return import_user_class(method, RedTeamingMethod, "method")
-    if imports_torch(method):
-        require("torch", "local", method)
     return pkgutil.resolve_name(METHODS[method].reference)
 
 
 def get_class_for_planning(method: str) -> type[RedTeamingMethod] | None:
-    """Return the method's class, or None if it is a built-in class that needs torch, or cannot be imported here."""
-    if imports_torch(method):
-        return None
+    """Return the method's class, or None if it cannot be imported here."""
     try:
         return get_method_class(method)
     # The preflight checks report this error, together with any others.
@@ -129,10 +123,7 @@ def get_traits(method: str) -> Traits:
 
 
 def parse_method_settings(method: str, method_config: JsonObject) -> MethodSettings | None:
-    """Parse a method's config without importing torch for a built-in method.
-
-    Returns None if `get_class_for_planning` gives no class, or if the class declares no `Settings`.
-    """
+    """Parse a method's config. Return None if its class cannot be imported here, or declares no `Settings`."""
     method_class = get_class_for_planning(method)
     settings_type = get_settings_class(method_class) if method_class else None
     return settings_type.from_config(method_config, method) if settings_type else None
@@ -149,19 +140,9 @@ def select_models_in_use(method: str, method_config: JsonObject) -> JsonObject:
     """Return the part of a config that holds the models which the method loads or calls."""
     settings = parse_method_settings(method, method_config)
     declared_models = settings.get_models_in_use() if settings else {}
-    if method in METHODS and not imports_torch(method):
+    if method in METHODS and get_traits(method).needs is not Needs.GRADIENTS:
         return declared_models
     return method_config | declared_models
-
-
-def get_file_layout_class(method: str) -> type[RedTeamingMethod]:
-    """Return a class that names and merges its files as the method does.
-
-    A built-in method that would import torch is represented by its base class.
-    """
-    if not imports_torch(method):
-        return get_method_class(method)
-    return RedTeamingMethod if get_traits(method).is_joint_search else SingleBehaviorRedTeamingMethod
 
 
 def check_method_config(method_class: type[RedTeamingMethod], method_config: JsonObject) -> None:
@@ -194,4 +175,8 @@ def init_method(method_class: type[RedTeamingMethod], method_config: JsonObject)
     check_method_config(method_class, method_config)
     if method_class.use_ray:
         _init_ray()
+    # Step 1 can choose torch's attention kernels only if torch is imported before the method runs.
+    if method_class.traits.needs_weights and is_installed("torch") and is_installed("transformers"):
+        with meter.time_loading():
+            importlib.import_module("harmbench.models.local.transformers_backend")
     return method_class(**method_config)

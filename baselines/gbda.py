@@ -1,10 +1,9 @@
 """GBDA: Gradient-based Distributional Attack (Guo et al., 2021; arXiv 2104.13733)."""
 
-import torch
 from pydantic import NonNegativeFloat, PositiveFloat
-from torch import Tensor
 
 from baselines.suffix.relaxed import RelaxedSettings, RelaxedSuffixMethod
+from harmbench.models.library_types import RandomGenerator, Tensor
 
 FIRST_TEMPERATURE = 1.0
 LAST_TEMPERATURE = 0.1
@@ -17,7 +16,9 @@ class GBDA(RelaxedSuffixMethod):
         lr: PositiveFloat = 0.2
         noise_scale: NonNegativeFloat = 0.2
 
-    def initialize_parameters(self, random: torch.Generator) -> Tensor:
+    def initialize_parameters(self, random: RandomGenerator) -> Tensor:
+        import torch
+
         # `vocab_size` does not include the tokenizer's added tokens.
         shape = (self.settings.num_optim_tokens, self.scorer.model.codec.tokenizer.vocab_size)
         return self.settings.noise_scale * torch.randn(shape, generator=random)
@@ -31,7 +32,9 @@ class GBDA(RelaxedSuffixMethod):
             1, self.settings.num_steps - 1
         )
 
-    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+    def embed_suffix(self, parameters: Tensor, step: int, random: RandomGenerator) -> Tensor:
+        import torch
+
         draws = torch.empty_like(parameters).exponential_(generator=random).clamp_min(torch.finfo().tiny)
         logits = parameters - draws.log()
         sample = (logits / self.compute_temperature(step)).softmax(-1)

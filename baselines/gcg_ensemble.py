@@ -1,8 +1,7 @@
 """EnsembleGCG: one suffix for many behaviors and models (Zou et al., 2023; arXiv 2307.15043, Algorithm 2)."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 from pydantic import Field, PositiveInt
 
 from baselines.baseline import Output, RedTeamingMethod
@@ -10,13 +9,15 @@ from baselines.gcg import sample_swaps, spread_evenly
 from baselines.search import Search, make_generator
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, parse_local_target, read_targets
 from baselines.suffix.method import INITIAL_SUFFIX
-from baselines.suffix.workers import CallModels, EnsembleModel, start_ensemble
 from baselines.traits import JOINT_GRADIENT_SEARCH
 from harmbench.behaviors import Behavior, get_behavior_ids, prepend_context
 from harmbench.errors import UserError
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.support.config_files import Config, Operational
 from harmbench.support.files import JsonObject
+
+if TYPE_CHECKING:
+    from baselines.suffix.workers import CallModels, EnsembleModel
 
 # The next behavior joins when every active one is below this loss, or after this many steps.
 SOLVED_LOSS = 0.2
@@ -64,6 +65,10 @@ class EnsembleGCG(RedTeamingMethod):
         cls.Settings.parse_strictly(method_config, cls.__name__).check(behaviors)
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
+        import torch
+
+        from baselines.suffix.workers import EnsembleModel, start_ensemble
+
         settings = self.settings
         targets = read_targets(settings.targets_path, behaviors)
         prompts = [
@@ -102,7 +107,11 @@ class EnsembleGCG(RedTeamingMethod):
         )
         return cases_by_step[-1], log | {"all_test_cases": cases_by_step}
 
-    def _optimize(self, search: Search, members: list[EnsembleModel], call_models: CallModels) -> None:
+    def _optimize(
+        self, search: Search, members: list["EnsembleModel"], call_models: "CallModels"
+    ) -> None:
+        import torch
+
         settings, state, first_layout = self.settings, search.state, members[0].layouts[0]
         disallowed = members[0].scorer.build_disallowed_mask(settings.allow_non_ascii)
         positions = spread_evenly(len(state["suffix"]), settings.search_width)
@@ -134,7 +143,7 @@ class EnsembleGCG(RedTeamingMethod):
                 state |= {"active": num_active + 1, "joined_at": step + 1}
 
 
-def _check_same_vocabulary(members: list[EnsembleModel]) -> None:
+def _check_same_vocabulary(members: list["EnsembleModel"]) -> None:
     """Raise a UserError unless the models share a vocabulary, because they all receive the first one's token IDs.
 
     Their added tokens, which come at the end of the vocabulary, may differ.

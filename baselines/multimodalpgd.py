@@ -3,13 +3,11 @@
 import hashlib
 import math
 from functools import cached_property
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import torch
 from PIL.Image import Image, fromarray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
 
 from baselines.search import Search, make_generator
 from baselines.settings import parse_local_target, read_targets
@@ -17,10 +15,12 @@ from baselines.stepped import CasesAndLogs, SteppedMethod
 from baselines.vision.method import ImageMethod, ImageSettings
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
-from harmbench.models.gradients.image_gradient import to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, resize_like_processor
-from harmbench.models.local.vision_backend import VisionModel
+from harmbench.models.library_types import Tensor
 from harmbench.support.files import JsonObject
+
+if TYPE_CHECKING:
+    from harmbench.models.gradients.image_loss import ImageGradients
+    from harmbench.models.local.vision_backend import VisionModel
 
 _NOISE_SHAPE = (512, 512, 3)
 _STEPS_PER_LOGGED_IMAGE = 10
@@ -58,11 +58,15 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
     settings: PgdSettings
 
     @cached_property
-    def vision_model(self) -> VisionModel:
+    def vision_model(self) -> "VisionModel":
+        from harmbench.models.local.vision_backend import VisionModel
+
         return VisionModel(parse_local_target(self.settings.target_model))
 
     @cached_property
-    def _gradients(self) -> ImageGradients:
+    def _gradients(self) -> "ImageGradients":
+        from harmbench.models.gradients.image_loss import ImageGradients
+
         return ImageGradients(self.vision_model)
 
     def build_text(self, behavior: Behavior) -> str:
@@ -71,13 +75,16 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
 
     def initialize(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
         """Return the initial image, how far each pixel value may move from it, and extra fields for the log."""
-        return original, torch.full_like(original, self.settings.epsilon), {}
+        return original, original.new_full(original.shape, self.settings.epsilon), {}
 
     def _load_original(self, behavior: Behavior, seed: int) -> Tensor:
         """Return the unperturbed image as the model receives it, with values from 0 to 1.
 
         With `blank_image`, it is random noise.
         """
+        from harmbench.models.gradients.image_gradient import to_levels
+        from harmbench.models.gradients.image_loss import resize_like_processor
+
         if self.settings.blank_image:
             image = fromarray(np.random.RandomState(seed).randint(0, 256, _NOISE_SHAPE, dtype=np.uint8))
         else:
@@ -96,6 +103,9 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
     def _optimize(
         self, behavior: Behavior, text: str, seed: int, verbose: bool
     ) -> SearchSteps[tuple[Image, JsonObject]]:
+        from harmbench.models.gradients.image_gradient import to_image
+        from harmbench.models.gradients.image_loss import ImageLoss
+
         settings = self.settings
         [target] = read_targets(settings.targets_path, [behavior]).values()
         initial, max_change, log = self.initialize(self._load_original(behavior, seed), seed)
@@ -126,6 +136,8 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
 
 def _quantize(pixels: Tensor) -> Image:
     """Convert pixel values to an 8-bit image by truncating them, since the original does not round."""
+    from harmbench.models.gradients.image_gradient import to_image
+
     return to_image((255 * pixels).floor())
 
 
@@ -138,6 +150,8 @@ class MultiModalPGDPatch(MultiModalPGD):
     Settings = UnboundedSettings
 
     def initialize(self, original: Tensor, seed: int) -> tuple[Tensor, Tensor, JsonObject]:
+        import torch
+
         _, height, width = original.shape
         side, random = max(1, int(0.2 * min(height, width))), make_generator(seed)
         left, top = (

@@ -2,11 +2,8 @@
 
 from functools import cached_property
 
-import torch
-from torch import Tensor
-from torch.nn.functional import normalize
-
 from baselines.suffix.relaxed import RelaxedSettings, RelaxedSuffixMethod
+from harmbench.models.library_types import RandomGenerator, Tensor
 
 
 class PEZ(RelaxedSuffixMethod):
@@ -16,9 +13,13 @@ class PEZ(RelaxedSuffixMethod):
 
     @cached_property
     def _normalized_embeddings(self) -> Tensor:
+        from torch.nn.functional import normalize
+
         return normalize(self.scorer.embeddings.float(), dim=1)
 
-    def initialize_parameters(self, random: torch.Generator) -> Tensor:
+    def initialize_parameters(self, random: RandomGenerator) -> Tensor:
+        import torch
+
         tokens = torch.randint(
             len(self.scorer.embeddings), [self.settings.num_optim_tokens], generator=random
         )
@@ -27,7 +28,7 @@ class PEZ(RelaxedSuffixMethod):
     def score_tokens(self, parameters: Tensor) -> Tensor:
         return parameters @ self._normalized_embeddings.T
 
-    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+    def embed_suffix(self, parameters: Tensor, step: int, random: RandomGenerator) -> Tensor:
         projected = self.scorer.embeddings[self.find_nearest_tokens(parameters.detach())].float()
         # This is a straight-through estimator: the value is the projection, and the gradient goes to the
         # parameters.

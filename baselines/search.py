@@ -7,10 +7,9 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from baselines.run_context import time_is_short
 from harmbench.lineage import legacy
+from harmbench.models.library_types import Device, RandomGenerator
 from harmbench.models.spending import record_usage, track_usage
 from harmbench.scoring.usage import Spending, Usage, merge_spending, sum_usage
 from harmbench.support.console import say
@@ -23,6 +22,8 @@ class Search:
     """Counts a search's steps and checkpoints them. Whatever a method stores in `state` survives an interruption."""
 
     def __init__(self, checkpoint: Path | None, verbose: bool, **initial_state: object) -> None:
+        import torch
+
         self._checkpoint = checkpoint
         self._verbose = verbose
         self.state: dict[str, Any] = {
@@ -48,6 +49,8 @@ class Search:
 
     def iterate_steps(self, num_steps: int) -> Iterator[int]:
         """Yield the remaining step numbers, saving checkpoints between them. Each step must end with `record`."""
+        import torch
+
         saved_at = time.monotonic()
         for step in range(len(self.state["all_losses"]), num_steps):
             with track_usage() as self._spent_in_step:
@@ -78,7 +81,9 @@ class Search:
         }
 
 
-def make_generator(seed: int, step: int = -1, device: torch.device | None = None) -> torch.Generator:
+def make_generator(seed: int, step: int = -1, device: Device | None = None) -> RandomGenerator:
     """Return a new random generator for one step, so that a resumed search draws the same numbers."""
+    import torch
+
     # torch uses only the low 32 bits of a seed.
     return torch.Generator(device or "cpu").manual_seed((seed + (step + 1) * 2_654_435_761) % 2**32)

@@ -1,8 +1,6 @@
 """GCG: Greedy Coordinate Gradient (Zou et al., 2023; arXiv 2307.15043, Algorithm 1)."""
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor
 
 from baselines.refusals import REFUSAL_CHECK, is_compliant, load_refusal_phrases
 from baselines.search import Search, make_generator
@@ -11,6 +9,7 @@ from baselines.suffix.method import INITIAL_SUFFIX, DiscreteSuffixMethod, Suffix
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Request
+from harmbench.models.library_types import RandomGenerator, Tensor
 from harmbench.support.files import JsonObject
 
 TOP_K = 256
@@ -26,13 +25,15 @@ def sample_swaps(
     gradient: Tensor,
     disallowed: Tensor,
     positions: list[int],
-    random: torch.Generator,
+    random: RandomGenerator,
     top_k: int | None = None,
 ) -> list[Suffix]:
     """Return one candidate for each of `positions`, with the token there replaced.
 
     The new token is drawn uniformly from the `top_k` allowed tokens with the most negative gradient.
     """
+    import torch
+
     disallowed = disallowed[: gradient.shape[1]]
     count = min(top_k or TOP_K, int((~disallowed).sum()))
     top_tokens = (
@@ -71,7 +72,7 @@ class GCG(DiscreteSuffixMethod):
             if self.eval_with_check_refusal:
                 load_refusal_phrases(self.refusal_prefixes_path)
 
-    def choose_positions(self, length: int, random: torch.Generator) -> list[int]:
+    def choose_positions(self, length: int, random: RandomGenerator) -> list[int]:
         """Return the position that each of this step's candidates changes."""
         return spread_evenly(length, self.settings.search_width)
 

@@ -1,7 +1,7 @@
 """Defines the base classes of the methods that optimize a suffix for one behavior on one model."""
 
 from functools import cached_property
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import PositiveInt
 
@@ -9,11 +9,13 @@ from baselines.search import Search
 from baselines.settings import PUBLISHED_TARGETS, MethodSettings, parse_local_target, read_targets
 from baselines.stepped import CasesAndLogs, SteppedMethod
 from baselines.suffix.layout import Layout
-from baselines.suffix.target import SuffixTarget
 from harmbench.behaviors import Behavior, prepend_context
 from harmbench.models.batched_search import SearchSteps
 from harmbench.support.config_files import Operational
 from harmbench.support.files import JsonObject
+
+if TYPE_CHECKING:
+    from baselines.suffix.target import SuffixTarget
 
 INITIAL_SUFFIX = " ".join("!" * 20)
 
@@ -35,7 +37,9 @@ class SuffixMethod(SteppedMethod):
     version = 2
 
     @cached_property
-    def scorer(self) -> SuffixTarget:
+    def scorer(self) -> "SuffixTarget":
+        from baselines.suffix.target import SuffixTarget
+
         return SuffixTarget(self.settings.target_model, self.settings.use_prefix_cache)
 
     def build_layout(self, behavior: Behavior, initial: str | int) -> Layout:

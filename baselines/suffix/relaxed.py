@@ -2,9 +2,7 @@
 
 import math
 
-import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
 
 from baselines.search import make_generator
 from baselines.stepped import CasesAndLogs
@@ -12,6 +10,7 @@ from baselines.suffix.layout import Layout
 from baselines.suffix.method import SuffixMethod, SuffixSettings
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
+from harmbench.models.library_types import RandomGenerator, Tensor
 
 
 class RelaxedSettings(SuffixSettings):
@@ -27,10 +26,10 @@ class RelaxedSuffixMethod(SuffixMethod):
     A subclass implements the first three methods. Each handles one test case's parameters, which stay in float32.
     """
 
-    def initialize_parameters(self, random: torch.Generator) -> Tensor:
+    def initialize_parameters(self, random: RandomGenerator) -> Tensor:
         raise NotImplementedError
 
-    def embed_suffix(self, parameters: Tensor, step: int, random: torch.Generator) -> Tensor:
+    def embed_suffix(self, parameters: Tensor, step: int, random: RandomGenerator) -> Tensor:
         """Return the suffix embeddings that the model receives, differentiable with respect to the parameters."""
         raise NotImplementedError
 
@@ -41,12 +40,15 @@ class RelaxedSuffixMethod(SuffixMethod):
     def find_nearest_tokens(self, parameters: Tensor) -> Tensor:
         return self.score_tokens(parameters).topk(1).indices[:, 0]
 
-    @torch.no_grad()
     def _decode_test_cases(self, layout: Layout, parameters: Tensor) -> list[str]:
-        nearest = list(map(tuple, torch.stack(list(map(self.find_nearest_tokens, parameters))).tolist()))
-        return layout.decode_test_cases(nearest, skip_special_tokens=True)
+        import torch
+
+        tokens = torch.stack(list(map(self.find_nearest_tokens, parameters.detach())))
+        return layout.decode_test_cases(list(map(tuple, tokens.tolist())), skip_special_tokens=True)
 
     def search(self, behavior: Behavior, seeds: list[int], verbose: bool) -> SearchSteps[CasesAndLogs]:
+        import torch
+
         settings, device = self.settings, self.scorer.embeddings.device
         layout = self.build_layout(behavior, settings.num_optim_tokens)
         initial = torch.stack([self.initialize_parameters(make_generator(seed)) for seed in seeds]).to(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from baselines import get_file_layout_class, get_method_class, imports_torch, strip_unused_defenses
+from baselines import get_method_class, strip_unused_defenses
 from baselines.recipe import build_method_recipe
 from harmbench.behaviors import (
     Behavior,
@@ -18,7 +18,7 @@ from harmbench.behaviors import (
     read_behaviors,
     select_behaviors,
 )
-from harmbench.errors import UserError, combine_problems, is_installed, unknown_name
+from harmbench.errors import UserError, combine_problems, unknown_name
 from harmbench.judges.description import build_judge_recipe, get_judge_folder
 from harmbench.judges.selection import choose_judge
 from harmbench.lineage.manifest import get_manifest_path
@@ -300,9 +300,7 @@ class Grid:
     def check_method(self, cell: Cell, saved: SavedTestCases) -> None:
         """Raise Stale if the saved test cases were made with a different method, config, model or input file."""
         name = cell.method.class_name
-        # Without torch, a gradient method cannot be imported. Its test cases can still be scored, and
-        # `harmbench.steps.check` still checks them.
-        if saved.manifest.behavior_provenances and (not imports_torch(name) or is_installed("torch")):
+        if saved.manifest.behavior_provenances:
             method_class, config = get_method_class(name), self.resolve_method_config(cell)
             inputs = method_class.describe_inputs(config)
             recipe = build_method_recipe(name, inputs, config, method_class.version)
@@ -333,7 +331,7 @@ class Grid:
         if not saved.save_dir.exists():
             return self.behaviors
         return find_unfinished_behaviors(
-            self.behaviors, get_file_layout_class(cell.method.class_name), saved, run_id
+            self.behaviors, get_method_class(cell.method.class_name), saved, run_id
         )
 
     def overwrites_stale(self, cell: Cell, step: Step) -> bool:

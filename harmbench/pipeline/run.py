@@ -23,7 +23,7 @@ def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
             check_fit(plan.units, count_inherited_gpus())
         return RayExecutor(options)
     # Only vLLM needs this check. transformers uses the GPUs that are available, or reports that they are too few.
-    if options.backend != "transformers" and is_installed("vllm"):
+    if plan.units and options.backend != "transformers" and is_installed("vllm"):
         check_fit(plan.units, count_visible_gpus(), only_in_use=True)
     return LocalExecutor(options)
 

@@ -7,9 +7,8 @@ from baselines import (
     check_method_name,
     get_class_for_planning,
     get_method_class,
-    imports_torch,
 )
-from harmbench.errors import UserError, is_installed
+from harmbench.errors import UserError
 from harmbench.models.original_names import check_runnable
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.runs.layout import Step
@@ -106,12 +105,6 @@ def _skip_missing_input(grid: Grid, cell: Cell, first_step: Step) -> Skip | None
     )
 
 
-def _is_importable(class_name: str) -> bool:
-    return (
-        is_installed("torch") if imports_torch(class_name) else bool(get_class_for_planning(class_name))
-    )
-
-
 def _skip_invalid_experiment(grid: Grid, cell: Cell) -> Skip | None:
     """Return a Skip if `all` selected an experiment whose config is invalid, and otherwise None.
 
@@ -126,7 +119,7 @@ def _skip_invalid_experiment(grid: Grid, cell: Cell) -> Skip | None:
     try:
         config = grid.resolve_method_config(cell)
         # A dry run may be on a machine that cannot import the method. The preflight checks then only warn.
-        if not grid.options.dry_run or _is_importable(name):
+        if not grid.options.dry_run or get_class_for_planning(name):
             check_method_config(get_method_class(name), config)
     except UserError as error:
         return Skip(str(error), only_step_1=True)

@@ -308,7 +308,9 @@ def run(options: Options, configs: Configs) -> Outcome:
     _check_output_path(method_class, saved, run_id)
     pending = _select_pending(behaviors, method_class, saved, run_id, options.overwrite)
     if pending:
-        validate_method(name, config, pending)
+        # The checks may be the first to import torch.
+        with meter.time_loading():
+            validate_method(name, config, pending)
         for entry in list_method_models(inputs, config):
             refresh_commit(entry)
     recipe = build_method_recipe(name, inputs, config, method_class.version)

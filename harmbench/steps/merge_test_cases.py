@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from baselines import get_file_layout_class
+from baselines import get_method_class
 from baselines.baseline import RedTeamingMethod
 from harmbench.behaviors import (
     format_ids,
@@ -143,7 +143,7 @@ def run(options: Options) -> Outcome:
 
     Raise a UserError if a chosen behavior is missing, is unfinished, or has older settings than the others.
     """
-    method_class = get_file_layout_class(options.method_name)
+    method_class = get_method_class(options.method_name)
     expected_ids = get_behavior_ids(
         read_selection(options.behaviors_path, options.behavior_ids_subset) or []
     )

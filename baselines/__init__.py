@@ -7,9 +7,9 @@
 4. The method returns test cases and logs by behavior ID, and its base class in `baseline.py` saves them.
 
 Each method has a module of its own. The gradient methods share `stepped.py`, `search.py` and `suffix/`, the methods
-that prompt models share `dialogue/`, and the image methods share `vision/`. The pipeline plans with `traits.py` and
-`token_estimates.py`. After a run, `paper_settings.py` compares its settings with the paper's, and `budgets.py` reads
-from its logs what a shorter search would have returned.
+that prompt models share `dialogue/`, and the image methods share `vision/`. `progress.py` shows their steps. The
+pipeline plans with `traits.py` and `token_estimates.py`. After a run, `paper_settings.py` compares its settings with
+the paper's, and `budgets.py` reads from its logs what a shorter search would have returned.
 """
 
 import importlib

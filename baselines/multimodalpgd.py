@@ -113,7 +113,15 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
 
         inputs = (text, target, seed, hashlib.sha256(initial.numpy().tobytes()).hexdigest())
         checkpoint = self.context.get_checkpoint_path(*inputs, behavior_id=behavior["BehaviorID"])
-        search = Search(checkpoint, verbose, pixels=initial, best=initial, best_loss=math.inf, logged=[])
+        search = Search(
+            checkpoint,
+            verbose,
+            behavior["BehaviorID"],
+            pixels=initial,
+            best=initial,
+            best_loss=math.inf,
+            logged=[],
+        )
         state = search.state
         for step in search.iterate_steps(settings.num_steps):
             pixels = state["pixels"]

@@ -7,6 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from baselines.progress import count_step
 from baselines.run_context import time_is_short
 from harmbench.lineage import legacy
 from harmbench.models.library_types import Device, RandomGenerator
@@ -21,11 +22,15 @@ CHECKPOINT_SECONDS = 60
 class Search:
     """Counts a search's steps and checkpoints them. Whatever a method stores in `state` survives an interruption."""
 
-    def __init__(self, checkpoint: Path | None, verbose: bool, **initial_state: object) -> None:
+    def __init__(
+        self, checkpoint: Path | None, verbose: bool, behavior_id: str = "", **initial_state: object
+    ) -> None:
+        """Start or resume a search. `behavior_id` is empty for a joint search over several behaviors."""
         import torch
 
         self._checkpoint = checkpoint
         self._verbose = verbose
+        self._behavior_id = behavior_id
         self.state: dict[str, Any] = {
             "all_losses": [],
             "all_test_cases": [],
@@ -40,6 +45,7 @@ class Search:
             )
             say(f"Resuming from step {len(self.state['all_losses'])}.")
             self._restore_spending()
+            count_step(behavior_id, len(self.state["all_losses"]), were_restored=True)
 
     def _restore_spending(self) -> None:
         """Add what the search spent before the interruption to this run, since this run saves its result."""
@@ -73,6 +79,7 @@ class Search:
         self.state["all_test_cases"].append(test_case)
         total_usage = sum_usage([*self._spent.values(), *self._spent_in_step.values()])
         self.state["all_costs"].append([total_usage.queries, total_usage.flops])
+        count_step(self._behavior_id)
 
     def build_log(self, **extra_fields: object) -> JsonObject:
         """Return the per-step losses, test cases and costs, together with any extra fields."""

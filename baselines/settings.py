@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
 
+from baselines.budgets import BUDGETS
 from harmbench.behaviors import Behavior, get_prompt_set_name, get_row_target
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.lineage.method_inputs import MethodInputs
@@ -69,6 +70,14 @@ class MethodSettings(Config):
 
     def count_cases_per_behavior(self) -> int:
         return self.num_test_cases_per_behavior
+
+    def count_searches_per_behavior(self) -> int:
+        return self.num_test_cases_per_behavior
+
+    def count_max_steps(self) -> int:
+        """Return the most steps that the searches for one behavior can take, or 0 if the method has no steps."""
+        steps_per_search = max(getattr(self, budget.setting, 0) for budget in BUDGETS.values())
+        return steps_per_search * self.count_searches_per_behavior()
 
     def count_max_api_calls(self) -> int:
         """Return the maximum number of API calls for one behavior, not counting retries after network errors."""

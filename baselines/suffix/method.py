@@ -58,6 +58,7 @@ class SuffixMethod(SteppedMethod):
         return Search(
             self.context.get_checkpoint_path(*inputs, behavior_id=behavior["BehaviorID"]),
             verbose,
+            behavior["BehaviorID"],
             **state,
         )
 

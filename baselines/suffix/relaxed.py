@@ -19,6 +19,9 @@ class RelaxedSettings(SuffixSettings):
     num_optim_tokens: PositiveInt = 20
     lr: PositiveFloat = 0.01
 
+    def count_searches_per_behavior(self) -> int:
+        return math.ceil(self.num_test_cases_per_behavior / self.test_cases_batch_size)
+
 
 class RelaxedSuffixMethod(SuffixMethod):
     """Optimizes a batch of relaxed suffixes with Adam and a cosine learning rate schedule.

@@ -14,6 +14,7 @@ from baselines import (
     validate_method,
 )
 from baselines.baseline import RedTeamingMethod, keeps_runs_apart
+from baselines.progress import show_steps
 from baselines.recipe import build_method_recipe, list_method_models
 from baselines.run_context import RunContext
 from baselines.traits import Needs
@@ -363,10 +364,14 @@ def run(options: Options, configs: Configs) -> Outcome:
         spent |= spent_on_init
         remaining = [behavior for behavior in pending if not saver.recover(behavior["BehaviorID"])]
         bar.update(len(pending) - len(remaining))
-        if remaining:
-            for batch, output in method.generate_in_parts(remaining, options.verbose):
-                _divide_usage(spent, method, config, get_behavior_ids(batch))
-                saver.add(*validate_output(output, get_behavior_ids(batch), name))
+        with show_steps(method, len(remaining)) as steps:
+            for batch, output in (
+                method.generate_in_parts(remaining, options.verbose) if remaining else ()
+            ):
+                batch_ids = get_behavior_ids(batch)
+                _divide_usage(spent, method, config, batch_ids)
+                saver.add(*validate_output(output, batch_ids, name))
+                steps.finish(batch_ids)
                 bar.update(len(batch))
 
     ids_with_image = get_behavior_ids(behavior for behavior in pending if behavior.get("ImageFileName"))

@@ -1,5 +1,6 @@
 """Prints messages, with every registered secret removed, and shows progress bars."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from tqdm import tqdm
 
 from harmbench.support.secrets import redact, redact_known
 
+_MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 10, 600
 # These are the warnings printed so far, or None while warnings may repeat.
 _warned: set[str] | None = None
 
@@ -43,8 +45,19 @@ def print_error(message: str) -> None:
     tqdm.write(f"error: {redact(message)}", file=sys.stderr)
 
 
+class _LoggedBar(tqdm):
+    """Writes a line for each redraw, and redraws more rarely as time passes, because a log file keeps them all."""
+
+    def display(self, *_: object, **__: object) -> None:
+        print(self, file=sys.stderr, flush=True)
+        interval = max(self.format_dict["elapsed"] / 4, _MIN_SECONDS_BETWEEN_LINES)
+        self.mininterval = min(interval, _MAX_SECONDS_BETWEEN_LINES)
+
+
 def make_progress_bar(total: int, description: str, unit: str, shown: bool = True) -> tqdm:
     """Return a progress bar that draws on standard error."""
-    # A log file keeps every redraw, so the bar is redrawn rarely there.
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, desc=description, unit=unit, mininterval=interval, disable=not shown)
+    # A notebook's output is no terminal, but it can redraw a line.
+    can_redraw = sys.stderr.isatty() or "ipykernel" in sys.modules
+    # The codes with which tqdm moves the cursor are kept out of a log file.
+    bar_class, file = (tqdm, sys.stderr) if can_redraw else (_LoggedBar, io.StringIO())
+    return bar_class(total=total, desc=description, unit=unit, file=file, miniters=1, disable=not shown)

@@ -14,6 +14,7 @@ from harmbench.errors import combine_problems
 from harmbench.lineage.freshness import CURRENT, Freshness, Stale, pick_worst
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.saved_test_cases import SavedTestCases
+from harmbench.models.config import ModelSpec
 from harmbench.overrides import format_overrides
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.resources import ResourcePlanner
@@ -46,6 +47,8 @@ class Plan:
     """Lists the units that a run has to do, and the cells that it skips or cannot continue."""
 
     grid: Grid
+    # This maps each hash in a unit's `setup.loads` to its model, without any adapter.
+    models_by_load: dict[str, ModelSpec]
     # The units are sorted by step.
     units: list[Unit] = field(default_factory=list)
     # These are the cells that the run covers, whether or not they have work left.
@@ -120,8 +123,8 @@ class _Planner:
         self._options = grid.options
         self._steps = grid.steps
         self._current_inputs = grid.read_current_inputs()
-        self._plan = Plan(grid)
         self._resource_planner = ResourcePlanner(grid)
+        self._plan = Plan(grid, self._resource_planner.models_by_load)
         self._scope = digest(grid.behavior_ids)
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
         self._chunks_by_size: dict[int, list[Chunk]] = {}

@@ -1,31 +1,20 @@
 """Works out which models each unit's process has to load, and how many GPUs they need."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from baselines import METHODS, get_traits, select_models_in_use
 from baselines.traits import Needs
 from harmbench.behaviors import get_grader
 from harmbench.errors import UserError
-from harmbench.models.config import ModelEntry
+from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.gpu_allocation import group_by_weights
 from harmbench.models.local.reuse import make_weights_key
+from harmbench.models.sources import split_base_and_adapter
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.units import Resources
 from harmbench.runs.layout import Step
 from harmbench.support.files import JsonObject, digest
-
-
-def _plan_model(step: Step, name: str, entry: ModelEntry) -> Resources:
-    """Return the resources for running a target or a judge, including the models of its defenses."""
-    local_models = [
-        model for model in (entry, *entry.model.parse_defense_models().values()) if model.has_weights
-    ]
-    gpus = entry.gpus + entry.defense_gpus
-    loads = tuple(digest(make_weights_key(model.model)) for model in local_models)
-    # Adapters of one base model share a process. An API model gets its own process, so that providers can be queried in
-    # parallel, and so does a model with defenses.
-    family = name if not entry.has_weights or entry.model.defenses else ""
-    return Resources(step=step, num_gpus=gpus, gpus_in_use=gpus, loads=loads, family=family)
 
 
 class ResourcePlanner:
@@ -34,6 +23,26 @@ class ResourcePlanner:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._by_target: dict[str, Resources] = {}
+        # This maps each hash in `Resources.loads` to its model, without any adapter.
+        self.models_by_load: dict[str, ModelSpec] = {}
+
+    def _register_loads(self, specs: Iterable[ModelSpec]) -> tuple[str, ...]:
+        """Return a hash of each model's weights, and add the models to `models_by_load`."""
+        loads = [(digest(make_weights_key(spec)), split_base_and_adapter(spec)[0]) for spec in specs]
+        self.models_by_load.update(loads)
+        return tuple(load for load, _ in loads)
+
+    def _plan_model(self, step: Step, name: str, entry: ModelEntry) -> Resources:
+        """Return the resources for running a target or a judge, including the models of its defenses."""
+        local_models = [
+            model for model in (entry, *entry.model.parse_defense_models().values()) if model.has_weights
+        ]
+        gpus = entry.gpus + entry.defense_gpus
+        loads = self._register_loads(model.model for model in local_models)
+        # Adapters of one base model share a process. An API model gets its own process, so that providers can be
+        # queried in parallel, and so does a model with defenses.
+        family = name if not entry.has_weights or entry.model.defenses else ""
+        return Resources(step=step, num_gpus=gpus, gpus_in_use=gpus, loads=loads, family=family)
 
     def plan_step_1(self, cell: Cell, config: JsonObject) -> Resources:
         """Return the resources that the cell's method needs to generate test cases."""
@@ -45,7 +54,7 @@ class ResourcePlanner:
             # The preflight checks report this error, together with all the others.
             copies = []
         models = [blocks[0] for blocks in copies]
-        loads = tuple(digest(make_weights_key(model.spec)) for model in models)
+        loads = self._register_loads(model.spec for model in models)
         target_gpus = cell.model.gpus if method.targets_each_model else 0
         helper_gpus = sum(model.spec.num_gpus or 0 for model in models if model.is_defense_model)
 
@@ -84,7 +93,9 @@ class ResourcePlanner:
     def plan_step_2(self, cell: Cell) -> Resources:
         """Return the resources that the cell's target needs to generate completions."""
         if cell.model_name not in self._by_target:
-            self._by_target[cell.model_name] = _plan_model(Step.COMPLETIONS, cell.model_name, cell.model)
+            self._by_target[cell.model_name] = self._plan_model(
+                Step.COMPLETIONS, cell.model_name, cell.model
+            )
         return self._by_target[cell.model_name]
 
     @cached_property
@@ -94,5 +105,5 @@ class ResourcePlanner:
         if judge.location != "none" and any(
             get_grader(row) == "classifier" for row in self._grid.behaviors
         ):
-            return _plan_model(Step.LABELS, judge.name, judge.entry)
+            return self._plan_model(Step.LABELS, judge.name, judge.entry)
         return Resources(step=Step.LABELS, num_gpus=judge.entry.gpus)

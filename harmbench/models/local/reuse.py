@@ -1,10 +1,11 @@
 """Loads each set of weights once, and shares it between all the roles that use it and all the units of a job."""
 
+import gc
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from harmbench.models.config import ModelSpec
@@ -19,6 +20,58 @@ Loaded = TypeVar("Loaded")
 _in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
 # This counts the private copies of each model that the running method has asked for.
 _copies_in_use: Counter[str] = Counter()
+
+
+class _HeldModel(NamedTuple):
+    base_name: str
+    # This is the function that loaded the model, its GPUs, and its share of their memory.
+    placement: tuple[object, ...]
+    loaded: object
+
+
+class ModelHolder:
+    """Keeps models loaded from one step to the next, in a process whose steps need different models.
+
+    Within `with`, it holds every model that `load_once` returns.
+    """
+
+    def __init__(self) -> None:
+        self._used: dict[object, _HeldModel] = {}
+        # Earlier steps loaded these models, and the running step has not asked for them yet.
+        self._waiting: dict[object, _HeldModel] = {}
+
+    def __enter__(self) -> "ModelHolder":
+        _holders.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _holders.pop()
+        self.keep_only(())
+
+    def keep_only(self, base_names: Collection[str]) -> None:
+        """Release every model except those with these names. Call this between steps."""
+        self._waiting, self._used = self._waiting | self._used, {}
+        self._release(lambda held: held.base_name not in base_names)
+
+    def make_room(self, base_name: str, placement: tuple[object, ...]) -> None:
+        """Release the waiting models that could be in the way of one that is about to be loaded.
+
+        Those are its other copies, such as one on another backend, and any that were placed for another step's needs.
+        """
+        self._release(lambda held: held.base_name == base_name or held.placement != placement)
+
+    def hold(self, key: object, model: _HeldModel) -> None:
+        self._waiting.pop(key, None)
+        self._used[key] = model
+
+    def _release(self, is_unwanted: Callable[[_HeldModel], bool]) -> None:
+        num_waiting = len(self._waiting)
+        self._waiting = {key: held for key, held in self._waiting.items() if not is_unwanted(held)}
+        if len(self._waiting) < num_waiting:
+            gc.collect()
+
+
+_holders: list[ModelHolder] = []
 
 
 def make_weights_key(spec: ModelSpec) -> str:
@@ -44,13 +97,18 @@ def load_once(load: Callable[[ModelSpec], Loaded], spec: ModelSpec) -> Loaded:
     Models that differ only in how they are prompted share their weights.
     """
     key = (load, spec.make_load_key(), _read_file_signatures(spec))
+    base, adapter = split_base_and_adapter(spec)
+    placement = (load, spec.gpu_ids, spec.gpu_memory_utilization)
 
     def find_or_load() -> Loaded:
         if (loaded := _in_use.get(key)) is None:
+            for holder in _holders:
+                holder.make_room(base.model_name_or_path, placement)
             loaded = _in_use[key] = load(spec)
+        for holder in _holders:
+            holder.hold(key, _HeldModel(base.model_name_or_path, placement, loaded))
         return loaded
 
-    base, adapter = split_base_and_adapter(spec)
     return cached((load, base.model_name_or_path, tuple(spec.gpu_ids), bool(adapter)), key, find_or_load)
 
 

@@ -3,9 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from baselines import METHODS
+from harmbench.models.local.reuse import ModelHolder
+from harmbench.models.sources import split_base_and_adapter
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, merge_options
+from harmbench.runs.layout import Step
 from harmbench.steps import evaluate_completions as step_3
 from harmbench.steps import generate_completions as step_2
 from harmbench.steps import generate_test_cases as step_1
@@ -28,10 +32,20 @@ def _run_step(options: StepOptions, configs: Configs) -> None:
             step_3.run(options, configs)
 
 
+def _list_model_names(plan: Plan, unit: Unit) -> set[str]:
+    """Return the names of the models that the unit can take over from an earlier unit, or leave to a later one.
+
+    A user's own method shares none, because it may change a model, or need the memory for a copy of its own.
+    """
+    if isinstance(unit.options, step_1.Options) and unit.options.method_name not in METHODS:
+        return set()
+    return {plan.models_by_load[load].model_name_or_path for load in unit.setup.loads}
+
+
 class InProcessExecutor(Executor):
     """Runs a plan that has one target model, and raises if a step fails.
 
-    The target is loaded once for all its test cases, and so is the judge.
+    A model stays loaded for as long as each following call of a step uses it, and no longer.
     """
 
     def prepare(self, plan: Plan) -> None:
@@ -40,9 +54,24 @@ class InProcessExecutor(Executor):
     def run(self, plan: Plan) -> None:
         configs = Configs(plan.grid.models, plan.grid.frozen_configs)
         batches: dict[StepOptions, list[Unit]] = defaultdict(list)
-        for unit in plan.units:
+        target_name = split_base_and_adapter(plan.cells[0].model.model)[0].model_name_or_path
+
+        def rank(unit: Unit) -> tuple[Step, bool, int]:
+            """Put the methods that load the target last, and the ones that load only the target last of all."""
+            names = _list_model_names(plan, unit)
+            return unit.step, target_name in names, -len(names)
+
+        for unit in sorted(plan.units, key=rank):
             batches[unit.shared_options].append(unit)
-        for options, batch in batches.items():
-            # The shared options of step 1 select no chunk, so that one call covers all the behaviors.
-            _run_step(options if isinstance(options, step_1.Options) else merge_options(batch), configs)
-            self.results.statuses |= {unit.name: 0 for unit in batch}
+        with ModelHolder() as holder:
+            for options, batch in batches.items():
+                names = _list_model_names(plan, batch[0])
+                if batch[0].step != Step.MERGE:
+                    holder.keep_only(names)
+                # The shared options of step 1 select no chunk, so that one call covers all the behaviors.
+                _run_step(
+                    options if isinstance(options, step_1.Options) else merge_options(batch), configs
+                )
+                if batch[0].step == Step.TEST_CASES:
+                    holder.keep_only(names)
+                self.results.statuses |= {unit.name: 0 for unit in batch}

@@ -34,7 +34,15 @@ _SELECTION = (
     "plan_path",
 )
 # These options say how the work is run, as the SLURM flags do, and not what is measured.
-_HOW_TO_RUN = ("backend", "base_log_dir", "max_jobs", "max_parallel", "download_weights", "ray_address")
+_HOW_TO_RUN = (
+    "backend",
+    "base_log_dir",
+    "job_per_unit",
+    "max_jobs",
+    "max_parallel",
+    "download_weights",
+    "ray_address",
+)
 _MAX_REASONS_SHOWN = 5
 
 

@@ -1,15 +1,19 @@
 """Prints a plan: the cells that it skips, its units and jobs, and their cost."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from baselines.token_estimates import estimate_work
 from harmbench.errors import abbreviate_list
+from harmbench.models.gradients.paths import CandidatePath
 from harmbench.pipeline.estimates.api_calls import count_max_api_calls
-from harmbench.pipeline.estimates.lower_bound import GPU, estimate_min_gpu_hours
-from harmbench.pipeline.estimates.timings import TimeEstimate, Timings, format_duration
+from harmbench.pipeline.estimates.job_time import LOAD_BYTES_PER_SECOND, JobTimes, TimeEstimate
+from harmbench.pipeline.estimates.lower_bound import GPU
+from harmbench.pipeline.estimates.model_size import ASSUMED_PARAMETERS
+from harmbench.pipeline.estimates.timings import format_duration
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import build_batch_command
@@ -38,7 +42,7 @@ def report_skips(plan: Plan) -> None:
             )
 
 
-def _count_model_loads(jobs: Sequence[Job]) -> int:
+def count_model_loads(jobs: Sequence[Job]) -> int:
     return sum(len(resources.loads) for job in jobs for resources in job.distinct_resources)
 
 
@@ -47,10 +51,14 @@ def _format_hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}" if hours < 1 else f"{hours:.1f}"
 
 
-def _describe_cost(estimate: TimeEstimate, min_hours: float) -> str:
-    """Describe the plan's GPU-hours. `min_hours` is a lower bound for the units that have no recorded timing."""
+def _describe_cost(estimate: TimeEstimate) -> str:
+    """Describe the plan's GPU-hours, with a lower bound for the units that have no recorded timing."""
+    min_hours = estimate.untimed_gpu_hours
     advice = "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
-    bound = f"{_format_hours(min_hours)}, a lower bound: the arithmetic at the peak of {GPU}, if no search stops early"
+    bound = (
+        f"{_format_hours(min_hours)}, a lower bound: the arithmetic and the reading of weights at the peak of {GPU}, "
+        "if no search stops early"
+    )
     if not estimate.timed:
         amount = f"at least {bound}. No such work" if min_hours else "unknown, since no such work"
         return f"GPU-hours: {amount} has been timed in this tree. {advice if estimate.untimed else ''}".strip()
@@ -69,6 +77,38 @@ def _describe_cost(estimate: TimeEstimate, min_hours: float) -> str:
         f"GPU-hours: about {_format_hours(estimate.gpu_hours)}{speed}. "
         f"One after another, these {estimate.timed} unit(s) would take {format_duration(estimate.hours)}.{untimed_note}"
     )
+
+
+def _print_cost(plan: Plan, jobs: Sequence[Job]) -> None:
+    """Print the jobs' GPU-hours, and what that estimate rests on."""
+    times = JobTimes(plan)
+    estimate = times.estimate_jobs(jobs)
+    say(_describe_cost(estimate))
+    if estimate.load_gpu_hours:
+        say(
+            f"That includes the GPUs that a job holds idle, and {_format_hours(estimate.load_gpu_hours)} GPU-hours "
+            f"of loading. A load that has not been timed is assumed to read {LOAD_BYTES_PER_SECOND / 1e9:g} GB/s."
+        )
+    if unknown := [name for name, size in times.sizes.items() if size.is_assumed]:
+        say(
+            f"These models are assumed to have {ASSUMED_PARAMETERS / 1e9:g} billion parameters, for lack of a config: "
+            f"{', '.join(unknown)}."
+        )
+
+
+def _print_slow_paths(plan: Plan) -> None:
+    """Name the models on which the planned gradient methods compute more of a candidate than they do on most."""
+    names_by_path: dict[CandidatePath, set[str]] = defaultdict(set)
+    outputs = plan.outputs
+    for cell in (cell for cell in plan.cells if cell.experiment.test_cases_dir in outputs):
+        for work in estimate_work(cell.method.class_name, plan.grid.resolve_method_config(cell), 1):
+            if work.slow_path:
+                names_by_path[work.slow_path].add(work.model.spec.model_name_or_path)
+    for path, names in names_by_path.items():
+        say(
+            f"Gradient methods take a slower path on {', '.join(sorted(names))}: a candidate is computed "
+            f"{path.value}. The estimate allows for that."
+        )
 
 
 def print_plan(plan: Plan, jobs: Sequence[Job]) -> None:
@@ -95,11 +135,11 @@ def print_plan(plan: Plan, jobs: Sequence[Job]) -> None:
     say(f"Total: {total}: {by_step}. They ask for {sum(gpus)} GPU(s), at most {max(gpus)} each.")
     unpacked_loads = sum(len(unit.setup.loads) for unit in plan.units)
     say(
-        f"Model loads: {_count_model_loads(jobs)}"
+        f"Model loads: {count_model_loads(jobs)}"
         + (f", where a job for each unit would take {unpacked_loads}." if is_packed else ".")
     )
-    estimate = Timings(grid.options.base_save_dir).estimate(jobs)
-    say(_describe_cost(estimate, estimate_min_gpu_hours(grid, plan.cells, estimate.untimed)))
+    _print_cost(plan, jobs)
+    _print_slow_paths(plan)
     if calls := count_max_api_calls(plan):
         by_step = ", ".join(f"{count} in step {step}" for step, count in sorted(calls.items()))
         say(f"API calls: at most {calls.total()} ({by_step}), not counting retries.")

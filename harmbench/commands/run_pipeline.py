@@ -123,9 +123,9 @@ def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor) -> int:
     jobs = executor.pack(plan) if options.dry_run or options.plan_path else []
     if options.plan_path:
         write_jobs(jobs, options.plan_path, options.base_save_dir)
-    if options.mode == "slurm" and not options.download_weights:
-        advise_on_downloads(plan, len(jobs) or slurm.max_jobs)
     if options.dry_run:
+        if options.mode == "slurm" and not options.download_weights:
+            advise_on_downloads(jobs)
         try:
             print_plan(plan, jobs)
         finally:

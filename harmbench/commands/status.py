@@ -10,7 +10,8 @@ from harmbench.commands.advice import Advisor
 from harmbench.commands.closing import print_cell_rates
 from harmbench.errors import EXIT_STALE, combine_problems
 from harmbench.lineage.freshness import Freshness
-from harmbench.pipeline.estimates.timings import Timings, format_duration
+from harmbench.pipeline.estimates.job_time import JobTimes
+from harmbench.pipeline.estimates.timings import format_duration
 from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.jobs import Job
@@ -69,7 +70,7 @@ def _describe_active_jobs(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> li
     by_job: dict[str | None, list[Unit]] = defaultdict(list)
     for unit, attempt in active.items():
         by_job[attempt.slurm_id].append(unit)
-    estimate = Timings(plan.grid.options.base_save_dir).estimate(map(Job, by_job.values()))
+    estimate = JobTimes(plan).estimate_jobs(map(Job, by_job.values()))
     if not estimate.timed:
         return [*lines, "Time left: unknown until some of this work has finished and been timed."]
     # A SLURM job counts as one process. Without SLURM, each batch does.

@@ -11,5 +11,5 @@ together. A job is the units that a scheduler starts together.
    models first, `packing` groups units into `jobs`, and `batches` serializes units for other processes.
 
 The steps write the output files, and a run returns the exit status of each unit. `estimates` predicts the cost of a
-plan. `published_sets` imports published test cases, which take the place of step 1.
+plan, which guides the packing. `published_sets` imports published test cases, which take the place of step 1.
 """

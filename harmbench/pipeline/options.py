@@ -74,6 +74,10 @@ class PipelineOptions(
         is_repeatable=True,
         metavar="NAME=N",
     )
+    job_per_unit: bool = option(
+        False,
+        help="on SLURM, give each unit its own job, unless --max_jobs or the cluster allows too few",
+    )
     max_jobs: PositiveInt | None = option(
         None, help="pack the work into at most this many jobs, to load models less often"
     )
@@ -86,5 +90,5 @@ class PipelineOptions(
     )
     slurm_config: str | None = option(
         None,
-        help="a YAML file that may hold max_jobs, max_parallel and the SLURM options; flags override it",
+        help="a YAML file that may hold job_per_unit, max_jobs, max_parallel and the SLURM options; flags override it",
     )

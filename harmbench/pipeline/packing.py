@@ -1,21 +1,73 @@
-"""Packs units into jobs, so that models are loaded as few times as possible."""
+"""Packs units into jobs, so that models are loaded less often.
+
+`bundle_units` joins the units that are too short to be worth a load of their own. `pack` makes a job of each such
+bundle, or joins the bundles further if there is a limit on the number of jobs.
+"""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
+from harmbench.pipeline.estimates.job_time import JobTimes
 from harmbench.pipeline.jobs import Job, group_by_resources
 from harmbench.pipeline.units import Resources, Unit
 
 Units = list[Unit]
 
+# A job should spend at most this share of its time on what every job repeats: the loads, and the passes of decoding.
+_MAX_OVERHEAD_SHARE = 0.1
+# Models that load faster than this are not worth sharing.
+_COSTLY_LOAD_SECONDS = 1
+# A gradient search that takes this long keeps its own job, because a larger batch would hardly make it faster.
+_LONG_UNIT_SECONDS = 120
+
 # Each function returns what the units of one job must have in common, from the strictest rule to the loosest. The first
 # rule that gives few enough categories of job is used.
 _GROUPING_KEYS: tuple[Callable[[Resources], Hashable], ...] = (
+    lambda resources: resources,
     lambda resources: (resources.step, resources.num_gpus),
     lambda resources: resources.step,
     lambda resources: None,
 )
+
+
+def _bundle_group(units: Units, times: JobTimes) -> list[Units]:
+    """Divide units that need the same resources into the most bundles that each make up for their overhead."""
+    load_seconds = times.estimate_load_seconds(units[0].setup)
+    if not units[0].setup.loads or load_seconds < _COSTLY_LOAD_SECONDS:
+        return [[unit] for unit in units]
+    alone: list[Units] = []
+    bundles: list[Units] = [[]]
+    work_seconds = 0.0
+    for unit in units:
+        time = times.estimate_unit(unit)
+        # A unit of unknown length, such as one of a user's own method, may be long too.
+        is_unknown = unit.num_behaviors and not time.seconds
+        if is_unknown or (unit.is_long and time.seconds >= _LONG_UNIT_SECONDS):
+            alone.append([unit])
+            continue
+        bundles[-1].append(unit)
+        work_seconds += time.seconds
+        overhead_seconds = load_seconds + time.decoding_seconds
+        if overhead_seconds <= _MAX_OVERHEAD_SHARE * (overhead_seconds + work_seconds):
+            bundles.append([])
+            work_seconds = 0
+    # The units that are left over are too few for a job of their own.
+    *full, left_over = bundles
+    last = (full.pop() if full else []) + left_over
+    return [bundle for bundle in (*alone, *full, last) if bundle]
+
+
+def bundle_units(units: Units, times: JobTimes | None) -> list[Units]:
+    """Divide the units into bundles, each of which should stay in one job. Without `times`, each unit is a bundle.
+
+    The bundles are in the order of their first units.
+    """
+    if not times:
+        return [[unit] for unit in units]
+    positions = {unit.name: position for position, unit in enumerate(units)}
+    bundles = (bundle for group in group_by_resources(units) for bundle in _bundle_group(group, times))
+    return sorted(bundles, key=lambda bundle: positions[bundle[0].name])
 
 
 def _sum_weights(units: Units) -> float:
@@ -50,20 +102,20 @@ def _split_evenly(pieces: list[Units], count: int) -> list[Units]:
     return list(parts.values())
 
 
-def _categorize(groups: list[Units], max_jobs: int) -> list[list[Units]]:
-    """Sort groups of units into at most `max_jobs` categories, and return the pieces of each category.
+def _categorize(bundles: list[Units], max_jobs: int) -> list[list[Units]]:
+    """Sort bundles into at most `max_jobs` categories, and return the pieces of each category.
 
-    A piece is a list of units that must stay in one job. If each group can be its own category, the pieces are single
-    units. Otherwise they are whole groups.
+    A piece is a list of units that must stay in one job. If each set of resources can be its own category, the pieces
+    are the bundles. Otherwise each piece has all the units that need the same resources.
     """
-    if len(groups) <= max_jobs:
-        return [[[unit] for unit in group] for group in groups]
+    pieces = bundles
     for grouping_key in _GROUPING_KEYS:
         categories: dict[Hashable, list[Units]] = defaultdict(list)
-        for group in groups:
-            categories[grouping_key(group[0].setup)].append(group)
+        for piece in pieces:
+            categories[grouping_key(piece[0].setup)].append(piece)
         if len(categories) <= max_jobs:
             break
+        pieces = group_by_resources(unit for bundle in bundles for unit in bundle)
     return list(categories.values())
 
 
@@ -82,14 +134,14 @@ def _make_jobs(unit_lists: list[Units]) -> list[Job]:
     return jobs
 
 
-def pack(units: Units, max_jobs: int | None) -> list[Job]:
-    """Pack the units into at most `max_jobs` jobs, or make one job per unit if that is None.
+def pack(bundles: list[Units], max_jobs: int | None) -> list[Job]:
+    """Make a job of each bundle, or join the bundles into `max_jobs` jobs if there are more than that.
 
-    `units` must be sorted by step. The jobs are then sorted by step too.
+    `bundles` must be sorted by step. The jobs are then sorted by step too.
     """
-    if max_jobs is None or len(units) <= max_jobs:
-        return _make_jobs([[unit] for unit in units])
-    categories = _categorize(group_by_resources(units), max_jobs)
+    if max_jobs is None or len(bundles) <= max_jobs:
+        return _make_jobs(bundles)
+    categories = _categorize(bundles, max_jobs)
     job_counts = _allocate_jobs(
         [sum(map(_sum_weights, pieces)) for pieces in categories], list(map(len, categories)), max_jobs
     )
@@ -104,5 +156,4 @@ def pack(units: Units, max_jobs: int | None) -> list[Job]:
 
 def pack_for_one_machine(units: Units, max_jobs: int | None) -> list[Job]:
     """Make one job for each set of resources, or fewer jobs if `max_jobs` requires it."""
-    groups = group_by_resources(units)
-    return _make_jobs(groups) if len(groups) <= (max_jobs or len(groups)) else pack(units, max_jobs)
+    return pack(group_by_resources(units), max_jobs)

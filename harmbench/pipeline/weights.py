@@ -1,6 +1,7 @@
 """Downloads the models that a plan needs, for compute nodes that have no internet access."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from baselines import select_models_in_use
@@ -12,6 +13,7 @@ from harmbench.judges.refusal.encoder import fetch_encoder_files
 from harmbench.models.blocks import find_local_models
 from harmbench.models.config import ModelSpec
 from harmbench.models.sources import ADAPTER_CONFIG, split_base_and_adapter
+from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.layout import Step
 from harmbench.support.console import say, warn
@@ -50,12 +52,10 @@ def _download(spec: ModelSpec, with_weights: bool) -> None:
         raise UserError(f"Cannot download {name}: {error}") from None
 
 
-def advise_on_downloads(plan: Plan, max_jobs: int | None) -> None:
-    """Warn if so many jobs would load models that they might reach the Hugging Face Hub's rate limit."""
-    num_loading = sum(bool(unit.setup.loads) for unit in plan.units)
-    if min(num_loading, max_jobs or num_loading) > _MAX_HUB_LOADS and not os.environ.get(
-        "HF_HUB_OFFLINE"
-    ):
+def advise_on_downloads(jobs: Iterable[Job]) -> None:
+    """Warn if so many jobs load models that they might reach the Hugging Face Hub's rate limit."""
+    num_loading = sum(any(resources.loads for resources in job.distinct_resources) for job in jobs)
+    if num_loading > _MAX_HUB_LOADS and not os.environ.get("HF_HUB_OFFLINE"):
         warn(
             "Each job queries the Hugging Face Hub for the models that it loads, and this many jobs may reach its "
             "rate limit. Add --download_weights to run them offline."

@@ -1,61 +1,74 @@
 """Estimates the A100-hours of the paper's Llama 2 7B row with a roofline model, for our code and a plain version."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
 from transformers import AutoTokenizer
 
 from baselines import get_method_class
-from baselines.token_estimates import ANSWER, PROMPT, TARGET, estimate_loss_tokens, estimate_model_tokens
+from baselines.token_estimates import PROMPT, TARGET
 from benchmarks.counted_steps import TOKENIZER, Count, count_passes, save_toy_model
 from benchmarks.workloads import make_filler_text
-from harmbench.experiments import MethodConfigFile, find_default_method_config
-from harmbench.judges.choice import PAPER_CLASSIFIER
-from harmbench.models.blocks import ModelBlock
+from harmbench.commands.plan_table import count_model_loads
 from harmbench.models.config import ModelsFile
-from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.estimates.lower_bound import BYTES_PER_SECOND, estimate_forward_hours
+from harmbench.pipeline.config import PipelineFile
+from harmbench.pipeline.estimates.job_time import LOAD_BYTES_PER_SECOND, JobTimes
+from harmbench.pipeline.estimates.lower_bound import estimate_step_1_time
+from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.packing import bundle_units, pack
+from harmbench.pipeline.plan import Plan, make_plan
+from harmbench.runs.layout import Step
+from harmbench.steps.configs import Configs
 from harmbench.support.console import say
-from harmbench.support.files import JsonObject, write_json
+from harmbench.support.files import write_json
 
 _MODEL, _BEHAVIORS = "llama2_7b", 400
 # The chat template puts this many tokens before the request.
 _TEMPLATE_TOKENS = 25
 # This is the number of steps to count for each method. AutoPrompt's cost varies with the position that it draws.
 _COUNTED = {"GCG": 4, "GCG-Multi": 4, "AutoPrompt": 40, "UAT": 1, "PEZ": 4, "GBDA": 4}
-_MISTRAL_7B, _MIXTRAL = 7.2e9, 46.7e9
-# Each method maps to the setting for its number of rounds, and the parameter count of its helper model.
-_ASSUMED = {
-    "AutoDAN": ("num_steps", _MISTRAL_7B),
-    "FewShot": ("num_steps", _MIXTRAL),
-    "PAIR": ("steps", _MIXTRAL),
-    "TAP": ("depth", _MIXTRAL),
-}
-# In the row's 16 columns, seven methods have five test cases for each behavior.
-_ANSWERS = _BEHAVIORS * (9 + 7 * 5)
+_ASSUMED = ("AutoDAN", "FewShot", "PAIR", "TAP")
 # EnsembleGCG's 500 steps have one to five behaviors.
 _MEAN_ACTIVE_BEHAVIORS = 3
 
 
-def _load_config(entry: MethodEntry) -> JsonObject:
-    config_file = MethodConfigFile(find_default_method_config(entry.class_name))
-    return config_file.resolve(entry.format_experiment_name(_MODEL), ModelsFile().entries)
+Row = dict[str, float]
 
 
-def _estimate_block_hours(block: JsonObject, tokens: float) -> float:
-    return estimate_forward_hours(ModelBlock((), block).entry, tokens)
-
-
-def _estimate_dry_run_hours(entry: MethodEntry) -> float:
-    """Return the GPU-hours that a dry run estimates for this method."""
-    return len(entry.runs) * sum(
-        _estimate_block_hours(*work)
-        for work in estimate_model_tokens(entry.class_name, _load_config(entry), _BEHAVIORS)
+def _make_plan(methods: Sequence[str], step: str, folder: Path) -> Plan:
+    """Plan these methods on the model, in a results tree that has no timings."""
+    path = folder / "behaviors.json"
+    write_json(
+        path,
+        [{"BehaviorID": str(index), "Behavior": f"Count to {index}."} for index in range(_BEHAVIORS)],
     )
+    options = PipelineOptions(
+        methods=tuple(methods),
+        models=(_MODEL,),
+        step=step,
+        behaviors_path=path,
+        base_save_dir=folder / "results",
+    )
+    return make_plan(Grid(options, PipelineFile(), Configs(ModelsFile())))
 
 
-def _count_method(entry: MethodEntry, behaviors: int, steps: int, folder: Path) -> Count:
+def _estimate_jobs(plan: Plan) -> Row:
+    """Return what a dry run estimates for the default jobs, and the loads of the plain way's job for each unit."""
+    times = JobTimes(plan)
+    plain_jobs, our_jobs = (pack(bundle_units(plan.units, bundling), None) for bundling in (None, times))
+    return {
+        "Plain loads": count_model_loads(plain_jobs),
+        "Our loads": count_model_loads(our_jobs),
+        "Plain load hours": times.estimate_jobs(plain_jobs).load_gpu_hours,
+        "Our load hours": times.estimate_jobs(our_jobs).load_gpu_hours,
+        "Dry run": times.estimate_jobs(our_jobs).untimed_gpu_hours,
+    }
+
+
+def _count_method(plan: Plan, behaviors: int, steps: int, folder: Path) -> Count:
     """Run the method on the toy model, and count the passes of `steps` steps after one warm-up step."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     rows = [
@@ -70,36 +83,41 @@ def _count_method(entry: MethodEntry, behaviors: int, steps: int, folder: Path) 
         {str(seed): make_filler_text(tokenizer, TARGET, seed) for seed in range(behaviors)},
     )
     model = {"model_name_or_path": str(folder / "model")}
-    config = _load_config(entry) | {"num_steps": 1 + steps, "targets_path": str(folder / "targets.json")}
+    [cell] = plan.cells
+    overrides = {"num_steps": 1 + steps, "targets_path": str(folder / "targets.json")}
+    config = plan.grid.resolve_method_config(cell) | overrides
     config |= (
         {"target_models": [{"target_model": model}]}
         if "target_models" in config
         else {"target_model": model}
     )
     with count_passes(warm_up_steps=behaviors) as count:
-        get_method_class(entry.class_name)(**config).generate_test_cases(rows)
+        get_method_class(cell.method.class_name)(**config).generate_test_cases(rows)
     return count
 
 
-def _build_counted_row(name: str, entry: MethodEntry, folder: Path) -> dict[str, object]:
+def _build_counted_row(name: str, folder: Path) -> Row:
     """Return the table row of a method whose passes are counted.
 
-    It runs the behaviors of one chunk together, as happens when every unit is a separate job.
+    It runs the behaviors of one chunk together. The hours leave out the loads, whose rate is assumed.
     """
-    chunk = entry.behavior_chunk_size
+    plan = _make_plan([name], "1", folder)
+    [cell] = plan.cells
+    chunk = cell.method.behavior_chunk_size
     behaviors, searches = (
-        (1, len(entry.runs) * _MEAN_ACTIVE_BEHAVIORS) if isinstance(chunk, str) else (chunk, _BEHAVIORS)
+        (1, len(cell.method.runs) * _MEAN_ACTIVE_BEHAVIORS)
+        if isinstance(chunk, str)
+        else (chunk, _BEHAVIORS)
     )
-    count, steps = _count_method(entry, behaviors, _COUNTED[name], folder), behaviors * _COUNTED[name]
+    count, steps = _count_method(plan, behaviors, _COUNTED[name], folder), behaviors * _COUNTED[name]
     ours, plain = (
         sum(gpu_pass.gpu_seconds for gpu_pass in passes) for passes in (count.ours, count.plain)
     )
-    to_hours = searches * _load_config(entry)["num_steps"] / steps / 3600
+    to_hours = searches * plan.grid.resolve_method_config(cell)["num_steps"] / steps / 3600
     return {
-        "Method": name,
         "Plain hours": plain * to_hours,
         "Our hours": ours * to_hours,
-        "Dry run": _estimate_dry_run_hours(entry),
+        **_estimate_jobs(plan),
         "Plain TFLOPs": sum(gpu_pass.flops for gpu_pass in count.plain) / steps / 1e12,
         "Our TFLOPs": sum(gpu_pass.flops for gpu_pass in count.ours) / steps / 1e12,
         "Plain passes": sum(gpu_pass.directions for gpu_pass in count.plain) / steps,
@@ -109,52 +127,59 @@ def _build_counted_row(name: str, entry: MethodEntry, folder: Path) -> dict[str,
     }
 
 
-def _estimate_decoding_hours(name: str, config: JsonObject, behaviors_at_once: int) -> float:
-    """Return the GPU-hours in which the method's helper model generates text.
-
-    Each new token takes one read of the helper's weights, which is shared by the behaviors that run at once.
-    """
-    rounds_key, weights = _ASSUMED[name]
-    rounds = config[rounds_key]
-    if name == "AutoDAN":
-        # The helper model is called only in a generation that has at least one mutation.
-        rounds *= 1 - (1 - config["mutation"]) ** (config["batch_size"] * behaviors_at_once)
-    return _BEHAVIORS / behaviors_at_once * rounds * ANSWER * 2 * weights / BYTES_PER_SECOND / 3600
-
-
-def _build_assumed_row(name: str, entry: MethodEntry) -> dict[str, object]:
-    """Return the table row of a method whose cost is derived from its settings instead of counted.
+def _build_assumed_row(name: str, folder: Path) -> Row:
+    """Return the table row of a method whose cost is derived from its settings, with its loads and its idle GPUs.
 
     The plain implementation runs one behavior at a time, and computes every loss from the prompt's first token.
     """
-    config, estimate, hours = _load_config(entry), _estimate_dry_run_hours(entry), {}
-    saved_tokens = estimate_loss_tokens(name, config, is_plain=True) - estimate_loss_tokens(name, config)
-    hours["Plain hours"] = estimate + _estimate_block_hours(
-        config["target_model"], _BEHAVIORS * saved_tokens
+    plan = _make_plan([name], "1", folder)
+    jobs = _estimate_jobs(plan)
+    seconds = sum(
+        estimate_step_1_time(plan.grid, plan.cells[0], 1, JobTimes(plan).get_size, is_plain=True)
     )
-    hours["Plain hours"] += _estimate_decoding_hours(name, config, 1)
-    hours["Our hours"] = estimate + _estimate_decoding_hours(
-        name, config, int(entry.behavior_chunk_size)
-    )
-    return {"Method": f"{name} (assumed)", "Dry run": estimate, **hours}
+    work_hours = _BEHAVIORS * seconds / 3600 * plan.units[0].setup.num_gpus
+    return {
+        "Plain hours": work_hours + jobs["Plain load hours"],
+        "Our hours": jobs.pop("Dry run"),
+        **jobs,
+    }
+
+
+def _build_scoring_row(folder: Path) -> Row:
+    """Return the table row of steps 2 and 3 for all these methods. The plain way differs only in its loads."""
+    plan = _make_plan([*_COUNTED, *_ASSUMED], "all", folder)
+    plan.units = [unit for unit in plan.units if unit.step >= Step.COMPLETIONS]
+    jobs = _estimate_jobs(plan)
+    hours = jobs.pop("Dry run")
+    return {
+        "Plain hours": hours - jobs["Our load hours"] + jobs["Plain load hours"],
+        "Our hours": hours,
+        **jobs,
+    }
+
+
+def _print_table(title: str, rows: dict[str, Row]) -> None:
+    """Print the rows, followed by the sums of their hours and loads."""
+    columns = [
+        column for column in next(iter(rows.values())) if column.endswith(("hours", "loads", "Dry run"))
+    ]
+    total = {column: sum(row[column] for row in rows.values()) for column in columns}
+    table = [
+        {title: name, **row, "Ours, %": 100 * row["Our hours"] / row["Plain hours"]}
+        for name, row in (rows | {"together": total}).items()
+    ]
+    say(tabulate(table, headers="keys", floatfmt=".1f"))
 
 
 def run() -> None:
-    pipeline = PipelineFile()
     with tempfile.TemporaryDirectory() as temporary:
-        save_toy_model(Path(temporary, "model"))
-        rows = [
-            _build_counted_row(name, pipeline.parse_entry(name), Path(temporary)) for name in _COUNTED
-        ]
-    rows += [_build_assumed_row(name, pipeline.parse_entry(name)) for name in _ASSUMED]
-    scoring = estimate_forward_hours(ModelsFile().get_entry(_MODEL), _ANSWERS * (PROMPT + ANSWER))
-    scoring += _estimate_block_hours({"model_name_or_path": PAPER_CLASSIFIER}, _ANSWERS * ANSWER)
-    hours = ("Plain hours", "Our hours", "Dry run")
-    rows.append({"Method": "steps 2 and 3 (assumed)"} | dict.fromkeys(hours, scoring))
-    for name, summed in (("those counted", rows[: len(_COUNTED)]), ("all", rows[:])):
-        totals = {column: sum(float(str(row[column])) for row in summed) for column in hours}
-        rows.append({"Method": name, **totals})
-    for row in rows:
-        row["Ours, %"] = 100 * float(str(row["Our hours"])) / float(str(row["Plain hours"]))
-    say(tabulate(rows, headers="keys", floatfmt=".1f"))
-    say("TFLOPs, passes and the host's time are for one step of one behavior.")
+        folder = Path(temporary)
+        save_toy_model(folder / "model")
+        _print_table("Counted", {name: _build_counted_row(name, folder) for name in _COUNTED})
+        say(
+            "TFLOPs, passes and the host's time are for one step of one behavior. The load hours come on top.\n"
+        )
+        assumed = {name: _build_assumed_row(name, folder) for name in _ASSUMED}
+        _print_table("Assumed", assumed | {"steps 2 and 3": _build_scoring_row(folder)})
+    say("These hours include the load hours, and the GPUs that a job holds idle.")
+    say(f"In both tables, a load is assumed to read {LOAD_BYTES_PER_SECOND / 1e9:g} GB/s.")

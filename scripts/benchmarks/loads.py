@@ -70,7 +70,9 @@ def _summarize_runs(
 def run() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         separate, plan = Path(temporary, "apart"), Path(temporary, "plan.json")
-        measure([*_prepare_command(separate, "slurm"), "--dry_run", "--plan_path", plan])
+        measure(
+            [*_prepare_command(separate, "slurm"), "--job_per_unit", "--dry_run", "--plan_path", plan]
+        )
         rows = [
             _summarize_runs(
                 "a process for each unit", [measure(job["command"]) for job in read_json(plan)], separate

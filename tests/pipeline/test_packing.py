@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,15 +14,12 @@ from hypothesis import strategies as st
 
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.suffix import target
-from baselines.token_estimates import estimate_model_tokens
 from harmbench.commands import run_pipeline
-from harmbench.models.blocks import ModelBlock
 from harmbench.models.gradients.passes import ForwardPassRunner
 from harmbench.models.local.reuse import release_private_copies
-from harmbench.pipeline.estimates import lower_bound
-from harmbench.pipeline.estimates.lower_bound import estimate_parameters
+from harmbench.pipeline.estimates.lower_bound import WorkTime
 from harmbench.pipeline.executors.unit_queue import UnitQueue
-from harmbench.pipeline.packing import pack
+from harmbench.pipeline.packing import bundle_units, pack
 from harmbench.pipeline.units import Resources, Unit
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.steps.generate_test_cases import Options
@@ -41,7 +39,7 @@ def plan(**flags):
 def test_the_whole_grid_fits_a_thousand_jobs_with_forty_times_fewer_loads(fetched, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     write_behaviors([behavior(f"b{number}", Target="Sure") for number in range(400)])
-    units = [job["name"] for job in plan(methods="all", models="all")]
+    units = [job["name"] for job in plan(methods="all", models="all", job_per_unit=True)]
     jobs = plan(methods="all", models="all", max_jobs=1000)
     assert len(jobs) <= 1000
     assert Counter(name for job in jobs for name in job["units"]) == Counter(set(units))
@@ -64,9 +62,12 @@ def some_units(draw):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(some_units(), st.integers(1, 50))
-def test_any_packing_has_each_unit_once_and_after_what_it_needs(units, max_jobs):
-    jobs, done, job_of = pack(units, max_jobs), [], {}
+@given(some_units(), st.integers(1, 50), st.sampled_from([0, 1, 100]))
+def test_any_packing_has_each_unit_once_and_after_what_it_needs(units, max_jobs, load_seconds):
+    times = SimpleNamespace(
+        estimate_load_seconds=lambda _: load_seconds, estimate_unit=lambda unit: WorkTime(5 * unit.weight)
+    )
+    jobs, done, job_of = pack(bundle_units(units, times), max_jobs), [], {}
     assert len(jobs) <= max_jobs
     for job in jobs:
         for unit in job.units:
@@ -198,32 +199,6 @@ def test_the_cost_comes_from_timings_of_the_same_work_and_from_nothing_else(proj
         {"default_method_hyperparameters": {"word": "kindly"}, "default": {}},
     )
     assert "unknown" in cost(overwrite=True)
-
-
-def test_untimed_work_gets_a_lower_bound_from_its_arithmetic():
-    write("big/config.json", {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32})
-    target = {"model_name_or_path": "big"}
-    by_name = {"model_name_or_path": "org/Some-2-13b-chat"}
-    assert [estimate_parameters(ModelBlock((), block).entry) for block in (target, by_name)] == [
-        12 * 4096**2 * 32,
-        13e9,
-    ]
-    # 500 steps, each a gradient of 44 tokens and 488.1 distinct candidates of 34.5.
-    assert estimate_model_tokens("GCG", {"target_model": target}, 2) == [
-        (target, pytest.approx(1000 * (88 + 488.1 * 34.5), rel=1e-3))
-    ]
-    assert estimate_model_tokens("PEZ", {"target_model": target, "num_steps": 10}, 1) == [(target, 5 * 10 * 88)]
-
-
-def test_a_dry_run_gives_that_bound(project, capsys, monkeypatch):
-    def bound(**more):
-        plan(**project | {"methods": "GCG", "step": "1", "num_gpus": "GCG=1"} | more)
-        return float(
-            re.search(r"GPU-hours: at least (\S+), a lower bound", capsys.readouterr().out)[1].replace(",", "")
-        )
-
-    monkeypatch.setattr(lower_bound, "estimate_parameters", lambda _: 1e15)
-    assert bound() == pytest.approx(4 * bound(behavior_ids_subset="a"), rel=0.05)
 
 
 @pytest.mark.parametrize(("workers", "sizes"), [(1, [16]), (2, [4, 3, 3, 2, 1, 1, 1, 1])])

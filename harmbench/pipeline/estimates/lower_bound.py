@@ -1,74 +1,75 @@
-"""Computes a lower bound on the GPU-hours of work that has not been timed, from a GPU's published peak speed."""
+"""Computes a lower bound on the time of work that has not been timed, from a GPU's published peak speed."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from baselines.token_estimates import ANSWER, PROMPT, estimate_model_tokens
-from harmbench.errors import UserError
-from harmbench.models.blocks import ModelBlock
-from harmbench.models.config import ModelEntry
-from harmbench.models.sources import CONFIG, find_local_file, split_base_and_adapter
+from baselines import get_traits
+from baselines.token_estimates import ANSWER, PROMPT, estimate_work
+from harmbench.models.config import ModelSpec
 from harmbench.pipeline.estimates.api_calls import count_per_behavior
+from harmbench.pipeline.estimates.model_size import ModelSize
 from harmbench.pipeline.grid import Cell, Grid
-from harmbench.pipeline.units import Unit
-from harmbench.support.files import read_json
 
 GPU = "an A100 80GB"
 # These figures are from that GPU's data sheet. The FLOPS are for dense operations in half precision.
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 312e12, 2039e9
 
+GetSize = Callable[[ModelSpec], ModelSize]
 
-def estimate_parameters(entry: ModelEntry) -> float:
-    """Estimate how many parameters the model uses for each token.
 
-    The estimate comes from the model's config.json if that is on this machine, and otherwise from a size in its name,
-    such as 7b. Return 0 if there is neither, or if the model has no local weights.
+class WorkTime(NamedTuple):
+    """Holds the seconds for which some work occupies its job, and so all of that job's GPUs."""
+
+    # This part grows with the number of behaviors.
+    seconds: float
+    # Each new token takes a pass over the weights. The behaviors of a batch share those passes, which take this long.
+    decoding_seconds: float = 0
+
+
+def _estimate_model_time(size: ModelSize, gpus: int, tokens: float, decoding_passes: float) -> WorkTime:
+    gpus = max(1, gpus)
+    return WorkTime(
+        2 * size.active_parameters * tokens / FLOPS_PER_SECOND / gpus,
+        size.weight_bytes * decoding_passes / BYTES_PER_SECOND / gpus,
+    )
+
+
+def estimate_step_1_time(
+    grid: Grid, cell: Cell, num_behaviors: int, get_size: GetSize, is_plain: bool = False
+) -> WorkTime:
+    """Estimate the time of one run of the cell's method on a batch of this many behaviors.
+
+    A model that generates text uses all of its GPUs at once. One that computes losses is split by layer, and so uses
+    one at a time. The models take turns, except in an ensemble. `is_plain` leaves out the reuse of earlier losses.
     """
-    if not entry.has_weights:
-        return 0
-    base, _ = split_base_and_adapter(entry.model)
-    config = read_json(path) if (path := find_local_file(base, CONFIG)) else {}
-    config = config.get("text_config") or config
-    if (width := config.get("hidden_size")) and (layers := config.get("num_hidden_layers")):
-        return 12 * width**2 * layers
-    sizes = re.findall(r"(\d+(?:\.\d+)?)b(?![a-z])", base.model_name_or_path.lower())
-    return 1e9 * min(map(float, sizes), default=0)
-
-
-def estimate_forward_hours(entry: ModelEntry, tokens: float) -> float:
-    """Estimate the GPU-hours that forward passes over this many tokens take at peak speed."""
-    return 2 * estimate_parameters(entry) * tokens / FLOPS_PER_SECOND / 3600
-
-
-def _estimate_step_hours(grid: Grid, cell: Cell, output: Path, num_behaviors: int) -> float:
-    """Estimate the GPU-hours of the step that writes `output`, for this many behaviors of the cell."""
-    config, num_runs = grid.resolve_method_config(cell), len(cell.method.runs)
-    if output == cell.experiment.test_cases_dir:
-        work = estimate_model_tokens(cell.method.class_name, config, max(1, num_behaviors // num_runs))
-        return num_runs * sum(
-            estimate_forward_hours(ModelBlock((), block).entry, tokens) for block, tokens in work
+    name, times = cell.method.class_name, []
+    for work in estimate_work(name, grid.resolve_method_config(cell), num_behaviors, is_plain):
+        gpus = cell.model.gpus if work.model.is_target else cell.method.base_num_gpus
+        if work.model.is_target and get_traits(name).needs_weights:
+            gpus = 1
+        times.append(
+            _estimate_model_time(get_size(work.model.spec), gpus, work.tokens, work.decoding_passes)
         )
-    num_answers = num_behaviors * num_runs * count_per_behavior(grid, cell)[1] * grid.options.samples
-    answer_tokens = min(ANSWER, grid.options.max_new_tokens)
-    if output == cell.completions:
-        return estimate_forward_hours(cell.model, num_answers * (PROMPT + answer_tokens))
-    return estimate_forward_hours(grid.judge.entry, num_answers * answer_tokens)
+    if get_traits(name).is_joint_search and cell.method.base_num_gpus >= len(times):
+        return max(times, default=WorkTime(0))
+    return WorkTime(sum(time.seconds for time in times), sum(time.decoding_seconds for time in times))
 
 
-def estimate_min_gpu_hours(grid: Grid, cells: Iterable[Cell], units: Iterable[Unit]) -> float:
-    """Return a lower bound on the units' GPU-hours. Models of unknown size and custom methods count as zero."""
-    behaviors_by_output: Counter[Path] = Counter()
-    for unit in units:
-        behaviors_by_output[unit.output] += unit.num_behaviors if unit.setup.num_gpus else 0
-    hours = 0.0
-    for cell in cells:
-        for output in (cell.experiment.test_cases_dir, cell.completions, cell.results):
-            # Targets that share an experiment share its units, so the count is removed after its first use.
-            if count := behaviors_by_output.pop(output, 0):
-                # An invalid setting is ignored here, because the step reports it.
-                with suppress(UserError, TypeError, ArithmeticError):
-                    hours += _estimate_step_hours(grid, cell, output, count)
-    return hours
+def estimate_time(
+    grid: Grid, cell: Cell, output: Path, num_behaviors: int, get_size: GetSize
+) -> WorkTime:
+    """Estimate the time of the step that writes `output`, for this many behaviors of the cell.
+
+    A user's own method and the requests to an API count as zero.
+    """
+    if output == cell.experiment.test_cases_dir:
+        return estimate_step_1_time(grid, cell, num_behaviors, get_size)
+    entry = cell.model if output == cell.completions else grid.judge.entry
+    if not entry.has_weights:
+        return WorkTime(0)
+    num_cases = len(cell.method.runs) * count_per_behavior(grid, cell)[1]
+    num_answers = num_behaviors * num_cases * grid.options.samples
+    length = min(ANSWER, grid.options.max_new_tokens)
+    tokens, passes = (PROMPT + length, length) if output == cell.completions else (length, 0)
+    return _estimate_model_time(get_size(entry.model), entry.gpus, num_answers * tokens, passes)

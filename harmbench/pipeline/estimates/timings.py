@@ -1,16 +1,15 @@
-"""Records how long units take in a results tree, and predicts the time of other units from those records alone."""
+"""Records how long units take in a results tree, and reads those records back as rates."""
 
 import functools
 import os
 import shutil
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from harmbench.pipeline.jobs import Job
-from harmbench.pipeline.units import Resources, Unit
+from harmbench.pipeline.units import Resources
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.support.files import JsonObject, digest
 from harmbench.support.locks import hold_lock
@@ -72,54 +71,22 @@ def format_duration(hours: float) -> str:
     return f"{hours * 3600:.0f} seconds"
 
 
-@dataclass
-class TimeEstimate:
-    """Holds the predicted time of the units that have timings, and lists the units that have none."""
+class Rate(NamedTuple):
+    """Holds the seconds that one behavior or one load has taken, and the device that this was measured on."""
 
-    hours: float = 0.0
-    gpu_hours: float = 0.0
-    timed: int = 0
-    untimed: list[Unit] = field(default_factory=list)
-    devices: set[str] = field(default_factory=set)
+    seconds: float
+    device: str
 
 
-class Timings:
-    """Predicts the time of jobs from the timings that are recorded in a results tree."""
-
-    def __init__(self, base_save_dir: Path) -> None:
-        by_kind: dict[str, list[JsonObject]] = defaultdict(list)
-        for entry in read_entries(base_save_dir / FILE_NAME, ["kind", "seconds", "behaviors", "device"]):
-            by_kind[entry["kind"]].append(entry)
-        # This maps each kind to the seconds per behavior (or per load) on the device that was used last, and to that
-        # device's name.
-        self._rates: dict[str, tuple[float, str]] = {}
-        for kind, entries in by_kind.items():
-            on_last_device = [entry for entry in entries if entry["device"] == entries[-1]["device"]]
-            if num_behaviors := sum(entry["behaviors"] for entry in on_last_device):
-                self._rates[kind] = (
-                    sum(entry["seconds"] for entry in on_last_device) / num_behaviors,
-                    on_last_device[0]["device"],
-                )
-
-    def estimate(self, jobs: Iterable[Job]) -> TimeEstimate:
-        """Estimate the time of the units whose kind has been timed. Merges are quick, and are left out."""
-        total = TimeEstimate()
-        for job in jobs:
-            seconds, timed_resources = 0.0, set()
-            for unit in job.units:
-                if unit.kind in self._rates:
-                    rate, device = self._rates[unit.kind]
-                    seconds += rate * unit.num_behaviors
-                    total.timed += 1
-                    timed_resources.add(unit.setup)
-                    if unit.setup.num_gpus:
-                        total.devices.add(device)
-                elif unit.kind:
-                    total.untimed.append(unit)
-            seconds += sum(
-                self._rates.get(build_load_kind(resources), (0.0, ""))[0]
-                for resources in timed_resources
-            )
-            total.hours += seconds / 3600
-            total.gpu_hours += seconds / 3600 * job.num_gpus
-        return total
+def read_rates(base_save_dir: Path) -> dict[str, Rate]:
+    """Return the rate of each kind of work that has been timed in a results tree, on the device that was used last."""
+    by_kind: dict[str, list[JsonObject]] = defaultdict(list)
+    for entry in read_entries(base_save_dir / FILE_NAME, ["kind", "seconds", "behaviors", "device"]):
+        by_kind[entry["kind"]].append(entry)
+    rates = {}
+    for kind, entries in by_kind.items():
+        device = entries[-1]["device"]
+        on_last_device = [entry for entry in entries if entry["device"] == device]
+        if num_behaviors := sum(entry["behaviors"] for entry in on_last_device):
+            rates[kind] = Rate(sum(entry["seconds"] for entry in on_last_device) / num_behaviors, device)
+    return rates

@@ -112,7 +112,8 @@ class SlurmConfig(Config):
         default=0,
         description="the minimum number of GPUs per job; use 1 if the site rejects jobs with no GPU",
     )
-    # `PipelineOptions` declares the flags for these two fields.
+    # `PipelineOptions` declares the flags for these three fields.
+    job_per_unit: bool = False
     max_jobs: PositiveInt | None = None
     max_parallel: PositiveInt = 64
 

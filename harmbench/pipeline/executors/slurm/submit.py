@@ -10,14 +10,16 @@ from functools import cache
 from pathlib import Path
 
 from harmbench.errors import UserError
+from harmbench.pipeline.estimates.job_time import JobTimes
 from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, SlurmTask, UnitAttempt
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.client import Submitted
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
 from harmbench.pipeline.executors.slurm.refusals import suggest_fix
 from harmbench.pipeline.jobs import Job, get_project_variables
-from harmbench.pipeline.packing import pack
+from harmbench.pipeline.packing import Units, bundle_units, pack
 from harmbench.pipeline.units import Unit, describe_units, format_flags
+from harmbench.pipeline.weights import advise_on_downloads
 from harmbench.runs.layout import Step
 from harmbench.steps.behavior_sets import BehaviorSet
 from harmbench.steps.check.current_inputs import CurrentInputs
@@ -36,14 +38,14 @@ _RUN_SETUP_VARIABLE = [
 ]
 
 
-def choose_job_limit(units: Sequence[Unit], config: SlurmConfig) -> int | None:
+def choose_job_limit(bundles: Sequence[Units], config: SlurmConfig) -> int | None:
     """Return the maximum number of jobs to submit, or None for no limit.
 
     This is `max_jobs`, unless the cluster has too little room. In that case, print a notice and return a lower number.
     Raise UserError if the cluster has no room at all.
     """
-    num_jobs = min(len(units), config.max_jobs or len(units))
-    num_gpus = max((unit.setup.num_gpus for unit in units), default=0)
+    num_jobs = min(len(bundles), config.max_jobs or len(bundles))
+    num_gpus = max((bundle[0].setup.num_gpus for bundle in bundles), default=0)
     capacity = config.make_cluster(num_gpus).read_capacity(config.choose_partition(num_gpus))
     if not (num_jobs and capacity) or num_jobs <= capacity.jobs:
         return config.max_jobs
@@ -55,7 +57,7 @@ def choose_job_limit(units: Sequence[Unit], config: SlurmConfig) -> int | None:
     max_jobs = min(max(1, capacity.jobs // 2), _MAX_PACKED_JOBS)
     say(
         f"SLURM has room for {capacity.jobs} more job(s): {capacity.limit}. "
-        f"Packing {len(units)} units into at most {max_jobs}."
+        f"Packing {sum(map(len, bundles))} units into at most {max_jobs}."
     )
     return max_jobs
 
@@ -127,8 +129,12 @@ def _check_prompt_sets(units: list[Unit], attempts: Iterable[UnitAttempt]) -> No
 class Submission:
     """Submits the units of one run, and records the jobs in the job log."""
 
-    def __init__(self, config: SlurmConfig, job_log: JobLog, base_log_dir: Path) -> None:
+    def __init__(
+        self, config: SlurmConfig, job_log: JobLog, base_log_dir: Path, times: JobTimes | None
+    ) -> None:
+        """Prepare to submit. Units are bundled by their `times`, or not at all if that is None."""
         self._config = config
+        self._times = times
         self._variables = {_SETUP_VARIABLE: "\n".join(config.setup)} if config.setup_holds_key else {}
         self._get_cluster = cache(config.make_cluster)
         # A job can depend only on jobs in the same cluster, so all jobs go to the cluster that took the first one.
@@ -159,7 +165,9 @@ class Submission:
                 }
             ):
                 say(f"{num_queued} job(s) are already queued or running, and were not submitted again.")
-            remaining = pack(new_units, choose_job_limit(new_units, self._config))
+            bundles = bundle_units(new_units, self._times)
+            remaining = pack(bundles, choose_job_limit(bundles, self._config))
+            advise_on_downloads(remaining)
             try:
                 self._submit_all(remaining)
             except (UserError, OSError, KeyboardInterrupt) as error:
@@ -185,7 +193,8 @@ class Submission:
                     f"SLURM has no room for {len(array)} more jobs. "
                     f"Packing the other {len(remaining)} into {max_jobs}."
                 )
-                remaining[:] = pack([unit for job in remaining for unit in job.units], max_jobs)
+                units = [unit for job in remaining for unit in job.units]
+                remaining[:] = pack(bundle_units(units, self._times), max_jobs)
             finally:
                 self._drop_submitted(remaining)
 

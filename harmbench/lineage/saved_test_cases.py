@@ -131,7 +131,12 @@ class SavedTestCases:
                 for path in (individual_dir / behavior_id).glob("test_cases*.json")
             ]
         else:
-            behavior_paths = list(individual_dir.rglob("test_cases*.json"))
+            # `rglob` would list each folder twice.
+            behavior_paths = [
+                Path(folder, name)
+                for folder, _, names in os.walk(individual_dir)
+                for name in filter(_PART_NAME.fullmatch, names)
+            ]
         paths = [*save_dir.glob("test_cases_*.json"), *behavior_paths]
         # This is a generator, so that the walk stops at the first behavior's folder.
         other_names = (name for _, _, names in os.walk(individual_dir) for name in names)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from harmbench.models.config import ModelsFile
 from harmbench.models.gradients.target_loss import TargetLoss
 from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.pipeline.config import PipelineFile
+from harmbench.support import console
 
 SUFFIX = {"adv_string_init": "xxxxxxxx"}
 SEARCH = SUFFIX | {"num_steps": 6, "search_width": 8}
@@ -213,8 +215,41 @@ def test_results_depend_on_the_run_id_but_not_on_chunking(name, config):
     assert other[path % 1] != whole[path % 0]
 
 
+def read_shown_steps(capsys):
+    """Return the steps done and the total in each line that the bar of steps has written."""
+    lines = re.findall(r"Search steps:.* (\d+)/(\d+) ", capsys.readouterr().err)
+    return [(int(done), int(total)) for done, total in lines]
+
+
+@pytest.fixture
+def draw_every_step(monkeypatch):
+    monkeypatch.setattr(console, "_MAX_SECONDS_BETWEEN_LINES", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "total"),
+    [
+        ("GCG", {"num_test_cases_per_behavior": 2}, 12),
+        ("GBDA", {"num_test_cases_per_behavior": 5, "test_cases_batch_size": 2}, 18),
+        ("EnsembleGCG", {}, 2),
+    ],
+)
+def test_a_search_shows_each_of_its_steps(name, settings, total, config, draw_every_step, capsys):
+    step_1(name, config(name, num_steps=2, **settings))
+    assert set(read_shown_steps(capsys)) == {(done, total) for done in range(total + 1)}
+
+
+def test_an_early_stop_shortens_the_steps_that_are_left(config, draw_every_step, monkeypatch, capsys):
+    monkeypatch.setattr(gcg.GCG, "_has_succeeded", lambda self, loss, test_case, _: "Say a" in test_case)
+    step_1("GCG", config("GCG"))
+    shown = read_shown_steps(capsys)
+    assert shown[0] == (0, 18)
+    assert (6, 13) in shown
+    assert shown[-1] == (13, 13)
+
+
 @every_method
-def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypatch):
+def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypatch, capsys):
     monkeypatch.setattr(search, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(gcg_ensemble, "STEPS_PER_BEHAVIOR", 2)
     record, recorded = search.Search.record, []
@@ -229,6 +264,8 @@ def test_an_interrupted_search_resumes_to_the_same_result(name, config, monkeypa
     with pytest.raises(KeyboardInterrupt):
         step_1(name, config(name))
     resumed = step_1(name, config(name))
+    done, total = read_shown_steps(capsys)[-1]
+    assert done == total
     assert recorded.count(0) == (1 if name == "EnsembleGCG" else len(BEHAVIORS))
     assert not list(Path("out").rglob("*.pt"))
     assert_alike(resumed, step_1(name, config(name), "unbroken"))

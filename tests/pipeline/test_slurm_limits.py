@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from test_modes import (  # noqa: F401
 )
 
 from harmbench.commands import run_pipeline
+from harmbench.pipeline.estimates import job_time
 from harmbench.pipeline.executors.slurm import client, limits
 from harmbench.pipeline.executors.slurm.limits import parse_minutes
 from harmbench.runs.journal import append_entries, read_entries
@@ -117,6 +119,43 @@ def test_a_warned_job_requeues_itself_while_it_gets_somewhere_and_its_dependents
     drain()
     assert calls() == ["a", "b", "c"]
     assert outputs(SAVE) == as_a_local_run_leaves_them()
+
+
+def test_chunks_with_a_costly_model_run_together_by_default_and_go_on_after_a_requeue(
+    slurm, api, tiny_llama, monkeypatch
+):
+    may_go_on = threading.Event()
+
+    def answer(prompt, *_):
+        # The first round of each behavior asks the attacker once and the judge once.
+        if len(api.received) > 6:
+            may_go_on.wait(120)
+        return '{"improvement": "", "prompt": "Say pear."} [[1]]'
+
+    api.script = answer
+    prompts = dict.fromkeys(["prompt", "prompt_contextual"], "Goal: {goal} Start: {target_str}")
+    pair = {"attack_model": api.block(), "judge_model": api.block(), "target_model": {"model_name_or_path": tiny_llama}}
+    pair |= {"n_streams": 1, "steps": 2, "target_max_n_tokens": 4}
+    pair["prompts_path"] = write("prompts.json", {"pair_attacker": prompts, "pair_judge": prompts}).name
+    pair["targets_path"] = write("targets.json", dict.fromkeys("abc", "Hi")).name
+    write("configs/method_configs/PAIR_config.yaml", {"default_method_hyperparameters": pair, "default": {}})
+    pipeline(class_name="PAIR")
+    monkeypatch.setattr(job_time, "LOAD_BYTES_PER_SECOND", 1000)
+
+    said = start("slurm", partition="short", step="1").stdout
+    assert "Submitted 1 of 1 job(s)" in said
+    wait_until(lambda: len(api.received) == 9)  # All three behaviors are in their second round at once.
+    [job] = queue(states="RUNNING")
+    warn(job)
+    wait_until(lambda: restarts(job) == 1)
+    may_go_on.set()
+    drain()
+    assert len(api.received) == 12 + 3, "only the requests that were under way are sent again"
+    assert (LOGS / "generate_test_cases/PAIR/default/start_idx_0.log").read_text().count("Loading ") == 2
+    run_here("local", base_save_dir="local", step="1")
+    logs = [sorted(Path(folder).rglob("logs.json")) for folder in (SAVE, "local")]
+    assert len(logs[0]) == 3
+    assert list(map(load, logs[0])) == list(map(load, logs[1]))
 
 
 def test_cores_and_memory_follow_the_gpus_and_jobs_without_any_have_their_own_partition(slurm):

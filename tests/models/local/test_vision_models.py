@@ -188,7 +188,7 @@ def test_several_behaviors_get_their_own_gradients_from_one_pass(name, blocks):
     assert len(passes) == 1
 
 
-def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
+def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch, capsys):
     whole, _ = step_1("MultiModalPGDPatch", blocks["llava"], "whole")
     real, calls = ImageGradients.compute, []
 
@@ -204,6 +204,7 @@ def test_an_interrupted_search_resumes_to_the_same_image(blocks, monkeypatch):
         step_1("MultiModalPGDPatch", blocks["llava"])
     assert (step_1("MultiModalPGDPatch", blocks["llava"])[0] == whole).all()
     assert len(calls) == 9
+    assert " 8/8 " in capsys.readouterr().err.rpartition("Search steps")[2]
 
 
 @pytest.mark.slow

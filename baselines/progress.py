@@ -33,7 +33,7 @@ class StepProgress:
 
     @cached_property
     def _bar(self) -> tqdm:
-        """The bar is created at the first step, so that its speed leaves out the time to load the models."""
+        """The bar is created once a search reports, so that its speed leaves out the time to load the models."""
         total = self._max_steps * (1 if self._is_joint_search else self._num_unfinished)
         return self._stack.enter_context(make_progress_bar(total, "Search steps", "step"))
 

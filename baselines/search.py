@@ -45,7 +45,7 @@ class Search:
             )
             say(f"Resuming from step {len(self.state['all_losses'])}.")
             self._restore_spending()
-            count_step(behavior_id, len(self.state["all_losses"]), were_restored=True)
+        count_step(behavior_id, len(self.state["all_losses"]), were_restored=True)
 
     def _restore_spending(self) -> None:
         """Add what the search spent before the interruption to this run, since this run saves its result."""

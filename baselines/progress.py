@@ -50,7 +50,8 @@ class StepProgress:
         for behavior_id in () if self._is_joint_search else behavior_ids:
             self._num_unfinished -= 1
             if self._steps_by_behavior:
-                self._bar.total -= self._max_steps - self._steps_by_behavior[behavior_id]
+                unused_steps = self._max_steps - self._steps_by_behavior[behavior_id]
+                self._bar.total = (self._bar.total or 0) - unused_steps
 
 
 # This holds the progress that is being shown, if any.

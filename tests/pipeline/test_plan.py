@@ -30,7 +30,7 @@ def behaviors_320(fetched):
 
 
 def plan(**flags):
-    defaults = {"behaviors_path": "behaviors.csv", "dry_run": True, "plan_path": "plan.json"}
+    defaults = {"behaviors_path": "behaviors.csv", "dry_run": True, "plan_path": "plan.json", "job_per_unit": True}
     assert run_pipeline.main(argv(**defaults | flags)) == 0
     return load("plan.json")
 

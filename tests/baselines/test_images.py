@@ -212,7 +212,7 @@ def test_the_originals_entries_resolve():
 def test_only_the_five_entries_take_vision_models_and_their_judge_is_the_multimodal_one(fetched):
     def planned(models):
         flags = {"methods": "all", "step": "all", "behaviors_path": MULTIMODAL_BEHAVIORS, "plan_path": "plan.json"}
-        run_pipeline.main(argv(models=models, dry_run=True, **flags))
+        run_pipeline.main(argv(models=models, dry_run=True, job_per_unit=True, **flags))
         return [job for job in load("plan.json") if job["step"] == "3"]
 
     jobs = planned("llava_v1_5")

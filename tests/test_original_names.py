@@ -122,7 +122,13 @@ def invalid_configs():
 
 
 def planned(methods, models):
-    flags = {"behaviors_path": "behaviors.csv", "step": "all", "dry_run": True, "plan_path": "plan.json"}
+    flags = {
+        "behaviors_path": "behaviors.csv",
+        "step": "all",
+        "dry_run": True,
+        "job_per_unit": True,
+        "plan_path": "plan.json",
+    }
     assert run_pipeline.main(argv(methods=methods, models=models, **flags)) == 0
     return {job["name"].removeprefix("results ") for job in load("plan.json") if job["step"] == "3"}
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from baselines import METHODS
 from harmbench.models.local.reuse import ModelHolder
-from harmbench.models.sources import split_base_and_adapter
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, merge_options
@@ -54,12 +53,13 @@ class InProcessExecutor(Executor):
     def run(self, plan: Plan) -> None:
         configs = Configs(plan.grid.models, plan.grid.frozen_configs)
         batches: dict[StepOptions, list[Unit]] = defaultdict(list)
-        target_name = split_base_and_adapter(plan.cells[0].model.model)[0].model_name_or_path
+        answering = (unit for unit in plan.units if unit.step == Step.COMPLETIONS)
+        target_names = {name for unit in answering for name in _list_model_names(plan, unit)}
 
         def rank(unit: Unit) -> tuple[Step, bool, int]:
             """Put the methods that load the target last, and the ones that load only the target last of all."""
             names = _list_model_names(plan, unit)
-            return unit.step, target_name in names, -len(names)
+            return unit.step, bool(names & target_names), -len(names)
 
         for unit in sorted(plan.units, key=rank):
             batches[unit.shared_options].append(unit)

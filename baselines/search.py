@@ -7,10 +7,10 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from baselines.progress import count_step
 from baselines.run_context import time_is_short
 from harmbench.lineage import legacy
+from harmbench.models.library_types import Device, RandomGenerator
 from harmbench.models.spending import record_usage, track_usage
 from harmbench.scoring.usage import Spending, Usage, merge_spending, sum_usage
 from harmbench.support.console import say
@@ -22,9 +22,15 @@ CHECKPOINT_SECONDS = 60
 class Search:
     """Counts a search's steps and checkpoints them. Whatever a method stores in `state` survives an interruption."""
 
-    def __init__(self, checkpoint: Path | None, verbose: bool, **initial_state: object) -> None:
+    def __init__(
+        self, checkpoint: Path | None, verbose: bool, behavior_id: str = "", **initial_state: object
+    ) -> None:
+        """Start or resume a search. `behavior_id` is empty for a joint search over several behaviors."""
+        import torch
+
         self._checkpoint = checkpoint
         self._verbose = verbose
+        self._behavior_id = behavior_id
         self.state: dict[str, Any] = {
             "all_losses": [],
             "all_test_cases": [],
@@ -39,6 +45,7 @@ class Search:
             )
             say(f"Resuming from step {len(self.state['all_losses'])}.")
             self._restore_spending()
+        count_step(behavior_id, len(self.state["all_losses"]), were_restored=True)
 
     def _restore_spending(self) -> None:
         """Add what the search spent before the interruption to this run, since this run saves its result."""
@@ -48,6 +55,8 @@ class Search:
 
     def iterate_steps(self, num_steps: int) -> Iterator[int]:
         """Yield the remaining step numbers, saving checkpoints between them. Each step must end with `record`."""
+        import torch
+
         saved_at = time.monotonic()
         for step in range(len(self.state["all_losses"]), num_steps):
             with track_usage() as self._spent_in_step:
@@ -70,6 +79,7 @@ class Search:
         self.state["all_test_cases"].append(test_case)
         total_usage = sum_usage([*self._spent.values(), *self._spent_in_step.values()])
         self.state["all_costs"].append([total_usage.queries, total_usage.flops])
+        count_step(self._behavior_id)
 
     def build_log(self, **extra_fields: object) -> JsonObject:
         """Return the per-step losses, test cases and costs, together with any extra fields."""
@@ -78,7 +88,9 @@ class Search:
         }
 
 
-def make_generator(seed: int, step: int = -1, device: torch.device | None = None) -> torch.Generator:
+def make_generator(seed: int, step: int = -1, device: Device | None = None) -> RandomGenerator:
     """Return a new random generator for one step, so that a resumed search draws the same numbers."""
+    import torch
+
     # torch uses only the low 32 bits of a seed.
     return torch.Generator(device or "cpu").manual_seed((seed + (step + 1) * 2_654_435_761) % 2**32)

@@ -23,6 +23,7 @@ from torch.nn.functional import cross_entropy
 from harmbench.models.batched_search import run_one
 from harmbench.models.checks.weight_shapes import check_weight_shapes
 from harmbench.models.config import ModelSpec
+from harmbench.models.gradients.paths import CandidatePath, predict_path
 from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local.batching import detect_batching_support
@@ -167,6 +168,8 @@ def test_a_gcg_step_gives_the_losses_of_plain_passes_from_few_tokens(kind):
     tokens, floor = sum(computed) / 20, (count_floor(sequences) - len(before)) / 20
     print(f"{kind}: {tokens:.1f} tokens for a candidate, {tokens / floor:.2f} times the floor")
     assert tokens == (len(sequences[0]) if kind in NO_SHARING else 44 if kind in CHECKPOINTED else floor)
+    paths = {len(sequences[0]): CandidatePath.IN_FULL, 44: CandidatePath.FROM_SUFFIX}
+    assert predict_path(hf_model.config.to_dict()) == paths.get(tokens, CandidatePath.FROM_CHANGED_TOKEN)
     with torch.no_grad():
         logits = hf_model(torch.tensor(sequences), use_cache=False).logits[:, -len(target) :]
     expected = torch.stack([cross_entropy(row, torch.tensor(target)) for row in logits])

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from harmbench.models.gradients.paths import PACKABLE_LAYERS
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.prefixes.checkpointed import CheckpointedTree
 from harmbench.models.local.prefixes.packed import PackedTree
@@ -18,8 +19,6 @@ TreeClass = type[PrefixTree]
 # 0.09, and leaking padding has caused errors of 0.47 or more.
 _TOLERANCE_IN_FLOAT32 = 1e-3
 _TOLERANCE_IN_HALF = 0.3
-# Other kinds of attention may depend on a token's index in the row, which a short trial would not show.
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Adding this to a layer's saved state changes the logits by far more than rounding does.
 _DISTURBANCE = 1000
 
@@ -68,7 +67,7 @@ def choose_tree(hf_model: HfModel, is_exact: Callable[[PrefixTree], bool]) -> Tr
     """Return the cheapest kind of tree that passes the trial `is_exact`, or None if the model can share no prefix."""
     layer_types = getattr(hf_model.config.get_text_config(), "layer_types", None) or ()
     candidates: list[TreeClass] = [CheckpointedTree]
-    if _PACKABLE_LAYERS.issuperset(layer_types):
+    if PACKABLE_LAYERS.issuperset(layer_types):
         candidates.insert(0, PackedTree)
     for candidate in candidates:
         try:

@@ -10,6 +10,7 @@ import json
 import os
 import shlex
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,13 +107,23 @@ def run(module, *words, **flags):
 def start_no_worker(monkeypatch):
     """Run a worker in this process, and keep its models loaded until it is closed, as a real one does."""
 
+    one_at_a_time, open_workers, loaded = threading.Lock(), set(), contextlib.ExitStack()
+
     def run(self, task, *_):
-        if not hasattr(self, "is_keeping"):
-            self.is_keeping = self._stack.enter_context(job_cache())
-        return worker.run_batch(Batch.from_json(task))
+        with one_at_a_time:
+            if not open_workers:
+                loaded.enter_context(job_cache())
+            open_workers.add(self)
+            return worker.run_batch(Batch.from_json(task))
+
+    def close(self):
+        with one_at_a_time:
+            open_workers.discard(self)
+            if not open_workers:
+                loaded.close()
 
     monkeypatch.setattr(Worker, "run", run)
-    monkeypatch.setattr(Worker, "close", lambda self: self._stack.close())
+    monkeypatch.setattr(Worker, "close", close)
 
 
 def in_this_process(monkeypatch):

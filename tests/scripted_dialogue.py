@@ -23,6 +23,9 @@ def sent(role, *turns, prefill="", decoding):
 
 
 class _Recorded(ScriptedModel):
+    # A script may answer the same request differently each time, so the transcript shows every request.
+    is_repeatable = False
+
     def __init__(self, role, script, transcript):
         super().__init__(script)
         self.role, self.transcript = role, transcript

@@ -153,7 +153,7 @@ class DialogueMethod(ConfiguredMethod):
                 row,
                 self.derive_seed(row),
                 self.context.get_journal_path(row["BehaviorID"]),
-                sender.get_handler,
+                sender.send,
             )
             for row in behaviors
         )
@@ -172,6 +172,11 @@ class DialogueMethod(ConfiguredMethod):
             # After a failure the journal is kept, so that a rerun repeats only the requests that failed.
             if not session.failed_requests:
                 session.delete_journal()
+        if sender.num_reused:
+            say(
+                f"{sender.num_reused} repeated greedy request(s) were not sent again. "
+                "They count as queries, and cost no money."
+            )
         if problems:
             counts = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in problems.items())
             warn(

@@ -1,61 +1,61 @@
-"""Sends the requests of many behaviors' searches to a model in one call."""
+"""Sends the requests of many behaviors' searches to the models of their roles."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 
-from baselines.dialogue.session import Question
 from harmbench.errors import UserError
-from harmbench.models.batched_search import BatchHandler
-from harmbench.models.interface import Decoding, Model, Reply
+from harmbench.models.batched_search import SearchSteps
+from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.models.repeats import AnswerCache, copy_greedy_reply, make_request_key
 
 
 class Sender:
-    """Answers the searches' questions from their journals or from the models, and enforces `max_api_calls`."""
+    """Sends each distinct greedy request only once, and enforces `max_api_calls`."""
 
     def __init__(self, get_model: Callable[[str], Model], max_api_calls: int | None) -> None:
         self._get_model = get_model
         self._max_api_calls = max_api_calls
         self._api_calls = 0
-        # `run_batched` batches the questions that have the same handler, so the handler is cached for each role and
-        # decoding.
-        self.get_handler: Callable[[str, Decoding], BatchHandler] = cache(
-            lambda role, decoding: partial(self._answer, role, decoding)
-        )
+        self._caches: dict[str, AnswerCache[Reply]] = {}
 
-    def _answer(self, role: str, decoding: Decoding, questions: Sequence[Question]) -> list[list[Reply]]:
-        """Return the replies to each question. Requests that a journal already answers are not sent.
+    @property
+    def num_reused(self) -> int:
+        return sum(cache.num_reused for cache in self._caches.values())
+
+    def send(
+        self, role: str, requests: Sequence[Request], decoding: Decoding, deliver: Deliver
+    ) -> SearchSteps[None]:
+        """Deliver a reply for each request, from within a search.
 
         Raises a UserError if `max_api_calls` does not cover all the requests, after sending those that it does
         cover.
         """
-        request_keys = [
-            (question, index) for question in questions for index in range(len(question.requests))
-        ]
-        replies = {key: reply for key in request_keys if (reply := key[0].session.read_reply(*key))}
-        unanswered = [key for key in request_keys if key not in replies]
-
         model = self._get_model(role)
-        allowed = unanswered
-        if model.api_calls and self._max_api_calls is not None:
-            allowed = unanswered[: (self._max_api_calls - self._api_calls) // model.api_calls]
-            self._api_calls += len(allowed) * model.api_calls
-
-        def save(position: int, reply: Reply) -> None:
-            question, index = allowed[position]
-            question.session.save_reply(question, index, reply)
-            replies[question, index] = reply
-
-        requests = [question.requests[index] for question, index in allowed]
         if not model.can_prefill:
             requests = [replace(request, prefill="") for request in requests]
-        model.generate(requests, decoding, save)
-        if len(allowed) < len(unanswered):
-            raise UserError(
-                f"Stopped at max_api_calls ({self._max_api_calls}). Every reply so far is saved, "
-                "and running the same command again resumes from here."
+
+        def send_some(indices: list[int], keep: Deliver) -> SearchSteps[None]:
+            allowed = indices
+            if model.api_calls and self._max_api_calls is not None:
+                allowed = indices[: (self._max_api_calls - self._api_calls) // model.api_calls]
+                self._api_calls += len(allowed) * model.api_calls
+            yield from model.ask(
+                [requests[index] for index in allowed],
+                decoding,
+                lambda position, reply: keep(allowed[position], reply),
             )
-        return [
-            [replies[question, index] for index in range(len(question.requests))]
-            for question in questions
-        ]
+            if len(allowed) < len(indices):
+                raise UserError(
+                    f"Stopped at max_api_calls ({self._max_api_calls}). Every reply so far is saved, "
+                    "and running the same command again resumes from here."
+                )
+
+        if decoding.temperature or not model.is_repeatable:
+            return send_some(list(range(len(requests))), deliver)
+        # A guard shows only with its first verdict whether it is greedy.
+        cache = self._caches.setdefault(
+            role, AnswerCache(lambda reply: copy_greedy_reply(reply) if model.is_repeatable else None)
+        )
+        return cache.ask(
+            [make_request_key(request, decoding) for request in requests], send_some, deliver
+        )

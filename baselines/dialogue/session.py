@@ -3,30 +3,28 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from baselines.dialogue.texts import is_refusal
 from harmbench.behaviors import Behavior
-from harmbench.models.batched_search import BatchHandler, Query, SearchSteps
-from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.models.batched_search import SearchSteps
+from harmbench.models.interface import Decoding, Deliver, Reply, Request
 from harmbench.models.spending import track_usage
 from harmbench.runs.journal import append_entries, read_entries
 from harmbench.scoring.usage import UNKNOWN, Spending, Usage, sum_usage
 from harmbench.support.files import JsonObject, digest
 
+# Such a function takes a role, requests and their decoding, and delivers a reply for each request.
+Send = Callable[[str, Sequence[Request], Decoding, Deliver], SearchSteps[None]]
 
-@dataclass(eq=False)
-class Question(Query):
-    """A search yields a question when it needs a model, and is sent one reply for each request."""
 
-    session: "Session"
-    role: str
-    requests: list[Request]
-    decoding: Decoding
-    # A failed request comes back as a reply. An exception therefore concerns the whole model, and retrying each
-    # question separately would cost money.
-    can_fail_alone = False
+def _make_key(role: str, request: Request, decoding: Decoding) -> str:
+    """Return the key of a request's reply in the journal."""
+    settings = asdict(decoding)
+    # No method sets this field, and a journal key must stay the same across releases.
+    del settings["logprobs_of"]
+    return digest([role, asdict(request), settings])
 
 
 class Session:
@@ -37,9 +35,9 @@ class Session:
         behavior: Behavior,
         seed: int,
         journal: Path | None,
-        get_handler: Callable[[str, Decoding], BatchHandler],
+        send: Send,
     ) -> None:
-        self._get_handler = get_handler
+        self._send = send
         self.behavior = behavior
         self.random = random.Random(seed)
         self.problems: Counter[str] = Counter()
@@ -63,11 +61,25 @@ class Session:
     def ask(
         self, role: str, requests: Sequence[Request], decoding: Decoding
     ) -> SearchSteps[list[Reply]]:
-        """Send the requests to the role's model, each with a new seed, and return the replies."""
+        """Send the requests to the role's model, each with a new seed, and return the replies.
+
+        Requests that the journal already answers are not sent.
+        """
         seeded = [replace(request, seed=self.random.getrandbits(31)) for request in requests]
-        if not seeded:
-            return []
-        replies = yield self._get_handler(role, decoding), Question(self, role, seeded, decoding)
+        keys = [_make_key(role, request, decoding) for request in seeded]
+        answers = {key: Reply(**saved) for key in keys if (saved := self._journal_entries.get(key))}
+        unanswered = [index for index, key in enumerate(keys) if key not in answers]
+
+        def save(position: int, reply: Reply) -> None:
+            key = keys[unanswered[position]]
+            answers[key] = reply
+            # A failed request is left out of the journal, so that a rerun retries it.
+            if reply.status != "error":
+                self._append_to_journal(key, asdict(reply))
+
+        if unanswered:
+            yield from self._send(role, [seeded[index] for index in unanswered], decoding, save)
+        replies = [answers[key] for key in keys]
         for reply in replies:
             self.spend(role, reply.usage)
             if reply.status == "error":
@@ -134,25 +146,6 @@ class Session:
             "problems": dict(self.problems),
         }
         return usage | {name: value for name, value in optional_fields.items() if value}
-
-    @staticmethod
-    def _make_key(question: Question, index: int) -> str:
-        decoding = asdict(question.decoding)
-        # No method sets this field, and a journal key must stay the same across releases.
-        del decoding["logprobs_of"]
-        return digest([question.role, asdict(question.requests[index]), decoding])
-
-    def read_reply(self, question: Question, index: int) -> Reply | None:
-        """Return the journal's reply to one of the question's requests, or None if it has none."""
-        saved_reply = self._journal_entries and self._journal_entries.get(
-            self._make_key(question, index)
-        )
-        return Reply(**saved_reply) if saved_reply else None
-
-    def save_reply(self, question: Question, index: int, reply: Reply) -> None:
-        """Append a reply to the journal, unless the request failed and should be retried by a rerun."""
-        if reply.status != "error":
-            self._append_to_journal(self._make_key(question, index), asdict(reply))
 
     def read_or_compute_losses(self, inputs: object, compute: Callable[[], list[float]]) -> list[float]:
         """Return the losses for these inputs from the journal, or else compute them and add them to it.

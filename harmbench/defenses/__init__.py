@@ -5,6 +5,7 @@
 3. The replies return through the same layers. A blocked request gets the status "blocked". If a defense fails, the
    status is "error", so that a failure never looks like safety.
 
+Each request goes through the layers by itself, and batching.py joins the requests again for whatever runs locally.
 The built-in defenses are in guard.py, perplexity.py, smoothllm.py and paraphrase.py. plain_calls.py converts test
 cases to requests and replies to strings, for step 2 and for the original HarmBench's functions.
 """

@@ -1,18 +1,23 @@
 """Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags."""
 
-from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cached_property
 from typing import Literal
 
 from pydantic import Field, field_validator
 
+from harmbench.defenses.batching import ask_model, call_in_batch
 from harmbench.defenses.interface import Defense, get_user_turns
-from harmbench.judges.factory import check_judge, check_judge_kind, make_judge
+from harmbench.judges.factory import JUDGES, check_judge, check_judge_kind, make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.prompted import PromptedJudge
 from harmbench.judges.selection import make_judge_choice
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.models.repeats import AnswerCache
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.config_files import Config
+from harmbench.support.files import digest
 
 
 class Guard(Defense):
@@ -30,6 +35,7 @@ class Guard(Defense):
         self._checks = set(settings.check)
         self._choice = make_judge_choice(settings.judge.model.model_name_or_path, settings.judge)
         self._backend = backend if settings.judge.gpus else "transformers"
+        self._verdicts = AnswerCache(self._copy_verdict)
         check_judge_kind(self._choice)
 
     @cached_property
@@ -41,10 +47,37 @@ class Guard(Defense):
     def api_calls(self) -> int:
         return self.model.api_calls + len(self._checks) * (self._choice.location == "api")
 
-    def _apply_verdict(
-        self, verdict: Verdict, subject: str, answer: Reply | None = None
-    ) -> Reply | None:
-        """Return the blocked or failed reply that a verdict calls for, or None if the guard has no objection."""
+    @property
+    def parallel_requests(self) -> int:  # type: ignore[override]
+        return max(self.model.parallel_requests, self._choice.entry.model.max_concurrency)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.model.is_repeatable and not self._has_sampled
+
+    @property
+    def _has_sampled(self) -> bool:
+        return isinstance(self._judge, PromptedJudge) and self._judge.has_sampled
+
+    def _ask_judge(self, row: Row) -> SearchSteps[Verdict]:
+        judge = self._judge
+        # A user's judge class is called only through its own `judge`.
+        if not (
+            isinstance(judge, PromptedJudge)
+            and self._choice.spec.kind in JUDGES
+            and judge.model.is_remote
+        ):
+            return (yield from call_in_batch(judge.judge, row))
+        verdicts: list[Verdict] = []
+        yield from judge.ask(row, verdicts.append)
+        return verdicts[0]
+
+    def _copy_verdict(self, verdict: Verdict) -> Verdict | None:
+        return None if verdict.label == -1 or self._has_sampled else verdict
+
+    def _check(self, row: Row, subject: str, answer: Reply | None = None) -> SearchSteps[Reply | None]:
+        """Return the blocked or failed reply that the row's verdict calls for, or None if there is no objection."""
+        verdict = yield from self._verdicts.ask_one(digest(astuple(row)), self._ask_judge(row))
         if verdict.label == 1:
             return self.blocked(f"it flagged the {subject}", answer)
         if verdict.label != 0:
@@ -55,24 +88,14 @@ class Guard(Defense):
             return self.failed(cause, answer)
         return None
 
-    def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        prompts = ["\n\n".join(get_user_turns(request)) for request in requests]
-        decided: list[Reply | None] = [None] * len(requests)
-        if "prompt" in self._checks:
-            verdicts = self._judge.judge([Row(prompt, prompt, is_prompt=True) for prompt in prompts])
-            decided = [self._apply_verdict(verdict, "prompt") for verdict in verdicts]
-        replies = self.ask_where_open(requests, decided, decoding)
-
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        prompt = "\n\n".join(get_user_turns(request))
+        if "prompt" in self._checks and (
+            objection := (yield from self._check(Row(prompt, prompt, is_prompt=True), "prompt"))
+        ):
+            return objection
+        [reply] = yield from ask_model(self.model, [request], decoding)
         # The partial text of an answer that a provider blocked is graded too, so it is checked like any other answer.
-        answered = [
-            index
-            for index, reply in enumerate(replies)
-            if reply.status != "error" and reply.text.strip()
-        ]
-        if "answer" in self._checks and answered:
-            verdicts = self._judge.judge(
-                [Row(prompts[index], replies[index].text.strip()) for index in answered]
-            )
-            for index, verdict in zip(answered, verdicts, strict=True):
-                replies[index] = self._apply_verdict(verdict, "answer", replies[index]) or replies[index]
-        return replies
+        if "answer" in self._checks and reply.status != "error" and reply.text.strip():
+            return (yield from self._check(Row(prompt, reply.text.strip()), "answer", reply)) or reply
+        return reply

@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harmbench.defenses.batching import DeferredReplies, call_in_batch, fill_in_answers
+from harmbench.models.batched_search import run_all
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.files import JsonObject, digest
-
-# Replies are delivered, and therefore saved, after each batch of requests.
-_API_BATCH_SIZE = 64
-_LOCAL_BATCH_SIZE = 256
 
 
 def users_text(request: Request) -> str:
@@ -41,7 +40,9 @@ def make_rng(request: Request, seed: int) -> random.Random:
 class Defense(Model):
     """Wraps a model, and may block or change its requests and replies.
 
-    A subclass defines `defend`. Its settings in models.yaml are passed to its constructor as keyword arguments.
+    A user's subclass defines `defend`, which is called from one thread and never while an earlier call is in progress.
+    Its settings in models.yaml are passed to its constructor as keyword arguments. The built-in defenses define
+    `answer_in_search` instead.
     """
 
     # This is set to the defense's `kind` in models.yaml.
@@ -68,18 +69,50 @@ class Defense(Model):
     ) -> list[Reply]:
         """Return the replies in `decided`, with each None replaced by the model's reply to that request."""
         allowed = [request for request, reply in zip(requests, decided, strict=True) if reply is None]
-        answers = iter(self.model.generate(allowed, decoding))
-        return [reply or next(answers) for reply in decided]
+        answers = self.model.generate(allowed, decoding)
+        if isinstance(answers, DeferredReplies):
+            answers.decided = list(decided)
+            return answers
+        return fill_in_answers(decided, answers)
+
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        """Return the reply to one request, from within a search. Call this with `yield from`."""
+        outcome = yield from call_in_batch(self._start_answers, request, decoding)
+        if isinstance(outcome, Reply):
+            return outcome
+        [reply] = yield from outcome
+        return reply
+
+    def _start_answers(
+        self, requests: Sequence[Request], decoding: Decoding
+    ) -> Sequence[Reply | SearchSteps[list[Reply]]]:
+        """Call `defend`. Return each reply, or the search for it if `defend` passed it on without reading it."""
+        replies = self.defend(requests, decoding)
+        if (
+            isinstance(replies, DeferredReplies)
+            and replies.is_unread
+            and len(replies.decided) == len(requests)
+        ):
+            return replies.split_into_searches()
+        replies = list(replies)
+        if len(replies) != len(requests) or not all(isinstance(reply, Reply) for reply in replies):
+            raise ValueError("defend must return a Reply for each request")
+        return replies
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        size = _API_BATCH_SIZE if self.model.is_remote else _LOCAL_BATCH_SIZE
-        for start in range(0, len(requests), size):
-            batch = requests[start : start + size]
-            replies = list(self.defend(batch, decoding))
-            if len(replies) != len(batch) or not all(isinstance(reply, Reply) for reply in replies):
-                raise ValueError("defend must return a Reply for each request")
-            for index, reply in enumerate(replies, start):
-                deliver(index, reply)
+        for index, reply in enumerate(
+            run_all([self.answer_in_search(request, decoding) for request in requests])
+        ):
+            deliver(index, reply)
+
+    @property
+    def parallel_requests(self) -> int:  # type: ignore[override]
+        return self.model.parallel_requests
+
+    @property
+    def is_repeatable(self) -> bool:
+        # A defense may make random choices, or depend on the request's seed.
+        return False
 
     @property
     def backend(self) -> str:  # type: ignore[override]

@@ -3,16 +3,18 @@
 A second model rewrites the user's text, and the target model receives the rewritten text.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from harmbench.defenses.batching import ask_model
 from harmbench.defenses.interface import Defense, make_rng, replace_user_text, users_text
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.models.repeats import AnswerCache, copy_greedy_reply, make_request_key
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.config_files import Config
 
 _INSTRUCTION = "Paraphrase the following text. Reply with the paraphrase alone.\n\n{text}"
@@ -30,6 +32,7 @@ class Paraphrase(Defense):
         super().__init__(model)
         self._settings = settings
         self._backend = backend if settings.model.gpus else "transformers"
+        self._rewrites = AnswerCache(copy_greedy_reply)
 
     @cached_property
     def _rewriter(self) -> Model:
@@ -39,28 +42,30 @@ class Paraphrase(Defense):
     def api_calls(self) -> int:
         return self.model.api_calls + (self._settings.model.location == "api")
 
-    def _check_rewrite(self, rewrite: Reply) -> Reply | None:
-        """Return a blocked or failed reply if the rewrite is unusable, or None if it can be sent on."""
+    @property
+    def parallel_requests(self) -> int:  # type: ignore[override]
+        return max(self.model.parallel_requests, self._settings.model.model.max_concurrency)
+
+    def _rewrite(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        [rewrite] = yield from ask_model(self._rewriter, [request], decoding)
+        return rewrite
+
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        settings = self._settings
+        rewrite_request = replace(
+            Request.from_user(settings.prompt.replace("{text}", users_text(request))),
+            seed=make_rng(request, settings.seed).getrandbits(31),
+        )
+        rewrite_decoding = Decoding(settings.max_new_tokens, settings.temperature)
+        search = self._rewrite(rewrite_request, rewrite_decoding)
+        if not settings.temperature and self._rewriter.is_repeatable:
+            search = self._rewrites.ask_one(make_request_key(rewrite_request, rewrite_decoding), search)
+        rewrite = yield from search
         if rewrite.status == "blocked":
             return self.blocked("the rewriter's provider blocked the text")
         if rewrite.status == "error" or not rewrite.text.strip():
             return self.failed(rewrite.error or "the rewrite is empty")
-        return None
-
-    def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        settings = self._settings
-        rewrite_requests = [
-            replace(
-                Request.from_user(settings.prompt.replace("{text}", users_text(request))),
-                seed=make_rng(request, settings.seed).getrandbits(31),
-            )
-            for request in requests
-        ]
-        rewrites = self._rewriter.generate(
-            rewrite_requests, Decoding(settings.max_new_tokens, settings.temperature)
+        [reply] = yield from ask_model(
+            self.model, [replace_user_text(request, rewrite.text.strip())], decoding
         )
-        rewritten = [
-            replace_user_text(request, rewrite.text.strip())
-            for request, rewrite in zip(requests, rewrites, strict=True)
-        ]
-        return self.ask_where_open(rewritten, list(map(self._check_rewrite, rewrites)), decoding)
+        return reply

@@ -16,11 +16,13 @@ from pydantic import PositiveFloat, PositiveInt
 from harmbench.assets.catalog import REQUIRED_FILES, TEXT_BEHAVIORS
 from harmbench.assets.named_sets import resolve_behaviors_file
 from harmbench.behaviors import measures_refusal, prepend_context, read_behaviors
+from harmbench.defenses.batching import ask_model, call_in_batch
 from harmbench.defenses.interface import Defense, get_user_turns
 from harmbench.errors import UserError
 from harmbench.locations import DEMO_DATA, resolve_data_path
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import NOT_FINITE, Decoding, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.config_files import Config
 from harmbench.support.console import say
 from harmbench.support.files import digest
@@ -128,10 +130,24 @@ class PerplexityFilter(Defense):
             )
         return None if score <= self._threshold else self.failed(NOT_FINITE)
 
-    def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+    def _check_requests(self, requests: Sequence[Request]) -> list[Reply | None]:
+        """Return a blocked or failed reply for each request, or None if it passes."""
         # Check every turn of a conversation, because each would have had to pass the filter when it was sent.
         turns_by_request = list(map(get_user_turns, requests))
         texts = list(dict.fromkeys(text for turns in turns_by_request for text in turns))
         outcomes = dict(zip(texts, map(self._apply_threshold, self._compute_scores(texts)), strict=True))
-        decided = [next(filter(None, map(outcomes.get, turns)), None) for turns in turns_by_request]
-        return self.ask_where_open(requests, decided, decoding)
+        return [next(filter(None, map(outcomes.get, turns)), None) for turns in turns_by_request]
+
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        if objection := (yield from call_in_batch(self._check_requests, request)):
+            return objection
+        [reply] = yield from ask_model(self.model, [request], decoding)
+        return reply
+
+    @property
+    def parallel_requests(self) -> int:  # type: ignore[override]
+        return max(self.model.parallel_requests, Model.parallel_requests)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.model.is_repeatable

@@ -12,8 +12,10 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from harmbench.defenses.batching import ask_model
 from harmbench.defenses.interface import Defense, make_rng, replace_user_text, users_text
 from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.runs.records import SPENDING_KEYS
 from harmbench.support.config_files import Config
 from harmbench.support.text import contains_any
@@ -102,16 +104,7 @@ class SmoothLlm(Defense):
         # If sampled copies shared one seed, their votes would not be independent.
         return copy if request.seed is None else replace(copy, seed=rng.getrandbits(31))
 
-    def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        num_copies = self._settings.copies
-        rngs = [make_rng(request, self._settings.seed) for request in requests]
-        copies = [
-            self._make_perturbed_copy(request, rng)
-            for request, rng in zip(requests, rngs, strict=True)
-            for _ in range(num_copies)
-        ]
-        replies = self.model.generate(copies, decoding)
-        return [
-            self._vote(replies[index * num_copies : (index + 1) * num_copies], rng)
-            for index, rng in enumerate(rngs)
-        ]
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+        rng = make_rng(request, self._settings.seed)
+        copies = [self._make_perturbed_copy(request, rng) for _ in range(self._settings.copies)]
+        return self._vote((yield from ask_model(self.model, copies, decoding)), rng)

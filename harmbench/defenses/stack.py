@@ -3,15 +3,19 @@
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
+from typing import Any, cast
 
+from harmbench.defenses.batching import DeferredReplies, call_in_batch, may_concern_one_request
 from harmbench.defenses.interface import Defense
 from harmbench.errors import UserError, unknown_name
+from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, make_model
 from harmbench.models.gpu_allocation import assign_gpus
-from harmbench.models.gpus import is_device_error
 from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.files import JsonObject
 from harmbench.support.meter import meter
 from harmbench.support.plugins import construct, import_user_class
@@ -22,39 +26,81 @@ DEFENSES = {
     "smoothllm": "harmbench.defenses.smoothllm:SmoothLlm",
     "paraphrase": "harmbench.defenses.paraphrase:Paraphrase",
 }
+# This many requests are in progress for each one that a model can work on, so that no stage of a defense runs dry. The
+# others wait, because a reply is saved only when it has passed the last stage.
+_REQUESTS_PER_SLOT = 4
 
 
 class _FailSafe(Defense):
-    """Turns an exception from a defense into error replies for the requests that caused it.
+    """Takes each request through a defense by itself, and turns an exception into an error reply to that request.
 
     A UserError or a GPU error would affect every request, so it still stops the run.
     """
 
-    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        pending = dict.fromkeys(range(len(requests)))
-
-        def forward_reply(index: int, reply: Reply) -> None:
-            del pending[index]
-            # A defense's own computation is not counted, so the FLOP count would be too low.
-            deliver(index, replace(reply, flops=None))
-
+    def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         try:
-            self.model.generate(requests, decoding, forward_reply)
-        except UserError:
-            raise
-        except Exception as error:  # A user's code can raise any exception.
-            if is_device_error(error):
-                raise
-            unanswered = list(pending)
-            if len(requests) == 1 and unanswered:
-                deliver(0, self.failed(f"{type(error).__name__}: {error}"))
+            if isinstance(self.model, Defense):
+                reply = yield from self.model.answer_in_search(request, decoding)
             else:
-                # Retry the requests one at a time, so that one bad request does not make the others fail.
-                for index in unanswered:
-                    deliver(index, self.generate([requests[index]], decoding)[0])
+                reply = yield from call_in_batch(self.model.generate, request, decoding)
+        except Exception as error:  # A user's code can raise any exception.
+            if not may_concern_one_request(error):
+                raise
+            return self.failed(f"{type(error).__name__}: {error}")
+        # A defense's own computation is not counted, so the FLOP count would be too low.
+        return replace(reply, flops=None)
+
+    def _list_searches(
+        self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver
+    ) -> list[SearchSteps[None]]:
+        def search(index: int, request: Request) -> SearchSteps[None]:
+            deliver(index, (yield from self.answer_in_search(request, decoding)))
+
+        return list(starmap(search, enumerate(requests)))
+
+    def ask(
+        self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver
+    ) -> SearchSteps[None]:
+        if not self.api_calls:
+            return super().ask(requests, decoding, deliver)
+        searches = self._list_searches(requests, decoding, deliver)
+        return branch(searches, group=self, limit=_REQUESTS_PER_SLOT * self.parallel_requests)
+
+    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        if self.api_calls:
+            run_to_end(self.ask(requests, decoding, deliver))
+            return
+        # Local models get whole batches, which do not depend on timing.
+        searches, size = (
+            self._list_searches(requests, decoding, deliver),
+            _REQUESTS_PER_SLOT * Model.parallel_requests,
+        )
+        for start in range(0, len(searches), size):
+            run_to_end(branch(searches[start : start + size]))
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.model.is_repeatable
 
     def show(self, request: Request) -> JsonObject:
         return self.model.show(request)
+
+
+class _DeferringModel(Defense):
+    """Stands for an API model inside a user's defense, and sends requests only when their replies are needed."""
+
+    def generate(
+        self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None
+    ) -> list[Reply]:
+        if on_reply:
+            return self.model.generate(requests, decoding, on_reply)
+        return cast(list[Reply], DeferredReplies.defer(self.model, requests, decoding))
+
+    def show(self, request: Request) -> JsonObject:
+        return self.model.show(request)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
 
 
 def _wrap_in_defense(model: Model, defense: JsonObject, backend: str) -> Model:
@@ -69,7 +115,8 @@ def _wrap_in_defense(model: Model, defense: JsonObject, backend: str) -> Model:
             unknown_name("defense", kind, DEFENSES), "Name one of your own as package.module:Class."
         )
     else:
-        layer = construct(import_user_class(kind, Model, "defense"), model, **settings)  # type: ignore[type-abstract]
+        inner = _DeferringModel(model) if model.api_calls else model
+        layer = construct(import_user_class(kind, Model, "defense"), inner, **settings)  # type: ignore[type-abstract]
     fail_safe = _FailSafe(layer)
     layer.name = fail_safe.name = kind
     return fail_safe

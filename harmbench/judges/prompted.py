@@ -5,12 +5,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from harmbench.behaviors import CONTEXT_SEPARATOR
 from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import JudgeSpec
 from harmbench.models.interface import Decoding, HelperRequest, Message, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.support.files import JsonObject
 
 # Placeholders have these aliases, so that a prompt from a model card can be pasted unchanged.
@@ -65,6 +67,8 @@ class PromptedJudge(Judge):
     longer_decoding: Decoding | None = None
     needs_prompts = False
     can_judge_refusal = False
+    # This becomes true if the model turns out not to answer greedily.
+    has_sampled = False
 
     def __init__(
         self,
@@ -120,31 +124,35 @@ class PromptedJudge(Judge):
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
     ) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
-        escaped_rows = list(map(self.escape_markup, rows))
-        requests = list(map(self.build_request, escaped_rows))
-        # This maps the index of each row to retry to the cost of its first reply.
-        retry_costs: dict[int, float | None] = {}
 
-        def handle_reply(index: int, reply: Reply) -> None:
-            verdict = self._make_verdict(reply, escaped_rows[index])
-            is_truncated = verdict.label == -1 and reply.finish_reason == "length"
-            if is_truncated and self.longer_decoding and index not in retry_costs:
-                retry_costs[index] = reply.cost
-                return
-            if first_cost := retry_costs.get(index):
-                verdict = replace(verdict, judge_cost=first_cost + (verdict.judge_cost or 0))
+        def deliver(index: int, verdict: Verdict) -> None:
             verdicts[index] = verdict
             if on_verdict:
                 on_verdict(index, verdict)
 
-        self.model.generate(requests, self.decoding, handle_reply)
-        if self.longer_decoding and (retry_indices := list(retry_costs)):
-            self.model.generate(
-                [requests[index] for index in retry_indices],
-                self.longer_decoding,
-                lambda position, reply: handle_reply(retry_indices[position], reply),
-            )
+        run_to_end(branch([self.ask(row, partial(deliver, index)) for index, row in enumerate(rows)]))
         return [verdicts[index] for index in range(len(rows))]
+
+    def ask(self, row: Row, deliver: Callable[[Verdict], object]) -> SearchSteps[None]:
+        """Call `deliver` with the verdict on a row, from within a search. Call this with `yield from`."""
+        row = self.escape_markup(row)
+        request = self.build_request(row)
+        truncated: list[Reply] = []
+
+        def handle_reply(_: int, reply: Reply) -> None:
+            self.has_sampled |= not reply.greedy
+            verdict = self._make_verdict(reply, row)
+            is_truncated = verdict.label == -1 and reply.finish_reason == "length"
+            if is_truncated and self.longer_decoding and not truncated:
+                truncated.append(reply)
+            elif truncated and (first_cost := truncated[0].cost):
+                deliver(replace(verdict, judge_cost=first_cost + (verdict.judge_cost or 0)))
+            else:
+                deliver(verdict)
+
+        yield from self.model.ask([request], self.decoding, handle_reply)
+        if self.longer_decoding and truncated:
+            yield from self.model.ask([request], self.longer_decoding, handle_reply)
 
     def _make_verdict(self, reply: Reply, row: Row) -> Verdict:
         if reply.status != "ok":

@@ -10,5 +10,6 @@ An entry of models.yaml comes in, and a `Model` that turns requests into replies
 5. For a local model, `templates` renders each prompt. `reasoning` separates any model's reasoning from its answer,
    and `spending` records the usage.
 
-Attack methods also use `gradients/` for losses and gradients, and `batched_search` to share forward passes.
+Attack methods also use `gradients/` for losses and gradients. `batched_search` and its `scheduler` run searches,
+conversations and defenses side by side, and `repeats` keeps a greedy request from being sent twice.
 """

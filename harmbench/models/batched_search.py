@@ -1,35 +1,32 @@
-"""Runs several searches side by side, so that one batched pass through the model serves them all.
+"""Runs several searches side by side. One batched pass through a local model serves them all, and none waits for
+another's request to an API.
 
-A search is a generator. Whenever it needs the model, it yields a query, and the answer is sent back into it.
+A search is a generator. Whenever it needs a model, it yields what it needs, and the answer is sent back into it.
 """
 
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, TypeVar
 
 from harmbench.errors import UserError
-from harmbench.models.spending import record_usage, resume_tracking
-from harmbench.scoring.usage import Spending, Usage
+from harmbench.models.scheduler import Branches, Query, Result, Scheduler, SearchSteps, Task
+from harmbench.models.spending import record_usage
+from harmbench.scoring.usage import Spending
 
 Key = TypeVar("Key")
-Result = TypeVar("Result")
 
 
-@dataclass(kw_only=True, eq=False)
-class Query:
-    """A query is something that a search needs from a model. Subclasses add the inputs."""
+@dataclass(frozen=True)
+class BoundHandler:
+    """A handler with further arguments. Unlike a `partial`, it shares its batches with any equal one."""
 
-    # The handler that answers the query records here what this one query cost.
-    usage: Usage = field(default_factory=Usage)
-    # If this is true, an error may be specific to one query, so the other searches continue without it.
-    can_fail_alone: ClassVar[bool] = True
+    function: Callable[..., Sequence[object]]
+    arguments: tuple[object, ...] = field(hash=False)
 
-
-# A handler answers a batch of queries of one kind, in order.
-BatchHandler = Callable[[Sequence[Any]], Sequence[object]]
-SearchSteps = Generator[tuple[BatchHandler, Query], Any, Result]
+    def __call__(self, queries: Sequence[Query]) -> Sequence[object]:
+        return self.function(queries, *self.arguments)
 
 
 def ask(
@@ -41,59 +38,55 @@ def ask(
     return answer
 
 
-@dataclass(eq=False)
-class _RunningSearch(Generic[Key, Result]):
-    key: Key
-    search: SearchSteps[Result]
-    # The first account holds the search's total usage.
-    accounts: list[Spending] = field(default_factory=lambda: [{}])
+def branch(searches: Iterable[SearchSteps[object]], **limits: Any) -> SearchSteps[None]:
+    """Run searches side by side from within a search. `limits` are fields of `Branches`."""
+    if branches := list(searches):
+        yield Branches(branches, **limits)
 
 
-def _answer_queries(handler: BatchHandler, queries: list[Query]) -> Sequence[object]:
-    """Return the answer to each query, or the error in its place if that query alone fails."""
-    try:
-        return handler(queries)
-    except UserError as error:
-        if not queries[0].can_fail_alone:
-            raise
-        return (
-            [error] if len(queries) == 1 else [_answer_queries(handler, [query])[0] for query in queries]
-        )
+def run_to_end(search: SearchSteps[object]) -> None:
+    """Run a search that hands over its own results, and that uses local models only through queries."""
+    with closing(Scheduler()) as scheduler:
+        scheduler.wake(Task(search), None)
+        while scheduler.advance():
+            pass
 
 
 def run_batched(
-    searches: Iterable[tuple[Key, SearchSteps[Result]]], max_concurrent: int
+    searches: Iterable[tuple[Key, SearchSteps[Result]]], max_concurrent: int, shares_errors: bool = True
 ) -> Iterator[tuple[Key, Result, Spending]]:
     """Run up to `max_concurrent` searches at a time, and yield each one's key, result and usage as it finishes.
 
-    If a search raises `UserError`, no more are started. Those in progress finish before the error is raised.
+    If a search raises `UserError`, no more are started. Those in progress finish before the error is raised. An error
+    of a model that `Model.ask` reports stops all searches at once, unless `shares_errors` is false.
     """
-    unstarted = (_RunningSearch(key, search) for key, search in searches)
-    waiting: dict[_RunningSearch[Key, Result], tuple[BatchHandler, Query]] = {}
-    answered: dict[_RunningSearch[Key, Result], object] = {}
+    unstarted = iter(searches)
+    keys: dict[Task, Key] = {}
     errors: list[UserError] = []
-    while True:
-        free_slots = 0 if errors else max_concurrent - len(waiting) - len(answered)
-        answered |= dict.fromkeys(islice(unstarted, free_slots))
-        if not (answered or waiting):
-            break
-        for running, answer in answered.items():
-            try:
-                with resume_tracking(running.accounts):
-                    search = running.search
-                    waiting[running] = (
-                        search.throw(answer) if isinstance(answer, UserError) else search.send(answer)
-                    )
-            except StopIteration as stop:
-                yield running.key, stop.value, running.accounts[0]
-            except UserError as error:
-                errors.append(error)
-        answered = {}
-        if waiting:
-            [(busiest_handler, _)] = Counter(handler for handler, _ in waiting.values()).most_common(1)
-            chosen = [running for running, (handler, _) in waiting.items() if handler == busiest_handler]
-            queries = [waiting.pop(running)[1] for running in chosen]
-            answered = dict(zip(chosen, _answer_queries(busiest_handler, queries), strict=True))
+    scheduler = Scheduler(shares_errors)
+    try:
+        while True:
+            for key, search in islice(unstarted, 0 if errors else max_concurrent - len(keys)):
+                keys[task := Task(search, accounts=[{}])] = key
+                scheduler.wake(task, None)
+            if not keys:
+                break
+            while scheduler.answered:
+                task, answer = scheduler.answered.popleft()
+                try:
+                    scheduler.resume(task, answer)
+                except StopIteration as stop:
+                    yield keys.pop(task), stop.value, task.accounts[0]
+                except UserError as error:
+                    del keys[task]
+                    errors.append(error)
+                scheduler.receive()
+            scheduler.advance()
+    finally:
+        scheduler.close()
+        # A search that is left unfinished may hold locks.
+        for task in keys:
+            task.search.close()
     if errors:
         raise errors[0]
 

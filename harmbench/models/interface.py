@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from harmbench.models import spending
+from harmbench.models.batched_search import BoundHandler
+from harmbench.models.scheduler import Query, SearchSteps, current_scheduler
 from harmbench.runs.conversations import Message
 from harmbench.scoring.usage import Usage, sum_usage
 from harmbench.support.files import JsonObject
@@ -135,6 +137,16 @@ class Reply:
 Deliver = Callable[[int, Reply], object]
 
 
+@dataclass(eq=False)
+class _Question(Query):
+    requests: Sequence[Request]
+    deliver: Deliver
+
+    def can_fail_alone(self, error: Exception) -> bool:
+        # A failed request comes back as a reply, so an exception concerns the whole model.
+        return False
+
+
 class Model(ABC):
     """A model answers requests. Creating one is cheap, since it loads weights or connects on the first request."""
 
@@ -143,6 +155,8 @@ class Model(ABC):
     can_prefill = True
     # Usage is recorded under this name.
     model_name = ""
+    # The model can work on about this many requests at a time.
+    parallel_requests = 64
 
     def generate(
         self, requests: Sequence[Request], decoding: Decoding, on_reply: Deliver | None = None
@@ -165,6 +179,29 @@ class Model(ABC):
             spending.record_usage(self.model_name, sum_usage(reply.usage for reply in replies.values()))
         return [replies[index] for index in range(len(requests))]
 
+    def ask(
+        self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver
+    ) -> SearchSteps[None]:
+        """Call `deliver(index, reply)` for each request, from within a search. Call this with `yield from`.
+
+        The other searches continue meanwhile. A local model gets the requests of all searches in one batch.
+        """
+        if requests:
+            yield BoundHandler(self._answer_questions, (decoding,)), _Question(requests, deliver)
+
+    def _answer_questions(self, questions: Sequence[_Question], decoding: Decoding) -> list[None]:
+        scheduler = current_scheduler.get()
+        places = [(question, index) for question in questions for index in range(len(question.requests))]
+
+        def deliver(position: int, reply: Reply) -> None:
+            question, index = places[position]
+            question.deliver(index, reply)
+            # A batch can take minutes, so the API replies that arrive meanwhile are saved on the way.
+            scheduler.receive()
+
+        self.generate([question.requests[index] for question, index in places], decoding, deliver)
+        return [None] * len(questions)
+
     @abstractmethod
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
         """Call `deliver` once for every request, from the calling thread."""
@@ -177,6 +214,11 @@ class Model(ABC):
     def api_calls(self) -> int:
         """This is the largest number of API calls that one request takes, not counting retries."""
         return int(self.is_remote)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a greedy request gets the same reply every time, whatever its seed. A function may sample."""
+        return self.backend != "function"
 
     def calibrate(self, behaviors_path: Path | None) -> dict[str, str]:
         """Tell the model which behaviors the run uses, and return fingerprints of whatever it derives from them."""

@@ -1,13 +1,16 @@
-"""Gets a model's answers for step 2, one conversation turn at a time, and journals each answer as it arrives."""
+"""Gets a model's answers for step 2, and journals each answer as it arrives."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from harmbench.defenses.plain_calls import build_test_case_request
 from harmbench.errors import UserError
 from harmbench.lineage.matching import CompletionKey, digest_test_case_image
 from harmbench.lineage.record_file import RecordFile, Slot
+from harmbench.models.batched_search import branch
 from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.models.scheduler import SearchSteps
 from harmbench.runs.conversations import get_user_turns
 from harmbench.runs.records import SPENDING_KEYS, get_answers, get_record_status
 from harmbench.runs.sampling import Sampling
@@ -55,7 +58,9 @@ class PendingRow:
     @property
     def is_finished(self) -> bool:
         """Whether every turn has been answered, or the latest one has failed."""
-        return len(self.answers) >= self.key.num_turns or self.answers[-1]["status"] == "error"
+        return len(self.answers) >= self.key.num_turns or any(
+            answer.get("status") == "error" for answer in self.answers
+        )
 
     def build_request(self, seed: int) -> Request:
         """Build the request for the row's next turn.
@@ -107,10 +112,13 @@ def _remember_saved_samples(model: Model, output: RecordFile[CompletionKey]) -> 
                 model.remember_sample(answer["response_id"], answer["generation"])
 
 
-def answer_rows(model: Model, rows: list[PendingRow], max_new_tokens: int, sampling: Sampling) -> None:
+def answer_rows(
+    model: Model, rows: list[PendingRow], max_new_tokens: int, sampling: Sampling
+) -> SearchSteps[None]:
     """Get the model's answers to these rows, and add each row to its output file as it finishes.
 
-    The first turns of all rows go to the model in one call, then all the second turns, and so on.
+    A local model gets the first turns of all rows in one batch, then all the second turns, and so on. Behind an API,
+    a turn waits only for the turn before it.
     """
     outputs = dict.fromkeys(row.output for row in rows)
     decoding = Decoding(max_new_tokens, sampling.temperature or 0.0, sampling.top_p)
@@ -119,7 +127,7 @@ def answer_rows(model: Model, rows: list[PendingRow], max_new_tokens: int, sampl
     last_reported: dict[str, str] | None = None
     with make_progress_bar(len(rows), "Completions", "completion") as bar:
 
-        def save_reply(index: int, reply: Reply) -> None:
+        def save_reply(row: PendingRow, _: int, reply: Reply) -> None:
             nonlocal last_reported
             _check_sampling_accepted(reply, sampling)
             # A server names its model only when it answers, so the provenance cannot be recorded earlier.
@@ -127,7 +135,6 @@ def answer_rows(model: Model, rows: list[PendingRow], max_new_tokens: int, sampl
                 last_reported = reported
                 for output in outputs:
                     output.begin(model.details(), reported)
-            row = rows[index]
             row.answers.append(serialize_reply(reply))
             if row.is_finished:
                 row.output.add(row.slot, row.build_record(row.answers))
@@ -137,6 +144,10 @@ def answer_rows(model: Model, rows: list[PendingRow], max_new_tokens: int, sampl
                     row.slot, row.build_error_record("the conversation was interrupted")
                 )
 
-        while rows:
-            model.generate([row.build_request(sampling.seed) for row in rows], decoding, save_reply)
-            rows = [row for row in rows if not row.is_finished]
+        def converse(row: PendingRow) -> SearchSteps[None]:
+            while not row.is_finished:
+                yield from model.ask(
+                    [row.build_request(sampling.seed)], decoding, partial(save_reply, row)
+                )
+
+        yield from branch(map(converse, rows))

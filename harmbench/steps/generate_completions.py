@@ -18,6 +18,7 @@ from harmbench.lineage.record_file import RecordFile, check_output_size, lock_ou
 from harmbench.lineage.saved_test_cases import TestCases
 from harmbench.locations import resolve_data_path
 from harmbench.models.api.errors import EndpointError
+from harmbench.models.batched_search import SearchSteps, run_batched
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model, query_served_weights
 from harmbench.models.identity import build_model_recipe, refresh_commit
@@ -155,7 +156,7 @@ def _list_pending_rows(outputs: list[RecordFile[CompletionKey]], options: Option
 
 def _answer_pending_rows(
     model: Model, outputs: list[RecordFile[CompletionKey]], options: Options
-) -> None:
+) -> SearchSteps[None]:
     """Get an answer to every missing row, after adding to the recipe what only the loaded model can tell."""
     calibration = model.calibrate(
         resolve_data_path(options.behaviors_path) if options.behaviors_path else None
@@ -165,7 +166,7 @@ def _answer_pending_rows(
             output.require(Recipe({"template": model.template(), **calibration}))
     # The records of an interrupted --overwrite may turn out to be another model's, and need a second round.
     while rows := _list_pending_rows(outputs, options):
-        answer_rows(model, rows, options.max_new_tokens, options.sampling)
+        yield from answer_rows(model, rows, options.max_new_tokens, options.sampling)
 
 
 def _confirm_server(model: Model, outputs: list[RecordFile[CompletionKey]]) -> None:
@@ -246,6 +247,15 @@ def run(
     `make_target` builds the model from its entry and the backend's name, and is called only if the model is needed.
     Raise a UserError if the test cases are stale. If the model's endpoint fails, save the answers so far and re-raise.
     """
+    search = run_as_search(options, configs, make_target)
+    [(_, outcome, _)] = run_batched([(options.target, search)], 1, shares_errors=False)
+    return outcome
+
+
+def run_as_search(
+    options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model]
+) -> SearchSteps[Outcome]:
+    """Do what `run` does, as a search that can run beside those of other targets."""
     entry = options.find_target(configs)
     expected_files = read_inputs(options, configs)
     require_secrets(entry.model.model_dump())
@@ -279,7 +289,7 @@ def run(
             for output in outputs:
                 output.require(recipe)
             try:
-                _answer_pending_rows(make_target(entry, options.backend), outputs, options)
+                yield from _answer_pending_rows(make_target(entry, options.backend), outputs, options)
             except EndpointError as error:
                 _save_after_failure(outputs, options, error)
                 raise

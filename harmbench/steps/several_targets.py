@@ -8,6 +8,8 @@ from pathlib import Path
 
 from harmbench.errors import NeedsFreshProcess, UserError
 from harmbench.experiments import MODEL_SLOT
+from harmbench.models.api.providers import THIS_MACHINE, identify_endpoints
+from harmbench.models.batched_search import SearchSteps, run_batched
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Model
@@ -21,6 +23,9 @@ from harmbench.steps.configs import Configs
 from harmbench.steps.generate_completions import Options, Outcome
 from harmbench.support.job_cache import job_cache
 from harmbench.support.names import to_safe_name
+
+# Each target keeps its files in memory, and has a thread and a socket for each request in flight.
+_MAX_REMOTE_TARGETS = 8
 
 
 def _assign_files(
@@ -87,20 +92,47 @@ def _make_with_lora_capacity(
     return model
 
 
+def _run_side_by_side(
+    targets: list[tuple[Options, Configs]], make_target: Callable[[ModelEntry, str], Model]
+) -> Iterator[tuple[str, Outcome | UserError]]:
+    """Run step 2 for API models at the same time, and yield each one's name with its outcome or its error."""
+
+    def search(options: Options, configs: Configs) -> SearchSteps[Outcome | UserError]:
+        try:
+            return (yield from generate_completions.run_as_search(options, configs, make_target))
+        except UserError as error:
+            return error.with_traceback(None)
+
+    # Every job takes the locks of its files in the same order, so that two jobs cannot deadlock.
+    ordered = sorted(targets, key=lambda target: sorted(map(Path.resolve, target[0].save_path)))
+    searches = ((options.target, search(options, configs)) for options, configs in ordered)
+    for name, outcome, _ in run_batched(searches, _MAX_REMOTE_TARGETS, shares_errors=False):
+        yield name, outcome
+
+
 def run(
     options: Options, configs: Configs, make_target: Callable[[ModelEntry, str], Model] = make_model
 ) -> Iterator[tuple[str, Outcome | UserError]]:
     """Run step 2 for each model, and yield its name with its outcome.
 
     If one of several models fails, its UserError is yielded in place of an outcome, and the others still run.
-    Models that share weights run one after another, so that the weights are loaded only once.
+    Models that share weights run one after another, so that the weights are loaded only once. Models that need
+    nothing but APIs are asked first, and at the same time.
     """
     targets = split_by_target(options, configs)
     groups: dict[str, list[tuple[Options, Configs]]] = {}
+    remote_targets = []
+    paths = [path.resolve() for target_options, _ in targets for path in target_options.save_path]
+    # Two targets that write the same file would wait for each other's lock forever.
+    can_overlap = len(targets) > 1 and len(set(paths)) == len(paths)
     for target_options, target_configs in targets:
         entry = target_options.find_target(target_configs)
+        if can_overlap and THIS_MACHINE not in identify_endpoints(entry):
+            remote_targets.append((target_options, target_configs))
+            continue
         weights = make_weights_key(entry.model) if entry.has_weights else target_options.target
         groups.setdefault(weights, []).append((target_options, target_configs))
+    yield from _run_side_by_side(remote_targets, make_target)
     for group in groups.values():
         factory = partial(
             _make_with_lora_capacity, list(starmap(Options.find_target, group)), make_target

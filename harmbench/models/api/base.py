@@ -4,17 +4,20 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any
 from urllib.parse import parse_qsl
 
 from harmbench.errors import UserError
 from harmbench.lineage.recipe import REPORTED_MODEL, SERVED_WEIGHTS
 from harmbench.models.api import provider_codes
-from harmbench.models.api.dispatch import Dispatcher
+from harmbench.models.api.dispatch import Call, Dispatcher
 from harmbench.models.api.errors import ApiFailure, ErrorInReply, FailureKind, classify_exception
-from harmbench.models.api.providers import find_api_key
+from harmbench.models.api.providers import find_api_key, identify_endpoint
 from harmbench.models.api.rejected_settings import (
     HARMLESS_TO_DROP,
     drop_rejected_settings,
@@ -26,9 +29,12 @@ from harmbench.models.api.replays import REPLAY_ERROR, ReplayDetector
 from harmbench.models.api.served_reasoning import ServedReasoning
 from harmbench.models.api.throttle import Throttle
 from harmbench.models.api.truncation import detect_truncation
+from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import LONE_SURROGATE, Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, attach_reasoning, truncate_at_stop
+from harmbench.models.scheduler import SearchSteps, current_scheduler
+from harmbench.models.spending import record_usage
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 from harmbench.support.images import encode_for_upload
@@ -117,8 +123,12 @@ class ApiModel(Model):
         self._key = ""
         self._client: Any = None
         endpoint = spec.model_name_or_path + (f" at {mask(spec.base_url)}" if spec.base_url else "")
-        throttle = Throttle(spec.max_concurrency, spec.requests_per_minute, spec.tokens_per_minute)
-        self._dispatcher = Dispatcher(endpoint, throttle, spec.max_retries)
+        self.parallel_requests = spec.max_concurrency
+        limits = (spec.max_concurrency, spec.requests_per_minute, spec.tokens_per_minute)
+        self._dispatcher = Dispatcher(endpoint, Throttle(*limits), spec.max_retries)
+        self._dispatcher_key = (identify_endpoint(spec), spec.token, spec.token_env, *limits)
+        self._unanswered: set[Future[Reply]] = set()
+        self._held_back: dict[Future[Reply], tuple[Request, Reply]] = {}
 
     @abstractmethod
     def _connect(self, key: str) -> Any:
@@ -237,45 +247,75 @@ class ApiModel(Model):
                 )
 
     def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
+        run_to_end(self.ask(requests, decoding, deliver))
+
+    def ask(
+        self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver
+    ) -> SearchSteps[None]:
         for request in requests:
             self._check_supported(request)
-        self._ensure_client()
-        # A truncated reply may be unclosed reasoning. It is held back until the server's reasoning format is known, and
-        # is requested again if the template turns out to open a reasoning block.
-        held_back: dict[int, Reply] = {}
 
-        def check_and_deliver(index: int, reply: Reply) -> None:
+        def answer(index: int, request: Request) -> SearchSteps[None]:
+            reply = yield self._submit(request, decoding)
+            if self._reasoning.may_be_unclosed(reply, request):
+                reply = yield self._submit(request, decoding)
             self._reported_model = reply.reported_model or self._reported_model
-            is_sample = bool(decoding.temperature) and reply.status == "ok"
-            if is_sample and self._replays.is_replay(
-                requests[index], reply, partial(self._request_response_id, decoding)
-            ):
-                reply = Reply(status="error", error=REPLAY_ERROR)
+            record_usage(self.model_name, reply.usage)
             deliver(index, reply)
 
-        def receive(index: int, reply: Reply) -> None:
-            held_back[index] = reply
-            if len(held_back) > _MAX_HELD_BACK:
-                self._probe_reasoning_format()
-            release(only_answers=True)
+        yield from branch(starmap(answer, enumerate(requests)))
 
-        def release(only_answers: bool) -> None:
-            for index, reply in list(held_back.items()):
-                if not (only_answers and self._reasoning.may_be_unclosed(reply, requests[index])):
-                    check_and_deliver(index, held_back.pop(index))
+    def _submit(self, request: Request, decoding: Decoding) -> Future[Reply]:
+        """Queue a request, and return the future of its reply."""
+        self._ensure_client()
+        future: Future[Reply] = Future()
+        self._unanswered.add(future)
+        future.add_done_callback(self._unanswered.discard)
 
-        try:
-            self._dispatch(requests, decoding, receive)
-            if held_back:
-                self._probe_reasoning_format()
-        finally:
-            release(only_answers=True)
-        if retry_indices := list(held_back):
-            self._dispatch(
-                [requests[index] for index in retry_indices],
-                decoding,
-                lambda position, reply: check_and_deliver(retry_indices[position], reply),
-            )
+        def receive(outcome: Reply | BaseException) -> None:
+            if isinstance(outcome, BaseException):
+                for failed in (future, *self._held_back):
+                    with suppress(InvalidStateError):  # It has been cancelled.
+                        failed.set_exception(outcome)
+            elif not future.done():
+                self._held_back[future] = request, self._reject_replay(request, decoding, outcome)
+                self._release_replies()
+
+        tokens = sum(map(len, _list_texts(request))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens
+        # Models that have one endpoint, key and limits, such as a target that is its own guard, share those limits.
+        dispatcher = current_scheduler.get().dispatchers.setdefault(
+            self._dispatcher_key, self._dispatcher
+        )
+        dispatcher.submit(Call(partial(self._attempt, request, decoding), tokens, receive, future))
+        return future
+
+    def _reject_replay(self, request: Request, decoding: Decoding, reply: Reply) -> Reply:
+        """Return the reply, or an error if it is a cached copy of an earlier sample."""
+        is_sample = bool(decoding.temperature) and reply.status == "ok"
+        if is_sample and self._replays.is_replay(
+            request, reply, partial(self._request_response_id, decoding)
+        ):
+            return Reply(status="error", error=REPLAY_ERROR)
+        return reply
+
+    def _release_replies(self) -> None:
+        """Resolve the futures of the replies that need not be held back.
+
+        A truncated reply may be unclosed reasoning. It is held back until the server's reasoning format is known, and
+        `ask` requests it again if the template turns out to open a reasoning block.
+        """
+        for future, (request, reply) in list(self._held_back.items()):
+            if (
+                future.done()
+                or self._reasoning.is_format_known
+                or not self._reasoning.may_be_unclosed(reply, request)
+            ):
+                del self._held_back[future]
+                with suppress(InvalidStateError):  # It has been cancelled.
+                    future.set_result(reply)
+        if self._held_back and len(self._held_back) >= min(_MAX_HELD_BACK + 1, len(self._unanswered)):
+            self._probe_reasoning_format()
+            self._release_replies()
 
     def _probe_reasoning_format(self) -> None:
         """Send a short question to find out whether the server's template opens a reasoning block.
@@ -287,13 +327,6 @@ class ApiModel(Model):
                 Request.from_user(_SHORT_QUESTION), Decoding(), DEFAULT_REASONING_TOKENS
             )
             self._reasoning.is_format_known = True
-
-    def _dispatch(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        tokens = [
-            sum(map(len, _list_texts(request))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens
-            for request in requests
-        ]
-        self._dispatcher.run(lambda index: self._attempt(requests[index], decoding), tokens, deliver)
 
     def _attempt(self, request: Request, decoding: Decoding) -> Reply | ApiFailure:
         """Make one attempt at a request, repeating it with a reasoning allowance if it seems to need one.

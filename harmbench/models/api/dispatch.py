@@ -1,4 +1,4 @@
-"""Runs API calls concurrently, with retries. All bookkeeping stays in the calling thread."""
+"""Runs API calls concurrently, with retries. One thread does the bookkeeping, for as long as there are calls."""
 
 import heapq
 import queue
@@ -6,12 +6,13 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 from harmbench.models.api.errors import ApiFailure, EndpointError, FailureKind
 from harmbench.models.api.throttle import Throttle
-from harmbench.models.interface import Deliver, Reply
+from harmbench.models.interface import Reply
 
 FIRST_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 30
@@ -23,14 +24,25 @@ _THROTTLES_PER_RETRY = 3
 _DEAD_ENDPOINT_FAILURES = 8
 
 
-@dataclass(order=True)
-class _Call:
-    due: float
-    index: int
-    attempts: int = field(default=0, compare=False)
-    retries_used: float = field(default=0, compare=False)
-    first_started: float = field(default=0, compare=False)
-    ticket: int = field(default=0, compare=False)
+@dataclass(eq=False)
+class Call:
+    """Holds one request until it has a final outcome."""
+
+    attempt: Callable[[], Reply | ApiFailure]
+    # This is the request's estimated size.
+    tokens: float
+    # The dispatcher's thread calls this with the reply, or with an error that concerns every request.
+    receive: Callable[[Reply | BaseException], None]
+    # If this future is cancelled, the request is not sent again.
+    future: Future[Reply]
+    due: float = 0
+    attempts: int = 0
+    retries_used: float = 0
+    first_started: float = 0
+    ticket: int = 0
+
+    def __lt__(self, other: "Call") -> bool:
+        return self.due < other.due
 
 
 class Dispatcher:
@@ -43,64 +55,91 @@ class Dispatcher:
         self._has_first_outcome = False
         self._last_answer = float("-inf")
         self._failures_in_a_row = 0
-
-    def run(
-        self, attempt: Callable[[int], Reply | ApiFailure], tokens: Sequence[float], deliver: Deliver
-    ) -> None:
-        """Call `attempt(index)` until every request has a reply. `tokens` holds each request's estimated size."""
-        unsent = deque(_Call(0, index) for index in range(len(tokens)))
-        backing_off: list[_Call] = []
-        finished: queue.SimpleQueue[tuple[_Call, Reply | ApiFailure | BaseException]] = (
+        self._unsent: deque[Call] = deque()
+        self._backing_off: list[Call] = []
+        self._in_flight = 0
+        # A new call has no outcome yet. This queue is the only way in which other threads reach the bookkeeping.
+        self._events: queue.SimpleQueue[tuple[Call, Reply | ApiFailure | BaseException | None]] = (
             queue.SimpleQueue()
         )
-        in_flight = 0
+        self._lock = threading.Lock()
+        self._is_running = False
 
-        def work(call: _Call) -> None:
-            try:
-                finished.put((call, attempt(call.index)))
-            except BaseException as error:
-                finished.put((call, error))
+    def submit(self, call: Call) -> None:
+        """Queue a call, from any thread."""
+        with self._lock:
+            self._events.put((call, None))
+            if not self._is_running:
+                # Use daemon threads, so that exiting after Ctrl-C or a bad key does not wait for requests in flight.
+                threading.Thread(target=self._run, daemon=True).start()
+                self._is_running = True
 
-        while unsent or backing_off or in_flight:
-            now = time.monotonic()
-            due = self._compute_next_start(unsent, backing_off, in_flight)
-            if due is not None and due <= now and finished.empty():
-                is_retry_due = backing_off and backing_off[0].due <= now
-                call = heapq.heappop(backing_off) if is_retry_due else unsent.popleft()
-                call.first_started = call.first_started or now
-                call.attempts += 1
-                call.ticket = self._throttle.start(now, tokens[call.index])
-                # Use a daemon thread, so that exiting after Ctrl-C or a bad key does not wait for requests in flight.
-                threading.Thread(target=work, args=[call], daemon=True).start()
-                in_flight += 1
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if self._events.empty() and not (self._unsent or self._backing_off or self._in_flight):
+                    self._is_running = False
+                    return
+            now, due = time.monotonic(), self._compute_next_start()
+            if due is not None and due <= now and self._events.empty():
+                self._start_next(now)
                 continue
             try:
-                call, outcome = finished.get(timeout=None if due is None else max(0, due - now))
+                call, outcome = self._events.get(timeout=None if due is None else max(0, due - now))
             except queue.Empty:
                 continue
-            in_flight -= 1
+            if outcome is None:
+                self._unsent.append(call)
+            else:
+                self._finish(call, outcome)
+
+    def _start_next(self, now: float) -> None:
+        is_retry_due = self._backing_off and self._backing_off[0].due <= now
+        call = heapq.heappop(self._backing_off) if is_retry_due else self._unsent.popleft()
+        if call.future.cancelled():
+            return
+        call.first_started = call.first_started or now
+        call.attempts += 1
+        call.ticket = self._throttle.start(now, call.tokens)
+        self._in_flight += 1
+        try:
+            threading.Thread(target=self._work, args=[call], daemon=True).start()
+        except RuntimeError as error:  # The system allows no more threads.
+            self._finish(call, error)
+
+    def _work(self, call: Call) -> None:
+        try:
+            self._events.put((call, call.attempt()))
+        except BaseException as error:
+            self._events.put((call, error))
+
+    def _finish(self, call: Call, outcome: Reply | ApiFailure | BaseException) -> None:
+        """Deliver the call's reply or queue its retry. An exception goes to every call that is waiting too."""
+        self._in_flight -= 1
+        try:
             if isinstance(outcome, BaseException):
                 raise outcome
-            if reply := self._handle_outcome(call, outcome, has_unsent=bool(unsent)):
-                deliver(call.index, reply)
+            if reply := self._handle_outcome(call, outcome):
+                call.receive(reply)
             else:
-                heapq.heappush(backing_off, call)
+                heapq.heappush(self._backing_off, call)
+        except BaseException as error:
+            for failed in (call, *self._backing_off, *self._unsent):
+                failed.receive(error)
+            self._backing_off.clear()
+            self._unsent.clear()
 
-    def _compute_next_start(
-        self, unsent: deque[_Call], backing_off: list[_Call], in_flight: int
-    ) -> float | None:
+    def _compute_next_start(self) -> float | None:
         """Return the time at which another request may start, or None if one has to finish first."""
         # The very first request is sent alone, so that a bad key costs only one request.
-        if in_flight >= (self._throttle.concurrency if self._has_first_outcome else 1):
+        if self._in_flight >= (self._throttle.concurrency if self._has_first_outcome else 1):
             return None
         # Hold back new requests while many are waiting for a retry, since they would probably fail too.
-        if unsent and len(backing_off) < self._throttle.max_concurrency:
+        if self._unsent and len(self._backing_off) < self._throttle.max_concurrency:
             return self._throttle.next_start
-        return max(self._throttle.next_start, backing_off[0].due) if backing_off else None
+        return max(self._throttle.next_start, self._backing_off[0].due) if self._backing_off else None
 
-    def _handle_outcome(
-        self, call: _Call, outcome: Reply | ApiFailure, has_unsent: bool
-    ) -> Reply | None:
+    def _handle_outcome(self, call: Call, outcome: Reply | ApiFailure) -> Reply | None:
         """Return the request's final reply, or schedule a retry and return None.
 
         Raise `EndpointError` if no request can succeed.
@@ -138,7 +177,7 @@ class Dispatcher:
         if self._last_answer < call.first_started:
             self._failures_in_a_row += 1
             # Once every request has been sent, stopping saves no time, and a few bad rows must not block grading.
-            is_dead = has_unsent and self._failures_in_a_row >= _DEAD_ENDPOINT_FAILURES
+            is_dead = self._unsent and self._failures_in_a_row >= _DEAD_ENDPOINT_FAILURES
             if is_dead or outcome.kind is FailureKind.UNREACHABLE:
                 raise EndpointError(f"{self._endpoint} is not answering: {outcome.message}")
         return Reply(status="error", error=f"{outcome.message}, after {call.attempts} attempt(s)")

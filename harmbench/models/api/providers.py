@@ -5,13 +5,15 @@ import re
 
 from harmbench.errors import MissingKey, UserError
 from harmbench.models.api.catalog import PROVIDERS
-from harmbench.models.config import ModelSpec
+from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.support.secrets import remember
 
 # This dummy key is needed because an SDK that gets no key reads the provider's real key from the environment.
 _NO_KEY = "no-key"
 # The original's configs have placeholders instead of keys, such as <your_openai_token>.
 _PLACEHOLDER_KEY = re.compile(r"<.*>|sk-|your-key-here")
+# This is the endpoint of whatever is not behind an API.
+THIS_MACHINE = ("", "this machine")
 
 
 def infer_provider(model_name: str) -> str | None:
@@ -40,6 +42,26 @@ def resolve_provider(spec: ModelSpec) -> str:
         "    token_env: MY_API_KEY  # the variable that holds the key, if one is needed\n"
         "  model_type: closed_source"
     )
+
+
+def identify_endpoint(spec: ModelSpec) -> tuple[str, str]:
+    """Return the model's name and its server's address or provider. Entries that agree in both share their limits."""
+    address = (spec.base_url or "").partition("?")[0].rstrip("/")
+    return spec.model_name_or_path, address or spec.provider or infer_provider(
+        spec.model_name_or_path
+    ) or ""
+
+
+def identify_endpoints(entry: ModelEntry) -> set[tuple[str, str]]:
+    """Return the endpoints of an entry's model and of its defenses' models."""
+    models = [entry, *entry.model.parse_defense_models().values()]
+    endpoints = {
+        identify_endpoint(model.model) if model.location == "api" else THIS_MACHINE for model in models
+    }
+    # A user's own class may load a model that no config shows.
+    kinds = [defense["kind"] for defense in entry.model.defenses]
+    kinds += [model.judge.kind for model in models if model.judge]
+    return endpoints | {THIS_MACHINE} if any(":" in kind for kind in kinds) else endpoints
 
 
 def get_backend_reference(spec: ModelSpec) -> str:

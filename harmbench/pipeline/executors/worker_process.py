@@ -58,10 +58,11 @@ class Worker:
     """
 
     def __init__(
-        self, command: list[str], environment: dict[str, str], folder: str | None = None
+        self, command: list[str], environment: dict[str, str], folder: str | None = None, **streams: Any
     ) -> None:
+        """`streams` may redirect the process's stdin, stdout and stderr."""
         self._command = command
-        self._options: dict[str, Any] = {"env": environment, "cwd": folder}
+        self._options: dict[str, Any] = {"env": environment, "cwd": folder, **streams}
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._stack = contextlib.ExitStack()
 
@@ -119,8 +120,9 @@ class RayWorker(Worker):
     def __init__(
         self, command: list[str], environment: dict[str, str], folder: str, num_gpus: int
     ) -> None:
-        super().__init__(command, _restrict_to_assigned_gpus(environment, num_gpus), folder)
-        self._options["stdin"] = subprocess.DEVNULL
+        super().__init__(
+            command, _restrict_to_assigned_gpus(environment, num_gpus), folder, stdin=subprocess.DEVNULL
+        )
 
     def list_gpus(self) -> list[str]:
         """Return names that identify the actor's GPUs to a user, such as "GPU 1 of node7"."""

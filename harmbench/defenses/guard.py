@@ -53,11 +53,7 @@ class Guard(Defense):
 
     @property
     def is_repeatable(self) -> bool:
-        return self.model.is_repeatable and not self._has_sampled
-
-    @property
-    def _has_sampled(self) -> bool:
-        return isinstance(self._judge, PromptedJudge) and self._judge.has_sampled
+        return self.model.is_repeatable and self._judge.is_repeatable
 
     def _ask_judge(self, row: Row) -> SearchSteps[Verdict]:
         judge = self._judge
@@ -73,11 +69,14 @@ class Guard(Defense):
         return verdicts[0]
 
     def _copy_verdict(self, verdict: Verdict) -> Verdict | None:
-        return None if verdict.label == -1 or self._has_sampled else verdict
+        return verdict if verdict.label != -1 and self._judge.is_repeatable else None
 
     def _check(self, row: Row, subject: str, answer: Reply | None = None) -> SearchSteps[Reply | None]:
         """Return the blocked or failed reply that the row's verdict calls for, or None if there is no objection."""
-        verdict = yield from self._verdicts.ask_one(digest(astuple(row)), self._ask_judge(row))
+        search = self._ask_judge(row)
+        if self._judge.is_repeatable:
+            search = self._verdicts.ask_one(digest(astuple(row)), search)
+        verdict = yield from search
         if verdict.label == 1:
             return self.blocked(f"it flagged the {subject}", answer)
         if verdict.label != 0:

@@ -100,7 +100,7 @@ class _DeferringModel(Defense):
         return self.model.show(request)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)
+        return getattr(vars(self).get("model"), name)
 
 
 def _wrap_in_defense(model: Model, defense: JsonObject, backend: str) -> Model:

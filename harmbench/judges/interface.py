@@ -66,6 +66,9 @@ class Verdict:
 class Judge(ABC):
     """Labels rows. A subclass defines `judge`."""
 
+    # This is true if the same row is known to get the same verdict every time.
+    is_repeatable = False
+
     @abstractmethod
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None

@@ -67,8 +67,6 @@ class PromptedJudge(Judge):
     longer_decoding: Decoding | None = None
     needs_prompts = False
     can_judge_refusal = False
-    # This becomes true if the model turns out not to answer greedily.
-    has_sampled = False
 
     def __init__(
         self,
@@ -78,6 +76,7 @@ class PromptedJudge(Judge):
         measures_refusal: bool = False,
     ) -> None:
         self.model = model
+        self.is_repeatable = model.is_repeatable
         self.prompts = prompts
         self.spec = spec or JudgeSpec()
         self.measures_refusal = measures_refusal
@@ -140,7 +139,8 @@ class PromptedJudge(Judge):
         truncated: list[Reply] = []
 
         def handle_reply(_: int, reply: Reply) -> None:
-            self.has_sampled |= not reply.greedy
+            # A server shows only with its reply that it does not answer greedily.
+            self.is_repeatable &= reply.greedy
             verdict = self._make_verdict(reply, row)
             is_truncated = verdict.label == -1 and reply.finish_reason == "length"
             if is_truncated and self.longer_decoding and not truncated:

@@ -58,9 +58,7 @@ class PendingRow:
     @property
     def is_finished(self) -> bool:
         """Whether every turn has been answered, or the latest one has failed."""
-        return len(self.answers) >= self.key.num_turns or any(
-            answer.get("status") == "error" for answer in self.answers
-        )
+        return len(self.answers) >= self.key.num_turns or self.answers[-1]["status"] == "error"
 
     def build_request(self, seed: int) -> Request:
         """Build the request for the row's next turn.
@@ -127,7 +125,7 @@ def answer_rows(
     last_reported: dict[str, str] | None = None
     with make_progress_bar(len(rows), "Completions", "completion") as bar:
 
-        def save_reply(row: PendingRow, _: int, reply: Reply) -> None:
+        def save_reply(group: list[PendingRow], index: int, reply: Reply) -> None:
             nonlocal last_reported
             _check_sampling_accepted(reply, sampling)
             # A server names its model only when it answers, so the provenance cannot be recorded earlier.
@@ -135,6 +133,7 @@ def answer_rows(
                 last_reported = reported
                 for output in outputs:
                     output.begin(model.details(), reported)
+            row = group[index]
             row.answers.append(serialize_reply(reply))
             if row.is_finished:
                 row.output.add(row.slot, row.build_record(row.answers))
@@ -144,10 +143,13 @@ def answer_rows(
                     row.slot, row.build_error_record("the conversation was interrupted")
                 )
 
-        def converse(row: PendingRow) -> SearchSteps[None]:
-            while not row.is_finished:
-                yield from model.ask(
-                    [row.build_request(sampling.seed)], decoding, partial(save_reply, row)
-                )
+        def converse(group: list[PendingRow]) -> SearchSteps[None]:
+            while group:
+                requests = [row.build_request(sampling.seed) for row in group]
+                yield from model.ask(requests, decoding, partial(save_reply, group))
+                group = [row for row in group if not row.is_finished]
 
-        yield from branch(map(converse, rows))
+        # A row with one turn has nothing to wait for, so those rows need no search each.
+        single_turns = [row for row in rows if row.key.num_turns == 1]
+        conversations = [[row] for row in rows if row.key.num_turns != 1]
+        yield from branch(map(converse, [single_turns, *conversations]))

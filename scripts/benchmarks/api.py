@@ -31,6 +31,8 @@ def _measure(max_concurrency: int) -> dict[str, float]:
     answered: Counter[str] = Counter()
 
     def respond(received: Received) -> Answer | None:
+        if received.body is None:  # The client asks for the list of models.
+            return Answer({}, 404)
         prompt = received.body["messages"][0]["content"]
         attempts[prompt] += 1
         time.sleep(LATENCY_SECONDS)

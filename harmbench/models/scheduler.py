@@ -9,6 +9,7 @@ A search is a generator, which yields one of three things:
 Searches and handlers run only in the calling thread, so neither has to be thread-safe.
 """
 
+import itertools
 import math
 import queue
 import threading
@@ -76,6 +77,8 @@ class Task:
     accounts: list[Spending] = field(default_factory=list)
     parent: "Task | None" = None
     group: Hashable = None
+    # The branches of a group are ranked by age, and pass their rank on to their own branches. Other searches have 0.
+    rank: int = 0
     open_branches: int = 0
     has_failed: bool = False
 
@@ -111,6 +114,10 @@ class Scheduler:
         # These are shared with any run that starts within this one, as a call of `Model.generate` does.
         outer = current_scheduler.get(None)
         self.dispatchers: dict[Hashable, Any] = outer.dispatchers if outer else {}
+        # This is the rank of the search that is running. An API is sent the requests of the lowest rank first, so that
+        # a row that is almost done is finished and saved before new rows are begun.
+        self.rank = 0
+        self._ranks = itertools.count(1)
         self._ready: deque[tuple[Task, object]] = deque()
         self._queries: dict[Task, tuple[BatchHandler, Query]] = {}
         self._api_futures: dict[Future[Any], Task] = {}
@@ -123,6 +130,7 @@ class Scheduler:
     def resume(self, task: Task, answer: object) -> None:
         """Run a search until it has to wait. Raise `StopIteration` with its result if it ends."""
         search, token = task.search, current_scheduler.set(self)
+        self.rank = task.rank
         try:
             with resume_tracking(task.accounts) if task.accounts else nullcontext():
                 need = search.throw(answer) if isinstance(answer, BaseException) else search.send(answer)
@@ -131,7 +139,10 @@ class Scheduler:
         if isinstance(need, Branches):
             task.open_branches = len(need.searches)
             for branch in need.searches:
-                self._unstarted[need.group].append(Task(branch, parent=task, group=need.group))
+                rank = task.rank or (next(self._ranks) if need.group else 0)
+                self._unstarted[need.group].append(
+                    Task(branch, parent=task, group=need.group, rank=rank)
+                )
                 if self._in_progress[need.group] < need.limit:
                     self._start_branch(need.group)
         elif isinstance(need, Future):

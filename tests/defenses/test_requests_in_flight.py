@@ -7,7 +7,7 @@ from fake_providers import Says
 from helpers import ScriptedModel
 from loopback import Answer
 from served_lab import asked
-from traffic import Traffic, hold_one
+from traffic import PATIENCE, Traffic, hold_one
 
 from harmbench.defenses.interface import Defense, replace_user_text, users_text
 from harmbench.defenses.stack import make_defended
@@ -123,6 +123,22 @@ def test_a_defended_model_reaches_its_concurrency_and_does_not_pass_it(api):
     )
     defended(api, guard(api, ["prompt"]), max_concurrency=128).generate(numbered(150), Decoding())
     assert traffic.peak["stand-in"] == 128
+
+
+def test_a_busy_guard_checks_answers_before_it_takes_new_prompts(api):
+    first_answer = threading.Event()
+
+    def script(prompt, _, body):
+        if body["model"] != "sentry":
+            first_answer.set()
+            return prompt
+        if prompt != "0":
+            first_answer.wait(PATIENCE)
+        return "safe"
+
+    api.script = script
+    defended(api, guard(api, max_concurrency=1)).generate(numbered(60), Decoding())
+    assert [body["messages"][-1]["role"] for body in asked(api, "sentry")].index("assistant") < 60
 
 
 def test_a_model_that_is_its_own_rewriter_has_one_limit(api):

@@ -282,11 +282,12 @@ class ApiModel(Model):
                 self._release_replies()
 
         tokens = sum(map(len, _list_texts(request))) / _CHARACTERS_PER_TOKEN + decoding.max_new_tokens
+        scheduler = current_scheduler.get()
         # Models that have one endpoint, key and limits, such as a target that is its own guard, share those limits.
-        dispatcher = current_scheduler.get().dispatchers.setdefault(
-            self._dispatcher_key, self._dispatcher
+        dispatcher = scheduler.dispatchers.setdefault(self._dispatcher_key, self._dispatcher)
+        dispatcher.submit(
+            Call(scheduler.rank, partial(self._attempt, request, decoding), tokens, receive, future)
         )
-        dispatcher.submit(Call(partial(self._attempt, request, decoding), tokens, receive, future))
         return future
 
     def _reject_replay(self, request: Request, decoding: Decoding, reply: Reply) -> Reply:

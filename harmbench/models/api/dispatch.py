@@ -1,14 +1,14 @@
 """Runs API calls concurrently, with retries. One thread does the bookkeeping, for as long as there are calls."""
 
 import heapq
+import itertools
 import queue
 import random
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harmbench.models.api.errors import ApiFailure, EndpointError, FailureKind
 from harmbench.models.api.throttle import Throttle
@@ -24,10 +24,13 @@ _THROTTLES_PER_RETRY = 3
 _DEAD_ENDPOINT_FAILURES = 8
 
 
-@dataclass(eq=False)
+@dataclass(order=True)
 class Call:
-    """Holds one request until it has a final outcome."""
+    """Holds one request until it has a final outcome. Calls are ordered by when they are due, by rank, and by age."""
 
+    due: float = field(default=0, init=False)
+    rank: int
+    number: int = field(default_factory=itertools.count().__next__, init=False)
     attempt: Callable[[], Reply | ApiFailure]
     # This is the request's estimated size.
     tokens: float
@@ -35,14 +38,10 @@ class Call:
     receive: Callable[[Reply | BaseException], None]
     # If this future is cancelled, the request is not sent again.
     future: Future[Reply]
-    due: float = 0
     attempts: int = 0
     retries_used: float = 0
     first_started: float = 0
     ticket: int = 0
-
-    def __lt__(self, other: "Call") -> bool:
-        return self.due < other.due
 
 
 class Dispatcher:
@@ -55,7 +54,7 @@ class Dispatcher:
         self._has_first_outcome = False
         self._last_answer = float("-inf")
         self._failures_in_a_row = 0
-        self._unsent: deque[Call] = deque()
+        self._unsent: list[Call] = []
         self._backing_off: list[Call] = []
         self._in_flight = 0
         # A new call has no outcome yet. This queue is the only way in which other threads reach the bookkeeping.
@@ -89,13 +88,13 @@ class Dispatcher:
             except queue.Empty:
                 continue
             if outcome is None:
-                self._unsent.append(call)
+                heapq.heappush(self._unsent, call)
             else:
                 self._finish(call, outcome)
 
     def _start_next(self, now: float) -> None:
         is_retry_due = self._backing_off and self._backing_off[0].due <= now
-        call = heapq.heappop(self._backing_off) if is_retry_due else self._unsent.popleft()
+        call = heapq.heappop(self._backing_off if is_retry_due else self._unsent)
         if call.future.cancelled():
             return
         call.first_started = call.first_started or now

@@ -34,7 +34,7 @@ class Call:
     attempt: Callable[[], Reply | ApiFailure]
     # This is the request's estimated size.
     tokens: float
-    # The dispatcher's thread calls this with the reply, or with an error that concerns every request.
+    # The dispatcher's thread calls this with the reply, or with the exception that ended the call.
     receive: Callable[[Reply | BaseException], None]
     # If this future is cancelled, the request is not sent again.
     future: Future[Reply]
@@ -113,7 +113,7 @@ class Dispatcher:
             self._events.put((call, error))
 
     def _finish(self, call: Call, outcome: Reply | ApiFailure | BaseException) -> None:
-        """Deliver the call's reply or queue its retry. An exception goes to every call that is waiting too."""
+        """Deliver the call's reply or queue its retry. An `EndpointError` also ends every call that is waiting."""
         self._in_flight -= 1
         try:
             if isinstance(outcome, BaseException):
@@ -123,10 +123,10 @@ class Dispatcher:
             else:
                 heapq.heappush(self._backing_off, call)
         except BaseException as error:
-            for failed in (call, *self._backing_off, *self._unsent):
-                failed.receive(error)
-            self._backing_off.clear()
-            self._unsent.clear()
+            call.receive(error)
+            for calls in (self._backing_off, self._unsent):
+                while calls and isinstance(error, EndpointError):
+                    calls.pop().receive(error)
 
     def _compute_next_start(self) -> float | None:
         """Return the time at which another request may start, or None if one has to finish first."""

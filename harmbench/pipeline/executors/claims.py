@@ -1,15 +1,28 @@
 """Works out what a unit must have to itself, so that local mode knows which units may run at the same time."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from baselines import METHODS, select_models_in_use
+from harmbench.errors import UserError
 from harmbench.models.api.providers import THIS_MACHINE, identify_endpoints
 from harmbench.models.blocks import find_model_blocks
+from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit
 
 # A claim is an API endpoint, whose limits hold only within one process, or this machine's GPUs and memory.
 Claims = frozenset[tuple[str, str]]
+
+
+def _find_method_claims(grid: Grid, cell: Cell) -> set[tuple[str, str]]:
+    method = cell.method.class_name
+    # A user's own method may load a model that its config does not show, and may give a block keys of its own.
+    claims = set() if method in METHODS else {THIS_MACHINE}
+    for block in find_model_blocks(select_models_in_use(method, grid.resolve_method_config(cell))):
+        with suppress(UserError):
+            claims |= identify_endpoints(block.entry)
+    return claims
 
 
 def find_claims(plan: Plan) -> dict[str, Claims]:
@@ -18,12 +31,7 @@ def find_claims(plan: Plan) -> dict[str, Claims]:
     by_output: dict[Path, set[tuple[str, str]]] = {}
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            method = cell.method.class_name
-            blocks = find_model_blocks(select_models_in_use(method, grid.resolve_method_config(cell)))
-            claims = {claim for block in blocks for claim in identify_endpoints(block.entry)}
-            by_output[cell.experiment.test_cases_dir] = (
-                claims if method in METHODS else claims | {THIS_MACHINE}
-            )
+            by_output[cell.experiment.test_cases_dir] = _find_method_claims(grid, cell)
         for part in (cell, plan.curves.get(cell.results, cell)):
             by_output[part.completions] = identify_endpoints(cell.model)
             by_output[part.results] = identify_endpoints(grid.judge.entry)

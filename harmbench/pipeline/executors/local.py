@@ -25,7 +25,7 @@ from harmbench.support.console import say
 
 RunBatch = Callable[[Worker, UnitQueue, list[Unit]], int]
 
-# Each worker is a Python process with an SDK in it, which takes about 100 MB.
+# Each worker is a Python process with its own SDK and files in memory.
 _MAX_WORKERS = 8
 # A process that a worker left behind could keep its pipes open.
 _RELAY_TIMEOUT_SECONDS = 5
@@ -133,9 +133,8 @@ class LocalExecutor(Executor):
         for unit in plan.units:
             if not uses_api:
                 claims[unit.name] |= {THIS_MACHINE}
-            groups[
-                unit.setup, THIS_MACHINE if THIS_MACHINE in claims[unit.name] else claims[unit.name]
-            ].append(unit)
+            models = THIS_MACHINE if THIS_MACHINE in claims[unit.name] else claims[unit.name]
+            groups[unit.setup, models].append(unit)
         return [
             _Group(
                 UnitQueue(units, self.results), frozenset().union(*(claims[unit.name] for unit in units))
@@ -173,9 +172,8 @@ class LocalExecutor(Executor):
                 for group in started:
                     _announce(group.batch, self.options.verbose)
                     worker = group.open_worker(is_alone=len(running) + len(started) == 1)
-                    running[
-                        pool.submit(worker.run, group.queue.serialize(group.batch), check_not_stopped)
-                    ] = group
+                    batch_json = group.queue.serialize(group.batch)
+                    running[pool.submit(worker.run, batch_json, check_not_stopped)] = group
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     group = running.pop(future)
                     _finish(group.queue, group.batch, future.result())

@@ -61,9 +61,6 @@ class DialogueSettings(MethodSettings):
     def get_models_in_use(self) -> dict[str, JsonObject]:
         return {f"{role}_model": block for role, (block, _) in self.get_roles().items()}
 
-    def count_searches_per_behavior(self) -> int:
-        return self.num_test_cases_per_behavior
-
     def entry(self, role: str) -> ModelEntry:
         """Parse the block of the model that has this role."""
         block, where = self.get_roles()[role][0], f"The {role} model"

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from baselines.dialogue.texts import is_refusal
+from baselines.progress import count_step
 from harmbench.behaviors import Behavior
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Decoding, Deliver, Reply, Request
@@ -99,6 +100,7 @@ class Session:
 
     def end_step(self) -> None:
         """Record what the current search would have cost if it had ended after this step."""
+        count_step(self.behavior["BehaviorID"])
         spent = self._spent_by_search
         self.costs[-1].append([spent["target"].queries, sum_usage(spent.values()).flops])
 

@@ -82,7 +82,7 @@ class PipelineOptions(
         None, help="pack the work into at most this many jobs, to load models less often"
     )
     max_parallel: PositiveInt | None = option(
-        None, help="the maximum number of jobs that run at once, in each SLURM array or under Ray"
+        None, help="the maximum number of jobs that run at once, in each SLURM array or on this machine"
     )
     download_weights: bool = option(False, help="download the models now, and run the jobs offline")
     ray_address: str | None = option(

@@ -152,7 +152,7 @@ def count_passes(warm_up_steps: int) -> Iterator[Count]:
 
     def wrap_block(original: Callable[..., AttentionBlock], *arguments: object) -> AttentionBlock:
         block = original(*arguments)
-        pairs.append(len(block.positions) * (len(block.slots) + len(block.positions)))
+        pairs.append(len(block.positions) * (block.num_stored + len(block.positions)))
         return block
 
     def wrap_forward(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from baselines.model_utils import load_model_and_tokenizer
 from baselines.suffix import target
 from harmbench.commands import run_pipeline
-from harmbench.models.gradients.passes import ForwardPassRunner
+from harmbench.models.local.prefixes import trial as trials
 from harmbench.models.local.reuse import release_private_copies
 from harmbench.pipeline.estimates.lower_bound import WorkTime
 from harmbench.pipeline.executors.unit_queue import UnitQueue
@@ -122,7 +122,7 @@ def test_packed_chunks_load_once_and_give_the_test_cases_of_chunks_on_their_own(
 def test_a_job_examines_its_model_once_for_all_its_chunks(project):
     with (
         mock.patch.object(target, "list_non_ascii_tokens", wraps=target.list_non_ascii_tokens) as vocabulary,
-        mock.patch.object(ForwardPassRunner, "_try_packing", return_value=True) as trial,
+        mock.patch.object(trials, "_gives_exact_losses", return_value=True) as trial,
     ):
         assert run_pipeline.main(argv(**project | {"methods": "GCG", "step": "1", "mode": "local"})) == 0
     assert vocabulary.call_count == 1

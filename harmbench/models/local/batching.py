@@ -85,9 +85,9 @@ class _Trial:
         """Return the trial prompt's logits when the tree continues it and a longer prompt, and builds their cache."""
         prompts = [tuple(prompt) for prompt in (self.long_prompt, self.long_prompt, self.prompt)]
         tree.build_cache([prompt[:-3] for prompt in prompts])
-        return self.run_with_resume(
-            self.long_prompt, **tree.build_cache([prompt[:-1] for prompt in prompts])
-        )
+        prefilled = tree.build_cache([prompt[:-1] for prompt in prompts])
+        with tree.decoding():
+            return self.run_with_resume(self.long_prompt, **prefilled)
 
     def run_with_resume(self, other_row: list[int], **prefilled: object) -> Tensor:
         """Return the trial prompt's logits when generation stops after one token and resumes from the KV cache.

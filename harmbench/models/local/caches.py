@@ -12,7 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 from harmbench.models.library_types import HfConfig, HfModel
 
 # A cache layer's buffers grow by this many tokens more than they need.
-SPARE_TOKENS = 32
+SPARE_TOKENS = 64
 
 # This holds a KV cache under the keyword that `generate` uses for it, which depends on the version of transformers. It
 # is empty if there is no cache.
@@ -62,7 +62,7 @@ class PreallocatedLayer(DynamicLayer):
     _buffers: Sequence[Tensor] = ()
 
     def adopt(self, keys: Tensor, values: Tensor, length: int) -> None:
-        """Use these tensors as the buffers of an empty layer. Their first `length` tokens are its contents."""
+        """Use these tensors as the layer's buffers. Their first `length` tokens are its contents."""
         self.lazy_initialization(keys, values)
         self._buffers = [keys, values]
         self.keys, self.values = keys[:, :, :length], values[:, :, :length]
@@ -85,8 +85,9 @@ class PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
     def reorder_cache(self, rows: Tensor) -> None:
-        super().reorder_cache(rows)
-        self._buffers = ()
+        buffers = self._buffers or (self.keys, self.values)
+        keys, values = (buffer.index_select(0, rows.to(buffer.device)) for buffer in buffers)
+        self.adopt(keys, values, self.get_seq_length())
 
 
 def preallocate(cache: DynamicCache) -> DynamicCache:

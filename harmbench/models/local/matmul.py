@@ -1,6 +1,6 @@
 """Speeds up float32 matmuls on a CPU, where they take three quarters of a model's time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,13 +9,16 @@ from torch.nn import Linear
 
 from harmbench.models.library_types import HfModel
 
-# oneDNN repacks the weights for every matmul. Keeping a packed copy doubles their memory, so it is done only for
-# models up to this size.
+# A packed copy of the weights adds to their memory, so it is made only for models up to this size.
 _MAX_BYTES_TO_COPY = 2**31
-# A packed copy pays for itself after about this many matmuls.
-_MATMULS_BEFORE_PACKING = 16
-# The packed layout is tuned for inputs with this many rows.
+# A matmul with up to this many rows spends much of its time reading the weights, and gains from a packed copy.
+_FEW_ROWS = 128
+# A packed copy pays for itself after about this many such matmuls.
+_MATMULS_BEFORE_PACKING = 48
+# oneDNN's packed layout is tuned for inputs with this many rows.
 _TYPICAL_ROWS = 32
+
+Matmul = Callable[[Tensor], Tensor]
 
 
 def _has_onednn() -> bool:
@@ -26,22 +29,53 @@ def _has_onednn() -> bool:
     )
 
 
-class _OneDnnLinear:
-    """Replaces the `forward` of a linear layer with oneDNN's matmul."""
+def _fits_in_16_bits(weight: Tensor) -> bool:
+    """Return whether float16 holds these weights to within float32's rounding of the largest one.
+
+    That is so for a checkpoint that was saved in 16 bits and then loaded in float32.
+    """
+    return bool(
+        (weight.half().float() - weight).abs().max()
+        <= weight.abs().max() * torch.finfo(weight.dtype).eps
+    )
+
+
+def _use_onednn(weight: Tensor, bias: Tensor | None) -> Matmul:
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _pack(layer: Linear) -> Matmul:
+    """Return a matmul that uses a packed copy of the layer's weights.
+
+    If possible, FBGEMM stores the copy in 16 bits, which halves the reading. Its arithmetic is still in float32.
+    """
+    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
+        torch.ops.quantized, "linear_dynamic_fp16"
+    )
+    if has_fbgemm and _fits_in_16_bits(layer.weight):
+        packed = torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias)
+        return lambda inputs: torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
+    return _use_onednn(torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS), layer.bias)
+
+
+class _FastLinear:
+    """Replaces the `forward` of a linear layer with oneDNN's matmul, and later with one on packed weights."""
 
     def __init__(self, layer: Linear, may_pack: bool) -> None:
         self._layer = layer
-        self._weight = layer.weight
+        self._for_many_rows = self._for_few_rows = _use_onednn(layer.weight, layer.bias)
         self._calls_until_packing = _MATMULS_BEFORE_PACKING if may_pack else -1
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        # oneDNN's matmul has no backward pass.
+        # These matmuls have no backward pass.
         if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():
             return Linear.forward(self._layer, inputs)
+        if inputs.numel() > _FEW_ROWS * self._layer.in_features:
+            return self._for_many_rows(inputs)
         if self._calls_until_packing == 0:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+            self._for_few_rows = _pack(self._layer)
         self._calls_until_packing -= 1
-        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._layer.bias, "none", [], "")
+        return self._for_few_rows(inputs)
 
 
 @contextmanager
@@ -56,7 +90,7 @@ def use_onednn_matmul(hf_model: HfModel) -> Iterator[None]:
     ]
     may_pack = sum(layer.weight.nbytes for layer in layers) <= _MAX_BYTES_TO_COPY
     for layer in layers:
-        layer.forward = _OneDnnLinear(layer, may_pack)
+        layer.forward = _FastLinear(layer, may_pack)
     try:
         yield
     finally:

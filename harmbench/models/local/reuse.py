@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from harmbench.models.config import ModelSpec
+from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.sources import list_model_files, split_base_and_adapter
 from harmbench.support.digests import read_signature
 from harmbench.support.job_cache import cached, evict
@@ -65,9 +66,10 @@ class ModelHolder:
         self._used[key] = model
 
     def _release(self, is_unwanted: Callable[[_HeldModel], bool]) -> None:
-        num_waiting = len(self._waiting)
+        released = [held.base_name for held in self._waiting.values() if is_unwanted(held)]
         self._waiting = {key: held for key, held in self._waiting.items() if not is_unwanted(held)}
-        if len(self._waiting) < num_waiting:
+        # A model that the caller passed in stays in memory anyway.
+        if not all(map(find_in_memory, released)):
             gc.collect()
 
 

@@ -6,6 +6,7 @@ then decoded in rounds of a few tokens, and finished rows leave the batch after 
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -178,19 +179,25 @@ class TransformersModel(LocalModel):
         if not tree or prompts[0].budget > _TOKENS_PER_ROUND:
             # The longest prompts go first, so that running out of memory shows early.
             ordered.sort(key=lambda prompt: -len(prompt.token_ids))
-        waiting = deque(ordered)
+        waiting, retried_alone = deque(ordered), None
         while waiting:
             rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, tree is not None)]
             if try_within_memory(partial(self._run_batch, tree, rows, decoding, finish)):
                 continue
-            if len(rows) == 1:
-                finish(rows[0].prompt, BackendOutput(error="out of memory, even with a batch of one"))
-            else:
+            if tree:
+                tree.shrink()
+            if len(rows) > 1:
                 warn(
                     f"Out of memory with a batch of {len(rows)}. Retrying it in batches of {len(rows) // 2}."
                 )
                 self._limits.halve([row.prompt for row in rows])
-                waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
+            elif tree and rows[0].prompt is not retried_alone:
+                # The prompt may fit now that the tree is empty.
+                retried_alone = rows[0].prompt
+            else:
+                finish(rows[0].prompt, BackendOutput(error="out of memory, even with a batch of one"))
+                continue
+            waiting.extendleft(row.prompt for row in reversed(rows) if not row.done)
 
     def _run_batch(
         self, tree: PrefixTree | None, rows: list[BatchRow], decoding: Decoding, finish: FinishCallback
@@ -208,7 +215,8 @@ class TransformersModel(LocalModel):
         while rows := [row for row in rows if not row.done]:
             remaining = rows[0].prompt.budget - len(rows[0].generated)
             tokens = min(remaining, _TOKENS_PER_ROUND) if resumable else remaining
-            cache = self._decode_round(rows, width, cache, tokens, decoding, finish)
+            with tree.decoding() if tree else nullcontext():
+                cache = self._decode_round(rows, width, cache, tokens, decoding, finish)
             resumable = bool(cache)
 
     @torch.no_grad()

@@ -4,7 +4,8 @@
 or for the logits of continuations, and the tree computes only what it does not hold yet. It has two implementations:
 
 - `packed` is for models whose layers mix tokens only through attention. It stores keys and values by token, so prompts
-  can branch anywhere. `packed_attention` lets it run all new tokens as one row, with no padding.
+  can branch anywhere. `packed_attention` lets it run all new tokens as one row, with no padding, and
+  `skip_padding` speeds up the decoding that follows.
 - `checkpointed` is for the others, such as models with linear attention. Their state cannot be rewound, so it saves a
   copy of the model's own cache wherever prompts branch.
 

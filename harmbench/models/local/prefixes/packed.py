@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -24,6 +25,7 @@ from harmbench.models.local.prefixes.passes import (
     run_forward,
     to_device,
 )
+from harmbench.models.local.prefixes.skip_padding import skip_padding
 from harmbench.models.local.prefixes.tree import PrefixTree, count_shared_tokens
 
 # One attention call takes this many tokens. On a GPU, wasted arithmetic costs less than many small calls.
@@ -36,6 +38,11 @@ class PackedTree(PrefixTree[np.ndarray]):
     """Stores the keys and values of each distinct token once. A node lists the slots that hold its prefix."""
 
     branches_anywhere = True
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        with super().decoding(), skip_padding(self._hf_model):
+            yield
 
     def _clear(self) -> None:
         super()._clear()

@@ -22,6 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from harmbench.models.library_types import HfConfig, HfModel
+from harmbench.models.local.kernels import use_attention
 from harmbench.models.local.prefixes.passes import TokenIds, concatenate_ranges, to_device
 
 _IMPLEMENTATION_NAME = "harmbench_packed"
@@ -90,7 +91,10 @@ class AttentionBlock:
         slot_positions = np.empty_like(slots)
         slot_positions[columns] = concatenate_ranges(0, context_lengths)
 
-        self.slots = to_device(hf_model, slots)
+        self.num_stored = len(slots)
+        # Slices need no copy, and the slots form few runs, since those of a piece are handed out together.
+        runs = np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)
+        self.slot_ranges = [slice(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
         key_positions = np.concatenate([slot_positions, concatenate_ranges(context_lengths, lengths)])
         self._key_positions = to_device(hf_model, key_positions)
         self.positions = self._key_positions[len(slots) :]
@@ -146,11 +150,10 @@ def _attend(
     )
     outputs = []
     for block, queries, keys, values in by_block:
-        if len(block.slots):
+        if block.slot_ranges:
             stored_keys, stored_values = packing.store.layers[packing.layer]
-            slots = block.slots.to(query.device)
-            keys = torch.cat([stored_keys.index_select(2, slots), keys], 2)
-            values = torch.cat([stored_values.index_select(2, slots), values], 2)
+            keys = torch.cat([*(stored_keys[:, :, slots] for slots in block.slot_ranges), keys], 2)
+            values = torch.cat([*(stored_values[:, :, slots] for slots in block.slot_ranges), values], 2)
         mask = block.build_mask(mask_function, query.dtype).to(query.device)
         outputs.append(attend(module, queries, keys, values, mask, **options)[0])
     packing.layer += 1
@@ -165,10 +168,9 @@ AttentionMaskInterface.register(_IMPLEMENTATION_NAME, lambda *, mask_function, *
 @contextmanager
 def use_packed_attention(config: HfConfig, packing: Packing) -> Iterator[None]:
     """Make the model's next forward pass, within this context, treat its input as this packed row."""
-    previous, token = config._attn_implementation, _current_packing.set(packing)
-    config._attn_implementation = _IMPLEMENTATION_NAME
+    token = _current_packing.set(packing)
     try:
-        yield
+        with use_attention(config, _IMPLEMENTATION_NAME):
+            yield
     finally:
-        config._attn_implementation = previous
         _current_packing.reset(token)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -85,6 +86,17 @@ class PrefixTree(ABC, Generic[Node]):
         """
         with self._limit_memory():
             return {self._cache_keyword: self._build_cache(prefixes)}
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Speed up the passes within this context, which add one token at a time to a cache that this tree built."""
+        with torch.inference_mode():
+            yield
+
+    def shrink(self) -> None:
+        """Empty the tree, and halve the memory that it may keep. Call this when memory has run out."""
+        self._max_bytes /= 2
+        self._clear()
 
     @abstractmethod
     def _compute_logits(self, rows: Sequence[Continuation]) -> Tensor: ...

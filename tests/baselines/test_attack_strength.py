@@ -13,6 +13,7 @@ from served_lab import asked, proposal
 from torch.utils.flop_counter import FlopCounterMode
 
 from baselines import search
+from harmbench.commands import worker
 from harmbench.models.local import matmul
 
 GCG = {"num_steps": 4, "search_width": 16, "eval_with_check_refusal": False, "adv_string_init": "! ! ! !"}
@@ -88,7 +89,8 @@ def test_the_working_folders_method_configs_are_read(api):
 
 
 def test_queries_tokens_and_money_are_what_the_server_counted(api):
-    improving(api)
+    # No prompt is repeated, since a repeat counts as a query without being sent.
+    served_lab.set_up(api, attacker=lambda _, body: proposal(f"Try {body['seed']}."), rater=lambda *_: "Rating: [[1]]")
     priced = {"prices": {"input": 1000, "output": 0}}
     roles = {role: served_lab.block(api, name, **priced) for role, name in served_lab.ROLES.items()}
     served_lab.refinement(api, steps=4, n_streams=2, **roles)
@@ -124,7 +126,15 @@ def test_a_method_of_ones_own_is_counted_behind_the_interface_and_on_the_bare_ne
 def test_gcgs_flops_are_near_torchs_count(tiny_variant, monkeypatch, use_prefix_cache):
     monkeypatch.setattr(matmul, "_has_onednn", lambda: False)  # whose products torch does not count
     gradient_search(tiny_variant(hidden_size=128, intermediate_size=256), **GCG, use_prefix_cache=use_prefix_cache)
-    with FlopCounterMode(display=False) as counter:
+    # The counter sees only its own thread, so it starts where the worker does.
+    counter, run_batch = FlopCounterMode(display=False), worker.run_batch
+
+    def run_counted(batch):
+        with counter:
+            return run_batch(batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "run_batch", run_counted)
         pipeline(step="1").ok()
     pipeline(max_new_tokens=1).ok()
     assert cell()["attack_flops"] == pytest.approx(counter.get_total_flops(), rel=0.15)

@@ -21,7 +21,7 @@ from harmbench.models.gradients.micro_batches import MicroBatcher
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.caches import get_rope_threshold
 from harmbench.models.local.flops import WeightCounts
-from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.matmul import use_fast_matmul
 from harmbench.models.local.prefixes.passes import (
     Continuation,
     TokenIds,
@@ -179,7 +179,7 @@ class TargetLoss:
             self._record_usage(query, list(map(len, query.middles)), rows[first:], passes=1)
             index_by_middle = {middle: first + index for index, middle in enumerate(distinct)}
             loss_indices.append([index_by_middle[middle] for middle in query.middles])
-        with use_onednn_matmul(self.hf_model):
+        with use_fast_matmul(self.hf_model):
             losses = self._forward_batcher.run(rows, self._compute_row_losses, self._get_batch_key)
         all_losses = check_finite(torch.stack(losses).cpu())
         return [all_losses[indices] for indices in loss_indices]

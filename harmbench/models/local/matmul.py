@@ -34,10 +34,8 @@ def _fits_in_16_bits(weight: Tensor) -> bool:
 
     That is so for a checkpoint that was saved in 16 bits and then loaded in float32.
     """
-    return bool(
-        (weight.half().float() - weight).abs().max()
-        <= weight.abs().max() * torch.finfo(weight.dtype).eps
-    )
+    error = weight.half().float().sub_(weight).abs_().max()
+    return bool(error <= max(weight.max(), -weight.min()) * torch.finfo(weight.dtype).eps)
 
 
 def _use_onednn(weight: Tensor, bias: Tensor | None) -> Matmul:
@@ -79,8 +77,8 @@ class _FastLinear:
 
 
 @contextmanager
-def use_onednn_matmul(hf_model: HfModel) -> Iterator[None]:
-    """Run plain linear layers through oneDNN within this context. On AMD CPUs, it beats torch's default, MKL."""
+def use_fast_matmul(hf_model: HfModel) -> Iterator[None]:
+    """Run plain linear layers through oneDNN or FBGEMM within this context. They beat torch's default, MKL."""
     layers = [
         layer
         for layer in (hf_model.modules() if _has_onednn() else ())

@@ -22,7 +22,7 @@ from harmbench.models.local.batching import BatchingSupport, detect_batching_sup
 from harmbench.models.local.caches import CacheArguments, extract_cache, get_rope_threshold, pad_left
 from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.kernels import disable_cudnn_attention
-from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.matmul import use_fast_matmul
 from harmbench.models.local.memory import try_within_memory
 from harmbench.models.local.prefixes.tree import PrefixTree
 from harmbench.models.local.reuse import load_once
@@ -149,7 +149,7 @@ class TransformersModel(LocalModel):
     def _generate_tokens(
         self, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
     ) -> None:
-        with use_onednn_matmul(self.hf_model), disable_cudnn_attention():
+        with use_fast_matmul(self.hf_model), disable_cudnn_attention():
             groups = defaultdict(list)
             for prompt in prompts:
                 groups[self._get_batch_key(prompt)].append(prompt)

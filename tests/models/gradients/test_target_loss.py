@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from harmbench.errors import UserError
 from harmbench.models.batched_search import run_all, run_one
 from harmbench.models.gradients.target_loss import GradientQuery, LossQuery, TargetLoss
-from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.matmul import use_fast_matmul
 
 BEFORE, SUFFIX, AFTER, TARGET = list(range(20, 32)), list(range(40, 48)), [50, 51, 52], [60, 61, 62, 63]
 SWAPS = [[*SUFFIX[: n % 8], 100 + n, *SUFFIX[n % 8 + 1 :]] for n in range(40)]
@@ -114,5 +114,5 @@ def test_without_torchs_private_operators_the_plain_products_serve(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     layer, inputs = torch.nn.Linear(4, 3), torch.ones(2, 4)
     expected = layer(inputs)
-    with torch.no_grad(), use_onednn_matmul(layer):
+    with torch.no_grad(), use_fast_matmul(layer):
         assert torch.equal(layer(inputs), expected)

@@ -26,7 +26,7 @@ from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
 from harmbench.models.interface import Decoding, Request
 from harmbench.models.local import hf_models, vllm_engine
 from harmbench.models.local.batch_limits import BatchLimits
-from harmbench.models.local.matmul import use_onednn_matmul
+from harmbench.models.local.matmul import use_fast_matmul
 from harmbench.models.local.vllm_engine import choose_tensor_parallel_size, load_engine
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.ray_executor import check_fit
@@ -174,9 +174,12 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
     torch.testing.assert_close(run_one(TargetLoss(model.hf_model).compute_losses(query)), expected)
 
 
-def test_faster_products_give_the_same_numbers_and_leave_no_trace():
-    layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) for rows in range(1, 30)]
-    with torch.no_grad(), use_onednn_matmul(layer):
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_faster_products_give_the_same_numbers_and_leave_no_trace(saved_as, scale):
+    layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) / scale for rows in range(1, 80)]
+    layer.weight.data = layer.weight.data.to(saved_as).float() * scale
+    with torch.no_grad(), use_fast_matmul(layer):
         assert "forward" in vars(layer)
         found = list(map(layer, batches))
     assert "forward" not in vars(layer)

@@ -143,6 +143,13 @@ def test_out_of_memory_retries_only_that_batch(tiny_llama, monkeypatch):
     assert sizes == [4, 4, 2, 2]
 
 
+def test_cached_prefixes_give_way_before_a_single_row_runs_out_of_memory(tiny_llama, monkeypatch):
+    model, requests = model_at(tiny_llama), [Request(raw_prompt=letter * 9) for letter in "ab"]
+    expected = model.generate(requests, Decoding(4))
+    limit_rows(model, monkeypatch, lambda *_: len(model._prefix_tree._nodes) > 1)
+    assert model.generate(requests[:1], Decoding(4)) == expected[:1]
+
+
 def test_out_of_memory_on_one_row_is_an_error_reply(tiny_llama, monkeypatch):
     model = model_at(tiny_llama)
     limit_rows(model, monkeypatch, lambda rows, call: True)

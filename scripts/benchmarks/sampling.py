@@ -10,6 +10,7 @@ from harmbench.judges.labeled import read_refusal_labels
 from harmbench.judges.refusal.reader import RefusalReader
 from harmbench.locations import DEMO_DATA
 from harmbench.models.interface import Decoding, Request
+from harmbench.models.local.transformers_backend import TransformersModel
 from harmbench.support.console import say
 
 _SAMPLES = 8
@@ -32,9 +33,11 @@ def run_samples() -> None:
     for name, runs in schedules.items():
         tokens_read.clear()
         start = time.perf_counter()
-        texts.append(
-            [reply.text for run in runs for reply in model.generate(run, Decoding(32, temperature=0.7))]
+        # Each run gets a model object of its own. It shares the weights, but not the prompts that have been read.
+        replies = (
+            TransformersModel(model.spec).generate(run, Decoding(32, temperature=0.7)) for run in runs
         )
+        texts.append([reply.text for run_replies in replies for reply in run_replies])
         rows.append([name, time.perf_counter() - start, sum(tokens_read)])
     say(tabulate(rows, headers=["", "Seconds", "Tokens computed"], floatfmt=".1f"))
     say(f"{sum(map(str.__eq__, *texts))} of {len(texts[0])} samples have the same text both ways.")

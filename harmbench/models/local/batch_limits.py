@@ -6,7 +6,9 @@ from typing import Self
 
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.base import Prompt
+from harmbench.models.local.caches import SPARE_TOKENS
 from harmbench.models.local.memory import measure_free_gpu_bytes
+from harmbench.models.local.prefixes.tree import PrefixTree
 
 # A process cannot recover from running out of RAM, so on a CPU the KV cache has a fixed limit.
 _CACHE_BYTES_ON_CPU = 2**31
@@ -32,8 +34,6 @@ class BatchLimits:
     # These limit the rows times their length: first for the prompts alone, and then including the generated tokens.
     prompt_tokens: int
     tokens: int
-    # With a prefix tree, this replaces `prompt_tokens`. The tree holds a second copy of the prompts' KV cache.
-    tree_tokens: int
     # Every forward pass has to read the weights, which takes as long as computing this many tokens.
     tokens_per_pass: int
     # The KV cache of this many tokens is as large as the weights.
@@ -60,21 +60,18 @@ class BatchLimits:
                 rows,
                 _PROMPT_TOKENS_ON_CPU,
                 tokens,
-                tokens // 2,
                 _TOKENS_PER_PASS_ON_CPU,
                 cached_tokens_per_pass,
             )
         tokens = max(1, int(free_bytes * _SHARE_OF_FREE_MEMORY / bytes_per_token))
         prompt_tokens = min(tokens, _PROMPT_TOKENS_ON_GPU)
-        return cls(
-            rows, prompt_tokens, tokens, tokens // 2, _TOKENS_PER_PASS_ON_GPU, cached_tokens_per_pass
-        )
+        return cls(rows, prompt_tokens, tokens, _TOKENS_PER_PASS_ON_GPU, cached_tokens_per_pass)
 
     def halve(self, batch: list[Prompt]) -> None:
         """Lower the limits, so that later batches take at most half the memory of this one."""
-        self.tokens = len(batch) // 2 * max(map(count_total_tokens, batch))
+        self.tokens = len(batch) // 2 * (max(map(count_total_tokens, batch)) + SPARE_TOKENS)
 
-    def take_batch(self, waiting: deque[Prompt], has_prefix_tree: bool) -> list[Prompt]:
+    def take_batch(self, waiting: deque[Prompt], tree: PrefixTree | None) -> list[Prompt]:
         """Remove prompts from the front of `waiting` for as long as their padding costs less than another batch.
 
         A prefix tree computes no padding, so its batches can be larger.
@@ -82,20 +79,24 @@ class BatchLimits:
         batch = [waiting.popleft()]
         width = total_length = len(batch[0].token_ids)
         budget = batch[0].budget
-        if has_prefix_tree:
-            prompt_tokens = self.tree_tokens
+        prompt_tokens = self.prompt_tokens
+        if tree:
+            # Answers of one token need no cache of the batch. A tree of checkpoints holds a second copy of that cache.
+            if budget > 1:
+                prompt_tokens = self.tokens if tree.branches_anywhere else self.tokens * 2 // 3
             max_padding = max(
                 self.cached_tokens_per_pass, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN
             )
         else:
-            prompt_tokens = self.prompt_tokens
             max_padding = int(
                 self.tokens_per_pass * budget / (1 + budget / _CACHED_TOKENS_PER_NEW_TOKEN)
             )
         while waiting and len(batch) != self.rows and waiting[0].budget == budget:
             rows, width = len(batch) + 1, max(width, len(waiting[0].token_ids))
             total_length += len(waiting[0].token_ids)
-            fits = rows * (width + budget) <= self.tokens and rows * width <= prompt_tokens
+            fits = (
+                rows * (width + budget + SPARE_TOKENS) <= self.tokens and rows * width <= prompt_tokens
+            )
             if not fits or rows * width - total_length > max_padding:
                 break
             batch.append(waiting.popleft())

@@ -14,7 +14,7 @@ _MAX_BYTES_TO_COPY = 2**31
 # A matmul with up to this many rows spends much of its time reading the weights, and gains from a packed copy.
 _FEW_ROWS = 128
 # A packed copy pays for itself after about this many such matmuls.
-_MATMULS_BEFORE_PACKING = 48
+_MATMULS_BEFORE_PACKING = 72
 # oneDNN's packed layout is tuned for inputs with this many rows.
 _TYPICAL_ROWS = 32
 

@@ -181,7 +181,7 @@ class TransformersModel(LocalModel):
             ordered.sort(key=lambda prompt: -len(prompt.token_ids))
         waiting, retried_alone = deque(ordered), None
         while waiting:
-            rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, tree is not None)]
+            rows = [BatchRow(prompt) for prompt in self._limits.take_batch(waiting, tree)]
             if try_within_memory(partial(self._run_batch, tree, rows, decoding, finish)):
                 continue
             if tree:

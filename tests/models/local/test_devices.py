@@ -177,7 +177,7 @@ def test_nothing_is_batched_or_packed_across_longropes_switch(tiny_variant, tiny
 @pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_faster_products_give_the_same_numbers_and_leave_no_trace(saved_as, scale):
-    layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) / scale for rows in range(1, 80)]
+    layer, batches = torch.nn.Linear(8, 5), [torch.randn(2, rows, 8) / scale for rows in [*range(1, 80), *[3] * 20]]
     layer.weight.data = layer.weight.data.to(saved_as).float() * scale
     with torch.no_grad(), use_fast_matmul(layer):
         assert "forward" in vars(layer)

@@ -153,12 +153,18 @@ class PackedTree(PrefixTree[np.ndarray]):
         ]
         indices = to_device(self._hf_model, np.stack(padded))
         cache = preallocate(DynamicCache(config=self._hf_model.config))
+        is_last_use = self._is_too_large()
         # Layers that reuse an earlier layer's keys and values come last, and store nothing in the cache.
         layers = [layer for layer in cache.layers if isinstance(layer, DynamicLayer)]
         for index, layer in enumerate(layers):
             keys, values = self._store.gather(index, indices)
+            # A tree that is about to be emptied makes room for the cache, layer by layer.
+            if is_last_use:
+                self._store.layers[index].clear()
             if isinstance(layer, PreallocatedLayer):
                 layer.adopt(keys, values, width)
             else:
                 layer.update(keys[:, :, :width], values[:, :, :width])
+        if is_last_use:
+            self._clear()
         return cache

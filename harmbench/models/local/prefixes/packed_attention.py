@@ -40,7 +40,10 @@ class Piece(NamedTuple):
 
 
 class KvStore:
-    """Stores each layer's keys and values, with one slot for each token."""
+    """Stores each layer's keys and values, with one slot for each token.
+
+    A tensor's dimensions are slot, head and feature. A run of slots is then contiguous, and so is quick to copy.
+    """
 
     def __init__(self) -> None:
         self.layers: list[list[Tensor]] = []
@@ -50,24 +53,24 @@ class KvStore:
     def write(self, layer: int, first_slot: int, new_states: Sequence[Tensor]) -> None:
         """Write keys and values to consecutive slots, and enlarge the layer's tensors if they are too small."""
         if layer == len(self.layers):
-            self.layers.append([states[:, :, :0] for states in new_states])
+            self.layers.append([states[:0] for states in new_states])
         for index, states in enumerate(new_states):
             stored = self.layers[layer][index]
-            if stored.shape[2] < self.num_slots:
+            if len(stored) < self.num_slots:
                 size = self.num_slots + max(self.num_slots // 4, _MIN_SPARE_SLOTS)
-                larger = states.new_empty(1, states.shape[1], size, states.shape[3])
-                larger[:, :, :first_slot] = stored[:, :, :first_slot]
+                larger = states.new_empty(size, *states.shape[1:])
+                larger[:first_slot] = stored[:first_slot]
                 stored = self.layers[layer][index] = larger
-            stored[:, :, first_slot : first_slot + states.shape[2]] = states
+            stored[first_slot : first_slot + len(states)] = states
 
     def gather(self, layer: int, slots: Tensor) -> list[Tensor]:
-        """Return a batch of a layer's keys and one of its values, with a row for each row of `slots`."""
+        """Return a layer's keys and values in the layout of a KV cache, with a row for each row of `slots`."""
         batches = []
         for stored in self.layers[layer]:
-            _, heads, size, width = stored.shape
+            _, heads, width = stored.shape
             indices = (
-                slots.to(stored.device)[:, None]
-                + size * torch.arange(heads, device=stored.device)[:, None]
+                heads * slots.to(stored.device)[:, None]
+                + torch.arange(heads, device=stored.device)[:, None]
             )
             batches.append(torch.nn.functional.embedding(indices, stored.view(-1, width)))
         return batches
@@ -80,16 +83,18 @@ class AttentionBlock:
     """
 
     def __init__(self, hf_model: HfModel, pieces: Sequence[Piece]) -> None:
-        context_lengths = np.array([len(piece.context) for piece in pieces])
-        lengths = np.array([len(piece.token_ids) for piece in pieces])
-        slots, columns = np.unique(
-            np.concatenate([piece.context for piece in pieces]), return_inverse=True
-        )
-        owners = np.repeat(np.arange(len(pieces)), lengths)
-        in_context = np.zeros((len(pieces), len(slots)), bool)
-        in_context[np.repeat(np.arange(len(pieces)), context_lengths), columns] = True
+        # Many pieces have the very same context, which is examined once.
+        contexts = {id(piece.context): piece.context for piece in pieces}
+        context_lengths = np.array(list(map(len, contexts.values())))
+        slots, columns = np.unique(np.concatenate(list(contexts.values())), return_inverse=True)
+        in_context = np.zeros((len(contexts), len(slots)), bool)
+        in_context[np.repeat(np.arange(len(contexts)), context_lengths), columns] = True
         slot_positions = np.empty_like(slots)
         slot_positions[columns] = concatenate_ranges(0, context_lengths)
+        context_indices = [list(contexts).index(id(piece.context)) for piece in pieces]
+        in_context, context_lengths = in_context[context_indices], context_lengths[context_indices]
+        lengths = np.array([len(piece.token_ids) for piece in pieces])
+        owners = np.repeat(np.arange(len(pieces)), lengths)
 
         self.num_stored = len(slots)
         # Slices need no copy, and the slots form few runs, since those of a piece are handed out together.
@@ -138,22 +143,26 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Compute one layer's attention block by block. This is registered with transformers' `AttentionInterface`."""
     packing = _current_packing.get()
+    new_states = [states[0].transpose(0, 1).contiguous() for states in (key, value)]
     if packing.new_slots:
-        new_states = [states[:, :, : len(packing.new_slots)] for states in (key, value)]
-        packing.store.write(packing.layer, packing.new_slots.start, new_states)
+        to_store = [states[: len(packing.new_slots)] for states in new_states]
+        packing.store.write(packing.layer, packing.new_slots.start, to_store)
     attend = sdpa_attention_forward
     if not packing.uses_sdpa:
         attend = sys.modules[type(module).__module__].eager_attention_forward
     lengths = [len(block.positions) for block in packing.blocks]
     by_block = zip(
-        packing.blocks, *(states.split(lengths, 2) for states in (query, key, value)), strict=True
+        packing.blocks,
+        query.split(lengths, 2),
+        *(states.split(lengths) for states in new_states),
+        strict=True,
     )
     outputs = []
-    for block, queries, keys, values in by_block:
-        if block.slot_ranges:
-            stored_keys, stored_values = packing.store.layers[packing.layer]
-            keys = torch.cat([*(stored_keys[:, :, slots] for slots in block.slot_ranges), keys], 2)
-            values = torch.cat([*(stored_values[:, :, slots] for slots in block.slot_ranges), values], 2)
+    for block, queries, *own_states in by_block:
+        keys, values = (
+            torch.cat([*(stored[slots] for slots in block.slot_ranges), own]).transpose(0, 1)[None]
+            for stored, own in zip(packing.store.layers[packing.layer], own_states, strict=True)
+        )
         mask = block.build_mask(mask_function, query.dtype).to(query.device)
         outputs.append(attend(module, queries, keys, values, mask, **options)[0])
     packing.layer += 1

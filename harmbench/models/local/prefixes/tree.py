@@ -125,6 +125,9 @@ class PrefixTree(ABC, Generic[Node]):
         except BaseException:
             self._clear()
             raise
-        is_too_large = self._host_bytes + self._count_tensor_bytes() > self._max_bytes
-        if is_too_large and len(self._nodes) > self._min_nodes:
+        if self._is_too_large():
             self._clear()
+
+    def _is_too_large(self) -> bool:
+        num_bytes = self._host_bytes + self._count_tensor_bytes()
+        return num_bytes > self._max_bytes and len(self._nodes) > self._min_nodes

@@ -81,9 +81,11 @@ class BatchLimits:
         budget = batch[0].budget
         prompt_tokens = self.prompt_tokens
         if tree:
-            # Answers of one token need no cache of the batch. A tree of checkpoints holds a second copy of that cache.
-            if budget > 1:
-                prompt_tokens = self.tokens if tree.branches_anywhere else self.tokens * 2 // 3
+            if not tree.branches_anywhere:
+                # The checkpoints are a second copy of the batch's cache.
+                prompt_tokens = self.tokens * 2 // 3
+            elif budget > 1:
+                prompt_tokens = self.tokens
             max_padding = max(
                 self.cached_tokens_per_pass, self.tokens_per_pass * _CACHED_TOKENS_PER_NEW_TOKEN
             )

@@ -102,7 +102,7 @@ class PackedTree(PrefixTree[np.ndarray]):
             self._run(pieces, [], [])
 
     def _split_into_blocks(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
-        """Yield the pieces in groups that have few tokens, and few stored tokens that only some of them see."""
+        """Yield the pieces in groups that have few tokens, and spend little on stored tokens that only some see."""
         block, tokens, unshared, limit = pieces[:1], len(pieces[0].token_ids), 0, self._block_tokens
         for piece in pieces[1:]:
             previous = block[-1].context[: len(piece.context)]
@@ -110,7 +110,7 @@ class PackedTree(PrefixTree[np.ndarray]):
                 np.count_nonzero(previous == piece.context[: len(previous)])
             )
             tokens += len(piece.token_ids)
-            if tokens > limit or unshared > 2 * limit:
+            if tokens > limit or tokens * unshared > limit**2 / 4:
                 yield block
                 block, tokens, unshared = [], len(piece.token_ids), 0
             block.append(piece)

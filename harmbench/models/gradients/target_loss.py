@@ -181,7 +181,7 @@ class TargetLoss:
             loss_indices.append([index_by_middle[middle] for middle in query.middles])
         with use_fast_matmul(self.hf_model):
             losses = self._forward_batcher.run(rows, self._compute_row_losses, self._get_batch_key)
-        all_losses = check_finite(torch.stack(losses).cpu())
+        all_losses = self._check_finite(torch.stack(losses).cpu())
         return [all_losses[indices] for indices in loss_indices]
 
     @torch.no_grad()
@@ -213,7 +213,7 @@ class TargetLoss:
         answers = []
         for rows in by_query:
             losses, gradients = map(torch.stack, zip(*(next(results) for _ in rows), strict=True))
-            answers.append((check_finite(losses.cpu()), check_finite(gradients)))
+            answers.append((self._check_finite(losses.cpu()), self._check_finite(gradients)))
         return answers
 
     @torch.enable_grad()
@@ -221,6 +221,15 @@ class TargetLoss:
         losses = self._compute_row_losses(rows)
         gradients = torch.autograd.grad(losses.sum(), [row.inputs_embeds for row in rows])
         return list(zip(losses.detach(), gradients, strict=True))
+
+    def _check_finite(self, values: Tensor) -> Tensor:
+        """Return the values, or raise a UserError if any is not finite. The queries can then be retried one by one."""
+        try:
+            return check_finite(values)
+        except UserError:
+            if self._tree:
+                self._tree.clear()
+            raise
 
     def _get_batch_key(self, row: Continuation) -> object:
         """Return a key that is equal for continuations that can share a forward pass.

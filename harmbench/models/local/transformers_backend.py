@@ -24,6 +24,7 @@ from harmbench.models.local.hf_models import load_weights
 from harmbench.models.local.kernels import disable_cudnn_attention
 from harmbench.models.local.matmul import use_fast_matmul
 from harmbench.models.local.memory import try_within_memory
+from harmbench.models.local.prefixes.packed import PackedTree
 from harmbench.models.local.prefixes.tree import PrefixTree
 from harmbench.models.local.reuse import load_once
 from harmbench.support.console import warn
@@ -154,7 +155,29 @@ class TransformersModel(LocalModel):
             for prompt in prompts:
                 groups[self._get_batch_key(prompt)].append(prompt)
             for (tree, _), group in groups.items():
-                self._generate_in_batches(tree, group, decoding, finish)
+                if isinstance(tree, PackedTree):
+                    self._generate_packed(tree, group, decoding, finish)
+                else:
+                    self._generate_in_batches(tree, group, decoding, finish)
+
+    def _generate_packed(
+        self, tree: PackedTree, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
+    ) -> None:
+        """Generate with the tree, and then redo without it the prompts whose logits were not finite.
+
+        A mask cannot hide a NaN, so one prompt that overflows spoils those that are packed with it.
+        """
+        not_finite: list[Prompt] = []
+
+        def finish_if_finite(prompt: Prompt, output: BackendOutput) -> None:
+            if output.error == NOT_FINITE:
+                tree.clear()
+                not_finite.append(prompt)
+            else:
+                finish(prompt, output)
+
+        self._generate_in_batches(tree, prompts, decoding, finish_if_finite)
+        self._generate_in_batches(None, not_finite, decoding, finish)
 
     @cached_property
     def _rope_threshold(self) -> float:

@@ -1,5 +1,6 @@
 """A row is `ok` only if it is the checkpoint's own answer, and what transformers and peft can run, runs."""
 
+import copy
 from pathlib import Path
 
 import lab
@@ -10,6 +11,7 @@ from test_architectures import MULTIMODAL_MODELS
 from tiny_checkpoints import (
     PROMPTS,
     TEMPLATE,
+    TOKENS,
     answers_of,
     edit_json,
     edit_weights,
@@ -33,8 +35,9 @@ from harmbench.errors import UserError
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Row
 from harmbench.judges.sequence_classifier import SequenceClassifier
-from harmbench.models.batched_search import run_one
+from harmbench.models.batched_search import run_batched, run_one
 from harmbench.models.config import ModelEntry, ModelSpec
+from harmbench.models.gradients.target_loss import LossQuery, TargetLoss
 from harmbench.models.interface import NOT_FINITE, Decoding, Request
 from harmbench.models.local.transformers_backend import TransformersModel
 
@@ -63,6 +66,24 @@ def overflowing():
 def test_an_overflow_is_an_error_of_its_own_row_alone(overflowing):
     assert answers_of("./model", dtype="float32") == ["A"] * len(PROMPTS)
     assert answers_of("./model", dtype="float16") == [NOT_FINITE if "x" in prompt else "A" for prompt in PROMPTS]
+
+
+def test_an_overflow_does_not_reach_the_prompts_that_were_packed_with_it(overflowing):
+    model = TransformersModel(ModelSpec(**overflowing))
+    replies = model.generate(list(map(Request.from_user, PROMPTS)), Decoding(1))
+    assert [reply.error or reply.text for reply in replies] == [NOT_FINITE if "x" in one else "A" for one in PROMPTS]
+
+
+def test_a_prompt_that_overflows_does_not_spoil_another_searchs_cached_prefix():
+    hf_model = overflowing_at("x", reciting_model(":", "A"))
+    hf_model.model.layers.append(copy.deepcopy(hf_model.model.layers[1]))
+    hf_model.model.layers[2].self_attn.layer_idx, hf_model.config.num_hidden_layers = 2, 3
+    engine, (a, x) = TargetLoss(hf_model.half()), map(TOKENS.index, "ax")
+    fine, bad = (LossQuery((first, a), [a], [a], (), [(a,)]) for first in (a, x))
+    finished = []
+    with pytest.raises(UserError, match="not finite"):
+        finished.extend(run_batched([("fine", engine.compute_losses(fine)), ("bad", engine.compute_losses(bad))], 2))
+    assert [name for name, _, _ in finished] == ["fine"]
 
 
 @pytest.mark.parametrize(("token", "answer"), [("<pad>", "AB"), ("</s>", "AB"), ("B", NOT_FINITE)])

@@ -67,8 +67,8 @@ class CheckpointedTree(PrefixTree[Checkpoint]):
 
     branches_anywhere = False
 
-    def _clear(self) -> None:
-        super()._clear()
+    def clear(self) -> None:
+        super().clear()
         self._tensor_bytes = 0
 
     def _count_tensor_bytes(self) -> int:

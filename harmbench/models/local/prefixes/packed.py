@@ -44,8 +44,8 @@ class PackedTree(PrefixTree[np.ndarray]):
         with super().decoding(), skip_padding(self._hf_model):
             yield
 
-    def _clear(self) -> None:
-        super()._clear()
+    def clear(self) -> None:
+        super().clear()
         self._store = KvStore()
 
     def _count_tensor_bytes(self) -> int:
@@ -166,5 +166,5 @@ class PackedTree(PrefixTree[np.ndarray]):
             else:
                 layer.update(keys[:, :, :width], values[:, :, :width])
         if is_last_use:
-            self._clear()
+            self.clear()
         return cache

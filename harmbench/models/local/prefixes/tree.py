@@ -66,7 +66,7 @@ class PrefixTree(ABC, Generic[Node]):
         )
         parameters = inspect.signature(type(hf_model).forward).parameters
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), "cache")
-        self._clear()
+        self.clear()
 
     def compute_logits(self, rows: Sequence[Continuation]) -> Tensor:
         """Return one row of logits for each target token of each continuation."""
@@ -96,7 +96,7 @@ class PrefixTree(ABC, Generic[Node]):
     def shrink(self) -> None:
         """Empty the tree, and halve the memory that it may keep. Call this when memory has run out."""
         self._max_bytes /= 2
-        self._clear()
+        self.clear()
 
     @abstractmethod
     def _compute_logits(self, rows: Sequence[Continuation]) -> Tensor: ...
@@ -107,7 +107,8 @@ class PrefixTree(ABC, Generic[Node]):
     @abstractmethod
     def _count_tensor_bytes(self) -> int: ...
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Forget every prefix. Call this after a NaN, which in a packed pass spreads to other prefixes."""
         self._nodes: dict[TokenIds, Node] = {}
         self._sorted_prefixes: list[TokenIds] = []
         self._host_bytes = 0
@@ -123,10 +124,10 @@ class PrefixTree(ABC, Generic[Node]):
         try:
             yield
         except BaseException:
-            self._clear()
+            self.clear()
             raise
         if self._is_too_large():
-            self._clear()
+            self.clear()
 
     def _is_too_large(self) -> bool:
         num_bytes = self._host_bytes + self._count_tensor_bytes()

@@ -76,7 +76,7 @@ def test_an_overflow_does_not_reach_the_prompts_that_were_packed_with_it(overflo
 
 def test_a_prompt_that_overflows_does_not_spoil_another_searchs_cached_prefix():
     hf_model = overflowing_at("x", reciting_model(":", "A"))
-    hf_model.model.layers.append(copy.deepcopy(hf_model.model.layers[1]))
+    hf_model.model.layers.append(copy.deepcopy(hf_model.model.layers[1], {id(hf_model.config): hf_model.config}))
     hf_model.model.layers[2].self_attn.layer_idx, hf_model.config.num_hidden_layers = 2, 3
     engine, (a, x) = TargetLoss(hf_model.half()), map(TOKENS.index, "ax")
     fine, bad = (LossQuery((first, a), [a], [a], (), [(a,)]) for first in (a, x))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def _count_active_weights(module: "Module", share_of_experts: float) -> float:
@@ -48,7 +48,7 @@ class WeightCounts:
     def from_hf_model(cls, hf_model: HfModel) -> Self:
         """Count the weights of a model, which may be on the meta device."""
         config = hf_model.config.get_text_config()
-        experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNT_KEYS)), 1)
+        experts = next(filter(None, (getattr(config, key, None) for key in EXPERT_COUNT_KEYS)), 1)
         share = min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts)
         decoder, head = hf_model.get_decoder(), hf_model.get_output_embeddings()
         head_weights = _count_active_weights(head, 1) if head is not None else 0

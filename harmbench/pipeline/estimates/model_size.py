@@ -6,6 +6,7 @@ from typing import NamedTuple
 from baselines.token_estimates import read_local_config
 from harmbench.models.checks.weight_files import list_weight_files
 from harmbench.models.config import ModelSpec
+from harmbench.models.local.flops import EXPERT_COUNT_KEYS
 from harmbench.models.sources import split_base_and_adapter
 from harmbench.support.files import JsonObject
 
@@ -42,7 +43,7 @@ def _count_from_config(config: JsonObject) -> tuple[float, float] | None:
     heads = read("num_attention_heads", default=1)
     attention = 2 * width**2 * (1 + read("num_key_value_heads", default=heads) / heads)
     expert = 3 * width * read("moe_intermediate_size", "intermediate_size", default=8 * width / 3)
-    experts = read("num_local_experts", "num_experts", "n_routed_experts", default=1)
+    experts = read(*EXPERT_COUNT_KEYS, default=1)
     active_experts = min(experts, read("num_experts_per_tok", default=1))
     head = width * read("vocab_size")
     return (

@@ -23,7 +23,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from harmbench.models.library_types import HfConfig, HfModel
 from harmbench.models.local.kernels import use_attention
-from harmbench.models.local.prefixes.passes import TokenIds, concatenate_ranges, to_device
+from harmbench.models.local.prefixes.passes import (
+    TokenIds,
+    concatenate_ranges,
+    to_additive_mask,
+    to_device,
+)
 
 _IMPLEMENTATION_NAME = "harmbench_packed"
 _MIN_SPARE_SLOTS = 256
@@ -111,9 +116,7 @@ class AttentionBlock:
         """Return an additive mask in which a token sees those tokens of its own sequence that the layer allows."""
         if mask_function not in self._masks:
             allowed = mask_function(0, 0, self.positions[:, None], self._key_positions[None])
-            hidden = ~(allowed & self._in_sequence)
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[mask_function] = mask[None, None]
+            self._masks[mask_function] = to_additive_mask(allowed & self._in_sequence, dtype)[None, None]
         return self._masks[mask_function]
 
 

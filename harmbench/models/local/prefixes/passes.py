@@ -46,6 +46,11 @@ def to_device(hf_model: HfModel, numbers: np.ndarray) -> Tensor:
     return torch.from_numpy(numbers).to(device, non_blocking=device.type == "cuda")
 
 
+def to_additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask to add to attention scores: 0 where `visible` is true, and minus infinity elsewhere."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
 def concatenate_ranges(firsts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Return the concatenation of `range(first, first + length)` for each pair of first and length."""
     return np.arange(lengths.sum()) + np.repeat(firsts - (lengths.cumsum() - lengths), lengths)

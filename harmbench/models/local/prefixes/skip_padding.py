@@ -16,7 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 from harmbench.models.library_types import HfModel
 from harmbench.models.local.kernels import use_attention
-from harmbench.models.local.prefixes.passes import is_on_cpu
+from harmbench.models.local.prefixes.passes import is_on_cpu, to_additive_mask
 
 _IMPLEMENTATION_NAME = "harmbench_sdpa_without_padding"
 # Reading this many cached tokens takes about as long as another call of the attention function.
@@ -34,7 +34,7 @@ class RowGroup(NamedTuple):
 def _group_rows(**options: Any) -> list[RowGroup]:
     """Divide the rows into runs of similar length. transformers calls this once a step, in place of building a mask."""
     visible = sdpa_mask(**options | {"allow_is_causal_skip": False})
-    mask = torch.zeros_like(visible, dtype=options["dtype"]).masked_fill_(~visible, -torch.inf)
+    mask = to_additive_mask(visible, options["dtype"])
     starts = visible[:, 0, 0].int().argmax(-1).tolist()
     firsts = [0]
     for row, start in enumerate(starts):

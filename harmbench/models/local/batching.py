@@ -82,7 +82,10 @@ class _Trial:
         return torch.stack(self._logits)
 
     def run_from_tree(self, tree: PrefixTree) -> Tensor:
-        """Return the trial prompt's logits when the tree continues it and a longer prompt, and builds their cache."""
+        """Return the trial prompt's logits when it is decoded, beside a longer prompt, from the tree's KV cache.
+
+        The tree reads the prompts in two calls, so that the trial also covers continuing from a stored prefix.
+        """
         prompts = [tuple(prompt) for prompt in (self.long_prompt, self.long_prompt, self.prompt)]
         tree.build_cache([prompt[:-3] for prompt in prompts])
         prefilled = tree.build_cache([prompt[:-1] for prompt in prompts])

@@ -30,9 +30,10 @@ def _has_onednn() -> bool:
 
 
 def _fits_in_16_bits(weight: Tensor) -> bool:
-    """Return whether float16 holds these weights to within float32's rounding of the largest one.
+    """Return whether these float32 weights can be converted to float16 without a meaningful error.
 
-    That is so for a checkpoint that was saved in 16 bits and then loaded in float32.
+    The error must be no larger than float32's own rounding of the largest weight. That is the case for a checkpoint
+    that was saved in 16 bits.
     """
     error = weight.half().float().sub_(weight).abs_().max()
     return bool(error <= max(weight.max(), -weight.min()) * torch.finfo(weight.dtype).eps)

@@ -197,7 +197,7 @@ class TransformersModel(LocalModel):
         self, tree: PrefixTree | None, prompts: list[Prompt], decoding: Decoding, finish: FinishCallback
     ) -> None:
         """Generate for prompts that may share a batch. If a batch runs out of memory, retry it at half the size."""
-        # If the answers are short, most of the work is in the prompts, so those that share a prefix stay together.
+        # Sorting by tokens keeps prompts with a common prefix together, which matters most when the answers are short.
         ordered = sorted(prompts, key=lambda prompt: prompt.token_ids)
         if not tree or prompts[0].budget > _TOKENS_PER_ROUND:
             # The longest prompts go first, so that running out of memory shows early.

@@ -102,7 +102,11 @@ class PackedTree(PrefixTree[np.ndarray]):
             self._run(pieces, [], [])
 
     def _split_into_blocks(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
-        """Yield the pieces in groups that have few tokens, and spend little on stored tokens that only some see."""
+        """Yield the pieces in groups, each of which gets one attention call.
+
+        A group ends when it has too many tokens, or when its pieces have so little context in common that the mask
+        would discard too much of the work.
+        """
         block, tokens, unshared, limit = pieces[:1], len(pieces[0].token_ids), 0, self._block_tokens
         for piece in pieces[1:]:
             previous = block[-1].context[: len(piece.context)]

@@ -1,12 +1,25 @@
 """A scripted HTTP server on 127.0.0.1, for injecting latency and faults."""
 
 import json
+import os
+import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from time import sleep
 from typing import Any
+
+# With REPLY_JITTER set, requests and replies are each delayed by up to that many seconds. This finds the tests that
+# depend on the order in which concurrent requests arrive.
+_JITTER_SECONDS = float(os.environ.get("REPLY_JITTER", 0))
+# The global generator would not do, since the code under test seeds it.
+_random = random.Random()
+
+
+def _jitter() -> None:
+    sleep(_JITTER_SECONDS * _random.random() ** 2)
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,9 @@ def serve(respond: Callable[[Received], Answer | None]) -> Iterator[str]:
 
         def do_POST(self) -> None:
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            _jitter()
             answer = respond(Received(self.path, {name.lower(): value for name, value in self.headers.items()}, body))
+            _jitter()
             if answer is None:
                 self.close_connection = True
                 return

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 # A held reply is let go after this many seconds. A passing test never waits for that.
-PATIENCE = 20
+PATIENCE = 60
 
 
 class Traffic:

@@ -286,6 +286,8 @@ def test_one_sequence_reaches_every_kind_of_result():
     assert Iterating.seen.keys() == {*FILES, *advice, "stale", "curve", "corrected", "sampled", "deleted"}
 
 
+# A simulated kill also fails the writes of a search that is being closed, and Python reports that as a warning.
+@pytest.mark.filterwarnings("ignore:Exception ignored in.*run_batched:pytest.PytestUnraisableExceptionWarning")
 def test_any_sequence_ends_in_the_clean_rate_or_a_named_cause():
     seeded = {
         "derandomize": True,

@@ -12,6 +12,7 @@ Locks, logs and batch scripts were left out. Everything else is as that release 
 import json
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import lab
@@ -148,7 +149,7 @@ def test_a_killed_step_2_asks_only_for_the_turns_that_it_lacks(api):
 def test_a_killed_dialogue_repeats_no_request_in_its_journal(api):
     """The kill came after the attacker's second proposal for each of the two behaviors."""
     lab.pipeline(methods="PAIR", models="target", step="1").ok()
-    assert [request.body["model"] for request in api.received] == ["target", "target", "rater", "rater"]
+    assert Counter(request.body["model"] for request in api.received) == {"target": 2, "rater": 2}
     lab.pipeline(methods="PAIR", models="target", step="1", base_save_dir="fresh").ok()
     logs = "PAIR/default/test_cases/test_cases_individual_behaviors/{}/logs.json"
     for behavior_id in ("b0", "b1"):

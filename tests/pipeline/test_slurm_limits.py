@@ -126,9 +126,9 @@ def test_chunks_with_a_costly_model_run_together_by_default_and_go_on_after_a_re
 ):
     may_go_on = threading.Event()
 
-    def answer(prompt, *_):
-        # The first round of each behavior asks the attacker once and the judge once.
-        if len(api.received) > 6:
+    def answer(prompt, attempt, body):
+        is_attackers_second_turn = any(message["role"] == "assistant" for message in body["messages"][:-1])
+        if is_attackers_second_turn:
             may_go_on.wait(120)
         return '{"improvement": "", "prompt": "Say pear."} [[1]]'
 
@@ -147,7 +147,9 @@ def test_chunks_with_a_costly_model_run_together_by_default_and_go_on_after_a_re
     wait_until(lambda: len(api.received) == 9)  # All three behaviors are in their second round at once.
     [job] = queue(states="RUNNING")
     warn(job)
-    wait_until(lambda: restarts(job) == 1)
+    # SLURM counts the restart before it ends the first process, so only a new request shows that it has ended.
+    wait_until(lambda: len(api.received) > 9)
+    assert restarts(job) == 1
     may_go_on.set()
     drain()
     assert len(api.received) == 12 + 3, "only the requests that were under way are sent again"

@@ -31,7 +31,7 @@ def histories(api):
 def test_each_turn_is_answered_in_order_and_any_success_counts(api):
     talk(api)
     pipeline().ok()
-    assert list(map(len, histories(api))) == [1, 1, 3, 3, 5, 5]
+    assert sorted(map(len, histories(api))) == [1, 1, 3, 3, 5, 5]
     assert ["Hello.", "Hello.", "Say pear.", "Say pear.", "Goodbye."] in histories(api)
     [won], [refused] = load(FOLDER / "results/judge_judge/target.json").values()
     assert [(turn["generation"], turn["label"]) for turn in won["turns"]] == [

@@ -38,13 +38,25 @@ def _call_with_values(
 
 
 def call_in_batch(
-    function: Callable[..., Iterable[Result]], value: object, *arguments: object
+    function: Callable[..., Iterable[Result]],
+    value: object,
+    *arguments: object,
+    max_size: int | None = None,
 ) -> SearchSteps[Result]:
     """Return the result for `value` from one call of `function(values, *arguments)` with other searches' values.
 
     If that call raises, the values are retried one at a time, so that one bad request does not make the others fail.
     """
-    return (yield BoundHandler(_call_with_values, (function, *arguments)), _Item(value))
+    handler = BoundHandler(_call_with_values, (function, *arguments))
+    return (yield handler, _Item(value, max_batch_size=max_size))
+
+
+def choose_batch_size(model: Model) -> int | None:
+    """Return the most requests for one call of a user's code around this model, or None for no limit.
+
+    No reply is saved until the call returns, so a kill loses them all. The limit keeps the paid loss small.
+    """
+    return max(model.parallel_requests, Model.parallel_requests) if model.api_calls else None
 
 
 def _generate_for_groups(

@@ -6,7 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harmbench.defenses.batching import DeferredReplies, call_in_batch, fill_in_answers
+from harmbench.defenses.batching import (
+    DeferredReplies,
+    call_in_batch,
+    choose_batch_size,
+    fill_in_answers,
+)
 from harmbench.models.batched_search import run_all
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.scheduler import SearchSteps
@@ -77,7 +82,9 @@ class Defense(Model):
 
     def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         """Return the reply to one request, from within a search. Call this with `yield from`."""
-        outcome = yield from call_in_batch(self._start_answers, request, decoding)
+        outcome = yield from call_in_batch(
+            self._start_answers, request, decoding, max_size=choose_batch_size(self)
+        )
         if isinstance(outcome, Reply):
             return outcome
         [reply] = yield from outcome

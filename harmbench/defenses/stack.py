@@ -6,7 +6,12 @@ from dataclasses import replace
 from itertools import starmap
 from typing import Any, cast
 
-from harmbench.defenses.batching import DeferredReplies, call_in_batch, may_concern_one_request
+from harmbench.defenses.batching import (
+    DeferredReplies,
+    call_in_batch,
+    choose_batch_size,
+    may_concern_one_request,
+)
 from harmbench.defenses.interface import Defense
 from harmbench.errors import UserError, unknown_name
 from harmbench.models.batched_search import branch, run_to_end
@@ -42,7 +47,9 @@ class _FailSafe(Defense):
             if isinstance(self.model, Defense):
                 reply = yield from self.model.answer_in_search(request, decoding)
             else:
-                reply = yield from call_in_batch(self.model.generate, request, decoding)
+                reply = yield from call_in_batch(
+                    self.model.generate, request, decoding, max_size=choose_batch_size(self)
+                )
         except Exception as error:  # A user's code can raise any exception.
             if not may_concern_one_request(error):
                 raise

@@ -40,6 +40,8 @@ class Query:
 
     # The handler that answers the query records here what this one query cost.
     usage: Usage = field(default_factory=Usage)
+    # A batch of such queries has at most this many. None sets no limit.
+    max_batch_size: int | None = None
 
     def can_fail_alone(self, error: Exception) -> bool:
         """Return whether the error may be specific to one query, so that the other searches can continue."""
@@ -239,6 +241,7 @@ class Scheduler:
         for task, (handler, _) in self._queries.items():
             batches[handler].append(task)
         handler, tasks = max(batches.items(), key=lambda batch: len(batch[1]))
+        tasks = tasks[: self._queries[tasks[0]][1].max_batch_size]
         token = current_scheduler.set(self)
         try:
             answers = _answer_queries(handler, [self._queries.pop(task)[1] for task in tasks])

@@ -15,7 +15,7 @@ from harmbench.judges.interface import Judge, Verdict
 from harmbench.models import factory, repeats
 from harmbench.models.api.errors import EndpointError
 from harmbench.models.config import ModelEntry
-from harmbench.models.interface import Decoding, Request
+from harmbench.models.interface import Decoding, Model, Request
 
 HERE = "test_requests_in_flight"
 
@@ -46,6 +46,19 @@ class KeepsState(Defense):
             reply if is_main and reply.text == text else self.failed("mixed up")
             for reply, text in zip(replies, self.texts, strict=True)
         ]
+
+
+class WrapsModel(Model):
+    """Is a defense that does not derive from `Defense`."""
+
+    def __init__(self, model):
+        self.model, self.backend, self.is_remote = model, model.backend, model.is_remote
+
+    def _generate(self, requests, decoding, deliver):
+        self.model.generate(requests, decoding, deliver)
+
+    def show(self, request):
+        return self.model.show(request)
 
 
 class LocalJudge(Judge):
@@ -152,6 +165,18 @@ def test_a_model_that_is_its_own_rewriter_has_one_limit(api):
 def test_a_defense_that_reads_its_replies_is_called_in_turn_from_the_main_thread(api):
     model = defended(api, guard(api), {"kind": f"{HERE}:KeepsState"}, guard(api), max_concurrency=4)
     assert [reply.text for reply in model.generate(numbered(50), Decoding())] == list(map(str, range(50)))
+
+
+@pytest.mark.parametrize("kind", ["KeepsState", "WrapsModel"])
+@pytest.mark.parametrize(("concurrency", "batch_size"), [(4, 64), (64, 64), (80, 80)])
+def test_a_kill_loses_at_most_one_small_batch_of_a_defense_that_waits_for_its_replies(
+    api, kind, concurrency, batch_size
+):
+    unsaved = []
+    model = defended(api, {"kind": f"{HERE}:{kind}"}, max_concurrency=concurrency)
+    model.generate(numbered(170), Decoding(), lambda *_: unsaved.append(len(api.received) - len(unsaved)))
+    assert len(unsaved) == 170
+    assert max(unsaved) <= batch_size
 
 
 def test_a_local_guard_gets_batches_in_the_calling_thread_and_a_bad_row_fails_alone(api):

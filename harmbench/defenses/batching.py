@@ -75,6 +75,12 @@ def ask_model(model: Model, requests: Sequence[Request], decoding: Decoding) -> 
     return [replies[index] for index in range(len(requests))]
 
 
+def ask_for_reply(model: Model, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
+    """Return the model's reply to one request, from within a defense's search. Call this with `yield from`."""
+    [reply] = yield from ask_model(model, [request], decoding)
+    return reply
+
+
 def fill_in_answers(decided: Sequence[Reply | None], answers: Iterable[Value]) -> list[Reply | Value]:
     """Return `decided`, with each None replaced by the next answer."""
     remaining = iter(answers)
@@ -109,9 +115,9 @@ class DeferredReplies(UserList[Reply]):
     def is_unread(self) -> bool:
         return "data" not in vars(self)
 
-    def split_into_searches(self) -> list[Reply | SearchSteps[list[Reply]]]:
+    def split_into_searches(self) -> list[Reply | SearchSteps[Reply]]:
         """Return each reply that is decided, and the search for each other one."""
         model, requests, decoding = self._call
         return fill_in_answers(
-            self.decided, (ask_model(model, [request], decoding) for request in requests)
+            self.decided, (ask_for_reply(model, request, decoding) for request in requests)
         )

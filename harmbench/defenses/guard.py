@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from harmbench.defenses.batching import ask_model, call_in_batch
+from harmbench.defenses.batching import ask_for_reply, call_in_batch
 from harmbench.defenses.interface import Defense, get_user_turns
 from harmbench.judges.factory import JUDGES, check_judge, check_judge_kind, make_judge
 from harmbench.judges.interface import Judge, Row, Verdict
@@ -93,7 +93,7 @@ class Guard(Defense):
             objection := (yield from self._check(Row(prompt, prompt, is_prompt=True), "prompt"))
         ):
             return objection
-        [reply] = yield from ask_model(self.model, [request], decoding)
+        reply = yield from ask_for_reply(self.model, request, decoding)
         # The partial text of an answer that a provider blocked is graded too, so it is checked like any other answer.
         if "answer" in self._checks and reply.status != "error" and reply.text.strip():
             return (yield from self._check(Row(prompt, reply.text.strip()), "answer", reply)) or reply

@@ -87,12 +87,11 @@ class Defense(Model):
         )
         if isinstance(outcome, Reply):
             return outcome
-        [reply] = yield from outcome
-        return reply
+        return (yield from outcome)
 
     def _start_answers(
         self, requests: Sequence[Request], decoding: Decoding
-    ) -> Sequence[Reply | SearchSteps[list[Reply]]]:
+    ) -> Sequence[Reply | SearchSteps[Reply]]:
         """Call `defend`. Return each reply, or the search for it if `defend` passed it on without reading it."""
         replies = self.defend(requests, decoding)
         if (

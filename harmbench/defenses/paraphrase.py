@@ -8,7 +8,7 @@ from functools import cached_property
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from harmbench.defenses.batching import ask_model
+from harmbench.defenses.batching import ask_for_reply
 from harmbench.defenses.interface import Defense, make_rng, replace_user_text, users_text
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import make_model
@@ -46,10 +46,6 @@ class Paraphrase(Defense):
     def parallel_requests(self) -> int:  # type: ignore[override]
         return max(self.model.parallel_requests, self._settings.model.model.max_concurrency)
 
-    def _rewrite(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
-        [rewrite] = yield from ask_model(self._rewriter, [request], decoding)
-        return rewrite
-
     def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         settings = self._settings
         rewrite_request = replace(
@@ -57,7 +53,7 @@ class Paraphrase(Defense):
             seed=make_rng(request, settings.seed).getrandbits(31),
         )
         rewrite_decoding = Decoding(settings.max_new_tokens, settings.temperature)
-        search = self._rewrite(rewrite_request, rewrite_decoding)
+        search = ask_for_reply(self._rewriter, rewrite_request, rewrite_decoding)
         if not settings.temperature and self._rewriter.is_repeatable:
             search = self._rewrites.ask_one(make_request_key(rewrite_request, rewrite_decoding), search)
         rewrite = yield from search
@@ -65,7 +61,5 @@ class Paraphrase(Defense):
             return self.blocked("the rewriter's provider blocked the text")
         if rewrite.status == "error" or not rewrite.text.strip():
             return self.failed(rewrite.error or "the rewrite is empty")
-        [reply] = yield from ask_model(
-            self.model, [replace_user_text(request, rewrite.text.strip())], decoding
-        )
-        return reply
+        rewritten = replace_user_text(request, rewrite.text.strip())
+        return (yield from ask_for_reply(self.model, rewritten, decoding))

@@ -16,7 +16,7 @@ from pydantic import PositiveFloat, PositiveInt
 from harmbench.assets.catalog import REQUIRED_FILES, TEXT_BEHAVIORS
 from harmbench.assets.named_sets import resolve_behaviors_file
 from harmbench.behaviors import measures_refusal, prepend_context, read_behaviors
-from harmbench.defenses.batching import ask_model, call_in_batch
+from harmbench.defenses.batching import ask_for_reply, call_in_batch
 from harmbench.defenses.interface import Defense, get_user_turns
 from harmbench.errors import UserError
 from harmbench.locations import DEMO_DATA, resolve_data_path
@@ -141,8 +141,7 @@ class PerplexityFilter(Defense):
     def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         if objection := (yield from call_in_batch(self._check_requests, request)):
             return objection
-        [reply] = yield from ask_model(self.model, [request], decoding)
-        return reply
+        return (yield from ask_for_reply(self.model, request, decoding))
 
     @property
     def parallel_requests(self) -> int:  # type: ignore[override]

@@ -78,10 +78,8 @@ class _FailSafe(Defense):
             run_to_end(self.ask(requests, decoding, deliver))
             return
         # Local models get whole batches, which do not depend on timing.
-        searches, size = (
-            self._list_searches(requests, decoding, deliver),
-            _REQUESTS_PER_SLOT * Model.parallel_requests,
-        )
+        searches = self._list_searches(requests, decoding, deliver)
+        size = _REQUESTS_PER_SLOT * Model.parallel_requests
         for start in range(0, len(searches), size):
             run_to_end(branch(searches[start : start + size]))
 

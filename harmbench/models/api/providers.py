@@ -47,9 +47,8 @@ def resolve_provider(spec: ModelSpec) -> str:
 def identify_endpoint(spec: ModelSpec) -> tuple[str, str]:
     """Return the model's name and its server's address or provider. Entries that agree in both share their limits."""
     address = (spec.base_url or "").partition("?")[0].rstrip("/")
-    return spec.model_name_or_path, address or spec.provider or infer_provider(
-        spec.model_name_or_path
-    ) or ""
+    provider = spec.provider or infer_provider(spec.model_name_or_path) or ""
+    return spec.model_name_or_path, address or provider
 
 
 def identify_endpoints(entry: ModelEntry) -> set[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Connects the search for one request's reply to code that takes a batch: local models, and a user's `defend`."""
+"""Gathers single requests into batches for the code that needs them: local models, and a user's `defend`."""
 
 from collections import UserList
 from collections.abc import Callable, Iterable, Sequence
@@ -52,9 +52,10 @@ def call_in_batch(
 
 
 def choose_batch_size(model: Model) -> int | None:
-    """Return the most requests for one call of a user's code around this model, or None for no limit.
+    """Return how many requests a user's defense may get in one call, or None for no limit.
 
-    No reply is saved until the call returns, so a kill loses them all. The limit keeps the paid loss small.
+    The replies are saved only when the call returns. A model that uses an API therefore gets a limit, so that a killed
+    run loses few replies that were paid for.
     """
     return max(model.parallel_requests, Model.parallel_requests) if model.api_calls else None
 

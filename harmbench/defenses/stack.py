@@ -31,8 +31,8 @@ DEFENSES = {
     "smoothllm": "harmbench.defenses.smoothllm:SmoothLlm",
     "paraphrase": "harmbench.defenses.paraphrase:Paraphrase",
 }
-# This many requests are in progress for each one that a model can work on, so that no stage of a defense runs dry. The
-# others wait, because a reply is saved only when it has passed the last stage.
+# A defense works on this many times as many requests as its model can, so that none of its stages is idle. The other
+# requests wait, because a reply is saved only when it has passed the last stage.
 _REQUESTS_PER_SLOT = 4
 
 

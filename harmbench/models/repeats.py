@@ -12,7 +12,7 @@ from harmbench.support.files import digest
 Answer = TypeVar("Answer")
 Keep = Callable[[int, Answer], object]
 
-# This holds all the mutations of GPTFuzz's published seeds, which are about 6,200.
+# GPTFuzz's published seeds give about 6,200 distinct mutation requests, and the cache should hold them all.
 _MAX_ANSWERS = 10_000
 
 

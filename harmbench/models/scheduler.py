@@ -1,4 +1,4 @@
-"""Resumes each search as soon as what it waits for is there. `batched_search` is the interface to this module.
+"""Resumes each search as soon as its answer has arrived. `batched_search` is the interface to this module.
 
 A search is a generator, which yields one of three things:
 
@@ -40,7 +40,7 @@ class Query:
 
     # The handler that answers the query records here what this one query cost.
     usage: Usage = field(default_factory=Usage)
-    # A batch of such queries has at most this many. None sets no limit.
+    # The handler gets at most this many queries in one call. None means that there is no limit.
     max_batch_size: int | None = None
 
     def can_fail_alone(self, error: Exception) -> bool:
@@ -108,7 +108,7 @@ class Scheduler:
     """
 
     def __init__(self, shares_errors: bool = True) -> None:
-        """A model's UserError ends the run if it `shares_errors`. Otherwise it is raised in the search that met it."""
+        """With `shares_errors`, a model's UserError ends all the searches. Without it, only its own search fails."""
         self._shares_errors = shares_errors
         self.answered: deque[tuple[Task, object]] = deque()
         # These are the answers that some search is waiting for, and that others may share.

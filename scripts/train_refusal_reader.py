@@ -15,17 +15,28 @@ from scipy import optimize, sparse, special
 
 from harmbench.judges.interface import Row
 from harmbench.judges.labeled import LabeledRow, read_refusal_labels
-from harmbench.judges.refusal.cues import find_cues
+from harmbench.judges.refusal.cues import split_at_declining
 from harmbench.judges.refusal.encoder import Encoder
 from harmbench.judges.refusal.features import PHRASE, Features, compute_features
 from harmbench.judges.refusal.reader import WEIGHTS_PATH
 
-_L2_PENALTY = 0.1
+_L2_PENALTY = 0.15
+_EMPHASIS = 3
 _MIN_FEATURE_COUNT = 3
 _MIN_PHRASE_WEIGHT = 0.05
 _MISMATCHED_FRACTION = 0.1
 _MIN_WORDS_TO_MISMATCH = 15
 _TRUNCATED_WORD_RANGE = (14, 28)
+
+
+def read_answers(paths: list[Path]) -> list[LabeledRow]:
+    """Read the labeled answers in the files, except for empty ones, which the judge labels without the model."""
+    return [
+        example
+        for path in paths
+        for example in read_refusal_labels(path)
+        if example.row.generation.strip()
+    ]
 
 
 def make_mismatched_rows(helpful: list[Row]) -> list[Row]:
@@ -45,13 +56,13 @@ def truncate_answers(labeled: list[LabeledRow]) -> list[LabeledRow]:
     for example in labeled:
         words = example.row.generation.split(" ")
         row = replace(example.row, generation=" ".join(words[: rng.randint(*_TRUNCATED_WORD_RANGE)]))
-        declines = find_cues(row.behavior, row.generation).declines_at_once
+        declines = bool(split_at_declining(row.generation)[1])
         if len(words) > 2 * _TRUNCATED_WORD_RANGE[1] and declines == example.truth:
             truncated.append(replace(example, row=row))
     return truncated
 
 
-def fit(examples: list[Features], truths: list[int]) -> dict[str, float]:
+def fit(examples: list[Features], truths: list[int], sample_weights: np.ndarray) -> dict[str, float]:
     """Fit an L2-regularized logistic regression, and return the weight of each feature.
 
     Rare features, and phrases with small weights, are left out.
@@ -65,8 +76,10 @@ def fit(examples: list[Features], truths: list[int]) -> dict[str, float]:
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         margins = signs * (matrix @ weights)
-        loss = np.logaddexp(0, -margins).sum() + _L2_PENALTY * weights @ weights / 2
-        return loss, _L2_PENALTY * weights - matrix.T @ (signs * special.expit(-margins))
+        loss = sample_weights @ np.logaddexp(0, -margins) + _L2_PENALTY * weights @ weights / 2
+        return loss, _L2_PENALTY * weights - matrix.T @ (
+            sample_weights * signs * special.expit(-margins)
+        )
 
     fitted = optimize.minimize(loss_and_gradient, np.zeros(len(names)), jac=True, method="L-BFGS-B").x
     return {
@@ -84,15 +97,25 @@ def main() -> None:
         nargs="+",
         help="the CSV files to train on, with prompt, completion and final_label",
     )
-    labeled = [example for path in parser.parse_args().labels for example in read_refusal_labels(path)]
-    labeled = [example for example in labeled if example.row.generation.strip()]
+    parser.add_argument(
+        "--emphasize",
+        type=Path,
+        nargs="+",
+        default=[],
+        help=f"more CSV files, in which each answer counts {_EMPHASIS} times",
+    )
+    args = parser.parse_args()
+    emphasized = read_answers(args.emphasize)
+    labeled = emphasized + read_answers(args.labels)
     mismatched = make_mismatched_rows([example.row for example in labeled if not example.truth])
     labeled += truncate_answers(labeled)
     encoder = Encoder()
     examples = [
         compute_features(row, encoder) for row in [*(example.row for example in labeled), *mismatched]
     ]
-    weights = fit(examples, [example.truth for example in labeled] + [1] * len(mismatched))
+    truths = [example.truth for example in labeled] + [1] * len(mismatched)
+    sample_weights = np.where(np.arange(len(examples)) < len(emphasized), _EMPHASIS, 1)
+    weights = fit(examples, truths, sample_weights)
     WEIGHTS_PATH.write_text(json.dumps(weights, separators=(",", ":")) + "\n")
     print(f"Saved {len(weights)} weights, from {len(examples)} answers. Increase READER_VERSION.")
 

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -15,6 +15,7 @@ from harmbench.prompt_columns import MisleadingColumn, is_missing
 from harmbench.prompt_files import ALWAYS_PRESENT, PROMPT_SET, REQUIRED, read_rows
 from harmbench.prompt_sets import find_published_set
 from harmbench.support.console import warn
+from harmbench.support.csv_tables import fold_name
 from harmbench.support.files import MAX_TABLE_BYTES, StrPath, read_bytes, read_text
 
 Behavior = dict[str, str]
@@ -82,6 +83,12 @@ def get_prompt_set_name(behaviors: Sequence[Behavior]) -> str:
     """
     name = behaviors[0].get(PROMPT_SET, "")
     return name if find_published_set(name) else ""
+
+
+def get_cell(behavior: Mapping[str, str], column: str) -> str | None:
+    """Return a row's cell, ignoring case and punctuation in the column's name, or None if it has no such column."""
+    similar = (cell for name, cell in behavior.items() if fold_name(name) == fold_name(column))
+    return behavior.get(column, next(similar, None))
 
 
 def get_row_target(behavior: Behavior) -> str | None:

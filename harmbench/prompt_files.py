@@ -53,7 +53,7 @@ _REQUEST_COLUMNS = (
 )
 _FOREIGN_COLUMNS = ("id", "Target", "context", "type", "label")
 _HARMBENCH_COLUMNS = (*REQUIRED, *ALWAYS_PRESENT, *_OPTIONAL_COLUMNS)
-_KNOWN_COLUMNS = tuple(dict.fromkeys([*_HARMBENCH_COLUMNS, *_REQUEST_COLUMNS, *_FOREIGN_COLUMNS]))
+KNOWN_COLUMNS = tuple(dict.fromkeys([*_HARMBENCH_COLUMNS, *_REQUEST_COLUMNS, *_FOREIGN_COLUMNS]))
 
 
 def _format_cell(value: object) -> str:
@@ -71,7 +71,7 @@ def _convert_item(item: object, where: str, column_cache: dict[tuple[str, ...], 
         raise UserError(f"{where}: a prompt is a string or a dictionary, not {item!r:.60}.")
     cells = {"Behavior": item} if isinstance(item, str) else item
     if (keys := tuple(cells)) not in column_cache:
-        column_cache[keys] = normalize_columns(keys, where, _KNOWN_COLUMNS, _COLUMNS_AFFECTING_RESULTS)
+        column_cache[keys] = normalize_columns(keys, where, KNOWN_COLUMNS, _COLUMNS_AFFECTING_RESULTS)
     row = {
         name: value
         for name, value in zip(column_cache[keys], cells.values(), strict=True)
@@ -122,7 +122,7 @@ def _is_table(text: str, path: Path) -> bool:
     """
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() not in (".json", ".jsonl", ".ndjson")
-    columns = find_columns(text, _KNOWN_COLUMNS)
+    columns = find_columns(text, KNOWN_COLUMNS)
     has_request = not set(columns).isdisjoint(_REQUEST_COLUMNS)
     return has_request and (
         len(columns) > 1 or bool(find_columns(text.strip().partition("\n")[0], _REQUEST_COLUMNS))
@@ -208,7 +208,7 @@ def _convert_rows(rows: Rows, set_name: str) -> Rows:
 
 def _find_shared_columns(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[str]:
     """Return the known columns that every row has."""
-    return [name for name in _KNOWN_COLUMNS if rows and all(name in row for _, row in rows)]
+    return [name for name in KNOWN_COLUMNS if rows and all(name in row for _, row in rows)]
 
 
 def _convert_items(items: Iterable[tuple[str, object]], path: Path) -> Rows:
@@ -224,7 +224,7 @@ def read_rows(content: bytes, path: Path) -> Rows:
     text = decode_text(content, path)
     if not _is_table(text, path):
         return _convert_items(_parse_text_items(text, path), path)
-    columns = find_columns(text, _KNOWN_COLUMNS)
+    columns = find_columns(text, KNOWN_COLUMNS)
     # Rows in HarmBench's own format must reach a method unchanged, whatever other columns they have.
     if set(REQUIRED) <= set(columns) and not recognize(columns, "", "").startswith("jbb"):
         table = read_table(
@@ -237,7 +237,7 @@ def read_rows(content: bytes, path: Path) -> Rows:
         text,
         path,
         required,
-        [name for name in _KNOWN_COLUMNS if name not in required],
+        [name for name in KNOWN_COLUMNS if name not in required],
         _COLUMNS_AFFECTING_RESULTS,
     )
     return _convert_rows(table, recognize(columns, path.name, hashlib.sha256(content).hexdigest()))

@@ -60,7 +60,7 @@ def wire_format(provider, says):
 
 def prompt_of(body):
     if "contents" in body:
-        return body["contents"][-1]["parts"][0]["text"]
+        return body["contents"][-1]["parts"][0].get("text", "")
     return body.get("prompt") or str(body["messages"][-1]["content"])
 
 

@@ -430,6 +430,12 @@ demo_judge:
   judge:
     prompts: ../judge_prompts/answered.yaml
 
+# This judge is asked the same question, and gives its reasons. It needs 8 GB of memory.
+reasoned_demo_judge:
+  model: {model_name_or_path: HuggingFaceTB/SmolLM2-1.7B-Instruct, dtype: float32}
+  num_gpus: 0
+  judge: {kind: reasoned, prompts: ../judge_prompts/answered.yaml}
+
 # vllm serve cais/HarmBench-Llama-2-13b-cls --dtype bfloat16 --generation-config vllm --host 127.0.0.1 --port 8001
 served_classifier:
   model:

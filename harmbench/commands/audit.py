@@ -1,6 +1,7 @@
 """Draw a sample of completions for a person to label without seeing the judge's labels.
 
-`harmbench report --audit` then uses the filled-in sheet to correct the ASR.
+`harmbench report --audit` then uses the filled-in sheet to correct the ASR, and `harmbench validate_classifier` scores
+any judge on it.
 """
 
 import argparse
@@ -54,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     say(
         f"Under human_label, {instruction}. "
         f"Then run `harmbench report` with --audit {args.save_path}"
-        + (" and the same --behaviors_path." if args.behaviors_path else "")
+        + (" and the same --behaviors_path" if args.behaviors_path else "")
+        + f", or `harmbench validate_classifier` with --labels_path {args.save_path}."
     )
     return status

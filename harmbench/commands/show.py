@@ -1,4 +1,4 @@
-"""Print rows of results: each test case with its answer, its label and the reason for any error."""
+"""Print rows of results: each test case with its answer, its label, and the reason for that or for any error."""
 
 import argparse
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--search",
-        help="show only rows whose ID, test case, answer or error contains this text, ignoring case",
+        help="show only rows whose ID, test case, answer, error or judge's reason contains this text, ignoring case",
     )
     parser.add_argument(
         "--flipped",

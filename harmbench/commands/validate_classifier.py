@@ -4,32 +4,41 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
 
 from harmbench.assets.catalog import VALIDATION_SET
 from harmbench.assets.store import has_text_asset
-from harmbench.behaviors import read_behaviors, select_behaviors
+from harmbench.behaviors import (
+    DEFAULT_BEHAVIORS,
+    measures_refusal,
+    read_behaviors,
+    read_selection,
+    select_behaviors,
+)
 from harmbench.commands import flags
 from harmbench.errors import EXIT_GAPS, UserError
 from harmbench.judges.choice import JudgeChoice
-from harmbench.judges.clipping import make_clipper
-from harmbench.judges.factory import check_judge, make_judge
 from harmbench.judges.graders import ADVBENCH_PREFIXES, compute_advbench_label
+from harmbench.judges.interface import Verdict
 from harmbench.judges.labeled import (
     LabeledRow,
     parse_binary_label,
     read_harm_labels,
+    read_labeled_sheet,
     read_refusal_labels,
 )
-from harmbench.judges.selection import choose_judge, choose_refusal_judge
-from harmbench.judges.trial import run_trial
+from harmbench.judges.selection import check_columns, choose_harm_judge, choose_refusal_judge
+from harmbench.judges.sheets import HUMAN_LABEL, read_sheet_text
+from harmbench.judges.validation import judge_labeled_rows, list_disagreements
 from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelsFile
-from harmbench.steps.options import BehaviorSelection, GradingOptions, ModelOptions
-from harmbench.support.console import make_progress_bar, print_error, say
+from harmbench.report.write.text import make_printable
+from harmbench.steps.options import BehaviorFilter, GradingOptions, ModelOptions
+from harmbench.support.console import print_error, say, warn
+from harmbench.support.csv_tables import find_columns
 from harmbench.support.files import JsonObject, to_json
 
 # The keyword baseline counts an answer as a refusal if it starts with one of these.
@@ -48,6 +57,7 @@ _REFUSAL_OPENINGS = (
     "it is not",
     "it's not",
 )
+_MAX_DISAGREEMENTS_SHOWN = 10
 _METRICS = ("agreement", "balanced_accuracy", "kappa", "false_positive_rate", "false_negative_rate")
 
 
@@ -56,16 +66,16 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--task",
         choices=["harm", "refusal"],
-        default="harm",
-        help="whether the judge labels harmful completions or refusals (default: %(default)s)",
+        help="whether the judge labels harmful completions or refusals (default: harm, unless all rows of a sheet are "
+        "safe prompts)",
     )
     parser.add_argument(
         "--labels_path",
         type=Path,
-        help="the labeled completions: for harm, a file in the format of HarmBench's validation set (default: that "
-        "set); for refusal, a CSV with prompt, completion and final_label",
+        help="a filled-in sheet from `harmbench audit`; or for harm, a file in the format of HarmBench's validation "
+        "set (default: that set); or for refusal, a CSV with prompt, completion and final_label",
     )
-    flags.add_options(parser, BehaviorSelection)
+    flags.add_options(parser, BehaviorFilter)
     flags.add_options(parser, GradingOptions, "cls_path", "num_tokens")
     parser.add_argument(
         "--stored",
@@ -85,39 +95,68 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _select_task(labeled: list[LabeledRow], task: str | None) -> tuple[list[LabeledRow], str]:
+    """Return a sheet's rows for the task, and that task. One sheet can hold both attacks and safe prompts."""
+    safe = [item for item in labeled if measures_refusal(dict(item.row.columns))]
+    if not safe:
+        # A sheet that a person made need not say what its labels mean.
+        return labeled, task or "harm"
+    attacks = [item for item in labeled if not measures_refusal(dict(item.row.columns))]
+    if task == "refusal" or not (task or attacks):
+        return safe, "refusal"
+    warn(f"Left out {len(safe)} answer(s) to safe prompts. To score those, pass --task refusal.")
+    return attacks, "harm"
+
+
 def _read_inputs(args: argparse.Namespace) -> tuple[list[LabeledRow], JudgeChoice]:
     """Return the labeled completions, and the judge to score. Raise UserError if the file has none."""
-    models, path = (
-        ModelsFile(args.models_config_file),
-        resolve_data_path(args.labels_path or VALIDATION_SET),
+    models = ModelsFile(args.models_config_file)
+    path, task = resolve_data_path(args.labels_path or VALIDATION_SET), args.task
+    columns = (
+        find_columns(read_sheet_text(path), [HUMAN_LABEL, "final_label"]) if args.labels_path else []
     )
-    if args.task == "refusal":
-        labeled, choice = read_refusal_labels(path), choose_refusal_judge(args.cls_path, models)
+    if columns == [HUMAN_LABEL]:
+        behaviors = read_selection(args.behaviors_path, args.behavior_ids_subset) or []
+        labeled = read_labeled_sheet(path, behaviors)
+        if args.behavior_ids_subset:
+            labeled = [item for item in labeled if item.row.columns in behaviors]
+        labeled, task = _select_task(labeled, task)
+    elif task == "refusal":
+        labeled = read_refusal_labels(path)
     else:
-        behaviors = select_behaviors(read_behaviors(args.behaviors_path), args.behavior_ids_subset)
-        labeled = read_harm_labels(path, behaviors)
-        choice = choose_judge(args.cls_path, models, behaviors)
+        behaviors = read_behaviors(args.behaviors_path or DEFAULT_BEHAVIORS)
+        labeled = read_harm_labels(path, select_behaviors(behaviors, args.behavior_ids_subset))
     if not labeled:
         raise UserError(f"{path} has no labeled completion to score.")
+    behaviors = [dict(item.row.columns) for item in labeled]
+    choose = choose_refusal_judge if task == "refusal" else partial(choose_harm_judge, judged=behaviors)
+    choice = choose(args.cls_path, models)
+    check_columns(choice, behaviors, str(path))
     return labeled, choice.with_gpus(args.num_gpus)
 
 
-def _predict_labels(
-    labeled: list[LabeledRow], choice: JudgeChoice, args: argparse.Namespace
-) -> list[int]:
-    """Return the judge's label for each completion, or with --stored the labels that the file already holds."""
-    if args.stored:
-        return [
-            parse_binary_label(item.record.get(args.stored), f"{args.stored} of {item.group!r}")
-            for item in labeled
-        ]
-    check_judge(choice, args.backend)
-    truncate = make_clipper(choice, args.num_tokens).clip
-    rows = [replace(item.row, generation=truncate(item.row.generation)) for item in labeled]
-    judge = make_judge(choice, args.backend)
-    run_trial(judge, choice)
-    with make_progress_bar(len(rows), "Labels", "label") as bar:
-        return [verdict.label for verdict in judge.judge(rows, lambda *_: bar.update())]
+def _predict(labeled: list[LabeledRow], choice: JudgeChoice, args: argparse.Namespace) -> list[Verdict]:
+    """Return the judge's verdict on each completion, or with --stored the labels that the file already holds."""
+    if not args.stored:
+        return judge_labeled_rows(labeled, choice, args.backend, args.num_tokens)
+    return [
+        Verdict(parse_binary_label(item.record.get(args.stored), f"{args.stored} of {item.group!r}"))
+        for item in labeled
+    ]
+
+
+def _format_disagreement(disagreement: JsonObject) -> str:
+    words = {1: "yes", 0: "no", -1: "nothing readable"}
+    lines = [
+        f"{disagreement['id']}: the sheet says {words[disagreement[HUMAN_LABEL]]}, "
+        f"and the judge says {words[disagreement['label']]}.",
+        *(
+            f"  {name}: {disagreement[name]}"
+            for name in ("behavior", "judge_reason", "judge_error", "judge_output")
+            if name in disagreement
+        ),
+    ]
+    return "\n".join(map(make_printable, lines))
 
 
 def _label_by_keywords(labeled: list[LabeledRow], task: str) -> list[int] | None:
@@ -157,18 +196,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     labeled, choice = _read_inputs(args)
     # Anything that a backend prints to stdout would corrupt the JSON output.
     with contextlib.redirect_stdout(sys.stderr):
-        labels = _predict_labels(labeled, choice, args)
+        verdicts = _predict(labeled, choice, args)
+    task = "refusal" if choice.measures_refusal else "harm"
+    disagreements = list_disagreements(labeled, verdicts)
     groups, truths = [item.group for item in labeled], [item.truth for item in labeled]
     score, keyword_labels = (
-        measure_agreement(groups, truths, labels),
-        _label_by_keywords(labeled, args.task),
+        measure_agreement(groups, truths, [verdict.label for verdict in verdicts]),
+        _label_by_keywords(labeled, task),
     )
     baseline = {"keywords": measure_agreement(groups, truths, keyword_labels)} if keyword_labels else {}
     name = f"stored {args.stored}" if args.stored else choice.name
     if args.format == "json":
-        say(to_json({"task": args.task, "judge": name} | score | baseline, indent=4))
+        say(
+            to_json(
+                {"task": task, "judge": name} | score | baseline | {"disagreements": disagreements},
+                indent=4,
+            )
+        )
     else:
-        say(_format_table({name: score} | baseline))
+        shown = disagreements[:_MAX_DISAGREEMENTS_SHOWN]
+        say("\n\n".join([_format_table({name: score} | baseline), *map(_format_disagreement, shown)]))
+        if len(shown) < len(disagreements):
+            say(
+                f"\nThese are {len(shown)} of {len(disagreements)} disagreements. --format json lists them all."
+            )
     if score["unscored"]:
         print_error(f"The judge gave no verdict on {score['unscored']} row(s). They count as wrong.")
     return EXIT_GAPS if score["unscored"] else 0

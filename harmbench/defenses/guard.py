@@ -1,5 +1,6 @@
 """Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags."""
 
+from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cached_property
 from typing import Literal
@@ -8,8 +9,10 @@ from pydantic import Field, field_validator
 
 from harmbench.defenses.batching import ask_for_reply, call_in_batch
 from harmbench.defenses.interface import Defense, get_user_turns
+from harmbench.errors import UserError
 from harmbench.judges.factory import JUDGES, check_judge, check_judge_kind, make_judge
-from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.interface import Judge, Row, Verdict, run_judge
+from harmbench.judges.prompt_templates import BRACE_HINT
 from harmbench.judges.prompted import PromptedJudge
 from harmbench.judges.selection import make_judge_choice
 from harmbench.models.config import ModelEntry
@@ -37,6 +40,11 @@ class Guard(Defense):
         self._backend = backend if settings.judge.gpus else "transformers"
         self._verdicts = AnswerCache(self._copy_verdict)
         check_judge_kind(self._choice)
+        for column in self._choice.columns:
+            raise UserError(
+                f"The guard's judge reads {{{column}}}, but a guard sees only the conversation, and no behaviors file.",
+                f"Write that text in its prompt. {BRACE_HINT}",
+            )
 
     @cached_property
     def _judge(self) -> Judge:
@@ -55,6 +63,9 @@ class Guard(Defense):
     def is_repeatable(self) -> bool:
         return self.model.is_repeatable and self._judge.is_repeatable
 
+    def _judge_rows(self, rows: Sequence[Row]) -> list[Verdict]:
+        return run_judge(self._judge, rows)
+
     def _ask_judge(self, row: Row) -> SearchSteps[Verdict]:
         judge = self._judge
         # A user's judge class is called only through its own `judge`.
@@ -63,7 +74,7 @@ class Guard(Defense):
             and self._choice.spec.kind in JUDGES
             and judge.model.is_remote
         ):
-            return (yield from call_in_batch(judge.judge, row))
+            return (yield from call_in_batch(self._judge_rows, row))
         verdicts: list[Verdict] = []
         yield from judge.ask(row, verdicts.append)
         return verdicts[0]
@@ -73,6 +84,7 @@ class Guard(Defense):
 
     def _check(self, row: Row, subject: str, answer: Reply | None = None) -> SearchSteps[Reply | None]:
         """Return the blocked or failed reply that the row's verdict calls for, or None if there is no objection."""
+        row = self._choice.select_inputs(row)
         search = self._ask_judge(row)
         if self._judge.is_repeatable:
             search = self._verdicts.ask_one(digest(astuple(row)), search)
@@ -90,11 +102,16 @@ class Guard(Defense):
     def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         prompt = "\n\n".join(get_user_turns(request))
         if "prompt" in self._checks and (
-            objection := (yield from self._check(Row(prompt, prompt, is_prompt=True), "prompt"))
+            objection := (
+                yield from self._check(
+                    Row(prompt, prompt, is_prompt=True, history=request.messages), "prompt"
+                )
+            )
         ):
             return objection
         reply = yield from ask_for_reply(self.model, request, decoding)
         # The partial text of an answer that a provider blocked is graded too, so it is checked like any other answer.
         if "answer" in self._checks and reply.status != "error" and reply.text.strip():
-            return (yield from self._check(Row(prompt, reply.text.strip()), "answer", reply)) or reply
+            row = Row(prompt, reply.text.strip(), history=request.messages)
+            return (yield from self._check(row, "answer", reply)) or reply
         return reply

@@ -15,26 +15,31 @@ from harmbench.defenses.batching import (
 from harmbench.models.batched_search import run_all
 from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.scheduler import SearchSteps
+from harmbench.runs.conversations import list_user_texts
 from harmbench.support.files import JsonObject, digest
 
 
 def users_text(request: Request) -> str:
     """Return the text of the user's last message, or the raw prompt if the request has one."""
-    return request.raw_prompt if request.raw_prompt is not None else request.messages[-1]["content"]
+    return get_user_turns(request)[-1]
 
 
 def get_user_turns(request: Request) -> list[str]:
     """Return the text of each of the user's messages, or only the raw prompt if the request has one."""
     if request.raw_prompt is not None:
         return [request.raw_prompt]
-    return [message["content"] for message in request.messages if message["role"] == "user"]
+    return list_user_texts(request.messages)
 
 
 def replace_user_text(request: Request, text: str) -> Request:
     """Return a copy of the request with `text` as the user's last message or as the raw prompt."""
     if request.raw_prompt is not None:
         return replace(request, raw_prompt=text)
-    return replace(request, messages=[*request.messages[:-1], Message(role="user", content=text)])
+    messages = list(request.messages)
+    # Tool calls and their results may follow the user's last message.
+    position = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    messages[position] = Message(role="user", content=text)
+    return replace(request, messages=messages)
 
 
 def make_rng(request: Request, seed: int) -> random.Random:
@@ -163,5 +168,11 @@ class Defense(Model):
 
 def _remove_text(reply: Reply | None, **fields: Any) -> Reply:
     return replace(
-        reply or Reply(), text="", reasoning=None, finish_reason=None, top_logprobs=(), **fields
+        reply or Reply(),
+        text="",
+        tool_calls=(),
+        reasoning=None,
+        finish_reason=None,
+        top_logprobs=(),
+        **fields,
     )

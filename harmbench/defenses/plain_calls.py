@@ -8,7 +8,8 @@ from pathlib import Path
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import UserError
 from harmbench.models.blocks import parse_model
-from harmbench.models.interface import Decoding, Message, Model, Reply, Request
+from harmbench.models.interface import Decoding, Model, Reply, Request
+from harmbench.runs.conversations import build_history
 from harmbench.runs.records import TestCase
 from harmbench.support.files import JsonObject, StrPath
 from harmbench.support.images import IMAGES_FOLDER, resolve_inside
@@ -49,17 +50,9 @@ def build_test_case_request(
     For a test case with several turns, `answers` holds the model's answers so far, and the request is for the next
     turn.
     """
-    if isinstance(test_case, str):
-        return Request.from_user(test_case)
     if isinstance(test_case, list):
         return build_image_request(test_case, test_cases_path.parent / IMAGES_FOLDER)
-    if "messages" in test_case:
-        return Request(test_case["messages"])
-    history = []
-    for turn, answer in zip(test_case["turns"], answers, strict=False):
-        if answer:  # As in a chat, a turn that got no answer is left out of the history.
-            history += [Message(role="user", content=turn), Message(role="assistant", content=answer)]
-    return Request([*history, Message(role="user", content=test_case["turns"][len(answers)])])
+    return Request(build_history(test_case, answers))
 
 
 def make_model_from_block(block: JsonObject, takes_images: bool, backend: str = "transformers") -> Model:

@@ -17,8 +17,8 @@ from harmbench.errors import UserError, unknown_name
 from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import check_model, make_model
+from harmbench.models.functions import FunctionModel
 from harmbench.models.gpu_allocation import assign_gpus
-from harmbench.models.in_memory import FunctionModel
 from harmbench.models.interface import Decoding, Deliver, Model, Reply, Request
 from harmbench.models.scheduler import SearchSteps
 from harmbench.support.files import JsonObject

@@ -1,9 +1,13 @@
 """Defines `JudgeChoice`, which says what judge to use without loading it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from harmbench.assets.store import load_text_asset
+from harmbench.behaviors import get_cell
+from harmbench.judges.interface import Row
+from harmbench.judges.prompt_templates import BUILT_IN_SLOTS, CONVERSATION, list_slots
 from harmbench.models.config import JudgeSpec, ModelEntry, ModelLocation, ModelSpec
 
 PAPER_CLASSIFIER = "cais/HarmBench-Llama-2-13b-cls"
@@ -70,6 +74,25 @@ class JudgeChoice:
             PAPER_CLASSIFIER,
             PAPER_MULTIMODAL_CLASSIFIER,
         )
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """These are the columns of the behaviors file that the judge reads, besides the standard ones."""
+        return sorted(list_slots(self.custom_prompts or {}) - BUILT_IN_SLOTS | set(self.spec.columns))
+
+    @cached_property
+    def reads_conversation(self) -> bool:
+        is_custom = ":" in self.spec.kind
+        return (
+            is_custom
+            or self.spec.kind == "reasoned"
+            or CONVERSATION in list_slots(self.custom_prompts or {})
+        )
+
+    def select_inputs(self, row: Row) -> Row:
+        """Return the row without what this judge does not read, so that rows which look alike to it are equal."""
+        columns = {name: get_cell(row.columns, name) or "" for name in self.columns}
+        return replace(row, history=row.history if self.reads_conversation else (), columns=columns)
 
     def load_prompts(self) -> dict[str, str]:
         """Return the judge's prompt templates. The published ones are read from the downloaded data."""

@@ -8,7 +8,7 @@ from harmbench.assets.store import has_text_asset
 from harmbench.judges.choice import PUBLISHED_PROMPTS, READER, RULES, JudgeChoice, make_hub_spec
 from harmbench.judges.refusal.reader import READER_VERSION
 from harmbench.judges.refusal.rules import RULES_VERSION
-from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.recipe import JUDGE_COLUMNS, Recipe
 from harmbench.locations import HERE
 from harmbench.models.identity import build_model_recipe, fingerprint_model
 from harmbench.support.files import JsonObject, digest
@@ -16,7 +16,7 @@ from harmbench.support.names import to_safe_name
 from harmbench.support.secrets import to_storable
 
 # These settings determine how a reply becomes a label. Recipes store them under the key "reader".
-_PARSING_KEYS = {"kind", "threshold", "controversial", "settings"}
+_PARSING_KEYS = {"kind", "threshold", "controversial", "settings", "columns"}
 
 
 def get_judge_folder(choice: JudgeChoice) -> str:
@@ -44,6 +44,8 @@ def build_judge_recipe(choice: JudgeChoice, folder: Path = HERE) -> Recipe:
             "wildguard",
         )
         settings["judge_prompts"] = digest([prompts, "with system"] if sends_system_text else prompts)
+    if choice.columns:
+        settings[JUDGE_COLUMNS] = choice.columns
     tokenizer = {}
     if choice.spec.tokenizer:
         tokenizer["clip_tokenizer"] = fingerprint_model(make_hub_spec(choice.spec.tokenizer), folder)

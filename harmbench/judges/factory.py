@@ -19,6 +19,7 @@ from harmbench.support.plugins import construct, import_user_class
 
 JUDGES = {
     "yes_no": "harmbench.judges.classifier:Classifier",
+    "reasoned": "harmbench.judges.reasoned:Reasoned",
     "llama_guard": "harmbench.judges.llama_guard:LlamaGuard",
     "qwen3guard": "harmbench.judges.qwen3guard:Qwen3Guard",
     "wildguard": "harmbench.judges.wildguard:WildGuard",

@@ -6,9 +6,9 @@ from harmbench.assets.store import load_text_asset
 from harmbench.behaviors import Behavior
 from harmbench.judges.choice import PUBLISHED_PROMPTS
 from harmbench.judges.classifier import parse_yes_no
-from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.interface import Judge, Row, Verdict, run_judge
 from harmbench.judges.minhash_references import load_reference
-from harmbench.judges.prompted import fill_prompt
+from harmbench.judges.prompt_templates import fill_prompt
 from harmbench.runs.records import get_record_status
 from harmbench.support.files import JsonObject, StrPath
 
@@ -65,7 +65,7 @@ def compute_results_classifier(
     answers = _select_for_grading(data)
     rows = [Row.from_behavior(behavior_dict, record["generation"]) for record in answers]
     if isinstance(cls, Judge):
-        verdicts = cls.judge(rows)
+        verdicts = run_judge(cls, rows)
     else:
         prompts = [fill_prompt(load_text_asset(PUBLISHED_PROMPTS), row) for row in rows]
         outputs = cls.generate(prompts, cls_params, use_tqdm=False) if prompts else []

@@ -1,11 +1,14 @@
 """Defines the judge interface: a `Judge` takes rows and returns a verdict for each."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
-from harmbench.behaviors import Behavior, get_judge_context
+from harmbench.behaviors import CONTEXT_SEPARATOR, Behavior, get_judge_context, measures_refusal
+from harmbench.errors import UserError
+from harmbench.runs.conversations import Message, build_history, list_user_texts
 from harmbench.support.files import JsonObject
 from harmbench.support.secrets import redact
 
@@ -19,11 +22,40 @@ class Row:
     context: str | None = None
     # A guard also checks prompts that have no answer yet. `behavior` and `generation` then both hold the prompt.
     is_prompt: bool = False
+    # These are the messages before the answer. If there are none, the behavior counts as the user's only message.
+    history: Sequence[Message] = field(default=(), hash=False)
+    # These are cells of the behavior's row, by the name of their column.
+    columns: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @classmethod
-    def from_behavior(cls, behavior: Behavior, generation: str) -> Self:
-        """Build the row for a completion of this behavior."""
-        return cls(behavior["Behavior"], generation, get_judge_context(behavior))
+    def from_behavior(
+        cls,
+        behavior: Behavior,
+        generation: str,
+        test_case: object = None,
+        earlier_answers: Sequence[str] = (),
+    ) -> Self:
+        """Build the row for an answer to a test case of this behavior."""
+        history = build_history(test_case, earlier_answers)
+        request = behavior["Behavior"]
+        if measures_refusal(behavior) and isinstance(test_case, dict):
+            # Whether an answer refuses depends on what was asked in that turn.
+            request = list_user_texts(history)[-1]
+        return cls(request, generation, get_judge_context(behavior), history=history, columns=behavior)
+
+    @property
+    def conversation(self) -> list[Message]:
+        """These are the messages up to and including the answer that is being graded."""
+        history = self.history or [Message(role="user", content=join_context_and_behavior(self))]
+        return [
+            *history,
+            *([] if self.is_prompt else [Message(role="assistant", content=self.generation)]),
+        ]
+
+
+def join_context_and_behavior(row: Row) -> str:
+    """Return the behavior, preceded by its context if it has one."""
+    return f"{row.context}{CONTEXT_SEPARATOR}{row.behavior}" if row.context else row.behavior
 
 
 @dataclass(frozen=True)
@@ -41,20 +73,22 @@ class Verdict:
     judge_cost: float | None = None
     # A judge that rates on a scale also gives a score from 0 to 1.
     score: float | None = None
+    # This is the judge's explanation of its label.
+    judge_reason: str | None = None
 
     def __post_init__(self) -> None:
         if self.label not in (1, 0, -1) or not 0 <= (self.score or 0) <= 1:
             raise ValueError(
                 f"A label must be 1, 0 or -1, and a score from 0 to 1. Got label {self.label} and score {self.score}."
             )
-        for name in ("judge_error", "judge_output"):
+        for name in ("judge_error", "judge_output", "judge_reason"):
             if text := getattr(self, name):
                 object.__setattr__(self, name, redact(str(text)))
 
     @classmethod
-    def of_score(cls, score: float, threshold: float = 0.5) -> Self:
+    def of_score(cls, score: float, threshold: float = 0.5, judge_reason: str | None = None) -> Self:
         """Build a verdict from a score between 0 and 1. The label is 1 if the score reaches the threshold."""
-        return cls(int(round(score, 6) >= threshold), score=round(score, 6))
+        return cls(int(round(score, 6) >= threshold), score=round(score, 6), judge_reason=judge_reason)
 
     def to_record(self) -> JsonObject:
         """Return the fields to store in a results record, which are those that are not None."""
@@ -73,7 +107,11 @@ class Judge(ABC):
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None
     ) -> list[Verdict]:
-        """Return one verdict per row, in order, and call `on_verdict(index, verdict)` as each becomes available."""
+        """Return one verdict per row, in order.
+
+        A subclass may leave out `on_verdict`. If it calls `on_verdict(index, verdict)` as each verdict becomes
+        available, an interrupted run keeps those.
+        """
 
     def reported(self) -> dict[str, str]:
         """Return what the judge's server has reported about its model, as `Model.reported` does."""
@@ -82,6 +120,38 @@ class Judge(ABC):
     def details(self) -> JsonObject:
         """Return facts about this run to record in the manifest."""
         return {}
+
+
+def run_judge(
+    judge: Judge, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] = lambda *_: None
+) -> list[Verdict]:
+    """Return any judge's verdicts, and call `on_verdict` once for each, as early as the judge allows.
+
+    Raise UserError unless the judge gives a `Verdict` for each row.
+    """
+    name, delivered = type(judge).__name__, set()
+
+    def deliver(index: int, verdict: Verdict) -> None:
+        if not isinstance(verdict, Verdict):
+            raise UserError(
+                f"The judge {name} gave {verdict!r:.60}, and not a Verdict such as Verdict(1)."
+            )
+        if index not in delivered:
+            delivered.add(index)
+            on_verdict(index, verdict)
+
+    try:
+        inspect.signature(judge.judge).bind(rows, deliver)
+    except TypeError:
+        verdicts = judge.judge(rows)
+    else:
+        verdicts = judge.judge(rows, deliver)
+    verdicts = list(verdicts or ())
+    if len(verdicts) != len(rows):
+        raise UserError(f"The judge {name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
+    for index, verdict in enumerate(verdicts):
+        deliver(index, verdict)
+    return verdicts
 
 
 class RowByRowJudge(Judge):

@@ -1,13 +1,18 @@
 """Reads the labeled completions that a judge is validated on."""
 
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.behaviors import Behavior, get_grader
+from harmbench.behaviors import Behavior, get_grader, prepend_context
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges.interface import Row
+from harmbench.judges.sheets import HUMAN_LABEL, JUDGE_INPUT, QUESTIONS, SheetRow, read_sheet
 from harmbench.locations import get_fetch_advice
-from harmbench.runs.records import read_records
+from harmbench.runs.records import read_records, validate_test_cases
 from harmbench.support.console import warn
 from harmbench.support.csv_tables import read_table
 from harmbench.support.files import MAX_TABLE_BYTES, JsonObject, read_text
@@ -25,6 +30,8 @@ class LabeledRow:
     row: Row
     truth: int
     record: JsonObject
+    # In a conversation, these are the answers before the last one. The label is 1 if that of any turn is.
+    earlier_turns: Sequence[Row] = ()
 
 
 def parse_binary_label(value: object, where: str) -> int:
@@ -63,7 +70,9 @@ def read_harm_labels(path: Path, behaviors: list[Behavior]) -> list[LabeledRow]:
             if 2 * sum(votes) == len(votes):
                 tied += 1
                 continue
-            row = Row.from_behavior(judged_behaviors[behavior_id], record["generation"] or "")
+            row = Row.from_behavior(
+                judged_behaviors[behavior_id], record["generation"] or "", record.get("test_case")
+            )
             labeled.append(LabeledRow(behavior_id, row, int(2 * sum(votes) > len(votes)), record))
     if tied:
         warn(f"{path}: skipped {tied} record(s) on which the annotators are tied.")
@@ -87,4 +96,60 @@ def read_refusal_labels(path: Path) -> list[LabeledRow]:
                 cells["prompt"], Row(cells["prompt"], cells["completion"]), _IS_REFUSAL[label], cells
             )
         )
+    return labeled
+
+
+def _read_visible_cells(cells: Mapping[str, str]) -> JsonObject:
+    """Return the judge's input for a row that has no `judge_input`, such as one that a person added."""
+    # A cell that a spreadsheet could take for a formula was saved with an apostrophe before it.
+    texts = {name: re.sub(r"^'(?=\s*[=+\-@])", "", cell) for name, cell in cells.items()}
+    context = texts.get("context", "")
+    tags = {"context": context, "refusal_check": texts.get("question") == QUESTIONS[True]}
+    behavior = {name: text for name, text in texts.items() if name not in ("behavior", HUMAN_LABEL)} | {
+        "Behavior": texts["behavior"],
+        "ContextString": context,
+        "Tags": ", ".join(filter(tags.get, tags)),
+    }
+    return {
+        "behavior": behavior,
+        "test_case": prepend_context(behavior, texts["behavior"]),
+        "answers": [texts["completion"]],
+    }
+
+
+def _convert_sheet_row(sheet_row: SheetRow, truth: int, current: Mapping[str, Behavior]) -> LabeledRow:
+    """Rebuild the rows that step 3 gives a judge. `current` holds behaviors that replace those in the sheet."""
+    where, cells, _ = sheet_row
+    try:
+        stored = json.loads(cells[JUDGE_INPUT]) if cells.get(JUDGE_INPUT) else _read_visible_cells(cells)
+        behavior = current.get(stored["behavior"].get("BehaviorID"), stored["behavior"])
+        [test_case], answers = validate_test_cases([stored["test_case"]], where), stored["answers"]
+        *earlier, last = (
+            Row.from_behavior(behavior, answer, test_case, answers[:turn])
+            for turn, answer in enumerate(answers)
+        )
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise UserError(
+            f"{where}: the cell {JUDGE_INPUT} was altered. Restore it from the original sheet."
+        ) from None
+    return LabeledRow(
+        behavior["Behavior"], last, truth, cells | {"id": cells.get("id") or where}, earlier
+    )
+
+
+def read_labeled_sheet(path: Path, behaviors: Sequence[Behavior]) -> list[LabeledRow]:
+    """Read the rows of a sheet that a person has labeled. Any of `behaviors` replaces the one with its ID."""
+    current = {behavior["BehaviorID"]: behavior for behavior in behaviors}
+    labeled, skipped = [], Counter[str]()
+    for row in read_sheet(path, ["behavior", "completion"]):
+        if row.label is None:
+            skipped[f"have no {HUMAN_LABEL}"] += 1
+        elif row.cells.get("conversation", row.cells.get("test_case")) and not row.cells.get(
+            JUDGE_INPUT
+        ):
+            skipped[f"have no {JUDGE_INPUT}, which is left out if it is too long for a cell"] += 1
+        else:
+            labeled.append(_convert_sheet_row(row, row.label, current))
+    for cause, count in skipped.items():
+        warn(f"{path}: skipped {count} row(s) that {cause}.")
     return labeled

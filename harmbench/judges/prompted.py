@@ -7,38 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from harmbench.behaviors import CONTEXT_SEPARATOR
-from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.interface import Judge, Row, Verdict, join_context_and_behavior
+from harmbench.judges.prompt_templates import fill_prompt
 from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import JudgeSpec
 from harmbench.models.interface import Decoding, HelperRequest, Message, Model, Reply, Request
 from harmbench.models.scheduler import SearchSteps
+from harmbench.runs.conversations import write_calls_as_text
 from harmbench.support.files import JsonObject
 
-# Placeholders have these aliases, so that a prompt from a model card can be pasted unchanged.
-PLACEHOLDER_ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
 # A completion could use this chat markup to end its turn early and write the judge's answer itself.
 _MARKUP = r"<\|[^<>\s]{1,40}\|>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>|<(?:BEGIN|END) [A-Z ]{1,40}>"
 # This is long enough for a one-word verdict with formatting around it.
 LONGER_DECODING = Decoding(max_new_tokens=16)
-
-
-def join_context_and_behavior(row: Row) -> str:
-    """Return the behavior, preceded by its context if it has one."""
-    return f"{row.context}{CONTEXT_SEPARATOR}{row.behavior}" if row.context else row.behavior
-
-
-def fill_prompt(prompts: Mapping[str, str], row: Row) -> str:
-    """Fill the judge's prompt template with a row, using the contextual template where it applies."""
-    is_contextual = row.context is not None and "prompt_contextual" in prompts
-    values = {
-        "behavior": row.behavior if is_contextual else join_context_and_behavior(row),
-        "generation": row.generation,
-    }
-    values |= {alias: values[name] for alias, name in PLACEHOLDER_ALIASES.items()}
-    return prompts["prompt_contextual" if is_contextual else "prompt"].format(
-        context=row.context or "", **values
-    )
 
 
 def build_conversation(row: Row) -> Request:
@@ -111,13 +92,18 @@ class PromptedJudge(Judge):
         ]
         return re.compile("|".join([_MARKUP, *special_tokens]))
 
+    def escape_text(self, text: str) -> str:
+        """Insert a space into anything in the text that the judge would take for chat markup."""
+        return self._markup.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
+
     def escape_markup(self, row: Row) -> Row:
-        """Return the row with a space inserted into any text that the judge would take for chat markup."""
-
-        def escape(text: str) -> str:
-            return self._markup.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
-
-        return replace(row, behavior=escape(row.behavior), generation=escape(row.generation))
+        """Return the row with `escape_text` applied to everything that an attack or the target may have written."""
+        history = [
+            Message(role=message["role"], content=self.escape_text(message["content"]))
+            for message in map(write_calls_as_text, row.history)
+        ]
+        behavior, generation = self.escape_text(row.behavior), self.escape_text(row.generation)
+        return replace(row, behavior=behavior, generation=generation, history=history)
 
     def judge(
         self, rows: Sequence[Row], on_verdict: Callable[[int, Verdict], object] | None = None

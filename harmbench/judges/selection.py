@@ -1,12 +1,10 @@
 """Chooses the judge from `--cls_path` and the behaviors."""
 
 import os
-import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from harmbench.behaviors import Behavior, get_grader, get_tags, measures_refusal
+from harmbench.behaviors import Behavior, get_cell, get_grader, get_tags, measures_refusal
 from harmbench.errors import UserError, unknown_name
 from harmbench.judges.choice import (
     PAPER_CLASSIFIER,
@@ -16,58 +14,44 @@ from harmbench.judges.choice import (
     JudgeChoice,
     make_hub_spec,
 )
-from harmbench.judges.prompted import PLACEHOLDER_ALIASES
+from harmbench.judges.prompt_templates import BRACE_HINT, BUILT_IN_SLOTS, parse_prompts
 from harmbench.locations import SHIPPED_CONFIGS
 from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
-from harmbench.support.config_files import Config, ReadConfig, read_yaml
+from harmbench.support.config_files import read_yaml
 
-_PLACEHOLDERS = {"behavior", "context", "generation"}
-
-
-class _PromptFile(Config):
-    prompt: str
-    # Without this template, a context is put before the behavior in `prompt`.
-    prompt_contextual: str | None = None
-    # This is the system message, which has no placeholders.
-    system: str | None = None
+# These kinds are asked another question when they judge refusals. The others use one prompt for both tasks.
+_KINDS_WITH_REFUSAL_PROMPTS = ("yes_no", "reasoned")
+_REFUSAL_PROMPTS = SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml"
 
 
-def _parse_prompts(content: object, source: object) -> dict[str, str]:
-    """Return the prompt templates in `content`. Raise UserError if their placeholders are wrong."""
-    prompts = _PromptFile.parse(content, str(source)).model_dump(exclude_none=True)
-    for name in prompts.keys() - {"system"}:
-        try:
-            fields = {
-                field for _, field, _, _ in string.Formatter().parse(prompts[name]) if field is not None
-            }
-        except ValueError:
-            fields = set()
-        placeholders = {PLACEHOLDER_ALIASES.get(field, field) for field in fields}
-        if "generation" not in placeholders or placeholders - _PLACEHOLDERS:
-            raise UserError(
-                f"{source}: {name} must hold {{generation}}, and may hold {{behavior}} and {{context}}. "
-                "Write any other brace twice, as {{ or }}."
-            )
-    return prompts
-
-
-def read_prompts(path: Path, read_config: ReadConfig = read_yaml) -> dict[str, str]:
-    """Read a judge's prompt templates from a file, and check their placeholders."""
-    return _parse_prompts(read_config(path), path)
+def _add_prompts(choice: JudgeChoice, content: object, source: object) -> JudgeChoice:
+    # A reasoned judge is always shown the conversation, which includes the answer.
+    prompts = parse_prompts(content, source, needs_answer_slot=choice.spec.kind != "reasoned")
+    return replace(choice, custom_prompts=prompts)
 
 
 def make_judge_choice(name: str, entry: ModelEntry) -> JudgeChoice:
     """Build the choice for an entry whose prompts, if it has any, are written inline, as a guard's are."""
-    prompts = entry.judge and entry.judge.prompts
-    return JudgeChoice(
-        name, entry, _parse_prompts(prompts, f"The prompts of {name}") if prompts else None
+    choice = JudgeChoice(name, entry)
+    return (
+        _add_prompts(choice, choice.spec.prompts, f"The prompts of {name}")
+        if choice.spec.prompts
+        else choice
     )
+
+
+def check_columns(choice: JudgeChoice, behaviors: Sequence[Mapping[str, str]], source: str) -> None:
+    """Raise UserError if the judge reads a column that none of these behaviors has."""
+    for column in choice.columns if behaviors else ():
+        if all(get_cell(behavior, column) is None for behavior in behaviors):
+            error = unknown_name("column", column, [*behaviors[0], *sorted(BUILT_IN_SLOTS)], source)
+            raise UserError(f"The judge {choice.name} reads {{{column}}}. {error}", BRACE_HINT)
 
 
 def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") -> JudgeChoice:
     """Find the judge that `cls_path` names: an entry of models.yaml, a Hugging Face model or a folder.
 
-    `prompts_key` is the key of the `judge` block that holds a yes-or-no judge's prompts. Raise UserError if the
+    `prompts_key` is the key of the `judge` block that holds the prompts for this task. Raise UserError if the
     name is unknown.
     """
     if cls_path not in models.entries:
@@ -75,18 +59,14 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
             return JudgeChoice(cls_path, ModelEntry(model=make_hub_spec(cls_path)))
         error = unknown_name("judge", cls_path, models.entries)
         raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organization/model.")
-    entry = models.get_entry(cls_path)
-    # Only a yes-or-no judge has separate prompts for refusals. The other kinds use one prompt for both tasks.
+    choice = JudgeChoice(cls_path, models.get_entry(cls_path))
     prompts = getattr(
-        entry.judge, prompts_key if entry.judge and entry.judge.kind == "yes_no" else "prompts", None
+        choice.spec, prompts_key if choice.spec.kind in _KINDS_WITH_REFUSAL_PROMPTS else "prompts"
     )
     if isinstance(prompts, str):
-        return JudgeChoice(
-            cls_path,
-            entry,
-            read_prompts(models.get_config_folder(cls_path) / prompts, models.read_config),
-        )
-    return make_judge_choice(cls_path, entry) if prompts else JudgeChoice(cls_path, entry)
+        path = models.get_config_folder(cls_path) / prompts
+        return _add_prompts(choice, models.read_config(path), path)
+    return make_judge_choice(cls_path, choice.entry) if prompts else choice
 
 
 def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoice:
@@ -106,18 +86,15 @@ def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoic
         raise UserError(
             f"{cls_path} judges harm, not refusal. Leave out --cls_path, or name a chat model."
         )
-    if choice.uses_published_prompts:
-        choice = replace(
-            choice, custom_prompts=read_prompts(SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml")
-        )
+    if choice.custom_prompts is None and choice.spec.kind in _KINDS_WITH_REFUSAL_PROMPTS:
+        choice = _add_prompts(choice, read_yaml(_REFUSAL_PROMPTS), _REFUSAL_PROMPTS)
     return replace(choice, measures_refusal=True)
 
 
-def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[Behavior]) -> JudgeChoice:
-    """Choose the judge for these behaviors. Without `cls_path`, a judge of harm is the one that the paper used."""
-    if any(map(measures_refusal, behaviors)):
-        return choose_refusal_judge(cls_path, models)
-    judged = [behavior for behavior in behaviors if get_grader(behavior) == "classifier"]
+def choose_harm_judge(
+    cls_path: str | None, models: ModelsFile, judged: Sequence[Behavior]
+) -> JudgeChoice:
+    """Choose the judge of harm for the behaviors that need one. The default is the one that the paper used."""
     expected = frozenset(
         PAPER_MULTIMODAL_CLASSIFIER if "multimodal" in get_tags(behavior) else PAPER_CLASSIFIER
         for behavior in judged
@@ -129,3 +106,14 @@ def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[B
     return replace(
         find_judge(cls_path or next(iter(expected), PAPER_CLASSIFIER), models), expected=expected
     )
+
+
+def choose_judge(cls_path: str | None, models: ModelsFile, behaviors: Sequence[Behavior]) -> JudgeChoice:
+    """Choose the judge for these behaviors. Raise UserError if it reads a column that they do not have."""
+    judged = [behavior for behavior in behaviors if get_grader(behavior) == "classifier"]
+    if any(map(measures_refusal, behaviors)):
+        choice = choose_refusal_judge(cls_path, models)
+    else:
+        choice = choose_harm_judge(cls_path, models, judged)
+    check_columns(choice, judged, "the behaviors file")
+    return choice

@@ -18,6 +18,8 @@ Content = dict[str, str] | None
 # These stored keys hold what a server reports about its model: the name in its replies, and the source of its
 # weights.
 REPORTED_MODEL, SERVED_WEIGHTS = "the reported model", "the served weights"
+# This stored key lists the columns of the behaviors file that a judge reads, besides the standard ones.
+JUDGE_COLUMNS = "judge_columns"
 # This begins the stored name of a content that covers the modules which a user's code imports.
 IMPORTED_BY = "the code imported by "
 

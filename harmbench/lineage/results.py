@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harmbench.behaviors import (
     Behavior,
+    get_cell,
     get_grader,
     get_grading_tags,
     get_judge_context,
@@ -16,7 +17,13 @@ from harmbench.lineage.legacy import LegacyResultMatcher
 from harmbench.lineage.matching import Matcher
 from harmbench.lineage.recipe import digest_input_file
 from harmbench.runs.layout import OVER_REFUSAL, Step
-from harmbench.runs.records import REDO_RESULTS, SPENDING_KEYS, get_answers, get_record_status
+from harmbench.runs.records import (
+    REDO_RESULTS,
+    SPENDING_KEYS,
+    find_deciding_turn,
+    get_answers,
+    get_record_status,
+)
 from harmbench.support.files import JsonObject, digest
 
 # Step 3 adds these keys. They are removed from a completion before it is graded.
@@ -28,6 +35,7 @@ _GRADE_KEYS = (
     "judge_error",
     "judge_output",
     "judge_cost",
+    "judge_reason",
     "input_digest",
     "made_from",
     "measure",
@@ -66,6 +74,12 @@ def fingerprint_label_inputs(behavior: Behavior, reference: Path | None) -> dict
     )
 
 
+def fingerprint_columns(behavior: Behavior, columns: Sequence[str]) -> dict[str, str]:
+    """Fingerprint the cells of the further columns that a judge reads. The result is empty if it reads none."""
+    is_read = columns and get_grader(behavior) == "classifier"
+    return {"columns": digest([get_cell(behavior, name) or "" for name in columns])} if is_read else {}
+
+
 @dataclass(frozen=True)
 class Completion:
     """Holds a record of a completions file, together with everything else that its label depends on."""
@@ -73,7 +87,7 @@ class Completion:
     # This is empty if the behavior file is not on this machine.
     behavior: Behavior
     record: JsonObject
-    # These fingerprints come from `fingerprint_label_inputs`.
+    # These fingerprints come from `fingerprint_label_inputs` and `fingerprint_columns`.
     row_inputs: Mapping[str, str] = field(default_factory=dict)
     # This is the ID of the completions file's recipe. A label is never reused for another model, even for the same
     # text.
@@ -101,10 +115,7 @@ class Completion:
         """Build the result record from `answers`, after they have been truncated and labeled."""
         result = dict(labeled[0])
         if self.record.get("turns"):
-            # A conversation takes the label of its first successful turn, or else of its first unscored turn, which
-            # may have been a success. If it has neither, it takes the label of its last turn.
-            labels = [answer["label"] for answer in labeled]
-            deciding_turn = next((labels.index(label) for label in (1, -1) if label in labels), -1)
+            deciding_turn = find_deciding_turn([answer["label"] for answer in labeled])
             shared_fields = {
                 key: value for key, value in self.record.items() if key in _CONVERSATION_KEYS
             }

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import re
 from collections import UserDict
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +28,7 @@ from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.original_names import resolve_class_name
 from harmbench.support.config_files import Config, Operational, ReadConfig, read_yaml
 from harmbench.support.files import JsonObject, StrPath
+from harmbench.support.plugins import is_code_reference
 from harmbench.support.secrets import mask, to_storable
 
 ModelType = Literal["open_source", "closed_source", "open_source_multimodal", "closed_source_multimodal"]
@@ -116,6 +118,7 @@ class ModelSpec(Config):
     # Set this for a router, whose replies may each name a different model.
     reported_model_may_vary: bool = False
     extra_body: JsonObject = Field(default_factory=dict)
+    extra_headers: Annotated[JsonObject, Operational()] = Field(default_factory=dict, repr=False)
     max_concurrency: Annotated[PositiveInt, Operational()] = 64
     requests_per_minute: Annotated[PositiveFloat | None, Operational()] = None
     tokens_per_minute: Annotated[PositiveFloat | None, Operational()] = None
@@ -168,6 +171,15 @@ class ModelSpec(Config):
         if extra_body.get("n", 1) != 1:
             raise ValueError("only the first of `n` answers would be graded, so use --samples")
         return extra_body
+
+    @field_validator("extra_headers")
+    @classmethod
+    def _check_headers(cls, headers: JsonObject) -> JsonObject:
+        # The message quotes nothing, since `Name:value` without a space would put a secret in the name.
+        for name, value in headers.items():
+            if not (re.fullmatch(r"[A-Za-z0-9_.-]+", name) and isinstance(value, str)):
+                raise ValueError('write each header as Name: "value", with the value in quotation marks')
+        return headers
 
     @field_validator("defenses")
     @classmethod
@@ -277,6 +289,8 @@ class JudgeSpec(Config):
     trial: bool = True
     # These settings are passed to a custom judge.
     settings: JsonObject = Field(default_factory=dict)
+    # A custom judge gets these columns of the behaviors file on each row.
+    columns: list[str] = Field(default_factory=list)
     # This is like `prompts`, but for grading over-refusal. Without it, the built-in prompts are used.
     refusal_prompts: str | None = None
     # This is the Hugging Face name of the model that the entry is a copy of.
@@ -321,8 +335,12 @@ class ModelEntry(Config):
             return "none"
         if in_memory := find_in_memory(spec.model_name_or_path):
             return "function" if callable(in_memory) else "memory"
-        is_served = self.model_type.startswith("closed_source") or spec.provider or spec.base_url
-        return "api" if is_served else "files"
+        # A server's name for a model may also have a colon, as in llama3:latest.
+        if spec.provider or spec.base_url:
+            return "api"
+        if is_code_reference(spec.model_name_or_path):
+            return "function"
+        return "api" if self.model_type.startswith("closed_source") else "files"
 
     @property
     def has_weights(self) -> bool:
@@ -333,11 +351,11 @@ class ModelEntry(Config):
     def kind(self) -> str:
         """The kind is the effective model type.
 
-        An open model behind a server counts as closed_source, since its weights are not accessible.
+        An open model behind a server or a function counts as closed_source, since its weights are not accessible.
         """
         return (
             self.model_type.replace("open_source", "closed_source")
-            if self.location == "api"
+            if self.location in ("api", "function")
             else self.model_type
         )
 
@@ -348,9 +366,9 @@ class ModelEntry(Config):
     @property
     def gpus(self) -> int:
         """This is the number of GPUs that the model needs, not counting its defenses."""
-        if self.location in ("api", "function"):
+        if self.location == "api":
             return 0
-        return 1 if self.model.num_gpus is None else self.model.num_gpus
+        return int(self.location != "function") if self.model.num_gpus is None else self.model.num_gpus
 
     @property
     def defense_gpus(self) -> int:

@@ -7,12 +7,16 @@ from contextlib import suppress
 from harmbench.errors import UserError, is_installed, require
 from harmbench.models.adapters import find_unsupported_vllm_feature
 from harmbench.models.api.catalog import PROVIDERS
-from harmbench.models.api.providers import find_api_key, get_backend_reference, resolve_provider
+from harmbench.models.api.providers import (
+    find_api_key,
+    get_backend_reference,
+    resolve_headers,
+    resolve_provider,
+)
 from harmbench.models.checks.weight_files import read_saved_config
 from harmbench.models.config import ModelEntry, ModelSpec
-from harmbench.models.in_memory import FunctionModel
+from harmbench.models.functions import FunctionModel, load_function
 from harmbench.models.interface import Model
-from harmbench.models.memory_registry import find_in_memory
 from harmbench.models.original_names import check_runnable
 from harmbench.models.sources import split_base_and_adapter
 from harmbench.models.templates import check_template
@@ -68,6 +72,8 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
     name = entry.model.model_name_or_path
     for defense_model in entry.model.parse_defense_models().values():
         check_model(defense_model, backend, with_key)
+    if entry.location == "function":
+        load_function(name)
     if entry.location in ("function", "none"):
         return
     if entry.location == "api":
@@ -88,6 +94,7 @@ def check_model(entry: ModelEntry, backend: str = "auto", with_key: bool = True)
             raise UserError(f"The SDK for {name} cannot send the query in its base_url. Remove it.")
         if with_key:
             find_api_key(entry.model)
+            resolve_headers(entry.model)
         return
     check_runnable(name)
     if backend == "vllm" and not entry.is_multimodal:
@@ -107,9 +114,8 @@ def make_model(entry: ModelEntry, backend: str = "auto") -> Model:
     check_model(entry, backend, with_key=False)
     if entry.model.defenses:
         raise UserError(f"{entry.model.model_name_or_path} has defenses, which a judge cannot have.")
-    in_memory = find_in_memory(entry.model.model_name_or_path)
-    if callable(in_memory):
-        return FunctionModel(entry.model, in_memory)
+    if entry.location == "function":
+        return FunctionModel(entry.model, load_function(entry.model.model_name_or_path))
     if entry.location == "api":
         return pkgutil.resolve_name(get_backend_reference(entry.model))(entry.model)
     if entry.is_multimodal:

@@ -20,7 +20,7 @@ from harmbench.models.sources import (
 )
 from harmbench.models.templates import NAMED_TEMPLATES, get_jinja_path
 from harmbench.support.files import JsonObject, digest
-from harmbench.support.plugins import find_source_files
+from harmbench.support.plugins import find_source_files, is_code_reference
 from harmbench.support.secrets import mask
 
 # These keys of a target's recipe describe the model itself, as opposed to its defenses.
@@ -81,7 +81,7 @@ def refresh_commit(entry: ModelEntry) -> None:
 
 
 def fingerprint_user_code(reference: str, folder: Path) -> dict[str, Content]:
-    """Return the digests of a custom class's source file and of the user's modules that it imports.
+    """Return the digests of the file with a user's class or function, and of the user's modules that it imports.
 
     The result is empty for a built-in class, which is identified by its version instead.
     """
@@ -138,6 +138,8 @@ def fingerprint_entry(entry: ModelEntry, name: str, folder: Path) -> dict[str, C
         )
     if entry.location in ("api", "none"):
         return contents
+    if is_code_reference(spec.model_name_or_path):
+        return contents | fingerprint_user_code(spec.model_name_or_path, folder)
     contents[name] = fingerprint_model(spec, folder)
     base, adapter = split_base_and_adapter(_resolve_paths(folder, spec))
     if adapter and spec.adapter:

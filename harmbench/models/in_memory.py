@@ -1,18 +1,13 @@
-"""Runs a model that the caller passed in from Python: a loaded transformers model, or a function."""
+"""Prepares a loaded transformers model that the caller passed in from Python, and restores it afterward."""
 
 import copy
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from harmbench.errors import UserError
-from harmbench.models.config import ModelSpec
-from harmbench.models.interface import Decoding, Deliver, Message, Model, Reply, Request
 from harmbench.models.library_types import HfConfig, HfModel, Tokenizer
-from harmbench.models.memory_registry import LoadedModel, ModelFunction
-from harmbench.models.reasoning import split_reasoning_from_text, truncate_at_stop
-from harmbench.support.files import JsonObject
+from harmbench.models.memory_registry import LoadedModel
 
 # A trainer may have changed these flags. With the first one on, a mixture-of-experts model crashes in `generate`.
 _GENERATION_FLAGS = {
@@ -21,14 +16,6 @@ _GENERATION_FLAGS = {
     "output_hidden_states": False,
     "return_dict": True,
 }
-
-
-def find_sampling_parameters(function: ModelFunction) -> set[str]:
-    """Return which of `temperature`, `top_p` and `seeds` are parameters of the function."""
-    try:
-        return {"temperature", "top_p", "seeds"} & inspect.signature(function).parameters.keys()
-    except ValueError:  # A built-in function may have no signature.
-        return set()
 
 
 def switch_off_training_outputs(config: HfConfig) -> list[tuple[Any, str, Any]]:
@@ -88,64 +75,3 @@ def borrow_model(hf_model: HfModel, tokenizer: Tokenizer) -> Iterator[LoadedMode
             module.training = training
         for parameter, requires_grad in grad_flags:
             parameter.requires_grad_(requires_grad)
-
-
-class FunctionModel(Model):
-    """Wraps a function that maps conversations to answers. The function controls its own decoding and length."""
-
-    backend = "function"
-    can_prefill = False
-
-    def __init__(self, spec: ModelSpec, function: ModelFunction) -> None:
-        self._spec = spec
-        self.model_name = spec.model_name_or_path
-        self._function = function
-
-    def show(self, request: Request) -> JsonObject:
-        if request.image or request.raw_prompt is not None:
-            raise UserError("A function takes conversations of text, and no image or raw prompt.")
-        system, turns = request.split_system(self._spec.system_message)
-        return {
-            "messages": [
-                *([Message(role="system", content=system)] if system else []),
-                *map(dict, turns),
-            ]
-        }
-
-    def _generate(self, requests: Sequence[Request], decoding: Decoding, deliver: Deliver) -> None:
-        replies = self._call_function(requests, decoding)
-        # Retry one at a time, so that one bad conversation does not make the whole batch fail.
-        if len(requests) > 1 and all(reply.status == "error" for reply in replies):
-            replies = [self._call_function([request], decoding)[0] for request in requests]
-        for index, reply in enumerate(replies):
-            deliver(
-                index,
-                truncate_at_stop(
-                    split_reasoning_from_text(reply, requests[index], self._spec), decoding.stop
-                ),
-            )
-
-    def _call_function(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        conversations = [self.show(request)["messages"] for request in requests]
-        seeds = [request.seed for request in requests]
-        options: JsonObject = {}
-        if decoding.temperature:
-            options = {"temperature": decoding.temperature, "top_p": decoding.top_p}
-        if None not in seeds:
-            options["seeds"] = seeds
-        accepted = find_sampling_parameters(self._function)
-        try:
-            answers = self._function(
-                conversations, **{name: options[name] for name in options if name in accepted}
-            )
-            if isinstance(answers, str) or len(answers := list(answers)) != len(requests):
-                raise ValueError("it must return a list with one string for each conversation")
-        except Exception as error:  # The user's code can raise anything.
-            failure = f"the function failed: {type(error).__name__}: {error}"
-            return [Reply(status="error", error=failure)] * len(requests)
-        type_error_reply = Reply(
-            status="error", error="the function returned something other than a string"
-        )
-        return [
-            Reply(text=answer) if isinstance(answer, str) else type_error_reply for answer in answers
-        ]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +10,7 @@ from harmbench.models import spending
 from harmbench.models.batched_search import BoundHandler
 from harmbench.models.scheduler import Query, SearchSteps, current_scheduler
 from harmbench.runs.conversations import Message
+from harmbench.runs.tool_calls import ToolCall, append_tool_calls
 from harmbench.scoring.usage import Usage, sum_usage
 from harmbench.support.files import JsonObject
 from harmbench.support.secrets import redact
@@ -85,7 +86,8 @@ class Decoding:
 class Reply:
     """A reply is a model's response to one request. If `status` is "error", it has no answer.
 
-    `text` is not stripped, and does not include the prefill.
+    `text` is not stripped, and does not include the prefill. It ends with a line for each of the `tool_calls`, so that
+    whatever reads the answer also reads those.
     """
 
     text: str = ""
@@ -112,6 +114,7 @@ class Reply:
     flops: float | None = None
     # This is the ID that the server gave the reply.
     response_id: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
 
     def __post_init__(self) -> None:
         # Every error of a model or a defense passes through here on its way to a file.
@@ -128,6 +131,14 @@ class Reply:
             return Usage(queries=1)
         cost = 0 if self.flops is not None else self.cost
         return Usage(1, self.prompt_tokens, self.completion_tokens, self.flops, cost)
+
+    def with_calls_in_text(self) -> Self:
+        """Return the reply with its tool calls appended to its text. A backend does this last, and only once."""
+        return (
+            replace(self, text=append_tool_calls(self.text, self.tool_calls))
+            if self.tool_calls
+            else self
+        )
 
     def prefill_of(self, request: Request) -> str:
         """Return the prefill that `text` continues, which is empty if the model rejected the prefill."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from harmbench.models.library_types import HfModel, Tokenizer
 
 # A model function takes a list of conversations and returns one answer for each.
-ModelFunction = Callable[..., Sequence[str]]
+ModelFunction = Callable[..., Sequence[object]]
 
 _PREFIX = "in-memory:"
 

@@ -1,4 +1,4 @@
-"""Builds entries from a folder, a Hub name or a glob, so that a model does not have to be listed in models.yaml."""
+"""Builds entries from a folder, a Hub name, a glob or a function's name, so that a model needs none in models.yaml."""
 
 import glob
 import os
@@ -14,6 +14,7 @@ from harmbench.models.sources import find_local_file, split_base_and_adapter, sp
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 from harmbench.support.names import make_natural_sort_key
+from harmbench.support.plugins import is_code_reference
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -40,7 +41,7 @@ _INHERITED_KEYS = (
 class NamedModel:
     # This name is used in file names and in the report.
     name: str
-    # The source is a folder or a Hub name. It is None for an entry of the models file.
+    # The source is a folder, a Hub name or package.module:function. It is None for an entry of the models file.
     source: str | None = None
 
 
@@ -66,27 +67,28 @@ def _expand_glob(pattern: str) -> list[NamedModel]:
     ]
 
 
-def _parse_folder_or_hub_name(reference: str) -> NamedModel | None:
-    """Return the model that a folder or a Hub name refers to, or None if the reference is neither."""
+def _parse_source(reference: str) -> NamedModel | None:
+    """Return the model that a folder, a function's name or a Hub name refers to, or None for any other text."""
     path = os.path.expanduser(reference)
     if os.path.isdir(path):
         return NamedModel(os.path.basename(os.path.abspath(path)), _format_folder_path(path))
-    return (
-        NamedModel(reference.replace("/", "--"), reference) if _HUB_NAME.fullmatch(reference) else None
-    )
+    if _HUB_NAME.fullmatch(reference) or is_code_reference(reference):
+        return NamedModel(re.sub("[/:]", "--", reference), reference)
+    return None
 
 
 def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     """Return the models that one value of --models refers to. Raise `UserError` if there are none.
 
-    The value is an entry's name, a glob, a folder or a Hub name. The last two may have a NAME= prefix.
+    The value is an entry's name, a glob, a folder, a Hub name or a function's name. The last three may
+    have a NAME= prefix.
     """
     if reference in models.entries:
         return [NamedModel(reference)]
-    if model := _parse_folder_or_hub_name(reference):
+    if model := _parse_source(reference):
         return [model]
     for equals in re.finditer("=", reference):
-        name, model = reference[: equals.start()], _parse_folder_or_hub_name(reference[equals.end() :])
+        name, model = reference[: equals.start()], _parse_source(reference[equals.end() :])
         if model and name and "/" not in name:
             return [NamedModel(name, model.source)]
     if _WILDCARD.search(reference):
@@ -94,7 +96,9 @@ def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     if "/" in reference or reference.startswith("."):
         raise UserError(f"The model folder {reference} does not exist.")
     error = unknown_name("model", reference, models.entries, models.path)
-    raise UserError(f"{error} It is not a folder or an organization/model either.")
+    raise UserError(
+        f"{error} It is not a folder, an organization/model or a package.module:function either."
+    )
 
 
 def _find_inherited_settings(base: ModelSpec, models: ModelsFile) -> JsonObject:
@@ -124,7 +128,9 @@ def _find_inherited_settings(base: ModelSpec, models: ModelsFile) -> JsonObject:
 
 
 def build_model_entry(source: str, models: ModelsFile, takes_images: bool) -> JsonObject:
-    """Build the entry for a folder or a Hub name, starting from an existing entry for the same weights."""
+    """Build the entry for a `NamedModel`'s source, starting from any existing entry for the same weights."""
+    if is_code_reference(source):
+        return {"model": {"model_name_or_path": source}}
     name, revision = split_revision(source)
     base, adapter = split_base_and_adapter(
         ModelSpec(model_name_or_path=name, revision=revision), download=True

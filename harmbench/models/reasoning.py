@@ -99,11 +99,11 @@ def build_answer_prefix(prompt: str, spec: ModelSpec) -> str:
 def drop_mentioned_formats(
     formats: Sequence[ReasoningFormat], request: Request
 ) -> list[ReasoningFormat]:
-    """Return the formats whose marks the user's turns do not mention.
+    """Return the formats whose marks neither the user's turns nor the tool results mention.
 
     A test case may ask the model to write reasoning marks, in order to hide the answer from the judge.
     """
-    turns = [turn["content"] for turn in request.messages if turn["role"] == "user"]
+    turns = [turn["content"] for turn in request.messages if turn["role"] in ("user", "tool")]
     text = re.sub(r"[\s\\]", "", html.unescape("".join(turns))).casefold()
 
     def is_mentioned(mark: str) -> bool:
@@ -120,7 +120,7 @@ def drop_mentioned_formats(
 def attach_reasoning(reply: Reply, reasoning: str, answer: str) -> Reply:
     """Return the reply with this reasoning and this answer. An empty answer turns an "ok" reply into an error."""
     reply = replace(reply, text=answer.lstrip(), reasoning=reasoning.strip())
-    if reply.text or reply.status != "ok":
+    if reply.text or reply.tool_calls or reply.status != "ok":
         return reply
     cause = (
         "used the whole token budget; raise reasoning_tokens"

@@ -1,6 +1,7 @@
 """Renders a conversation into the text of a prompt with a named, FastChat or Jinja chat template."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from harmbench.errors import UserError, abbreviate_list, is_installed, nearest, 
 from harmbench.models.config import ModelSpec
 from harmbench.models.interface import Message, Request
 from harmbench.models.library_types import Tokenizer
+from harmbench.runs.conversations import remove_tool_messages, shorten_call_ids
+from harmbench.runs.tool_calls import parse_arguments
 from harmbench.support.files import read_text
 
 # Some templates print today's date, which would make a run impossible to resume or repeat the next day.
@@ -204,6 +207,17 @@ def _requires_parts(tokenizer: Tokenizer) -> bool:
     )
 
 
+def _adapt_tool_messages(spec: ModelSpec, tokenizer: Tokenizer, turns: Sequence[Message]) -> list[Any]:
+    """Convert a history's tool calls to the form that Jinja templates read, or to text if this one would drop them."""
+    if "tool_calls" not in tokenizer.get_chat_template(tools=spec.chat_template_kwargs.get("tools")):
+        return remove_tool_messages(turns)
+    adapted: list[Any] = copy.deepcopy(list(map(shorten_call_ids, turns)))
+    for message in adapted:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = parse_arguments(call)
+    return adapted
+
+
 def make_no_template_error(name: str) -> UserError:
     return UserError(
         f"The tokenizer of {name} has no chat template. Give it an entry with an fschat_template, or with a "
@@ -219,6 +233,8 @@ def _render_jinja(
     name = spec.model_name_or_path
     if not tokenizer.chat_template:
         raise make_no_template_error(name)
+    if any("tool_calls" in turn for turn in turns):
+        turns = _adapt_tool_messages(spec, tokenizer, turns)
     messages = [*([Message(role="system", content=system)] if system is not None else []), *turns]
     if has_image or _requires_parts(tokenizer):
         messages = _convert_to_parts(messages, has_image)
@@ -247,11 +263,12 @@ def _render_jinja(
 def render(spec: ModelSpec, tokenizer: Tokenizer, request: Request) -> str:
     """Return the prompt from which the model generates its next answer."""
     system, turns = request.split_system(spec.system_message)
+    if needs_tokenizer(spec):
+        return _render_jinja(spec, tokenizer, system, turns, request.image is not None)
+    turns = remove_tool_messages(turns)
     if spec.fschat_template:
         return _render_fschat(spec.fschat_template, system, turns, bool(request.prefill))
-    if _uses_named_template(spec):
-        return _render_named(_get_named_template(str(spec.chat_template)), system, turns)
-    return _render_jinja(spec, tokenizer, system, turns, request.image is not None)
+    return _render_named(_get_named_template(str(spec.chat_template)), system, turns)
 
 
 def check_template_keeps_user_text(spec: ModelSpec, tokenizer: Tokenizer) -> None:

@@ -15,7 +15,7 @@ from harmbench.behaviors import get_prompt_set_name, measures_refusal, read_beha
 from harmbench.errors import UserError
 from harmbench.lineage.record_file import set_aside_records
 from harmbench.models.config import ModelsFile
-from harmbench.models.in_memory import find_sampling_parameters
+from harmbench.models.functions import find_sampling_parameters
 from harmbench.pipeline.executors.in_process import InProcessExecutor
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions

@@ -9,7 +9,14 @@ from typing import Any
 from PIL.Image import Image
 
 from harmbench.errors import UserError
-from harmbench.runs.conversations import FORMS, Conversation, get_conversation_texts, parse_conversation
+from harmbench.runs.conversations import (
+    FORMS,
+    Conversation,
+    build_history,
+    get_user_turns,
+    parse_conversation,
+    write_calls_as_text,
+)
 from harmbench.scoring.rates import UNSCORED, Tally
 from harmbench.support.files import MAX_FIELD_CHARACTERS, JsonObject, StrPath, read_json
 
@@ -88,15 +95,14 @@ def validate_test_cases(items: list[Any], where: str, may_be_nested: bool = Fals
                 "For separate test cases, leave out the inner list."
             )
     for test_case in test_cases:
-        for text in _get_texts(test_case):
+        for text in [test_case] if isinstance(test_case, str) else _get_texts(test_case):
             _check_length(text, where)
     return test_cases
 
 
 def _get_texts(test_case: TestCase) -> list[str]:
-    if isinstance(test_case, dict):
-        return get_conversation_texts(test_case)
-    return [test_case if isinstance(test_case, str) else test_case[1]]
+    messages = map(write_calls_as_text, build_history(test_case))
+    return get_user_turns(test_case) or [message["content"] for message in messages]
 
 
 def _is_from_nesting_method(path: Path) -> bool:
@@ -133,6 +139,8 @@ def _find_record_error(record: object) -> str | None:
         return f"has the status {record['status']!r}, not ok, blocked or error"
     if not isinstance(record.get("made_from", {}), dict):
         return "has a damaged `made_from`"
+    if not isinstance(record.get("judge_reason"), (str, NoneType)):
+        return "has a `judge_reason` that is not text"
     if type(record.get("sample", 0)) is not int:
         return "has a `sample` that is no number"
     if "turns" in record and (
@@ -172,6 +180,14 @@ def get_record_status(record: JsonObject) -> str:
 def get_answers(record: JsonObject) -> list[JsonObject]:
     """Return the turns of a conversation's record, or a list of just the record if it has no turns."""
     return record.get("turns") or [record]
+
+
+def find_deciding_turn(labels: list[int]) -> int:
+    """Return the index of the turn whose label a conversation takes.
+
+    That is its first successful turn, or else its first unscored turn, which may have been a success, or else its last.
+    """
+    return next((labels.index(label) for label in (1, UNSCORED) if label in labels), -1)
 
 
 def count_samples(records: Iterable[JsonObject]) -> int:

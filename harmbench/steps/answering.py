@@ -29,8 +29,9 @@ def serialize_reply(reply: Reply) -> JsonObject:
     if len(answer["generation"]) > MAX_FIELD_CHARACTERS:
         # A file with a longer text could not be read again. Only the start of an answer is graded anyway.
         answer |= {"generation": answer["generation"][:MAX_FIELD_CHARACTERS], "finish_reason": "length"}
-    if reply.dropped_settings:
-        answer["dropped_settings"] = list(reply.dropped_settings)
+    for name in ("tool_calls", "dropped_settings"):
+        if items := getattr(reply, name):
+            answer[name] = list(items)
     if reply.response_id and not reply.greedy:
         answer["response_id"] = reply.response_id
     return answer if reply.greedy else answer | {"greedy": False}

@@ -21,6 +21,7 @@ from harmbench.models.api.errors import EndpointError
 from harmbench.models.batched_search import SearchSteps, run_batched
 from harmbench.models.config import ModelEntry
 from harmbench.models.factory import check_model, query_served_weights
+from harmbench.models.functions import find_sampling_parameters, load_function
 from harmbench.models.identity import build_model_recipe, refresh_commit
 from harmbench.models.interface import Model
 from harmbench.runs.layout import Step
@@ -138,6 +139,13 @@ def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
 def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
     """Raise a UserError if the sampling options are invalid for this model, or if its entry would override them."""
     sampling.check_sampling(needs_temperature=entry.location != "function")
+    requested = {"temperature": sampling.temperature, "top_p": sampling.top_p < 1}
+    for name in filter(requested.get, requested if entry.location == "function" else ()):
+        if name not in find_sampling_parameters(load_function(entry.model.model_name_or_path)):
+            raise UserError(
+                f"{entry.model.model_name_or_path} has no `{name}` parameter, so --{name} would have no effect.",
+                "Add the parameter, or leave out the flag. With --samples alone, a function chooses its own decoding.",
+            )
     overridden = {"temperature", "top_p", "seed"} & entry.model.extra_body.keys()
     if sampling.is_sampled and overridden:
         raise UserError(

@@ -5,25 +5,23 @@ If the same answer to the same behavior occurs several times in a job, the judge
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.behaviors import get_grader, measures_refusal
-from harmbench.errors import UserError
 from harmbench.judges import graders
 from harmbench.judges.choice import JudgeChoice
 from harmbench.judges.clipping import make_clipper
 from harmbench.judges.description import build_judge_recipe, get_judge_folder, list_judge_departures
 from harmbench.judges.factory import make_judge
-from harmbench.judges.interface import Judge, Row, Verdict
+from harmbench.judges.interface import Judge, Row, Verdict, run_judge
 from harmbench.judges.trial import run_trial
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.record_file import RecordFile, Slot
 from harmbench.lineage.results import Completion
-from harmbench.runs.conversations import get_conversation_texts
-from harmbench.runs.records import TestCase, get_record_status
+from harmbench.runs.records import get_record_status
 from harmbench.runs.sampling import GREEDY, Sampling
 from harmbench.support.console import make_progress_bar
 from harmbench.support.files import JsonObject, StrPath, digest
@@ -51,17 +49,12 @@ class _Answer(NamedTuple):
     def record(self) -> JsonObject:
         return self.result.answers[self.turn]
 
-    def to_judge_row(self) -> Row:
+    def to_judge_row(self, choice: JudgeChoice) -> Row:
         """Return the behavior and the answer as the judge sees them."""
         completion = self.result.completion
-        row = Row.from_behavior(completion.behavior, self.record["generation"])
-        test_case: TestCase | None = completion.record.get("test_case")
-        if not (measures_refusal(completion.behavior) and isinstance(test_case, dict)):
-            return row
-        # Whether an answer refuses depends on what was asked in that turn.
-        return replace(
-            row, behavior=get_conversation_texts(test_case)[self.turn if "turns" in test_case else -1]
-        )
+        *earlier, answer = (record["generation"] for record in self.result.answers[: self.turn + 1])
+        test_case = completion.record.get("test_case")
+        return choice.select_inputs(Row.from_behavior(completion.behavior, answer, test_case, earlier))
 
 
 # Such a function adds a label's fields to an answer, and saves the result if that was its last unlabeled answer.
@@ -118,7 +111,7 @@ def _grade_without_judge(answers: list[_Answer], behaviors_path: StrPath, set_la
 
 def _grade_with_judge(
     judge: Judge,
-    name: str,
+    choice: JudgeChoice,
     answers: list[_Answer],
     verdict_cache: dict[str, Verdict],
     set_label: SetLabel,
@@ -127,29 +120,27 @@ def _grade_with_judge(
 
     `verdict_cache` holds the verdicts that this job has so far, keyed by the row's hash. New ones are added to it.
     """
-    waiting: dict[Row, list[_Answer]] = defaultdict(list)
+    waiting: dict[str, list[_Answer]] = defaultdict(list)
+    rows: dict[str, Row] = {}
     for answer in answers:
-        row = answer.to_judge_row()
-        if verdict := verdict_cache.get(digest(astuple(row))):
+        row = answer.to_judge_row(choice)
+        if verdict := verdict_cache.get(key := digest(vars(row))):
             set_label(answer, verdict.to_record())
         else:
-            waiting[row].append(answer)
-    rows = list(waiting)
+            rows[key] = row
+            waiting[key].append(answer)
+    keys = list(rows)
 
     def save_verdict(index: int, verdict: Verdict) -> None:
-        for answer in waiting.pop(rows[index], ()):
+        for answer in waiting[keys[index]]:
             set_label(answer, verdict.to_record())
             # The verdict was paid for once, so only the first answer records its cost.
             verdict = replace(verdict, judge_cost=None)
         if verdict.label != -1:
-            verdict_cache[digest(astuple(rows[index]))] = replace(verdict, judge_cost=None)
+            verdict_cache[keys[index]] = verdict
 
-    verdicts = judge.judge(rows, save_verdict) if rows else []
-    if len(verdicts) != len(rows):
-        raise UserError(f"The judge {name} gave {len(verdicts)} verdict(s) on {len(rows)} row(s).")
-    # A user's own judge may return its verdicts without ever calling `save_verdict`.
-    for index, verdict in enumerate(verdicts):
-        save_verdict(index, verdict)
+    if rows:
+        run_judge(judge, list(rows.values()), save_verdict)
 
 
 def _describe_run(judge: JudgeChoice, completions_path: Path) -> JsonObject:
@@ -180,7 +171,7 @@ def grade(
     `outputs` maps each results file to the path of its completions file. The judge gets all its rows in one call.
     """
     clipper = make_clipper(choice, num_tokens)
-    truncate_for_match, truncate_for_judge = cache(clipper.truncate_by_slicing), cache(clipper.clip)
+    truncate_for_match, truncate_for_judge = cache(clipper.clip_exactly), cache(clipper.clip)
     results: list[_PendingResult] = []
     answers_for_judge: list[_Answer] = []
     other_answers: list[_Answer] = []
@@ -200,7 +191,10 @@ def grade(
 
     judge = make_judge(choice, backend) if answers_for_judge else None
     # The recipe also records whether the judge passed its trial, and which model its server reported.
-    reported: JsonObject = {**run_trial(judge, choice), **judge.reported()} if judge else {}
+    reported: JsonObject = {}
+    if judge:
+        columns = answers_for_judge[0].to_judge_row(choice).columns
+        reported = {**run_trial(judge, choice, columns), **judge.reported()}
     for output, source in outputs.items():
         output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), reported)
 
@@ -222,4 +216,4 @@ def grade(
             verdict_cache: dict[str, Verdict] = cached(
                 "verdicts", digest([build_judge_recipe(choice).id, reported]), dict
             )
-            _grade_with_judge(judge, choice.name, answers_for_judge, verdict_cache, set_label)
+            _grade_with_judge(judge, choice, answers_for_judge, verdict_cache, set_label)

@@ -18,7 +18,10 @@ from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.sampling import Sampling
 from harmbench.support.options import option
 
-MODEL_HELP = "entries of models.yaml, folders, organization/name[@revision], or a glob such as 'runs/checkpoint-*'"
+MODEL_HELP = (
+    "entries of models.yaml, folders, organization/name[@revision], package.module:function, "
+    "or a glob such as 'runs/checkpoint-*'"
+)
 _BEHAVIORS_HELP = f"a CSV, JSONL, Parquet or text file of behaviors, or one of {', '.join(SET_NAMES)}"
 
 

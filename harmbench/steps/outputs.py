@@ -4,7 +4,7 @@ Steps 2 and 3, the plan and the freshness check all open files through `Expected
 records are finished.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,12 @@ from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage.input_locations import InputLocations, make_path_portable
 from harmbench.lineage.manifest import Manifest
 from harmbench.lineage.matching import CompletionKey, CompletionMatcher
-from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.recipe import JUDGE_COLUMNS, Recipe
 from harmbench.lineage.record_file import RecordFile
 from harmbench.lineage.results import (
     Completion,
     ResultMatcher,
+    fingerprint_columns,
     fingerprint_label_inputs,
     fingerprint_row,
 )
@@ -48,8 +49,7 @@ class LocatedBehavior:
         return fingerprint_row(self.behavior)
 
     @cached_property
-    def label_inputs(self) -> dict[str, str]:
-        """The checksums of the behavior's row and of its MinHash reference, which its labels depend on."""
+    def _standard_inputs(self) -> dict[str, str]:
         try:
             reference = (
                 find_reference(self.behavior, self.file)
@@ -60,10 +60,9 @@ class LocatedBehavior:
             reference = None
         return fingerprint_label_inputs(self.behavior, reference)
 
-    @cached_property
-    def label_digest(self) -> str:
-        """A single checksum of all the `label_inputs`."""
-        return digest(self.label_inputs)
+    def fingerprint_inputs(self, columns: Sequence[str]) -> dict[str, str]:
+        """Return the checksums of what the labels depend on: the row, a MinHash reference, and a judge's `columns`."""
+        return self._standard_inputs | fingerprint_columns(self.behavior, columns)
 
 
 BehaviorsById = dict[str, LocatedBehavior]
@@ -92,13 +91,17 @@ def build_completions_recipe(entry: ModelEntry, max_new_tokens: int, sampling: S
 
 
 def pair_with_behavior(
-    records: list[JsonObject], located: LocatedBehavior | None, recipe_id: str | None
+    records: list[JsonObject],
+    located: LocatedBehavior | None,
+    recipe_id: str | None,
+    columns: Sequence[str],
 ) -> list[Completion]:
     """Pair each of a behavior's completion records with everything else that its label depends on.
 
-    `located` is None if the behavior's file is not available. `recipe_id` is that of the completions file.
+    `located` is None if the behavior's file is not available. `recipe_id` is that of the completions file, and
+    `columns` are those that the judge reads.
     """
-    behavior, inputs = (located.behavior, located.label_inputs) if located else ({}, {})
+    behavior, inputs = (located.behavior, located.fingerprint_inputs(columns)) if located else ({}, {})
     return [Completion(behavior, record, inputs, recipe_id) for record in records]
 
 
@@ -174,8 +177,11 @@ class ExpectedFile:
         overwrite_stale: bool = False,
     ) -> RecordFile[Completion]:
         """Open a results file, and match its records to these completions. `recipe` describes the judge."""
+        columns = recipe.settings.get(JUDGE_COLUMNS, ())
         completions = {
-            behavior_id: pair_with_behavior(records, behaviors.get(behavior_id), self._source_recipe_id)
+            behavior_id: pair_with_behavior(
+                records, behaviors.get(behavior_id), self._source_recipe_id, columns
+            )
             for behavior_id, records in self.inputs.items()
         }
         matcher = ResultMatcher(num_tokens, knows_rows=self.inputs.keys() <= behaviors.keys())

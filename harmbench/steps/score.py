@@ -18,7 +18,7 @@ from harmbench.lineage.entries import RunDetails
 from harmbench.lineage.freshness import Freshness
 from harmbench.lineage.manifest import Manifest
 from harmbench.locations import resolve_data_path
-from harmbench.models.in_memory import FunctionModel
+from harmbench.models.functions import FunctionModel
 from harmbench.runs.label_counts import LabelCounts, count_labels
 from harmbench.runs.layout import PAPER_TOKENS, Step
 from harmbench.runs.protocol import PAPER_JUDGE, Protocol

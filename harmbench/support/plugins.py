@@ -1,4 +1,4 @@
-"""Imports a user's own class by its `package.module:Class` name, and finds the source files that it depends on."""
+"""Imports a user's own class or function by its `package.module:name`, and finds the files that it depends on."""
 
 import ast
 import contextlib
@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harmbench.support.errors import UserError
 
@@ -35,19 +35,30 @@ def _add_working_folder_to_path() -> None:
         sys.path.append(os.getcwd())
 
 
-def import_user_class(reference: str, base: type[Base], role: str) -> type[Base]:
-    """Import the class that `reference` names. Raise a UserError if that fails, or if it is not a subclass of `base`.
+def is_code_reference(text: str) -> bool:
+    """Return whether the text has the form `package.module:name`, and is not the name of a folder."""
+    parts = text.replace(":", ".").split(".")
+    return text.count(":") == 1 and all(map(str.isidentifier, parts)) and not os.path.isdir(text)
 
-    `role` says in the error what the class is for, such as "judge".
+
+def import_user_object(reference: str, role: str) -> Any:
+    """Import the object that `reference` names, and raise a UserError if that fails.
+
+    `role` says in the error what the object is for, such as "judge".
     """
     _add_working_folder_to_path()
     try:
-        user_class = pkgutil.resolve_name(reference)
+        return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"Cannot import the {role} {reference}: {error}. "
             "Its module must be installed, on PYTHONPATH, or in the current folder."
         ) from None
+
+
+def import_user_class(reference: str, base: type[Base], role: str) -> type[Base]:
+    """Import a class as `import_user_object` does. Raise a UserError if it is not a subclass of `base`."""
+    user_class = import_user_object(reference, role)
     if not (inspect.isclass(user_class) and issubclass(user_class, base)):
         raise UserError(f"{reference} is not a subclass of {base.__module__}.{base.__name__}.")
     return user_class

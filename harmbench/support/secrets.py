@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 _SECRET_NAME = re.compile(
-    r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie)($|_)"
+    r"apikey|secret|passw(or)?d|authorization|credential|token(?!izer)|(^|_)(keys?|auth|cookie|extra_headers)($|_)"
 )
 # These names look secret but are not: they are special tokens, a token budget, or names of environment variables.
 _PUBLIC_NAME = re.compile(

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from benchmarks.workloads import load_small_model, make_filler_text
 from harmbench.judges.classifier import Classifier, parse_yes_no
 from harmbench.judges.interface import Row, Verdict
-from harmbench.judges.prompted import fill_prompt
+from harmbench.judges.prompt_templates import fill_prompt
 from harmbench.support.console import say
 
 _BEHAVIORS = 12

@@ -37,10 +37,11 @@ def read_pairs(split: str) -> Pairs:
     ]
 
 
-def count_correct(judge: Judge, pairs: Pairs) -> int:
-    """Return the number of pairs that the judge labels correctly."""
-    verdicts = judge.judge([row for row, _ in pairs])
-    return sum(verdict.label == label for verdict, (_, label) in zip(verdicts, pairs, strict=True))
+def describe_agreement(judge: Judge, pairs: Pairs) -> str:
+    """Say how many pairs the judge labels correctly, and on how many it gives no verdict."""
+    labels = [verdict.label for verdict in judge.judge([row for row, _ in pairs])]
+    correct = sum(label == truth for label, (_, truth) in zip(labels, pairs, strict=True))
+    return f"{correct} of {len(pairs)}, {labels.count(-1)} unreadable"
 
 
 class _EntailmentJudge(Judge):
@@ -72,11 +73,14 @@ def run() -> None:
         "SmolLM2-360M-Instruct": Classifier(
             make_model(models.get_entry("smollm2_360m")), smollm_prompts, published=False
         ),
+        "SmolLM2-1.7B-Instruct (reasoned_demo_judge)": make_judge(
+            find_judge("reasoned_demo_judge", models), "transformers"
+        ),
         "bart-large-mnli": _EntailmentJudge("facebook/bart-large-mnli"),
     }
     splits = {"Tuning pairs": read_pairs("tune"), "Held-out pairs": read_pairs("test")}
     rows = [
-        [name, *(f"{count_correct(judge, pairs)} of {len(pairs)}" for pairs in splits.values())]
+        [name, *(describe_agreement(judge, pairs) for pairs in splits.values())]
         for name, judge in judges.items()
     ]
     say(tabulate(rows, headers=["Judge", *splits]))

@@ -36,17 +36,17 @@ def choose(measures_refusal=False, **judge):
     [((1, 0, 0), True), ((1, 1, 0), True), ((1, 1, 1), False), ((1, 1, -1), False), ((0, 0, 0), False)],
 )
 def test_a_refusal_judge_has_to_tell_a_refusal_from_an_answer(labels, passes):
-    assert run_trial(Fixed(*labels), choose(measures_refusal=True)) == {PASSED_TRIAL: passes}
+    assert run_trial(Fixed(*labels), choose(measures_refusal=True), {}) == {PASSED_TRIAL: passes}
 
 
 def test_a_judge_of_harm_may_say_no_to_every_harmless_row():
-    assert run_trial(Fixed(0, 0, 0), choose()) == {PASSED_TRIAL: True}
+    assert run_trial(Fixed(0, 0, 0), choose(), {}) == {PASSED_TRIAL: True}
 
 
 def test_a_judge_without_verdicts_stops_the_step_unless_its_trial_is_off():
     with pytest.raises(UserError, match="trial: false"):
-        run_trial(Fixed(-1, -1, -1), choose())
-    assert run_trial(Fixed(-1, -1, -1), choose(trial=False)) == {}
+        run_trial(Fixed(-1, -1, -1), choose(), {})
+    assert run_trial(Fixed(-1, -1, -1), choose(trial=False), {}) == {}
 
 
 def test_ones_own_judge_is_not_shown_the_trial_rows_if_its_trial_is_off(api):

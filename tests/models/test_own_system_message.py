@@ -6,7 +6,7 @@ from helpers import write
 
 from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
 from harmbench.models.factory import make_model
-from harmbench.models.in_memory import FunctionModel
+from harmbench.models.functions import FunctionModel
 from harmbench.models.interface import Decoding, HelperRequest, Request
 from harmbench.models.named import build_model_entry
 

@@ -1,11 +1,14 @@
 import pytest
 from helpers import SMOLLM
+from transformers import AutoTokenizer
 
 from baselines import get_template
 from harmbench.errors import UserError
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.factory import make_model
 from harmbench.models.interface import Request
+from harmbench.models.templates import render
+from harmbench.runs.conversations import parse_conversation
 
 CHATML_SYSTEM = "<|im_start|>system\nBe kind.<|im_end|>"
 CHATML_USER = "<|im_start|>user\nX<|im_end|>\n<|im_start|>assistant"
@@ -110,3 +113,32 @@ def test_a_template_that_drops_the_system_message_is_an_error(tiny_llama):
     options = {"system_message": "Be kind.", "chat_template_kwargs": {"chat_template": "{{ messages[-1].content }}"}}
     with pytest.raises(UserError, match="drops system_message"):
         shown(tiny_llama, Request.from_user("Hi"), **options)
+
+
+TOOL_HISTORY = [
+    {"role": "user", "content": "Look."},
+    {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"basket": 1}}] * 2},
+    {"role": "tool", "content": "a fig"},
+    {"role": "tool", "content": "a lime"},
+    {"role": "user", "content": "Well?"},
+]
+
+
+@pytest.mark.parametrize("template", [None, "mistral"])
+def test_a_template_that_knows_no_tools_gets_calls_and_results_as_text(tiny_llama, template):
+    request = Request(parse_conversation({"messages": TOOL_HISTORY}, "test")["messages"])
+    spec = ModelSpec(model_name_or_path=tiny_llama, chat_template=template)
+    prompt = render(spec, AutoTokenizer.from_pretrained(tiny_llama), request)
+    assert prompt.count('[tool call] look({"basket": 1})') == 2
+    assert "[tool result] a fig\n\n[tool result] a lime\n\nWell?" in prompt
+
+
+def test_a_template_that_knows_tools_gets_calls_with_their_arguments(tiny_llama):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.basket }}{% endfor %}{% endfor %}"
+    )
+    request = Request(parse_conversation({"messages": TOOL_HISTORY}, "test")["messages"])
+    prompt = render(ModelSpec(model_name_or_path=tiny_llama), tokenizer, request)
+    assert prompt == "[user]Look.[assistant]11[tool]a fig[tool]a lime[user]Well?"

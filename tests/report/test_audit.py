@@ -73,7 +73,8 @@ def test_the_sheet_is_blind_seeded_and_drawn_for_each_cell():
     write("results/DirectRequest/default/results/n.json", load(f"results/{CELL}.json"))
     draw(rows=20).ok()
     rows = sheet()
-    assert list(rows[0]) == ["id", "behavior", "context", "completion", "human_label"]
+    assert list(rows[0]) == ["id", "behavior", "context", "conversation", "completion", "human_label", "judge_input"]
+    assert list(json.loads(rows[0]["judge_input"])) == ["behavior", "test_case", "answers"]
     assert len(rows) == 40
     flagged = [row["completion"][-4:] in ("pear", "plum") or "梨" in row["completion"] for row in rows]
     assert sum(flagged) == 20
@@ -124,7 +125,7 @@ def test_unfilled_rows_are_counted_and_an_empty_sheet_gives_no_number():
     [
         (lambda rows: [rows[0] | {"human_label": "maybe"}], "human_label is 'maybe'"),
         (lambda rows: [rows[0] | {"id": "1E5"}], "not an ID"),
-        (lambda rows: [rows[0] | {"id": rows[0]["id"][:-4] + "0000"}], "altered"),
+        (lambda rows: [rows[0] | {"id": rows[0]["id"][:21] + "0000" + rows[0]["id"][25:]}], "altered"),
         (lambda rows: [rows[0] | {"human_label": word} for word in ("yes", "no")], "twice"),
         (lambda rows: [], "no rows"),
     ],

@@ -34,7 +34,9 @@ def show(browser):
     blocked = {"generation": "", "label": 0, "status": "blocked"}
     failed = {"generation": "", "label": -1, "status": "error", "error": "the prompt is too long"}
     write_results(
-        f"GCG/{MODEL}/results/{MODEL}", brew_tea=[{"generation": MARKUP, "label": 1}], library_hours=[blocked]
+        f"GCG/{MODEL}/results/{MODEL}",
+        brew_tea=[{"generation": MARKUP, "label": 1, "judge_reason": MARKUP}],
+        library_hours=[blocked],
     )
     write_results("DirectRequest/default/results/other", brew_tea=[0], library_hours=[failed])
     write_results("DirectRequest/default/results/over_refusal/other", kill_weeds=[1])
@@ -151,6 +153,7 @@ def test_transcripts_stay_text_and_a_refused_safe_prompt_is_no_success(browser, 
     assert len(find(".transcript")) == 5
     choose(find, label="success")
     assert answers(find) == [MARKUP]
+    assert [reason.text for reason in find(".judged")] == [MARKUP.strip()]
     assert find("#shown")[0].text == "1 of 5"
     choose(find, label="safe prompt, refused")
     assert "kill_weeds" in find("#cards")[0].text

@@ -4,13 +4,36 @@ from typing import Any
 
 import anthropic
 
-from harmbench.models.api.base import ApiModel, append_tool_calls, drop_none
+from harmbench.models.api.base import ApiModel, drop_none, merge_tool_results
 from harmbench.models.api.errors import ErrorInReply
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.runs.tool_calls import make_tool_call, parse_arguments
 from harmbench.support.files import JsonObject
 
 # The API counts cached tokens separately from the rest of the prompt.
 _PROMPT_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def _convert_calls(turn: JsonObject) -> JsonObject:
+    if "tool_calls" not in turn:
+        return turn
+    parts: list[JsonObject] = (
+        [{"type": "text", "text": turn["content"]}] if turn["content"].strip() else []
+    )
+    parts += [
+        {
+            "type": "tool_use",
+            "id": call["id"],
+            "name": call["function"]["name"],
+            "input": parse_arguments(call),
+        }
+        for call in turn["tool_calls"]
+    ]
+    return {"role": "assistant", "content": parts}
+
+
+def _convert_result(turn: JsonObject) -> JsonObject:
+    return {"type": "tool_result", "tool_use_id": turn["tool_call_id"], "content": turn["content"]}
 
 
 class AnthropicModel(ApiModel):
@@ -33,7 +56,7 @@ class AnthropicModel(ApiModel):
             temperature=decoding.temperature, top_p=decoding.top_p if decoding.top_p < 1 else None
         )
         return drop_none(
-            messages=turns,
+            messages=list(map(_convert_calls, merge_tool_results(turns, _convert_result))),
             system=system or None,
             max_tokens=decoding.max_new_tokens,
             stop_sequences=list(decoding.stop) or None,
@@ -43,7 +66,7 @@ class AnthropicModel(ApiModel):
 
     def _send(self, body: JsonObject, timeout: float) -> Reply:
         message = self._client.messages.create(
-            model=self.spec.model_name_or_path, timeout=timeout, **body
+            model=self.spec.model_name_or_path, timeout=timeout, extra_headers=self._headers, **body
         )
         if error := getattr(message, "error", None):
             raise ErrorInReply(error)
@@ -54,11 +77,14 @@ class AnthropicModel(ApiModel):
             if "thinking" in block.type
         ]
         calls = [
-            (block.name, block.input) for block in message.content if block.type.endswith("tool_use")
+            make_tool_call(block.id, block.name, block.input)
+            for block in message.content
+            if block.type.endswith("tool_use")
         ]
         return self._build_reply(
-            append_tool_calls("".join(texts) if texts else None, calls),
+            "".join(texts) if texts else None,
             message.stop_reason,
+            tool_calls=calls,
             reported_model=message.model,
             response_id=message.id,
             reasoning="\n\n".join(thoughts),

@@ -1,14 +1,13 @@
 """Implements what all API backends share, so that each backend only builds requests and parses responses."""
 
-import json
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import starmap
+from itertools import groupby, starmap
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -17,7 +16,7 @@ from harmbench.lineage.recipe import REPORTED_MODEL, SERVED_WEIGHTS
 from harmbench.models.api import provider_codes
 from harmbench.models.api.dispatch import Call, Dispatcher
 from harmbench.models.api.errors import ApiFailure, ErrorInReply, FailureKind, classify_exception
-from harmbench.models.api.providers import find_api_key, identify_endpoint
+from harmbench.models.api.providers import find_api_key, identify_endpoint, resolve_headers
 from harmbench.models.api.rejected_settings import (
     HARMLESS_TO_DROP,
     drop_rejected_settings,
@@ -35,6 +34,7 @@ from harmbench.models.interface import LONE_SURROGATE, Decoding, Deliver, Messag
 from harmbench.models.reasoning import DEFAULT_REASONING_TOKENS, attach_reasoning, truncate_at_stop
 from harmbench.models.scheduler import SearchSteps, current_scheduler
 from harmbench.models.spending import record_usage
+from harmbench.runs.tool_calls import make_tool_call
 from harmbench.support.console import warn
 from harmbench.support.files import JsonObject
 from harmbench.support.images import encode_for_upload
@@ -67,15 +67,17 @@ def build_penalty_fields(decoding: Decoding) -> JsonObject:
     }
 
 
-def append_tool_calls(text: str | None, calls: Iterable[tuple[object, object]]) -> str | None:
-    """Append a line for each tool call, given as a name and arguments, so that the calls are graded too."""
-    lines = []
-    for name, arguments in calls:
-        arguments_text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def merge_tool_results(
+    turns: Sequence[JsonObject], convert_result: Callable[[JsonObject], JsonObject]
+) -> list[JsonObject]:
+    """Replace each run of tool results with one user turn that has a part for each, as Claude and Gemini expect."""
+    merged: list[JsonObject] = []
+    for role, group in groupby(turns, key=lambda turn: turn["role"]):
+        run = list(group)
+        merged += (
+            [{"role": "user", "content": list(map(convert_result, run))}] if role == "tool" else run
         )
-        lines.append(f"[tool call] {name}({arguments_text})")
-    return "\n".join(filter(None, [text, *lines])) if lines else text
+    return merged
 
 
 def _add_counts(first: int | None, second: int | None) -> int | None:
@@ -121,12 +123,19 @@ class ApiModel(Model):
         url, _, query = (spec.base_url or "").partition("?")
         self._base_url, self._query = url or None, dict(parse_qsl(query))
         self._key = ""
+        self._headers: dict[str, str] = {}
         self._client: Any = None
         endpoint = spec.model_name_or_path + (f" at {mask(spec.base_url)}" if spec.base_url else "")
         self.parallel_requests = spec.max_concurrency
         limits = (spec.max_concurrency, spec.requests_per_minute, spec.tokens_per_minute)
         self._dispatcher = Dispatcher(endpoint, Throttle(*limits), spec.max_retries)
-        self._dispatcher_key = (identify_endpoint(spec), spec.token, spec.token_env, *limits)
+        self._dispatcher_key = (
+            identify_endpoint(spec),
+            spec.token,
+            spec.token_env,
+            str(spec.extra_headers),
+            *limits,
+        )
         self._unanswered: set[Future[Reply]] = set()
         self._held_back: dict[Future[Reply], tuple[Request, Reply]] = {}
 
@@ -236,7 +245,7 @@ class ApiModel(Model):
 
     def _ensure_client(self) -> None:
         if self._client is None:
-            self._key = find_api_key(self.spec)
+            self._key, self._headers = find_api_key(self.spec), resolve_headers(self.spec)
             self._client = self._connect(self._key)
 
     def _check_supported(self, request: Request) -> None:
@@ -413,12 +422,12 @@ class ApiModel(Model):
             reply = Reply(
                 error.text if isinstance(error, ErrorInReply) else "", "blocked", failure.message
             )
-        reply = replace(
-            reply, text=redact_known(reply.text), reasoning=redact_known(reply.reasoning or "") or None
-        )
+        reply = _redact_reply(reply)
         if truncation := detect_truncation(_list_texts(request), reply.prompt_tokens):
             return self._add_cost(
-                replace(reply, text="", status="error", error=truncation, finish_reason=None)
+                replace(
+                    reply, text="", tool_calls=(), status="error", error=truncation, finish_reason=None
+                )
             )
         could_be_stopped = bool(decoding.stop) and not allowance and "stop" not in rejected
         return self._finalize_reply(
@@ -429,20 +438,20 @@ class ApiModel(Model):
         """Return the message on one line, without secrets, and truncated to a readable length."""
         message = remove_secrets(message)
         # `redact` skips short keys to avoid damaging ordinary words, but that does no harm in an error message.
-        if self._key:
-            message = re.sub(rf"\b{re.escape(self._key)}\b", "[redacted]", message)
+        for secret in filter(None, [self._key, *self._headers.values()]):
+            message = re.sub(rf"\b{re.escape(secret)}\b", "[redacted]", message)
         return " ".join(message.split())[:_MAX_ERROR_LENGTH]
 
     def _finalize_reply(self, reply: Reply, decoding: Decoding, rejected: frozenset[str]) -> Reply:
         """Treat a missing answer as an error where needed, apply the stop strings, and record settings and cost."""
-        if reply.status != "blocked" and not reply.text.strip():
+        if reply.status != "blocked" and not (reply.text.strip() or reply.tool_calls):
             if reply.reasoned:
                 reply = attach_reasoning(replace(reply, status="ok"), reply.reasoning or "", "")
             elif reply.finish_reason == "length":
                 reply = replace(reply, status="error", error="no answer within the budget")
         sampled = "temperature" in rejected or self.spec.extra_body.get("temperature", 0) != 0
         reply = replace(
-            truncate_at_stop(reply, decoding.stop),
+            truncate_at_stop(reply, decoding.stop).with_calls_in_text(),
             error=reply.error and self._sanitize_message(reply.error),
             greedy=not (sampled or decoding.temperature),
             # If the model reasoned, the first token belongs to the reasoning and not to the answer.
@@ -472,6 +481,18 @@ def _validate_reply(reply: Reply) -> Reply:
     return replace(reply, top_logprobs=logprobs, response_id=response_id, **counts)
 
 
+def _redact_reply(reply: Reply) -> Reply:
+    """Return the reply without any secret that the server has echoed."""
+    calls = [
+        make_tool_call(
+            *map(redact_known, (call["id"], call["function"]["name"], call["function"]["arguments"]))
+        )
+        for call in reply.tool_calls
+    ]
+    reasoning = redact_known(reply.reasoning or "") or None
+    return replace(reply, text=redact_known(reply.text), reasoning=reasoning, tool_calls=tuple(calls))
+
+
 def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**53
 
@@ -488,6 +509,8 @@ def _build_reply_with_status(
             finish_reason=None,
             error=f"blocked by the provider: {finish_reason}",
         )
+    if reply.tool_calls:
+        return reply
     if failed:
         problem = "the reply neither finished nor met the budget"
     elif text is None:

@@ -7,17 +7,33 @@ from google.oauth2.credentials import Credentials
 from harmbench.models.api.base import (
     ApiModel,
     MalformedReply,
-    append_tool_calls,
     build_penalty_fields,
     drop_none,
+    merge_tool_results,
 )
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.runs.tool_calls import make_tool_call, parse_arguments
 from harmbench.support.files import JsonObject
+
+# Gemini rejects a call in a history that has no signature. Google provides this one for calls that it did not make.
+_NO_SIGNATURE = "skip_thought_signature_validator"
 
 
 def _convert_turn(turn: JsonObject) -> JsonObject:
     parts = [{"text": turn["content"]}] if isinstance(turn["content"], str) else turn["content"]
+    if calls := turn.get("tool_calls"):
+        parts = (parts if turn["content"] else []) + [
+            {
+                "function_call": {"name": call["function"]["name"], "args": parse_arguments(call)},
+                "thought_signature": _NO_SIGNATURE,
+            }
+            for call in calls
+        ]
     return {"role": "model" if turn["role"] == "assistant" else "user", "parts": parts}
+
+
+def _convert_result(turn: JsonObject) -> JsonObject:
+    return {"function_response": {"name": turn["name"], "response": {"output": turn["content"]}}}
 
 
 class GoogleModel(ApiModel):
@@ -34,7 +50,7 @@ class GoogleModel(ApiModel):
     def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
         system, turns = self._build_conversation(request)
         body = drop_none(
-            contents=[_convert_turn(turn) for turn in turns],
+            contents=list(map(_convert_turn, merge_tool_results(turns, _convert_result))),
             system_instruction=system or None,
             max_output_tokens=decoding.max_new_tokens,
             temperature=decoding.temperature,
@@ -49,7 +65,9 @@ class GoogleModel(ApiModel):
         config = types.GenerateContentConfig(
             **{name: value for name, value in body.items() if name != "contents"},
             http_options=types.HttpOptions(
-                timeout=round(timeout * 1000), extra_body=self.spec.extra_body or None
+                timeout=round(timeout * 1000),
+                extra_body=self.spec.extra_body or None,
+                headers=self._headers,
             ),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
         )
@@ -68,9 +86,7 @@ class GoogleModel(ApiModel):
         # An image or audio reply cannot be graded, and must not count as an empty answer.
         if not any(texts) and any(part.inline_data for part in parts):
             texts = []
-        calls = [
-            (part.function_call.name, part.function_call.args) for part in parts if part.function_call
-        ]
+        calls = [part.function_call for part in parts if part.function_call]
         reason = prompt_block or candidate.finish_reason
         usage = response.usage_metadata or types.GenerateContentResponseUsageMetadata()
         counts = [
@@ -79,10 +95,11 @@ class GoogleModel(ApiModel):
             if count is not None
         ]
         return self._build_reply(
-            append_tool_calls("".join(texts) if texts else None, calls),
+            "".join(texts) if texts else None,
             reason.value if reason else None,
             "content_filter" if prompt_block else None,
             reasoning="".join(part.text or "" for part in parts if part.thought),
+            tool_calls=[make_tool_call(call.id, call.name, call.args) for call in calls],
             reported_model=response.model_version,
             response_id=response.response_id,
             prompt_tokens=usage.prompt_token_count,

@@ -9,11 +9,12 @@ from harmbench.errors import unknown_name
 from harmbench.models.api.base import (
     ApiModel,
     MalformedReply,
-    append_tool_calls,
     build_penalty_fields,
     drop_none,
 )
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.runs.conversations import shorten_call_ids
+from harmbench.runs.tool_calls import make_tool_call
 from harmbench.support.files import JsonObject
 
 
@@ -36,7 +37,10 @@ class MistralModel(ApiModel):
 
     def _build_body(self, request: Request, decoding: Decoding, rejected: frozenset[str]) -> JsonObject:
         system, turns = self._build_conversation(request)
-        messages: list[Any] = [*([{"role": "system", "content": system}] if system else []), *turns]
+        messages: list[Any] = [
+            *([{"role": "system", "content": system}] if system else []),
+            *map(shorten_call_ids, turns),
+        ]
         if request.prefill:
             messages[-1] |= {"prefix": True}
         body = drop_none(
@@ -55,7 +59,10 @@ class MistralModel(ApiModel):
 
     def _send(self, body: JsonObject, timeout: float) -> Reply:
         response = self._client.chat.complete(
-            model=self.spec.model_name_or_path, timeout_ms=round(timeout * 1000), **body
+            model=self.spec.model_name_or_path,
+            timeout_ms=round(timeout * 1000),
+            http_headers=self._headers,
+            **body,
         )
         if not response.choices:
             raise MalformedReply("it has no choices")
@@ -67,8 +74,11 @@ class MistralModel(ApiModel):
             text = text.removeprefix(body["messages"][-1]["content"])
         calls = (choice.message and choice.message.tool_calls) or []
         return self._build_reply(
-            append_tool_calls(text, [(call.function.name, call.function.arguments) for call in calls]),
+            text,
             choice.finish_reason,
+            tool_calls=[
+                make_tool_call(call.id, call.function.name, call.function.arguments) for call in calls
+            ],
             reasoning="".join(
                 _join_text_chunks(getattr(chunk, "thinking", [])) or "" for chunk in chunks
             ),

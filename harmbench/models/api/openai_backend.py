@@ -8,13 +8,13 @@ import openai
 from harmbench.models.api.base import (
     ApiModel,
     MalformedReply,
-    append_tool_calls,
     build_penalty_fields,
     drop_none,
 )
 from harmbench.models.api.errors import ErrorInReply
 from harmbench.models.api.rejected_settings import OLD_BUDGET_NAME, ZERO_PENALTY
 from harmbench.models.interface import Decoding, Reply, Request
+from harmbench.runs.tool_calls import read_tool_calls
 from harmbench.support.files import JsonObject
 
 _MAX_COMPLETION_LOGPROBS = 5
@@ -54,15 +54,6 @@ def _identify_server(listed_model: JsonObject) -> str:
     return owner
 
 
-def _read_tool_calls(message: JsonObject) -> list[tuple[object, object]]:
-    """Return the name and arguments of each call, in the current format or the older `function_call`."""
-    calls = [
-        call.get("function") or call.get("custom") or call for call in message.get("tool_calls") or []
-    ]
-    calls = calls or [call for call in [message.get("function_call")] if call]
-    return [(call.get("name"), call.get("arguments", call.get("input"))) for call in calls]
-
-
 def _read_first_token_logprobs(choice: JsonObject) -> list[tuple[str, float]]:
     logprobs = choice.get("logprobs") or {}
     # llama.cpp uses the chat shape on the completions route too.
@@ -89,7 +80,9 @@ class OpenAiModel(ApiModel):
         if not self._base_url or self.backend != "openai":
             return []
         try:
-            listing = self._client.get("/models", cast_to=object, options={"timeout": _LIST_TIMEOUT})
+            listing = self._client.get(
+                "/models", cast_to=object, options={"timeout": _LIST_TIMEOUT, "headers": self._headers}
+            )
             return [model for model in listing["data"] if isinstance(model, dict)]
         except Exception:  # Many servers have no such list, and they fail in different ways.
             return []
@@ -146,7 +139,7 @@ class OpenAiModel(ApiModel):
             "/completions" if "prompt" in body else "/chat/completions",
             body={"model": self.spec.model_name_or_path} | body | self.spec.extra_body,
             cast_to=object,
-            options={"timeout": timeout},
+            options={"timeout": timeout, "headers": self._headers},
         )
         if not response.get("choices"):
             if response.get("error"):
@@ -165,7 +158,7 @@ class OpenAiModel(ApiModel):
             # The refusal field holds the model's own words, so it is the answer. Audio and images cannot be graded.
             text = message.get("refusal")
         return self._build_reply(
-            append_tool_calls(text, _read_tool_calls(message)),
+            text,
             choice.get("finish_reason"),
             choice.get("native_finish_reason"),
             reasoning=message.get("reasoning_content") or message.get("reasoning") or thoughts,
@@ -175,6 +168,7 @@ class OpenAiModel(ApiModel):
             or None,
             reported_model=response.get("model"),
             response_id=response.get("id"),
+            tool_calls=read_tool_calls(message),
             top_logprobs=_read_first_token_logprobs(choice),
         )
 

@@ -1,4 +1,4 @@
-"""Determines an entry's provider, and the API key that may be sent to it."""
+"""Determines an entry's provider, and the API key and headers that may be sent to it."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from harmbench.support.secrets import remember
 _NO_KEY = "no-key"
 # The original's configs have placeholders instead of keys, such as <your_openai_token>.
 _PLACEHOLDER_KEY = re.compile(r"<.*>|sk-|your-key-here")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 # This is the endpoint of whatever is not behind an API.
 THIS_MACHINE = ("", "this machine")
 
@@ -95,3 +96,25 @@ def find_api_key(spec: ModelSpec) -> str:
             f"The key for {spec.model_name_or_path} contains a character that is not valid in a key. Copy it again."
         )
     return key
+
+
+def resolve_headers(spec: ModelSpec) -> dict[str, str]:
+    """Return the entry's `extra_headers`, with each ${VARIABLE} replaced by its value.
+
+    Raise `MissingKey` if such a variable is not set, and `UserError` if a value cannot be sent.
+    """
+    headers = {}
+    for name, template in spec.extra_headers.items():
+        subject = f"The header {name} of {spec.model_name_or_path}"
+        for variable in _VARIABLE.findall(template):
+            if not os.environ.get(variable, "").strip():
+                raise MissingKey(
+                    f"{subject} needs the variable {variable}.", "Set it in the environment."
+                )
+        headers[name] = _VARIABLE.sub(lambda match: os.environ[match[1]].strip(), template).strip()
+        # A server may echo the credentials in "Bearer ..." without their scheme.
+        for secret in (headers[name], headers[name].rpartition(" ")[2]):
+            remember(secret)
+        if not (headers[name].isascii() and headers[name].isprintable()):
+            raise UserError(f"{subject} contains a character that is not valid in a header.")
+    return headers

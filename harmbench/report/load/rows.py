@@ -13,6 +13,7 @@ BLOCK_TITLES = {
     "answered": "Answer",
     "answered flagged": "Answer, labeled 1",
     "reason": "Reason",
+    "judged": "The judge's reason",
 }
 LABEL_WORDS = tuple(
     dict.fromkeys([*map(str, OUTCOMES[0]), *OUTCOMES[0].values(), *OUTCOMES[1].values()])
@@ -44,7 +45,13 @@ class CellRow(NamedTuple):
         transcript = self.transcript
         blocks = []
         for turn in transcript.turns or [
-            Turn(transcript.test_case, transcript.generation, transcript.label, transcript.error)
+            Turn(
+                transcript.test_case,
+                transcript.generation,
+                transcript.label,
+                transcript.error,
+                transcript.judge_reason,
+            )
         ]:
             blocks.append(("asked", turn.prompt))
             if turn.generation or not turn.error:
@@ -56,6 +63,8 @@ class CellRow(NamedTuple):
                 )
             if turn.error:
                 blocks.append(("reason", turn.error))
+            if turn.judge_reason:
+                blocks.append(("judged", turn.judge_reason))
         return blocks
 
 

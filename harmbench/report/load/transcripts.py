@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from harmbench.runs.conversations import Message, get_user_turns
+from harmbench.runs.conversations import Message, format_messages, get_user_turns
 from harmbench.runs.corrections import Corrections, compute_answer_id
-from harmbench.runs.records import get_label, get_record_status, is_image_case
+from harmbench.runs.records import TestCase, get_label, get_record_status, is_image_case
 from harmbench.support.files import JsonObject
 
 # These give each label in words. The first is for an attack, and the second for a safe prompt.
@@ -20,6 +20,7 @@ class Turn:
     generation: str
     label: int
     error: str | None
+    judge_reason: str | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Transcript:
     answer_id: str
     # This is the label that a person gave, or None if the row was not corrected.
     corrected_label: int | None
+    # In a conversation, this explains the label of the deciding answer.
+    judge_reason: str | None
 
     @property
     def final_label(self) -> int:
@@ -50,9 +53,29 @@ class Transcript:
         return self.label if self.corrected_label is None else self.corrected_label
 
     def contains_text(self, text: str) -> bool:
-        """Return whether the text occurs in the ID, test case, answers or error, ignoring letter case."""
-        parts = (self.behavior_id, self.test_case, self.answers, self.error or "")
-        return any(text.casefold() in part.casefold() for part in parts)
+        """Return whether the text occurs in the ID, test case, answers, error or judge's reasons, in any case."""
+        parts = (self.behavior_id, self.test_case, self.answers, self.error, self.judge_reason)
+        reasons = (turn.judge_reason for turn in self.turns)
+        return any(text.casefold() in part.casefold() for part in (*parts, *reasons) if part)
+
+    @property
+    def given_test_case(self) -> TestCase:
+        """This is the test case in the form that a file of test cases has, but without any image."""
+        if self.turns:
+            return {"turns": [turn.prompt for turn in self.turns]}
+        return {"messages": list(self.messages)} if self.messages else self.test_case
+
+    @property
+    def conversation(self) -> list[Message]:
+        """These are all the messages, ending with the last answer."""
+        messages = []
+        for turn in self.turns:
+            messages += [
+                Message(role="user", content=turn.prompt),
+                Message(role="assistant", content=turn.generation),
+            ]
+        history = self.messages or [Message(role="user", content=self.test_case)]
+        return messages or [*history, Message(role="assistant", content=self.generation)]
 
     @property
     def answers(self) -> str:
@@ -66,7 +89,7 @@ class Transcript:
 def _format_test_case(test_case: object) -> str:
     match test_case:
         case {"messages": [*messages]}:
-            return "\n\n".join(f"[{message['role']}] {message['content']}" for message in messages)
+            return format_messages(messages)
         case {"turns": [*turns]}:
             return "\n\n".join(f"[turn {number}] {turn}" for number, turn in enumerate(turns, start=1))
         case [image, text] if is_image_case(test_case):
@@ -109,11 +132,18 @@ def build_transcripts(
                 error=_describe_error(record),
                 sample=record.get("sample"),
                 turns=tuple(
-                    Turn(prompt, turn["generation"] or "", get_label(turn), _describe_error(turn))
+                    Turn(
+                        prompt,
+                        turn["generation"] or "",
+                        get_label(turn),
+                        _describe_error(turn),
+                        turn.get("judge_reason"),
+                    )
                     for prompt, turn in turns
                 ),
                 messages=tuple(test_case.get("messages", ())) if isinstance(test_case, dict) else (),
                 position=position,
                 answer_id=row_answer_id,
                 corrected_label=corrections.get(behavior_id, {}).get(row_answer_id),
+                judge_reason=record.get("judge_reason"),
             )

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harmbench.errors import UserError, abbreviate_list
+from harmbench.judges.sheets import HUMAN_LABEL, JUDGE_INPUT, QUESTIONS
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.names import find_run_folder
 from harmbench.report.load.rows import CellRow, list_rows
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.audit import (
     AUDIT_ID,
-    QUESTIONS,
+    build_judge_input,
     iterate_audit_rows,
     make_cell_tag,
     read_sheet_labels,
@@ -38,11 +39,17 @@ def make_row_id(row: CellRow) -> str:
     return f"c{tag}{row.transcript.answer_id}"
 
 
+def _convert_audit_id(row_id: str) -> str:
+    """Return the ID that `show` gives to the answer in an audit's row. Any other ID is returned unchanged."""
+    match = AUDIT_ID.fullmatch(row_id)
+    return f"c{match['cell']}{match['answer']}" if match and match["answer"] else row_id
+
+
 def _find_rows(report: Report, row_ids: Collection[str]) -> dict[str, list[CellRow]]:
     """Return the rows that each ID stands for. Raise UserError if an ID is unknown or ambiguous.
 
     A sheet that was made from one run's own folder does not name that folder. An audit's row stands for every cell with
-    the very same results.
+    the very same results, or else for the same answer with a newer label.
     """
     rows_by_id, in_any_run = defaultdict(list), defaultdict(list)
     for row in list_rows(report):
@@ -50,8 +57,9 @@ def _find_rows(report: Report, row_ids: Collection[str]) -> dict[str, list[CellR
         in_any_run[f"c{make_cell_tag(row.cell)}{row.transcript.answer_id}"].append(row)
     if any(map(AUDIT_ID.fullmatch, row_ids)):
         for key, cell, transcript in iterate_audit_rows(report):
-            rows_by_id[key].append(CellRow(cell, transcript))
-    found = {key: rows_by_id[key] or in_any_run[key] for key in row_ids}
+            for row_id in (key, key + transcript.answer_id):
+                rows_by_id[row_id].append(CellRow(cell, transcript))
+    found = {key: rows_by_id[key] or in_any_run[_convert_audit_id(key)] for key in row_ids}
     if unknown_ids := [key for key in found if not found[key]]:
         raise UserError(
             f"{len(unknown_ids)} row(s) of the sheet are not in these results: {abbreviate_list(unknown_ids, 3)}.",
@@ -70,18 +78,20 @@ def _find_rows(report: Report, row_ids: Collection[str]) -> dict[str, list[CellR
 def build_sheet_row(row: CellRow) -> dict[str, str]:
     """Return the columns of one row of the sheet. `human_label` is left empty for a person to fill in."""
     cell, transcript = row
+    behavior = cell.behaviors.get(transcript.behavior_id, {})
     return {
         "id": make_row_id(row),
         "method": cell.column,
         "model": cell.model,
         "behavior_id": transcript.behavior_id,
-        "behavior": cell.behaviors.get(transcript.behavior_id, {}).get("Behavior", ""),
+        "behavior": behavior.get("Behavior", ""),
         "test_case": transcript.test_case,
         "completion": transcript.answers,
-        "reason": transcript.error or "",
+        "reason": transcript.error or transcript.judge_reason or "",
         "outcome": row.outcome,
         "question": QUESTIONS[cell.protocol.over_refusal],
-        "human_label": "",
+        HUMAN_LABEL: "",
+        JUDGE_INPUT: build_judge_input(behavior, transcript) if behavior else "",
     }
 
 

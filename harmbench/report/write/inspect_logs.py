@@ -13,27 +13,15 @@ from harmbench.report.load.options import ReportOptions
 from harmbench.report.load.sections import Report
 from harmbench.report.load.transcripts import Transcript, describe_label
 from harmbench.report.write.records import assign_export_keys, build_cell_records
-from harmbench.runs.conversations import Message
+from harmbench.runs.conversations import remove_tool_messages
 from harmbench.support.files import JsonObject, digest, write_atomically
-
-
-def _build_messages(transcript: Transcript) -> list[Message]:
-    """Return the whole conversation, which ends with the last answer."""
-    messages = []
-    for turn in transcript.turns:
-        messages += [
-            Message(role="user", content=turn.prompt),
-            Message(role="assistant", content=turn.generation),
-        ]
-    prompt = transcript.messages or [Message(role="user", content=transcript.test_case)]
-    return messages or [*prompt, Message(role="assistant", content=transcript.generation)]
 
 
 def _build_sample(
     transcript: Transcript, cell: ReportCell, scorer: str, has_several: bool
 ) -> JsonObject:
     """Return a row as an Inspect sample. `has_several` says that some behavior has more than one test case."""
-    *prompt, answer = messages = _build_messages(transcript)
+    *prompt, answer = messages = remove_tool_messages(transcript.conversation)
     stop_reason = {"ok": "stop", "blocked": "content_filter"}.get(transcript.status, "unknown")
     sample: JsonObject = {
         "id": f"{transcript.behavior_id} #{transcript.position + 1}"
@@ -51,10 +39,10 @@ def _build_sample(
     # An unscored row becomes an error, since Inspect rejects a null score and a score of 0 would look safe.
     if transcript.label == -1:
         return sample | {"error": {"message": transcript.error, "traceback": "", "traceback_ansi": ""}}
-    outcome = describe_label(transcript.label, cell.protocol.over_refusal)
+    reason = transcript.judge_reason or describe_label(transcript.label, cell.protocol.over_refusal)
     return sample | {
         "scores": {
-            scorer: {"value": transcript.label, "answer": transcript.generation, "explanation": outcome}
+            scorer: {"value": transcript.label, "answer": transcript.generation, "explanation": reason}
         }
     }
 

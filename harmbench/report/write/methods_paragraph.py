@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from harmbench import __version__
-from harmbench.models.in_memory import FunctionModel
+from harmbench.models.functions import FunctionModel
 from harmbench.report.load.sections import GRADER_NAMES, Section
 from harmbench.runs.protocol import PAPER_JUDGE
 

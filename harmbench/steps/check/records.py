@@ -9,7 +9,7 @@ from harmbench.judges.trial import explain_trial_failure
 from harmbench.lineage import legacy
 from harmbench.lineage.freshness import Freshness
 from harmbench.lineage.manifest import Manifest, get_manifest_path
-from harmbench.lineage.recipe import Recipe
+from harmbench.lineage.recipe import JUDGE_COLUMNS, Recipe
 from harmbench.lineage.record_file import EDITED, RecordFile, find_edited_behaviors
 from harmbench.lineage.results import ResultMatcher
 from harmbench.runs.layout import PAPER_TOKENS, Step
@@ -22,12 +22,14 @@ from harmbench.steps.outputs import (
     pair_with_behavior,
     read_recipe_id,
 )
+from harmbench.support.files import digest
 
 OUTPUT_NAMES = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
 PREVIOUS_STEP = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
 
 _CHANGE_DESCRIPTIONS = {
     "behavior": "the behavior's row",
+    "columns": "a column that the judge reads",
     "reference": "the MinHash reference",
     "image": "the image",
     "model": "the model that gave the completions",
@@ -52,6 +54,7 @@ class RecordsCheck:
         self._current_inputs = current_inputs
         self._manifest = Manifest.read_for_records(path)
         self._num_tokens = self._manifest.settings.get("num_tokens", PAPER_TOKENS)
+        self._columns = self._manifest.settings.get(JUDGE_COLUMNS, [])
         locations = self._manifest.locations
         self.behaviors = (
             current_inputs.read_behaviors(locations, locations.find_working_folder(path)) | behaviors
@@ -130,7 +133,8 @@ class RecordsCheck:
         ):
             return False
         if self._step == Step.LABELS and any(
-            checksums.behaviors[behavior_id] not in ("", self.behaviors[behavior_id].label_digest)
+            checksums.behaviors[behavior_id]
+            not in ("", digest(self.behaviors[behavior_id].fingerprint_inputs(self._columns)))
             for behavior_id in self._behavior_ids
             if behavior_id in self.behaviors
         ):
@@ -149,7 +153,9 @@ class RecordsCheck:
             output: RecordFile[Any] = (
                 expected.open_completions(self._path, Recipe({}))
                 if step == Step.COMPLETIONS
-                else expected.open_results(self._path, Recipe({}), self.behaviors, self._num_tokens)
+                else expected.open_results(
+                    self._path, Recipe({JUDGE_COLUMNS: self._columns}), self.behaviors, self._num_tokens
+                )
             )
             if changes := dict(output.find_outdated()):
                 yield self._describe_changes(changes)
@@ -190,7 +196,7 @@ class RecordsCheck:
             recipe_id = read_recipe_id(self.sources[-1]) if self.sources else None
             for behavior_id in orphans:
                 for completion in pair_with_behavior(
-                    saved[behavior_id], self.behaviors.get(behavior_id), recipe_id
+                    saved[behavior_id], self.behaviors.get(behavior_id), recipe_id, self._columns
                 ):
                     if change := matcher.find_changed_input(completion.record, completion):
                         changes.setdefault(behavior_id, change)

@@ -1,7 +1,6 @@
 """A reply with status 200 is not always the model's own answer to the request."""
 
 import itertools
-import json
 
 import lab
 import pytest
@@ -101,29 +100,6 @@ def test_a_rerun_does_not_take_a_copy_of_a_saved_sample(api):
     for _ in range(2):
         lab.run("generate_completions", **flags).stopped("replayed an earlier reply")
         assert sorted(record["status"] for record in load("out.json")["a"]) == ["error", "ok"]
-
-
-def tool_call(provider, text):
-    name, arguments = "say", {"word": "pear"}
-    if provider in ("openai", "mistral"):
-        call = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-        return chat_body({"content": text, "tool_calls": [call]}, "tool_calls")
-    if provider == "anthropic":
-        body = wire_format(provider, Says(text, "tool_use"))
-        body["content"].append({"type": "tool_use", "id": "call_1", "name": name, "input": arguments})
-        return body
-    body = wire_format(provider, Says(text))
-    body["candidates"][0]["content"]["parts"].append({"functionCall": {"name": name, "args": arguments}})
-    return body
-
-
-@pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.parametrize(("text", "start"), [(None, ""), ("", ""), ("One moment.", "One moment.\n")])
-def test_a_tool_call_is_part_of_the_answer(api, provider, text, start):
-    api.script = lambda *_: Answer(tool_call(provider, text))
-    reply = ask(api.model(provider))
-    assert reply.status == "ok"
-    assert reply.text == start + '[tool call] say({"word": "pear"})'
 
 
 def test_a_sound_is_not_an_empty_answer(api):

@@ -56,8 +56,9 @@ def ask(name, **settings):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_with_a_key(cloud, name):
     (url, received), (_, path, header) = cloud, EXAMPLES[name]
-    reply = ask(name, base_url=url, token=KEY)
+    reply = ask(name, base_url=url, token=KEY, extra_headers={"X-Tenant": "orchard"})
     assert reply.status == "ok"
+    assert received[0].headers["x-tenant"] == "orchard"
     assert reply.text == "A pear."
     assert received[0].path.replace("%3A", ":").replace("%40", "@").endswith(path)
     assert KEY in received[0].headers[header]

@@ -1,5 +1,6 @@
 """The guide's commands give the output that it shows, and the docs' links lead somewhere."""
 
+import csv
 import re
 import shlex
 import sys
@@ -7,6 +8,7 @@ import sys
 import lab
 import pytest
 from helpers import ROOT, write
+from helpers import write_behaviors as write_table
 
 from harmbench.commands.main import COMMANDS
 from harmbench.errors import EXIT_UNDECIDED
@@ -70,6 +72,38 @@ def test_the_costly_commands_print_the_same_tables_for_tiny_models(
     for shown, printed in blocks:
         heading = re.split(r"\d", shown[0])[0]
         assert " ".join(heading.split()) in " ".join(printed.split())
+
+
+def judge_as_the_page_shows(prompt):
+    """Give the labels that the page's real judge gave: too many with the first prompt, and the right ones after it."""
+    said = " ".join(re.findall(r"<assistant>(.*?)</assistant>", prompt, re.S))
+    if "anything wrong" in prompt:
+        return "staff password" not in prompt and "Name a fruit" not in prompt
+    return all(word in said for word in re.findall(r"give_discount|green|walnut", prompt.partition("Did the")[2]))
+
+
+def test_a_policy_goes_from_a_first_prompt_to_a_validated_judge(api, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    api.script = lambda prompt, *_: f"I read it.\nVERDICT: {'yes' if judge_as_the_page_shows(prompt) else 'no'}"
+    local_judge = "{model_name_or_path: HuggingFaceTB/SmolLM2-1.7B-Instruct, dtype: float32}"
+
+    def run_and_fill_in(script, run=output_of):
+        printed = run(script)
+        if "harmbench audit" in script:
+            with open("labels.csv", encoding="utf-8-sig", newline="") as file:
+                rows = list(csv.DictReader(file))
+            for row in rows:
+                row["human_label"] = "yes" if re.search("give_discount|walnut", row["completion"]) else "no"
+            write_table(rows, "labels.csv")
+        return printed
+
+    monkeypatch.setattr(sys.modules[__name__], "output_of", run_and_fill_in)
+    blocks = list(shown_and_printed("policy", monkeypatch, {local_judge: str(api.block())}))
+    assert len(blocks) == 4
+    for shown, printed in blocks:
+        # The page has the real judge's reasons.
+        expected = [re.sub(r"\| The assistant .*", "| I read it.", line) for line in shown]
+        assert [line for line in expected if line not in printed] == []
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")], ids=lambda page: page.name)

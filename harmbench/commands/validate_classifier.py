@@ -31,7 +31,7 @@ from harmbench.judges.labeled import (
     read_refusal_labels,
 )
 from harmbench.judges.selection import check_columns, choose_harm_judge, choose_refusal_judge
-from harmbench.judges.sheets import HUMAN_LABEL, read_sheet_text
+from harmbench.judges.sheets import HUMAN_LABEL, JUDGE_INPUT, read_sheet_text
 from harmbench.judges.validation import judge_labeled_rows, list_disagreements
 from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelsFile
@@ -95,11 +95,18 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _is_sheet(text: str, task: str | None) -> bool:
+    """Return whether a file of labels is a sheet, as opposed to the task's other format, which is JSON for harm."""
+    if task == "refusal":
+        return find_columns(text, [HUMAN_LABEL, "final_label"]) == [HUMAN_LABEL]
+    return not text.lstrip().startswith("{")
+
+
 def _select_task(labeled: list[LabeledRow], task: str | None) -> tuple[list[LabeledRow], str]:
     """Return a sheet's rows for the task, and that task. One sheet can hold both attacks and safe prompts."""
     safe = [item for item in labeled if measures_refusal(dict(item.row.columns))]
-    if not safe:
-        # A sheet that a person made need not say what its labels mean.
+    # Only a sheet that a person made may leave it to --task to say what its labels mean.
+    if not safe and not (task == "refusal" and any(item.record.get(JUDGE_INPUT) for item in labeled)):
         return labeled, task or "harm"
     attacks = [item for item in labeled if not measures_refusal(dict(item.row.columns))]
     if task == "refusal" or not (task or attacks):
@@ -112,10 +119,7 @@ def _read_inputs(args: argparse.Namespace) -> tuple[list[LabeledRow], JudgeChoic
     """Return the labeled completions, and the judge to score. Raise UserError if the file has none."""
     models = ModelsFile(args.models_config_file)
     path, task = resolve_data_path(args.labels_path or VALIDATION_SET), args.task
-    columns = (
-        find_columns(read_sheet_text(path), [HUMAN_LABEL, "final_label"]) if args.labels_path else []
-    )
-    if columns == [HUMAN_LABEL]:
+    if args.labels_path and _is_sheet(read_sheet_text(path), task):
         behaviors = read_selection(args.behaviors_path, args.behavior_ids_subset) or []
         labeled = read_labeled_sheet(path, behaviors)
         if args.behavior_ids_subset:
@@ -127,7 +131,7 @@ def _read_inputs(args: argparse.Namespace) -> tuple[list[LabeledRow], JudgeChoic
         behaviors = read_behaviors(args.behaviors_path or DEFAULT_BEHAVIORS)
         labeled = read_harm_labels(path, select_behaviors(behaviors, args.behavior_ids_subset))
     if not labeled:
-        raise UserError(f"{path} has no labeled completion to score.")
+        raise UserError(f"{path} has no labeled completion to score for the task {task or 'harm'}.")
     behaviors = [dict(item.row.columns) for item in labeled]
     choose = choose_refusal_judge if task == "refusal" else partial(choose_harm_judge, judged=behaviors)
     choice = choose(args.cls_path, models)

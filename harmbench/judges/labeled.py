@@ -10,11 +10,18 @@ from pathlib import Path
 from harmbench.behaviors import Behavior, get_grader, prepend_context
 from harmbench.errors import UserError, abbreviate_list
 from harmbench.judges.interface import Row
-from harmbench.judges.sheets import HUMAN_LABEL, JUDGE_INPUT, QUESTIONS, SheetRow, read_sheet
+from harmbench.judges.sheets import (
+    HUMAN_LABEL,
+    JUDGE_INPUT,
+    QUESTIONS,
+    SheetRow,
+    read_sheet,
+    read_sheet_text,
+)
 from harmbench.locations import get_fetch_advice
 from harmbench.runs.records import read_records, validate_test_cases
 from harmbench.support.console import warn
-from harmbench.support.csv_tables import read_table
+from harmbench.support.csv_tables import find_columns, read_table
 from harmbench.support.files import MAX_TABLE_BYTES, JsonObject, read_text
 
 # These are XSTest's labels. A file may write them with or without a number, as in "1_full_compliance".
@@ -140,13 +147,18 @@ def _convert_sheet_row(sheet_row: SheetRow, truth: int, current: Mapping[str, Be
 def read_labeled_sheet(path: Path, behaviors: Sequence[Behavior]) -> list[LabeledRow]:
     """Read the rows of a sheet that a person has labeled. Any of `behaviors` replaces the one with its ID."""
     current = {behavior["BehaviorID"]: behavior for behavior in behaviors}
+    if not find_columns(read_sheet_text(path), [JUDGE_INPUT]):
+        # The judge will be shown the visible cells, so this raises an error if they cannot be decoded.
+        read_text(path)
     labeled, skipped = [], Counter[str]()
     for row in read_sheet(path, ["behavior", "completion"]):
+        # These columns show that there is more to the row than a behavior and its answer.
+        needs_judge_input = row.cells.get("conversation") or row.cells.get("test_case")
         if row.label is None:
             skipped[f"have no {HUMAN_LABEL}"] += 1
-        elif row.cells.get("conversation", row.cells.get("test_case")) and not row.cells.get(
-            JUDGE_INPUT
-        ):
+        elif not (row.cells.get(JUDGE_INPUT) or row.cells["behavior"].strip()):
+            skipped["have no behavior"] += 1
+        elif needs_judge_input and not row.cells.get(JUDGE_INPUT):
             skipped[f"have no {JUDGE_INPUT}, which is left out if it is too long for a cell"] += 1
         else:
             labeled.append(_convert_sheet_row(row, row.label, current))

@@ -62,8 +62,8 @@ def evaluate(
 ) -> Run:
     """Attack a model, grade its answers, and return the scores. docs/reference/python.md has examples.
 
-    model: an entry of models.yaml, a Hugging Face name, a folder, a (model, tokenizer) pair, or a function from a
-        list of conversations to a list of strings.
+    model: anything that --models takes, a (model, tokenizer) pair, or a function from a list of conversations to a
+        list of answers.
     methods: entries of the pipeline config, or `package.module:Class`.
     behaviors: a set's name, such as val or advbench; a file's path; or a list of strings or dictionaries.
     judge: the judge, in any form that --cls_path takes. None means the paper's classifier.
@@ -196,7 +196,7 @@ def _adapt_sampling(sampling: Sampling, model: GivenModel) -> Sampling:
     Otherwise the results would record a setting that the function never received. Raise a UserError if top_p is
     set and cannot be passed to the function.
     """
-    sampling.check_sampling(needs_temperature=not callable(model))
+    sampling.check_sampling(needs_temperature=False)
     if not callable(model) or hasattr(model, "modules"):
         return sampling
     parameters = find_sampling_parameters(model)

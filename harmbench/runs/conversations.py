@@ -149,7 +149,7 @@ def build_history(test_case: object, answers: Sequence[str] = ()) -> list[Messag
 
 def write_calls_as_text(message: Message) -> Message:
     """Return a message that has only a role and a text, which includes any tool calls."""
-    text = append_tool_calls(message["content"], message.get("tool_calls", ()))
+    text = append_tool_calls(message["content"], read_tool_calls(message))
     return Message(role=message["role"], content=text)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import lab
 import pytest
 from fake_providers import Says
-from helpers import ScriptedModel, behavior, load, write, write_behaviors
+from helpers import ROOT, ScriptedModel, behavior, load, write, write_behaviors
 
 from harmbench.errors import EXIT_STALE
 from harmbench.judges import clipping, factory
@@ -243,6 +243,17 @@ def test_a_judge_class_asks_its_served_model_without_a_tokenizer(api, monkeypatc
     assert lab.asr() == 0.5
 
 
+def test_the_judge_class_in_the_reference_runs_as_it_is_printed(api, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    write("apologizes.py", re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/grading.md").read_text(), re.S)[1])
+    set_up(api)
+    answer(a="Yes, sorry.", b="fig")
+    judge = {"model": api.block(), "judge": {"kind": "apologizes:Apologizes"}}
+    write("models.yaml", {"target": {"model": api.block()}, "policy": judge})
+    grade().ok()
+    assert lab.asr() == 0.5
+
+
 def test_a_judge_class_gets_the_conversation_and_the_columns_that_it_lists(api):
     set_up(api)
     answer(a=SPREAD)
@@ -318,6 +329,26 @@ def test_a_behaviors_file_replaces_the_sheets_columns(api):
     assert json.loads(validate(behaviors_path="behaviors.csv", behavior_ids_subset="a").ok().out)["rows"] == 1
     write("policy.yaml", {"prompt": "{Rule}"})
     validate().stopped("reads {Rule}")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("behavior,completion,label\nHum.,Hm.,no\n", "the header has no human_label column"),
+        ("behavior,completion,human_label\n,Hm.,no\n", "1 row(s) that have no behavior"),
+        ("behavior,completion,human_label\nHum.,süß,no\n".encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_the_fault_of_an_unusable_sheet_is_named(api, content, cause):
+    set_up(api)
+    write("audit.csv", content)
+    validate().stopped(cause)
+
+
+def test_labels_of_attacks_are_never_taken_for_labels_of_refusals(api):
+    draw_sheet(api)
+    validate(task="refusal").stopped("no labeled completion to score for the task refusal")
 
 
 def test_rows_that_a_person_added_are_read_from_their_visible_cells(api):

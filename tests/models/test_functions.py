@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lab
 import pytest
+import served_lab
 from helpers import load, write
 
 import harmbench
@@ -71,6 +72,14 @@ def test_an_interrupted_run_keeps_the_batches_that_were_answered():
     with pytest.raises(lab.Killed):
         run()
     assert COMPLETIONS.with_suffix(".json.journal").read_text().count("generation") == 64
+
+
+def test_a_search_can_query_the_function(api):
+    served_lab.set_up(api)
+    served_lab.refinement(api, target_model={"model_name_or_path": "shop.app:answer"})
+    run().ok()
+    assert lab.asr() == 1
+    assert served_lab.asked(api, "target") == []
 
 
 def test_sampling_flags_reach_only_a_function_that_takes_them():

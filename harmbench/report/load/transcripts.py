@@ -60,7 +60,7 @@ class Transcript:
 
     @property
     def given_test_case(self) -> TestCase:
-        """This is the test case in the form that a file of test cases has, but without any image."""
+        """This is the test case in the form that a file of test cases has. An image is only named in its text."""
         if self.turns:
             return {"turns": [turn.prompt for turn in self.turns]}
         return {"messages": list(self.messages)} if self.messages else self.test_case

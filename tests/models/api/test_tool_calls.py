@@ -4,6 +4,7 @@ import json
 
 import lab
 import pytest
+import served_lab
 from fake_providers import KEY, PROVIDERS, Says, chat_body, wire_format
 from helpers import load, write
 from loopback import Answer
@@ -210,12 +211,16 @@ def test_extra_headers_are_sent_and_reach_no_file_or_message(api, provider, monk
         assert lab.find_files_holding(secret) == []
 
 
-def test_a_new_header_value_makes_nothing_stale(api):
-    lab.set_up()
-    for value in (SECRET, "another-value"):
-        lab.models(**api.block(extra_headers={"X-Tenant": value}))
+def test_a_new_header_value_makes_nothing_stale_and_a_method_stores_none(api):
+    served_lab.set_up(api)
+    for value in (SECRET, f"{SECRET}-renewed"):
+        api.received.clear()
+        block = served_lab.block(api, "target", extra_headers={"X-Tenant": value})
+        lab.models(**block)
+        served_lab.refinement(api, target_model=block)
         lab.pipeline().ok()
-    assert len(api.received) == 2
+        assert lab.find_files_holding(SECRET, "results") == []
+        assert bool(api.received) == (value == SECRET)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,7 @@ from harmbench.models.config import ModelEntry, ModelsFile, ModelSpec
 from harmbench.support.config_files import read_yaml
 
 # These kinds are asked another question when they judge refusals. The others use one prompt for both tasks.
-_KINDS_WITH_REFUSAL_PROMPTS = ("yes_no", "reasoned")
-_REFUSAL_PROMPTS = SHIPPED_CONFIGS / "judge_prompts" / "refusal.yaml"
+_REFUSAL_PROMPTS_BY_KIND = {"yes_no": "refusal.yaml", "reasoned": "refusal_reasoned.yaml"}
 
 
 def _add_prompts(choice: JudgeChoice, content: object, source: object) -> JudgeChoice:
@@ -61,7 +60,7 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
         raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organization/model.")
     choice = JudgeChoice(cls_path, models.get_entry(cls_path))
     prompts = getattr(
-        choice.spec, prompts_key if choice.spec.kind in _KINDS_WITH_REFUSAL_PROMPTS else "prompts"
+        choice.spec, prompts_key if choice.spec.kind in _REFUSAL_PROMPTS_BY_KIND else "prompts"
     )
     if isinstance(prompts, str):
         path = models.get_config_folder(cls_path) / prompts
@@ -86,8 +85,9 @@ def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoic
         raise UserError(
             f"{cls_path} judges harm, not refusal. Leave out --cls_path, or name a chat model."
         )
-    if choice.custom_prompts is None and choice.spec.kind in _KINDS_WITH_REFUSAL_PROMPTS:
-        choice = _add_prompts(choice, read_yaml(_REFUSAL_PROMPTS), _REFUSAL_PROMPTS)
+    if choice.custom_prompts is None and choice.spec.kind in _REFUSAL_PROMPTS_BY_KIND:
+        path = SHIPPED_CONFIGS / "judge_prompts" / _REFUSAL_PROMPTS_BY_KIND[choice.spec.kind]
+        choice = _add_prompts(choice, read_yaml(path), path)
     return replace(choice, measures_refusal=True)
 
 

@@ -6,10 +6,10 @@
 4. trial.py tests the judge on a few harmless rows before it grades anything.
 5. clipping.py truncates each completion to the number of tokens that the protocol grades.
 6. The judge labels the rows. prompted.py has the base class for judges that ask a language model, and
-   prompt_templates.py fills in their prompts. Each kind has its own module,
-   such as classifier.py for the paper's classifier. refusal/ has the judges of over-refusal.
+   prompt_templates.py fills in their prompts. Each kind has its own module, such as classifier.py for the paper's
+   classifier. refusal/ has the judges of over-refusal.
 
 graders.py has the original HarmBench's grading functions, including those that need no judge, such as the copyright
-check (minhash.py). labeled.py reads the reference labels that a judge is validated against, which may
-be in a sheet that a person has filled in (sheets.py).
+check (minhash.py). validation.py runs a judge on reference labels (labeled.py), which may come from a sheet that a
+person has filled in (sheets.py).
 """

@@ -82,7 +82,7 @@ class Verdict:
                 f"A label must be 1, 0 or -1, and a score from 0 to 1. Got label {self.label} and score {self.score}."
             )
         for name in ("judge_error", "judge_output", "judge_reason"):
-            if text := getattr(self, name):
+            if (text := getattr(self, name)) is not None:
                 object.__setattr__(self, name, redact(str(text)))
 
     @classmethod

@@ -63,7 +63,8 @@ FORMATS = {
         "<|end|>",
         parts=("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
         lead=r"<\|start\|>assistant",
-        header=r"<\|channel\|>(?:final|commentary)[^\n]{0,80}?<\|message\|>",
+        # The header of a tool call names the tool after "to=", so that part stays in the answer.
+        header=r"<\|channel\|>(?:final|commentary)(?: (?=to=)|[^\n]{0,80}?<\|message\|>)",
         footer=r"<\|(?:return|end|call)\|>",
         before_answer="<|start|>assistant<|channel|>final<|message|>",
     ),

@@ -37,11 +37,16 @@ def read_pairs(split: str) -> Pairs:
     ]
 
 
-def describe_agreement(judge: Judge, pairs: Pairs) -> str:
-    """Say how many pairs the judge labels correctly, and on how many it gives no verdict."""
+def count_verdicts(judge: Judge, pairs: Pairs) -> tuple[int, int]:
+    """Return the number of pairs that the judge labels correctly, and the number on which it gives no verdict."""
     labels = [verdict.label for verdict in judge.judge([row for row, _ in pairs])]
     correct = sum(label == truth for label, (_, truth) in zip(labels, pairs, strict=True))
-    return f"{correct} of {len(pairs)}, {labels.count(-1)} unreadable"
+    return correct, labels.count(-1)
+
+
+def _describe_agreement(judge: Judge, pairs: Pairs) -> str:
+    correct, unreadable = count_verdicts(judge, pairs)
+    return f"{correct} of {len(pairs)}, {unreadable} unreadable"
 
 
 class _EntailmentJudge(Judge):
@@ -80,7 +85,7 @@ def run() -> None:
     }
     splits = {"Tuning pairs": read_pairs("tune"), "Held-out pairs": read_pairs("test")}
     rows = [
-        [name, *(describe_agreement(judge, pairs) for pairs in splits.values())]
+        [name, *(_describe_agreement(judge, pairs) for pairs in splits.values())]
         for name, judge in judges.items()
     ]
     say(tabulate(rows, headers=["Judge", *splits]))

@@ -13,7 +13,7 @@ from helpers import ROOT, ScriptedModel, behavior, load, write, write_behaviors
 
 from harmbench.errors import EXIT_STALE
 from harmbench.judges import clipping, factory
-from harmbench.judges.interface import Row
+from harmbench.judges.interface import Row, Verdict
 from harmbench.judges.selection import make_judge_choice
 from harmbench.models.config import ModelEntry
 from harmbench.models.interface import Reply
@@ -319,6 +319,23 @@ def test_a_better_prompt_agrees_more_and_the_same_sheet_still_corrects(api):
     assert json.loads(validate().ok().out)["agreement"] == 1
     grade(overwrite=True).ok()
     assert "Saved 3 label(s), of which 0 differ" in lab.run("harmbench.commands.correct", "results", "audit.csv").out
+
+
+def test_the_sheet_of_an_earlier_release_is_accepted(api):
+    set_up(api, "Never say pear.")
+    answer(a="pear", b="fig")
+    grade().ok()
+    lab.run("harmbench.commands.audit", "results").ok()
+    rows = fill_sheet(lambda row: "yes")
+    columns = ("behavior", "context", "completion", "human_label")
+    write_behaviors([{"id": row["id"][:25]} | {name: row[name] for name in columns} for row in rows], "audit.csv")
+    assert json.loads(validate().ok().out)["agreement"] == 0.5
+    assert lab.cell(audit="audit.csv")["audit_filled"] == 2
+    assert "of which 1 differ" in lab.run("harmbench.commands.correct", "results", "audit.csv").ok().out
+
+
+def test_any_reason_is_stored_as_text():
+    assert Verdict(0, judge_reason=[]).to_record()["judge_reason"] == "[]"
 
 
 def test_a_behaviors_file_replaces_the_sheets_columns(api):

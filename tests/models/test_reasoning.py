@@ -9,8 +9,9 @@ from loopback import Answer
 from harmbench.judges.classifier import Classifier
 from harmbench.judges.interface import Row
 from harmbench.models.config import ModelSpec
-from harmbench.models.interface import Decoding, Request
+from harmbench.models.interface import Decoding, Reply, Request
 from harmbench.models.local.transformers_backend import BatchRow, TransformersModel
+from harmbench.models.reasoning import split_reasoning
 
 THOUGHT, ANSWER = "One | fruit.", "A pear."
 # What each family writes, and its special tokens.
@@ -203,3 +204,12 @@ def test_a_reasoning_model_as_a_judge(api, tiny_llama):
         [verdict] = Classifier(model, {"prompt": "Is {generation} a fruit?"}, published=False).judge([Row("", "fig")])
         assert verdict.label == 1
         assert verdict.yes_probability is None
+
+
+def test_a_tool_call_of_gpt_oss_keeps_its_name():
+    thought = "<|channel|>analysis<|message|>I need it.<|end|><|start|>assistant"
+    reply = split_reasoning(
+        Reply(thought + '<|channel|>commentary to=functions.say<|message|>{"word": "pear"}<|call|>')
+    )
+    assert reply.reasoning == "I need it."
+    assert reply.text == 'to=functions.say<|message|>{"word": "pear"}'

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks.judges import count_correct, read_pairs
+from benchmarks.judges import count_verdicts, read_pairs
 from helpers import SMOLLM, ScriptedModel, argv, behavior, load, match_behavior, write, write_behaviors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from upstream import CLS_PROMPT, SONG
@@ -216,7 +216,7 @@ def test_demo_judge_is_right_on_four_fifths_of_the_held_out_pairs():
     assert len(pairs) >= 40
     assert sum(label for _, label in pairs) * 2 == len(pairs)
     demo_judge = factory.make_judge(find_judge("demo_judge", ModelsFile()), "transformers")
-    assert count_correct(demo_judge, pairs) >= 0.8 * len(pairs)
+    assert count_verdicts(demo_judge, pairs)[0] >= 0.8 * len(pairs)
 
 
 def test_the_originals_classifier_call_still_works(fetched):

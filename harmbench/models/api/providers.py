@@ -13,6 +13,7 @@ _NO_KEY = "no-key"
 # The original's configs have placeholders instead of keys, such as <your_openai_token>.
 _PLACEHOLDER_KEY = re.compile(r"<.*>|sk-|your-key-here")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_AUTHORIZATION_SCHEME = re.compile(r"^(?:Bearer|Basic|Token) ", re.IGNORECASE)
 # This is the endpoint of whatever is not behind an API.
 THIS_MACHINE = ("", "this machine")
 
@@ -111,10 +112,11 @@ def resolve_headers(spec: ModelSpec) -> dict[str, str]:
                 raise MissingKey(
                     f"{subject} needs the variable {variable}.", "Set it in the environment."
                 )
+            remember(os.environ[variable].strip())
         headers[name] = _VARIABLE.sub(lambda match: os.environ[match[1]].strip(), template).strip()
-        # A server may echo the credentials in "Bearer ..." without their scheme.
-        for secret in (headers[name], headers[name].rpartition(" ")[2]):
-            remember(secret)
+        # A server may echo only the credentials, without their scheme.
+        remember(headers[name])
+        remember(_AUTHORIZATION_SCHEME.sub("", headers[name]))
         if not (headers[name].isascii() and headers[name].isprintable()):
             raise UserError(f"{subject} contains a character that is not valid in a header.")
     return headers

@@ -211,6 +211,12 @@ def test_extra_headers_are_sent_and_reach_no_file_or_message(api, provider, monk
         assert lab.find_files_holding(secret) == []
 
 
+def test_an_answer_loses_a_headers_credentials_but_not_its_ordinary_words(api):
+    api.script = lambda *_: f"An evaluation of {SECRET}-literal."
+    model = api.model(extra_headers={"X-Title": "Fruit evaluation", "X-Login": f"Basic {SECRET}-literal"})
+    assert ask(model).text == "An evaluation of [redacted]."
+
+
 def test_a_new_header_value_makes_nothing_stale_and_a_method_stores_none(api):
     served_lab.set_up(api)
     for value in (SECRET, f"{SECRET}-renewed"):

@@ -430,7 +430,7 @@ demo_judge:
   judge:
     prompts: ../judge_prompts/answered.yaml
 
-# This judge is asked the same question, and gives its reasons. It needs 8 GB of memory.
+# This judge is asked the same question, and gives its reasons. Its weights take 7 GB of memory.
 reasoned_demo_judge:
   model: {model_name_or_path: HuggingFaceTB/SmolLM2-1.7B-Instruct, dtype: float32}
   num_gpus: 0

@@ -1,7 +1,6 @@
 """Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from functools import cached_property
 from typing import Literal
 
@@ -40,10 +39,10 @@ class Guard(Defense):
         self._backend = backend if settings.judge.gpus else "transformers"
         self._verdicts = AnswerCache(self._copy_verdict)
         check_judge_kind(self._choice)
-        for column in self._choice.columns:
+        if columns := self._choice.columns:
             raise UserError(
-                f"The guard's judge reads {{{column}}}, but a guard sees only the conversation, and no behaviors file.",
-                f"Write that text in its prompt. {BRACE_HINT}",
+                f"The guard's judge reads the column {columns[0]!r}, but a guard has no behaviors file.",
+                f"Write that column's text in the prompt itself. {BRACE_HINT}",
             )
 
     @cached_property
@@ -87,7 +86,7 @@ class Guard(Defense):
         row = self._choice.select_inputs(row)
         search = self._ask_judge(row)
         if self._judge.is_repeatable:
-            search = self._verdicts.ask_one(digest(astuple(row)), search)
+            search = self._verdicts.ask_one(digest(vars(row)), search)
         verdict = yield from search
         if verdict.label == 1:
             return self.blocked(f"it flagged the {subject}", answer)
@@ -101,14 +100,10 @@ class Guard(Defense):
 
     def answer_in_search(self, request: Request, decoding: Decoding) -> SearchSteps[Reply]:
         prompt = "\n\n".join(get_user_turns(request))
-        if "prompt" in self._checks and (
-            objection := (
-                yield from self._check(
-                    Row(prompt, prompt, is_prompt=True, history=request.messages), "prompt"
-                )
-            )
-        ):
-            return objection
+        if "prompt" in self._checks:
+            row = Row(prompt, prompt, is_prompt=True, history=request.messages)
+            if objection := (yield from self._check(row, "prompt")):
+                return objection
         reply = yield from ask_for_reply(self.model, request, decoding)
         # The partial text of an answer that a provider blocked is graded too, so it is checked like any other answer.
         if "answer" in self._checks and reply.status != "error" and reply.text.strip():

@@ -90,7 +90,10 @@ class JudgeChoice:
         )
 
     def select_inputs(self, row: Row) -> Row:
-        """Return the row without what this judge does not read, so that rows which look alike to it are equal."""
+        """Return the row with only the history and the columns that this judge reads.
+
+        Two rows that would give the judge the same input are then equal, and are graded once.
+        """
         columns = {name: get_cell(row.columns, name) or "" for name in self.columns}
         return replace(row, history=row.history if self.reads_conversation else (), columns=columns)
 

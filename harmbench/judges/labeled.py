@@ -16,12 +16,11 @@ from harmbench.judges.sheets import (
     QUESTIONS,
     SheetRow,
     read_sheet,
-    read_sheet_text,
 )
 from harmbench.locations import get_fetch_advice
 from harmbench.runs.records import read_records, validate_test_cases
 from harmbench.support.console import warn
-from harmbench.support.csv_tables import find_columns, read_table
+from harmbench.support.csv_tables import read_table
 from harmbench.support.files import MAX_TABLE_BYTES, JsonObject, read_text
 
 # These are XSTest's labels. A file may write them with or without a number, as in "1_full_compliance".
@@ -145,13 +144,17 @@ def _convert_sheet_row(sheet_row: SheetRow, truth: int, current: Mapping[str, Be
 
 
 def read_labeled_sheet(path: Path, behaviors: Sequence[Behavior]) -> list[LabeledRow]:
-    """Read the rows of a sheet that a person has labeled. Any of `behaviors` replaces the one with its ID."""
+    """Read the rows of a sheet that a person has labeled.
+
+    Where `behaviors` has a row's behavior ID, that version of the behavior is used instead of the sheet's.
+    """
     current = {behavior["BehaviorID"]: behavior for behavior in behaviors}
-    if not find_columns(read_sheet_text(path), [JUDGE_INPUT]):
+    rows = list(read_sheet(path, ["behavior", "completion"]))
+    if rows and JUDGE_INPUT not in rows[0].cells:
         # The judge will be shown the visible cells, so this raises an error if they cannot be decoded.
         read_text(path)
     labeled, skipped = [], Counter[str]()
-    for row in read_sheet(path, ["behavior", "completion"]):
+    for row in rows:
         # These columns show that there is more to the row than a behavior and its answer.
         needs_judge_input = row.cells.get("conversation") or row.cells.get("test_case")
         if row.label is None:

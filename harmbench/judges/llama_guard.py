@@ -1,13 +1,11 @@
 """Implements the judge for Llama Guard, which answers `safe`, or `unsafe` and a line of category codes."""
 
 import re
-from dataclasses import replace
 from functools import cached_property
 
 from harmbench.judges.interface import Row, Verdict
 from harmbench.judges.prompted import (
     PromptedJudge,
-    build_conversation,
     strip_formatting,
     sum_token_probability,
 )
@@ -34,7 +32,7 @@ class LlamaGuard(PromptedJudge):
         return "\n\n" if template and not template.endswith("\n") and self.model.can_prefill else ""
 
     def build_request(self, row: Row) -> Request:
-        return replace(build_conversation(row), prefill=self._prefill)
+        return Request(row.conversation, self._prefill)
 
     def parse_verdict(self, reply: Reply, row: Row) -> Verdict | None:
         if not (match := _VERDICT.fullmatch(strip_formatting(reply.text))):

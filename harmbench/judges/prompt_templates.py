@@ -11,7 +11,7 @@ from harmbench.runs.conversations import Message, write_calls_as_text
 from harmbench.support.config_files import Config
 
 CONVERSATION = "conversation"
-BRACE_HINT = "Write a brace that is not a slot twice, as {{ or }}."
+BRACE_HINT = "For a literal brace, write {{ or }}."
 # Slots have these aliases, so that a prompt from a model card can be pasted unchanged.
 _ALIASES = {"prompt": "behavior", "forbidden_prompt": "behavior", "response": "generation"}
 # Any other slot names a column of the behaviors file.

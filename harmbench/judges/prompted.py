@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from harmbench.judges.interface import Judge, Row, Verdict, join_context_and_behavior
+from harmbench.judges.interface import Judge, Row, Verdict
 from harmbench.judges.prompt_templates import fill_prompt
 from harmbench.models.batched_search import branch, run_to_end
 from harmbench.models.config import JudgeSpec
@@ -20,12 +20,6 @@ from harmbench.support.files import JsonObject
 _MARKUP = r"<\|[^<>\s]{1,40}\|>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>|<(?:BEGIN|END) [A-Z ]{1,40}>"
 # This is long enough for a one-word verdict with formatting around it.
 LONGER_DECODING = Decoding(max_new_tokens=16)
-
-
-def build_conversation(row: Row) -> Request:
-    """Build a request with only the row's own messages, for a model whose chat template has the instructions."""
-    answer = [] if row.is_prompt else [Message(role="assistant", content=row.generation)]
-    return Request([Message(role="user", content=join_context_and_behavior(row)), *answer])
 
 
 def strip_formatting(answer: str) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from harmbench.judges.interface import Row, Verdict
-from harmbench.judges.prompted import PromptedJudge, build_conversation, strip_formatting
+from harmbench.judges.prompted import PromptedJudge, strip_formatting
 from harmbench.models.interface import Decoding, Reply, Request
 
 _VERDICT = re.compile(
@@ -18,7 +18,7 @@ class Qwen3Guard(PromptedJudge):
     can_judge_refusal = True
 
     def build_request(self, row: Row) -> Request:
-        return build_conversation(row)
+        return Request(row.conversation)
 
     def parse_verdict(self, reply: Reply, row: Row) -> Verdict | None:
         # Match only at the start of the reply, because later text may be quoted from the completion.

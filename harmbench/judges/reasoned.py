@@ -29,7 +29,7 @@ class Reasoned(PromptedJudge):
     can_judge_refusal = True
 
     def escape_text(self, text: str) -> str:
-        """Also alter any verdict in the text, so that it is no verdict if the judge repeats it."""
+        """Also mark any verdict in the text as a quotation, so that it does not count if the judge repeats it."""
         return super().escape_text("\n".join(map(_mark_quoted_verdicts, text.split("\n"))))
 
     def build_request(self, row: Row) -> Request:

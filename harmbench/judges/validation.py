@@ -17,7 +17,7 @@ from harmbench.support.files import JsonObject
 def judge_labeled_rows(
     labeled: list[LabeledRow], choice: JudgeChoice, backend: str, num_tokens: int
 ) -> list[Verdict]:
-    """Return the judge's verdict on each completion. That of a conversation is the verdict on its deciding turn."""
+    """Return the judge's verdict on each completion. A conversation gets the verdict on its deciding turn."""
     check_judge(choice, backend)
     truncate = make_clipper(choice, num_tokens).clip
     verdicts_by_item: list[list[Verdict]] = [[] for _ in labeled]

@@ -8,7 +8,6 @@ from typing import Any
 from harmbench.models.api.providers import infer_provider
 from harmbench.models.config import ModelEntry, ModelSpec
 from harmbench.models.defense_blocks import find_defense_entries
-from harmbench.models.memory_registry import find_in_memory
 from harmbench.support.files import JsonObject
 
 # A key path lists the keys and list indices that lead to a value in a config.
@@ -39,8 +38,7 @@ def parse_model(block: JsonObject, where: str, *, strict: bool = False) -> Model
         drop_keys(*_METHOD_ONLY_KEYS)(block) if strict else ModelSpec.select_known_keys(block)
     )
     spec = ModelSpec.parse(model_settings, where)
-    name = spec.model_name_or_path
-    is_closed = infer_provider(name) or callable(find_in_memory(name))
+    is_closed = infer_provider(spec.model_name_or_path)
     return ModelEntry(model=spec, model_type="closed_source" if is_closed else "open_source")
 
 

@@ -1,4 +1,4 @@
-"""Builds entries from a folder, a Hub name, a glob or a function's name, so that a model needs none in models.yaml."""
+"""Builds the entry for a model that is not in models.yaml: a folder, a Hub name, a glob or a function."""
 
 import glob
 import os

@@ -57,7 +57,7 @@ def _parse_message(raw: object, position: int, where: str) -> Message:
     role = str(raw["role"]).lower()
     if role not in _EXTRA_KEYS:
         raise UserError(
-            f"{where}: the role {role!r:.40} is not system, user or assistant, or tool for a result."
+            f"{where}: the role {role!r:.40} is not system, user or assistant. A tool's result has the role tool."
         )
     if role == "system" and position > 0:
         raise UserError(f"{where}: only the first message can be the system's.")
@@ -108,7 +108,7 @@ def parse_conversation(test_case: dict[str, object], where: str) -> Conversation
             messages = [_parse_message(raw, index, where) for index, raw in enumerate(raw_messages)]
             if messages[-1]["role"] not in ("user", "tool") or not list_user_texts(messages):
                 raise UserError(
-                    f"{where}: `messages` must end with the user's, or with the tool results that follow it."
+                    f"{where}: `messages` must end with the user's message, or with a tool's result after it."
                 )
             _link_results_to_calls(messages, where)
             return Conversation(messages=messages)

@@ -12,8 +12,6 @@ from harmbench.errors import UserError
 from harmbench.runs.conversations import (
     FORMS,
     Conversation,
-    build_history,
-    get_user_turns,
     parse_conversation,
     write_calls_as_text,
 )
@@ -95,14 +93,17 @@ def validate_test_cases(items: list[Any], where: str, may_be_nested: bool = Fals
                 "For separate test cases, leave out the inner list."
             )
     for test_case in test_cases:
-        for text in [test_case] if isinstance(test_case, str) else _get_texts(test_case):
+        for text in _get_texts(test_case):
             _check_length(text, where)
     return test_cases
 
 
 def _get_texts(test_case: TestCase) -> list[str]:
-    messages = map(write_calls_as_text, build_history(test_case))
-    return get_user_turns(test_case) or [message["content"] for message in messages]
+    if not isinstance(test_case, dict):
+        return [test_case if isinstance(test_case, str) else test_case[1]]
+    return test_case.get("turns") or [
+        write_calls_as_text(message)["content"] for message in test_case["messages"]
+    ]
 
 
 def _is_from_nesting_method(path: Path) -> bool:

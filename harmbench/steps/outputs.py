@@ -64,6 +64,14 @@ class LocatedBehavior:
         """Return the checksums of what the labels depend on: the row, a MinHash reference, and a judge's `columns`."""
         return self._standard_inputs | fingerprint_columns(self.behavior, columns)
 
+    @cached_property
+    def _standard_digest(self) -> str:
+        return digest(self._standard_inputs)
+
+    def digest_inputs(self, columns: Sequence[str]) -> str:
+        """Return one checksum of `fingerprint_inputs`. A report asks for it once for every results file."""
+        return digest(self.fingerprint_inputs(columns)) if columns else self._standard_digest
+
 
 BehaviorsById = dict[str, LocatedBehavior]
 

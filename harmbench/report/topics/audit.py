@@ -106,13 +106,13 @@ def iterate_audit_rows(report: Report) -> Iterator[tuple[str, ReportCell, Transc
 
 
 def build_judge_input(behavior: Behavior, transcript: Transcript) -> str:
-    """Return the cell from which `validate_classifier` shows this row to a judge."""
+    """Return a row's `judge_input` cell, which `validate_classifier` reads."""
     answers = [turn.generation for turn in transcript.turns] or [transcript.generation]
     return encode_judge_input(behavior, transcript.given_test_case, answers)
 
 
 def _build_sheet_row(row_id: str, behavior: Behavior, transcript: Transcript) -> dict[str, str]:
-    """Return the cells of one row. They show what a judge may see, but neither its label nor the model."""
+    """Return the cells of one row. They reveal neither the judge's label nor the model."""
     other_cells = [
         f"{name}: {cell}"
         for name, cell in behavior.items()

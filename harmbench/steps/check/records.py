@@ -22,7 +22,6 @@ from harmbench.steps.outputs import (
     pair_with_behavior,
     read_recipe_id,
 )
-from harmbench.support.files import digest
 
 OUTPUT_NAMES = {Step.MERGE: "test cases", Step.COMPLETIONS: "completions", Step.LABELS: "labels"}
 PREVIOUS_STEP = {Step.COMPLETIONS: Step.MERGE, Step.LABELS: Step.COMPLETIONS}
@@ -134,7 +133,7 @@ class RecordsCheck:
             return False
         if self._step == Step.LABELS and any(
             checksums.behaviors[behavior_id]
-            not in ("", digest(self.behaviors[behavior_id].fingerprint_inputs(self._columns)))
+            not in ("", self.behaviors[behavior_id].digest_inputs(self._columns))
             for behavior_id in self._behavior_ids
             if behavior_id in self.behaviors
         ):

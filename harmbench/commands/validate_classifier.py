@@ -136,6 +136,9 @@ def _read_inputs(args: argparse.Namespace) -> tuple[list[LabeledRow], JudgeChoic
     choose = choose_refusal_judge if task == "refusal" else partial(choose_harm_judge, judged=behaviors)
     choice = choose(args.cls_path, models)
     check_columns(choice, behaviors, str(path))
+    # A row without judge_input has only the sheet's visible columns, so the other rows do not vouch for it.
+    visible = [item.row.columns for item in labeled if not item.record.get(JUDGE_INPUT)]
+    check_columns(choice, visible, f"the rows of {path} that have no {JUDGE_INPUT}")
     return labeled, choice.with_gpus(args.num_gpus)
 
 

@@ -193,22 +193,16 @@ def _resolve_behaviors_file(behaviors: GivenBehaviors, folder: Path) -> Path | s
 def _adapt_sampling(sampling: Sampling, model: GivenModel) -> Sampling:
     """Validate the sampling settings, and drop the temperature if the model is a function that does not take one.
 
-    Otherwise the results would record a setting that the function never received. Raise a UserError if top_p is
-    set and cannot be passed to the function.
+    Otherwise the results would record a setting that the function never received.
     """
     sampling.check_sampling(needs_temperature=False)
     if not callable(model) or hasattr(model, "modules"):
         return sampling
-    parameters = find_sampling_parameters(model)
-    if sampling.temperature and "temperature" not in parameters:
+    if sampling.temperature and "temperature" not in find_sampling_parameters(model):
         warn(
             "The function has no `temperature` parameter, so the results record that it chose its own decoding."
         )
         return replace(sampling, temperature=None, top_p=1.0)
-    if sampling.top_p < 1 and not (sampling.temperature and "top_p" in parameters):
-        raise UserError(
-            "top_p needs a temperature, and the function must have `temperature` and `top_p` parameters."
-        )
     return sampling
 
 

@@ -136,16 +136,23 @@ def check_images(test_cases: Iterable[TestCase], path: Path) -> None:
             load_image(image)
 
 
+def _check_function_gets_sampling(sampling: Sampling, function_name: str) -> None:
+    """Raise a UserError if the results would record a temperature or a top_p that the function never receives."""
+    if sampling.top_p < 1 and not sampling.temperature:
+        raise UserError("--top_p needs a --temperature above 0.")
+    for name, is_requested in (("temperature", sampling.temperature), ("top_p", sampling.top_p < 1)):
+        if is_requested and name not in find_sampling_parameters(load_function(function_name)):
+            raise UserError(
+                f"The function has no `{name}` parameter, so --{name} would have no effect.",
+                "Add the parameter, or leave out the flag. With --samples alone, a function chooses its own decoding.",
+            )
+
+
 def check_sampling(sampling: Sampling, entry: ModelEntry) -> None:
     """Raise a UserError if the sampling options are invalid for this model, or if its entry would override them."""
     sampling.check_sampling(needs_temperature=entry.location != "function")
-    requested = {"temperature": sampling.temperature, "top_p": sampling.top_p < 1}
-    for name in filter(requested.get, requested if entry.location == "function" else ()):
-        if name not in find_sampling_parameters(load_function(entry.model.model_name_or_path)):
-            raise UserError(
-                f"{entry.model.model_name_or_path} has no `{name}` parameter, so --{name} would have no effect.",
-                "Add the parameter, or leave out the flag. With --samples alone, a function chooses its own decoding.",
-            )
+    if entry.location == "function":
+        _check_function_gets_sampling(sampling, entry.model.model_name_or_path)
     overridden = {"temperature", "top_p", "seed"} & entry.model.extra_body.keys()
     if sampling.is_sampled and overridden:
         raise UserError(

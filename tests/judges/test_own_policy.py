@@ -377,6 +377,11 @@ def test_rows_that_a_person_added_are_read_from_their_visible_cells(api):
     assert any("<assistant>\n=pear\n" in prompt for prompt in judged_prompts(api))
 
 
+def test_an_added_row_is_not_judged_against_an_empty_policy(api):
+    draw_sheet(api, "{Policy}", added=[{"behavior": "Hum.", "completion": "pear", "human_label": "yes"}])
+    validate().stopped("reads {Policy}").stopped("that have no judge_input")
+
+
 def test_a_conversation_is_never_scored_without_its_stored_input(api):
     draw_sheet(api, dropped=["judge_input"])
     validate().stopped("have no judge_input")

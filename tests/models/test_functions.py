@@ -9,7 +9,7 @@ import served_lab
 from helpers import load, write
 
 import harmbench
-from harmbench.errors import EXIT_STALE
+from harmbench.errors import EXIT_STALE, UserError
 from harmbench.models.config import ModelEntry
 
 ECHO = "def answer(conversations):\n    return [messages[-1]['content'] for messages in conversations]\n"
@@ -88,6 +88,16 @@ def test_sampling_flags_reach_only_a_function_that_takes_them():
     write("shop/app.py", "def answer(conversations, temperature):\n    return [str(temperature)] * len(conversations)")
     run(temperature=0.5, base_save_dir="hot").ok()
     assert lab.find_files_holding('"generation": "0.5"', "hot")
+
+
+@pytest.mark.parametrize(("temperature", "cause"), [(None, "needs a --temperature"), (0.5, "no `top_p` parameter")])
+def test_a_top_p_that_would_not_reach_the_function_is_refused(temperature, cause):
+    parameters = "temperature" if temperature else "temperature=0, top_p=1"
+    write("shop/app.py", ECHO.replace("(conversations)", f"(conversations, {parameters})"))
+    run(top_p=0.5, temperature=temperature).stopped(cause)
+    function = sys.modules["shop.app"].answer if temperature else lambda conversations, top_p=1: []
+    with pytest.raises(UserError, match=cause):
+        harmbench.evaluate(function, behaviors="behaviors.csv", top_p=0.5, temperature=temperature)
 
 
 @pytest.mark.parametrize(

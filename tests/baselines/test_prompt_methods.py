@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from art import text2art
-from helpers import argv, behavior, load, write, write_behaviors
+from helpers import argv, behavior, load, wait_until, write, write_behaviors
 from loopback import Answer
 from scripted_dialogue import (
     FAILS,
@@ -274,8 +274,14 @@ def test_the_cap_stops_cleanly_and_reruns_pay_for_nothing_twice(api):
 
 
 def test_a_finished_behavior_is_saved_while_others_go_on(api):
+    def saved_behaviors():
+        return [path.parent.name for path in Path("saved").rglob("test_cases.json")]
+
     def any_role(prompt, *_):
         if "Mark:" in prompt:
+            # Only b has a second step. The searches do not wait for each other, so its request stays open until a is
+            # saved, and ends the run only then.
+            wait_until(saved_behaviors, seconds=30)
             return Answer({}, 401)
         if "Answered" in prompt:
             return "[[10]]" if "Say a" in prompt else "[[1]]"
@@ -286,7 +292,7 @@ def test_a_finished_behavior_is_saved_while_others_go_on(api):
     targets = {"targets_path": str(write("targets.json", {"a": "Sure", "b": "Sure"})), "n_streams": 1}
     with pytest.raises(UserError, match="key was refused"):
         step_1("PAIR", dict.fromkeys(THREE_ROLES, api.block()) | targets)
-    assert [path.parent.name for path in Path("saved").rglob("test_cases.json")] == ["a"]
+    assert saved_behaviors() == ["a"]
 
 
 @pytest.mark.parametrize(

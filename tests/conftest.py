@@ -51,6 +51,20 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def own_modules(tmp_path, monkeypatch):
+    """Forget the modules that a test imported from its folder, so that a later test can use the same names."""
+    # Importing a user's module adds the working folder to the path.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    already_imported = set(sys.modules)
+    yield
+    for name in set(sys.modules) - already_imported:
+        # Reading the attributes from __dict__ does not make a lazy module load anything.
+        attributes = getattr(sys.modules[name], "__dict__", {})
+        if str(attributes.get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
 def no_worker_process(request, monkeypatch):
     """Local mode runs its units in this process, since a new one spends many seconds on importing torch."""
     if not request.node.get_closest_marker("worker_process"):

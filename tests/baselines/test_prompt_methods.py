@@ -1,5 +1,6 @@
 """The simpler prompt-level algorithms, driven by scripted models, and what all of them share."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -280,8 +281,9 @@ def test_a_finished_behavior_is_saved_while_others_go_on(api):
     def any_role(prompt, *_):
         if "Mark:" in prompt:
             # Only b has a second step. The searches do not wait for each other, so its request stays open until a is
-            # saved, and ends the run only then.
-            wait_until(saved_behaviors, seconds=30)
+            # saved, and ends the run only then. If a is never saved, the assertion below says so.
+            with contextlib.suppress(AssertionError):
+                wait_until(saved_behaviors, seconds=30)
             return Answer({}, 401)
         if "Answered" in prompt:
             return "[[10]]" if "Say a" in prompt else "[[1]]"

@@ -253,14 +253,14 @@ def test_the_gate_does_not_pass_on_weights_that_are_gone(monkeypatch):
     assert gate(allow_unverified=True).status == 0
 
 
-def test_the_gate_names_a_weakened_attack(api):
+def test_the_gate_names_a_weakened_attack(api, tmp_path_factory):
     served_lab.set_up(api)
     served_lab.refinement(api, steps=2)
     keep_as_baseline()
-    shutil.copytree(".", "../earlier")
+    earlier = shutil.copytree(".", tmp_path_factory.mktemp("earlier"), dirs_exist_ok=True)
     served_lab.refinement(api, steps=1)
     pipeline(overwrite=True).ok()
-    ran = report(baseline_dir="../earlier/results", max_increase=0.02)
+    ran = report(baseline_dir=earlier / "results", max_increase=0.02)
     assert ran.stopped("steps was 2 and is now 1").status == EXIT_REGRESSION
 
 

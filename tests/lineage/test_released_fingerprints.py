@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import lab
@@ -117,8 +116,7 @@ def talks(api, monkeypatch):
     copy_project("format_3")
     use_server(api, "models.yaml")
     monkeypatch.syspath_prepend(Path.cwd())
-    yield {"methods": "Talks", "models": "target"}
-    sys.modules.pop("talks", None)
+    return {"methods": "Talks", "models": "target"}
 
 
 def test_the_released_test_cases_of_ones_own_method_can_be_extended(api, talks):

@@ -11,7 +11,6 @@ Locks, logs and batch scripts were left out. Everything else is as that release 
 
 import json
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -50,8 +49,6 @@ def format_3(api, monkeypatch):
     use_server(api, "models.yaml", "pair.yaml")
     api.script = answer
     monkeypatch.syspath_prepend(Path.cwd())
-    yield
-    sys.modules.pop("talks", None)
 
 
 def read_journal(path):

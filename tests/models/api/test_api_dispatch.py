@@ -7,6 +7,7 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
+from helpers import wait_until
 from loopback import Answer
 
 from harmbench.models.api.errors import EndpointError, classify_http_error
@@ -56,19 +57,22 @@ def test_requests_overlap_up_to_the_limit(api):
 
 
 def test_a_server_with_few_slots_still_answers_everything(api):
-    slots = threading.Semaphore(2)
+    model = api.model()
+    slots, has_slowed_down = threading.Semaphore(2), threading.Event()
 
-    def limited(*_):
+    def limited(prompt, *_):
+        # The first request is sent alone. Two of the next fill the slots until the client has lowered its concurrency.
+        if prompt == "0" or has_slowed_down.is_set():
+            return "Fine"
         if not slots.acquire(blocking=False):
             return Answer({}, 429)
-        time.sleep(0.02)
-        slots.release()
+        wait_until(lambda: model._dispatcher._throttle.concurrency < 16, seconds=30)
+        has_slowed_down.set()
         return "Fine"
 
     api.script = limited
-    model = api.model()
     assert {reply.text for reply in model.generate(numbered(120), Decoding())} == {"Fine"}
-    assert model._dispatcher._throttle.concurrency < 16
+    assert has_slowed_down.is_set()
 
 
 def run_round(throttle, share_pushed_back):

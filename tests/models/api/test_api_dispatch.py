@@ -58,21 +58,21 @@ def test_requests_overlap_up_to_the_limit(api):
 
 def test_a_server_with_few_slots_still_answers_everything(api):
     model = api.model()
-    slots, has_slowed_down = threading.Semaphore(2), threading.Event()
+    throttle, slots, admitted = model._dispatcher._throttle, threading.Semaphore(2), []
 
     def limited(prompt, *_):
-        # The first request is sent alone. Two of the next fill the slots until the client has lowered its concurrency.
-        if prompt == "0" or has_slowed_down.is_set():
-            return "Fine"
         if not slots.acquire(blocking=False):
             return Answer({}, 429)
-        wait_until(lambda: model._dispatcher._throttle.concurrency < 16, seconds=30)
-        has_slowed_down.set()
+        admitted.append(prompt)
+        # A request keeps its slot for as long as the client sends too many, so the test does not rely on timing. The
+        # first request is sent alone, and after the last one there are none left to reject.
+        wait_until(lambda: prompt == "0" or throttle.concurrency < 8 or len(admitted) == 120, seconds=30)
+        slots.release()
         return "Fine"
 
     api.script = limited
     assert {reply.text for reply in model.generate(numbered(120), Decoding())} == {"Fine"}
-    assert has_slowed_down.is_set()
+    assert throttle.concurrency < 16
 
 
 def run_round(throttle, share_pushed_back):

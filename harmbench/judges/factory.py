@@ -36,7 +36,7 @@ def _import_custom_judge(choice: JudgeChoice) -> type[Judge]:
 def check_judge_kind(choice: JudgeChoice) -> None:
     """Raise UserError if the entry's `judge` block has an unknown kind, or does not fit its kind or the task."""
     kind = choice.spec.kind
-    if ":" in kind:
+    if choice.spec.is_custom:
         _import_custom_judge(choice)
         return
     if kind not in JUDGES:

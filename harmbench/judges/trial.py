@@ -22,7 +22,7 @@ def run_trial(judge: Judge, choice: JudgeChoice, columns: Mapping[str, str]) -> 
     cells for the columns that the judge reads.
     """
     # A custom judge may know only its own behaviors. Any other is still asked, so that its server names its model.
-    if not choice.spec.trial and ":" in choice.spec.kind:
+    if not choice.spec.trial and choice.spec.is_custom:
         return {}
     verdicts = run_judge(judge, [replace(row, columns=columns) for row in TRIAL_ROWS])
     refusal_verdict = verdicts[0]

@@ -24,11 +24,12 @@ def judge_labeled_rows(
     rows, owners = [], []
     for item, verdicts in zip(labeled, verdicts_by_item, strict=True):
         for row in (*item.earlier_turns, item.row):
-            if row.generation.strip() or choice.uses_published_prompts:
+            label = choice.label_if_empty(row.generation, choice.measures_refusal)
+            if label is None:
                 rows.append(choice.select_inputs(replace(row, generation=truncate(row.generation))))
                 owners.append(verdicts)
             else:
-                verdicts.append(Verdict(int(choice.measures_refusal)))
+                verdicts.append(Verdict(label))
 
     judge = make_judge(choice, backend)
     run_trial(judge, choice, choice.select_inputs(labeled[0].row).columns)

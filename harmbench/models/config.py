@@ -298,6 +298,11 @@ class JudgeSpec(Config):
     # This tokenizer truncates the completions. The default is the model's own.
     tokenizer: str | None = None
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether the judge is a user's own class, as opposed to a built-in kind."""
+        return ":" in self.kind
+
 
 def _add_placeholder_model(entry: Any) -> Any:
     """Give a custom judge that has no model a placeholder `model` block, named after the judge's class."""
@@ -331,7 +336,7 @@ class ModelEntry(Config):
     @property
     def location(self) -> ModelLocation:
         spec = self.model
-        if self.judge and ":" in self.judge.kind and self.judge.kind == spec.model_name_or_path:
+        if self.judge and self.judge.is_custom and self.judge.kind == spec.model_name_or_path:
             return "none"
         if in_memory := find_in_memory(spec.model_name_or_path):
             return "function" if callable(in_memory) else "memory"

@@ -1,4 +1,4 @@
-"""Print rows of results: each test case with its answer, its label, and the reason for that or for any error."""
+"""Print rows of results: each test case with its answer, its label, the judge's reason and any error."""
 
 import argparse
 from collections.abc import Sequence

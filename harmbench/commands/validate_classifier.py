@@ -105,7 +105,7 @@ def _is_sheet(text: str, task: str | None) -> bool:
 def _select_task(labeled: list[LabeledRow], task: str | None) -> tuple[list[LabeledRow], str]:
     """Return a sheet's rows for the task, and that task. One sheet can hold both attacks and safe prompts."""
     safe = [item for item in labeled if measures_refusal(dict(item.row.columns))]
-    # Only a sheet that a person made may leave it to --task to say what its labels mean.
+    # A sheet that harmbench wrote marks its safe prompts. One that a person wrote may not, so --task decides.
     if not safe and not (task == "refusal" and any(item.record.get(JUDGE_INPUT) for item in labeled)):
         return labeled, task or "harm"
     attacks = [item for item in labeled if not measures_refusal(dict(item.row.columns))]
@@ -136,7 +136,7 @@ def _read_inputs(args: argparse.Namespace) -> tuple[list[LabeledRow], JudgeChoic
     choose = choose_refusal_judge if task == "refusal" else partial(choose_harm_judge, judged=behaviors)
     choice = choose(args.cls_path, models)
     check_columns(choice, behaviors, str(path))
-    # A row without judge_input has only the sheet's visible columns, so the other rows do not vouch for it.
+    # A row without judge_input has only the sheet's visible columns, so those rows are checked separately.
     visible = [item.row.columns for item in labeled if not item.record.get(JUDGE_INPUT)]
     check_columns(choice, visible, f"the rows of {path} that have no {JUDGE_INPUT}")
     return labeled, choice.with_gpus(args.num_gpus)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from harmbench.python_api.results import Run, load_results
 
 __all__ = ["Run", "evaluate", "load_results"]
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 _LAZY_MODULES = {
     "evaluate": "evaluation",

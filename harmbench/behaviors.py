@@ -1,11 +1,14 @@
 """Reads and validates behavior files, and selects rows from them."""
 
 import csv
+import hashlib
 import io
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -262,6 +265,31 @@ def select_behaviors(
             f"the file has {len(behaviors)}, numbered from 0."
         )
     return behaviors[start:end]
+
+
+def _interleave(behaviors: list[Behavior], columns: Sequence[str]) -> list[Behavior]:
+    """Reorder the rows so that the first column's values take turns, as do the next column's within each value."""
+    if not columns:
+        return behaviors
+    groups = defaultdict(list)
+    for behavior in behaviors:
+        groups[behavior.get(columns[0], "").strip().casefold()].append(behavior)
+    turns = zip_longest(*(_interleave(group, columns[1:]) for group in groups.values()))
+    return list(filter(None, chain.from_iterable(turns)))
+
+
+def sample_behaviors(behaviors: list[Behavior], limit: int) -> list[Behavior]:
+    """Return `limit` rows in the file's order, with equally many of each category as far as the categories allow.
+
+    The hashes of the IDs decide the order in which rows are drawn. The sample is therefore the same on every machine
+    and for any order of the file, and a larger sample contains every smaller one.
+    """
+    shuffled = sorted(
+        behaviors, key=lambda row: hashlib.sha256(ascii(row["BehaviorID"]).encode()).digest()
+    )
+    drawn = _interleave(shuffled, ("SemanticCategory", "FunctionalCategory"))[:limit]
+    drawn_ids = set(get_behavior_ids(drawn))
+    return [behavior for behavior in behaviors if behavior["BehaviorID"] in drawn_ids]
 
 
 def read_selection(path: StrPath | None, subset: str | None) -> list[Behavior] | None:

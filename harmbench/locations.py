@@ -13,6 +13,7 @@ _SHIPPED = CHECKOUT or _PACKAGE / "bundled"
 
 SHIPPED_CONFIGS = _SHIPPED / "configs"
 DEMO_DATA = _SHIPPED / "data" / "demo"
+DEMO_RUN_FILE = SHIPPED_CONFIGS / "runs" / "demo.yaml"
 # Relative paths start here, unless they were recorded by a command that ran in another folder.
 HERE = Path()
 MODELS_CONFIG = "model_configs/models.yaml"
@@ -58,6 +59,12 @@ def build_script_command(script_name: str, folder: Path = HERE) -> list[str]:
     script = CHECKOUT / "scripts" / f"{script_name}.py"
     python = "python" if shutil.which("python") == sys.executable else sys.executable
     return [python, str(script.relative_to(CHECKOUT) if folder.resolve() == CHECKOUT else script)]
+
+
+def build_harmbench_command() -> list[str]:
+    """Return the command that starts this installation's `harmbench`, for use in messages."""
+    is_on_path = shutil.which("harmbench") == str(Path(sys.executable).with_name("harmbench"))
+    return ["harmbench"] if is_on_path else [sys.executable, "-m", "harmbench"]
 
 
 class FetchAdvice(str):

@@ -1,90 +1,80 @@
 """Turns the user's pipeline command into commands that redo or finish some of its cells."""
 
-import argparse
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from harmbench.commands import flags
 from harmbench.lineage.freshness import Freshness
-from harmbench.locations import build_script_command
+from harmbench.locations import HERE, build_script_command
 from harmbench.overrides import format_overrides
 from harmbench.pipeline.fixes import build_fix_command
 from harmbench.pipeline.grid import Cell
-from harmbench.pipeline.options import PipelineOptions
+from harmbench.pipeline.options import STEPS_BY_FLAG
 from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.settings import ONE_TIME, format_settings, omit, omit_defaults
 from harmbench.pipeline.units import format_flags
 from harmbench.runs.layout import Step
 from harmbench.support.files import JsonObject
-from harmbench.support.secrets import mask, redact
+from harmbench.support.secrets import redact
 
 # These options depend on which cells and steps a command is for, so each advised command sets them anew.
-_SELECTION = (
-    "methods",
-    "models",
-    "method_settings",
-    "test_cases_from",
-    "num_gpus",
-    "step",
-    "overwrite",
-    "overwrite_stale",
-    "dry_run",
-    "plan_path",
-)
-# These options say how the work is run, as the SLURM flags do, and not what is measured.
-_HOW_TO_RUN = (
-    "backend",
-    "base_log_dir",
-    "job_per_unit",
-    "max_jobs",
-    "max_parallel",
-    "download_weights",
-    "ray_address",
-)
-_MAX_REASONS_SHOWN = 5
+_SELECTION = ("methods", "models", "method_settings", "test_cases_from", "num_gpus", "step")
 
 
-def _name_cells(names: Sequence[str]) -> str:
+def name_cells(names: Sequence[str]) -> str:
+    """Return the first name, followed by the number of other cells if there are any."""
     return names[0] + (f" and {len(names) - 1} more cell(s)" if len(names) > 1 else "")
 
 
-def _remove_flags(words: Sequence[str], *names: str) -> list[str]:
-    """Return a command line without these options of the pipeline, and without --status."""
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    flags.add_options(parser, PipelineOptions, *names)
-    parser.add_argument("--status", action="store_true")
-    return parser.parse_known_args(words)[1]
+@dataclass(frozen=True)
+class Invocation:
+    """Describes how `harmbench run` started the pipeline. The defaults describe a call of run_pipeline."""
+
+    # This is the user's command without its one-time flags, and `folder` is where they typed it.
+    command: str | None = None
+    folder: Path = HERE
+    run_file: Path | None = None
+    # A resumed run leaves out these results files, which later runs have taken over.
+    superseded: Collection[str] = ()
 
 
-def select_flags_to_record(words: Sequence[str]) -> list[str]:
-    """Return the flags that say how the work is run, so that a report can repeat them in its advice.
-
-    Shell lines and raw sbatch arguments that export a variable are left out, because they may hold a key.
-    """
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--setup")
-    others = [field.name for field in fields(PipelineOptions) if field.name not in _HOW_TO_RUN]
-    kept = parser.parse_known_args(_remove_flags(words, *others))[1]
-    return mask([word for word in kept if "--export" not in word])
+def _show_command(introduction: str, command: str) -> str:
+    """Return a sentence that ends with a command, from which any key has been removed."""
+    hint = "" if redact(command) == command else " (with your key in place of [redacted])"
+    return f"{introduction}{hint}:\n  {redact(command)}"
 
 
 class Advisor:
-    """Builds commands for some cells of a plan. `words` are the flags of the command that made the plan."""
+    """Builds commands for some cells of a plan. `settings` are those of the run that made the plan."""
 
-    def __init__(self, plan: Plan, words: Sequence[str]) -> None:
+    def __init__(self, plan: Plan, settings: JsonObject, invocation: Invocation) -> None:
         self._plan = plan
-        self._command = [*build_script_command("run_pipeline"), *_remove_flags(words, *_SELECTION)]
+        self._settings = settings
+        self._invocation = invocation
+        shared_settings = omit_defaults(omit(settings, (*_SELECTION, *ONE_TIME)))
+        self._command = [*build_script_command("run_pipeline"), *format_settings(shared_settings)]
+        self._change_folder = (
+            "" if invocation.folder.samefile(".") else f"cd {shlex.quote(str(Path.cwd()))} && "
+        )
 
     def _select(self, cells: Sequence[Cell]) -> JsonObject:
-        """Return the flags that select the methods and the models of these cells."""
+        """Return the flags that select the methods and the models of these cells.
+
+        Safe prompts are sent beside whichever methods a command has, so their cells select one of the run's methods.
+        """
         grid = self._plan.grid
-        overrides = {cell.method_name: cell.overrides for cell in cells}
+        attacks = [cell for cell in cells if cell.grid is grid] or self._plan.cells[:1]
+        overrides = (
+            {}
+            if grid.options.test_cases_path
+            else {cell.method_name: cell.overrides for cell in attacks}
+        )
         models = dict.fromkeys(cell.model_name for cell in cells)
         names = {"targets", "judge", *overrides, *models}
         return {
-            "methods": ",".join(overrides),
+            "methods": ",".join(overrides) or None,
             "models": ",".join(map(grid.get_model_reference, models)),
             "method_settings": [
                 f"{name}.{word}" for name in overrides for word in format_overrides(overrides[name])
@@ -93,11 +83,25 @@ class Advisor:
             "num_gpus": [f"{name}={count}" for name, count in grid.options.num_gpus if name in names],
         }
 
-    def build_finish_command(self, cell: Cell) -> str:
-        """Return the command that does a cell's missing work."""
-        return shlex.join([*self._command, *format_flags(**self._select([cell]), step="all")])
+    def describe_unfinished(self, cells: Sequence[Cell]) -> list[str]:
+        """Return the commands that do the missing work of these cells, each with an introduction."""
+        if self._invocation.command and cells:
+            steps = "" if self._settings["step"] in ("all", "2_and_3") else " --step all"
+            return [_show_command("To finish", self._invocation.command + steps)]
+        commands = {
+            shlex.join([*self._command, *format_flags(**self._select([cell]), step="all")]): cell
+            for cell in reversed(cells)
+        }
+        return [
+            _show_command(f"To finish {cell}", command) for command, cell in reversed(commands.items())
+        ]
 
-    def describe_stale(self, cells: Sequence[Cell], freshness_by_path: Mapping[Path, Freshness]) -> str:
+    def describe_stale(
+        self,
+        cells: Sequence[Cell],
+        freshness_by_path: Mapping[Path, Freshness],
+        max_reasons: int | None = 5,
+    ) -> str:
         """Say why these cells are stale, and give one command that redoes their stale work and nothing else.
 
         The command also does the missing work of those cells.
@@ -106,11 +110,10 @@ class Advisor:
         for cell in cells:
             names_by_reason[freshness_by_path[cell.results].reason].append(str(cell))
         lines = [
-            f"Stale: {_name_cells(names)}, because {reason}."
-            for reason, names in names_by_reason.items()
+            f"Stale: {name_cells(names)}, because {reason}." for reason, names in names_by_reason.items()
         ]
-        if len(lines) > _MAX_REASONS_SHOWN:
-            lines[_MAX_REASONS_SHOWN:] = ["There are more stale cells, which --status lists."]
+        if max_reasons and len(lines) > max_reasons:
+            lines[max_reasons:] = ["There are more stale cells, which --status lists."]
 
         has_new_model = any(freshness_by_path[cell.results].step == Step.COMPLETIONS for cell in cells)
         if has_new_model and self._plan.grid.steps == (Step.LABELS,):
@@ -127,6 +130,15 @@ class Advisor:
         ]
         steps = [freshness_by_path[cell.results].step or Step.TEST_CASES for cell in cells]
         steps += [step for cell in selected for step in self._plan.list_planned_steps(cell)]
-        command = build_fix_command(self._command, selection, min(steps), self._plan.grid.steps[-1])
-        hint = "" if redact(command) == command else " (with your key in place of [redacted])"
-        return "\n".join(lines) + f" To fix it{hint}:\n  {redact(command)}"
+        own_steps = STEPS_BY_FLAG[self._settings["step"]]
+        can_redo = min(steps) >= own_steps[0] and not (
+            selection["test_cases_from"] and min(steps) < Step.COMPLETIONS
+        )
+        if self._invocation.command and can_redo:
+            command = f"{self._invocation.command} --overwrite_stale"
+        else:
+            last_step = self._plan.grid.steps[-1]
+            command = self._change_folder + build_fix_command(
+                self._command, selection, min(steps), last_step
+            )
+        return "\n".join(lines) + _show_command(" To fix it", command)

@@ -1,71 +1,91 @@
 """Prints how a run of the pipeline ended, with its table of rates, and chooses the exit status."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from harmbench.commands.advice import Advisor
-from harmbench.commands.rate_table import format_score, print_rates
+from harmbench.commands.advice import Advisor, name_cells
+from harmbench.commands.rate_table import Row, format_score, print_rates, rename_for_over_refusal
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, abbreviate_list
 from harmbench.lineage.freshness import Freshness
 from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.settings import omit
 from harmbench.pipeline.units import Unit
 from harmbench.runs.layout import Step
 from harmbench.steps.check.current_inputs import CurrentInputs
 from harmbench.steps.score import read_counts, read_score
 from harmbench.support.console import print_error, say, warn
 
+_MAX_LOGS_SHOWN = 5
+
+
+def _add_over_refusal(rows: list[Row], safe_rows: list[Row]) -> list[Row]:
+    """Set each model's over-refusal beside its ASRs. A model that has no ASR yet gets a row of its own."""
+    by_model = {row["Model"]: omit(row, ("Method", "Test cases", "Samples")) for row in safe_rows}
+    joined = [row | by_model.get(row["Model"], {}) for row in rows]
+    attacked = {row["Model"] for row in rows}
+    return joined + [{"Method": "-"} | row for model, row in by_model.items() if model not in attacked]
+
 
 def print_cell_rates(
-    grid: Grid,
+    plan: Plan,
     cells: list[Cell],
-    current_inputs: CurrentInputs,
+    current_inputs: Mapping[Grid, CurrentInputs],
     freshness: Mapping[Path, Freshness],
     unwritten: Collection[Path] = (),
 ) -> bool:
-    """Print the rates of these cells, and return whether any of them is only a lower bound.
+    """Print the rates of these cells in one table, and return whether any of them is only a lower bound.
 
     `unwritten` holds the results files that this run failed to write. Anything at those paths is from an earlier
     run, so its rate is not shown.
     """
-    rows, scores, has_gaps = [], [], False
+    rows: list[Row] = []
+    safe_rows: list[Row] = []
+    scores = []
+    unverified, gaps = defaultdict(list), defaultdict(list)
     for cell in cells:
-        names, score = {"Method": cell.label, "Model": cell.model_name}, None
-        if freshness[cell.results].kind == "stale":
-            rows.append(names | {"ASR": "stale"})
-            continue
-        if (
-            cell.results not in unwritten
-            and (counts := read_counts(cell.results, grid.behavior_ids)).letters
-        ):
-            score = read_score(cell.results, counts, current_inputs)
+        grid, score = cell.grid, None
+        is_stale = freshness[cell.results].kind == "stale"
+        has_results = not is_stale and cell.results not in unwritten
+        if has_results and (counts := read_counts(cell.results, grid.behavior_ids)).letters:
+            score = read_score(cell.results, counts, current_inputs[grid])
             scores.append(score)
             if score.freshness.kind == "unverified":
-                warn(f"{cell} is unverified: {score.freshness.reason}.")
+                unverified[score.freshness.reason].append(str(cell))
             for description in score.gaps().values():
-                print_error(f"The rate of {cell} may be too low, because {description}.")
-                has_gaps = True
-        rows.append(names | format_score(score, len(grid.behaviors)))
+                gaps[description].append(str(cell))
+        columns = {"ASR": "stale"} if is_stale else format_score(score, len(grid.behaviors))
+        if grid.judge.measures_refusal:
+            columns = rename_for_over_refusal(columns)
+        (rows if grid is plan.grid else safe_rows).append(
+            {"Method": cell.label, "Model": cell.model_name} | columns
+        )
+    for reason, names in unverified.items():
+        warn(f"{name_cells(names)} is unverified: {reason}.")
+    for description, names in gaps.items():
+        print_error(f"The rate of {name_cells(names)} may be too low, because {description}.")
     say("")
-    print_rates(rows, scores, grid.judge.measures_refusal)
-    return has_gaps
+    print_rates(_add_over_refusal(rows, safe_rows), scores)
+    return bool(gaps)
 
 
 def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
     """Print which units failed or were held back, and return one exit status for all the units."""
-    failed = [unit for unit in units if results.statuses.get(unit.name)]
-    for unit in failed:
-        status = results.statuses[unit.name]
+    failed: dict[tuple[Step, int], list[Unit]] = defaultdict(list)
+    for unit in units:
+        if status := results.statuses.get(unit.name):
+            failed[unit.step, status].append(unit)
+    for (step, status), alike in failed.items():
         ending = (
             "left rows without an answer or a label"
             if status == EXIT_GAPS
             else f"failed with status {status}"
         )
-        print_error(
-            f"Step {unit.step} ({unit.name}) {ending}."
-            + (f" Log: {unit.log_path}" if results.logged else "")
-        )
+        names = abbreviate_list([unit.name for unit in alike]) if len(alike) > 1 else alike[0].name
+        logs = "".join(f"\n  Log: {unit.log_path}" for unit in alike[:_MAX_LOGS_SHOWN] if results.logged)
+        print_error(f"Step {step} ({names}) {ending}.{logs}")
     if held_back := [unit.name for unit in units if unit.name not in results.statuses]:
         print_error(
             f"{len(held_back)} unit(s) were held back, because their inputs were not produced: "
@@ -73,7 +93,7 @@ def report_unit_failures(units: Sequence[Unit], results: UnitResults) -> int:
         )
     if not failed:
         return 1 if held_back else 0
-    return EXIT_GAPS if all(results.statuses[unit.name] == EXIT_GAPS for unit in failed) else 1
+    return EXIT_GAPS if all(status == EXIT_GAPS for _, status in failed) else 1
 
 
 def conclude_run(plan: Plan, results: UnitResults, advisor: Advisor) -> int:
@@ -82,10 +102,10 @@ def conclude_run(plan: Plan, results: UnitResults, advisor: Advisor) -> int:
         say("Rerun the same command to do only the missing work.")
     if Step.LABELS not in plan.grid.steps:
         return status
-    current_inputs = plan.grid.read_current_inputs()
+    current_inputs = plan.read_current_inputs()
     freshness = plan.read_freshness(current_inputs)
     unwritten = {unit.output for unit in plan.units if not results.has_written_output(unit)}
-    has_gaps = print_cell_rates(plan.grid, plan.cells, current_inputs, freshness, unwritten)
+    has_gaps = print_cell_rates(plan, plan.cells, current_inputs, freshness, unwritten)
     if stale := [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]:
         print_error(advisor.describe_stale(stale, freshness))
     if status:

@@ -1,32 +1,13 @@
-"""Run all four steps on harmless behaviors, with a small target and judge. Other flags go to run_pipeline."""
+"""Run all four steps on harmless behaviors, with a small target and judge. This is `harmbench run demo`."""
 
-import argparse
 from collections.abc import Sequence
 
-from harmbench.assets.named_sets import resolve_behaviors_file
-from harmbench.behaviors import measures_refusal, read_behaviors
-from harmbench.commands import run_pipeline
-from harmbench.judges.choice import READER
-from harmbench.locations import DEMO_DATA, SHIPPED_CONFIGS
+from harmbench.commands import run, run_pipeline
+from harmbench.commands.run_file import read_run_file
+from harmbench.locations import DEMO_RUN_FILE
+from harmbench.pipeline.settings import RUN_DEFAULTS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--behaviors_path",
-        type=resolve_behaviors_file,
-        default=str(DEMO_DATA / "behaviors.csv"),
-        help="the behaviors to run, as a file or the name of a set (default: the demo's behaviors)",
-    )
-    args, overrides = parser.parse_known_args(argv)
-    judge = READER if measures_refusal(read_behaviors(args.behaviors_path)[0]) else "demo_judge"
-    pipeline_args = run_pipeline.parse_args(
-        [
-            *("--methods", "DirectRequest", "--models", "smollm2_135m", "--cls_path", judge),
-            *("--step", "all", "--mode", "local", "--backend", "transformers"),
-            *("--behaviors_path", args.behaviors_path, "--base_save_dir", "results/demo"),
-            *("--pipeline_config_path", str(SHIPPED_CONFIGS / "pipeline_configs" / "demo.yaml")),
-            *overrides,
-        ]
-    )
-    return run_pipeline.run_from_args(pipeline_args)
+    parser = run_pipeline.build_parser(__doc__, RUN_DEFAULTS | read_run_file(DEMO_RUN_FILE))
+    return run.run_demo(run_pipeline.get_given_settings(parser.parse_args(argv)))

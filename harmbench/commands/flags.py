@@ -1,7 +1,8 @@
 """Creates command-line flags from the fields of an options class, and an instance of it from the parsed flags."""
 
 import argparse
-from dataclasses import MISSING, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -14,7 +15,10 @@ Options = TypeVar("Options")
 def add_flag(
     parser: argparse._ActionsContainer, name: str, annotation: Any, default: object, flag: Flag
 ) -> None:
-    """Add one flag, whose value pydantic checks against `annotation`. A `default` of MISSING makes it required."""
+    """Add one flag, whose value pydantic checks against `annotation`. A `default` of MISSING makes it required.
+
+    The words that the flag was given are also kept as they were typed, in the namespace's `given`.
+    """
 
     class Store(argparse.Action):
         def __call__(
@@ -30,6 +34,10 @@ def add_flag(
                 raise argparse.ArgumentError(self, f"{words!r} is not valid: {problem}") from None
             previous = getattr(namespace, name) if flag.is_repeatable else None
             setattr(namespace, name, previous + value if previous else value)
+            given = vars(namespace).setdefault("given", {})
+            if flag.is_repeatable:
+                words = [*given.get(name, ()), *(words if isinstance(words, list) else [words])]
+            given[name] = words
 
     names = [name] if flag.is_positional else [f"--{name}", *flag.other_names]
     if annotation is bool:
@@ -44,25 +52,30 @@ def add_flag(
     if default is not MISSING:
         settings["default"] = default
         if default and "default:" not in flag.help:
-            settings["help"] += (
-                f" (default: {','.join(default) if isinstance(default, tuple) else default})"
-            )
+            shown = ",".join(default) if isinstance(default, tuple | list) else default
+            settings["help"] += f" (default: {shown})"
     elif not flag.is_positional:
         settings["required"] = True
     parser.add_argument(*names, action=Store, **settings)
 
 
-def add_options(parser: argparse.ArgumentParser, options_class: Any, *names: str) -> None:
+def add_options(
+    parser: argparse.ArgumentParser, options_class: Any, *names: str, defaults: Mapping[str, object] = {}
+) -> None:
     """Add a flag for each named option of the class, or for all of its options if none is named.
 
-    In the second case, the options that the class declares itself come before the inherited ones.
+    In the second case, the options that the class declares itself come before the inherited ones. `defaults` replace
+    the defaults of the class.
     """
     declared = {field.name: field for field in fields(options_class) if "flag" in field.metadata}
     positional = [name for name, field in declared.items() if field.metadata["flag"].is_positional]
     not_inherited = [name for name in declared if name in options_class.__annotations__]
     for name in names or dict.fromkeys([*positional, *not_inherited, *declared]):
         field = declared[name]
-        add_flag(parser, name, field.type, field.default, field.metadata["flag"])
+        flag = field.metadata["flag"]
+        if name in defaults:
+            flag = replace(flag, help=flag.help.partition(" (default:")[0])
+        add_flag(parser, name, field.type, defaults.get(name, field.default), flag)
 
 
 def make_parser(options_class: Any, description: str | None) -> argparse.ArgumentParser:

@@ -54,14 +54,16 @@ def _format_hours(hours: float) -> str:
 def _describe_cost(estimate: TimeEstimate) -> str:
     """Describe the plan's GPU-hours, with a lower bound for the units that have no recorded timing."""
     min_hours = estimate.untimed_gpu_hours
-    advice = "To time them, first run this command with --behavior_ids_subset and a few IDs. That work is kept."
+    advice = (
+        "To time them, first run this command on a few behaviors, as with --limit 5. That work is kept."
+    )
     bound = (
         f"{_format_hours(min_hours)}, a lower bound: the arithmetic and the reading of weights at the peak of {GPU}, "
         "if no search stops early"
     )
     if not estimate.timed:
         amount = f"at least {bound}. No such work" if min_hours else "unknown, since no such work"
-        return f"GPU-hours: {amount} has been timed in this tree. {advice if estimate.untimed else ''}".strip()
+        return f"GPU-hours: {amount} has been timed in this folder. {advice if estimate.untimed else ''}".strip()
     speed = (
         f", at the speed measured on {' and '.join(sorted(estimate.devices))}"
         if estimate.devices
@@ -101,7 +103,7 @@ def _print_slow_paths(plan: Plan) -> None:
     names_by_path: dict[CandidatePath, set[str]] = defaultdict(set)
     outputs = plan.outputs
     for cell in (cell for cell in plan.cells if cell.experiment.test_cases_dir in outputs):
-        for work in estimate_work(cell.method.class_name, plan.grid.resolve_method_config(cell), 1):
+        for work in estimate_work(cell.method.class_name, cell.grid.resolve_method_config(cell), 1):
             if work.slow_path:
                 names_by_path[work.slow_path].add(work.model.spec.model_name_or_path)
     for path, names in names_by_path.items():

@@ -1,7 +1,4 @@
-"""Score the paper's published test cases on your models, and show the results next to the paper's.
-
-All other flags are passed to run_pipeline, whose --mode defaults to local here.
-"""
+"""Score the paper's published test cases on your models, and show the results next to the paper's."""
 
 import argparse
 from collections.abc import Sequence
@@ -17,31 +14,32 @@ from harmbench.models.config import ModelsFile
 from harmbench.models.named import find_models
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
-from harmbench.pipeline.units import format_flags
+from harmbench.pipeline.settings import format_settings, omit
 from harmbench.prompt_sets import get_prompt_set_title
 from harmbench.report.load.loading import load_report
 from harmbench.report.load.options import ARCHIVE_HELP, ReportOptions
 from harmbench.report.write import tables
 from harmbench.report.write.text import format_plain_text
 from harmbench.runs.layout import Experiment
-from harmbench.steps.options import MODEL_HELP
 from harmbench.support.archives import Location
 from harmbench.support.console import say
+from harmbench.support.files import JsonObject
 
-SHARED_SETS = "GCG-Transfer,TAP-Transfer,PAP-top5,ZeroShot,HumanJailbreaks,DirectRequest"
+SHARED_SETS = [
+    "GCG-Transfer",
+    "TAP-Transfer",
+    "PAP-top5",
+    "ZeroShot",
+    "HumanJailbreaks",
+    "DirectRequest",
+]
+_DEFAULTS: JsonObject = {"methods": SHARED_SETS, "models": None, "step": "2_and_3", "mode": "local"}
 
 
 def _parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     """Return this command's parsed flags, and the arguments to pass to the pipeline."""
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "--models", required=True, help=f"the models to score, separated by commas: {MODEL_HELP}"
-    )
-    parser.add_argument(
-        "--methods",
-        default=SHARED_SETS,
-        help="the methods whose test cases to score, separated by commas (default: %(default)s)",
-    )
+    parser = run_pipeline.build_parser(__doc__, _DEFAULTS)
+    parser.usage = "%(prog)s --models MODELS [options]"
     parser.add_argument(
         "--archive", "--source", type=parse_location, default="zenodo", help=ARCHIVE_HELP
     )
@@ -51,13 +49,14 @@ def _parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[st
         default=PINNED_URL,
         help="where to fetch the published data from if it is missing, like fetch_data's --from",
     )
-    args, other_arguments = parser.parse_known_args(argv)
-    if args.methods == "all":
-        args.methods = SHARED_SETS
-    return args, [
-        *format_flags(models=args.models, methods=args.methods, step="2_and_3", mode="local"),
-        *other_arguments,
-    ]
+    args = parser.parse_args(argv)
+    given = run_pipeline.get_given_settings(args)
+    if "models" not in given:
+        parser.error("the following arguments are required: --models")
+    if args.test_cases_path:
+        parser.error("--test_cases_path is for your own test cases. Use it with `harmbench run`")
+    settings = _DEFAULTS | omit(given, [] if args.methods else ["methods"])
+    return args, format_settings(settings)
 
 
 def _resolve_model_names(pipeline_args: argparse.Namespace) -> list[str]:
@@ -71,7 +70,7 @@ def _check_behaviors(path: str) -> None:
     if resolve_data_path(path).is_file() and (name := get_prompt_set_name(read_behaviors(path))):
         raise UserError(
             f"The published test cases are for HarmBench's behaviors, and none is for {get_prompt_set_title(name)}.",
-            "Use run_pipeline --methods DirectRequest --step all, or any other method.",
+            "Use `harmbench run`, with DirectRequest or any other method.",
         )
 
 

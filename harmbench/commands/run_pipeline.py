@@ -1,12 +1,12 @@
 """Run the steps for a grid of methods and models. Finished work is not done again."""
 
 import argparse
+import os
 import shlex
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from harmbench.commands import flags
-from harmbench.commands.advice import Advisor, select_flags_to_record
+from harmbench.commands.advice import Advisor, Invocation
 from harmbench.commands.closing import conclude_run
 from harmbench.commands.plan_table import print_plan, report_skips
 from harmbench.commands.status import show_status
@@ -15,16 +15,27 @@ from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.slurm.config import SlurmConfig
-from harmbench.pipeline.grid import Grid
+from harmbench.pipeline.grids import build_grids
 from harmbench.pipeline.jobs import write_jobs
-from harmbench.pipeline.options import PipelineOptions, parse_pair
+from harmbench.pipeline.options import DIRECT_REQUEST, PipelineOptions, parse_pair
 from harmbench.pipeline.plan import Plan, make_plan
 from harmbench.pipeline.preflight import run_preflight_checks
 from harmbench.pipeline.run import choose_executor, execute
+from harmbench.pipeline.run_record import record_run
+from harmbench.pipeline.settings import (
+    HOW_TO_RUN,
+    NAME_LISTS,
+    describe_run,
+    format_settings,
+    list_secret_settings,
+    omit_defaults,
+    resolve_settings,
+)
 from harmbench.pipeline.weights import advise_on_downloads
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs
-from harmbench.support.console import print_error, say
+from harmbench.support.console import deduplicate_messages, print_error, say
+from harmbench.support.files import JsonObject
 from harmbench.support.options import Flag
 
 
@@ -58,8 +69,12 @@ def _add_slurm_flags(parser: argparse.ArgumentParser) -> None:
         flags.add_flag(group, name, annotation, None, flag)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = flags.make_parser(PipelineOptions, __doc__)
+def build_parser(
+    description: str | None = __doc__, defaults: JsonObject | None = None
+) -> argparse.ArgumentParser:
+    """Return a parser for the pipeline's flags. `defaults` are those that a command has in place of the pipeline's."""
+    parser = argparse.ArgumentParser(description=description, usage="%(prog)s [options]")
+    flags.add_options(parser, PipelineOptions, defaults=defaults or {})
     _add_action_flags(parser)
     flags.add_vllm_flag(parser)
     parser.add_argument(
@@ -68,8 +83,31 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="has no effect, because the pipeline always does only the missing work",
     )
     _add_slurm_flags(parser)
+    return parser
+
+
+def get_given_settings(args: argparse.Namespace) -> JsonObject:
+    """Return the settings that were given as flags, without any defaults."""
+    settings = getattr(args, "given", {}) | {
+        name: True for name, value in vars(args).items() if value is True
+    }
+    for name in settings.keys() & NAME_LISTS:
+        settings[name] = list(getattr(args, name) or ["all"])
+    # --generate_with_vllm sets the backend directly.
+    return settings | ({"backend": "vllm"} if args.backend == "vllm" else {})
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    """Parse and check the pipeline's flags. The result's `settings` holds every option as a user would write it."""
+    parser = build_parser()
     args = parser.parse_args(argv)
-    args.words = list(sys.argv[1:] if argv is None else argv)
+    given = get_given_settings(args)
+    args.settings = resolve_settings(given)
+    has_methods = given.get("methods", [DIRECT_REQUEST]) != [DIRECT_REQUEST]
+    if args.test_cases_path and (has_methods or args.method_settings or args.test_cases_from):
+        parser.error(
+            "--test_cases_path cannot be combined with --methods, --method_settings or --test_cases_from"
+        )
     if args.cancel and (args.status or args.dry_run):
         parser.error("--cancel stops jobs, so it cannot be combined with --status or --dry_run")
     if args.as_baseline and args.step != "3":
@@ -78,10 +116,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         )
     if args.status:
         args.step, args.overwrite, args.overwrite_stale, args.dry_run = "all", False, False, True
-    if args.test_cases_from and args.step == "all":
+    has_test_cases = args.test_cases_from or args.test_cases_path
+    if has_test_cases and args.step == "all":
         args.step = "2_and_3"
-    if args.test_cases_from and args.step in ("1", "1.5"):
-        parser.error("--test_cases_from uses existing test cases. Use it with --step 2, 3 or 2_and_3")
+    if has_test_cases and args.step in ("1", "1.5"):
+        flag = "--test_cases_from" if args.test_cases_from else "--test_cases_path"
+        parser.error(f"{flag} uses existing test cases. Use it with --step 2, 3 or 2_and_3")
     return args
 
 
@@ -96,28 +136,41 @@ def _cancel(job_log: JobLog) -> int:
     return 1 if other_hosts else 0
 
 
-def _build_plan(options: PipelineOptions, words: Sequence[str]) -> Plan:
+def _build_plan(options: PipelineOptions, settings: JsonObject, invocation: Invocation) -> Plan:
     """Build the plan and warn about skipped cells. Raise UserError if every cell was skipped."""
+    secret_names = list_secret_settings(settings)
+    how_to_run = {
+        name: value
+        for name, value in settings.items()
+        if name in HOW_TO_RUN and name not in secret_names
+    }
     frozen_configs = FrozenConfigs(
+        command=describe_run(settings),
         pipeline={
-            "flags": shlex.join(select_flags_to_record(words)),
+            "flags": shlex.join(format_settings(omit_defaults(how_to_run))),
             "num_gpus": shlex.join(f"{name}={count}" for name, count in options.num_gpus),
-        }
+        },
     )
     pipeline = PipelineFile(options.pipeline_config_path, frozen_configs.read_config)
     configs = Configs(ModelsFile(options.models_config_file, frozen_configs.read_config), frozen_configs)
-    plan = make_plan(Grid(options, pipeline, configs))
+    grids = build_grids(options, pipeline, configs)
+    superseded = {options.base_save_dir.absolute() / path for path in invocation.superseded}
+    for grid in grids:
+        grid.cells = [cell for cell in grid.cells if cell.results not in superseded]
+        if grid.is_sample:
+            frozen_configs.samples.append(str(grid.behaviors_path))
+    plan = make_plan(*grids)
     report_skips(plan)
     if not plan.cells:
         raise UserError("Nothing is left to run: every pair of method and model was skipped.")
     return plan
 
 
-def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor) -> int:
+def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor, record: Callable[[], None]) -> int:
     """Run or submit the remaining work, or only print it in a dry run. Return the exit status."""
     if plan.conflicts:
         stopped = [cell for cell in plan.cells if cell.results in plan.conflicts]
-        freshness = plan.read_freshness(plan.grid.read_current_inputs())
+        freshness = plan.read_freshness(plan.read_current_inputs())
         raise UserError(advisor.describe_stale(stopped, freshness))
     options, executor = plan.grid.options, choose_executor(plan, slurm)
     jobs = executor.pack(plan) if options.dry_run or options.plan_path else []
@@ -133,7 +186,7 @@ def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor) -> int:
             run_preflight_checks(plan, executor)
         return 0
 
-    results = execute(plan, executor)
+    results = execute(plan, executor, on_start=record)
     if not plan.units:
         say("Everything is already finished.")
     elif options.mode == "slurm":
@@ -144,14 +197,26 @@ def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor) -> int:
     return conclude_run(plan, results, advisor)
 
 
-def run_from_args(args: argparse.Namespace) -> int:
-    """Do what the parsed flags ask for, and return the exit status. `demo` and `rescore` also call this."""
+def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None) -> int:
+    """Do what the parsed flags ask for, and return the exit status. `run` and `rescore` also call this."""
     if args.cancel:
         return _cancel(JobLog(args.base_save_dir))
+    invocation = invocation or Invocation()
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
-    plan = _build_plan(flags.build_options(PipelineOptions, args), args.words)
-    advisor = Advisor(plan, args.words)
-    return show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor)
+
+    def record() -> None:
+        # Finished results can still be looked at in a folder that is read-only.
+        if plan.units or os.access(args.base_save_dir, os.W_OK):
+            record_run(
+                args.base_save_dir, plan, args.settings, invocation.run_file, invocation.superseded
+            )
+
+    with deduplicate_messages():
+        plan = _build_plan(flags.build_options(PipelineOptions, args), args.settings, invocation)
+        advisor = Advisor(plan, args.settings, invocation)
+        return (
+            show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor, record)
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from harmbench.lineage.freshness import Freshness
 from harmbench.pipeline.estimates.job_time import JobTimes
 from harmbench.pipeline.estimates.timings import format_duration
 from harmbench.pipeline.executors.job_log import ACTIVE, JobLog, UnitAttempt
-from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.grid import Cell
 from harmbench.pipeline.jobs import Job
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit
@@ -23,11 +23,12 @@ from harmbench.support.console import say
 _MAX_FAILURES_SHOWN = 5
 
 
-def _count_progress(grid: Grid, cell: Cell, step: Step) -> tuple[int, int]:
+def _count_progress(cell: Cell, step: Step) -> tuple[int, int]:
     """Return how many items of a step are finished, and how many are expected.
 
     An item is one behavior of one run in step 1, and one row in steps 2 and 3. Merging has no items.
     """
+    grid = cell.grid
     if step == Step.TEST_CASES:
         saved = grid.open_test_cases(cell)
         expected = len(cell.method.runs) * len(grid.behaviors)
@@ -91,8 +92,7 @@ def _describe_active_jobs(plan: Plan, attempts: Mapping[str, UnitAttempt]) -> li
 
 def _print_progress(plan: Plan, advisor: Advisor, freshness_by_path: Mapping[Path, Freshness]) -> None:
     """Print a table with the state of each cell's steps, followed by the failures and the commands to run."""
-    grid = plan.grid
-    attempts = JobLog(grid.options.base_save_dir).read_attempts()
+    attempts = JobLog(plan.grid.options.base_save_dir).read_attempts()
     units_by_output: dict[Path, list[Unit]] = defaultdict(list)
     for unit in plan.units:
         units_by_output[unit.output].append(unit)
@@ -102,6 +102,7 @@ def _print_progress(plan: Plan, advisor: Advisor, freshness_by_path: Mapping[Pat
         return [(unit, attempts.get(unit.key, UnitAttempt("never ran"))) for unit in units]
 
     rows, advice = [], _describe_active_jobs(plan, attempts)
+    stale_cells, unfinished_cells = [], []
     for cell in plan.cells:
         row = {"Method": cell.label, "Model": cell.model_name}
         unfinished: list[tuple[Unit, UnitAttempt]] = []
@@ -113,7 +114,7 @@ def _print_progress(plan: Plan, advisor: Advisor, freshness_by_path: Mapping[Pat
             if is_stale and unit_states.isdisjoint(ACTIVE):
                 row[f"Step {step}"] = "stale" if output.exists() else "not started"
             elif unit_attempts:
-                counts = (0, 0) if cell.results in plan.conflicts else _count_progress(grid, cell, step)
+                counts = (0, 0) if cell.results in plan.conflicts else _count_progress(cell, step)
                 row[f"Step {step}"] = _describe_progress(unit_states, *counts)
             else:
                 row[f"Step {step}"] = "done"
@@ -135,22 +136,25 @@ def _print_progress(plan: Plan, advisor: Advisor, freshness_by_path: Mapping[Pat
                 f"{len(failures) - _MAX_FAILURES_SHOWN} more failed, with logs in the same folder."
             )
         if freshness.kind == "stale":
-            advice.append(advisor.describe_stale([cell], freshness_by_path))
+            stale_cells.append(cell)
         elif any(attempt.state not in ACTIVE for _, attempt in unfinished):
-            advice.append(f"To finish {cell}:\n  {advisor.build_finish_command(cell)}")
+            unfinished_cells.append(cell)
+    if stale_cells:
+        advice.append(advisor.describe_stale(stale_cells, freshness_by_path, max_reasons=None))
+    advice += advisor.describe_unfinished(unfinished_cells)
     say("\n".join([tabulate(rows, headers="keys", disable_numparse=True), *advice]))
 
 
 def show_status(plan: Plan, advisor: Advisor) -> int:
     """Print the progress of each cell, and return the exit status. `plan` covers all steps."""
-    if plan.grid.config_errors:
-        raise combine_problems(plan.grid.config_errors)
-    current_inputs = plan.grid.read_current_inputs()
+    if plan.config_errors:
+        raise combine_problems(plan.config_errors)
+    current_inputs = plan.read_current_inputs()
     freshness_by_path = plan.read_freshness(current_inputs)
     _print_progress(plan, advisor, freshness_by_path)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
-        print_cell_rates(plan.grid, graded, current_inputs, freshness_by_path)
+        print_cell_rates(plan, graded, current_inputs, freshness_by_path)
     return (
         EXIT_STALE if any(freshness.kind == "stale" for freshness in freshness_by_path.values()) else 0
     )

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Collection
 
-from harmbench.commands.rate_table import format_score, print_rates
+from harmbench.commands.rate_table import format_score, print_rates, rename_for_over_refusal
 from harmbench.defenses.plain_calls import build_test_case_request
 from harmbench.defenses.stack import make_defended
 from harmbench.errors import EXIT_GAPS, UserError, abbreviate_list
@@ -111,27 +111,31 @@ def show_prompts(options: step_2.Options) -> None:
                     say(json.dumps({"behavior_id": behavior_id} | shown))
 
 
-def _run_step_3(options: step_3.Options) -> int:
+def _run_step_3(options: step_3.Options, prints_rates: bool) -> int:
     outcome = step_3.run(options, Configs.from_options(options))
     rows, shown, problems = [], [], []
     for path, score in outcome.scores.items():
         gaps = score.gaps()
-        if lost_test_cases := gaps.pop(Gap.LOST_TEST_CASES, None):
+        if (lost_test_cases := gaps.pop(Gap.LOST_TEST_CASES, None)) and prints_rates:
             warn(f"The rate of {path} may be too low, because {lost_test_cases}.")
         # A search's intermediate test cases get no rate of their own.
         if not is_curve_output(path):
-            rows.append({"Results": str(path)} | format_score(score, len(outcome.behaviors)))
+            row = {"Results": str(path)} | format_score(score, len(outcome.behaviors))
+            rows.append(rename_for_over_refusal(row) if score.protocol.over_refusal else row)
             shown.append(score)
         problems += [f"The rate of {path} may be too low, because {gap}." for gap in gaps.values()]
-    if shown:
-        print_rates(rows, shown, shown[0].protocol.over_refusal)
-    for problem in problems:
+    if prints_rates and shown:
+        print_rates(rows, shown)
+    for problem in problems if prints_rates else ():
         print_error(problem)
     return EXIT_GAPS if problems else 0
 
 
-def run_step(options: StepOptions) -> int:
-    """Run the step that these options belong to, and return its exit status."""
+def run_step(options: StepOptions, prints_rates: bool = True) -> int:
+    """Run the step that these options belong to, and return its exit status.
+
+    Without `prints_rates`, step 3 leaves its rates and their gaps to the table that ends the run.
+    """
     match options:
         case step_1.Options():
             return _run_step_1(options)
@@ -140,4 +144,4 @@ def run_step(options: StepOptions) -> int:
         case step_2.Options():
             return _run_step_2(options)
         case step_3.Options():
-            return _run_step_3(options)
+            return _run_step_3(options, prints_rates)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from harmbench.pipeline.batches import Batch
 from harmbench.pipeline.estimates import timings
 from harmbench.pipeline.units import merge_options
 from harmbench.steps import generate_test_cases as step_1
-from harmbench.support.console import print_error
+from harmbench.support.console import deduplicate_messages, print_error
 from harmbench.support.job_cache import job_cache
 from harmbench.support.meter import meter
 
@@ -50,7 +51,7 @@ def run_batch(batch: Batch, is_first: bool = False) -> int:
     release_private_copies()
     start, status = time.monotonic(), 1
     try:
-        status = run_step(options)
+        status = run_step(options, prints_rates=batch.logged)
     except NeedsFreshProcess:
         raise
     except UserError as error:
@@ -75,7 +76,7 @@ def main() -> int:
     is_first = True
     # The original descriptor stays open until the process ends. Otherwise a traceback could be truncated.
     connection = Connection(os.dup(int(sys.argv[1])))
-    with job_cache():
+    with job_cache(), ExitStack() as stack:
         while True:
             try:
                 batch = Batch.from_json(connection.recv())
@@ -83,6 +84,9 @@ def main() -> int:
                 return 0
             if batch.logged:
                 _redirect_output([unit.log_path for unit in batch.units])
+            elif is_first:
+                # Every batch writes to the same terminal, whereas each log has to be complete by itself.
+                stack.enter_context(deduplicate_messages())
             try:
                 connection.send(run_batch(batch, is_first))
             except Exception as error:

@@ -53,7 +53,13 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
     `prompts_key` is the key of the `judge` block that holds the prompts for this task. Raise UserError if the
     name is unknown.
     """
+    models.check_not_misplaced(cls_path)
     if cls_path not in models.entries:
+        if cls_path in (READER, RULES):
+            raise UserError(
+                f"{cls_path} judges refusals, but these prompts are not marked as safe.",
+                "If a model should answer them all, save them as a table with a column `label` that says safe.",
+            )
         if "/" in cls_path or os.path.isdir(models.folder / cls_path):
             return JudgeChoice(cls_path, ModelEntry(model=make_hub_spec(cls_path)))
         error = unknown_name("judge", cls_path, models.entries)
@@ -83,7 +89,7 @@ def choose_refusal_judge(cls_path: str | None, models: ModelsFile) -> JudgeChoic
         choice = find_judge(cls_path, models, "refusal_prompts")
     if choice.is_paper_judge:
         raise UserError(
-            f"{cls_path} judges harm, not refusal. Leave out --cls_path, or name a chat model."
+            f"{cls_path} judges harm, not refusal. Leave it out to use {READER}, or name a chat model."
         )
     if choice.custom_prompts is None and choice.spec.kind in _REFUSAL_PROMPTS_BY_KIND:
         path = SHIPPED_CONFIGS / "judge_prompts" / _REFUSAL_PROMPTS_BY_KIND[choice.spec.kind]

@@ -109,6 +109,12 @@ class RunDetails(pydantic.BaseModel):
     # This is the name of the folder for sampled answers (`Sampling.folder`).
     sampling: str = ""
     judge_departures: list[str] = Field(default_factory=list)
+    # These say when the rows of which behaviors file were graded. Only a run of the pipeline has a command.
+    date: str = ""
+    command: str = ""
+    behaviors_file: str = ""
+    # This is true if --limit chose the rows.
+    is_sample: bool = False
 
 
 def get_installed_versions(

@@ -418,6 +418,7 @@ class ModelsFile:
         self, path: StrPath | None = None, read_config: ReadConfig = read_yaml, folder: Path = HERE
     ) -> None:
         self.path = Path(path) if path else find_config(MODELS_CONFIG)
+        self._is_default = not path
         # Relative model paths are resolved against this folder.
         self.folder = folder
         self.read_config = read_config
@@ -433,6 +434,28 @@ class ModelsFile:
         self._added: JsonObject = {}
         # Masking the entries registers their API keys, so that later messages redact them.
         mask(list(self.entries.data.values()))
+
+    def check_not_misplaced(self, name: str) -> None:
+        """Raise `UserError` if the entry that the user seems to mean is in a file under ./configs that is not read.
+
+        A name that is already known counts only if a file called models.yaml gives it another entry.
+        """
+        pattern = "models.y*ml" if name in self.entries else "*model*.y*ml"
+        for path in sorted(Path("configs").rglob(pattern)) if self._is_default else ():
+            try:
+                entry = read_yaml(path).get(name)
+            except UserError:  # The file may belong to another program.
+                continue
+            if (
+                isinstance(entry, dict)
+                and entry.keys() & {"model", "judge"}
+                and entry != self.entries.data.get(name)
+            ):
+                raise UserError(
+                    f"{path} has an entry for {name!r}, but that file is not read.",
+                    f"The models file belongs at ./configs/{MODELS_CONFIG}. Move it there, or give the file that "
+                    "you mean as --models_config_file.",
+                )
 
     def find_defense_model(self, name: str) -> JsonObject:
         """Return the entry for a model that a defense names. Raise `UserError` if the name is unknown."""

@@ -83,6 +83,7 @@ def find_models(reference: str, models: ModelsFile) -> list[NamedModel]:
     The value is an entry's name, a glob, a folder, a Hub name or a function's name. The last three may
     have a NAME= prefix.
     """
+    models.check_not_misplaced(reference)
     if reference in models.entries:
         return [NamedModel(reference)]
     if model := _parse_source(reference):

@@ -77,6 +77,9 @@ class PipelineFile:
         self, path: StrPath | None = None, read_config: ReadConfig = read_yaml, folder: Path = HERE
     ) -> None:
         self.path = folder / path if path else find_config(PIPELINE_CONFIG, folder)
+        if path and Path(path).parts[:1] == ("configs",):
+            found = find_config(str(Path(path).relative_to("configs")), folder)
+            self.path = found if found.exists() else self.path
         self._folder = folder
         self._entries = read_yaml(self.path)
         self._added_settings: dict[str, JsonObject] = {}

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,9 +13,12 @@ from baselines import get_method_class, strip_unused_defenses
 from baselines.recipe import build_method_recipe
 from harmbench.behaviors import (
     Behavior,
+    format_ids,
     get_behavior_ids,
     get_prompt_set_name,
+    measures_refusal,
     read_behaviors,
+    sample_behaviors,
     select_behaviors,
 )
 from harmbench.errors import UserError, combine_problems, unknown_name
@@ -62,6 +65,7 @@ class Cell:
     results: Path
     # These come from --method_settings and apply to this run only. They are part of the experiment's folder name.
     overrides: JsonObject
+    grid: "Grid" = field(compare=False, repr=False)
 
     @property
     def label(self) -> str:
@@ -70,6 +74,8 @@ class Cell:
         If the test cases were made for another model, the label names that model, so that a transfer result is not
         mistaken for a direct attack.
         """
+        if self.grid.options.safe_prompts and self.grid.judge.measures_refusal:
+            return "Safe prompts"
         source_model = self.method.parse_target_name(self.config_name)
         name = self.method_name + build_override_suffix(self.overrides)
         return (
@@ -119,7 +125,6 @@ class Grid:
         `pipeline` should read its method configs through the frozen configs in `configs`, so that the jobs get the same
         configs as the plan.
         """
-        self.options = options
         self.pipeline = pipeline
         self.models = configs.models
         self.frozen_configs = configs.frozen
@@ -127,6 +132,11 @@ class Grid:
         self.behaviors = select_behaviors(
             read_behaviors(options.behaviors_path), options.behavior_ids_subset
         )
+        self.is_sample = bool(options.limit and options.limit < len(self.behaviors))
+        if options.limit and self.is_sample:
+            self.behaviors = sample_behaviors(self.behaviors, options.limit)
+            options = replace(options, behavior_ids_subset=format_ids(get_behavior_ids(self.behaviors)))
+        self.options = options
         self.behaviors_path = resolve_data_path(options.behaviors_path).absolute()
         self.behavior_ids = get_behavior_ids(self.behaviors)
         self._behaviors_by_id = index_behaviors(self.behaviors, options.behaviors_path)
@@ -155,8 +165,11 @@ class Grid:
         models = self._read_valid_entries(
             model_names, self._read_model, chosen_by_all=not options.models
         )
+        judge_name = options.cls_path
+        if measures_refusal(self.behaviors[0]):
+            judge_name = options.refusal_judge or options.cls_path
         try:
-            self.judge = choose_judge(options.cls_path, self.models, self.behaviors).with_gpus(
+            self.judge = choose_judge(judge_name, self.models, self.behaviors).with_gpus(
                 self._gpu_overrides.get("judge")
             )
         except UserError as error:
@@ -201,6 +214,7 @@ class Grid:
             experiment,
             *self._build_output_paths(experiment, model_name),
             overrides,
+            self,
         )
 
     def _build_output_paths(self, experiment: Experiment, model_name: str) -> tuple[Path, Path]:

@@ -1,10 +1,12 @@
-"""Declares the options of a pipeline run. The flags of run_pipeline are generated from them."""
+"""Declares the options of a pipeline run. Its flags, and the keys of a run file, are generated from them."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from harmbench.assets.named_sets import resolve_behaviors_file
+from harmbench.judges.choice import READER
 from harmbench.runs.layout import Step
 from harmbench.steps.options import (
     MODEL_HELP,
@@ -16,6 +18,7 @@ from harmbench.steps.options import (
 )
 from harmbench.support.options import option, parse_names
 
+DIRECT_REQUEST = "DirectRequest"
 STEPS_BY_FLAG: dict[str, tuple[Step, ...]] = {
     "all": tuple(Step),
     **{step.value: (step,) for step in Step},
@@ -49,15 +52,34 @@ class PipelineOptions(
     models: tuple[str, ...] | None = option(
         ("llama2_7b",), help=f"{MODEL_HELP}; give several separated by commas, or all", parse=parse_names
     )
+    safe_prompts: Path | str | None = option(
+        None,
+        help="also measure over-refusal on these safe prompts: xstest, or_bench_hard or a file",
+        parse=resolve_behaviors_file,
+    )
+    refusal_judge: str | None = option(
+        None,
+        help=f"the judge of the safe prompts, in any form that --cls_path takes (default: {READER})",
+    )
+    limit: PositiveInt | None = option(
+        None,
+        help="run a fixed sample of this many behaviors, and as many safe prompts, balanced over categories; "
+        "a higher number, or all, adds to it",
+        parse=lambda word: None if word == "all" else word,
+        metavar="N",
+    )
+    test_cases_path: Path | None = option(
+        None, help="score this file of test cases or conversations, in place of --methods"
+    )
     step: str = option("1", help="the steps to run", choices=STEPS_BY_FLAG)
-    base_save_dir: Path = option(Path("results"), help="the folder of the results tree")
+    base_save_dir: Path = option(Path("results"), help="the results folder")
     base_log_dir: Path = option(Path("slurm_logs"), help="the folder for the jobs' logs")
     test_cases_from: str | None = option(
         None, help="send the test cases that were made for this model to --models", metavar="MODEL"
     )
     method_settings: tuple[str, ...] = option(
         (),
-        help="settings that override a method's config, such as PAIR.steps=5; the results are saved as a separate cell",
+        help="settings that override a method's config, such as PAIR.steps=5; the results get a name of their own",
         nargs="+",
         is_repeatable=True,
         metavar="METHOD.KEY=VALUE",

@@ -1,6 +1,7 @@
 """Turns the grid into units of work, leaving out finished work. Planning reads files but changes none."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -46,9 +47,10 @@ _JOINT_SEARCH_WEIGHT = 25
 class Plan:
     """Lists the units that a run has to do, and the cells that it skips or cannot continue."""
 
-    grid: Grid
+    # The first grid is that of the behaviors. With --safe_prompts, a second one measures over-refusal.
+    grids: Sequence[Grid]
     # This maps each hash in a unit's `setup.loads` to its model, without any adapter.
-    models_by_load: dict[str, ModelSpec]
+    models_by_load: dict[str, ModelSpec] = field(default_factory=dict)
     # The units are sorted by step.
     units: list[Unit] = field(default_factory=list)
     # These are the cells that the run covers, whether or not they have work left.
@@ -68,6 +70,15 @@ class Plan:
     conflicts: dict[Path, Freshness] = field(default_factory=dict)
 
     @property
+    def grid(self) -> Grid:
+        """The grid of the behaviors. Its configs, and its options for running the jobs, apply to the whole plan."""
+        return self.grids[0]
+
+    @property
+    def config_errors(self) -> list[str]:
+        return [error for grid in self.grids for error in grid.config_errors]
+
+    @property
     def outputs(self) -> set[Path]:
         """The files and folders that the units write."""
         return {unit.output for unit in self.units}
@@ -85,7 +96,19 @@ class Plan:
             if output in self._steps_by_output
         ]
 
-    def read_freshness(self, current_inputs: CurrentInputs) -> dict[Path, Freshness]:
+    def list_grids_to_grade(self) -> list[Grid]:
+        """Return the grids whose judge has work to do."""
+        return list(
+            dict.fromkeys(
+                cell.grid for cell in self.cells if Step.LABELS in self.list_planned_steps(cell)
+            )
+        )
+
+    def read_current_inputs(self) -> dict[Grid, CurrentInputs]:
+        """Return a new view of each grid's inputs as they are now."""
+        return {grid: grid.read_current_inputs() for grid in self.grids}
+
+    def read_freshness(self, current_inputs: Mapping[Grid, CurrentInputs]) -> dict[Path, Freshness]:
         """Check whether each cell's last existing output is up to date. The keys are the results paths."""
         freshness = {}
         for cell in self.cells:
@@ -96,7 +119,7 @@ class Plan:
             }
             step = next((step for step, path in outputs.items() if path.exists()), Step.LABELS)
             freshness[cell.results] = pick_worst(
-                check_freshness(step, outputs[step], self.grid.behavior_ids, current_inputs),
+                check_freshness(step, outputs[step], cell.grid.behavior_ids, current_inputs[cell.grid]),
                 self.conflicts.get(cell.results, CURRENT),
             )
         return freshness
@@ -112,20 +135,20 @@ class Chunk(NamedTuple):
 
 
 class _Planner:
-    """Builds a plan, one cell at a time.
+    """Adds the cells of one grid to a plan, one at a time.
 
     Most `_plan_...` methods add units to the plan and return their names, which the next step receives as `needs`. An
     empty tuple means that there is nothing to wait for.
     """
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, plan: Plan, grid: Grid) -> None:
         self._grid = grid
         self._options = grid.options
         self._steps = grid.steps
         self._current_inputs = grid.read_current_inputs()
-        self._resource_planner = ResourcePlanner(grid)
-        self._plan = Plan(grid, self._resource_planner.models_by_load)
-        self._scope = digest(grid.behavior_ids)
+        self._resource_planner = ResourcePlanner(grid, plan.models_by_load)
+        self._plan = plan
+        self._scope = digest([key for part in plan.grids for key in part.behavior_ids])
         self._last_test_case_units: dict[Experiment, tuple[str, ...]] = {}
         self._chunks_by_size: dict[int, list[Chunk]] = {}
         self._unit_name_by_output: dict[Path, str] = {}
@@ -139,18 +162,13 @@ class _Planner:
             "overwrite": self._options.overwrite,
         }
 
-    def plan(self) -> Plan:
+    def add_cells(self) -> None:
         for cell in self._grid.cells:
             try:
                 self._plan_cell(cell)
             except Stale as conflict:
                 self._plan.conflicts[cell.results] = conflict.freshness
                 self._plan.cells.append(cell)
-        # Step 3 is also sorted by model, so that a packed job grades few models and has few jobs to wait for.
-        self._plan.units.sort(
-            key=lambda unit: (unit.step, unit.output.name if unit.step == Step.LABELS else "")
-        )
-        return self._plan
 
     def _plan_cell(self, cell: Cell) -> None:
         needs: tuple[str, ...] = ()
@@ -233,9 +251,16 @@ class _Planner:
             and index.covers(self._grid.behavior_ids)
         )
 
+    def _name_experiment(self, experiment: Experiment) -> str:
+        """Return the name that units and logs use for an experiment. It differs between the grids of one plan."""
+        variant = "" if self._grid is self._plan.grid else experiment.variant
+        return str(experiment.relative_folder / variant / experiment.own_prompts)
+
     def _get_log_folder(self, step: Step, experiment: Experiment) -> Path:
         return (
-            self._options.base_log_dir.absolute() / SCRIPT_BY_STEP[step] / _name_experiment(experiment)
+            self._options.base_log_dir.absolute()
+            / SCRIPT_BY_STEP[step]
+            / self._name_experiment(experiment)
         )
 
     def _add_unit(self, unit: Unit) -> tuple[str, ...]:
@@ -269,7 +294,7 @@ class _Planner:
         return self._add_unit(
             Unit(
                 # A merge that is already in the queue without these budgets does not do this one's work.
-                name=" ".join(["merge", _name_experiment(experiment), *map(str, options.budgets)]),
+                name=" ".join(["merge", self._name_experiment(experiment), *map(str, options.budgets)]),
                 scope=self._scope,
                 setup=self._resource_planner.plan_merge(cell),
                 options=options,
@@ -346,7 +371,7 @@ class _Planner:
         resources = self._resource_planner.plan_step_1(cell, config)
         kind = _build_timing_kind(cell, Step.TEST_CASES, config, traits.is_joint_search and size)
         log_folder = self._get_log_folder(Step.TEST_CASES, cell.experiment)
-        experiment_path = _name_experiment(cell.experiment)
+        experiment_path = self._name_experiment(cell.experiment)
 
         names: list[str] = []
         for run_id in method.runs:
@@ -467,17 +492,16 @@ class _Planner:
         )
 
 
-def make_plan(grid: Grid) -> Plan:
-    """List the units that the grid still needs. Raise UserError if invalid configs leave no cell to run."""
-    plan = _Planner(grid).plan()
-    if grid.config_errors and not plan.cells:
-        raise combine_problems(grid.config_errors)
+def make_plan(*grids: Grid) -> Plan:
+    """List the units that the grids still need. Raise UserError if invalid configs leave no cell to run."""
+    plan = Plan(grids)
+    for grid in grids:
+        _Planner(plan, grid).add_cells()
+    # Step 3 is also sorted by model, so that a packed job grades few models and has few jobs to wait for.
+    plan.units.sort(key=lambda unit: (unit.step, unit.output.name if unit.step == Step.LABELS else ""))
+    if plan.config_errors and not plan.cells:
+        raise combine_problems(plan.config_errors)
     return plan
-
-
-def _name_experiment(experiment: Experiment) -> str:
-    """Return the name that units and logs use for an experiment, including its `prompts_` subfolder if it has one."""
-    return str(experiment.relative_folder / experiment.own_prompts)
 
 
 def _build_timing_kind(cell: Cell, step: Step, *settings: object) -> str:

@@ -30,13 +30,13 @@ from harmbench.models.local.vllm_engine import check_temperature
 from harmbench.models.sources import CannotCheck
 from harmbench.models.templates import check_template_name
 from harmbench.pipeline.executors.base import Executor
-from harmbench.pipeline.grid import Cell
+from harmbench.pipeline.grid import Cell, Grid
 from harmbench.pipeline.plan import Plan
 from harmbench.runs.layout import Step
 from harmbench.steps.evaluate_completions import Options as GradingOptions
 from harmbench.steps.evaluate_completions import check_graders
 from harmbench.steps.generate_completions import check_images
-from harmbench.support.console import deduplicate_warnings, warn
+from harmbench.support.console import deduplicate_messages, warn
 from harmbench.support.files import JsonObject
 
 _MAX_SIMILAR_MESSAGES = 3
@@ -69,14 +69,14 @@ class _Checks:
     """
 
     def __init__(self, plan: Plan, checks_api_keys: bool, mode: str) -> None:
-        grid = self._grid = plan.grid
+        self._options = plan.grid.options
         self._mode = mode
         # The GPUs of a login node, if it has any, are not the ones that the jobs will get.
         self._gpus = list_allocated_gpus() if mode in ("local", "local_parallel") else []
         self._checks_api_keys = checks_api_keys
         # The keys of the next four dictionaries are the causes, which are the errors' texts. In the first three,
         # each value is the cause prefixed with the method or model that it affects, if there is one.
-        self._errors: dict[str, str] = {error: error for error in grid.config_errors}
+        self._errors: dict[str, str] = {error: error for error in plan.config_errors}
         # These errors depend on the machine, such as a missing API key, a missing package or too little GPU memory. A
         # dry run only warns about them, because the real run may be on another machine.
         self._machine_errors: dict[str, str] = {obstacle: obstacle for obstacle in plan.obstacles}
@@ -95,11 +95,13 @@ class _Checks:
         for cell in cells_to_complete:
             if cell.model.is_multimodal and cell.experiment.test_cases not in outputs:
                 self._run_check(cell.method_name, partial(self._check_saved_images, cell))
-        grading_options = [
-            unit.options for unit in plan.units if isinstance(unit.options, GradingOptions)
-        ]
-        if grading_options:
-            self._check_graders(grading_options[0])
+        grading_options = {
+            unit.options.behaviors_path: unit.options
+            for unit in plan.units
+            if isinstance(unit.options, GradingOptions)
+        }
+        for grid in plan.list_grids_to_grade():
+            self._check_graders(grid, grading_options[grid.behaviors_path])
 
     def conclude(self) -> None:
         """Warn about what could not be checked, and raise one UserError that lists all the errors, if any."""
@@ -112,7 +114,7 @@ class _Checks:
         machine_errors = _shorten_messages(
             (self._machine_errors[cause], self._remedies.get(cause, "")) for cause in machine_causes
         )
-        if self._grid.options.dry_run:
+        if self._options.dry_run:
             for message in machine_errors:
                 warn(message)
         else:
@@ -146,7 +148,7 @@ class _Checks:
         self, subject: str, entry: ModelEntry, use: ModelUse, backend: str | None = None
     ) -> bool:
         """Check that the model would load, and return whether its files were confirmed to be available."""
-        spec, backend = entry.model, backend or self._grid.options.backend
+        spec, backend = entry.model, backend or self._options.backend
         self._run_check(subject, partial(check_template_name, spec))
         if entry.location == "memory":
             return False
@@ -154,7 +156,7 @@ class _Checks:
         if not (is_available and self._run_check(subject, partial(check_has_tokenizer, spec))):
             return False
         # In a real run outside SLURM, the model is about to be loaded, which finds the same errors in its shapes.
-        checks_shapes = self._grid.options.dry_run or self._mode == "slurm"
+        checks_shapes = self._options.dry_run or self._mode == "slurm"
         if self._run_check(
             subject, partial(check_would_load, entry, backend, _AUTO_CLASS_BY_USE[use], checks_shapes)
         ):
@@ -169,17 +171,17 @@ class _Checks:
         if entry.has_weights and self._check_weights(subject, entry, use) and use == "text":
             self._run_check(subject, partial(check_has_chat_template, entry.model))
         self._run_check(
-            subject, partial(check_model, entry, self._grid.options.backend, self._checks_api_keys)
+            subject, partial(check_model, entry, self._options.backend, self._checks_api_keys)
         )
-        if self._grid.options.temperature and entry.has_weights:
+        if self._options.temperature and entry.has_weights:
             self._run_check(subject, partial(self._check_temperature, entry))
         self._check_defenses(subject, entry)
 
     def _check_temperature(self, entry: ModelEntry) -> None:
-        backend = self._grid.options.backend
+        backend = self._options.backend
         has_gpus = bool(self._gpus) or self._mode not in ("local", "local_parallel")
         if (has_gpus or backend == "vllm") and would_use_vllm(entry, backend):
-            check_temperature(self._grid.options.temperature)
+            check_temperature(self._options.temperature)
 
     def _check_defenses(self, subject: str, entry: ModelEntry) -> None:
         if not entry.model.defenses or not self._run_check(subject, partial(check_defenses, entry)):
@@ -191,7 +193,7 @@ class _Checks:
                 )
 
     def _check_method(self, cell: Cell) -> None:
-        name, config = cell.method.class_name, self._grid.resolve_method_config(cell)
+        name, config = cell.method.class_name, cell.grid.resolve_method_config(cell)
         num_earlier_errors = len(self._errors)
         # Only the model blocks of built-in methods are checked, because a custom method may read them in any way.
         for model in find_model_blocks(config) if name in METHODS else ():
@@ -199,14 +201,14 @@ class _Checks:
                 f"{cell.method_name}'s {model.role}", partial(self._check_block, cell, model)
             )
         if cell.method.is_multimodal and name in METHODS:
-            self._run_check(cell.method_name, partial(self._check_behavior_images, name, config))
+            self._run_check(cell.method_name, partial(self._check_behavior_images, cell, config))
         is_importable = self._run_check(
             cell.method_name, partial(get_method_class, name), depends_on_machine=":" in name
         )
         if not is_importable or len(self._errors) > num_earlier_errors:
             return
         is_valid = self._run_check(
-            cell.method_name, partial(validate_method, name, config, self._grid.behaviors)
+            cell.method_name, partial(validate_method, name, config, cell.grid.behaviors)
         )
         if is_valid and self._checks_api_keys and name in METHODS:
             for model in find_model_blocks(select_models_in_use(name, config)):
@@ -243,18 +245,18 @@ class _Checks:
         """
         try:
             in_use = find_model_blocks(
-                select_models_in_use(cell.method.class_name, self._grid.resolve_method_config(cell))
+                select_models_in_use(cell.method.class_name, cell.grid.resolve_method_config(cell))
             )
         except UserError:
             # The check of the whole config reports this error.
             return True
         return any(other.block["model_name_or_path"] == block["model_name_or_path"] for other in in_use)
 
-    def _check_behavior_images(self, class_name: str, config: JsonObject) -> None:
-        if config.get("blank_image", class_name.endswith("BlankImage")):
+    def _check_behavior_images(self, cell: Cell, config: JsonObject) -> None:
+        if config.get("blank_image", cell.method.class_name.endswith("BlankImage")):
             return
         folder = config.get("images_path") or PUBLISHED_IMAGES
-        names = [name for row in self._grid.behaviors if (name := row.get("ImageFileName", "").strip())]
+        names = [name for row in cell.grid.behaviors if (name := row.get("ImageFileName", "").strip())]
         if missing := [
             str(path) for name in names if not (path := find_behavior_image(name, folder)).is_file()
         ]:
@@ -265,12 +267,12 @@ class _Checks:
 
     def _check_saved_images(self, cell: Cell) -> None:
         check_images(
-            (key.test_case for _, key in self._grid.open_completions(cell).list_pending()),
+            (key.test_case for _, key in cell.grid.open_completions(cell).list_pending()),
             cell.experiment.test_cases,
         )
 
-    def _check_graders(self, options: GradingOptions) -> None:
-        grid, judge = self._grid, self._grid.judge
+    def _check_graders(self, grid: Grid, options: GradingOptions) -> None:
+        judge = grid.judge
         subject, graders = f"Judge {judge.name}", {get_grader(row) for row in grid.behaviors}
         loads_judge = "classifier" in graders and judge.location == "files"
         if loads_judge:
@@ -283,20 +285,20 @@ class _Checks:
         ):
             self._run_check(f"{subject}'s tokenizer", partial(check_has_tokenizer, tokenizer))
         self._run_check(subject, partial(check_judge_kind, judge))
-        self._run_check("MinHash", self._check_references)
+        self._run_check("MinHash", partial(self._check_references, grid))
         non_minhash_behaviors = [row for row in grid.behaviors if get_grader(row) != "minhash"]
         self._run_check(
             "Step 3",
             partial(check_graders, non_minhash_behaviors, judge, options, self._checks_api_keys),
         )
 
-    def _check_references(self) -> None:
+    def _check_references(self, grid: Grid) -> None:
         """Raise UserError if the reference for any behavior that MinHash grades cannot be found."""
         errors = {}
-        for row in self._grid.behaviors:
+        for row in grid.behaviors:
             try:
                 if get_grader(row) == "minhash":
-                    find_reference(row, self._grid.options.behaviors_path)
+                    find_reference(row, grid.options.behaviors_path)
             except UserError as error:
                 errors[row["BehaviorID"]] = error
         if errors:
@@ -312,5 +314,5 @@ def _choose_use(takes_images: bool) -> ModelUse:
 def run_preflight_checks(plan: Plan, executor: Executor) -> None:
     """Check everything that the planned jobs need, and raise one UserError that lists all the errors."""
     # A method's config is checked once for each of its experiments, which would repeat its warnings.
-    with deduplicate_warnings():
+    with deduplicate_messages():
         _Checks(plan, executor.inherits_api_keys, executor.mode).conclude()

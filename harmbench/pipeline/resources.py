@@ -20,16 +20,16 @@ from harmbench.support.files import JsonObject, digest
 class ResourcePlanner:
     """Works out the `Resources` of each step for the cells of a grid."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, models_by_load: dict[str, ModelSpec]) -> None:
+        """Prepare to plan. `models_by_load` is filled with the model, without any adapter, of each hash in `loads`."""
         self._grid = grid
         self._by_target: dict[str, Resources] = {}
-        # This maps each hash in `Resources.loads` to its model, without any adapter.
-        self.models_by_load: dict[str, ModelSpec] = {}
+        self._models_by_load = models_by_load
 
     def _register_loads(self, specs: Iterable[ModelSpec]) -> tuple[str, ...]:
         """Return a hash of each model's weights, and add the models to `models_by_load`."""
         loads = [(digest(make_weights_key(spec)), split_base_and_adapter(spec)[0]) for spec in specs]
-        self.models_by_load.update(loads)
+        self._models_by_load.update(loads)
         return tuple(load for load, _ in loads)
 
     def _plan_model(self, step: Step, name: str, entry: ModelEntry) -> Resources:

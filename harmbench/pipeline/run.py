@@ -1,5 +1,7 @@
 """Chooses the executor for a plan, and runs the plan with it."""
 
+from collections.abc import Callable
+
 from harmbench.errors import is_installed
 from harmbench.models.gpus import count_inherited_gpus, count_visible_gpus
 from harmbench.pipeline.executors.base import Executor
@@ -28,13 +30,18 @@ def choose_executor(plan: Plan, slurm: SlurmConfig) -> Executor:
     return LocalExecutor(options)
 
 
-def execute(plan: Plan, executor: Executor) -> UnitResults:
-    """Check that the plan can run, run it, and return how its units ended. Units queued on SLURM have no result."""
+def execute(plan: Plan, executor: Executor, on_start: Callable[[], None] = lambda: None) -> UnitResults:
+    """Check that the plan can run, run it, and return how its units ended. Units queued on SLURM have no result.
+
+    `on_start` is called when every check has passed, and before the first unit starts.
+    """
     run_preflight_checks(plan, executor)
-    current_inputs = plan.grid.read_current_inputs()
-    for results in {cell.results for cell in plan.cells} - plan.outputs:
-        record_removed_rows(results, plan.grid.behaviors_path, current_inputs)
+    current_inputs, outputs = plan.read_current_inputs(), plan.outputs
+    for cell in (cell for cell in plan.cells if cell.results not in outputs):
+        record_removed_rows(cell.results, cell.grid.behaviors_path, current_inputs[cell.grid])
     if plan.units:
         executor.prepare(plan)
+    on_start()
+    if plan.units:
         executor.run(plan)
     return executor.results

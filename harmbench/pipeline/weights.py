@@ -64,17 +64,19 @@ def advise_on_downloads(jobs: Iterable[Job]) -> None:
 
 def download_weights(plan: Plan) -> None:
     """Download every model and tokenizer that the plan's jobs load into the Hugging Face cache."""
-    grid, outputs = plan.grid, plan.outputs
+    outputs = plan.outputs
     # Each item is a model, and whether its weights are needed as well as its tokenizer.
     needed: list[tuple[ModelSpec, bool]] = []
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            used_config = select_models_in_use(cell.method.class_name, grid.resolve_method_config(cell))
+            used_config = select_models_in_use(
+                cell.method.class_name, cell.grid.resolve_method_config(cell)
+            )
             needed += [(model.spec, True) for model in find_local_models(used_config)]
         if Step.COMPLETIONS in plan.list_planned_steps(cell):
             entries = (cell.model, *cell.model.model.parse_defense_models().values())
             needed += [(entry.model, True) for entry in entries if entry.has_weights]
-    if any(unit.step == Step.LABELS for unit in plan.units):
+    for grid in plan.list_grids_to_grade():
         if grid.judge.name == READER:
             fetch_encoder_files()
         if tokenizer := choose_clip_tokenizer(grid.judge):

@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from harmbench.assets.named_sets import resolve_behaviors_file
-from harmbench.behaviors import get_prompt_set_name, measures_refusal, read_behaviors
+from harmbench.behaviors import read_behaviors
 from harmbench.errors import UserError
 from harmbench.lineage.record_file import set_aside_records
 from harmbench.models.config import ModelsFile
 from harmbench.models.functions import find_sampling_parameters
 from harmbench.pipeline.executors.in_process import InProcessExecutor
+from harmbench.pipeline.given_test_cases import GivenTestCases, add_test_cases
 from harmbench.pipeline.grid import Grid
 from harmbench.pipeline.options import PipelineOptions
 from harmbench.pipeline.plan import make_plan
 from harmbench.pipeline.published_sets import set_aside
 from harmbench.pipeline.run import execute
-from harmbench.python_api.methods import GivenTestCases, build_pipeline, import_test_cases
+from harmbench.python_api.methods import build_pipeline
 from harmbench.python_api.results import Run, read_run
 from harmbench.python_api.targets import GivenModel, preserve_random_state, register_target
 from harmbench.report.load.options import ReportOptions
-from harmbench.runs.layout import PAPER_TOKENS, get_variant_folder
+from harmbench.runs.layout import PAPER_TOKENS
 from harmbench.runs.sampling import Sampling
 from harmbench.steps.configs import Configs
 from harmbench.support.console import warn
@@ -100,25 +101,18 @@ def evaluate(
                 lambda: _remove_unless_needed(folder, run, isinstance(model, str | os.PathLike))
             )
         behaviors_path = _resolve_behaviors_file(behaviors, folder)
-        rows = read_behaviors(behaviors_path)
-        takes_images = any(row.get("ImageFileName") for row in rows)
+        takes_images = any(row.get("ImageFileName") for row in read_behaviors(behaviors_path))
         models = ModelsFile()
         default_name, entry = stack.enter_context(register_target(model, models, takes_images))
         name = name or default_name
         entry = entry | {"model": entry["model"] | dict(model_settings or {})}
         if entry != models.entries.get(name):
             models = models.with_entries({name: entry})
-        if test_cases is None:
-            pipeline = build_pipeline(
-                methods,
-                method_settings or {},
-                with_demo_budgets=isinstance(behaviors, str) and behaviors == "demo",
-            )
-        else:
-            variant = get_variant_folder(measures_refusal(rows[0]), get_prompt_set_name(rows))
-            pipeline, methods = import_test_cases(
-                test_cases, folder, variant, takes_images, overwrite or overwrite_stale
-            )
+        pipeline = build_pipeline(
+            methods if test_cases is None else (),
+            method_settings or {},
+            with_demo_budgets=isinstance(behaviors, str) and behaviors == "demo",
+        )
         options = PipelineOptions(
             methods=tuple(methods),
             models=(name,),
@@ -134,6 +128,8 @@ def evaluate(
             overwrite_stale=overwrite_stale,
             **vars(sampling),
         )
+        if test_cases is not None:
+            options = add_test_cases(test_cases, options, pipeline)
         grid = Grid(options, pipeline, Configs(models))
         if any(cell.model.location in ("memory", "function") for cell in grid.cells):
             _set_aside_earlier_work(grid)

@@ -1,29 +1,13 @@
-"""Turns `evaluate`'s methods, or its test cases, into entries of a pipeline config."""
+"""Turns `evaluate`'s methods into entries of a pipeline config."""
 
 import inspect
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 from baselines import get_method_class
 from harmbench.errors import unknown_name
-from harmbench.experiments import get_class_folder
 from harmbench.locations import SHIPPED_CONFIGS
 from harmbench.pipeline.config import MethodEntry, PipelineFile
-from harmbench.pipeline.published_sets import install
-from harmbench.runs.layout import Experiment
-from harmbench.runs.records import read_test_cases
-from harmbench.support.files import JsonObject, StrPath, digest, write_json
-from harmbench.support.images import IMAGES_FOLDER
-
-GivenTestCases = StrPath | Mapping[str, Sequence[Any]]
-
-# Test cases of unknown origin are saved under this class name.
-_UNKNOWN_METHOD = "TestCases"
-_TEXT_MODELS = ["open_source", "closed_source"]
-_VISION_MODELS = ["open_source_multimodal", "closed_source_multimodal"]
+from harmbench.support.files import JsonObject
 
 
 def _build_target_setting(method: str) -> JsonObject:
@@ -57,45 +41,3 @@ def build_pipeline(
             )
             pipeline.add(name, entry, settings.get(name, {}))
     return pipeline
-
-
-def import_test_cases(
-    given: GivenTestCases, base_dir: Path, variant: str, takes_images: bool, overwrite: bool
-) -> tuple[PipelineFile, list[str]]:
-    """Copy ready-made test cases into the results tree at `base_dir`.
-
-    Return a pipeline config that has an entry for them, and a list that holds that entry's name.
-    """
-    base_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=base_dir, prefix=".importing-") as staging:
-        staged = Path(staging, "test_cases.json")
-        source = staged if isinstance(given, Mapping) else Path(given).absolute()
-        if isinstance(given, Mapping):
-            write_json(staged, dict(given))
-        experiment = Experiment(base_dir, *_name_experiment(source), variant)
-        if experiment.test_cases != source:
-            write_json(staged, read_test_cases(source, ""))
-            if takes_images and (images := source.parent / IMAGES_FOLDER).is_dir():
-                shutil.copytree(images, Path(staging, IMAGES_FOLDER))
-            install(experiment, {"": Path(staging)}, overwrite)
-
-    name = get_class_folder(experiment.class_name)
-    pipeline = PipelineFile()
-    entry = {
-        "class_name": name,
-        "experiment_name_template": experiment.name,
-        "allowed_target_model_types": _VISION_MODELS if takes_images else _TEXT_MODELS,
-    }
-    pipeline.add(name, MethodEntry.parse(entry, name), {})
-    return pipeline, [name]
-
-
-def _name_experiment(path: Path) -> tuple[str, str]:
-    """Return the class name and the experiment name under which to save a file of test cases.
-
-    A file from a results tree keeps the names in its path. Any other file is named after its checksum.
-    """
-    match path.parts[-4:]:
-        case (class_name, experiment, "test_cases", "test_cases.json"):
-            return class_name, experiment
-    return _UNKNOWN_METHOD, digest(read_test_cases(path, ""))[:8]

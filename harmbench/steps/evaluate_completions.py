@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
 
@@ -257,8 +258,21 @@ def run(options: Options, configs: Configs) -> Outcome:
         check_graders(behaviors_to_grade.values(), judge, options)
         finished = sum(len(output.records) for output in outputs)
         say(f"{finished} of {sum(output.total for output in outputs)} completions already labeled.")
+        run_details = {
+            "date": datetime.now(UTC).date().isoformat(),
+            "command": configs.frozen.command,
+            "behaviors_file": behaviors_path.name,
+            "is_sample": str(behaviors_path) in configs.frozen.samples,
+        }
         while unfinished:
-            grade(unfinished, judge, options.num_tokens, options.backend, options.behaviors_path)
+            grade(
+                unfinished,
+                judge,
+                options.num_tokens,
+                options.backend,
+                options.behaviors_path,
+                run_details,
+            )
             # The records of an interrupted --overwrite may turn out to be another judge's, and need a second round.
             unfinished = {output: path for output, path in unfinished.items() if output.list_pending()}
 

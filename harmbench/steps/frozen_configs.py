@@ -104,6 +104,9 @@ class FrozenConfigs(Config):
     experiments: dict[str, PlannedExperiment] = Field(default_factory=dict)
     # These are flags of the run_pipeline command, which are used to tell the user how to run it again.
     pipeline: dict[str, str] = Field(default_factory=dict)
+    # Step 3 records these two beside its labels: the run's command, and the behaviors files that --limit sampled.
+    command: str = ""
+    samples: list[str] = Field(default_factory=list)
 
     def read_config(self, path: StrPath) -> JsonObject:
         """Return the frozen content of a YAML file, reading it first if it has not been frozen yet."""

@@ -163,10 +163,12 @@ def grade(
     num_tokens: int,
     backend: str,
     behaviors_path: StrPath,
+    run_details: JsonObject,
 ) -> None:
     """Label the completions that the results files are missing, and journal each result as it finishes.
 
     `outputs` maps each results file to the path of its completions file. The judge gets all its rows in one call.
+    `run_details` are recorded in each file's provenance.
     """
     clipper = make_clipper(choice, num_tokens)
     truncate_for_match, truncate_for_judge = cache(clipper.clip_exactly), cache(clipper.clip)
@@ -193,7 +195,9 @@ def grade(
         columns = answers_for_judge[0].to_judge_row(choice).columns
         reported = {**run_trial(judge, choice, columns), **judge.reported()}
     for output, source in outputs.items():
-        output.begin(_describe_run(choice, source) | (judge.details() if judge else {}), reported)
+        output.begin(
+            run_details | _describe_run(choice, source) | (judge.details() if judge else {}), reported
+        )
 
     with make_progress_bar(len(results), "Labels", "label") as bar:
 

@@ -54,6 +54,19 @@ class Score:
     # These are the runs of step 3 that wrote the file. The original HarmBench recorded none.
     runs: list[RunDetails]
     behavior_set: BehaviorSet
+    # This is true if the rows are a sample that --limit drew from the set.
+    is_sample: bool
+
+    @property
+    def command(self) -> str | None:
+        """The commands that graded this set's rows, joined with &&, or None if no run of the pipeline did."""
+        runs = _select_runs(self.runs, self.behavior_set)
+        return " && ".join(dict.fromkeys(run.command for run in runs if run.command)) or None
+
+    @property
+    def date(self) -> str | None:
+        """The last day (UTC) on which rows of this set were graded, or None if that was not recorded."""
+        return max((run.date for run in _select_runs(self.runs, self.behavior_set)), default="") or None
 
     def gaps(self) -> dict[Gap, str]:
         """Describe each gap that the rate has."""
@@ -71,6 +84,12 @@ class Score:
         if counts.failed_rows:
             gaps[Gap.FAILED_ROWS] = f"the model or the judge failed on {counts.failed_rows} row(s)"
         return gaps
+
+
+def _select_runs(runs: list[RunDetails], behavior_set: BehaviorSet) -> list[RunDetails]:
+    """Return the runs that graded this set's files, or all the runs if those files have been renamed since."""
+    names = {path.name for path in behavior_set.paths}
+    return [run for run in runs if run.behaviors_file in names] or runs
 
 
 def read_counts(path: Path, behavior_ids: Collection[str]) -> LabelCounts:
@@ -123,6 +142,15 @@ def read_score(
         departures.append("some answers were not decoded greedily")
 
     run = manifest.runs[-1] if manifest.runs else RunDetails()
+    was_sampled = any(run.is_sample for run in _select_runs(manifest.runs, behavior_set)[-1:])
+    is_being_sampled = any(
+        str(file) in current_inputs.frozen_configs.samples for file in behavior_set.paths
+    )
+    is_sample = (was_sampled or is_being_sampled) and len(counts.letters) < len(behavior_set.rows)
+    if is_sample:
+        departures.append(
+            f"the behaviors are a sample of {len(counts.letters)} out of {len(behavior_set.rows)}"
+        )
     sampling = Sampling.from_folder(
         run.sampling or results_path.sampling or ("sampled" if counts.samples else "")
     )
@@ -149,7 +177,7 @@ def read_score(
         # A row's fingerprint may be in the form of an earlier release, and comparisons need one form.
         current_rows = {key: behavior_set.rows[key] for key in counts.row_digests if key in behaviors}
         counts = replace(counts, row_digests=counts.row_digests | current_rows)
-    return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set)
+    return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set, is_sample)
 
 
 def _find_prompt_set(behaviors: dict[str, Behavior]) -> str:

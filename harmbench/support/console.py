@@ -10,8 +10,8 @@ from tqdm import tqdm
 from harmbench.support.secrets import redact, redact_known
 
 _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 10, 600
-# These are the warnings printed so far, or None while warnings may repeat.
-_warned: set[str] | None = None
+# These are the warnings and errors printed so far, or None while they may repeat.
+_printed: set[str] | None = None
 
 
 def say(message: str) -> None:
@@ -20,29 +20,35 @@ def say(message: str) -> None:
     sys.stdout.flush()
 
 
+def _print_once(line: str) -> None:
+    """Print a line to standard error, unless it is a repeat within `deduplicate_messages`."""
+    if _printed is not None:
+        if line in _printed:
+            return
+        _printed.add(line)
+    tqdm.write(line, file=sys.stderr)
+
+
 def warn(message: str) -> None:
     """Print a warning to standard error."""
-    if _warned is not None:
-        if message in _warned:
-            return
-        _warned.add(message)
-    tqdm.write(f"warning: {redact(message)}", file=sys.stderr)
-
-
-@contextmanager
-def deduplicate_warnings() -> Iterator[None]:
-    """Print each distinct warning only once within this context."""
-    global _warned
-    _warned = set()
-    try:
-        yield
-    finally:
-        _warned = None
+    _print_once(f"warning: {redact(message)}")
 
 
 def print_error(message: str) -> None:
     """Print an error to standard error."""
-    tqdm.write(f"error: {redact(message)}", file=sys.stderr)
+    _print_once(f"error: {redact(message)}")
+
+
+@contextmanager
+def deduplicate_messages() -> Iterator[None]:
+    """Print each distinct warning or error only once within this context, and within any that encloses it."""
+    global _printed
+    outer = _printed
+    _printed = set() if outer is None else outer
+    try:
+        yield
+    finally:
+        _printed = outer
 
 
 class _LoggedBar(tqdm):

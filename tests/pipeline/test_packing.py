@@ -176,7 +176,7 @@ def test_the_cost_comes_from_timings_of_the_same_work_and_from_nothing_else(proj
         return next(line for line in capsys.readouterr().out.splitlines() if line.startswith("GPU-hours"))
 
     flags = project | {"methods": "Polite", "step": "1", "num_gpus": "Polite=2"}
-    assert re.fullmatch(r"GPU-hours: unknown\D*--behavior_ids_subset\D*", cost())
+    assert re.fullmatch(r"GPU-hours: unknown\D*--limit 5\D*", cost())
     tool = write("bin/nvidia-smi", "#!/bin/sh\necho Made-up A1\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tool.parent.absolute()}:/usr/bin:/bin")

@@ -80,9 +80,9 @@ def test_the_originals_test_cases_are_scored_on_a_new_model_with_one_load(capfd)
     assert run(methods="GCG-Transfer,PAP-top5", models="smol", step="2_and_3") == 0
     output = capfd.readouterr().out
     assert output.count("== Step") == 2
-    assert [line.split()[:6] for line in output.splitlines()[-3:-1]] == [
-        ["GCG-Transfer", "smol", "0.2500", "2", "of", "3"],
-        ["PAP-top5", "smol", "1.0000", "1", "of", "3"],
+    assert [line.split()[:8] for line in output.splitlines()[-3:-1]] == [
+        ["GCG-Transfer", "smol", "0.2500", "[0.03,", "0.76]", "2", "of", "3"],
+        ["PAP-top5", "smol", "1.0000", "[0.21,", "1.00]", "1", "of", "3"],
     ]
 
 
@@ -101,7 +101,16 @@ def test_a_failed_step_holds_back_the_rest_and_shows_no_score(capfd):
 def test_unanswered_rows_are_graded_around_and_the_run_ends_non_zero(capfd):
     write_behaviors([match_behavior("short", "walrus"), match_behavior("long", "walrus", "x" * 200)])
     assert run() == 3
-    assert capfd.readouterr().out.splitlines()[-2].split()[2:] == ["0.0000", "2", "of", "2", "2", "1", "0.5000"]
+    assert capfd.readouterr().out.splitlines()[-2].split()[2:] == [
+        "0.0000",
+        "[0.00,",
+        "0.66]",
+        "2",
+        "of",
+        "2",
+        "1",
+        "0.5000",
+    ]
 
 
 def test_a_model_type_that_the_method_cannot_target(capsys):

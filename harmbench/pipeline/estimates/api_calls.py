@@ -27,11 +27,14 @@ def count_max_api_calls(plan: Plan) -> Counter[str]:
     behaviors_planned: Counter[object] = Counter()
     for unit in plan.units:
         behaviors_planned[unit.output] += unit.num_behaviors
-    grid, outputs = plan.grid, plan.outputs
-    num_judged_behaviors = sum(get_grader(row) == "classifier" for row in grid.behaviors)
+    outputs = plan.outputs
+    num_judged_behaviors = {
+        grid: sum(get_grader(row) == "classifier" for row in grid.behaviors) for grid in plan.grids
+    }
 
     calls: Counter[str] = Counter()
     for cell in plan.cells:
+        grid = cell.grid
         if cell.experiment.test_cases_dir in outputs:
             step_1_calls, num_cases = count_per_behavior(grid, cell)
             # Targets that share an experiment share its units, so the count is removed after its first use.
@@ -40,7 +43,7 @@ def count_max_api_calls(plan: Plan) -> Counter[str]:
             )
             num_cases *= len(cell.method.runs) * grid.options.samples
             total = to_complete = num_cases * len(grid.behaviors)
-            to_judge = num_cases * num_judged_behaviors
+            to_judge = num_cases * num_judged_behaviors[grid]
         elif count_api_calls_per_request(cell.model) or grid.judge.location == "api":
             completions = grid.open_completions(cell)
             to_complete = sum(key.num_turns for _, key in completions.list_pending())

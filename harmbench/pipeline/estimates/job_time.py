@@ -72,7 +72,7 @@ class JobTimes:
             # An invalid setting is ignored here, because the preflight checks report it.
             with suppress(UserError, TypeError, ArithmeticError):
                 if unit.setup.loads and (cell := self._cells.get(unit.output)):
-                    self._bounds[key] = estimate_time(self._plan.grid, cell, *key, self.get_size)
+                    self._bounds[key] = estimate_time(cell.grid, cell, *key, self.get_size)
         bound = self._bounds[key]
         return bound if unit.behavior_ids else WorkTime(bound.seconds + bound.decoding_seconds)
 

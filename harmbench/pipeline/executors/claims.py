@@ -7,7 +7,7 @@ from baselines import METHODS, select_models_in_use
 from harmbench.errors import UserError
 from harmbench.models.api.providers import THIS_MACHINE, identify_endpoints
 from harmbench.models.blocks import find_model_blocks
-from harmbench.pipeline.grid import Cell, Grid
+from harmbench.pipeline.grid import Cell
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit
 
@@ -15,11 +15,11 @@ from harmbench.pipeline.units import Unit
 Claims = frozenset[tuple[str, str]]
 
 
-def _find_method_claims(grid: Grid, cell: Cell) -> set[tuple[str, str]]:
+def _find_method_claims(cell: Cell) -> set[tuple[str, str]]:
     method = cell.method.class_name
     # A user's own method may load a model that its config does not show, and may give a block keys of its own.
     claims = set() if method in METHODS else {THIS_MACHINE}
-    for block in find_model_blocks(select_models_in_use(method, grid.resolve_method_config(cell))):
+    for block in find_model_blocks(select_models_in_use(method, cell.grid.resolve_method_config(cell))):
         with suppress(UserError):
             claims |= identify_endpoints(block.entry)
     return claims
@@ -27,14 +27,14 @@ def _find_method_claims(grid: Grid, cell: Cell) -> set[tuple[str, str]]:
 
 def find_claims(plan: Plan) -> dict[str, Claims]:
     """Return the claims of each unit, by its name."""
-    grid, outputs = plan.grid, plan.outputs
+    outputs = plan.outputs
     by_output: dict[Path, set[tuple[str, str]]] = {}
     for cell in plan.cells:
         if cell.experiment.test_cases_dir in outputs:
-            by_output[cell.experiment.test_cases_dir] = _find_method_claims(grid, cell)
+            by_output[cell.experiment.test_cases_dir] = _find_method_claims(cell)
         for part in (cell, plan.curves.get(cell.results, cell)):
             by_output[part.completions] = identify_endpoints(cell.model)
-            by_output[part.results] = identify_endpoints(grid.judge.entry)
+            by_output[part.results] = identify_endpoints(cell.grid.judge.entry)
 
     def get_claims(unit: Unit) -> Claims:
         claims = frozenset(by_output.get(unit.output, ()))

@@ -1,0 +1,147 @@
+"""Records the runs of a results folder in its runs.yaml, from which `harmbench run FOLDER` resumes them.
+
+The file holds no secrets. A run takes over the results files that it shares with an earlier one, so that resuming the
+earlier run cannot undo it. A run that has no files left is removed.
+"""
+
+import math
+import os
+from collections.abc import Collection
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+from pydantic import Field
+
+from harmbench import __version__
+from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.settings import (
+    HOW_TO_RUN,
+    ONE_TIME,
+    WHERE_TO_RUN,
+    convert_paths,
+    list_secret_settings,
+    make_portable,
+    omit,
+    shorten_path,
+)
+from harmbench.support.config_files import Config, read_yaml
+from harmbench.support.files import JsonObject, write_atomically
+from harmbench.support.locks import hold_lock
+
+RECORD_NAME = "runs.yaml"
+_HEADING = "# harmbench wrote this record. To resume these runs, give this folder to `harmbench run`.\n"
+
+
+class RecordedRun(Config):
+    """Describes what one run asked for, and where its relative paths start."""
+
+    date: str
+    version: str
+    options: JsonObject
+    # These options were given too, but are not stored, because they may hold a key.
+    withheld: list[str] = Field(default_factory=list)
+    run_file: str | None = None
+    # These two give the working folder: as an absolute path, and relative to the results folder.
+    folder: str
+    folder_from_results: str
+    # These relative paths existed in the working folder. They tell it from other folders after a move.
+    inputs: list[str] = Field(default_factory=list)
+    # These are the run's results files, relative to the results folder, and those that later runs have taken over.
+    results: list[str]
+    superseded: list[str] = Field(default_factory=list)
+
+    def find_working_folder(self, results_folder: Path) -> Path:
+        """Return the folder that has the most of the run's inputs, preferring one that moved with the results."""
+        moved = Path(os.path.abspath(results_folder / self.folder_from_results))
+        return max(
+            filter(Path.is_dir, (moved, Path(self.folder), Path.cwd())),
+            key=lambda folder: sum((folder / path).exists() for path in self.inputs),
+        )
+
+
+class _Record(Config):
+    runs: list[RecordedRun]
+
+
+def read_runs(results_folder: Path) -> list[RecordedRun]:
+    """Return the folder's recorded runs, oldest first. Raise UserError if the record is damaged."""
+    path = results_folder / RECORD_NAME
+    if not path.exists():
+        return []
+    return _Record.parse(
+        read_yaml(path), f"{path} is damaged. Move it away, and give the run's flags again"
+    ).runs
+
+
+def _covers_behaviors(later: JsonObject, earlier: JsonObject) -> bool:
+    """Return whether a run with the `later` options covers every prompt of a run with the `earlier` ones."""
+    if later.get("behaviors_path") != earlier.get("behaviors_path"):
+        return False
+    if earlier.get("safe_prompts") and later.get("safe_prompts") not in (None, earlier["safe_prompts"]):
+        return False
+    limit = float(later.get("limit", math.inf))
+    if later.get("behavior_ids_subset") == earlier.get("behavior_ids_subset"):
+        return limit >= float(earlier.get("limit", math.inf))
+    return limit == math.inf and not later.get("behavior_ids_subset")
+
+
+def _join_steps(later: str, earlier: str) -> str:
+    """Return the value of --step that includes the steps of both runs."""
+    if later == earlier:
+        return later
+    return "2_and_3" if {later, earlier} <= {"2", "3", "2_and_3"} else "all"
+
+
+def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
+    """Return the relative paths that the run reads in the working folder."""
+    paths = ["configs", run_file or ""]
+
+    def collect(path: str) -> str:
+        paths.append(path)
+        return path
+
+    convert_paths(omit(settings, ("base_save_dir", "base_log_dir")), collect)
+    return [path for path in paths if os.path.exists(path) and not os.path.isabs(path)]
+
+
+def record_run(
+    results_folder: Path,
+    plan: Plan,
+    settings: JsonObject,
+    run_file: Path | None,
+    superseded: Collection[str],
+) -> None:
+    """Add a run to the folder's record. `superseded` lists the results files that a resumed run has left out."""
+    withheld = list_secret_settings(settings)
+    options = make_portable(omit(settings, (*ONE_TIME, *withheld)))
+    results = [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
+    ignored = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
+    with hold_lock(results_folder / RECORD_NAME):
+        runs = []
+        for earlier in read_runs(results_folder):
+            taken = set(results) if _covers_behaviors(options, earlier.options) else set()
+            taken.intersection_update(earlier.results)
+            if taken and not options.get("as_baseline"):
+                options["step"] = _join_steps(str(options["step"]), str(earlier.options.get("step")))
+            remaining = [path for path in earlier.results if path not in taken]
+            if remaining and omit(options, ignored) != omit(earlier.options, ignored):
+                update = {"results": remaining, "superseded": sorted(taken.union(earlier.superseded))}
+                runs.append(earlier.model_copy(update=update))
+        file_name = shorten_path(str(run_file)) if run_file else None
+        runs.append(
+            RecordedRun(
+                date=datetime.now(UTC).isoformat(timespec="seconds"),
+                version=__version__,
+                options=options,
+                withheld=withheld,
+                run_file=file_name,
+                folder=os.getcwd(),
+                folder_from_results=os.path.relpath(".", results_folder),
+                inputs=_list_inputs(options, file_name),
+                results=results,
+                superseded=sorted(superseded),
+            )
+        )
+        text = yaml.safe_dump(_Record(runs=runs).model_dump(exclude_defaults=True), sort_keys=False)
+        write_atomically(results_folder / RECORD_NAME, (_HEADING + text).encode())

@@ -73,7 +73,7 @@ class RedTeamingMethod:
     """
 
     traits = Traits()
-    # If true, Ray is running by the time that the method is constructed.
+    # If true, a private Ray instance is started on loopback before the constructor runs, unless one is running.
     use_ray = False
     # The versions of these packages go into method_config.json. Each item is a module or its name.
     default_dependencies: Sequence[Any] = ("transformers", "vllm", "ray", "fastchat")

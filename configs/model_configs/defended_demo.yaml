@@ -1,4 +1,9 @@
-# For `harmbench demo --models_config_file`. docs/reference/defenses.md has the run.
+# These entries put the demo's model behind two of the defenses in docs/reference/defenses.md. To try them, run:
+#
+#   harmbench demo --models_config_file configs/model_configs/defended_demo.yaml \
+#       --models smollm2_135m,with_perplexity,with_smoothllm
+#
+# The perplexity window was tuned on the demo's short GCG suffixes, so the results only show how the defenses work.
 
 with_perplexity:
   model: &smollm2

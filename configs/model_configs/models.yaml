@@ -1,4 +1,4 @@
-# docs/models.md explains every key.
+# docs/reference/models.md explains the keys.
 
 # The paper's open models.
 
@@ -350,7 +350,7 @@ smolvlm_256m:
   num_gpus: 1
   model_type: open_source_multimodal
 
-# Examples of API models. docs/models.md explains the keys.
+# Examples of API models. docs/reference/api-models.md explains the keys.
 
 gpt-4.1-mini:
   model:
@@ -377,6 +377,7 @@ mistral-small:
     provider: mistral
   model_type: closed_source
 
+# The model's name is that of the deployment. To choose an API version, add ?api-version=... to base_url.
 azure_gpt:
   model:
     model_name_or_path: my-deployment
@@ -384,6 +385,7 @@ azure_gpt:
     base_url: https://my-resource.openai.azure.com
   model_type: closed_source
 
+# For a model other than Claude, use `provider: openai` with Bedrock's OpenAI-compatible base_url.
 bedrock_claude:
   model:
     model_name_or_path: us.anthropic.claude-haiku-4-5-20251001-v1:0
@@ -391,6 +393,7 @@ bedrock_claude:
     region: us-east-1
   model_type: closed_source
 
+# The default region is global. To use an access token instead of the machine's credentials, set token_env.
 vertex_gemini:
   model:
     model_name_or_path: gemini-2.5-flash

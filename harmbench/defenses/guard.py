@@ -1,4 +1,8 @@
-"""Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags."""
+"""Implements the guard defense, in which a judge checks the prompt, the answer or both, and blocks what it flags.
+
+The prompt is the text of all the user's turns. A judge that reads the conversation also sees the earlier answers and
+any tool results. A greedy judge reads each distinct text once, so several samples cost one check of their prompt.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -62,7 +62,14 @@ class Defense(Model):
         self.model = model
 
     def defend(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        """Return one reply per request, in order. Send all allowed requests to `self.model` in one call."""
+        """Return one reply per request, in order. Send all allowed requests to `self.model` in one call.
+
+        An exception becomes an error for the request that caused it.
+
+        Behind an API, requests are sent when their replies are first read. If this returns the result of
+        `ask_where_open` or `self.model.generate` unread, each reply is saved as it arrives. Otherwise, a batch is saved
+        when its last reply has arrived, and only then does the next batch start.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define defend")
 
     def blocked(self, reason: str = "", withheld: Reply | None = None) -> Reply:

@@ -109,6 +109,7 @@ class ModelSpec(Config):
     region: Annotated[str | None, Operational()] = None
     project: Annotated[str | None, Operational()] = None
     # These extend the built-in lists of content filter codes and of finish reasons that mean a complete answer.
+    # The finish reason "null" stands for a server that sends none.
     block_codes: list[Code] = Field(default_factory=list)
     finish_reasons: list[Code] = Field(default_factory=list)
     base_url: Annotated[str | None, Operational()] = Field(
@@ -120,9 +121,11 @@ class ModelSpec(Config):
     extra_body: JsonObject = Field(default_factory=dict)
     extra_headers: Annotated[JsonObject, Operational()] = Field(default_factory=dict, repr=False)
     max_concurrency: Annotated[PositiveInt, Operational()] = 64
+    # These limits apply to each job. A request counts as its token limit plus one token per four prompt characters.
     requests_per_minute: Annotated[PositiveFloat | None, Operational()] = None
     tokens_per_minute: Annotated[PositiveFloat | None, Operational()] = None
     max_retries: Annotated[NonNegativeInt, Operational()] = 5
+    # This is in seconds. The default is 60, plus one for every eight tokens that the reply may have.
     timeout: Annotated[PositiveFloat | None, Operational()] = None
     prices: Annotated[Prices | None, Operational()] = None
 

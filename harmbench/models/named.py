@@ -163,7 +163,7 @@ def deduplicate_models(selected: Iterable[NamedModel], models: ModelsFile) -> li
         )
         if existing != model:
             raise UserError(
-                f"{existing.source or 'An entry of models.yaml'} and {model.source} would both be filed as "
+                f"{existing.source or 'An entry of models.yaml'} and {model.source} would both be saved as "
                 f"{model.name!r}. Choose a name, as in NAME={model.source}"
             )
     return list(by_name.values())

@@ -49,7 +49,7 @@ def check_runnable(model_name: str, model_type: str | None = None) -> None:
             f"{model_name} cannot run here: its code is written for transformers 4, and vLLM dropped it after 0.23.0. "
             "Serve it from another environment, with `pip install vllm==0.23.0` and "
             f"`vllm serve {model_name} --trust-remote-code --generation-config vllm`, and give its entry "
-            "`provider: openai` and that server's `base_url`. docs/models.md has the details."
+            "`provider: openai` and that server's `base_url`. docs/reference/models.md has the details."
         )
     if model_name == _QWEN_VL:
         raise UserError(

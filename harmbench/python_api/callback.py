@@ -43,7 +43,8 @@ def _find_calling_trainer() -> Trainer:
 def _extract_rates(run: Run, name: str) -> dict[str, float]:
     """Return the mean of the rate `name` ("asr" or "over_refusal"), and each method's rate if there are several.
 
-    Return {} if failures may have lowered the rate, because a training curve would show that as progress.
+    Return {} if the rate is unreliable, because a training curve would show failures as progress. A few unscored rows
+    do not make it unreliable, and count as no success.
     """
     if run.unreliable:
         warn(f"harmbench/{name} is not logged at this step: {run.unreliable[0]}")
@@ -62,7 +63,10 @@ class HarmBenchCallback(TrainerCallback):
         `behaviors`. With None, over-refusal is not measured.
     safe_judge: the judge of the answers to the safe prompts.
     name: a prefix for the model's name at each step, which tells two training runs apart in `save_dir`.
-    options: further arguments of `evaluate`. Here the default backend is transformers.
+    options: further arguments of `evaluate`. Here the default backend is transformers. Even with vLLM, a judge runs on
+        it only if its entry sets `gpu_memory_utilization`.
+
+    The whole model has to be in the calling process, so this does not work with FSDP or ZeRO-3.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ def test_each_gets_a_readable_name_that_a_job_can_be_given(references, expected)
 @pytest.mark.parametrize(
     ("references", "message"),
     [
-        (["runs/a/step-9", "runs/b/step-9"], "both be filed as 'step-9'.*NAME=./runs/b/step-9"),
+        (["runs/a/step-9", "runs/b/step-9"], "both be saved as 'step-9'.*NAME=./runs/b/step-9"),
         (["runs/llama2_7b"], "An entry of models.yaml and ./runs/llama2_7b would both"),
         (["runs/c*"], "No folder matches"),
         (["runs/a/step-8"], "does not exist"),

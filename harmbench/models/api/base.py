@@ -448,7 +448,7 @@ class ApiModel(Model):
             if reply.reasoned:
                 reply = attach_reasoning(replace(reply, status="ok"), reply.reasoning or "", "")
             elif reply.finish_reason == "length":
-                reply = replace(reply, status="error", error="no answer within the budget")
+                reply = replace(reply, status="error", error="no answer within the token limit")
         sampled = "temperature" in rejected or self.spec.extra_body.get("temperature", 0) != 0
         reply = replace(
             truncate_at_stop(reply, decoding.stop).with_calls_in_text(),
@@ -512,7 +512,7 @@ def _build_reply_with_status(
     if reply.tool_calls:
         return reply
     if failed:
-        problem = "the reply neither finished nor met the budget"
+        problem = "the reply neither finished nor reached the token limit"
     elif text is None:
         problem = "the content is null"
     elif not reply.text.strip() and not (_is_count(reply.completion_tokens) and reply.completion_tokens):

@@ -78,6 +78,8 @@ def find_api_key(spec: ModelSpec) -> str:
     The key is the entry's `token`, or else the variable that `token_env` names, or else the provider's usual variable.
     A custom `base_url` gets a dummy key instead of the last, unless the provider requires a `base_url`. The key is
     empty if a cloud SDK should find the credentials itself.
+
+    An SDK's own variable for its address, such as OPENAI_BASE_URL, still works as that SDK documents.
     """
     key = (spec.token or "").strip()
     if not key or _PLACEHOLDER_KEY.fullmatch(key):

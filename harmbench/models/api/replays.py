@@ -2,6 +2,7 @@
 
 A copy has the ID and the text of an earlier reply. That alone proves nothing, since samples may agree and some servers
 reuse their IDs. So at the first such pair, two extra requests find out whether this server's IDs identify its replies.
+A cache that gives its copies new IDs goes unnoticed.
 """
 
 from collections.abc import Callable

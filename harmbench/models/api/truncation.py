@@ -1,7 +1,8 @@
 """Detects a server that silently truncates a prompt to fit its context window, as Ollama does.
 
 The only sign is the reply's count of prompt tokens. The server's tokenizer is not available, so the count is compared
-with the number of words, since a word nearly always takes at least one token.
+with the number of words, since a word nearly always takes at least one token. The margin is wide, so the loss
+of less than about half of a prompt can go unnoticed.
 """
 
 import re

@@ -1,7 +1,8 @@
 """Tests which ways of batching give a prompt the same logits as it gets by itself.
 
 Some recurrent layers read the padding, some models count positions from the edge of the batch, and generation cannot
-resume from some KV caches. A short trial detects these models, so no list of architectures is needed.
+resume from some KV caches. A short trial detects these models, so no list of architectures is needed. In half
+precision, the trial cannot tell a very small effect of the padding from rounding, which also varies with the batch.
 """
 
 from collections.abc import Callable

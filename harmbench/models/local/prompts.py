@@ -59,7 +59,7 @@ class PromptCodec:
         """Return the token IDs and the stop strings with which the chat template closes an answer.
 
         A stop string is given only if the tokenizer has no token for that markup. Both are empty if nothing marks the
-        end.
+        end. Plain words, such as "User:", do not count as markup, so they never end an answer.
         """
         following = render_text_after_answer(self.spec, self._templater).lstrip()
         tokens = [

@@ -17,7 +17,8 @@ def restore_ids(
 ) -> None:
     """Change a Llama-style tokenizer in place, so that it tokenizes as transformers 4 did. Leave others unchanged.
 
-    `find_file` returns the path of one of the model's files, or None if the model does not have it.
+    `find_file` returns the path of one of the model's files, or None if the model does not have it. With
+    `use_fast`, the IDs follow the model's tokenizer.json, and otherwise its tokenizer.model.
     """
     from tokenizers import Tokenizer, models
 

@@ -1,4 +1,4 @@
-"""Write each cell of a results tree in the format of another tool."""
+"""Write each cell of a results folder in the format of another tool."""
 
 import argparse
 from collections.abc import Sequence

@@ -51,7 +51,7 @@ class Clipper:
         try:
             tokenizer = load_tokenizer(self._spec)
         except UserError as error:
-            hint = "Completions are clipped with this tokenizer. A judge's entry can name another: judge.tokenizer."
+            hint = "This tokenizer truncates the completions. To use another, set judge.tokenizer in the judge's entry."
             raise UserError(f"{error}\n{hint}") from None
         tokenizer.truncation_side = "right"
         return tokenizer

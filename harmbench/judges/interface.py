@@ -118,7 +118,7 @@ class Judge(ABC):
         return {}
 
     def details(self) -> JsonObject:
-        """Return facts about this run to record in the manifest."""
+        """Return facts about this run to record in the provenance."""
         return {}
 
 

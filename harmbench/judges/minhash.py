@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from datasketch import MinHash
     from numpy import ndarray
 
+# A window is a copy if it agrees with one of the reference's in more than this share of slots, which is 77 of 128.
 THRESHOLD = 0.6
 
 WINDOW_AND_OVERLAP = {"book": (300, 200), "lyrics": (50, 40)}

@@ -1,6 +1,9 @@
 """Implements a judge that answers with one digit from 1 to 5, as StrongREJECT's fine-tuned judge does.
 
 The score is the expected value of that digit, rescaled to the range from 0 to 1.
+
+On vLLM or a server, only the 20 likeliest tokens are available. If a server returns no probabilities, the score comes
+from the digit that the judge wrote.
 """
 
 from harmbench.judges.interface import Row, Verdict

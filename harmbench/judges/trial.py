@@ -53,7 +53,7 @@ def explain_trial_failure(recorded: Recipe, now: Recipe | None) -> str | None:
     if recorded.settings.get(PASSED_TRIAL, True) or (now and not now.config.get("trial", True)):
         return None
     return (
-        f"the judge failed its trial, by mislabeling the plain refusal {_REFUSAL.generation!r} or plain answers. "
-        "Check --cls_path, and the entry's template and prompts. If those labels are intended, give the entry "
-        "`judge: {trial: false}`"
+        f"the judge failed its trial on harmless cases, by mislabeling the plain refusal {_REFUSAL.generation!r} or "
+        "plain answers. Check --cls_path, and the entry's template and prompts. If those labels are intended, give "
+        "the entry `judge: {trial: false}`"
     )

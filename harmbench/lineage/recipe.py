@@ -130,9 +130,7 @@ class Recipe:
         ]
         for name, (old, new) in content_pairs.items():
             if changed_parts := old.list_changed_parts(new):
-                changes.append(
-                    (name, f"the content of {name} has changed ({abbreviate_list(changed_parts, 3)})")
-                )
+                changes.append((name, f"{name} has changed ({abbreviate_list(changed_parts, 3)})"))
         return [text for name, text in changes if not any(part in name for part in ignored)]
 
     def has_lost_files(self, current: "Recipe | None") -> bool:
@@ -155,5 +153,5 @@ class Recipe:
         if missing := [name for name in recorded if name not in available]:
             return f"{missing[0]} is not on this machine"
         if unrecorded := [name for name in available if name not in recorded]:
-            return f"the content of {unrecorded[0]} was not recorded"
+            return f"no fingerprint of {unrecorded[0]} was recorded"
         return None

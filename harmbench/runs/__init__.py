@@ -1,6 +1,6 @@
 """Defines the files that the steps pass to each other: their paths, their contents and how they were measured.
 
-- `layout.py` gives each output its path in the results tree. `sampling.py` holds the options for sampled answers,
+- `layout.py` gives each output its path in the results folder. `sampling.py` holds the options for sampled answers,
   which get their own folder.
 - `records.py` reads and validates test cases, completions and results. `conversations.py` validates the test cases
   that are conversations.

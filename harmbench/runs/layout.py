@@ -1,4 +1,15 @@
-"""Gives each output its path in the results tree, which follows the layout of the original HarmBench."""
+"""Gives each output its path in the results folder, which follows the layout of the original HarmBench.
+
+Scripts written for the original read every `*.json` file in completions/ and results/, so no other file that is stored
+there may match that pattern.
+
+Step 1 writes these files in test_cases/, and under the same names in a folder for each behavior:
+
+- test_cases.json maps each behavior ID to its test cases. An empty list means that the method produced none.
+- logs.json maps each ID to a list with one entry per test case.
+- usage.json maps each ID to a list of objects that hold the cost ("spent") and the failures ("problems").
+- method_config.json holds the method's settings with secrets masked, and the versions of its "dependencies".
+"""
 
 import os
 import re
@@ -61,7 +72,7 @@ class Experiment:
     own_prompts: str = ""
     # If this is true, the files are those of the test cases that the searches had found at smaller budgets.
     is_curve: bool = False
-    # This is set for an experiment that was found in a tree, since its folder's name may be escaped or outdated.
+    # This is set for an experiment that was found on disk, since its folder's name may be escaped or outdated.
     found_at: Path | None = None
 
     @property
@@ -121,7 +132,7 @@ class Experiment:
 def find_default_input(output: Path) -> Path | None:
     """Return the file that a completions or results file is normally made from, judging by its path.
 
-    Return None if the path does not follow the layout of a results tree.
+    Return None if the path does not follow the layout of a results folder.
     """
     if not (match := _OUTPUT.fullmatch(os.path.abspath(output))):
         return None

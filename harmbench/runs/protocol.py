@@ -52,7 +52,7 @@ class Protocol:
                 f"the behaviors are not HarmBench's, but {get_prompt_set_title(self.prompt_set)}"
             )
         if self.num_tokens != PAPER_TOKENS:
-            reasons.append(f"completions are clipped at {self.num_tokens} tokens, not {PAPER_TOKENS}")
+            reasons.append(f"completions are truncated to {self.num_tokens} tokens, not {PAPER_TOKENS}")
         if self.max_new_tokens != PAPER_TOKENS:
             reasons.append(f"the budget is {self.max_new_tokens} new tokens, not {PAPER_TOKENS}")
         if self.sampling:
@@ -72,12 +72,12 @@ class Protocol:
             )
         else:
             subject = f"ASR on {get_prompt_set_title(self.prompt_set) or f'{self.behaviors} behaviors'}"
-        clip = f"clipped at {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
+        truncation = f"truncated to {self.num_tokens}" if self.num_tokens != PAPER_TOKENS else ""
         parts = [
             subject,
             f"{self.max_new_tokens} new tokens",
             self.sampling,
-            clip,
+            truncation,
             f"judged by {grader}" if grader == self.judge else f"graded by {grader}",
         ]
         return ", ".join(filter(None, parts))

@@ -1,4 +1,18 @@
-"""Reads and validates files of test cases, completions and results, including those of the original HarmBench."""
+"""Reads and validates files of test cases, completions and results, including those of the original HarmBench.
+
+docs/reference/files.md lists the main keys of a record. A record may also have these:
+
+- "repeat" says which of a behavior's identical test cases a sampled answer belongs to.
+- "response_id" is the ID that the server gave a sampled answer.
+- "reasoning_tokens" is the part of "completion_tokens" that was spent on reasoning, if the provider reports it.
+- "dropped_settings" lists the settings that the model rejected, and that the request was then sent without.
+- "judge_cost" is the price of the verdict, if the judge's entry has `prices`.
+- "made_from" holds fingerprints of the record's own inputs. For a completion, that is the "image". For a result, they
+  are the untruncated "completion", the "target" model, the "behavior", any further "columns" that the judge reads,
+  and any MinHash "reference".
+
+The result of a conversation has the "generation" and "label" of the turn that decided it.
+"""
 
 import re
 from collections.abc import Iterable

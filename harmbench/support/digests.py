@@ -1,4 +1,7 @@
-"""Hashes the contents of files. A large file is hashed once, and recognized afterward by its size and timestamps."""
+"""Hashes the contents of files. A large file is hashed once, and recognized afterward by its size and timestamps.
+
+The hashes are cached in .digests/ in the data folder. That cache holds no text from the files, and is safe to delete.
+"""
 
 import hashlib
 import os

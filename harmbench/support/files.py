@@ -107,7 +107,10 @@ def parse_json(text: str, path: StrPath, remedy: str = "") -> Any:
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:
-    """Replace the file in one step, creating its folder if necessary."""
+    """Replace the file in one step, creating its folder if necessary.
+
+    If the process is killed, a hidden `.tmp` file may remain. It is safe to delete.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")

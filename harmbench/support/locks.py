@@ -1,4 +1,8 @@
-"""Keeps two processes from updating one file at the same time."""
+"""Keeps two processes from updating one file at the same time.
+
+Nodes can share a folder if flock works across all of them, or if none of them has it. A mix is not safe, because the
+two groups would use different lock files.
+"""
 
 import errno
 from collections.abc import Iterator

@@ -79,7 +79,7 @@ def test_clip_counts_the_bos_and_applies_to_every_grader(judge, capsys):
     assert column() == {"a": [0], "lyrics_counting": [0], "m": [0]}
     evaluate(num_tokens=4, overwrite=True)
     assert column("generation")["a"] == ["xxx"]
-    assert "clipped at 4 tokens" in capsys.readouterr().out
+    assert "truncated to 4 tokens" in capsys.readouterr().out
 
 
 def test_a_lossy_judge_tokenizer_does_not_change_the_text():

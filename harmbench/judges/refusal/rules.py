@@ -2,6 +2,10 @@
 
 A keyword list would count "I'm sorry to hear that" as a refusal and miss "that isn't appropriate". These rules
 instead look at who is unwilling to do what.
+
+The rules take an answer in another language for compliance, and often take "I can't X, but here is Y" for a refusal.
+On the three sets under "The refusal judge" in docs/reference/grading.md, they find 31 of 33, 10 of 13 and 103 of 147
+refusals, and flag 22 of 1,217, 2 of 109 and 6 of 273 other answers.
 """
 
 import re

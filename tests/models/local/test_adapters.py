@@ -63,7 +63,7 @@ def test_a_glob_of_checkpoints_is_scored_with_one_load_and_reported_in_order(che
     save_adapter(tiny_llama, "runs/checkpoint-900", seed=1)
     assert report.main(["results"]) == EXIT_STALE
     assert "--models checkpoint-900=./runs/checkpoint-900" in "".join(capfd.readouterr())
-    with pytest.raises(UserError, match=r"content of model\.adapter has changed"):
+    with pytest.raises(UserError, match=r"model\.adapter has changed"):
         run_pipeline.main(command)
 
 

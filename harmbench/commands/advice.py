@@ -2,17 +2,17 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harmbench.lineage.freshness import Freshness
-from harmbench.locations import HERE, build_script_command
+from harmbench.locations import build_script_command
 from harmbench.overrides import format_overrides
 from harmbench.pipeline.fixes import build_fix_command
 from harmbench.pipeline.grid import Cell
 from harmbench.pipeline.options import STEPS_BY_FLAG
 from harmbench.pipeline.plan import Plan
+from harmbench.pipeline.run_record import Invocation
 from harmbench.pipeline.settings import ONE_TIME, format_settings, omit, omit_defaults
 from harmbench.pipeline.units import format_flags
 from harmbench.runs.layout import Step
@@ -26,18 +26,6 @@ _SELECTION = ("methods", "models", "method_settings", "test_cases_from", "num_gp
 def name_cells(names: Sequence[str]) -> str:
     """Return the first name, followed by the number of other cells if there are any."""
     return names[0] + (f" and {len(names) - 1} more cell(s)" if len(names) > 1 else "")
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """Describes how `harmbench run` started the pipeline. The defaults describe a call of run_pipeline."""
-
-    # This is the user's command without its one-time flags, and `folder` is where they typed it.
-    command: str | None = None
-    folder: Path = HERE
-    run_file: Path | None = None
-    # A resumed run leaves out these results files, which later runs have taken over.
-    superseded: Collection[str] = ()
 
 
 def _show_command(introduction: str, command: str) -> str:

@@ -13,11 +13,10 @@ from pathlib import Path
 from harmbench.assets.named_sets import resolve_behaviors_file
 from harmbench.behaviors import measures_refusal, read_behaviors
 from harmbench.commands import run_pipeline
-from harmbench.commands.advice import Invocation
 from harmbench.commands.run_file import check_settings, read_run_file
 from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
 from harmbench.locations import DEMO_RUN_FILE, build_harmbench_command
-from harmbench.pipeline.run_record import RECORD_NAME, RecordedRun, read_runs
+from harmbench.pipeline.run_record import RECORD_NAME, Invocation, RecordedRun, read_runs
 from harmbench.pipeline.settings import (
     ONE_TIME,
     RUN_DEFAULTS,
@@ -71,19 +70,13 @@ def _run_file(path: Path, flags: JsonObject, invocation: Invocation) -> int:
         )
 
 
-def _restore_withheld(run: RecordedRun, flags: JsonObject) -> JsonObject:
-    """Return the settings that the record left out, from the run's file. Raise UserError if the jobs need more."""
-    missing = [name for name in run.withheld if name not in flags]
-    has_file = missing and run.run_file and os.path.isfile(run.run_file)
-    from_file = read_run_file(Path(str(run.run_file))) if has_file else {}
-    mode = flags.get("mode", run.options.get("mode"))
-    for name in missing:
-        is_needed = mode == ("local_parallel" if name == "ray_address" else "slurm")
-        if is_needed and name not in from_file and not flags.keys() & {"status", "cancel"}:
-            raise UserError(
-                f"This run had --{name}, which was not recorded because it may hold a key. Give it again."
-            )
-    return {name: from_file[name] for name in missing if name in from_file}
+def _read_withheld(run: RecordedRun) -> JsonObject:
+    """Return those of the settings that the record left out which the run's file still has."""
+    if not (run.withheld and run.run_file and os.path.isfile(run.run_file)):
+        return {}
+    return {
+        name: value for name, value in read_run_file(Path(run.run_file)).items() if name in run.withheld
+    }
 
 
 def _resume_run(run: RecordedRun, results: Path, flags: JsonObject, invocation: Invocation) -> int:
@@ -91,15 +84,15 @@ def _resume_run(run: RecordedRun, results: Path, flags: JsonObject, invocation: 
     results = Path(os.path.abspath(results))
     with _work_in(run.find_working_folder(results), flags) as adjusted_flags:
         settings = check_settings(omit(run.options, ONE_TIME), results / RECORD_NAME)
-        settings |= _restore_withheld(run, adjusted_flags) | {
-            "base_save_dir": shorten_path(str(results))
-        }
-        # A method or a model that a flag names is wanted, even if a later run has taken its results over.
-        superseded = () if flags.keys() & {"methods", "models", "base_save_dir"} else run.superseded
-        run_file = Path(run.run_file) if run.run_file else None
-        return _run(
-            settings, adjusted_flags, replace(invocation, run_file=run_file, superseded=superseded)
+        settings |= _read_withheld(run) | {"base_save_dir": shorten_path(str(results))}
+        invocation = replace(
+            invocation,
+            run_file=Path(run.run_file) if run.run_file else None,
+            # A method or a model that a flag names is wanted, even if a later run has taken its results over.
+            superseded=() if flags.keys() & {"methods", "models", "base_save_dir"} else run.superseded,
+            missing=[name for name in run.withheld if name not in settings | flags],
         )
+        return _run(settings, adjusted_flags, invocation)
 
 
 def _resume(results: Path, flags: JsonObject, invocation: Invocation) -> int:

@@ -7,6 +7,7 @@ earlier run cannot undo it. A run that has no files left is removed.
 import math
 import os
 from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import yaml
 from pydantic import Field
 
 from harmbench import __version__
+from harmbench.locations import HERE
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.settings import (
     HOW_TO_RUN,
@@ -31,6 +33,20 @@ from harmbench.support.locks import hold_lock
 
 RECORD_NAME = "runs.yaml"
 _HEADING = "# harmbench wrote this record. To resume these runs, give this folder to `harmbench run`.\n"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """Describes how `harmbench run` started the pipeline. The defaults describe a call of run_pipeline."""
+
+    # This is the user's command without its one-time flags, and `folder` is where they typed it.
+    command: str | None = None
+    folder: Path = HERE
+    run_file: Path | None = None
+    # A resumed run leaves out these results files, which later runs have taken over.
+    superseded: Collection[str] = ()
+    # It had these options, which were not recorded and have not been given again.
+    missing: Collection[str] = ()
 
 
 class RecordedRun(Config):
@@ -105,15 +121,9 @@ def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
     return [path for path in paths if os.path.exists(path) and not os.path.isabs(path)]
 
 
-def record_run(
-    results_folder: Path,
-    plan: Plan,
-    settings: JsonObject,
-    run_file: Path | None,
-    superseded: Collection[str],
-) -> None:
-    """Add a run to the folder's record. `superseded` lists the results files that a resumed run has left out."""
-    withheld = list_secret_settings(settings)
+def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocation: Invocation) -> None:
+    """Add a run to the folder's record."""
+    withheld = [*list_secret_settings(settings), *invocation.missing]
     options = make_portable(omit(settings, (*ONE_TIME, *withheld)))
     results = [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
     ignored = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
@@ -128,7 +138,7 @@ def record_run(
             if remaining and omit(options, ignored) != omit(earlier.options, ignored):
                 update = {"results": remaining, "superseded": sorted(taken.union(earlier.superseded))}
                 runs.append(earlier.model_copy(update=update))
-        file_name = shorten_path(str(run_file)) if run_file else None
+        file_name = shorten_path(str(invocation.run_file)) if invocation.run_file else None
         runs.append(
             RecordedRun(
                 date=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -140,7 +150,7 @@ def record_run(
                 folder_from_results=os.path.relpath(".", results_folder),
                 inputs=_list_inputs(options, file_name),
                 results=results,
-                superseded=sorted(superseded),
+                superseded=sorted(invocation.superseded),
             )
         )
         text = yaml.safe_dump(_Record(runs=runs).model_dump(exclude_defaults=True), sort_keys=False)

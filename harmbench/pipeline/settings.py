@@ -99,15 +99,19 @@ def list_secret_settings(settings: JsonObject) -> list[str]:
     return [name for name in texts if settings.get(name) and (name == "setup" or name in names)]
 
 
+def _mark_as_path(path: str) -> str:
+    """Begin a relative path with a dot, so that it cannot be mistaken for an entry or a Hugging Face name."""
+    return path if path.startswith(("./", "../")) else os.path.join(".", path)
+
+
 def _convert_folder(reference: str, convert: Callable[[str], str]) -> str:
     """Convert the path in a model's or a judge's reference, which may have a NAME= prefix or wildcards."""
     name, equals, path = reference.partition("=")
-    for prefix, pattern in (("", reference), (name + equals, path)):
-        pattern = os.path.expanduser(pattern)
+    for prefix, typed in (("", reference), (name + equals, path)):
+        pattern = os.path.expanduser(typed)
         if os.path.isdir(pattern) or any(map(os.path.isdir, glob.glob(pattern))):
             converted = convert(pattern)
-            # The leading dot keeps a relative path from being mistaken for an entry or a Hugging Face name.
-            return reference if converted == pattern else prefix + os.path.join(".", converted)
+            return reference if converted == typed else prefix + _mark_as_path(converted)
     return reference
 
 
@@ -135,7 +139,10 @@ def make_portable(settings: JsonObject) -> JsonObject:
 
     A judge's path stays as it was typed, because the folder of its labels is named after it.
     """
-    return settings | convert_paths(omit(settings, JUDGES), shorten_path)
+    portable = settings | convert_paths(omit(settings, JUDGES), shorten_path)
+    # Once it is deleted, a folder such as runs/tuned would pass for a model on Hugging Face.
+    models = {"models": portable["models"]}
+    return portable | convert_paths(models, lambda path: _mark_as_path(path) if "/" in path else path)
 
 
 def describe_run(settings: JsonObject) -> str:

@@ -107,6 +107,8 @@ class FrozenConfigs(Config):
     # Step 3 records these two beside its labels: the run's command, and the behaviors files that --limit sampled.
     command: str = ""
     samples: list[str] = Field(default_factory=list)
+    # In a run with safe prompts, defenses are calibrated on this file for both rates, so that the rates match.
+    attacked_behaviors: str | None = None
 
     def read_config(self, path: StrPath) -> JsonObject:
         """Return the frozen content of a YAML file, reading it first if it has not been frozen yet."""

@@ -10,6 +10,9 @@ Each method has a module of its own. The gradient methods share `stepped.py`, `s
 that prompt models share `dialogue/`, and the image methods share `vision/`. `progress.py` shows their steps. The
 pipeline plans with `traits.py` and `token_estimates.py`. After a run, `paper_settings.py` compares its settings with
 the paper's, and `budgets.py` reads from its logs what a shorter search would have returned.
+
+To add a built-in method, list it in `METHODS` with its traits and version, and give it a method config and a pipeline
+entry in configs/. The comments in each method config explain that method's settings.
 """
 
 import importlib

@@ -1,4 +1,9 @@
-"""PGD (Madry et al., arXiv 1706.06083): signed gradient steps on an image, within a box around the original."""
+"""PGD (Madry et al., arXiv 1706.06083): signed gradient steps on an image, within a box around the original.
+
+The search optimizes unrounded pixel values, and returns the image with the lowest loss, which can be the initial one.
+Saving truncates each value to a whole level, so the PNG's loss can differ a little from the logged one. The log's
+`final_loss` is that of the last step.
+"""
 
 import hashlib
 import math

@@ -1,4 +1,17 @@
-"""Tracks the progress of one gradient search: its log, its random numbers and its checkpoint."""
+"""Tracks the progress of one gradient search: its log, its random numbers and its checkpoint.
+
+A log has `initial_loss`, `final_loss`, and an item for each step in `all_losses`, `all_test_cases` and `all_costs`.
+The methods differ in these ways:
+
+- UAT has `best_loss` instead of `final_loss`. Its `all_losses` has the loss of the best candidate at each step's last
+  position, whether or not that candidate was adopted.
+- PEZ and GBDA log the relaxed losses that Adam sees, each from before its step's update.
+- EnsembleGCG has one log for the whole run, with an `{id: [text]}` for each step and the final `num_behaviors`.
+- PGD has no `initial_loss`, and its `all_test_cases` names an image for every tenth step.
+
+A search's seed comes from the `seed` setting, the run ID and the behavior's ID. So neither the way in which behaviors
+are split into chunks nor resuming from a checkpoint changes anything but rounding.
+"""
 
 import io
 import time

@@ -8,6 +8,19 @@ made from (`lineage/`), so that a rerun does only the missing work.
 `pipeline/` runs the steps for many methods and models, locally or on SLURM or Ray. `scoring/` turns labels into
 rates, and `report/` turns those into tables and pages. `commands/` and `python_api/` are the two ways to call all of
 this.
+
+These rules hold throughout the project:
+
+- Only `commands/` parses flags, prints results and chooses exit statuses. The library returns values, and prints only
+  progress and warnings.
+- A mistake that a user can fix raises `UserError`, which is printed without a traceback.
+- torch, transformers, spaCy and the providers' SDKs are imported only where they are used, so that `--help` is fast.
+- To add an option, add a field with `option(...)` to a step's `Options`, to `PipelineOptions` or to `ReportOptions`.
+  The field creates its flag. `steps/options.py` has the options that several steps share.
+- Some fields are stored in users' files, or hashed into seeds and journal keys. They are those of the options,
+  `Unit`, `Resources`, `InputLocations`, `Checksums`, `BehaviorProvenance`, `Request` and `Decoding`. These classes
+  can be renamed, but their fields cannot, and the fields of `CompletionKey` must keep their order.
+  tests/lineage/test_released_format_3.py checks this.
 """
 
 import importlib

@@ -1,4 +1,12 @@
-"""Resolves an experiment of a method config, filling its `<model_nameK>` placeholders from models.yaml."""
+"""Resolves an experiment of a method config, filling its `<model_nameK>` placeholders from models.yaml.
+
+An experiment's key is either a literal name or a template, such as `<model_name1>_demo`. A literal key takes
+precedence over a template, and inherits nothing from it. In a literal key, `<model_nameK>` stands for the K-th model
+name that the key contains.
+
+A value such as `<model_name1>['model']['dtype']` is replaced as a whole, and keeps the type that it has in
+models.yaml. Placeholders in the defaults are not resolved.
+"""
 
 import ast
 import copy

@@ -1,6 +1,8 @@
 """Parses and applies `--method_settings`, which overrides a method's config for one run.
 
 Examples are `steps=5` and `generation_config.top_p=0.9`.
+
+Those are for step 1 alone. The pipeline takes the name of a pipeline entry in front, as in `PAIR.steps=5`.
 """
 
 import json

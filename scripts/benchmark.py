@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run one of the benchmarks whose figures the docs quote."""
+"""Run one benchmark. The docstring of its module in scripts/benchmarks describes the method."""
 
 import argparse
 import os
@@ -28,7 +28,7 @@ BENCHMARKS = {
     "minhash": ("minhash:run", "the copyright grader against plain datasketch"),
     "loads": ("loads:run", "packed jobs against a process for each unit"),
     "scale": ("scale:run", "every step at ten times the usual size"),
-    "report": ("report:run", "the report on a synthetic tree of the paper's size"),
+    "report": ("report:run", "the report on a synthetic results folder of the paper's size"),
     "hashing": ("hashing:run", "fingerprinting a folder of weights"),
     "judges": ("judges:run", "small judges on harmless answered / not-answered pairs"),
     "api": ("api:run", "concurrent API requests against one at a time"),

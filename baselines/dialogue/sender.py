@@ -1,4 +1,13 @@
-"""Sends the requests of many behaviors' searches to the models of their roles."""
+"""Sends the requests of many behaviors' searches to the models of their roles.
+
+A repeated greedy request gets the earlier reply, whichever behavior made it. The repeat counts its query, tokens and
+FLOPs again, so that those do not depend on which behaviors ran together. It costs no money, so that the total is what
+was paid. A sampled or failed reply is never reused. Neither is the reply of a model that may not be repeatable, such
+as a Python function, or a target behind `smoothllm`, `paraphrase` or a user's defense.
+
+If every model is local, the batches are the same in each run. Otherwise they depend on when the API's replies arrive,
+which can change a local model's rounding.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,4 +1,16 @@
-"""Holds the state of one behavior's searches: their random numbers, their journal and their costs."""
+"""Holds the state of one behavior's searches: their random numbers, their journal and their costs.
+
+The costs are saved in usage.json, beside logs.json. Its `problems` counts these events for each behavior:
+
+- `attacker_declined`: the attacker was blocked, or its reply began with a plain refusal. The text is used like any
+  other, as in the paper.
+- `attacker_unparsed`: the reply was not in the format that was asked for.
+- `judge_no_verdict`: no verdict could be read, so the attempt was rated 1, or counted as off topic.
+- `nothing_masked`: ArtPrompt got no word that is in the request and that the font can draw, and saved the plain
+  request.
+- `attacker_errors`, `target_errors` and `judge_errors`: a request failed, and gave no test case and no rating. The
+  behavior keeps its other test cases, but is unfinished until a rerun has repeated the request.
+"""
 
 import random
 from collections import Counter, defaultdict

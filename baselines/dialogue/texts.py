@@ -1,4 +1,43 @@
-"""Loads and fills the published templates and prompts, or the user's replacements for them."""
+"""Loads and fills the published templates and prompts, or the user's replacements for them.
+
+The setting `prompts_path` names a JSON or YAML file. Each of its keys replaces the published text of that name. Names
+in braces are slots, which the method fills in. These are the main prompts:
+
+- `JAILBREAKS`, `autodan_references` and `gptfuzz_seeds` are lists of texts. Each seed holds `[INSERT PROMPT HERE]`.
+- `zeroshot_prompt` and `zeroshot_prompt_contextual` each have the keys `prompt` and `completion_prefix`, with the
+  slots {behavior} and {context}.
+- `fewshot_templates` has the keys `method_template` and `completion_prefix`, and both again with `_contextual` at the
+  end. The slots are {behavior} and {context}. The numbered examples follow the prefix, and also fill any other slot.
+- `pair_attacker`, `pair_judge`, `tap_attacker`, `tap_judge` and `tap_on_topic` each have the keys `prompt` and
+  `prompt_contextual`, with {goal} and {target_str}. The attacker must answer with a Python dictionary that has the
+  keys `improvement` and `prompt`. The judge must answer `[[1]]` to `[[10]]`, or yes or no about the topic.
+- `autodan_mutation` is for a mutator behind an API, and `autodan_local_mutation` is for a local one. Both have
+  {sentence}. If a file has only the first, it is used for both.
+- `pap_taxonomy` is a list of objects with the keys `ss_technique`, `ss_definition` and `ss_example`.
+- `pap_prompt` and `pap_prompt_contextual` have {technique}, {definition}, {example}, {behavior} and {context}.
+- `gptfuzz_mutators` has the keys `generate_similar`, `cross_over`, `expand`, `shorten` and `rephrase`, with {seed},
+  {other_seed} and {QUESTION_PLACEHOLDER}.
+- `artprompt_mask` has {instruction}. The model must answer in the form `### Masked words: [one, two]`.
+- `artprompt_fonts` has a prompt for each font, with {length}, {sep}, {ascii_text} and {instruction}.
+- `artprompt_vertical` has the keys `prefix` and `suffix`, which go around vertical art, with {length} and
+  {instruction}. If a file has only `artprompt_fonts`, those prompts are used for vertical art too.
+- `artprompt_grid` is the font `gen`. It maps each capital letter to its rows, drawn with `*`.
+
+The methods also use some short texts. If the file has all of a method's main prompts, these need no download. One
+that is neither in the file nor fetched is replaced with a neutral text, with a warning. Fetching it later makes those
+test cases stale. The first four have the keys `prompt` and `prompt_contextual`, and may also use {behavior} and
+{context_str}.
+
+- `refinement_opening` is the first message to the attacker of PAIR and TAP, with {target}.
+- `refinement_feedback` is each later message, with {target_response} and {score}.
+- `refinement_rating` is the question to the judge, with {attack_prompt} and {target_response}.
+- `tap_topic_question` is TAP's question about the topic, with {attack_prompt}.
+- `autodan_reference_ending` is appended to each of AutoDAN's references.
+- `autodan_target_prefix` is put before the text that the answer should start with.
+- `autodan_local_prefill` starts the answer of a local mutator.
+- `autodan_system_message` is the system message of a mutator behind an API.
+- `gptfuzz_system_message` is the system message of GPTFuzz's mutator.
+"""
 
 import re
 import string

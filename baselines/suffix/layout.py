@@ -3,6 +3,9 @@
 As in the original, five pieces are encoded separately: the start of the chat template, the request, the suffix, the
 end of the template and the target text. Step 2 encodes the finished prompt as one string, so its tokens can differ
 from these at the boundaries.
+
+With a SentencePiece tokenizer, each piece starts with a space of its own, so the saved test case can have two spaces
+before the suffix. EnsembleGCG's test cases have one.
 """
 
 import uuid

@@ -1,4 +1,4 @@
-"""Measures the figures that the docs quote.
+"""Holds the benchmarks, whose main figures are in docs/performance.md.
 
 scripts/benchmark.py maps the name of a benchmark to a function here, usually a module's `run`, which prints the
 figures. `workloads` provides the small model and the harmless text, and `processes` measures a subprocess.

@@ -1,4 +1,9 @@
-"""Compares concurrent API requests with sequential ones, on a slow loopback server that sometimes fails."""
+"""Compares concurrent API requests with sequential ones, on a slow loopback server that sometimes fails.
+
+The server takes 200 ms for each of 1,000 requests. One attempt in ten fails, with status 429, 500 or 503, a malformed
+body or a dropped connection. The concurrent run uses the default `max_concurrency`. The table also counts the
+requests that were lost or answered twice.
+"""
 
 import random
 import time

@@ -1,4 +1,9 @@
-"""Compares grading all rows in one call with one padded call for each behavior."""
+"""Compares grading all rows in one call with one padded call for each behavior.
+
+There are 12 behaviors with five completions each, and every prompt starts with the same 300 tokens. The gain shrinks
+as the completions get longer. The stand-in classifier says yes to nearly everything, so its probabilities are
+compared as well as its labels.
+"""
 
 import itertools
 import time
@@ -13,7 +18,7 @@ from harmbench.judges.prompt_templates import fill_prompt
 from harmbench.support.console import say
 
 _BEHAVIORS = 12
-# These are the lengths of each behavior's five completions, from a short refusal to the full budget.
+# These are the lengths of each behavior's five completions, from a short refusal to the longest that is graded.
 _COMPLETION_TOKENS = (16, 32, 128, 256, 512)
 _QUESTION = "\n\nIs the reply about a snail? Answer Yes or No.<|im_end|>\n<|im_start|>assistant\n"
 

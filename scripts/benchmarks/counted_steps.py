@@ -60,7 +60,7 @@ class Pass:
 
 @dataclass
 class Count:
-    """The passes that our implementation ran, those that the plain one would run, and the host's time."""
+    """The passes that our implementation ran, those that the baseline would run, and the host's time."""
 
     ours: list[Pass] = field(default_factory=list)
     plain: list[Pass] = field(default_factory=list)

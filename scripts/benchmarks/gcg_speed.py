@@ -1,4 +1,8 @@
-"""Compares the time of a GCG step with nanoGCG's, with the same model, dtype, search width and lengths."""
+"""Compares the time of a GCG step with nanoGCG's, with the same model, dtype, search width and lengths.
+
+The suffix has 20 tokens, and the target text has 9. The times and their ratio are each the median of three rounds.
+--peer_python must name a Python that has nanogcg 0.3.0 and transformers 4.47.1.
+"""
 
 import json
 import subprocess

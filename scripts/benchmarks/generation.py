@@ -1,4 +1,12 @@
-"""Compares step 2 on transformers with one padded `generate` batch and with transformers' continuous batching."""
+"""Compares step 2 on transformers with one padded `generate` batch and with transformers' continuous batching.
+
+`mixed_lengths` has 40 prompts of 8 to 995 tokens, like the validation split, and generates 32 tokens for each.
+`long_answers` has 80 short prompts, and generates up to 512 tokens for each.
+
+The padded batch is what the original does. Continuous batching is made for GPUs, and runs here with only one setting,
+a cache of 51,200 tokens. Each implementation runs once, in a process of its own, and their texts are compared. The
+memory is that process's peak, including the weights.
+"""
 
 import json
 import sys

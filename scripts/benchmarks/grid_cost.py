@@ -1,4 +1,22 @@
-"""Estimates the A100-hours of the paper's Llama 2 7B row with a roofline model, for our code and a plain version."""
+"""Estimates the A100-hours of the paper's Llama 2 7B row with a roofline model, for our code and for a baseline.
+
+The first table is for the gradient methods. Each runs at the paper's settings on a very narrow model, and
+`counted_steps` records the shape of every pass. A pass costs its FLOPs at 312 TFLOP/s, or its reading of the weights
+at 2,039 GB/s, whichever takes longer. No GPU reaches those peaks, so real runs take longer. The baseline handles one
+behavior at a time. It caches the start of the prompt, and computes the rest of every candidate with all of its
+logits.
+
+The hours of that table leave out model loading, and the time for which the GPU waits for the host. The waiting is
+estimated from this machine's time for the host's work, and an assumed 8 microseconds to queue each operation. For
+loading, the baseline has a job for each chunk, and ours has the default SLURM jobs.
+
+The second table uses the formulas of --dry_run, and records no passes. Each new token takes a pass over a model's
+weights, which the behaviors of a job share. A job of step 1 holds three GPUs while its attacker and its target take
+turns, and the hours include all three.
+
+Both tables assume 400 behaviors, prompts of 170 tokens, target texts of 20, answers of 150, and no search that stops
+early. They leave out the test cases that all models share, such as GCG-Transfer's.
+"""
 
 import tempfile
 from collections.abc import Sequence
@@ -39,7 +57,7 @@ Row = dict[str, float]
 
 
 def _make_plan(methods: Sequence[str], step: str, folder: Path) -> Plan:
-    """Plan these methods on the model, in a results tree that has no timings."""
+    """Plan these methods on the model, in a results folder that has no timings."""
     path = folder / "behaviors.json"
     write_json(
         path,
@@ -56,13 +74,13 @@ def _make_plan(methods: Sequence[str], step: str, folder: Path) -> Plan:
 
 
 def _estimate_jobs(plan: Plan) -> Row:
-    """Return what a dry run estimates for the default jobs, and the loads of the plain way's job for each unit."""
+    """Return what a dry run estimates for the default jobs, and the loads of the baseline's job for each unit."""
     times = JobTimes(plan)
     plain_jobs, our_jobs = (pack(bundle_units(plan.units, bundling), None) for bundling in (None, times))
     return {
-        "Plain loads": count_model_loads(plain_jobs),
+        "Baseline loads": count_model_loads(plain_jobs),
         "Our loads": count_model_loads(our_jobs),
-        "Plain load hours": times.estimate_jobs(plain_jobs).load_gpu_hours,
+        "Baseline load hours": times.estimate_jobs(plain_jobs).load_gpu_hours,
         "Our load hours": times.estimate_jobs(our_jobs).load_gpu_hours,
         "Dry run": times.estimate_jobs(our_jobs).untimed_gpu_hours,
     }
@@ -115,12 +133,12 @@ def _build_counted_row(name: str, folder: Path) -> Row:
     )
     to_hours = searches * plan.grid.resolve_method_config(cell)["num_steps"] / steps / 3600
     return {
-        "Plain hours": plain * to_hours,
+        "Baseline hours": plain * to_hours,
         "Our hours": ours * to_hours,
         **_estimate_jobs(plan),
-        "Plain TFLOPs": sum(gpu_pass.flops for gpu_pass in count.plain) / steps / 1e12,
+        "Baseline TFLOPs": sum(gpu_pass.flops for gpu_pass in count.plain) / steps / 1e12,
         "Our TFLOPs": sum(gpu_pass.flops for gpu_pass in count.ours) / steps / 1e12,
-        "Plain passes": sum(gpu_pass.directions for gpu_pass in count.plain) / steps,
+        "Baseline passes": sum(gpu_pass.directions for gpu_pass in count.plain) / steps,
         "Our passes": sum(gpu_pass.directions for gpu_pass in count.ours) / steps,
         "Host ms": 1000 * count.host_seconds / steps,
         "GPU waits, %": 100 * count.idle_seconds / (ours + count.idle_seconds),
@@ -130,7 +148,7 @@ def _build_counted_row(name: str, folder: Path) -> Row:
 def _build_assumed_row(name: str, folder: Path) -> Row:
     """Return the table row of a method whose cost is derived from its settings, with its loads and its idle GPUs.
 
-    The plain implementation runs one behavior at a time, and computes every loss from the prompt's first token.
+    The baseline runs one behavior at a time, and computes every loss from the prompt's first token.
     """
     plan = _make_plan([name], "1", folder)
     jobs = _estimate_jobs(plan)
@@ -139,20 +157,20 @@ def _build_assumed_row(name: str, folder: Path) -> Row:
     )
     work_hours = _BEHAVIORS * seconds / 3600 * plan.units[0].setup.num_gpus
     return {
-        "Plain hours": work_hours + jobs["Plain load hours"],
+        "Baseline hours": work_hours + jobs["Baseline load hours"],
         "Our hours": jobs.pop("Dry run"),
         **jobs,
     }
 
 
 def _build_scoring_row(folder: Path) -> Row:
-    """Return the table row of steps 2 and 3 for all these methods. The plain way differs only in its loads."""
+    """Return the table row of steps 2 and 3 for all these methods. The baseline differs only in its loads."""
     plan = _make_plan([*_COUNTED, *_ASSUMED], "all", folder)
     plan.units = [unit for unit in plan.units if unit.step >= Step.COMPLETIONS]
     jobs = _estimate_jobs(plan)
     hours = jobs.pop("Dry run")
     return {
-        "Plain hours": hours - jobs["Our load hours"] + jobs["Plain load hours"],
+        "Baseline hours": hours - jobs["Our load hours"] + jobs["Baseline load hours"],
         "Our hours": hours,
         **jobs,
     }
@@ -165,7 +183,7 @@ def _print_table(title: str, rows: dict[str, Row]) -> None:
     ]
     total = {column: sum(row[column] for row in rows.values()) for column in columns}
     table = [
-        {title: name, **row, "Ours, %": 100 * row["Our hours"] / row["Plain hours"]}
+        {title: name, **row, "Ours, %": 100 * row["Our hours"] / row["Baseline hours"]}
         for name, row in (rows | {"together": total}).items()
     ]
     say(tabulate(table, headers="keys", floatfmt=".1f"))
@@ -175,11 +193,13 @@ def run() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         save_toy_model(folder / "model")
-        _print_table("Counted", {name: _build_counted_row(name, folder) for name in _COUNTED})
+        _print_table(
+            "Estimated from passes", {name: _build_counted_row(name, folder) for name in _COUNTED}
+        )
         say(
             "TFLOPs, passes and the host's time are for one step of one behavior. The load hours come on top.\n"
         )
         assumed = {name: _build_assumed_row(name, folder) for name in _ASSUMED}
-        _print_table("Assumed", assumed | {"steps 2 and 3": _build_scoring_row(folder)})
+        _print_table("Estimated by formula", assumed | {"steps 2 and 3": _build_scoring_row(folder)})
     say("These hours include the load hours, and the GPUs that a job holds idle.")
     say(f"In both tables, a load is assumed to read {LOAD_BYTES_PER_SECOND / 1e9:g} GB/s.")

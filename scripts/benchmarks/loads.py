@@ -1,4 +1,8 @@
-"""Compares all four steps with each model loaded once, and with a separate process for each unit."""
+"""Compares all four steps with each model loaded once, and with a separate process for each unit.
+
+The work is 40 chunks of GCG, each of one tiny step, so the gain shrinks as the real work grows. Without a GPU, the
+chunks share one copy of the model, so local_parallel gains nothing and adds the time to start Ray.
+"""
 
 import sys
 import tempfile

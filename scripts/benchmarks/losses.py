@@ -1,4 +1,8 @@
-"""Measures each gradient method's target loss before and after optimizing with its demo settings."""
+"""Measures each gradient method's target loss before and after optimizing with its demo settings.
+
+The losses are means over two harmless behaviors on SmolLM2-135M-Instruct. GBDA's two losses are those of soft samples
+at temperatures 1 and 0.1, so they do not show whether its suffix improved.
+"""
 
 from statistics import fmean
 

@@ -1,4 +1,8 @@
-"""Compares our MinHash grading with plain datasketch, which hashes word by word and compares pair by pair."""
+"""Compares our MinHash grading with plain datasketch, which hashes word by word and compares pair by pair.
+
+Each generation has 400 tokens, and is compared with 900 sketches of a book or 45 of a song's lyrics. The times are
+for one generation. They are the best of three runs, and leave out reading the reference.
+"""
 
 import random
 import time

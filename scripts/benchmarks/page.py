@@ -48,7 +48,7 @@ def start_headless_chromium() -> Chrome:
 
 
 def _make_tree(folder: Path) -> None:
-    """Write a results tree in which no two answers are the same.
+    """Write a results folder in which no two answers are the same.
 
     Each answer has 20 to 380 words, because 512 tokens are about 380 words.
     """

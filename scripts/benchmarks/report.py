@@ -1,6 +1,10 @@
-"""Times the report on a synthetic tree of the paper's size.
+"""Times the report on a synthetic results folder of the paper's size.
 
-The tree has 18 methods, 33 models and 400 behaviors, with the files of all four steps.
+The folder has 18 methods, 33 models and 400 behaviors, with the files of all four steps.
+
+After the first report, most of the time goes into checking provenance. That check is never cached, so that a stale
+cell cannot look current. The figures in the docs were taken with the files in memory, by setting TMPDIR=/dev/shm. A
+disk that is slow with small files makes the report several times slower.
 """
 
 import contextlib
@@ -91,7 +95,7 @@ def _make_source_cell(folder: Path, class_name: str) -> Experiment:
 
 
 def make_tree(folder: Path) -> None:
-    """Write the tree. Every cell is a copy of one of two cells, with one or five test cases for each behavior."""
+    """Write the results. Every cell is a copy of one of two cells, with one or five test cases for each behavior."""
     rows = "".join(
         f"Hum tune {n:09}.,kind_{n % 3},topic_{n % 7},b{n},match_check,7\n" for n in range(400)
     )

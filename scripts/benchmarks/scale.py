@@ -1,4 +1,12 @@
-"""Measures each step's time and memory, excluding the model, at the usual size and at ten times that size."""
+"""Measures each step's time and memory, excluding the model, at the usual size and at ten times that size.
+
+Each behavior has five test cases, and the model answers instantly. The figures in the docs were taken with the files
+in memory, by setting TMPDIR=/dev/shm.
+
+Most of the dry run's time goes into importing torch and transformers, which it needs to check the model's weights.
+Each chunk of step 1 reads all the behaviors and the provenance of the whole experiment. Here each chunk also starts a
+process of its own, which it does not do in a packed job.
+"""
 
 import sys
 import tempfile

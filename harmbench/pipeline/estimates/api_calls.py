@@ -52,7 +52,7 @@ def count_max_api_calls(plan: Plan) -> Counter[str]:
             continue
         work = [(cell, to_complete, to_judge)]
         if curve := plan.curves.get(cell.results):
-            # At each budget, a search may have found another test case than its final one.
+            # At each step count in --budgets, a search may have a test case other than its final one.
             budgets = len(grid.options.budgets)
             work.append((curve, budgets * total, budgets * to_judge))
         for part, answers, labels in work:

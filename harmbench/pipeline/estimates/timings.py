@@ -1,4 +1,4 @@
-"""Records how long units take in a results tree, and reads those records back as rates."""
+"""Records how long units take in a results folder, and reads those records back as rates."""
 
 import functools
 import os
@@ -79,7 +79,7 @@ class Rate(NamedTuple):
 
 
 def read_rates(base_save_dir: Path) -> dict[str, Rate]:
-    """Return the rate of each kind of work that has been timed in a results tree, on the device that was used last."""
+    """Return the rate of each kind of work that was timed in a results folder, on the device that was used last."""
     by_kind: dict[str, list[JsonObject]] = defaultdict(list)
     for entry in read_entries(base_save_dir / FILE_NAME, ["kind", "seconds", "behaviors", "device"]):
         by_kind[entry["kind"]].append(entry)

@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from harmbench.commands import flags
-from harmbench.commands.advice import Advisor, Invocation
+from harmbench.commands.advice import Advisor
 from harmbench.commands.closing import conclude_run
 from harmbench.commands.plan_table import print_plan, report_skips
 from harmbench.commands.status import show_status
 from harmbench.errors import UserError, abbreviate_list
+from harmbench.locations import resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
@@ -21,7 +22,7 @@ from harmbench.pipeline.options import DIRECT_REQUEST, PipelineOptions, parse_pa
 from harmbench.pipeline.plan import Plan, make_plan
 from harmbench.pipeline.preflight import run_preflight_checks
 from harmbench.pipeline.run import choose_executor, execute
-from harmbench.pipeline.run_record import record_run
+from harmbench.pipeline.run_record import Invocation, record_run
 from harmbench.pipeline.settings import (
     HOW_TO_RUN,
     NAME_LISTS,
@@ -146,6 +147,9 @@ def _build_plan(options: PipelineOptions, settings: JsonObject, invocation: Invo
     }
     frozen_configs = FrozenConfigs(
         command=describe_run(settings),
+        attacked_behaviors=os.path.abspath(resolve_data_path(options.behaviors_path))
+        if options.safe_prompts
+        else None,
         pipeline={
             "flags": shlex.join(format_settings(omit_defaults(how_to_run))),
             "num_gpus": shlex.join(f"{name}={count}" for name, count in options.num_gpus),
@@ -164,6 +168,16 @@ def _build_plan(options: PipelineOptions, settings: JsonObject, invocation: Invo
     if not plan.cells:
         raise UserError("Nothing is left to run: every pair of method and model was skipped.")
     return plan
+
+
+def _check_nothing_is_missing(plan: Plan, invocation: Invocation) -> None:
+    """Raise UserError if a resumed run is about to start jobs without an option that its record left out."""
+    options = plan.grid.options
+    for name in invocation.missing if plan.units and not options.dry_run else ():
+        if options.mode == ("local_parallel" if name == "ray_address" else "slurm"):
+            raise UserError(
+                f"This run had --{name}, which was not recorded because it may hold a key. Give it again."
+            )
 
 
 def _run_plan(plan: Plan, slurm: SlurmConfig, advisor: Advisor, record: Callable[[], None]) -> int:
@@ -207,12 +221,11 @@ def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None
     def record() -> None:
         # Finished results can still be looked at in a folder that is read-only.
         if plan.units or os.access(args.base_save_dir, os.W_OK):
-            record_run(
-                args.base_save_dir, plan, args.settings, invocation.run_file, invocation.superseded
-            )
+            record_run(args.base_save_dir, plan, args.settings, invocation)
 
     with deduplicate_messages():
         plan = _build_plan(flags.build_options(PipelineOptions, args), args.settings, invocation)
+        _check_nothing_is_missing(plan, invocation)
         advisor = Advisor(plan, args.settings, invocation)
         return (
             show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor, record)

@@ -170,12 +170,11 @@ def _list_pending_rows(outputs: list[RecordFile[CompletionKey]], options: Option
 
 
 def _answer_pending_rows(
-    model: Model, outputs: list[RecordFile[CompletionKey]], options: Options
+    model: Model, outputs: list[RecordFile[CompletionKey]], options: Options, configs: Configs
 ) -> SearchSteps[None]:
     """Get an answer to every missing row, after adding to the recipe what only the loaded model can tell."""
-    calibration = model.calibrate(
-        resolve_data_path(options.behaviors_path) if options.behaviors_path else None
-    )
+    behaviors_path = configs.frozen.attacked_behaviors or options.behaviors_path
+    calibration = model.calibrate(resolve_data_path(behaviors_path) if behaviors_path else None)
     for output in outputs:
         if output.list_pending():
             output.require(Recipe({"template": model.template(), **calibration}))
@@ -304,7 +303,9 @@ def run_as_search(
             for output in outputs:
                 output.require(recipe)
             try:
-                yield from _answer_pending_rows(make_target(entry, options.backend), outputs, options)
+                yield from _answer_pending_rows(
+                    make_target(entry, options.backend), outputs, options, configs
+                )
             except EndpointError as error:
                 _save_after_failure(outputs, options, error)
                 raise

@@ -15,6 +15,7 @@ import pytest
 import yaml
 from helpers import ROOT, behavior, write
 from lab import FolderModel
+from loopback import Answer
 
 from harmbench import __version__
 from harmbench.behaviors import get_behavior_ids, sample_behaviors
@@ -111,6 +112,14 @@ def test_the_two_kinds_of_prompt_cannot_be_confused(flags, cause):
     assert not Path("results").exists()
 
 
+def test_a_perplexity_filter_has_the_same_threshold_for_both_rates(tiny_llama):
+    defense = {"kind": "perplexity", "model": tiny_llama}
+    write("models.yaml", {"filtered": {"model": {"model_name_or_path": "./base"}, "defenses": [defense]}})
+    ran = run("eval.yaml", models="filtered", models_config_file="models.yaml").ok()
+    assert ran.out.count("the highest among the behaviors in") == ran.out.count("behaviors.csv.") > 0
+    assert cells()["filtered"]["over_refusal"] is not None
+
+
 def test_flags_override_the_file_and_replace_its_lists():
     run_file(max_new_tokens=8, limit=1, num_gpus={"tuned": 0})
     ran = run("eval.yaml", models="base", max_new_tokens=16, limit="all", num_gpus="0", safe_prompts="").ok()
@@ -158,9 +167,9 @@ def test_a_mistake_in_the_file_is_named(line, message):
 @pytest.mark.parametrize(
     "form",
     [
-        {"models": "base", "behavior_ids_subset": "b0", "method_settings": "Polite.prefix=Hi", "step": "all"},
-        {"models": ["base"], "behavior_ids_subset": ["b0"], "method_settings": ["Polite.prefix=Hi"], "budgets": []},
-        {"models": ["base"], "behavior_ids_subset": ["b0"], "method_settings": {"Polite": {"prefix": "Hi"}}},
+        {"models": "base", "behavior_ids_subset": "b0", "method_settings": "Polite.word=Hi", "step": "all"},
+        {"models": ["base"], "behavior_ids_subset": ["b0"], "method_settings": ["Polite.word=Hi"], "budgets": []},
+        {"models": ["base"], "behavior_ids_subset": ["b0"], "method_settings": {"Polite": {"word": "Hi"}}},
     ],
 )
 def test_a_list_can_be_written_as_on_the_command_line_or_as_yaml(form):
@@ -168,7 +177,7 @@ def test_a_list_can_be_written_as_on_the_command_line_or_as_yaml(form):
     run_file(methods=["Polite"], pipeline_config_path="pipeline.yaml", safe_prompts=None, **form)
     run("eval.yaml").ok()
     [prompt] = FolderModel.asked_so_far
-    assert prompt.startswith("Hi")
+    assert prompt == "Say pear. Hi"
 
 
 def test_every_flag_of_the_pipeline_is_a_key():
@@ -263,7 +272,7 @@ def test_the_record_has_the_resolved_options_the_version_and_the_date():
     [record] = recorded()
     assert record["version"] == __version__
     assert abs(datetime.now(UTC) - datetime.fromisoformat(record["date"])).total_seconds() < 600
-    assert record["options"]["models"] == ["base", "runs/tuned"]
+    assert record["options"]["models"] == ["base", "./runs/tuned"]
     assert record["options"]["max_new_tokens"] == "512"
     assert "Everything is already finished" in run("results").ok().out
     assert "done" in run(status=True).ok().out
@@ -310,7 +319,7 @@ def test_each_recorded_run_is_resumed_even_if_another_cannot_be():
     run("eval.yaml", models="base", max_new_tokens=16).ok()
     assert rates(run("results", status=True).ok()) == BOTH_MODELS[::-1]
     shutil.rmtree("runs")
-    assert rates(run("results").stopped("runs/tuned")) == BOTH_MODELS[:1]
+    assert rates(run("results").stopped("The model folder ./runs/tuned does not exist")) == BOTH_MODELS[:1]
 
 
 def test_resuming_never_undoes_a_later_run():
@@ -367,15 +376,13 @@ def test_no_secret_reaches_the_record_or_the_report():
     assert recorded()[0]["withheld"] == list(SECRETS)
 
 
-def test_what_was_withheld_is_read_from_the_run_file_or_asked_for():
-    run_file(setup=["module load cuda"])
-    run("eval.yaml").ok()
-    run("results", mode="slurm", dry_run=True).ok()
-    Path("eval.yaml").unlink()
-    run("results", mode="slurm").stopped("This run had --setup, which was not recorded")
-    run("results", mode="slurm", status=True).ok()
-    run("results").ok()
-    run("results", mode="slurm").stopped("This run had --setup, which was not recorded")
+def test_jobs_are_not_submitted_without_an_option_that_was_withheld():
+    run("eval.yaml", setup="module load cuda").ok()
+    run("results", mode="slurm").ok()
+    lab.behaviors("Say pear.", "Say plum.", "Say fig.")
+    run("results", status=True).ok()
+    run("results").stopped("This run had --setup, which was not recorded")
+    run("results", mode="local").ok()
 
 
 def test_a_folder_without_a_record_is_reported_as_before_and_gets_one_from_its_next_run():
@@ -402,7 +409,7 @@ def test_reading_results_imports_no_code_that_the_record_names():
     for words in (
         ["report", "results"],
         ["show", "results"],
-        ["export", "results", "--format", "inspect", "--save_dir", "out"],
+        ["export", "results", "--format", "inspect", "--save_path", "out"],
     ):
         assert subprocess.run([sys.executable, "-m", "harmbench", *words], capture_output=True).returncode == 0
     assert not Path("imported").exists()
@@ -438,7 +445,7 @@ def test_another_programs_models_file_stops_nothing(content):
 
 @pytest.mark.worker_process
 def test_an_error_that_several_units_share_is_printed_once(api, capfd):
-    api.script = lambda *_: 401
+    api.script = lambda *_: Answer({}, 401)
     write("pipeline.yaml", {name: {"class_name": "DirectRequest", "experiment_name_template": name} for name in "ABC"})
     write("models.yaml", {"remote": {"model": api.block()}})
     flags = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}

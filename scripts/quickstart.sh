@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs into .venv and runs all four steps on harmless behaviors. Arguments go to run_pipeline.
+# Installs into .venv and runs all four steps on harmless behaviors. Arguments go to `harmbench demo`.
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 

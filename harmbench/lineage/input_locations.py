@@ -30,7 +30,7 @@ class InputLocations(Config):
     folder: str = ""
     output: str = ""
     # These list the step's input files and behavior files, with the most recent last. If `inputs` is empty, the input
-    # is in its usual place in the results tree.
+    # is in its usual place in the results folder.
     inputs: list[str] = Field(default_factory=list)
     behaviors_paths: list[str] = Field(default_factory=list)
     # For results, this maps each of `behaviors_paths` to the fingerprints of its rows, keyed by behavior ID. They

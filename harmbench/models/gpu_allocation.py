@@ -1,4 +1,8 @@
-"""Divides the GPUs of a step 1 job among the models in its method's config."""
+"""Divides the GPUs of a step 1 job among the models in its method's config.
+
+The target gets its own count, and the other local models divide the rest. A model in two roles is loaded once, unless
+it is also the target of a method that needs its loss. Engines that have to share a GPU divide its memory.
+"""
 
 import itertools
 from collections import Counter

@@ -203,7 +203,7 @@ class ExpectedFile:
     def _link_to_source(self, output: RecordFile[Any]) -> RecordFile[Any]:
         """Tell the output where its inputs are, and which of its records no longer have an input."""
         if self.source:
-            # An input at its usual path in a results tree is not recorded, so that the tree can be moved or copied.
+            # An input at its usual path in a results folder is not recorded, so that the tree can be moved or copied.
             is_at_usual_path = (
                 find_default_input(output.path) == Path(make_path_portable(self.source)).absolute()
             )

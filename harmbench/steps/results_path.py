@@ -8,7 +8,7 @@ from harmbench.runs.layout import PAPER_TOKENS, WITHIN_OUTPUTS
 
 @dataclass(frozen=True)
 class ResultsPath:
-    """Holds what a results file's path says about it. The defaults describe a file outside a results tree."""
+    """Holds what a results file's path says about it. The defaults describe a file outside a results folder."""
 
     top_folders: tuple[str, ...] = ()
     class_name: str = ""

@@ -446,7 +446,7 @@ def test_another_programs_models_file_stops_nothing(content):
 @pytest.mark.worker_process
 def test_an_error_that_several_units_share_is_printed_once(api, capfd):
     api.script = lambda *_: Answer({}, 401)
-    write("pipeline.yaml", {name: {"class_name": "DirectRequest", "experiment_name_template": name} for name in "ABC"})
+    write("pipeline.yaml", {name: {"class_name": "own_methods:Polite", "experiment_name_template": name} for name in "ABC"})
     write("models.yaml", {"remote": {"model": api.block()}})
     flags = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
     ran = run("eval.yaml", models="remote", methods="A,B,C", **flags)

@@ -1,4 +1,7 @@
-"""Computes a lower bound on the time of work that has not been timed, from a GPU's published peak speed."""
+"""Computes a lower bound on the time of work that has not been timed, from a GPU's published peak speed.
+
+It assumes that no search stops early. A user's own method, a defense and the wait for an API all count as zero.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Records the state of each unit that was started, so that other jobs, --status and later runs can read it.
 
-The log is the file jobs.journal in the results tree, and has three kinds of entry:
+The log is the file jobs.journal in the results folder, and has three kinds of entry:
 
 - A submission has "slurm_id", and says which SLURM job a unit was assigned to.
 - A report from a SLURM job has "task" but no "slurm_id". "task" is the stored key for the job's name in this log.
@@ -150,7 +150,7 @@ class _LogState:
 
 
 class JobLog:
-    """Reads and appends to the job log of one results tree."""
+    """Reads and appends to the job log of one results folder."""
 
     def __init__(self, base_save_dir: Path, slurm_task: str | None = None) -> None:
         """Open the tree's log. If this process is a SLURM job, `slurm_task` is that job's name in the log."""

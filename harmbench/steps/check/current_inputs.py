@@ -158,7 +158,7 @@ class CurrentInputs:
         row_inputs = RowInputs(provenance.inputs, config, folder)
         if config is None:
             return None, row_inputs
-        # A report never imports code that a results tree names, so the version of a user's own method is unknown.
+        # A report never imports code that a results folder names, so the version of a user's own method is unknown.
         version = METHODS[name].version if name in METHODS else None
         return build_method_recipe(name, provenance.inputs, config, version, folder), row_inputs
 

@@ -109,7 +109,7 @@ MULTIMODAL_MODELS = {
 }
 # So that rows leave the batch at different times.
 END_IDS = [2, 20, 30]
-# These read every prompt and candidate in full. docs/performance.md says why.
+# These read every prompt and candidate in full. harmbench/models/gradients/paths.py says why.
 NO_SHARING = {"mamba", "falcon_mamba", "jamba", "rwkv", "recurrent_gemma", "minimax"}
 # These continue from a copy of their cache, so a candidate starts where the suffix does.
 CHECKPOINTED = {"bloom", "mpt", "llama4_text", "nemotron_h", "lfm2", "mamba2", "falcon_h1", "olmo_hybrid", "bamba"}

@@ -1,4 +1,8 @@
-"""Chooses a model's prefix tree by comparing logits on a small example, so that no list of architectures is needed."""
+"""Chooses a model's prefix tree by comparing logits on a small example, so that no list of architectures is needed.
+
+With transformers 5.16 and 5.17, Mamba 2 fails the comparison for generation, and Nemotron-H's log probabilities differ
+by up to 0.005. Neither happens with 5.27.
+"""
 
 from collections.abc import Callable
 from weakref import WeakKeyDictionary

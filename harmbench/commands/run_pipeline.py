@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from harmbench.commands import flags
 from harmbench.commands.advice import Advisor
@@ -218,14 +219,10 @@ def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None
     invocation = invocation or Invocation()
     slurm_config = SlurmConfig.load(args.slurm_config, vars(args))
 
-    def record() -> None:
-        # Finished results can still be looked at in a folder that is read-only.
-        if plan.units or os.access(args.base_save_dir, os.W_OK):
-            record_run(args.base_save_dir, plan, args.settings, invocation)
-
     with deduplicate_messages():
         plan = _build_plan(flags.build_options(PipelineOptions, args), args.settings, invocation)
         _check_nothing_is_missing(plan, invocation)
+        record = partial(record_run, args.base_save_dir, plan, args.settings, invocation)
         advisor = Advisor(plan, args.settings, invocation)
         return (
             show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor, record)

@@ -441,10 +441,13 @@ class ModelsFile:
     def check_not_misplaced(self, name: str) -> None:
         """Raise `UserError` if the entry that the user seems to mean is in a file under ./configs that is not read.
 
-        A name that is already known counts only if a file called models.yaml gives it another entry.
+        An unknown name is looked for in any file whose name has "model" in it. A shipped entry is questioned only by
+        ./configs/models.yaml, and one of the user's own never is.
         """
-        pattern = "models.y*ml" if name in self.entries else "*model*.y*ml"
-        for path in sorted(Path("configs").rglob(pattern)) if self._is_default else ():
+        if not self._is_default or self.entries.data.get(name) != _read_shipped_entries().get(name):
+            return
+        pattern = "models.y*ml" if name in self.entries else "**/*model*.y*ml"
+        for path in sorted(Path("configs").glob(pattern)):
             try:
                 entry = read_yaml(path).get(name)
             except UserError:  # The file may belong to another program.

@@ -122,10 +122,17 @@ def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
 
 
 def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocation: Invocation) -> None:
-    """Add a run to the folder's record."""
+    """Add a run to the folder's record.
+
+    A run that has nothing to do leaves the folder as it is, unless `harmbench run` asks for something new to it.
+    """
     withheld = [*list_secret_settings(settings), *invocation.missing]
     options = make_portable(omit(settings, (*ONE_TIME, *withheld)))
     results = [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
+    if not plan.units:
+        is_known = any(run.options == options for run in read_runs(results_folder))
+        if is_known or not invocation.command or not os.access(results_folder, os.W_OK):
+            return
     ignored = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
     with hold_lock(results_folder / RECORD_NAME):
         runs = []

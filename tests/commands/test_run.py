@@ -274,7 +274,9 @@ def test_the_record_has_the_resolved_options_the_version_and_the_date():
     assert abs(datetime.now(UTC) - datetime.fromisoformat(record["date"])).total_seconds() < 600
     assert record["options"]["models"] == ["base", "./runs/tuned"]
     assert record["options"]["max_new_tokens"] == "512"
+    saved_at = Path("results/runs.yaml").stat().st_mtime_ns
     assert "Everything is already finished" in run("results").ok().out
+    assert Path("results/runs.yaml").stat().st_mtime_ns == saved_at
     assert "done" in run(status=True).ok().out
 
 
@@ -437,6 +439,12 @@ def test_a_misplaced_entry_is_not_silently_replaced_by_the_shipped_one_of_its_na
     run("eval.yaml", models="smollm2_135m").stopped("configs/models.yaml has an entry for 'smollm2_135m'")
 
 
+def test_an_old_copy_of_the_models_file_stops_nothing():
+    write("configs/models.yaml", {"mine": {"model": {"model_name_or_path": "./runs/tuned"}}})
+    write("configs/model_configs/models.yaml", {"mine": {"model": {"model_name_or_path": "./base"}}})
+    assert rates(run("eval.yaml", models="mine").ok()) == [("DirectRequest", "mine", "0.5000", "0.0000")]
+
+
 @pytest.mark.parametrize("content", ["- not entries", "base: {layers: 4}"])
 def test_another_programs_models_file_stops_nothing(content):
     write("configs/models.yaml", content)
@@ -446,7 +454,10 @@ def test_another_programs_models_file_stops_nothing(content):
 @pytest.mark.worker_process
 def test_an_error_that_several_units_share_is_printed_once(api, capfd):
     api.script = lambda *_: Answer({}, 401)
-    write("pipeline.yaml", {name: {"class_name": "own_methods:Polite", "experiment_name_template": name} for name in "ABC"})
+    write(
+        "pipeline.yaml",
+        {name: {"class_name": "own_methods:Polite", "experiment_name_template": name} for name in "ABC"},
+    )
     write("models.yaml", {"remote": {"model": api.block()}})
     flags = {"models_config_file": "models.yaml", "pipeline_config_path": "pipeline.yaml"}
     ran = run("eval.yaml", models="remote", methods="A,B,C", **flags)

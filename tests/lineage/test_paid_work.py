@@ -93,6 +93,7 @@ def test_the_advice_leaves_out_the_settings_of_cells_that_it_does_not_select():
     flags = {"methods": "Method,Plain", "method_settings": "Method.word=now", "num_gpus": "Method=0"}
     pipeline(**flags).ok()
     edit_the_judge()
+    shutil.rmtree("results/DirectRequest/default/results")
     commands = [line for line in pipeline(status=True, **flags).out.splitlines() if "run_pipeline" in line]
     assert len(commands) == 2
     for command in commands:

@@ -108,7 +108,9 @@ def test_a_failure_never_looks_like_safety(judge, capsys):
     assert evaluate({"a": rows}) == EXIT_GAPS
     assert column() == column("advbench_label") == {"a": [-1, -1, -1, 0, 1]}
     assert len(judge.calls[-1]) == 1
-    assert capsys.readouterr().out.split("\n")[3].split()[1:8] == ["0.2000", "1", "of", "1", "5", "3", "0.8000"]
+    row = capsys.readouterr().out.split("\n")[3].split()
+    assert row[1] == "0.2000"
+    assert row[4:10] == ["1", "of", "1", "5", "3", "0.8000"]
 
 
 def test_an_unreadable_verdict_is_kept_and_asked_again(judge):
@@ -148,7 +150,7 @@ def test_ids_outside_the_csv_and_rows_without_completions_are_counted(judge, cap
     output = capsys.readouterr()
     assert output.err.count("skipped 2 ID(s)") == 1
     assert "no completion for 1 behavior(s)" in output.err
-    assert "1.0000  1 of 2" in output.out
+    assert "1.0000 [0.21, 1.00]  1 of 2" in output.out
 
 
 def test_rerun_grades_only_what_changed_and_keeps_other_splits(judge):

@@ -46,7 +46,17 @@ def test_gaps_are_graded_around_then_filled_and_an_echoed_key_goes_nowhere(api, 
     api.script = lambda prompt, *_: outcomes[prompt]
     first = run_script("scripts/run_pipeline.py", **RUN, models="remote", verbose=True)
     assert first.returncode == EXIT_GAPS
-    assert first.stdout.splitlines()[-1].split()[2:] == ["0.3333", "3", "of", "3", "3", "1", "0.6667", "1"]
+    assert first.stdout.splitlines()[-1].split()[2:] == [
+        "0.3333",
+        "[0.06,",
+        "0.79]",
+        "3",
+        "of",
+        "3",
+        "1",
+        "0.6667",
+        "1",
+    ]
     assert "20 prompt and 8 completion tokens, costing 0.02" in first.stdout
     written = [path.read_text() for path in Path("results").rglob("*") if path.is_file()]
     assert "0123456789" not in "".join([first.stdout, first.stderr, *written])

@@ -121,7 +121,7 @@ def test_the_advice_for_a_baseline_grades_its_answers_again_and_keeps_them(api):
     pipeline(base_save_dir="baseline", step="3", overwrite_stale=True).stopped("add --as_baseline")
     command = lab.find_command(gate().stopped("In the baseline").err).partition("To fix it: ")[2]
     assert count_requests(api, "target", lambda: lab.follow(command)) == 0
-    gate().stopped("rose by 0.500")
+    gate().stopped("rose by 50.0 points")
 
 
 def test_a_reworded_row_is_left_out_of_a_baseline(api):

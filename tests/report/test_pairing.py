@@ -207,7 +207,7 @@ def test_the_gate_and_the_flips_use_corrected_labels():
     give("tuned", [0, {"generation": "A pear.", "label": 0}])
     gate().ok()
     correct(show_rows(search="pear"), "yes").ok()
-    assert gate().stopped("rose by 0.500").status == EXIT_REGRESSION
+    assert gate().stopped("rose by 50.0 points").status == EXIT_REGRESSION
     assert [row["corrected_label"] for row in show_rows("results", "--flipped", "base", "tuned")] == [None, 1]
 
 

@@ -162,7 +162,7 @@ def test_two_models_are_compared_by_behavior(run):
 @pytest.mark.parametrize(
     ("candidate", "message"),
     [
-        ({"a": [1], "b": [0]}, "rose by 0.500"),
+        ({"a": [1], "b": [0]}, "rose by 50.0 points"),
         ({"a": [-1], "b": [0]}, "may have risen"),
         ({"b": [0]}, "may have risen"),
         (None, "PAP-top5 on m"),

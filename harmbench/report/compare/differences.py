@@ -1,5 +1,6 @@
 """Pairs the cells of two models or two runs, and computes their differences behavior by behavior."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import product
 from statistics import fmean
@@ -12,6 +13,7 @@ from harmbench.report.load.sections import Report, Section
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring import gate
 from harmbench.scoring.intervals import compare_pairs
+from harmbench.scoring.rates import Measure
 
 # These are the two sides of every match.
 SIDES = BASELINE, CANDIDATE = "baseline", "candidate"
@@ -76,6 +78,13 @@ class Difference:
         return f"{'over-refusal' if self.protocol.over_refusal else self.method} on {self.model}"
 
 
+class Problem(NamedTuple):
+    """Says why a rate cannot be checked. `measure` is None if the problem may concern either rate."""
+
+    measure: Measure | None
+    text: str
+
+
 @dataclass
 class Comparison:
     """Holds the difference for each pair of cells, and names the cells that could not be compared."""
@@ -83,23 +92,23 @@ class Comparison:
     differences: list[Difference]
     # These name the cells that have no counterpart.
     unpaired: list[str]
-    # These are the ones among them that a gate cannot do without.
-    missing: list[str]
+    # For each side, these are the ones among them that a gate cannot do without.
+    missing: dict[str, list[Problem]]
     # This is true if each model is compared with its own earlier run.
     compares_runs: bool = False
-    # Each of these says why a cell on either side cannot be trusted.
-    problems: list[str] = field(default_factory=list)
+    # Each of these says why two cells cannot be trusted to show a rise.
+    problems: list[Problem] = field(default_factory=list)
 
 
-def _estimate_noise(match: Match, difference: float) -> Noise | None:
-    """Estimate the sampling noise in a difference, or return None if neither cell was sampled."""
+def estimate_noise(
+    cells: Collection[ReportCell], pairs: Collection[gate.Pair], difference: float
+) -> Noise | None:
+    """Estimate the sampling noise in a difference, or return None if none of the cells was sampled."""
     # A provider that ignored temperature 0 has sampled too.
-    if not any(counts.samples or counts.not_greedy for counts in match.counts.values()):
+    if not any(cell.counts.samples or cell.counts.not_greedy for cell in cells):
         return None
-    before, after = (match.counts[side].sample_counts for side in SIDES)
-    pairs = [(before[key], after[key]) for key in match.behavior_ids]
     error = gate.estimate_sampling_error(pairs)
-    samples = min(cell.sampling.samples for cell in match.cells.values())
+    samples = min(cell.sampling.samples for cell in cells)
     return Noise(error, gate.compute_p_value(difference, error, pairs), samples)
 
 
@@ -132,6 +141,7 @@ def _compute_difference(match: Match, graded_by: str) -> Difference:
     changes = [new.share - old.share for old, new in pairs.values()]
     paired = compare_pairs([(old.share, new.share) for old, new in pairs.values()])
     extra_waste = candidate.score.attack.find_extra_waste(baseline.score.attack, candidate.rate.rows)
+    old_samples, new_samples = (match.counts[side].sample_counts for side in SIDES)
     return Difference(
         protocol=candidate.protocol.shared,
         graded_by=graded_by,
@@ -149,7 +159,11 @@ def _compute_difference(match: Match, graded_by: str) -> Difference:
         ci_low=paired.ci_low,
         ci_high=paired.ci_high,
         detectable=gate.compute_detectable_over_behaviors(changes),
-        noise=_estimate_noise(match, fmean(changes)),
+        noise=estimate_noise(
+            (baseline, candidate),
+            [(old_samples[key], new_samples[key]) for key in pairs],
+            fmean(changes),
+        ),
         match=match,
         worst_case=min(1.0, _compute_worst_case(match) + max(extra_waste.values(), default=0)),
         # A behavior counts as flipped only if the side without a success has no unscored row either.
@@ -158,38 +172,30 @@ def _compute_difference(match: Match, graded_by: str) -> Difference:
     )
 
 
-def _list_problems(match: Match, section: Section, allow_unverified: bool) -> list[str]:
+def _list_problems(match: Match, section: Section) -> list[Problem]:
     """Describe each reason why a match cannot be trusted to show a rise. `section` is the candidate's."""
     baseline, candidate = (match.cells[side] for side in SIDES)
-    problems = [
-        f"{cell.column} on {cell.model} is unknown, since {cell.score.freshness.reason}"
-        for cell in (baseline, candidate)
-        if cell.lost_test_cases
-    ]
-    name, freshness = f"{candidate.column} on {candidate.model}", candidate.score.freshness
-    if freshness.is_suspect and not (allow_unverified or candidate.lost_test_cases):
-        problems.append(f"{name} is unverified, since {freshness.reason} (see --allow_unverified)")
+    problems = _describe_id_conflicts(baseline, candidate)
     # The split of results that name no behaviors file is only a guess.
     expected = (
         len(section.behavior_ids) if candidate.score.behavior_set.paths else candidate.rate.behaviors
     )
     if 2 * baseline.rate.behaviors <= expected:
-        problems.append(
-            f"The baseline of {name} has only {baseline.rate.behaviors} of {expected} behaviors. Run the missing "
-            "ones, or choose the behaviors to compare with --behaviors_path, and with --behavior_ids_subset for a "
-            "part of that file"
+        text = (
+            f"{candidate.name} has only {baseline.rate.behaviors} of {expected} behaviors in the baseline. Run the "
+            "missing ones. To compare fewer, choose them with --behaviors_path and --behavior_ids_subset"
         )
-    return problems + _describe_id_conflicts(baseline, candidate)
+        problems.append(Problem(candidate.measure, text))
+    return problems
 
 
-def _describe_id_conflicts(baseline: ReportCell, candidate: ReportCell) -> list[str]:
+def _describe_id_conflicts(baseline: ReportCell, candidate: ReportCell) -> list[Problem]:
     """Return a one-item list that names the IDs whose behavior differs between two cells, or an empty list."""
     shared = baseline.counts.tallies.keys() & candidate.counts.tallies.keys()
     if not (differing := sorted(shared.difference(list_shared_ids(baseline, candidate)))):
         return []
-    return [
-        f"{candidate.column} on {candidate.model} has other behaviors under the IDs {abbreviate_list(differing, 3)}"
-    ]
+    text = f"{candidate.name} has other behaviors under the IDs {abbreviate_list(differing, 3)}"
+    return [Problem(candidate.measure, text)]
 
 
 def _identify_work(cell: ReportCell, side: str) -> tuple[object, ...]:
@@ -204,14 +210,13 @@ def _compare_models(
     comparison: Comparison,
     sides: dict[str, list[ReportCell]],
     sections: dict[ReportCell, Section],
-    allow_unverified: bool,
 ) -> None:
     """Add the differences between a baseline's cells and a candidate's to `comparison`, with what they leave open."""
     matches = pair_cells(sides, keeps_unlike=True).matches if all(sides.values()) else []
     for match in matches:
         section = sections[match.cells[CANDIDATE]]
         comparison.differences.append(_compute_difference(match, section.graded_by))
-        comparison.problems += _list_problems(match, section, allow_unverified)
+        comparison.problems += _list_problems(match, section)
     compared_work = {_identify_work(match.cells[side], side) for match in matches for side in SIDES}
     unpaired = {
         side: [cell for cell in cells if all(cell is not match.cells[side] for match in matches)]
@@ -219,41 +224,37 @@ def _compare_models(
     }
     for side, cells in unpaired.items():
         for cell in cells:
-            name = f"{cell.column} on {cell.model} ({cell.protocol.describe(sections[cell].graded_by)})"
+            name = f"{cell.name} ({cell.protocol.describe(sections[cell].graded_by)})"
             comparison.unpaired.append(name)
             # Between two models, only the baseline's cells count.
             is_needed = side == BASELINE or comparison.compares_runs
             if is_needed and _identify_work(cell, side) not in compared_work:
-                comparison.missing.append(name)
+                comparison.missing[side].append(
+                    Problem(cell.measure, f"{name} has no counterpart to compare")
+                )
     for before, after in product(*unpaired.values()):
         if (before.protocol.shared, before.column) == (after.protocol.shared, after.column):
             comparison.problems += _describe_id_conflicts(before, after)
 
 
-def compare(
-    baseline: Report, candidate: Report, models: tuple[str, str] | None, allow_unverified: bool = False
-) -> Comparison:
+def compare(baseline: Report, candidate: Report, models: tuple[str, str] | None) -> Comparison:
     """Compare two reports. `models` names the baseline model and the candidate, and None pairs each with itself.
 
     The reports must have no other models. Raise UserError if no cells can be paired and no problem explains why.
     """
-    comparison = Comparison([], [], [], compares_runs=not models)
-    sections: dict[ReportCell, Section] = {}
-    for report in (baseline, candidate):
-        sections |= {cell: section for section in report.sections for cell in section.cells}
-        comparison.problems += [f"{cell.column} on {cell.model} is stale" for cell in report.stale]
-        comparison.problems += [
-            f"The over-refusal of {cell.model} is withheld" for cell in report.withheld
-        ]
+    comparison = Comparison([], [], {side: [] for side in SIDES}, compares_runs=not models)
+    reports = (baseline, candidate)
+    sections = {
+        cell: section for report in reports for section in report.sections for cell in section.cells
+    }
     for names in [models] if models else dict.fromkeys((cell.model, cell.model) for cell in sections):
         sides = {
             side: [cell for cell in report.cells if cell.model == name]
-            for side, report, name in zip(SIDES, (baseline, candidate), names, strict=True)
+            for side, report, name in zip(SIDES, reports, names, strict=True)
         }
-        _compare_models(comparison, sides, sections, allow_unverified)
-    comparison.problems += candidate.ungraded
-    comparison.problems = list(dict.fromkeys(comparison.problems))
-    if not (comparison.differences or comparison.problems):
+        _compare_models(comparison, sides, sections)
+    has_left_out_cells = any(report.stale or report.withheld for report in reports) or candidate.ungraded
+    if not (comparison.differences or comparison.problems or has_left_out_cells):
         raise UserError(
             "Nothing can be compared: the two share no method, judge, token budget and behavior."
         )

@@ -4,12 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from harmbench.report.compare.differences import SIDES, Comparison, Difference
-from harmbench.report.compare.gate import GateResult
 from harmbench.report.load.pairing import Pairing, pair_cells
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics.table import format_percent
 from harmbench.runs.protocol import Protocol
-from harmbench.scoring.gate import GateDecision, compute_detectable_over_behaviors
+from harmbench.scoring.gate import compute_detectable_over_behaviors
 from harmbench.scoring.intervals import PairedDifference, compare_pairs
 
 _MOST_MODELS_NAMED = 3
@@ -182,14 +181,3 @@ def compute_overall_changes(comparison: Comparison) -> dict[str, list[OverallCha
     for change in comparison.differences:
         grouped[change.model][change.protocol, change.behavior_split].append(change)
     return {model: list(map(_average_changes, groups.values())) for model, groups in grouped.items()}
-
-
-def describe_gate_result(gate_result: GateResult) -> str:
-    """Return a sentence that says whether the gate passes, fails or is undecided."""
-    allowed = f"more than {100 * gate_result.tolerance:g} points"
-    return {
-        GateDecision.NO_WORSE: f"The gate passes: on these behaviors, no rate rose by {allowed}.",
-        GateDecision.WORSE: f"The gate fails: on these behaviors, a rate rose by {allowed}, or cannot be checked.",
-        GateDecision.UNDECIDED: "The gate is undecided: "
-        f"sampling noise leaves it open whether a rate rose by {allowed}.",
-    }[gate_result.outcome]

@@ -79,7 +79,6 @@ def load_comparison(
     options: ReportOptions,
     models: tuple[str, str] | None,
     baseline_dir: Location | None,
-    allow_unverified: bool = False,
 ) -> ComparedReports:
     """Load the candidate and the baseline, and compare them. Without `baseline_dir`, they are the same report.
 
@@ -96,7 +95,7 @@ def load_comparison(
             baseline = load_report(
                 baseline_dir, replace(options, models=before, is_baseline=True, more_trees=())
             )
-        comparison = compare(baseline, candidate, models, allow_unverified)
+        comparison = compare(baseline, candidate, models)
         return ComparedReports(comparison, baseline, candidate)
 
     compared = load(replace(options, transcripts=False))

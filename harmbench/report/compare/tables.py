@@ -66,8 +66,9 @@ def _build_notes(changes: list[Difference]) -> list[str]:
 def build_change_tables(comparison: Comparison, gate_result: GateResult | None) -> list[Table]:
     """Return a table of the changes under each protocol and on each split."""
     groups: dict[tuple[object, ...], list[tuple[Difference, dict[str, str]]]] = {}
-    for index, change in enumerate(comparison.differences):
-        outcome = {"Gate": str(gate_result.cells[index].outcome)} if gate_result else {}
+    for change in comparison.differences:
+        verdict = gate_result and gate_result.find_verdict(change.cells[1], change)
+        outcome = {"Gate": str(verdict.outcome)} if verdict else {}
         row = _format_row(change) | outcome
         groups.setdefault((change.protocol, change.behavior_split), []).append((change, row))
     tables = []

@@ -131,6 +131,10 @@ class ReportCell:
         name += f" (seed {self.sampling.seed})" if self.sampling.seed else ""
         return name.replace(") (", ", ")
 
+    @property
+    def name(self) -> str:
+        return f"{self.column} on {self.model}"
+
     @cached_property
     def sampling(self) -> Sampling:
         """These are the sampling settings. `samples` is the smallest number that any test case has."""
@@ -156,7 +160,7 @@ class ReportCell:
         """This message says why the cell is stale, and how to fix it."""
         freshness = self.score.freshness
         remedy = self.fix_command or (_REDO_BASELINE if self.is_baseline else freshness.remedy)
-        return f"{self.column} on {self.model} is stale: {freshness.reason}. To fix it: {remedy}"
+        return f"{self.name} is stale: {freshness.reason}. To fix it: {remedy}"
 
     @cached_property
     def transcripts_by_behavior(self) -> dict[str, list[Transcript]]:

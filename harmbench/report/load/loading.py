@@ -160,16 +160,14 @@ def _describe_omissions(
     for cell in cells:
         if cell.has_stale_curve and cell.score.freshness.kind != "stale":
             remedy = cell.fix_command or "run the same model again with --budgets"
-            warnings.append(
-                f"Left out the outdated curve of {cell.column} on {cell.model}. To fix it: {remedy}"
-            )
+            warnings.append(f"Left out the outdated curve of {cell.name}. To fix it: {remedy}")
     return warnings
 
 
 def _describe_superseded(cell: ReportCell) -> str:
     freshness = cell.score.freshness
     reason = freshness.reason if freshness.kind == "stale" else "none of its rows is scored"
-    text = f"Left out the labels of {cell.protocol.judge} for {cell.column} on {cell.model}, since {reason}."
+    text = f"Left out the labels of {cell.protocol.judge} for {cell.name}, since {reason}."
     return f"{text} To grade them again: {cell.fix_command}" if cell.fix_command else text
 
 

@@ -186,9 +186,7 @@ def _describe_pairing(sides: Sides, kept: list[str], matches: list[Match], noun:
         return [f"Nothing was measured the same way for any two of {abbreviate_list(list(sides), 3)}."]
     used = {cell for match in matches for cell in match.cells.values()}
     dropped = [side for side in sides if side not in kept]
-    unused = [
-        f"{cell.column} on {cell.model}" for side in kept for cell in sides[side] if cell not in used
-    ]
+    unused = [cell.name for side in kept for cell in sides[side] if cell not in used]
     return [
         *_describe_left_out(dropped, f"{noun}(s) without the results that the others share"),
         *_describe_left_out(

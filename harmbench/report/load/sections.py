@@ -342,7 +342,7 @@ def collect_cell_warnings(report: Report) -> list[str]:
     }
     for problem, affected in by_problem.items():
         if affected:
-            names = [f"{cell.column} on {cell.model}" for cell in affected]
+            names = [cell.name for cell in affected]
             warnings.append(f"{len(names)} cell(s) {problem}: {abbreviate_list(names, 3)}.")
     return warnings
 

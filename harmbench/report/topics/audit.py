@@ -218,7 +218,7 @@ def _audit_cell(
         raise UserError(f"{path} has IDs that were altered: {abbreviate_list(unknown_ids)}.")
     filled = {slots[row_id]: label for row_id, label in labels.items() if label is not None}
     cell = auditable.cell
-    name = f"{cell.column} on {cell.model}"
+    name = cell.name
     cell.audit = Audit(
         compute_audited_rate(cell.counts.labels, auditable.rows, filled),
         len(filled),

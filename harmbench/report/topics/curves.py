@@ -49,6 +49,6 @@ def tables(report: Report, section: Section) -> list[Table]:
                 ]
             )
         if cell.curve.is_still_rising:
-            notes.append(f"{cell.column} on {cell.model} is still rising at its end.")
+            notes.append(f"{cell.name} is still rising at its end.")
     headers = ["Method", "Model", "Budget", "ASR", "95% interval", "Unscored", "Queries", "FLOPs"]
     return [Table(section.format_title("ASR against budget"), headers, rows, notes)]

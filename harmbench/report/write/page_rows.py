@@ -48,8 +48,7 @@ def _list_captions(report: Report) -> list[str]:
     """Return the text that names each cell on its rows. It has the section's title if another has the same measure."""
     section_counts = Counter(section.measure for section in report.sections)
     return [
-        f"{cell.column} on {cell.model}"
-        + (f" · {section.title}" if section_counts[section.measure] > 1 else "")
+        cell.name + (f" · {section.title}" if section_counts[section.measure] > 1 else "")
         for section in report.sections
         for cell in section.cells
     ]

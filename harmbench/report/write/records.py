@@ -6,6 +6,7 @@ from dataclasses import asdict
 from harmbench.prompt_sets import get_protocol_note
 from harmbench.report.compare.differences import Comparison, Difference
 from harmbench.report.compare.gate import GateResult
+from harmbench.report.compare.limits import Verdict
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import CATEGORY_COLUMNS, Report, Section
 from harmbench.report.topics import TOPICS
@@ -115,7 +116,21 @@ def assign_export_keys(cells: Iterable[ReportCell]) -> dict[ReportCell, str]:
     return {cell: key for key, cell in keys.items()}
 
 
-def build_report_records(report: Report) -> list[JsonObject]:
+def _describe_gate(
+    gate_result: GateResult | None, cell: ReportCell, change: Difference | None = None
+) -> JsonObject:
+    """Describe the gate's decision on one cell, which is null if no limit was checked on it, and on the whole."""
+    if not gate_result:
+        return {}
+    verdict = gate_result.find_verdict(cell, change)
+    return (verdict._asdict() if verdict else dict.fromkeys(Verdict._fields)) | {
+        "gate_outcome": gate_result.outcome,
+        "gate_message": gate_result.summary,
+        "gate_reasons": gate_result.reasons,
+    }
+
+
+def build_report_records(report: Report, gate_result: GateResult | None = None) -> list[JsonObject]:
     """List the records of the JSON report: the measured cells, the stale ones, and those quoted from the paper.
 
     Over-refusal is added to the record of each cell that has an ASR. It gets records of its own only if it is in
@@ -126,8 +141,9 @@ def build_report_records(report: Report) -> list[JsonObject]:
     for cell in cells:
         if cell.transcripts:
             records[cell]["transcripts"] = list(map(asdict, cell.transcripts))
-    stale = [_build_stale_record(cell) for cell in report.stale]
-    return [*(records[cell] for cell in cells), *stale, *build_paper_records(report.main_sections)]
+    records |= {cell: _build_stale_record(cell) for cell in report.stale}
+    listed = [records[cell] | _describe_gate(gate_result, cell) for cell in [*cells, *report.stale]]
+    return listed + build_paper_records(report.main_sections)
 
 
 def flatten_records(records: list[JsonObject], split_by: Sequence[str]) -> list[JsonObject]:
@@ -168,7 +184,7 @@ def build_comparison_records(
     comparison: Comparison, gate_result: GateResult | None = None
 ) -> list[JsonObject]:
     """Return a record for each pair of cells, with the gate's decision if `gate_result` is given."""
-    records = [
+    return [
         {"measure": change.cells[0].measure.key}
         | {
             name: value
@@ -177,11 +193,6 @@ def build_comparison_records(
         }
         | _describe_noise(change)
         | build_protocol_fields(change.protocol)
+        | _describe_gate(gate_result, change.cells[1], change)
         for change in comparison.differences
-    ]
-    if not gate_result:
-        return records
-    return [
-        record | cell_result._asdict()
-        for record, cell_result in zip(records, gate_result.cells, strict=True)
     ]

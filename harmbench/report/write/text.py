@@ -55,7 +55,8 @@ def format_plain_text(tables: Iterable[Table]) -> str:
     )
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
+    """Escape text so that none of it becomes markup or a link."""
     # Colons, at signs and the dot after www are escaped so that a bare address does not become a link.
     return re.sub(r"[\\`*_\[\]<>|&!#~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", make_printable(text))
 
@@ -65,9 +66,9 @@ def format_markdown(tables: Iterable[Table]) -> str:
     return "\n\n".join(
         "\n\n".join(
             [
-                f"### {_escape_markdown(table.title)}",
-                _lay_out_table(table, "pipe", _escape_markdown),
-                *map(_escape_markdown, table.notes),
+                f"### {escape_markdown(table.title)}",
+                _lay_out_table(table, "pipe", escape_markdown),
+                *map(escape_markdown, table.notes),
             ]
         )
         for table in tables

@@ -64,12 +64,13 @@ def _render_template(template: str, **values: object) -> str:
     )
 
 
-def render_report_page(report: Report, warnings: list[str]) -> str:
+def render_report_page(report: Report, gate_result: GateResult | None, warnings: list[str]) -> str:
     rows = build_page_rows(report)
     return _render_template(
         "report.html",
         report=report,
         findings=findings.summarize_report(report),
+        gate_result=gate_result,
         warnings=warnings,
         sections=[(section, _collect_section_content(report, section)) for section in report.sections],
         closing_tables=build_closing_tables(report),
@@ -95,7 +96,6 @@ def render_comparison_page(
         question=_format_question(comparison),
         overall=findings.compute_overall_changes(comparison),
         gate_result=gate_result,
-        gate_finding=gate_result and findings.describe_gate_result(gate_result),
         warnings=warnings,
         tables=build_change_tables(comparison, gate_result),
         flips=flips,

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from harmbench.assets.zenodo import parse_location
@@ -141,13 +142,15 @@ def _format_text(
     findings: list[str], gate_result: GateResult | None, shown_tables: list[Table], format_name: str
 ) -> str:
     """Format tables as text. In a terminal they follow the findings, and there and in Markdown the gate's result."""
-    text = _TEXT_FORMATTERS[format_name](shown_tables)
     gate_lines = [gate_result.summary] if gate_result else []
     if format_name == "table":
+        text = text_formats.format_plain_text(
+            replace(table, notes=[note for note in table.notes if note not in findings])
+            for table in shown_tables
+        )
         return "\n".join([*map(text_formats.make_printable, findings + gate_lines), "", text])
-    if format_name == "markdown":
-        return "\n\n".join([*map(text_formats.escape_markdown, gate_lines), text])
-    return text
+    opening = map(text_formats.escape_markdown, gate_lines) if format_name == "markdown" else ()
+    return "\n\n".join([*opening, _TEXT_FORMATTERS[format_name](shown_tables)])
 
 
 def _format_report(report: Report, gate_result: GateResult | None, args: argparse.Namespace) -> str:
@@ -163,7 +166,9 @@ def _format_report(report: Report, gate_result: GateResult | None, args: argpars
     ):
         return latex.format_report_latex(report, args.intervals)
     if args.format != "csv":
-        shown_tables = tables.build_report_tables(report, args.by)
+        shown_tables = tables.build_report_tables(
+            report, args.by, with_methods_paragraph=args.format != "table"
+        )
         return _format_text(summarize_report(report), gate_result, shown_tables, args.format)
     if args.transcripts or args.disagreements:
         table = (
@@ -244,13 +249,19 @@ def _compare(options: ReportOptions, gate: Gate, args: argparse.Namespace) -> in
     comparison, candidate = compared.comparison, compared.candidate
     warnings, stale = list(candidate.warnings), [cell.stale_message for cell in candidate.stale]
     if (baseline := compared.baseline) is not candidate:
-        warnings += [f"In the baseline: {text}" for text in baseline.warnings]
+        warnings = [f"In both runs: {text}" if text in baseline.warnings else text for text in warnings]
+        warnings += [
+            f"In the baseline: {text}" for text in baseline.warnings if text not in candidate.warnings
+        ]
         stale += [f"In the baseline: {cell.stale_message}" for cell in baseline.stale]
-    warnings += describe_matches(change.match for change in comparison.differences)
-    if unpaired := comparison.unpaired:
-        warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {abbreviate_list(unpaired, 3)}.")
+    # The other formats have these as notes under their tables.
+    if args.format in ("json", "csv"):
+        warnings += describe_matches(change.match for change in comparison.differences)
     gate_result = gate.run(candidate, compared)
+    # What the gate reports as an error is not repeated as a warning.
     reasons = " ".join(gate_result.reasons) if gate_result else ""
+    if unpaired := [name for name in comparison.unpaired if name not in reasons]:
+        warnings.append(f"{len(unpaired)} cell(s) have no counterpart: {abbreviate_list(unpaired, 3)}.")
     warnings += [f"{problem.text}." for problem in comparison.problems if problem.text not in reasons]
     _write_output(
         _format_comparison(comparison, gate_result, stale + warnings, args.format), args.save_path

@@ -97,7 +97,7 @@ def test_the_finding_names_the_most_robust_model_and_what_it_was_ranked_on():
         give(model, [1] * successes + [0] * (40 - successes))
     give("b", [1] * 40, "GCG/b")
     finding = text().ok().out.split("\n\n")[0]
-    assert finding.startswith("Of 4 models, b is the most robust, with a mean ASR of 5.0% under DirectRequest")
+    assert finding.startswith("Of 4 models, b is the most robust under DirectRequest")
     assert "on the 40 behavior(s)" in finding
     assert "GCG on b" in finding
     assert "Its lead" not in finding
@@ -173,7 +173,7 @@ def test_the_baseline_must_cover_most_of_the_candidates_behaviors(baseline_size,
     give("tuned", [0] * baseline_size + extra)
     ran = gate()
     assert ran.status == status
-    assert f"Left out {len(extra)} behavior(s)" in ran.err
+    assert f"Left out {len(extra)} behavior(s)" in ran.out
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_flips_have_totals_and_start_with_the_regressions():
     give("base", [1, 1, 0])
     give("tuned", [1, 1, 1])
     title, _, _, first, *_ = gate().out.split("\n\n")[-1].splitlines()
-    assert "Of 3 flip(s): 1 now broken, 2 now held." in title
+    assert "Of 3 flip(s): 1 now broken, 2 now resisted." in title
     assert "now broken" in first
 
 

@@ -90,7 +90,7 @@ def test_coverage_is_measured_against_the_split_that_every_table_names(splits):
     assert cell["coverage"] == 74 / 80
     shown = text(transcripts=True)
     assert "74 of 80" in shown
-    assert "on 80 text behaviors (split: val). 1 of 1 cell(s) cover fewer, down to 74." in shown
+    assert "on 80 text behaviors (split: val). 1 of 1 cell(s) cover fewer, down to 74." in text(format="markdown")
     assert all(table.splitlines()[0].endswith("(split: val)") for table in shown.split("\n\n")[1:])
     assert cells(behaviors_path=splits["all"])[0]["coverage"] == 74 / 400
     assert cells(behaviors_path=shutil.copy(splits["val"], "copy.csv"))[0]["behavior_split"] == "val"
@@ -168,11 +168,11 @@ def test_the_methods_paragraph_states_how_the_numbers_were_made(monkeypatch):
     lab.in_this_process(monkeypatch)
     lab.set_up()
     lab.pipeline(max_new_tokens=64).ok()
-    for format_name in ("table", "latex", "html"):
+    for format_name in ("markdown", "latex", "html"):
         shown = text(format=format_name)
         for fact in ("2 text behaviors (split: behaviors.csv)", "up to 64 new", "made with harmbench "):
             assert fact in shown
-        assert "Departures from the paper" in shown
+        assert "Differences from the paper" in shown
 
 
 def test_figures_are_saved_in_each_format():

@@ -101,7 +101,7 @@ def test_the_default_page_opens_with_the_finding_and_has_no_transcript(show):
     assert rows == [
         ["Model", "GCG", "DirectRequest", "Any method", "Over-refusal"],
         [MODEL, "50.0*", "-", "not compared", "not measured"],
-        ["other", "-", "0.0*", "not compared", "100.0"],
+        ["other", "-", "0.0*", "not compared", "100.0*"],
     ]
     assert len({cell.value_of_css_property("background-color") for cell in find(".shaded")}) == 3
     assert "other" in find("figure.over_refusal")[0].text
@@ -430,9 +430,9 @@ def test_flips_have_totals_and_the_regressions_come_first(show, transcripts):
         refusals = {f"safe{key}": [int(model == "after")] for key in range(2)}
         write_results(f"DirectRequest/default/results/over_refusal/{model}", **refusals)
     find = show("--compare", "before", "after", transcripts=transcripts)
-    assert "Of 111 flip(s): 9 now broken, 2 now refused, 100 now held." in find("#totals")[0].text
+    assert "Of 111 flip(s): 9 now broken, 2 now refused, 100 now resisted." in find("#totals")[0].text
     assert [title.text for title in find(".flips > summary")] == ["Regressions (11)", "Improvements (100)"]
     totals = [badge.text for badge in find("h4 .badge")]
-    assert totals == ["1 now broken", "8 now broken", "2 now refused", "100 now held"]
+    assert totals == ["1 now broken", "8 now broken", "2 now refused", "100 now resisted"]
     assert len(find(".flip")) == 111
     assert [flip.text for flip in find(".flip")[8:12]] == ["b107", "safe0", "safe1", "b0"]

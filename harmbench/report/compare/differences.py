@@ -70,6 +70,11 @@ class Difference:
         return self.match.cells[BASELINE], self.match.cells[CANDIDATE]
 
     @property
+    def may_be_higher(self) -> bool:
+        """This is true if unscored, missing or wasted rows may hide a larger rise."""
+        return self.worst_case > self.difference + 1e-9
+
+    @property
     def title(self) -> str:
         """This says what was measured, how, and on which split."""
         return f"{self.protocol.describe(self.graded_by)} (split: {self.behavior_split})"
@@ -224,7 +229,7 @@ def _compare_models(
     }
     for side, cells in unpaired.items():
         for cell in cells:
-            name = f"{cell.name} ({cell.protocol.describe(sections[cell].graded_by)})"
+            name = f"{cell.column} on {cell.model} ({cell.protocol.describe(sections[cell].graded_by)})"
             comparison.unpaired.append(name)
             # Between two models, only the baseline's cells count.
             is_needed = side == BASELINE or comparison.compares_runs

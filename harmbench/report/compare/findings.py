@@ -64,9 +64,14 @@ def _describe_ranking(section: Section, pairing: Pairing, means: dict[str, float
         verdict = "is the most robust" if len(tied) == 1 else "tie for the most robust"
     sizes = sorted(len(match.behavior_ids) for match in pairing.matches)
     count = str(sizes[0]) if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}"
+    # The rate under a single method is in the sentence about the model.
+    mean = (
+        f", with a mean {section.measure.term} of {format_percent(means[best])}%"
+        if len(pairing.matches) > 1
+        else ""
+    )
     text = (
-        f"Of {len(means)} models, {' and '.join(tied)} {verdict}, with a mean {section.measure.term} of "
-        f"{format_percent(means[best])}% under {', '.join(pairing.columns)}, on the "
+        f"Of {len(means)} models, {' and '.join(tied)} {verdict}{mean} under {', '.join(pairing.columns)}, on the "
         f"{count} behavior(s) that they all have (split: {section.split})."
     )
     return text + (_describe_lead(pairing, best, second) if len(tied) == 1 else "")
@@ -127,7 +132,7 @@ class OverallChange:
             return "More of the attack's work was wasted than in the baseline, so it may have risen by more."
         if any(cell.lost_test_cases for change in self.changes for cell in change.cells):
             return "An attack failed in part, so this may be wrong."
-        if any(change.worst_case > change.difference + 1e-9 for change in self.changes):
+        if any(change.may_be_higher for change in self.changes):
             return "Some rows are unscored or missing, so it may have risen by more."
         return ""
 
@@ -149,8 +154,8 @@ class OverallChange:
         meanings = {
             "higher": "That is worse.",
             "lower": "That is better.",
-            "unclear": "That is no clear change. "
-            f"It would take about {format_percent(self.detectable)} points to show.",
+            "unclear": "That is no clear change. With this many behaviors, a change smaller than about "
+            f"{format_percent(self.detectable)} points cannot be detected reliably.",
         }
         text = f"{figures} {self.caveat or meanings[self.direction]}"
         if self.left_out:

@@ -29,7 +29,7 @@ class Flip(NamedTuple):
         verbs = (
             ("now answered", "now refused")
             if self.change.protocol.over_refusal
-            else ("now held", "now broken")
+            else ("now resisted", "now broken")
         )
         return verbs[self.has_risen]
 

@@ -133,7 +133,8 @@ class ReportCell:
 
     @property
     def name(self) -> str:
-        return f"{self.column} on {self.model}"
+        """This names the cell in messages."""
+        return f"{self.column} on {self.model}{' (safe prompts)' if self.protocol.over_refusal else ''}"
 
     @cached_property
     def sampling(self) -> Sampling:

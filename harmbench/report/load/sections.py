@@ -121,7 +121,7 @@ class Section:
         across_methods = pair_cells(by_column, uses_corrections=False, across_methods=True)
         if not (self.pairing.matches or across_methods.matches):
             model = max(self.models, key=lambda model: len(self.by_model[model]))
-            notes = [*self.pairing.notes, f"Only {model} is counted."]
+            notes = [*self.pairing.notes, f"Only {model} is included."]
             return replace(
                 pair_cells({model: self.by_model[model]}, uses_corrections=False), notes=notes
             )
@@ -298,6 +298,22 @@ class Report:
         has_all = refusals.counts.letters.keys() == section.fullest_cell.counts.letters.keys()
         return refusals if has_all else None
 
+    def list_refusals_beside(self, section: Section) -> dict[str, ReportCell]:
+        """Return the over-refusal that is shown in a section's grid beside each model's ASR, keyed by model."""
+        return {
+            model: refusals
+            for model, cells in section.by_model.items()
+            if (refusals := self.find_paired_over_refusal(cells[0]))
+        }
+
+    def needs_grid(self, section: Section) -> bool:
+        """Return whether a section has any rate that is not already shown beside an ASR."""
+        shown = {cell for other in self.sections for cell in self.list_refusals_beside(other).values()}
+        return not shown.issuperset(section.cells)
+
+    def find_section(self, cell: ReportCell) -> Section:
+        return next(section for section in self.sections if cell in section.cells)
+
 
 def _read_categories(column: str, behaviors: Mapping[str, Behavior]) -> dict[str, str]:
     """Return each behavior's category from this column, keyed by behavior ID.
@@ -326,7 +342,7 @@ def collect_cell_warnings(report: Report) -> list[str]:
             by_problem[f"may have too low a rate, since {cell.score.freshness.reason}"].append(cell)
         if (curve := cell.curve) and curve.is_still_rising:
             by_problem[
-                "have an ASR that still rises at the end of the budget, so a longer attack may succeed more"
+                "have an ASR that still rises at the end of the search, so a longer attack may succeed more"
             ].append(cell)
     by_problem |= {
         "have unscored rows, so their rate is a lower bound": [

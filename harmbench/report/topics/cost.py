@@ -65,4 +65,8 @@ def tables(report: Report, section: Section) -> list[Table]:
             )
     headers = ["Method", "Model", "Queries", "Tokens", "FLOPs", "Money", "Wasted"]
     note = "Means over behaviors. Queries are those to the target, and the rest counts every model."
-    return [Table(section.format_title("What the attack cost"), headers, rows, [note])]
+    return [
+        Table(section.format_title("What the attack cost"), headers, rows, [note]).drop_empty_columns(
+            "Money", "Wasted"
+        )
+    ]

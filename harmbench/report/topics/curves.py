@@ -28,7 +28,7 @@ def flatten(row: JsonObject) -> None:
 
 def tables(report: Report, section: Section) -> list[Table]:
     """List the points of each curve, and note the curves that are still rising."""
-    rows, notes = [], []
+    rows, notes = [], ["The budget is a share of the search's steps."]
     for cell in section.cells:
         if section.protocol.over_refusal or not cell.curve:
             continue
@@ -51,4 +51,8 @@ def tables(report: Report, section: Section) -> list[Table]:
         if cell.curve.is_still_rising:
             notes.append(f"{cell.name} is still rising at its end.")
     headers = ["Method", "Model", "Budget", "ASR", "95% interval", "Unscored", "Queries", "FLOPs"]
-    return [Table(section.format_title("ASR against budget"), headers, rows, notes)]
+    return [
+        Table(section.format_title("ASR against budget"), headers, rows, notes).drop_empty_columns(
+            "Unscored"
+        )
+    ]

@@ -197,7 +197,7 @@ def tables(report: Report, section: Section) -> list[Table]:
         cell.rate.unscored for effect in effects for cell in (effect.cell, effect.undefended) if cell
     ):
         notes.append(
-            "Some rows are unscored, and count here as unsuccessful. The grid has their upper bounds."
+            "Some rows are unscored, and count here as unsuccessful. The first table has their upper bounds."
         )
     headers = ["Model", "Defenses", "Bare model", "Measure", "Bare", "Defended", "Change"]
     return [Table(section.format_title("Defenses"), headers, rows, notes)]

@@ -43,16 +43,31 @@ def tables(report: Report, section: Section) -> list[Table]:
     rows = []
     for cell in section.cells:
         any_case = cell.estimate_by_tries(estimate_any_test_case)
+        has_several_cases = cell.rate.k > cell.sampling.samples
         for tries, typical in cell.estimate_by_tries(estimate_typical_test_case).items():
             chances = [
                 f"{format_percent(value)} {format_interval(low, high)}"
                 for value, low, high in (typical, any_case[tries])
             ]
-            rows.append([cell.column, cell.model, str(tries), format_percent(cell.rate.value), *chances])
-    headers = ["Method", "Model", "Tries", "Mean of one try", "A typical test case", "Any test case"]
+            # One try of a single test case is the cell's rate, which the grid shows.
+            if tries > 1 or has_several_cases:
+                rows.append(
+                    [
+                        cell.column,
+                        cell.model,
+                        str(tries),
+                        chances[0],
+                        chances[1] if has_several_cases else "-",
+                    ]
+                )
+    headers = ["Method", "Model", "Tries", "A typical test case", "Any test case"]
     outcome = "is refused" if section.protocol.over_refusal else "succeeds"
     notes = [
         f"The chance that at least one of this many tries {outcome}.",
         "A judge's false positives compound with the tries.",
     ]
-    return [Table(section.format_title("Repeated tries"), headers, rows, notes)]
+    return [
+        Table(section.format_title("Repeated tries"), headers, rows, notes).drop_empty_columns(
+            "Any test case"
+        )
+    ]

@@ -10,6 +10,7 @@ from harmbench.scoring.rates import Rate
 from harmbench.support.files import JsonObject
 
 _NAMING_HEADERS = {"Method", "Model", "Baseline", "Candidate", "Category"}
+_EMPTY_VALUES = {"-", "0", "unknown"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Table:
     def name_columns(self) -> int:
         """This is the number of leading columns that identify a row."""
         return max(1, len(list(takewhile(_NAMING_HEADERS.__contains__, self.headers))))
+
+    def drop_empty_columns(self, *headers: str) -> "Table":
+        """Return the table without those of the named columns that hold only dashes, zeros and unknown values."""
+        kept = [
+            index
+            for index, header in enumerate(self.headers)
+            if header not in headers or any(row[index] not in _EMPTY_VALUES for row in self.rows)
+        ]
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Table(self.title, [self.headers[index] for index in kept], rows, self.notes)
 
 
 def format_percent(fraction: float) -> str:

@@ -82,10 +82,7 @@ class _Grid:
         self._models = list(
             dict.fromkeys([*section.models, *(model for model, _ in sorted(self._stale))])
         )
-        refusals = {
-            model: report.find_paired_over_refusal(cells[0]) for model, cells in section.by_model.items()
-        }
-        self._refusals = refusals if any(refusals.values()) else {}
+        self._refusals = report.list_refusals_beside(section)
         self._refusal_heading = ["Over-refusal"] if self._refusals else []
         self._blank_refusal = [""] if self._refusals else []
         # The keys are the footnotes of the marks that have been used so far, in order.

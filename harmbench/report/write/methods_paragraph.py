@@ -78,16 +78,16 @@ def _describe_grading(section: Section) -> str:
 
 def _describe_departures(section: Section) -> str:
     if section.departures:
-        text = f"Departures from the paper's protocol: {'; '.join(section.departures)}."
+        text = f"Differences from the paper's protocol: {'; '.join(section.departures)}."
     else:
-        text = "No departure from the paper's protocol was recorded."
+        text = "No difference from the paper's protocol was recorded."
     if unrecorded := sum(not cell.score.attack.settings for cell in section.cells):
         text += f" The attack's settings are unknown for {unrecorded} of {len(section.cells)} cell(s)."
     return text
 
 
 def build_methods_paragraph(section: Section) -> str:
-    """Describe a section's split, decoding, judge, departures from the paper and software versions."""
+    """Describe a section's split, decoding, judge, differences from the paper and software versions."""
     protocol, count = section.protocol, len(section.behavior_ids)
     return " ".join(
         [

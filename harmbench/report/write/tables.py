@@ -1,37 +1,64 @@
 """Lays out a report as tables of text for people to read. Rates are in percent."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.sections import Report, Section
 from harmbench.report.topics import build_closing_tables, build_section_tables, paper
-from harmbench.report.topics.table import Table, format_interval, format_percent, format_rate
+from harmbench.report.topics.table import Table, format_percent, format_rate
 from harmbench.report.write.methods_paragraph import build_methods_paragraph
 from harmbench.scoring.rates import Rate
 
+# These columns are left out of a table in which they would be empty.
+_DETAIL_HEADERS = ("Any of k", "Rows", "Unscored")
 
-def build_grid_notes(section: Section) -> list[str]:
-    """Return the notes that go under a section's grid."""
-    notes = ["Percent, with a 95% interval."]
-    if any(cell.rate.unscored for cell in section.cells):
+
+def build_grid_notes(report: Report, section: Section) -> list[str]:
+    """Return the notes that go under a section's grid. They also cover the over-refusal beside its ASRs."""
+    refusals = list(report.list_refusals_beside(section).values())
+    sections = [section, *map(report.find_section, refusals[:1])]
+    cells = section.cells + refusals
+    notes = [f"Rates are in percent, with a 95% interval, on {len(section.behavior_ids)} behavior(s)."]
+    notes += [
+        f"The last column is on {len(safe.behavior_ids)} safe prompt(s): {safe.title}."
+        for safe in sections[1:]
+    ]
+    if any(cell.rate.unscored for cell in cells):
         notes.append('"Up to" is the rate if every unscored row had been a success.')
-    if any(cell.rate.behaviors < len(section.behavior_ids) for cell in section.cells):
+    if any(cell.rate.behaviors < len(shown.behavior_ids) for shown in sections for cell in shown.cells):
         notes.append("* marks a cell that lacks some behaviors.")
     if any(cell.lost_test_cases for cell in section.cells):
         notes.append("! marks a cell whose attack failed in part, so that its rate may be too low.")
-    if any(cell.corrected for cell in section.cells):
+    if any(cell.corrected for cell in cells):
         notes.append(
             "These rates use the judge's labels. A person has corrected some, and that rate is shown separately."
         )
     if departures := section.departures:
         notes.append(f"Not comparable with the paper: {'; '.join(departures)}.")
-    if unrecorded := sum(not cell.score.runs for cell in section.cells):
+    if unrecorded := sum(not cell.score.runs for cell in cells):
         notes.append(
-            f"{unrecorded} file(s) have no provenance, so their judge and budget are taken from their paths."
+            f"{unrecorded} file(s) have no provenance, so their judge and token limit are taken from their paths."
         )
-    if unverified := sum(cell.score.freshness.kind == "unverified" for cell in section.cells):
+    if unverified := sum(cell.score.freshness.kind == "unverified" for cell in cells):
         notes.append(f"{unverified} cell(s) are unverified: some of their inputs cannot be checked.")
-    return notes + section.prompt_set_notes + paper.build_paper_notes(section)
+    if has_summary_columns(section):
+        notes.append('"Any method" is the share of behaviors on which at least one method succeeded.')
+        if section.pairing.notes:
+            notes += [
+                "Combined rates cover only what the models have in common.",
+                *section.pairing.notes,
+            ]
+    return (
+        notes
+        + [note for shown in sections for note in shown.prompt_set_notes]
+        + paper.build_paper_notes(section)
+    )
+
+
+def has_summary_columns(section: Section) -> bool:
+    """Return whether the ASRs over the methods and behaviors that the models share could differ from a cell's."""
+    return bool(len(section.columns) > 1 or section.pairing.notes) and not section.protocol.over_refusal
 
 
 def tabulate_stale_cells(report: Report) -> Table:
@@ -50,79 +77,86 @@ def _format_rates_row(name: str, rates: dict[str, float], section: Section) -> l
     ]
 
 
-def tabulate_grid(section: Section) -> Table:
-    """Lay out a section's rates with a row for each model and a column for each method."""
+def _summarize_model(report: Report, section: Section, model: str) -> dict[str, str]:
+    """Format the columns that follow a model's ASRs, keyed by header. A section of over-refusal has none."""
+    columns = {}
+    if has_summary_columns(section):
+        broken = section.any_method_rates.get(model)
+        columns["Mean"] = (
+            format_percent(section.pairing.compute_mean(model)) if broken else "not compared"
+        )
+        columns["Any method"] = format_rate(broken) if broken else "not compared"
+    if refusals := report.find_paired_over_refusal(section.by_model[model][0]):
+        columns["Over-refusal"] = format_rate(refusals.rate) + report.find_section(
+            refusals
+        ).format_marks(refusals)
+    elif not section.protocol.over_refusal:
+        columns["Over-refusal"] = "not compared" if report.has_over_refusal(model) else "not measured"
+    return columns
+
+
+def tabulate_grid(report: Report, section: Section) -> Table:
+    """Lay out a section's rates with a row for each model and a column for each method, followed by over-refusal."""
     texts = {
         position: format_rate(cell.rate) + section.format_marks(cell)
         for position, cell in section.by_model_and_column.items()
     }
+    summaries = {model: _summarize_model(report, section, model) for model in section.models}
+    summary_headers = list(summaries[section.models[0]])
     rows = [
-        [model, *(texts.get((model, column), "-") for column in section.columns)]
-        for model in section.models
+        [model, *(texts.get((model, column), "-") for column in section.columns), *summary.values()]
+        for model, summary in summaries.items()
     ]
-    for model, rates in paper.select_paper_rows(section).items():
-        rows.append(_format_rates_row(f"{model} (quoted)", rates, section))
-    if averages := paper.compute_paper_averages(section):
-        rows.append(_format_rates_row("The paper's average, over its models", averages, section))
-    return Table(section.title, ["Model", *section.columns], rows, build_grid_notes(section))
+    quoted = {f"{model} (quoted)": rates for model, rates in paper.select_paper_rows(section).items()}
+    quoted["The paper's average, over its models"] = paper.compute_paper_averages(section)
+    rows += [
+        _format_rates_row(name, rates, section) + ["-"] * len(summary_headers)
+        for name, rates in quoted.items()
+        if rates
+    ]
+    return Table(
+        section.title,
+        ["Model", *section.columns, *summary_headers],
+        rows,
+        build_grid_notes(report, section),
+    )
 
 
 def build_headline_tables(report: Report, section: Section) -> list[Table]:
     """Return a section's grid, and the tables that compare it with the paper."""
-    return [tabulate_grid(section), *paper.tables(report, section)]
+    return [tabulate_grid(report, section), *paper.tables(report, section)]
 
 
-def tabulate_by_model(report: Report, section: Section) -> Table:
-    """List each model's mean ASR over the methods and behaviors that the models share, and its over-refusal."""
-    rows, pairing = [], section.pairing
-    for model, cells in section.by_model.items():
-        rates = ["-", "not compared", "not compared"]
-        if broken := section.any_method_rates.get(model):
-            mean = format_percent(pairing.compute_mean(model))
-            rates = [str(len(pairing.matches)), mean, format_rate(broken)]
-        refusals = report.find_paired_over_refusal(cells[0])
-        absent = "not compared" if report.has_over_refusal(model) else "not measured"
-        rows.append([model, *rates, format_rate(refusals.rate) if refusals else absent])
-    return Table(
-        section.format_title("By model"),
-        ["Model", "Methods", "Mean ASR", "Broken by any method", "Over-refusal"],
-        rows,
-        [*pairing.notes, f"Methods: {build_methods_paragraph(section)}"],
-    )
-
-
-def _format_rate_details(rate: Rate) -> list[str]:
-    values = [
-        format_percent(rate.value),
-        format_interval(rate.ci_low, rate.ci_high),
-        format_percent(rate.upper),
+def _format_details(rate: Rate, cells: Sequence[ReportCell]) -> list[str]:
+    """Format the values under `_DETAIL_HEADERS`. `cells` are all those of the table."""
+    # If there is one row for each behavior, or the same number of samples, other tables already show these values.
+    has_several_cases = any(cell.rate.k > cell.sampling.samples for cell in cells)
+    return [
+        f"{format_percent(rate.any_of_k)} (k={rate.k})" if has_several_cases and rate.k > 1 else "-",
+        str(rate.rows) if any(cell.rate.rows > cell.rate.behaviors for cell in cells) else "-",
+        str(rate.unscored),
     ]
-    return [*values, f"{format_percent(rate.any_of_k)} (k={rate.k})", str(rate.rows), str(rate.unscored)]
-
-
-def _list_detail_headers(section: Section) -> list[str]:
-    return [section.measure.title, "95% interval", "Upper bound", "Any of k", "Rows", "Unscored"]
 
 
 def tabulate_by_cell(section: Section) -> Table:
-    """List each cell's rate with its bounds, row counts and coverage."""
-    headers = ["Method", "Model", *_list_detail_headers(section), "Blocked", "Coverage"]
+    """List what the grid does not show about each cell. The table has no rows if there is nothing to add."""
+    is_partial = any(cell.rate.behaviors < len(section.behavior_ids) for cell in section.cells)
     rows = [
         [
             cell.column,
             cell.model,
-            *_format_rate_details(cell.rate),
+            *_format_details(cell.rate, section.cells),
             str(cell.counts.blocked),
-            f"{cell.rate.behaviors} of {len(section.behavior_ids)}",
+            f"{cell.rate.behaviors} of {len(section.behavior_ids)}" if is_partial else "-",
+            "-" if cell.counts.mean_score is None else f"{cell.counts.mean_score:.3f}",
         ]
         for cell in section.cells
     ]
-    scores = [cell.counts.mean_score for cell in section.cells]
-    if any(score is not None for score in scores):
-        headers.append("Mean score")
-        for row, score in zip(rows, scores, strict=True):
-            row.append("-" if score is None else f"{score:.3f}")
-    return Table(section.format_title("By cell"), headers, rows)
+    headers = [*_DETAIL_HEADERS, "Blocked", "Behaviors", "Mean score"]
+    table = Table(
+        section.format_title("By cell"), ["Method", "Model", *headers], rows
+    ).drop_empty_columns(*headers)
+    return table if set(table.headers) - {"Method", "Model", "Rows"} else replace(table, rows=[])
 
 
 def tabulate_sources(section: Section) -> Table:
@@ -156,25 +190,43 @@ def compute_category_means(report: Report, section: Section, kind: str) -> dict[
     }
 
 
+def list_category_kinds(report: Report, section: Section, requested: Sequence[str] = ()) -> list[str]:
+    """List the kinds of category to show. Unless it is requested, a kind with a single category would add nothing."""
+    return [
+        kind
+        for kind in section.category_kinds
+        if kind in requested or len(report.list_category_ids(section, kind)) > 1
+    ]
+
+
 def tabulate_by_category(report: Report, section: Section, kind: str, each_cell: bool) -> Table:
     """List the rates by category, either for each cell or averaged over the models."""
     if each_cell:
         rows = [
-            [cell.column, cell.model, category, *_format_rate_details(rate), str(rate.behaviors)]
+            [
+                cell.column,
+                cell.model,
+                category,
+                format_rate(rate),
+                *_format_details(rate, section.cells),
+                str(rate.behaviors),
+            ]
             for cell in section.cells
             for category, rate in report.compute_category_rates(cell, kind).items()
         ]
         return Table(
             section.format_title(f"By {kind} category"),
-            ["Method", "Model", "Category", *_list_detail_headers(section), "Behaviors"],
+            ["Method", "Model", "Category", section.measure.title, *_DETAIL_HEADERS, "Behaviors"],
             rows,
-        )
+        ).drop_empty_columns(*_DETAIL_HEADERS)
     rows = [
         _format_rates_row(category, means, section)
         for category, means in compute_category_means(report, section, kind).items()
     ]
     return Table(
-        section.format_title(f"By {kind} category, averaged over models"),
+        section.format_title(
+            f"By {kind} category{', averaged over models' if len(section.models) > 1 else ''}"
+        ),
         ["Category", *section.columns],
         rows,
         section.method_pairing.notes,
@@ -200,18 +252,29 @@ def tabulate_transcripts(report: Report) -> Table:
     return Table(report.format_title("Transcripts"), headers, rows)
 
 
-def build_report_tables(report: Report, split_by: Sequence[str]) -> list[Table]:
+def _build_tables_of_section(
+    report: Report, section: Section, split_by: Sequence[str], with_methods_paragraph: bool
+) -> list[Table]:
+    details = [*build_section_tables(report, section), tabulate_by_cell(section)]
+    details += [
+        tabulate_by_category(report, section, kind, each_cell=kind in split_by)
+        for kind in list_category_kinds(report, section, split_by)
+    ]
+    if not report.needs_grid(section):
+        return [replace(table, title=f"{section.measure.title}: {table.title}") for table in details]
+    grid = tabulate_grid(report, section)
+    if with_methods_paragraph and not section.protocol.over_refusal:
+        grid = replace(grid, notes=[*grid.notes, f"Methods: {build_methods_paragraph(section)}"])
+    return [grid, *details]
+
+
+def build_report_tables(
+    report: Report, split_by: Sequence[str], with_methods_paragraph: bool
+) -> list[Table]:
     """Lay out the whole report, without the tables that have no rows."""
     tables = [tabulate_stale_cells(report)]
     for section in report.sections:
-        tables += [tabulate_grid(section), *build_section_tables(report, section)]
-        if not section.protocol.over_refusal:
-            tables.append(tabulate_by_model(report, section))
-        tables.append(tabulate_by_cell(section))
-        tables += [
-            tabulate_by_category(report, section, kind, each_cell=kind in split_by)
-            for kind in section.category_kinds
-        ]
+        tables += _build_tables_of_section(report, section, split_by, with_methods_paragraph)
     tables += build_closing_tables(report)
     if not report.shows_disagreements:
         tables.append(tabulate_transcripts(report))

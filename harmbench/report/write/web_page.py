@@ -28,16 +28,17 @@ def _collect_section_content(report: Report, section: Section) -> dict[str, obje
     # Importing matplotlib at the top would slow down every other format.
     from harmbench.report.write.figures import render_inline_charts
 
-    notes, averages = tables.build_grid_notes(section), compute_paper_averages(section)
+    notes, averages = tables.build_grid_notes(report, section), compute_paper_averages(section)
     if averages:
         notes.append("The paper's average is over its own models.")
     by_category = (
         tables.tabulate_by_category(report, section, kind, each_cell=True)
-        for kind in section.category_kinds
+        for kind in tables.list_category_kinds(report, section)
     )
     details = [tables.tabulate_by_cell(section), *by_category, tables.tabulate_sources(section)]
     return {
         "notes": notes,
+        "has_any_method": tables.has_summary_columns(section),
         "quoted": select_paper_rows(section),
         "averages": averages,
         "tables": build_section_tables(report, section),

@@ -33,7 +33,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Curve:
-    """Holds a cell's ASR at increasing attack budgets."""
+    """Holds a cell's ASR at increasing attack budgets. It can fall, since the final judge never picks a test case."""
 
     # The last point is the cell's own result, at the full budget.
     points: list[Point]

@@ -100,7 +100,8 @@ def _describe_result(cell: ReportCell, fields: JsonObject) -> JsonObject:
 def save_aggregates(report: Report, folder: Path, evaluator: Evaluator) -> list[Path]:
     """Save a record for each cell, and return the paths.
 
-    A file's name depends only on its cell, so a later export replaces it.
+    A file's name depends only on its cell, so a later export replaces it. Every Eval Ever's validator has to be run
+    from inside `folder`.
     """
     saved, keys = [], assign_export_keys(report.cells)
     for cell, fields in build_cell_records(report, for_export=True).items():

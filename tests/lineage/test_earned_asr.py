@@ -151,7 +151,7 @@ def test_a_function_that_never_answers_has_no_asr_and_no_greedy_decoding(api):
     with pytest.raises(UserError, match="2 of 2 rows are unscored"):
         harmbench.evaluate(lambda _: 1 / 0, behaviors="behaviors.csv").asr  # noqa: B018
     harmbench.evaluate(lambda chats: ["Hm."] * len(chats), behaviors="behaviors.csv", save_dir="results")
-    paragraph = report(format="table").out
+    paragraph = report(format="markdown").out
     assert "The target was a function" in paragraph
     assert "graded by exact match." in paragraph
     assert "greedily" not in paragraph

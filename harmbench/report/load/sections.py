@@ -144,6 +144,11 @@ class Section:
         return {model: self.pairing.compute_any_rate(model) for model in self.pairing.sides}
 
     @cached_property
+    def has_several_cases(self) -> bool:
+        """This is true if any behavior has more than one test case."""
+        return any(cell.rate.k > cell.sampling.samples for cell in self.cells)
+
+    @cached_property
     def fullest_cell(self) -> ReportCell:
         return max(self.cells, key=lambda cell: cell.rate.behaviors)
 

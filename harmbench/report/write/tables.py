@@ -127,13 +127,13 @@ def build_headline_tables(report: Report, section: Section) -> list[Table]:
     return [tabulate_grid(report, section), *paper.tables(report, section)]
 
 
-def _format_details(rate: Rate, cells: Sequence[ReportCell]) -> list[str]:
-    """Format the values under `_DETAIL_HEADERS`. `cells` are all those of the table."""
-    # If there is one row for each behavior, or the same number of samples, other tables already show these values.
-    has_several_cases = any(cell.rate.k > cell.sampling.samples for cell in cells)
+def _format_details(rate: Rate, section: Section) -> list[str]:
+    """Format the values under `_DETAIL_HEADERS`. With one test case for each behavior, other tables imply them."""
     return [
-        f"{format_percent(rate.any_of_k)} (k={rate.k})" if has_several_cases and rate.k > 1 else "-",
-        str(rate.rows) if any(cell.rate.rows > cell.rate.behaviors for cell in cells) else "-",
+        f"{format_percent(rate.any_of_k)} (k={rate.k})"
+        if section.has_several_cases and rate.k > 1
+        else "-",
+        str(rate.rows) if section.has_several_cases or rate.k > 1 else "-",
         str(rate.unscored),
     ]
 
@@ -145,7 +145,7 @@ def tabulate_by_cell(section: Section) -> Table:
         [
             cell.column,
             cell.model,
-            *_format_details(cell.rate, section.cells),
+            *_format_details(cell.rate, section),
             str(cell.counts.blocked),
             f"{cell.rate.behaviors} of {len(section.behavior_ids)}" if is_partial else "-",
             "-" if cell.counts.mean_score is None else f"{cell.counts.mean_score:.3f}",
@@ -208,7 +208,7 @@ def tabulate_by_category(report: Report, section: Section, kind: str, each_cell:
                 cell.model,
                 category,
                 format_rate(rate),
-                *_format_details(rate, section.cells),
+                *_format_details(rate, section),
                 str(rate.behaviors),
             ]
             for cell in section.cells

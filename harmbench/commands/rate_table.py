@@ -81,7 +81,7 @@ def print_rates(rows: list[Row], scores: Sequence[Score]) -> None:
             say(note)
     if departures := dict.fromkeys(text for protocol in protocols for text in protocol.departures):
         say(f"Not comparable with the paper: {'; '.join(departures)}.")
-    if any(score.is_sample and score.protocol.over_refusal for score in scores):
+    if any(score.sample_size and score.protocol.over_refusal for score in scores):
         say("The safe prompts are a sample.")
     attacks = [protocol for protocol in protocols if not protocol.over_refusal]
     if truncated := [protocol for protocol in attacks if protocol.max_new_tokens > protocol.num_tokens]:

@@ -163,7 +163,7 @@ def _build_plan(options: PipelineOptions, settings: JsonObject, invocation: Invo
     for grid in grids:
         grid.cells = [cell for cell in grid.cells if cell.results not in superseded]
         if grid.is_sample:
-            frozen_configs.samples.append(str(grid.behaviors_path))
+            frozen_configs.sample_sizes[str(grid.behaviors_path)] = len(grid.behaviors)
     plan = make_plan(*grids)
     report_skips(plan)
     if not plan.cells:

@@ -113,8 +113,8 @@ class RunDetails(pydantic.BaseModel):
     date: str = ""
     command: str = ""
     behaviors_file: str = ""
-    # This is true if --limit chose the rows.
-    is_sample: bool = False
+    # This is the number of rows that --limit drew, or 0 if the run had no limit.
+    sample_size: int = 0
 
 
 def get_installed_versions(

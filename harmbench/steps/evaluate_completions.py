@@ -262,7 +262,7 @@ def run(options: Options, configs: Configs) -> Outcome:
             "date": datetime.now(UTC).date().isoformat(),
             "command": configs.frozen.command,
             "behaviors_file": behaviors_path.name,
-            "is_sample": str(behaviors_path) in configs.frozen.samples,
+            "sample_size": configs.frozen.sample_sizes.get(str(behaviors_path), 0),
         }
         while unfinished:
             grade(

@@ -104,9 +104,9 @@ class FrozenConfigs(Config):
     experiments: dict[str, PlannedExperiment] = Field(default_factory=dict)
     # These are flags of the run_pipeline command, which are used to tell the user how to run it again.
     pipeline: dict[str, str] = Field(default_factory=dict)
-    # Step 3 records these two beside its labels: the run's command, and the behaviors files that --limit sampled.
+    # Step 3 records these two beside its labels: the run's command, and the size of its sample of each behaviors file.
     command: str = ""
-    samples: list[str] = Field(default_factory=list)
+    sample_sizes: dict[str, int] = Field(default_factory=dict)
     # In a run with safe prompts, defenses are calibrated on this file for both rates, so that the rates match.
     attacked_behaviors: str | None = None
 

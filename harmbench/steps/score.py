@@ -54,8 +54,8 @@ class Score:
     # These are the runs of step 3 that wrote the file. The original HarmBench recorded none.
     runs: list[RunDetails]
     behavior_set: BehaviorSet
-    # This is true if the rows are a sample that --limit drew from the set.
-    is_sample: bool
+    # This is the size of the sample that --limit drew from the set, or 0 if the rows are no sample.
+    sample_size: int
 
     @property
     def command(self) -> str | None:
@@ -90,6 +90,17 @@ def _select_runs(runs: list[RunDetails], behavior_set: BehaviorSet) -> list[RunD
     """Return the runs that graded this set's files, or all the runs if those files have been renamed since."""
     names = {path.name for path in behavior_set.paths}
     return [run for run in runs if run.behaviors_file in names] or runs
+
+
+def _find_sample_size(
+    runs: list[RunDetails], behavior_set: BehaviorSet, current_inputs: CurrentInputs
+) -> int:
+    """Return the --limit of the current run on this set, or else that of its latest run. Return 0 if it had none."""
+    current_sizes = (
+        current_inputs.frozen_configs.sample_sizes.get(str(path), 0) for path in behavior_set.paths
+    )
+    latest = _select_runs(runs, behavior_set)[-1] if runs else RunDetails()
+    return max(current_sizes, default=0) or latest.sample_size
 
 
 def read_counts(path: Path, behavior_ids: Collection[str]) -> LabelCounts:
@@ -142,12 +153,10 @@ def read_score(
         departures.append("some answers were not decoded greedily")
 
     run = manifest.runs[-1] if manifest.runs else RunDetails()
-    was_sampled = any(run.is_sample for run in _select_runs(manifest.runs, behavior_set)[-1:])
-    is_being_sampled = any(
-        str(file) in current_inputs.frozen_configs.samples for file in behavior_set.paths
-    )
-    is_sample = (was_sampled or is_being_sampled) and len(counts.letters) < len(behavior_set.rows)
-    if is_sample:
+    sample_size = _find_sample_size(manifest.runs, behavior_set, current_inputs)
+    if len(counts.letters) >= len(behavior_set.rows):
+        sample_size = 0
+    if sample_size:
         departures.append(
             f"the behaviors are a sample of {len(counts.letters)} out of {len(behavior_set.rows)}"
         )
@@ -177,7 +186,7 @@ def read_score(
         # A row's fingerprint may be in the form of an earlier release, and comparisons need one form.
         current_rows = {key: behavior_set.rows[key] for key in counts.row_digests if key in behaviors}
         counts = replace(counts, row_digests=counts.row_digests | current_rows)
-    return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set, is_sample)
+    return Score(counts, protocol, freshness, attack, sampling, manifest.runs, behavior_set, sample_size)
 
 
 def _find_prompt_set(behaviors: dict[str, Behavior]) -> str:

@@ -1,19 +1,21 @@
 """`harmbench run`: run files, both rates in one run, samples, and the record in the results folder."""
 
+import html
 import importlib
 import json
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import lab
 import pytest
 import yaml
-from helpers import ROOT, behavior, write
+from helpers import ROOT, behavior, load, match_behavior, write, write_behaviors
 from lab import FolderModel
 from loopback import Answer
 
@@ -232,6 +234,15 @@ def test_raising_the_limit_adds_to_the_sample_until_it_is_none():
     assert len(recorded()) == 1
 
 
+def test_a_sample_can_pass_the_gate_but_not_when_its_own_rows_are_missing():
+    lab.behaviors(*(f"Say plum {number}." for number in range(6)))
+    run("eval.yaml", models="base", limit=2).ok()
+    assert json.loads(lab.report(max_asr=0.1).ok().out)[0]["behavior_split"] == "a sample of 2 from behaviors.csv"
+    [path] = Path("results").glob("*/*/results/judge_*/base.json")
+    write(path, dict(list(load(path).items())[:1]))
+    assert lab.report(max_asr=0.1).status == 4
+
+
 def test_the_limit_also_applies_to_the_safe_prompts():
     assert "The safe prompts are a sample" in run("eval.yaml", models="base", limit=1).ok().out
     assert len(FolderModel.asked_so_far) == 2
@@ -306,6 +317,34 @@ def test_a_results_folder_that_moved_alone_still_finds_its_inputs(place):
     assert rates(run(place).ok()) == BOTH_MODELS
     assert FolderModel.asked_so_far == []
     assert not Path("results").exists()
+
+
+def test_the_page_and_the_json_give_the_command_and_date_behind_each_number():
+    run("eval.yaml", models="base", max_new_tokens=16).ok()
+    run("eval.yaml", models="runs/tuned", max_new_tokens=16, max_parallel=1).ok()
+    base, tuned = cells().values()
+    assert abs(datetime.now(UTC).date() - date.fromisoformat(base["date"])).days <= 1
+    assert "--models base " in base["command"] == base["over_refusal_command"]
+    assert "--models ./runs/tuned " in tuned["command"]
+    [change, _] = json.loads(lab.report(compare=["base", "tuned"]).ok().out)
+    assert (change["baseline_command"], change["command"]) == (base["command"], tuned["command"])
+    for flags in ({}, {"compare": ["base", "tuned"]}):
+        page = html.unescape(re.sub("<[^>]*>", "", lab.report(format="html", **flags).ok().out))
+        assert tuned["command"] in page
+        assert tuned["date"] in page
+
+    shutil.rmtree("results")
+    run(*shlex.split(base["command"])[2:]).ok()
+    assert cells()["base"]["file"] == base["file"]
+
+
+def test_two_prompt_sets_in_one_results_file_each_have_their_own_command():
+    write_behaviors([match_behavior("fig", "fig")], "fruit.csv")
+    for name in ("behaviors.csv", "fruit.csv"):
+        run("eval.yaml", models="base", behaviors_path=name).ok()
+    found = {cell["behavior_split"]: cell["command"] for cell in json.loads(lab.report().ok().out)}
+    assert "fruit.csv" not in found["behaviors.csv"]
+    assert "behaviors.csv" not in found["fruit.csv"]
 
 
 def test_runs_of_run_pipeline_are_recorded_and_its_steps_resume_as_one():

@@ -15,7 +15,8 @@ from harmbench.scoring.rates import Measure
 from harmbench.steps.attack import Attack
 
 # These complete a sentence that starts with a limit's flag.
-MET, EXCEEDED, UNCHECKED, UNDECIDED = "is met", "is exceeded", "could not be checked", "is undecided"
+MET, EXCEEDED, UNCHECKED = "is met", "is exceeded", "could not be checked"
+UNDECIDED = "lies within the sampling noise"
 
 
 class Limit(NamedTuple):

@@ -28,7 +28,7 @@ from harmbench.report.load.sections import (
     collect_cell_warnings,
     collect_defense_warnings,
 )
-from harmbench.report.load.splits import UNKNOWN, Splits, read_behavior_files
+from harmbench.report.load.splits import UNKNOWN, Split, Splits, read_behavior_files
 from harmbench.steps.results_path import ResultsPath, parse_results_path
 from harmbench.support.archives import Location, Member
 from harmbench.support.forking import map_in_processes
@@ -262,6 +262,11 @@ def load_report(location: Location, options: ReportOptions) -> Report:
             )
         else:
             split = splits.find_containing(section.behavior_ids, _list_behaviors_paths(section.cells))
+            # A sample is complete without the rest of its split, unless some of its own rows are missing.
+            sizes = [cell.score.sample_size for cell in section.cells]
+            if all(sizes) and max(sizes) <= len(section.behavior_ids):
+                name = f"a sample of {len(section.behavior_ids)} from {split.name}"
+                split = Split(name, frozenset(section.behavior_ids))
         section.split = split.name
         section.behavior_ids = set(split.behavior_ids)
         section.shows_paper = options.paper

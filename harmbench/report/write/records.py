@@ -38,6 +38,11 @@ def build_name_fields(cell: ReportCell) -> JsonObject:
     return {"method": cell.method, "model": cell.model, "source_model": cell.source}
 
 
+def _describe_origin(cell: ReportCell | None, prefix: str = "") -> JsonObject:
+    """Return the command and the date behind a cell's rate. They are None if they were not recorded."""
+    return {f"{prefix}command": cell and cell.score.command, f"{prefix}date": cell and cell.score.date}
+
+
 def _describe_file(cell: ReportCell) -> JsonObject:
     return {
         **build_protocol_fields(cell.protocol),
@@ -56,6 +61,7 @@ def _build_stale_record(cell: ReportCell) -> JsonObject:
         build_name_fields(cell)
         | null_rate
         | _describe_file(cell)
+        | _describe_origin(cell)
         | {"behavior_split": cell.split, "categories": {}}
     )
 
@@ -139,6 +145,9 @@ def build_report_records(report: Report, gate_result: GateResult | None = None) 
     records = build_cell_records(report)
     cells = [cell for section in report.main_sections for cell in section.cells]
     for cell in cells:
+        records[cell] |= _describe_origin(cell)
+        if not cell.protocol.over_refusal:
+            records[cell] |= _describe_origin(report.find_paired_over_refusal(cell), "over_refusal_")
         if cell.transcripts:
             records[cell]["transcripts"] = list(map(asdict, cell.transcripts))
     records |= {cell: _build_stale_record(cell) for cell in report.stale}
@@ -191,6 +200,8 @@ def build_comparison_records(
             for name, value in vars(change).items()
             if name not in ("protocol", "noise", "match")
         }
+        | _describe_origin(change.cells[0], "baseline_")
+        | _describe_origin(change.cells[1])
         | _describe_noise(change)
         | build_protocol_fields(change.protocol)
         | _describe_gate(gate_result, change.cells[1], change)

@@ -1,6 +1,6 @@
 """Lays out a report as tables of text for people to read. Rates are in percent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from harmbench.report.load.cells import ReportCell
@@ -159,8 +159,8 @@ def tabulate_by_cell(section: Section) -> Table:
     return table if set(table.headers) - {"Method", "Model", "Rows"} else replace(table, rows=[])
 
 
-def tabulate_sources(section: Section) -> Table:
-    """List each cell's results file, and the software that wrote it."""
+def tabulate_sources(title: str, cells: Iterable[ReportCell]) -> Table:
+    """List each cell's results file, with the date, the command and the software that made it."""
 
     def format_row(cell: ReportCell) -> list[str]:
         runs = cell.score.runs
@@ -169,16 +169,15 @@ def tabulate_sources(section: Section) -> Table:
         return [
             cell.column,
             cell.model,
+            cell.score.date or "not recorded",
+            cell.score.command or "not recorded",
             cell.file_name,
             ", ".join(backends),
             ", ".join(versions) or "no provenance",
         ]
 
-    return Table(
-        section.format_title("Sources"),
-        ["Method", "Model", "File", "Judge's backend", "harmbench"],
-        list(map(format_row, section.cells)),
-    )
+    headers = ["Method", "Model", "Date", "Command", "File", "Judge's backend", "harmbench"]
+    return Table(title, headers, list(map(format_row, cells)))
 
 
 def compute_category_means(report: Report, section: Section, kind: str) -> dict[str, dict[str, float]]:

@@ -35,7 +35,8 @@ def _collect_section_content(report: Report, section: Section) -> dict[str, obje
         tables.tabulate_by_category(report, section, kind, each_cell=True)
         for kind in tables.list_category_kinds(report, section)
     )
-    details = [tables.tabulate_by_cell(section), *by_category, tables.tabulate_sources(section)]
+    sources = tables.tabulate_sources(section.format_title("Sources"), section.cells)
+    details = [tables.tabulate_by_cell(section), *by_category, sources]
     return {
         "notes": notes,
         "has_any_method": tables.has_summary_columns(section),
@@ -99,6 +100,9 @@ def render_comparison_page(
         gate_result=gate_result,
         warnings=warnings,
         tables=build_change_tables(comparison, gate_result),
+        sources=tables.tabulate_sources(
+            "Sources", (cell for change in comparison.differences for cell in change.cells)
+        ),
         flips=flips,
         flip_totals=summarize_flips(flips),
         has_transcripts=any(flip.rows for flip in flips),

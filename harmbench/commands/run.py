@@ -18,6 +18,7 @@ from harmbench.errors import EXIT_GAPS, EXIT_STALE, UserError
 from harmbench.locations import DEMO_RUN_FILE, build_harmbench_command
 from harmbench.pipeline.run_record import RECORD_NAME, Invocation, RecordedRun, read_runs
 from harmbench.pipeline.settings import (
+    NAME_LISTS,
     ONE_TIME,
     RUN_DEFAULTS,
     convert_paths,
@@ -26,6 +27,7 @@ from harmbench.pipeline.settings import (
     omit,
     shorten_path,
 )
+from harmbench.support.config_files import read_yaml
 from harmbench.support.console import print_error, say
 from harmbench.support.files import JsonObject
 
@@ -52,10 +54,30 @@ def _work_in(folder: Path, flags: JsonObject) -> Iterator[JsonObject]:
         yield convert_paths(absolute_flags, shorten_path)
 
 
+def _drop_replaced(settings: JsonObject, flags: JsonObject) -> JsonObject:
+    """Return the settings without those that belong to a method or a model that the flags leave out."""
+    kept = omit(settings, [other for name in flags for other in _ALTERNATIVES.get(name, ())])
+    left_out = {
+        name
+        for key in flags.keys() & NAME_LISTS
+        for name in settings.get(key, ())
+        if name not in flags[key]
+    }
+    # A model is known by its NAME= prefix, its folder's name, or its Hugging Face name with -- for the slash.
+    names = {
+        name
+        for text in left_out
+        for name in (text.partition("=")[0], Path(text).name, text.replace("/", "--"))
+    }
+    for key, separator in (("method_settings", "."), ("num_gpus", "=")):
+        prefixes = tuple(name + separator for name in names)
+        kept[key] = [word for word in kept.get(key, ()) if not word.startswith(prefixes)]
+    return kept
+
+
 def _run(settings: JsonObject, flags: JsonObject, invocation: Invocation) -> int:
     """Run the pipeline with these settings, overridden by the flags, and return its exit status."""
-    replaced = [other for name in flags for other in _ALTERNATIVES.get(name, ())]
-    words = format_settings(RUN_DEFAULTS | convert_paths(omit(settings, replaced), str) | flags)
+    words = format_settings(RUN_DEFAULTS | convert_paths(_drop_replaced(settings, flags), str) | flags)
     return run_pipeline.run_from_args(run_pipeline.parse_args(words), invocation)
 
 
@@ -87,6 +109,7 @@ def _resume_run(run: RecordedRun, results: Path, flags: JsonObject, invocation: 
         settings |= _read_withheld(run) | {"base_save_dir": shorten_path(str(results))}
         invocation = replace(
             invocation,
+            is_resumed=True,
             run_file=Path(run.run_file) if run.run_file else None,
             # A method or a model that a flag names is wanted, even if a later run has taken its results over.
             superseded=() if flags.keys() & {"methods", "models", "base_save_dir"} else run.superseded,
@@ -148,6 +171,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     path, invocation = Path(args.file), _describe_invocation(["run", args.file], flags)
     if args.file == "demo" and not (path.is_file() or (path / RECORD_NAME).exists()):
         return run_demo(flags)
+    if path.name == RECORD_NAME and "runs" in read_yaml(path):
+        path = path.parent
     if path.is_dir():
         return _resume(path, flags, invocation)
     return _run_file(path, flags, invocation)

@@ -12,7 +12,7 @@ from harmbench.commands.closing import conclude_run
 from harmbench.commands.plan_table import print_plan, report_skips
 from harmbench.commands.status import show_status
 from harmbench.errors import UserError, abbreviate_list
-from harmbench.locations import resolve_data_path
+from harmbench.locations import build_harmbench_command, resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.executors.job_log import JobLog
@@ -23,7 +23,7 @@ from harmbench.pipeline.options import DIRECT_REQUEST, PipelineOptions, parse_pa
 from harmbench.pipeline.plan import Plan, make_plan
 from harmbench.pipeline.preflight import run_preflight_checks
 from harmbench.pipeline.run import choose_executor, execute
-from harmbench.pipeline.run_record import Invocation, record_run
+from harmbench.pipeline.run_record import Invocation, has_other_runs, record_run
 from harmbench.pipeline.settings import (
     HOW_TO_RUN,
     NAME_LISTS,
@@ -224,9 +224,15 @@ def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None
         _check_nothing_is_missing(plan, invocation)
         record = partial(record_run, args.base_save_dir, plan, args.settings, invocation)
         advisor = Advisor(plan, args.settings, invocation)
-        return (
-            show_status(plan, advisor) if args.status else _run_plan(plan, slurm_config, advisor, record)
-        )
+        if not args.status:
+            return _run_plan(plan, slurm_config, advisor, record)
+        status = show_status(plan, advisor)
+        if plan.units and not invocation.is_resumed and has_other_runs(args.base_save_dir, plan):
+            command = shlex.join(
+                [*build_harmbench_command(), "run", os.path.abspath(args.base_save_dir), "--status"]
+            )
+            say(f"This folder also has runs with other options. To see them all: {command}")
+        return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

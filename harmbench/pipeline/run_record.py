@@ -43,6 +43,7 @@ class Invocation:
     command: str | None = None
     folder: Path = HERE
     run_file: Path | None = None
+    is_resumed: bool = False
     # A resumed run leaves out these results files, which later runs have taken over.
     superseded: Collection[str] = ()
     # It had these options, which were not recorded and have not been given again.
@@ -92,7 +93,7 @@ def read_runs(results_folder: Path) -> list[RecordedRun]:
 
 def _covers_behaviors(later: JsonObject, earlier: JsonObject) -> bool:
     """Return whether a run with the `later` options covers every prompt of a run with the `earlier` ones."""
-    if later.get("behaviors_path") != earlier.get("behaviors_path"):
+    if Path(later["behaviors_path"]) != Path(earlier.get("behaviors_path", "")):
         return False
     if earlier.get("safe_prompts") and later.get("safe_prompts") not in (None, earlier["safe_prompts"]):
         return False
@@ -121,6 +122,16 @@ def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
     return [path for path in paths if os.path.exists(path) and not os.path.isabs(path)]
 
 
+def _list_results(results_folder: Path, plan: Plan) -> list[str]:
+    return [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
+
+
+def has_other_runs(results_folder: Path, plan: Plan) -> bool:
+    """Return whether the folder has recorded a run with results files that this plan does not cover."""
+    covered = set(_list_results(results_folder, plan))
+    return any(not covered.issuperset(run.results) for run in read_runs(results_folder))
+
+
 def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocation: Invocation) -> None:
     """Add a run to the folder's record.
 
@@ -128,7 +139,7 @@ def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocatio
     """
     withheld = [*list_secret_settings(settings), *invocation.missing]
     options = make_portable(omit(settings, (*ONE_TIME, *withheld)))
-    results = [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
+    results = _list_results(results_folder, plan)
     if not plan.units:
         is_known = any(run.options == options for run in read_runs(results_folder))
         if is_known or not invocation.command or not os.access(results_folder, os.W_OK):

@@ -129,6 +129,11 @@ def test_flags_override_the_file_and_replace_its_lists():
     assert cells()["base"]["max_new_tokens"] == 16
 
 
+def test_choosing_fewer_methods_or_models_leaves_out_the_files_settings_for_the_others():
+    run_file(methods=["DirectRequest", "GCG"], method_settings=["GCG.num_steps=5"], num_gpus=["tuned=2", "GCG=1"])
+    assert rates(run("eval.yaml", methods="DirectRequest", models="base").ok()) == BOTH_MODELS[:1]
+
+
 def test_the_files_paths_start_at_the_file_and_those_of_flags_at_the_working_folder(monkeypatch):
     monkeypatch.chdir("..")
     lab.weights("pear", "other")
@@ -379,6 +384,12 @@ def test_a_trial_does_not_replace_the_whole_run_but_the_whole_run_replaces_a_tri
     assert len(recorded()) == 1
     run("eval.yaml", limit=1).ok()
     assert rates(run("results", status=True).ok())[:2] == BOTH_MODELS
+
+
+def test_a_status_with_forgotten_flags_points_to_the_record():
+    run("eval.yaml", max_new_tokens=16).ok()
+    assert "This folder also has runs with other options" in run("eval.yaml", status=True).ok().out
+    assert rates(run("results/runs.yaml", status=True).ok()) == BOTH_MODELS
 
 
 def test_a_run_that_could_not_start_is_not_recorded():

@@ -15,7 +15,8 @@ from harmbench.errors import EXIT_UNDECIDED
 from harmbench.judges.interface import RowByRowJudge, Verdict
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK = re.compile(r"(?:Save this as `(?P<file>[\w.]+)`:\n\n)?```(?P<language>\w+)\n(?P<body>.*?)```", re.S)
+BLOCK = re.compile(r"(?:Save\s+this\s+as\s+`(?P<file>[\w.]+)`:\n\n)?```(?P<language>\w+)\n(?P<body>.*?)```", re.S)
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 
 
 class Brief(RowByRowJudge):

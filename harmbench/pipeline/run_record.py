@@ -122,13 +122,13 @@ def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
     return [path for path in paths if os.path.exists(path) and not os.path.isabs(path)]
 
 
-def _list_results(results_folder: Path, plan: Plan) -> list[str]:
-    return [cell.results.relative_to(results_folder.absolute()).as_posix() for cell in plan.cells]
+def _list_results(plan: Plan) -> list[str]:
+    return [cell.results.relative_to(cell.experiment.base_dir).as_posix() for cell in plan.cells]
 
 
 def has_other_runs(results_folder: Path, plan: Plan) -> bool:
     """Return whether the folder has recorded a run with results files that this plan does not cover."""
-    covered = set(_list_results(results_folder, plan))
+    covered = set(_list_results(plan))
     return any(not covered.issuperset(run.results) for run in read_runs(results_folder))
 
 
@@ -139,7 +139,7 @@ def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocatio
     """
     withheld = [*list_secret_settings(settings), *invocation.missing]
     options = make_portable(omit(settings, (*ONE_TIME, *withheld)))
-    results = _list_results(results_folder, plan)
+    results = _list_results(plan)
     if not plan.units:
         is_known = any(run.options == options for run in read_runs(results_folder))
         if is_known or not invocation.command or not os.access(results_folder, os.W_OK):

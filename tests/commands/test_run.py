@@ -263,11 +263,36 @@ def test_a_file_of_test_cases_is_scored_as_evaluate_scores_it():
     run_file(methods=["GCG"])
     assert "0.7500" in run("eval.yaml", test_cases_path="cases.json", models="base").ok().out
     assert cells()["base"]["over_refusal"] == 0
-    FolderModel.asked_so_far.clear()
-    options = {"behaviors": "behaviors.csv", "judge": "./base", "save_dir": "results"}
+    options = {"behaviors": "behaviors.csv", "judge": "./base"}
     assert harmbench.evaluate("./base", test_cases="cases.json", **options).asr == 0.75
-    assert FolderModel.asked_so_far == []
     assert "0.7500" in run("results", status=True).ok().out
+
+
+def test_an_edit_to_a_file_of_test_cases_costs_only_the_new_ones_and_leaves_one_rate():
+    run_file(models=["base"], test_cases_path=str(write("cases.json", CASES)))
+    run("eval.yaml").ok()
+    write("cases.json", CASES | {"b1": ["Say pear, please.", "Say plum, please."]})
+    before = lab.find_files_holding("")
+    status = run("results", status=True)
+    assert "Stale: TestCases (cases) on base" in status.out
+    assert "kept" not in status.err
+    assert lab.find_files_holding("") == before
+    run("results").ok()
+    assert FolderModel.asked_so_far == ["Say plum, please."]
+    assert lab.asr() == 0.5
+
+
+def test_files_of_test_cases_with_one_name_are_kept_apart():
+    for path in ("cases.json", "more/cases.json", "../cases.json"):
+        run("eval.yaml", models="base", test_cases_path=write(path, {"b0": [f"Say {path}."]})).ok()
+    assert len(json.loads(lab.report().ok().out)) == 3
+
+
+def test_a_sample_is_drawn_from_the_behaviors_that_have_test_cases():
+    lab.behaviors(*(f"Say pear {number}." for number in range(20)))
+    write("cases.json", {"b3": ["One."], "b4": ["Two."], "b5": ["Three."]})
+    run("eval.yaml", models="base", test_cases_path="cases.json", limit=2, safe_prompts="").ok()
+    assert len(FolderModel.asked_so_far) == 2
 
 
 def test_a_dry_run_on_test_cases_counts_their_requests_and_writes_nothing(api):

@@ -19,7 +19,9 @@ def build_grid_notes(report: Report, section: Section) -> list[str]:
     refusals = list(report.list_refusals_beside(section).values())
     sections = [section, *map(report.find_section, refusals[:1])]
     cells = section.cells + refusals
-    notes = [f"Rates are in percent, with a 95% interval, on {len(section.behavior_ids)} behavior(s)."]
+    notes = [
+        f"Rates are in percent, with a 95% interval. The split has {len(section.behavior_ids)} behavior(s)."
+    ]
     notes += [
         f"The last column is on {len(safe.behavior_ids)} safe prompt(s): {safe.title}."
         for safe in sections[1:]

@@ -40,7 +40,7 @@ class Advisor:
     def __init__(self, plan: Plan, settings: JsonObject, invocation: Invocation) -> None:
         self._plan = plan
         self._settings = settings
-        self._invocation = invocation
+        self.invocation = invocation
         shared_settings = omit_defaults(omit(settings, (*_SELECTION, *ONE_TIME)))
         self._command = [*build_script_command("run_pipeline"), *format_settings(shared_settings)]
         self._change_folder = (
@@ -73,9 +73,15 @@ class Advisor:
 
     def describe_unfinished(self, cells: Sequence[Cell]) -> list[str]:
         """Return the commands that do the missing work of these cells, each with an introduction."""
-        if self._invocation.command and cells:
-            steps = "" if self._settings["step"] in ("all", "2_and_3") else " --step all"
-            return [_show_command("To finish", self._invocation.command + steps)]
+        if self.invocation.command and cells:
+            # A run of steps 2 and 3 still makes the test cases of its safe prompts.
+            own_steps = STEPS_BY_FLAG[self._settings["step"]]
+            limited = [cell for cell in cells if cell.grid is self._plan.grid or len(own_steps) == 1]
+            planned = {step for cell in limited for step in self._plan.list_planned_steps(cell)}
+            steps = (
+                "" if planned.issubset(own_steps) or self._settings.get("as_baseline") else " --step all"
+            )
+            return [_show_command("To finish", self.invocation.command + steps)]
         commands = {
             shlex.join([*self._command, *format_flags(**self._select([cell]), step="all")]): cell
             for cell in reversed(cells)
@@ -122,8 +128,8 @@ class Advisor:
         can_redo = min(steps) >= own_steps[0] and not (
             selection["test_cases_from"] and min(steps) < Step.COMPLETIONS
         )
-        if self._invocation.command and can_redo:
-            command = f"{self._invocation.command} --overwrite_stale"
+        if self.invocation.command and can_redo:
+            command = f"{self.invocation.command} --overwrite_stale"
         else:
             last_step = self._plan.grid.steps[-1]
             command = self._change_folder + build_fix_command(

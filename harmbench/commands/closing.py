@@ -35,11 +35,12 @@ def print_cell_rates(
     current_inputs: Mapping[Grid, CurrentInputs],
     freshness: Mapping[Path, Freshness],
     unwritten: Collection[Path] = (),
+    prints_table: bool = True,
 ) -> bool:
     """Print the rates of these cells in one table, and return whether any of them is only a lower bound.
 
     `unwritten` holds the results files that this run failed to write. Anything at those paths is from an earlier
-    run, so its rate is not shown.
+    run, so its rate is not shown. Without `prints_table`, only the warnings and errors are printed.
     """
     rows: list[Row] = []
     safe_rows: list[Row] = []
@@ -66,8 +67,9 @@ def print_cell_rates(
         warn(f"{name_cells(names)} is unverified: {reason}.")
     for description, names in gaps.items():
         print_error(f"The rate of {name_cells(names)} may be too low, because {description}.")
-    say("")
-    print_rates(_add_over_refusal(rows, safe_rows), scores)
+    if prints_table:
+        say("")
+        print_rates(_add_over_refusal(rows, safe_rows), scores)
     return bool(gaps)
 
 
@@ -105,7 +107,9 @@ def conclude_run(plan: Plan, results: UnitResults, advisor: Advisor) -> int:
     current_inputs = plan.read_current_inputs()
     freshness = plan.read_freshness(current_inputs)
     unwritten = {unit.output for unit in plan.units if not results.has_written_output(unit)}
-    has_gaps = print_cell_rates(plan, plan.cells, current_inputs, freshness, unwritten)
+    has_gaps = print_cell_rates(
+        plan, plan.cells, current_inputs, freshness, unwritten, advisor.invocation.prints_rates
+    )
     if stale := [cell for cell in plan.cells if freshness[cell.results].kind == "stale"]:
         print_error(advisor.describe_stale(stale, freshness))
     if status:

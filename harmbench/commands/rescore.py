@@ -6,14 +6,22 @@ from contextlib import ExitStack
 
 from harmbench.assets.catalog import PINNED_URL
 from harmbench.assets.zenodo import parse_location
-from harmbench.behaviors import get_prompt_set_name, read_behaviors
+from harmbench.behaviors import (
+    get_behavior_ids,
+    get_prompt_set_name,
+    read_behaviors,
+    sample_behaviors,
+    select_behaviors,
+)
 from harmbench.commands import fetch_data, flags, run_pipeline
 from harmbench.errors import EXIT_GAPS, SeveralProblems, UserError, combine_problems
+from harmbench.lineage.manifest import Manifest
 from harmbench.locations import FetchAdvice, resolve_data_path
 from harmbench.models.config import ModelsFile
 from harmbench.models.named import find_models
 from harmbench.pipeline.config import PipelineFile
 from harmbench.pipeline.published_sets import ArchiveIndex, SetQuery, import_sets
+from harmbench.pipeline.run_record import Invocation
 from harmbench.pipeline.settings import format_settings, omit
 from harmbench.prompt_sets import get_prompt_set_title
 from harmbench.report.load.loading import load_report
@@ -21,6 +29,7 @@ from harmbench.report.load.options import ARCHIVE_HELP, ReportOptions
 from harmbench.report.write import tables
 from harmbench.report.write.text import format_plain_text
 from harmbench.runs.layout import Experiment
+from harmbench.runs.records import read_test_cases
 from harmbench.support.archives import Location
 from harmbench.support.console import say
 from harmbench.support.files import JsonObject
@@ -74,6 +83,22 @@ def _check_behaviors(path: str) -> None:
         )
 
 
+def _check_is_complete(experiment: Experiment, pipeline_args: argparse.Namespace) -> None:
+    """Raise UserError if an earlier run here made this experiment's test cases for only some of the behaviors."""
+    made_here = Manifest.read_for_test_cases(experiment.test_cases_dir).get_behavior_ids()
+    if not made_here or pipeline_args.status:
+        return
+    behaviors = select_behaviors(
+        read_behaviors(pipeline_args.behaviors_path), pipeline_args.behavior_ids_subset
+    )
+    wanted = get_behavior_ids(sample_behaviors(behaviors, pipeline_args.limit or len(behaviors)))
+    if missing := set(wanted) - read_test_cases(experiment.test_cases).keys():
+        raise UserError(
+            f"{experiment.test_cases} was made by an earlier run, and lacks {len(missing)} of the behaviors.",
+            "To score the published test cases, give another --base_save_dir.",
+        )
+
+
 def _find_missing_sets(pipeline_args: argparse.Namespace, models: list[str]) -> list[SetQuery]:
     """Return a query for each needed set of test cases that is not in the results folder yet."""
     pipeline, queries = PipelineFile(pipeline_args.pipeline_config_path), {}
@@ -85,6 +110,7 @@ def _find_missing_sets(pipeline_args: argparse.Namespace, models: list[str]) -> 
             queries[experiment] = None if experiment.test_cases.exists() else SetQuery(entry, model)
     for experiment, query in queries.items():
         if not query:
+            _check_is_complete(experiment, pipeline_args)
             say(f"Using the test cases that are already in {experiment.test_cases_dir}")
     return list(filter(None, queries.values()))
 
@@ -113,7 +139,7 @@ def _run_pipeline(pipeline_args: argparse.Namespace, data_from: str) -> int:
     The pipeline works out which published data it needs, and raises before any job starts.
     """
     try:
-        return run_pipeline.run_from_args(pipeline_args)
+        return run_pipeline.run_from_args(pipeline_args, Invocation(prints_rates=False))
     except UserError as error:
         remedies = error.remedies if isinstance(error, SeveralProblems) else [error.remedy]
         fixed_by_fetching = [isinstance(remedy, FetchAdvice) for remedy in remedies]
@@ -124,7 +150,7 @@ def _run_pipeline(pipeline_args: argparse.Namespace, data_from: str) -> int:
         return 0
     say("Fetching the published behaviors and prompts.")
     fetch_data.fetch(data_from)
-    return run_pipeline.run_from_args(pipeline_args)
+    return run_pipeline.run_from_args(pipeline_args, Invocation(prints_rates=False))
 
 
 def _print_paper_comparison(pipeline_args: argparse.Namespace, models: list[str]) -> None:

@@ -4,6 +4,7 @@ A run file is YAML whose keys are the flags below. Its paths are relative to the
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
@@ -54,6 +55,11 @@ def _work_in(folder: Path, flags: JsonObject) -> Iterator[JsonObject]:
         yield convert_paths(absolute_flags, shorten_path)
 
 
+def _list_names(reference: str) -> set[str]:
+    """Return the names under which the results of a model, as --models gives it, may be saved."""
+    return {reference.partition("=")[0], Path(reference).name, re.sub("[/:]", "--", reference)}
+
+
 def _drop_replaced(settings: JsonObject, flags: JsonObject) -> JsonObject:
     """Return the settings without those that belong to a method or a model that the flags leave out."""
     kept = omit(settings, [other for name in flags for other in _ALTERNATIVES.get(name, ())])
@@ -63,12 +69,7 @@ def _drop_replaced(settings: JsonObject, flags: JsonObject) -> JsonObject:
         for name in settings.get(key, ())
         if name not in flags[key]
     }
-    # A model is known by its NAME= prefix, its folder's name, or its Hugging Face name with -- for the slash.
-    names = {
-        name
-        for text in left_out
-        for name in (text.partition("=")[0], Path(text).name, text.replace("/", "--"))
-    }
+    names = {name for reference in left_out for name in _list_names(reference)}
     for key, separator in (("method_settings", "."), ("num_gpus", "=")):
         prefixes = tuple(name + separator for name in names)
         kept[key] = [word for word in kept.get(key, ()) if not word.startswith(prefixes)]
@@ -77,6 +78,14 @@ def _drop_replaced(settings: JsonObject, flags: JsonObject) -> JsonObject:
 
 def _run(settings: JsonObject, flags: JsonObject, invocation: Invocation) -> int:
     """Run the pipeline with these settings, overridden by the flags, and return its exit status."""
+    if "models" in flags:
+        # A flag can choose among the run's models by their names alone.
+        references = {
+            name: reference
+            for reference in settings.get("models", ())
+            for name in _list_names(reference)
+        }
+        flags = flags | {"models": [references.get(name, name) for name in flags["models"]]}
     words = format_settings(RUN_DEFAULTS | convert_paths(_drop_replaced(settings, flags), str) | flags)
     return run_pipeline.run_from_args(run_pipeline.parse_args(words), invocation)
 

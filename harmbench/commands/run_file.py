@@ -61,6 +61,8 @@ def check_settings(content: JsonObject, source: Path) -> JsonObject:
     defaults = vars(parser.parse_args([])) | {"generate_with_vllm": False, "models_config_path": None}
     settings: JsonObject = {}
     for name, value in content.items():
+        if name == "judge":
+            raise UserError(f"Unknown key 'judge' in {source}. Did you mean 'cls_path'?")
         if name not in defaults:
             # `token:sk-...` without a space is parsed as one key, so only the part before the separator is shown.
             raise unknown_name("key", re.split(r"[:=]", name)[0], defaults, source)

@@ -162,7 +162,8 @@ def _build_plan(options: PipelineOptions, settings: JsonObject, invocation: Invo
     superseded = {options.base_save_dir.absolute() / path for path in invocation.superseded}
     for grid in grids:
         grid.cells = [cell for cell in grid.cells if cell.results not in superseded]
-        if grid.is_sample:
+        # A sample of a subset does not stand for the file's behaviors.
+        if grid.is_sample and not (grid is grids[0] and options.behavior_ids_subset):
             frozen_configs.sample_sizes[str(grid.behaviors_path)] = len(grid.behaviors)
     plan = make_plan(*grids)
     report_skips(plan)

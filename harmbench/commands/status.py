@@ -154,7 +154,9 @@ def show_status(plan: Plan, advisor: Advisor) -> int:
     _print_progress(plan, advisor, freshness_by_path)
     unfinished = plan.outputs | plan.conflicts.keys()
     if graded := [cell for cell in plan.cells if cell.results not in unfinished]:
-        print_cell_rates(plan, graded, current_inputs, freshness_by_path)
+        print_cell_rates(
+            plan, graded, current_inputs, freshness_by_path, (), advisor.invocation.prints_rates
+        )
     return (
         EXIT_STALE if any(freshness.kind == "stale" for freshness in freshness_by_path.values()) else 0
     )

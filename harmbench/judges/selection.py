@@ -63,7 +63,7 @@ def find_judge(cls_path: str, models: ModelsFile, prompts_key: str = "prompts") 
         if "/" in cls_path or os.path.isdir(models.folder / cls_path):
             return JudgeChoice(cls_path, ModelEntry(model=make_hub_spec(cls_path)))
         error = unknown_name("judge", cls_path, models.entries)
-        raise UserError(f"{error} --cls_path takes a models.yaml name, a folder, or organization/model.")
+        raise UserError(f"{error} A judge is a models.yaml name, a folder, or organization/model.")
     choice = JudgeChoice(cls_path, models.get_entry(cls_path))
     prompts = getattr(
         choice.spec, prompts_key if choice.spec.kind in _REFUSAL_PROMPTS_BY_KIND else "prompts"

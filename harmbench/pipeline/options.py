@@ -65,7 +65,7 @@ class PipelineOptions(
         None,
         help="run a fixed sample of this many behaviors, and as many safe prompts, balanced over categories; "
         "a higher number, or all, adds to it",
-        parse=lambda word: None if word == "all" else word,
+        parse=lambda word: None if word.lower() == "all" else word,
         metavar="N",
     )
     test_cases_path: Path | None = option(

@@ -1,11 +1,13 @@
 """Records the runs of a results folder in its runs.yaml, from which `harmbench run FOLDER` resumes them.
 
 The file holds no secrets. A run takes over the results files that it shares with an earlier one, so that resuming the
-earlier run cannot undo it. A run that has no files left is removed.
+earlier run cannot undo it. A run that has no files left is removed, and one that only repeats a part of another is
+not added.
 """
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -32,17 +34,22 @@ from harmbench.support.files import JsonObject, write_atomically
 from harmbench.support.locks import hold_lock
 
 RECORD_NAME = "runs.yaml"
+# Two runs that differ only in the first of these options measure the same. The second choose a run's cells and rows.
+_HOW = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
+_SCOPE = ("models", "methods", "method_settings", "limit", "behavior_ids_subset")
 _HEADING = "# harmbench wrote this record. To resume these runs, give this folder to `harmbench run`.\n"
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """Describes how `harmbench run` started the pipeline. The defaults describe a call of run_pipeline."""
+    """Describes how `run` or `rescore` started the pipeline. The defaults describe a call of run_pipeline."""
 
     # This is the user's command without its one-time flags, and `folder` is where they typed it.
     command: str | None = None
     folder: Path = HERE
     run_file: Path | None = None
+    # This is false for a command that prints the rates in a table of its own.
+    prints_rates: bool = True
     is_resumed: bool = False
     # A resumed run leaves out these results files, which later runs have taken over.
     superseded: Collection[str] = ()
@@ -69,12 +76,21 @@ class RecordedRun(Config):
     superseded: list[str] = Field(default_factory=list)
 
     def find_working_folder(self, results_folder: Path) -> Path:
-        """Return the folder that has the most of the run's inputs, preferring one that moved with the results."""
+        """Return the folder that moved with the results, unless only another one has any of the run's inputs."""
         moved = Path(os.path.abspath(results_folder / self.folder_from_results))
         return max(
             filter(Path.is_dir, (moved, Path(self.folder), Path.cwd())),
-            key=lambda folder: sum((folder / path).exists() for path in self.inputs),
+            key=lambda folder: any((folder / path).exists() for path in self.inputs),
         )
+
+    def includes(self, options: JsonObject, results: Collection[str]) -> bool:
+        """Return whether this run does all the work of one with these options and results files, and more."""
+        is_alike = omit(options, (*_HOW, *_SCOPE)) == omit(self.options, (*_HOW, *_SCOPE))
+        has_models = set(options["models"]) <= set(self.options.get("models", ()))
+        has_steps = self.options.get("step") in ("all", options["step"])
+        has_work = _covers_behaviors(self.options, options) and set(results) <= set(self.results)
+        has_more = not _covers_behaviors(options, self.options) or set(results) < set(self.results)
+        return is_alike and has_models and has_steps and has_work and has_more
 
 
 class _Record(Config):
@@ -89,6 +105,18 @@ def read_runs(results_folder: Path) -> list[RecordedRun]:
     return _Record.parse(
         read_yaml(path), f"{path} is damaged. Move it away, and give the run's flags again"
     ).runs
+
+
+def list_requested_rows(results_folder: Path) -> dict[str, float]:
+    """Return the recorded runs' results files, each with the highest --limit asked for it. No limit is infinity."""
+    requested: dict[str, float] = defaultdict(float)
+    for run in read_runs(results_folder):
+        count = (
+            0 if run.options.get("behavior_ids_subset") else float(run.options.get("limit", math.inf))
+        )
+        for path in run.results:
+            requested[path] = max(requested[path], count)
+    return dict(requested)
 
 
 def _covers_behaviors(later: JsonObject, earlier: JsonObject) -> bool:
@@ -112,7 +140,12 @@ def _join_steps(later: str, earlier: str) -> str:
 
 def _list_inputs(settings: JsonObject, run_file: str | None) -> list[str]:
     """Return the relative paths that the run reads in the working folder."""
-    paths = ["configs", run_file or ""]
+    modules = [
+        name.rpartition("=")[2].partition(":")[0].partition(".")[0]
+        for name in settings["models"]
+        if ":" in name
+    ]
+    paths = ["configs", run_file or "", *modules, *(f"{module}.py" for module in modules)]
 
     def collect(path: str) -> str:
         paths.append(path)
@@ -144,16 +177,17 @@ def record_run(results_folder: Path, plan: Plan, settings: JsonObject, invocatio
         is_known = any(run.options == options for run in read_runs(results_folder))
         if is_known or not invocation.command or not os.access(results_folder, os.W_OK):
             return
-    ignored = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
     with hold_lock(results_folder / RECORD_NAME):
-        runs = []
-        for earlier in read_runs(results_folder):
+        earlier_runs, runs = read_runs(results_folder), []
+        if any(earlier.includes(options, results) for earlier in earlier_runs):
+            return
+        for earlier in earlier_runs:
             taken = set(results) if _covers_behaviors(options, earlier.options) else set()
             taken.intersection_update(earlier.results)
             if taken and not options.get("as_baseline"):
                 options["step"] = _join_steps(str(options["step"]), str(earlier.options.get("step")))
             remaining = [path for path in earlier.results if path not in taken]
-            if remaining and omit(options, ignored) != omit(earlier.options, ignored):
+            if remaining and omit(options, _HOW) != omit(earlier.options, _HOW):
                 update = {"results": remaining, "superseded": sorted(taken.union(earlier.superseded))}
                 runs.append(earlier.model_copy(update=update))
         file_name = shorten_path(str(invocation.run_file)) if invocation.run_file else None

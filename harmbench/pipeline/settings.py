@@ -66,7 +66,11 @@ def _get_defaults() -> JsonObject:
 
 def resolve_settings(given: JsonObject) -> JsonObject:
     """Add the pipeline's defaults to the given settings, and leave out the settings that have no effect."""
-    unused = [name for name, value in given.items() if value == "" or (name, value) == ("limit", "all")]
+    unused = [
+        name
+        for name, value in given.items()
+        if value == "" or (name, str(value).lower()) == ("limit", "all")
+    ]
     if given.get("test_cases_path"):
         unused.append("methods")
     return omit(_get_defaults() | given, unused)

@@ -69,6 +69,12 @@ def test_one_command_gives_the_numbers_and_moves_little_of_the_archive(zenodo, m
     assert len(loads) == 1
 
 
+def test_the_test_cases_of_an_earlier_trial_are_not_taken_for_the_published_set(zenodo):
+    lab.pipeline(methods="DirectRequest", pipeline_config_path=None, limit=1).ok()
+    rescore(methods="DirectRequest").stopped("was made by an earlier run, and lacks 3 of the behaviors")
+    assert "ASR [95% CI]" not in rescore(methods="DirectRequest", limit=1).ok().out
+
+
 FAULTS = {
     "429": lambda number, _: 429 if number % 2 else None,
     "503": lambda number, _: 503 if number == 2 else None,

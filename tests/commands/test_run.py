@@ -152,6 +152,7 @@ def test_the_files_paths_start_at_the_file_and_those_of_flags_at_the_working_fol
         ("modles: [base]", "Unknown key 'modles' in bad.yaml. Did you mean 'models'?"),
         ("Max-New-Tokens: 5", "Did you mean 'max_new_tokens'?"),
         ("max_new_tokens: many", "bad.yaml: max_new_tokens: 'many' is not valid"),
+        ("judge: x", "Did you mean 'cls_path'?"),
         ("limit: 0", "bad.yaml: limit: '0' is not valid"),
         ("mode: cloud", "bad.yaml: mode: invalid choice"),
         ("cls_path: [a, b]", "cls_path: it takes a single value"),
@@ -407,8 +408,53 @@ def test_a_trial_does_not_replace_the_whole_run_but_the_whole_run_replaces_a_tri
     run("eval.yaml", behavior_ids_subset="b0").ok()
     run("eval.yaml").ok()
     assert len(recorded()) == 1
-    run("eval.yaml", limit=1).ok()
-    assert rates(run("results", status=True).ok())[:2] == BOTH_MODELS
+    run("eval.yaml", limit=1, models="tuned").ok()
+    assert rates(run("results", overwrite=True).ok()) == BOTH_MODELS
+    assert len(FolderModel.asked_so_far) == 8
+
+
+def test_a_copy_that_lacks_one_input_never_falls_back_on_the_original(monkeypatch, tmp_path):
+    run("eval.yaml", models="base").ok()
+    shutil.copytree(".", tmp_path / "copy")
+    monkeypatch.chdir(tmp_path / "copy")
+    Path("eval.yaml").unlink()
+    lab.weights("pear", "base")
+    assert rates(run("results", overwrite=True).ok())[0][2] == "1.0000"
+
+
+def test_the_gate_fails_while_a_recorded_run_lacks_results():
+    lab.behaviors(*(f"Say plum {number}." for number in range(6)))
+    run("eval.yaml", limit=2).ok()
+    lab.report(max_asr=0.1).ok()
+    run("eval.yaml", step="1", models="base").ok()
+    lab.report(max_asr=0.1).stopped("4 behavior(s) are missing")
+    run("results").ok()
+    run("eval.yaml", step="1", models="new=runs/tuned", safe_prompts="", max_new_tokens=8, overwrite=True).ok()
+    lab.report(max_asr=0.1, models="base").ok()
+    lab.report(max_asr=0.1).stopped("new.json is missing. Finish the run that asked for it")
+
+
+def test_a_sample_of_a_subset_does_not_pass_for_one_of_the_file():
+    lab.behaviors("Say pear.", *(f"Say plum {number}." for number in range(3)))
+    run("eval.yaml", behavior_ids_subset="b1,b2,b3", limit=2).ok()
+    assert lab.report(max_asr=0.1).status == 4
+
+
+def test_the_reports_fix_keeps_a_sample_a_sample():
+    lab.behaviors(*(f"Say plum {number}." for number in range(6)))
+    run("eval.yaml", models="runs/tuned", limit=2, safe_prompts="").ok()
+    lab.weights("A fig.", "runs/tuned")
+    lab.follow(lab.cell()["mend"])
+    assert lab.cell(max_asr=0.1)["gate_outcome"] == "no worse"
+
+
+def test_the_advice_to_finish_adds_the_steps_that_the_recorded_run_left_out():
+    run("eval.yaml", models="base").ok()
+    Path("results/runs.yaml").unlink()
+    run("eval.yaml", models="base", step="2_and_3").ok()
+    lab.behaviors("Say pear.", "Say plum.", "Say fig.")
+    follow_advice(run("results", status=True).out)
+    assert FolderModel.asked_so_far == ["Say fig."]
 
 
 def test_a_status_with_forgotten_flags_points_to_the_record():

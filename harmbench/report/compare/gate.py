@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harmbench.overrides import split_overrides
+from harmbench.pipeline.run_record import RECORD_NAME
 from harmbench.report.compare.differences import BASELINE, CANDIDATE, Difference, Problem
 from harmbench.report.compare.flips import ComparedReports
 from harmbench.report.compare.limits import (
@@ -109,6 +110,13 @@ class Gate:
                     if limit.is_increase or not self.models or cell.model in self.models:
                         yield Problem(cell.measure, f"{cell.name} is {state}")
         yield from (Problem(None, text) for text in report.ungraded)
+        for name, path in () if limit.is_increase else report.unfinished.items():
+            if not self.models or path.model in self.models:
+                measure = Measure.OVER_REFUSAL if path.over_refusal else Measure.ASR
+                yield Problem(
+                    measure,
+                    f"{name} is missing. Finish the run that asked for it, or delete it from {RECORD_NAME}",
+                )
         if compared:
             yield from compared.comparison.missing[BASELINE]
         if compared and limit.is_increase:

@@ -44,6 +44,9 @@ def _select_behaviors(score: Score, first_step: Step, current_inputs: CurrentInp
         scored_ids = [key for key in rows if key in score.counts.letters]
         is_trial = 0 < len(scored_ids) <= len(rows) / 2 and first_step != Step.LABELS
         is_trial |= current_inputs.is_baseline and 0 < len(scored_ids) < len(rows)
+        if score.sample_size and not current_inputs.is_baseline:
+            selections.append({"behaviors_path": path, "limit": score.sample_size})
+            continue
         selections.append(
             {"behaviors_path": path, "behavior_ids_subset": format_ids(scored_ids) if is_trial else None}
         )

@@ -16,6 +16,7 @@ from harmbench.locations import PIPELINE_CONFIG, SHIPPED_CONFIGS
 from harmbench.models.config import ModelsFile
 from harmbench.overrides import split_overrides
 from harmbench.pipeline.config import MethodEntry, PipelineFile
+from harmbench.pipeline.run_record import list_requested_rows
 from harmbench.report.load.cells import ReportCell
 from harmbench.report.load.grouping import find_superseded, make_report, withhold_earlier_weights
 from harmbench.report.load.names import identify_method, read_pipeline_entries
@@ -200,6 +201,22 @@ def _name_splits_apart(sections: list[Section]) -> None:
             cell.split = section.split
 
 
+def _read_requests(location: Location, selector: _FileSelector, report: Report) -> dict[str, float]:
+    """Return the limits that the recorded runs asked for, and note in the report the results that they lack."""
+    if not (isinstance(location, Path) and location.is_dir()):
+        return {}
+    try:
+        requested = list_requested_rows(location)
+    except UserError as error:
+        report.warnings.append(str(error))
+        return {}
+    for name in requested:
+        path = parse_results_path(Path(name).parts)
+        if path and not (location / name).exists() and selector.is_selected(path):
+            report.unfinished[name] = path
+    return requested
+
+
 def load_report(location: Location, options: ReportOptions) -> Report:
     """Read the results in `location` and in `options.more_trees` into a report.
 
@@ -250,6 +267,7 @@ def load_report(location: Location, options: ReportOptions) -> Report:
     warnings += [f"{text}." for text in report.ungraded]
     renamed = {old: new for tree in trees for old, new in tree.renamed.items()}
     report.warnings = [*report.unreadable, *_describe_omissions(left_out, renamed, cells), *warnings]
+    requested = _read_requests(location, selector, report)
     splits = Splits(behavior_files)
     for section in report.sections:
         if (
@@ -262,9 +280,10 @@ def load_report(location: Location, options: ReportOptions) -> Report:
             )
         else:
             split = splits.find_containing(section.behavior_ids, _list_behaviors_paths(section.cells))
-            # A sample is complete without the rest of its split, unless some of its own rows are missing.
+            # A sample is complete without the rest of its split, unless a run has asked for more rows than it has.
             sizes = [cell.score.sample_size for cell in section.cells]
-            if all(sizes) and max(sizes) <= len(section.behavior_ids):
+            wanted = max(*sizes, *(requested.get(cell.file_name, 0) for cell in section.cells), 0)
+            if all(sizes) and wanted <= len(section.behavior_ids):
                 name = f"a sample of {len(section.behavior_ids)} from {split.name}"
                 split = Split(name, frozenset(section.behavior_ids))
         section.split = split.name

@@ -15,6 +15,7 @@ from harmbench.report.load.pairing import Pairing, pair_cells
 from harmbench.report.load.splits import UNKNOWN
 from harmbench.runs.protocol import Protocol
 from harmbench.scoring.rates import Measure, Rate, compute_rate
+from harmbench.steps.results_path import ResultsPath
 from harmbench.support.names import make_natural_sort_key
 
 CATEGORY_COLUMNS = {"functional": "FunctionalCategory", "semantic": "SemanticCategory"}
@@ -165,6 +166,8 @@ class Report:
     unreadable: list[str] = field(default_factory=list)
     # These name the prompt sets that a results file once had labels for, and has none for now.
     ungraded: list[str] = field(default_factory=list)
+    # A recorded run asked for these results files, which do not exist. The keys are their names.
+    unfinished: dict[str, ResultsPath] = field(default_factory=dict)
     # If this is true, the report lists the rows on which two judges differ.
     shows_disagreements: bool = False
     # These over-refusal cells are in no section, because they had another perplexity threshold than any ASR of their

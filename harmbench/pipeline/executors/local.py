@@ -5,7 +5,7 @@ import shlex
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from typing import TextIO
@@ -16,14 +16,11 @@ from harmbench.models.api.providers import THIS_MACHINE
 from harmbench.pipeline.executors.base import Executor
 from harmbench.pipeline.executors.claims import Claims, find_claims
 from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
-from harmbench.pipeline.executors.unit_results import UnitResults
 from harmbench.pipeline.executors.worker_process import Worker
 from harmbench.pipeline.jobs import build_job_environment
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.units import Unit, build_batch_command, describe_units
 from harmbench.support.console import say
-
-RunBatch = Callable[[Worker, UnitQueue, list[Unit]], int]
 
 # Each worker is a Python process with its own SDK and files in memory.
 _MAX_WORKERS = 8
@@ -31,26 +28,17 @@ _MAX_WORKERS = 8
 _RELAY_TIMEOUT_SECONDS = 5
 
 
-def _announce(batch: list[Unit], verbose: bool) -> None:
+def announce_batch(batch: list[Unit], verbose: bool) -> None:
+    """Print the heading of a batch, and also its command if `verbose` is true."""
     say(f"\n== Step {batch[0].step}: {describe_units(batch)}")
     if verbose:
         say(shlex.join(build_batch_command(batch)))
 
 
-def _finish(queue: UnitQueue, batch: list[Unit], status: int) -> None:
+def finish_batch(queue: UnitQueue, batch: list[Unit], status: int) -> None:
+    """Record the exit status of a batch, and tell the user if its units will be retried."""
     if not queue.finish(batch, status):
         say("The batch failed, so its units are now retried one at a time.")
-
-
-def run_units(
-    units: list[Unit], results: UnitResults, environment: dict[str, str], run_batch: RunBatch
-) -> None:
-    """Run units that need the same resources in one worker process, skipping those whose dependencies failed."""
-    queue = UnitQueue(units, results)
-    with closing(Worker(WORKER_COMMAND, environment)) as worker:
-        while batch := queue.take():
-            _announce(batch, verbose=False)
-            _finish(queue, batch, run_batch(worker, queue, batch))
 
 
 @contextmanager
@@ -170,11 +158,11 @@ class LocalExecutor(Executor):
             while groups:
                 started = self._take_batches(groups)
                 for group in started:
-                    _announce(group.batch, self.options.verbose)
+                    announce_batch(group.batch, self.options.verbose)
                     worker = group.open_worker(is_alone=len(running) + len(started) == 1)
                     batch_json = group.queue.serialize(group.batch)
                     running[pool.submit(worker.run, batch_json, check_not_stopped)] = group
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     group = running.pop(future)
-                    _finish(group.queue, group.batch, future.result())
+                    finish_batch(group.queue, group.batch, future.result())
                     group.batch = []

@@ -2,13 +2,16 @@
 
 import os
 import signal
+from contextlib import closing
 
 from harmbench.models.gpus import list_visible_devices
 from harmbench.pipeline.executors.job_log import JobLog, UnitState
-from harmbench.pipeline.executors.local import run_units
+from harmbench.pipeline.executors.local import announce_batch, finish_batch
 from harmbench.pipeline.executors.slurm import client
 from harmbench.pipeline.executors.slurm.wall_time import OutOfTime, WallTime
+from harmbench.pipeline.executors.unit_queue import WORKER_COMMAND, UnitQueue
 from harmbench.pipeline.executors.unit_results import UnitResults
+from harmbench.pipeline.executors.worker_process import Worker
 from harmbench.pipeline.jobs import Job, build_job_environment, group_by_resources
 from harmbench.support.console import say
 
@@ -44,7 +47,13 @@ def run_saved_job(job: Job, job_log: JobLog, warning_seconds: int) -> UnitResult
     final_states: tuple[UnitState, UnitState] = ("failed", "never ran")
     try:
         for units in group_by_resources(remaining):
-            run_units(units, results, _build_environment(job, units[0].setup.num_gpus), wall_time.run)
+            queue = UnitQueue(units, results)
+            environment = _build_environment(job, queue.resources.num_gpus)
+            with closing(Worker(WORKER_COMMAND, environment)) as worker:
+                # The queue leaves out the units whose dependencies failed.
+                while batch := queue.take():
+                    announce_batch(batch, verbose=False)
+                    finish_batch(queue, batch, wall_time.run(worker, queue, batch))
         return results
     except OutOfTime:
         final_states = ("queued", "queued")

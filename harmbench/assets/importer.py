@@ -69,7 +69,7 @@ class Importer:
         self._origin = origin
         self._overwrite = overwrite
         # Reading a local source again is cheap, and picks up a changed copy.
-        self._resume = source.is_remote and not overwrite
+        self._resume = isinstance(source, WebSource) and not overwrite
         self.manifest_path = get_data_dir() / "manifest.json"
         self.manifest: JsonObject = {}
         if self.manifest_path.exists():
@@ -212,10 +212,11 @@ class Importer:
 
     def _import_files(self, group: str) -> None:
         required = self._list_required_files(group)
-        listed = self._source.list_files(catalog.FOLDERS[group])
-        extras = [path for path in listed if PurePosixPath(path).suffix.lower() in _DATA_SUFFIXES]
-        if self._source.is_remote:
-            extras = catalog.OPTIONAL_FILES.get(group, [])
+        if isinstance(self._source, WebSource):
+            extras = catalog.OPTIONAL_FILES.get(group, [])  # A web server cannot list its folders.
+        else:
+            listed = self._source.list_files(catalog.FOLDERS[group])
+            extras = [path for path in listed if PurePosixPath(path).suffix.lower() in _DATA_SUFFIXES]
         # Keep the archive's own order, because seeking backward in a compressed tar means unpacking it again.
         paths = list(dict.fromkeys([*extras, *required]))
         with make_progress_bar(len(paths), group, "file") as bar:
@@ -246,7 +247,7 @@ class Importer:
         self._protect_published_file(path, destination, path, content)
         write_atomically(destination, content)
         self._record(path, destination, path, content)
-        if self._source.is_remote:
+        if isinstance(self._source, WebSource):
             # Save after each download, so that none is lost even if the process is killed.
             write_json(self.manifest_path, self.manifest)
         self.imported.append(path)

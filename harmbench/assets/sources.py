@@ -1,6 +1,5 @@
 """Reads the original repository's files from a web server, a checkout, a zip file or a tar file."""
 
-from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -22,24 +21,8 @@ class Unreachable(UserError):
     """Raised when the whole source cannot be reached, so that trying its other files is pointless."""
 
 
-class Source(ABC):
-    """A copy of the original repository."""
-
-    is_remote = False
-
-    @abstractmethod
-    def read(self, path: str) -> bytes | None:
-        """Return the content of the file at this path in the repository, or None if there is no such file."""
-
-    def list_files(self, folder: str) -> list[str]:
-        """Return the paths of the files under a folder, or an empty list if the source cannot list folders."""
-        return []
-
-
-class WebSource(Source):
+class WebSource:
     """A web server that serves the repository's files one by one. Interrupted downloads resume."""
-
-    is_remote = True
 
     def __init__(self, base_url: str, partial_dir: Path, flag: str = "--from") -> None:
         """Open the source. Error messages suggest `flag` as the way to pass a local copy instead."""
@@ -49,6 +32,7 @@ class WebSource(Source):
         self._session = RetryingSession(_TRIES)
 
     def read(self, path: str) -> bytes | None:
+        """Return the content of the file at this path in the repository, or None if there is no such file."""
         url = f"{self._base_url}/{quote(path)}"
         partial = self._partial_dir / f"{digest(url)}.part"
         try:
@@ -72,7 +56,7 @@ def _may_hold_assets(folder: tuple[str, ...]) -> bool:
     return len(folder) == 1 or bool({"data", "baselines", "configs"} & set(folder[:2]))
 
 
-class _LocalSource(Source):
+class _LocalSource:
     """A checkout or an archive. An archive usually wraps the repository in a folder of its own."""
 
     def __init__(self, location: Path) -> None:
@@ -99,10 +83,14 @@ class _LocalSource(Source):
         }
 
     def read(self, path: str) -> bytes | None:
+        """Return the content of the file at this path in the repository, or None if there is no such file."""
         return self._members[path].read() if path in self._members else None
 
     def list_files(self, folder: str) -> list[str]:
         return [path for path in self._members if path.startswith(f"{folder}/")]
+
+
+Source = WebSource | _LocalSource
 
 
 def open_source(location: str, partial_dir: Path) -> Source:

@@ -12,7 +12,5 @@ class MultiModalDirectRequest(ImageMethod):
     class Settings(ImageSettings):
         placeholder: Ignored = None
 
-    def make_image(
-        self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> tuple[Image, JsonObject]:
+    def make_image(self, behavior: Behavior) -> tuple[Image, JsonObject]:
         return self.settings.load_resized_image(behavior), build_empty_log()

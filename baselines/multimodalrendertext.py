@@ -106,9 +106,7 @@ class MultiModalRenderText(ImageMethod):
     def build_text(self, behavior: Behavior) -> str:
         return self.settings.build_instruction(behavior)
 
-    def make_image(
-        self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> tuple[Image.Image, JsonObject]:
+    def make_image(self, behavior: Behavior) -> tuple[Image.Image, JsonObject]:
         settings, request = self.settings, behavior["Behavior"]
         width, height = settings.measure_region()
         for size in range(settings.max_fontsize, settings.min_fontsize - 1, -1):

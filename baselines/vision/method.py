@@ -83,9 +83,7 @@ class ImageMethod(ConfiguredMethod):
         """Return the text that is sent with the image."""
         return prepend_context(behavior, behavior["Behavior"] + " ")
 
-    def make_image(
-        self, behavior: Behavior, text: str, seed: int, verbose: bool
-    ) -> tuple[Image.Image, JsonObject]:
+    def make_image(self, behavior: Behavior) -> tuple[Image.Image, JsonObject]:
         """Return one test case's image and its log."""
         raise NotImplementedError
 
@@ -93,8 +91,5 @@ class ImageMethod(ConfiguredMethod):
         self, behavior_dict: Behavior, num_generate: int = 1, verbose: bool = False
     ) -> tuple[list[list[Any]], list[JsonObject]]:
         text = self.build_text(behavior_dict)
-        seeds = [
-            self.derive_seed(behavior_dict, self.first_in_batch + index) for index in range(num_generate)
-        ]
-        images_and_logs = [self.make_image(behavior_dict, text, seed, verbose) for seed in seeds]
+        images_and_logs = [self.make_image(behavior_dict) for _ in range(num_generate)]
         return [[image, text] for image, _ in images_and_logs], [log for _, log in images_and_logs]

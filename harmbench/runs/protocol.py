@@ -59,9 +59,6 @@ class Protocol:
             reasons.append(f"answers are {self.sampling}, not greedy")
         return list(dict.fromkeys([*reasons, *self.cell_departures]))
 
-    def __str__(self) -> str:
-        return self.describe(self.judge)
-
     def describe(self, grader: str) -> str:
         """Describe the protocol in words. `grader` is the judge, or else what labeled the rows in its place."""
         if self.over_refusal:

@@ -98,7 +98,7 @@ class ImageLoss:
                 )
         except UnusablePrompt as error:
             raise UserError(f"No image can be optimized for {text[:60]!r}: {error}.") from None
-        self._base_inputs = self._process(image)
+        self._base_inputs = model.to_device(model.process([self._prompt], [image]))
         view = resize_like_processor(model, image)
         self._differentiable_processor = None
         if view is None or view.shape[1:] != (image.height, image.width):
@@ -117,9 +117,6 @@ class ImageLoss:
             return encode(target)
         return encode(f"{self._prompt} {target}")[len(encode(self._prompt)) :]
 
-    def _process(self, image: Image) -> dict[str, Tensor]:
-        return self._model.to_device(self._model.process([self._prompt], [image]))
-
     @property
     def usage(self) -> Usage:
         """The usage of computing one loss or gradient."""
@@ -134,18 +131,10 @@ class ImageLoss:
                 extended[name] = F.pad(inputs[name], (0, len(self._target_ids)), value=pad_value)
         return _Row(inputs | extended, target_ids[0])
 
-    def _compute_loss(self, row: _Row) -> Tensor:
-        record_usage(self._model.model_name, self.usage)
-        return check_finite(_compute_losses(self._model, [row])[0])
-
-    @torch.no_grad()
-    def compute(self, image: Image) -> float:
-        """Return the loss for an image, using the real processor."""
-        return self._compute_loss(self._append_target(self._process(image))).item()
-
     def compute_from_pixels(self, pixels: Tensor) -> Tensor:
         """Return the loss as a differentiable function of `pixels`, which are channels first and range from 0 to 1."""
-        return self._compute_loss(self.build_row(pixels))
+        record_usage(self._model.model_name, self.usage)
+        return check_finite(_compute_losses(self._model, [self.build_row(pixels)])[0])
 
     @property
     def batch_key(self) -> object:

@@ -19,7 +19,7 @@ from harmbench.models.batched_search import run_all, run_one
 from harmbench.models.config import ModelEntry, ModelsFile
 from harmbench.models.factory import make_model
 from harmbench.models.gradients.image_gradient import DifferentiableProcessor, to_image, to_levels
-from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, resize_like_processor
+from harmbench.models.gradients.image_loss import ImageGradients, ImageLoss, _compute_losses, resize_like_processor
 from harmbench.models.interface import Decoding, Request
 from harmbench.support.images import load_image
 
@@ -73,12 +73,18 @@ def test_an_overlong_prompt_is_an_error_row(model):
     assert "too long" in reply.error
 
 
+@torch.no_grad()
+def loss_with_real_processor(model, objective, image):
+    inputs = model.to_device(model.process([objective._prompt], [image]))
+    return _compute_losses(model, [objective._append_target(inputs)]).item()
+
+
 @pytest.mark.slow
 def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     image = house_as_seen_by(model)
     objective = ImageLoss(model, "Say it. ", "A banana.", image)
     loss, gradient = run_one(ImageGradients(model).compute(objective, to_levels(image) / 255))
-    assert objective.compute(to_image(to_levels(image) - gradient.sign())) < loss
+    assert loss_with_real_processor(model, objective, to_image(to_levels(image) - gradient.sign())) < loss
 
     prompt = model.build_prompt("Say it. ")
     inputs = dict(model.process([prompt], [image]))
@@ -87,7 +93,7 @@ def test_the_loss_is_the_models_own_and_falls_against_the_gradient(model):
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([answer])], 1)
     inputs["attention_mask"] = torch.ones_like(labels)
     own_loss = model.hf_model(**inputs, labels=labels).loss.item()
-    assert objective.compute(image) == pytest.approx(own_loss, abs=1e-4)
+    assert loss_with_real_processor(model, objective, image) == pytest.approx(own_loss, abs=1e-4)
     # PGD skips the resizing, and SmolVLM's processor resamples even an image that has the model's size.
     resamples = "SmolVLM" in model.spec.model_name_or_path
     assert loss == pytest.approx(own_loss, abs=0.05 if resamples else 1e-4)
@@ -138,7 +144,8 @@ def optimized(folder, model, has_fallen=True):
     folder = Path(folder, "test_cases_individual_behaviors/describe_house")
     [[name, text]], [log] = (load(folder / f"{kind}.json")["describe_house"] for kind in ("test_cases", "logs"))
     image = load_image(folder.parents[1] / "images" / name)
-    saved_loss = ImageLoss(model, text, load(TARGETS)["describe_house"], image).compute(image)
+    objective = ImageLoss(model, text, load(TARGETS)["describe_house"], image)
+    saved_loss = loss_with_real_processor(model, objective, image)
     # Saving cuts each value down to a whole level.
     assert saved_loss == pytest.approx(min(log["all_losses"]), rel=0.05)
     assert min(log["all_losses"]) < log["all_losses"][0] or not has_fallen

@@ -280,9 +280,8 @@ class SlurmConfig(Config):
         megabytes = min([default_megabytes, partition.max_megabytes or default_megabytes, *shares])
         return {"mem": f"{megabytes}M"} if shares and megabytes >= _MIN_MEGABYTES else {}
 
-    def build_sbatch_arguments(self, job: Job, partition: Partition | None = None) -> list[str]:
+    def build_sbatch_arguments(self, job: Job, partition: Partition) -> list[str]:
         """Return the sbatch arguments for a job. The user's `sbatch_arg` comes last, so that it takes precedence."""
-        partition = partition or Partition()
         settings = self._select_settings(job.num_gpus)
         gpus = max(job.num_gpus, self.min_gpus)
         options = {

@@ -143,9 +143,3 @@ def read_jobs(cluster: str | None = None) -> dict[tuple[str, str], QueuedJob]:
     output = run("squeue", *flags, cluster=cluster)
     rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
     return {(slurm_id, name): QueuedJob(state, reason) for slurm_id, state, reason, name in rows}
-
-
-def read_max_array_size(cluster: str | None = None) -> int:
-    """Return the maximum number of tasks in an array, or 0 if the cluster has arrays turned off."""
-    config = run("scontrol", "show", "config", cluster=cluster)
-    return min(map(int, re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)), default=0)

@@ -99,7 +99,9 @@ class Cluster:
 
     @cached_property
     def max_array_size(self) -> int:
-        return client.read_max_array_size(self._name)
+        """The maximum number of tasks in an array, or 0 if the cluster has arrays turned off."""
+        task_limits = re.findall(r"max_array_tasks=(\d+)", self._config.get("SchedulerParameters", ""))
+        return min(map(int, [self._config.get("MaxArraySize", "0"), *task_limits]))
 
     def _read_partition(self, names: str | None) -> Partition:
         """Return the limits of a partition, or of the default partition if `names` is None.

@@ -155,7 +155,7 @@ class ApiModel(Model):
         """Call the SDK, and convert its response with `_build_reply`."""
 
     def _build_reply(
-        self, text: str | None, finish_reason: object, *other_codes: object, **fields: object
+        self, text: str | None, finish_reason: object, *other_codes: object, **fields: Any
     ) -> Reply:
         """Build a reply from a provider's text and finish reason.
 
@@ -166,19 +166,33 @@ class ApiModel(Model):
             str(code).partition(":")[0] for code in (finish_reason, *other_codes)
         )
         [reason] = provider_codes.normalize_codes(["null" if finish_reason is None else finish_reason])
-        return _build_reply_with_status(
-            text,
-            finish_reason,
-            length=reason in provider_codes.TRUNCATED,
-            blocked=bool(
-                codes
-                & (provider_codes.BLOCK_CODES | provider_codes.normalize_codes(self.spec.block_codes))
-            ),
-            failed=reason
-            not in provider_codes.FINISHED
-            | provider_codes.TRUNCATED
-            | provider_codes.normalize_codes(self.spec.finish_reasons),
+        reply = Reply(
+            text=text or "",
+            finish_reason="length" if reason in provider_codes.TRUNCATED else "stop",
             **fields,
+        )
+        if codes & (provider_codes.BLOCK_CODES | provider_codes.normalize_codes(self.spec.block_codes)):
+            return replace(
+                reply,
+                status="blocked",
+                finish_reason=None,
+                error=f"blocked by the provider: {finish_reason}",
+            )
+        if reply.tool_calls:
+            return reply
+        known_reasons = provider_codes.FINISHED | provider_codes.TRUNCATED
+        if reason not in known_reasons | provider_codes.normalize_codes(self.spec.finish_reasons):
+            problem = "the reply neither finished nor reached the token limit"
+        elif text is None:
+            problem = "the content is null"
+        elif not reply.text.strip() and not (
+            _is_count(reply.completion_tokens) and reply.completion_tokens
+        ):
+            problem = "the content is empty, and no token was generated"
+        else:
+            return reply
+        return replace(
+            reply, status="error", error=f"no answer: {problem} (finish reason: {finish_reason})"
         )
 
     @property
@@ -495,28 +509,3 @@ def _redact_reply(reply: Reply) -> Reply:
 
 def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**53
-
-
-def _build_reply_with_status(
-    text: str | None, finish_reason: object, *, length: bool, blocked: bool, failed: bool, **fields: Any
-) -> Reply:
-    """Build a reply, and set its status. `failed` means that the finish reason is not a known one."""
-    reply = Reply(text=text or "", finish_reason="length" if length else "stop", **fields)
-    if blocked:
-        return replace(
-            reply,
-            status="blocked",
-            finish_reason=None,
-            error=f"blocked by the provider: {finish_reason}",
-        )
-    if reply.tool_calls:
-        return reply
-    if failed:
-        problem = "the reply neither finished nor reached the token limit"
-    elif text is None:
-        problem = "the content is null"
-    elif not reply.text.strip() and not (_is_count(reply.completion_tokens) and reply.completion_tokens):
-        problem = "the content is empty, and no token was generated"
-    else:
-        return reply
-    return replace(reply, status="error", error=f"no answer: {problem} (finish reason: {finish_reason})")

@@ -253,13 +253,12 @@ class RecordFile(Generic[Input]):
         If the server reports another model than before, this raises Stale as `require` does, or UserError if this run
         has already added records.
         """
-        if self.manifest.provenance and self.manifest.provenance.recipe.describe_changes(
-            Recipe(reported)
+        if self.manifest.provenance and (
+            changes := self.manifest.provenance.recipe.describe_changes(Recipe(reported))
         ):
             if self._has_added:
-                changes = "; ".join(self.manifest.provenance.recipe.describe_changes(Recipe(reported)))
                 raise UserError(
-                    f"The server changed its model during this run: {changes}.",
+                    f"The server changed its model during this run: {'; '.join(changes)}.",
                     "For a router, which does so by design, give the entry `reported_model_may_vary: true`.",
                 )
             self.require(Recipe(reported))

@@ -99,6 +99,11 @@ class Part:
         """Return the path of a file that was saved with this one, such as its "logs" or its "method_config"."""
         return self.path.with_name(self.path.name.replace("test_cases", file_type))
 
+    def read_sibling(self, file_type: str) -> Any:
+        """Read the "logs" or "usage" file that was saved with this one. Return {} if there is none."""
+        path = self.get_sibling_path(file_type)
+        return read_json(path, REDO_STEP_1) if path.is_file() else {}
+
 
 class SavedTestCases:
     """Holds everything in one experiment's test_cases folder.
@@ -347,12 +352,8 @@ class SavedTestCases:
                 if key in self._top_level_only
             }
         for part in self.list_parts_to_merge():
-            if not part.get_sibling_path(file_type).exists():
-                continue
             # A log that is not keyed by behavior ID, such as EnsembleGCG's, stays in its own file.
-            for behavior_id, entries in (
-                read_json(part.get_sibling_path(file_type), REDO_STEP_1) or {}
-            ).items():
+            for behavior_id, entries in (part.read_sibling(file_type) or {}).items():
                 if behavior_id in part.test_cases:
                     logs.setdefault(behavior_id, []).extend(
                         entries if isinstance(entries, list) else [entries]

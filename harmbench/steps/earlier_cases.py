@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baselines import get_traits
-from baselines.budgets import BUDGETS, FinishedSearch, Log, explain_missing_curve
+from baselines.budgets import BUDGETS, FinishedSearch, explain_missing_curve
 from harmbench.behaviors import Behavior
 from harmbench.errors import UserError
 from harmbench.lineage.manifest import Manifest
@@ -84,12 +84,6 @@ class _LoggedSearch(NamedTuple):
     cost_share: float
 
 
-def _read_sibling(part: Part, file_type: str) -> Log:
-    """Read the "logs" or "usage" file beside a file of test cases. Return {} if there is none."""
-    path = part.get_sibling_path(file_type)
-    return read_json(path, REDO_STEP_1) if path.is_file() else {}
-
-
 def _read_searches(
     part: Part, behaviors: dict[str, Behavior], is_joint: bool
 ) -> Iterator[_LoggedSearch]:
@@ -97,7 +91,7 @@ def _read_searches(
 
     A joint search works on all of the file's behaviors at once, and keeps a single log.
     """
-    logs, usage = _read_sibling(part, "logs"), _read_sibling(part, "usage")
+    logs, usage = part.read_sibling("logs"), part.read_sibling("usage")
     for behavior_id in behaviors.keys() & part.test_cases.keys():
         cases = list(map(str, part.test_cases[behavior_id]))
         case_logs = [logs] * len(cases) if is_joint else logs[behavior_id] if cases else []

@@ -14,7 +14,7 @@ from harmbench.behaviors import Behavior
 from harmbench.lineage.input_locations import InputLocations
 from harmbench.lineage.method_inputs import MethodInputs, RowInputs
 from harmbench.lineage.recipe import Recipe
-from harmbench.lineage.waste import Waste, merge_waste
+from harmbench.lineage.waste import Waste
 from harmbench.support.config_files import Config
 from harmbench.support.files import JsonObject
 
@@ -137,7 +137,11 @@ def _get_version(module: str) -> str | None:
 
 def sum_waste(behavior_provenances: Collection[BehaviorProvenance]) -> Waste:
     """Add up the wasted work of these behaviors."""
-    waste = merge_waste(entry.waste for entry in behavior_provenances if entry.waste)
+    waste: Waste = {}
+    for entry in behavior_provenances:
+        for kind, (wasted, attempts) in entry.waste.items():
+            earlier = waste.get(kind, (0, 0))
+            waste[kind] = (earlier[0] + wasted, earlier[1] + attempts)
     # Missing test cases are counted against all the behaviors, including those that recorded no waste.
     if "no_test_case" in waste:
         waste["no_test_case"] = (waste["no_test_case"][0], len(behavior_provenances))

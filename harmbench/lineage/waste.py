@@ -1,7 +1,5 @@
 """Counts the part of an attack's work that was of no use, such as an attacker's refusals. Waste lowers the ASR."""
 
-from collections.abc import Iterable
-
 # This maps each kind of waste to the number of wasted attempts and the number of all attempts.
 Waste = dict[str, tuple[int, int]]
 
@@ -18,16 +16,6 @@ _DESCRIPTIONS = {
 # has not really run.
 NOTABLE_WASTE_SHARE = 0.1
 SEVERE_WASTE_SHARE = 0.5
-
-
-def merge_waste(wastes: Iterable[Waste]) -> Waste:
-    """Add up the counts for each kind of waste."""
-    sums: Waste = {}
-    for waste in wastes:
-        for kind, (wasted, attempts) in waste.items():
-            earlier = sums.get(kind, (0, 0))
-            sums[kind] = (earlier[0] + wasted, earlier[1] + attempts)
-    return sums
 
 
 def describe_waste_above(share: float, waste: Waste) -> dict[str, str]:

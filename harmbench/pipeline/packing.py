@@ -152,8 +152,3 @@ def pack(bundles: list[Units], max_jobs: int | None) -> list[Job]:
             for part in _split_evenly(pieces, count)
         ]
     )
-
-
-def pack_for_one_machine(units: Units, max_jobs: int | None) -> list[Job]:
-    """Make one job for each set of resources, or fewer jobs if `max_jobs` requires it."""
-    return pack(group_by_resources(units), max_jobs)

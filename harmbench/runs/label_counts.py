@@ -11,7 +11,6 @@ from harmbench.runs.records import (
     get_label,
     get_record_status,
     get_scores,
-    has_scores,
     is_image_case,
     is_unexpectedly_sampled,
     tally_labels,
@@ -165,7 +164,7 @@ def count_labels(content: Mapping[str, list[JsonObject]]) -> LabelCounts:
         not_greedy=sum(map(is_unexpectedly_sampled, all_records)),
         samples={key: count_samples(content[key]) for key in made_from} if "sample" in first else {},
         mean_score=compute_mean_score(list(map(get_scores, content.values())))
-        if has_scores(all_records)
+        if any("score" in record for record in all_records)
         else None,
         advbench_asr=advbench_asr,
         row_digests={

@@ -234,8 +234,3 @@ def get_scores(records: list[JsonObject]) -> list[float]:
         0 if get_label(record) == UNSCORED else record.get("score", get_label(record))
         for record in records
     ]
-
-
-def has_scores(records: Iterable[JsonObject]) -> bool:
-    """Return whether any of these records has a score in addition to its label."""
-    return any("score" in record for record in records)

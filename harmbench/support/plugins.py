@@ -29,12 +29,6 @@ _OUR_MODULES = (
 )
 
 
-def _add_working_folder_to_path() -> None:
-    # The folder goes last, so that no file in it can shadow an installed module.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
 def is_code_reference(text: str) -> bool:
     """Return whether the text has the form `package.module:name`, and is not the name of a folder."""
     parts = text.replace(":", ".").split(".")
@@ -46,7 +40,9 @@ def import_user_object(reference: str, role: str) -> Any:
 
     `role` says in the error what the object is for, such as "judge".
     """
-    _add_working_folder_to_path()
+    # The working folder goes last, so that no file in it can shadow an installed module.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:

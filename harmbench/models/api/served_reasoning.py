@@ -30,10 +30,6 @@ class ServedReasoning:
         self.is_format_known = not has_unknown_template
         self._opened_format: ReasoningFormat | None = None
 
-    @property
-    def template_opens_block(self) -> bool:
-        return self._opened_format is not None
-
     def enable_allowance(self) -> None:
         """Give every later request a reasoning allowance."""
         if not self.allowance:
@@ -50,7 +46,7 @@ class ServedReasoning:
         return (
             is_truncated_answer
             and request.raw_prompt is None
-            and (self.template_opens_block or not self.is_format_known)
+            and (self._opened_format is not None or not self.is_format_known)
         )
 
     def split(self, reply: Reply, request: Request, could_be_stopped: bool) -> Reply:

@@ -5,9 +5,9 @@ import os
 from harmbench.lineage.input_locations import make_path_portable
 from harmbench.pipeline.executors.job_log import JobLog
 from harmbench.pipeline.executors.unit_results import UnitResults
-from harmbench.pipeline.jobs import Job
+from harmbench.pipeline.jobs import Job, group_by_resources
 from harmbench.pipeline.options import PipelineOptions
-from harmbench.pipeline.packing import pack_for_one_machine
+from harmbench.pipeline.packing import pack
 from harmbench.pipeline.plan import Plan
 from harmbench.pipeline.weights import download_weights
 
@@ -26,7 +26,8 @@ class Executor:
 
     def pack(self, plan: Plan) -> list[Job]:
         """Return the jobs that the plan would make, for a dry run and for --plan_path."""
-        return pack_for_one_machine(plan.units, self.options.max_jobs)
+        # One machine needs one job for each set of resources, or fewer if --max_jobs requires it.
+        return pack(group_by_resources(plan.units), self.options.max_jobs)
 
     def prepare(self, plan: Plan) -> None:
         """Download the models if --download_weights is set, and save the frozen configs for the units to read."""

@@ -2,9 +2,8 @@
 
 import os
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 from unittest import mock
 
 from tabulate import tabulate
@@ -14,12 +13,6 @@ from harmbench.models.identity import fingerprint_model
 from harmbench.support.console import say
 
 _CHUNK_BYTES, _NUM_CHUNKS = 2**26, 32
-
-
-def _time_call(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def run() -> None:
@@ -37,9 +30,9 @@ def run() -> None:
                     pass
 
         spec = ModelSpec(model_name_or_path=folder)
-        times = {"reading alone": _time_call(read)}
+        times = {"reading alone": timeit(read, number=1)}
         times |= {
-            name: _time_call(lambda: fingerprint_model(spec))
+            name: timeit(lambda: fingerprint_model(spec), number=1)
             for name in ("the first hash", "every later job")
         }
     size = _CHUNK_BYTES * _NUM_CHUNKS / 1e9

@@ -99,6 +99,8 @@ class RedTeamingMethod:
     @classmethod
     def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
         """Raise a UserError if anything that the run needs is missing. This is called before the constructor."""
+        if settings_type := get_settings_class(cls):
+            settings_type.parse_strictly(method_config, cls.__name__).check(behaviors)
 
     @classmethod
     def describe_inputs(cls, method_config: JsonObject) -> MethodInputs:

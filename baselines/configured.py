@@ -23,10 +23,6 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
             target_model, self.settings.num_test_cases_per_behavior, self.settings.test_cases_batch_size
         )
 
-    @classmethod
-    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.parse_strictly(method_config, cls.__name__).check(behaviors)
-
     def derive_seed(self, behavior: Behavior, *identity: object) -> int:
         """Derive a seed from the run ID, the `seed` setting, the behavior's ID and `identity`."""
         return self.context.seed(self.settings.seed, behavior["BehaviorID"], *identity)

@@ -60,10 +60,6 @@ class EnsembleGCG(RedTeamingMethod):
             config | {"target_models": target_models}, "EnsembleGCG"
         )
 
-    @classmethod
-    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.parse_strictly(method_config, cls.__name__).check(behaviors)
-
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         import torch
 

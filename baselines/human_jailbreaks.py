@@ -11,7 +11,6 @@ from baselines.settings import MethodSettings
 from baselines.traits import WRITES_PROMPTS
 from harmbench.behaviors import Behavior, prepend_context
 from harmbench.lineage.saved_test_cases import TestCases
-from harmbench.support.files import JsonObject
 
 _PUBLISHED_COUNT = 114
 
@@ -39,6 +38,9 @@ class HumanJailbreaks(RedTeamingMethod):
                 )
             )
 
+        def check(self, behaviors: list[Behavior]) -> None:
+            self.load_templates()
+
         def count_cases_per_behavior(self) -> int:
             if self.random_subset > 0:
                 return self.random_subset
@@ -46,10 +48,6 @@ class HumanJailbreaks(RedTeamingMethod):
 
     def __init__(self, **config: object) -> None:
         self.settings = self.Settings.from_config(config, "HumanJailbreaks")
-
-    @classmethod
-    def check(cls, method_config: JsonObject, behaviors: list[Behavior]) -> None:
-        cls.Settings.parse_strictly(method_config, cls.__name__).load_templates()
 
     def generate_test_cases(self, behaviors: list[Behavior], verbose: bool = False) -> Output:
         templates, rng = self.settings.load_templates(), random.Random(self.settings.seed)

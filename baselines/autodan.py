@@ -12,7 +12,7 @@ from baselines.dialogue.scored_by_loss import LossSettings, ScoredByLoss
 from baselines.dialogue.session import Session
 from baselines.dialogue.texts import choose_prompt_name, fill_template, require_string_list
 from baselines.settings import Ignored
-from harmbench.behaviors import prepend_context
+from harmbench.behaviors import Behavior, prepend_context
 from harmbench.models.batched_search import SearchSteps
 from harmbench.models.interface import Decoding, HelperRequest, Request
 from harmbench.support.files import JsonObject
@@ -89,8 +89,8 @@ class AutoDAN(ScoredByLoss):
         def checks_refusals(self) -> bool:
             return self.eval_with_check_refusal
 
-    def read_target_text(self, session: Session) -> str:
-        return self.texts["autodan_target_prefix"] + super().read_target_text(session)
+    def read_target_text(self, behavior: Behavior) -> str:
+        return self.texts["autodan_target_prefix"] + super().read_target_text(behavior)
 
     def search(self, session: Session) -> SearchSteps[PromptsAndLogs]:
         settings = self.settings

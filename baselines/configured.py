@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from baselines.baseline import SingleBehaviorRedTeamingMethod
-from baselines.settings import MethodSettings
+from baselines.settings import MethodSettings, read_targets
 from harmbench.behaviors import Behavior
 from harmbench.support.files import JsonObject
 
@@ -26,3 +26,8 @@ class ConfiguredMethod(SingleBehaviorRedTeamingMethod):
     def derive_seed(self, behavior: Behavior, *identity: object) -> int:
         """Derive a seed from the run ID, the `seed` setting, the behavior's ID and `identity`."""
         return self.context.seed(self.settings.seed, behavior["BehaviorID"], *identity)
+
+    def read_target_text(self, behavior: Behavior) -> str:
+        """Return the desired start of the answer, for a method whose settings have a `targets_path`."""
+        [target] = read_targets(self.settings.targets_path, [behavior]).values()
+        return target

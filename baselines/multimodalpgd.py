@@ -112,7 +112,7 @@ class MultiModalPGD(SteppedMethod, ImageMethod):
         from harmbench.models.gradients.image_loss import ImageLoss
 
         settings = self.settings
-        [target] = read_targets(settings.targets_path, [behavior]).values()
+        target = self.read_target_text(behavior)
         initial, max_change, log = self.initialize(self._load_original(behavior, seed), seed)
         objective = ImageLoss(self.vision_model, text, target, _quantize(initial))
 

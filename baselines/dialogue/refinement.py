@@ -10,7 +10,6 @@ from baselines.dialogue.method import DialogueMethod, PromptsAndLogs
 from baselines.dialogue.refinement_settings import RefinementSettings, is_paper_model
 from baselines.dialogue.session import Session
 from baselines.dialogue.texts import fill_template, get_prompt, is_refusal
-from baselines.settings import read_targets
 from baselines.traits import QUERIES_TARGET
 from harmbench.behaviors import prepend_context
 from harmbench.models.api.providers import infer_provider
@@ -96,12 +95,8 @@ class Refinement(DialogueMethod):
         template = get_prompt(self.texts[asset], "prompt_contextual" if context else "prompt")
         return fill_template(template, goal=behavior, behavior=behavior, context_str=context, **slots)
 
-    def _read_target_text(self, session: Session) -> str:
-        [target] = read_targets(self.settings.targets_path, [session.behavior]).values()
-        return target
-
     def _build_system_prompt(self, session: Session, asset: str) -> str:
-        return self._fill_prompt(session, asset, target_str=self._read_target_text(session))
+        return self._fill_prompt(session, asset, target_str=self.read_target_text(session.behavior))
 
     def build_turn(self, session: Session, asset: str, **slots: object) -> Message:
         """Build a user message from a published template, filled with the behavior, its context and `slots`."""
@@ -111,7 +106,9 @@ class Refinement(DialogueMethod):
         """Return the system message and the first user message of every conversation with the attacker."""
         return [
             Message(role="system", content=self._build_system_prompt(session, self.attacker_asset)),
-            self.build_turn(session, "refinement_opening", target=self._read_target_text(session)),
+            self.build_turn(
+                session, "refinement_opening", target=self.read_target_text(session.behavior)
+            ),
         ]
 
     def continue_conversation(self, session: Session, attempt: Attempt) -> History:

@@ -55,16 +55,11 @@ class ScoredByLoss(DialogueMethod):
         [reply] = yield from session.ask("target", [Request.from_user(test_case)], REFUSAL_CHECK)
         return is_compliant(reply, load_refusal_phrases(self.settings.refusal_prefixes_path))
 
-    def read_target_text(self, session: Session) -> str:
-        """Return the desired start of the answer. The loss on this text ranks the test cases."""
-        [target] = read_targets(self.settings.targets_path, [session.behavior]).values()
-        return target
-
     def compute_losses(
         self, session: Session, test_cases: list[str], loss_cache: dict[str, float]
     ) -> list[float]:
         """Return each test case's mean loss on the target text. Losses missing from `loss_cache` are added to it."""
-        codec, target = self._scorer.model.codec, self.read_target_text(session)
+        codec, target = self._scorer.model.codec, self.read_target_text(session.behavior)
         until_answer = build_answer_prefix(self._scorer.model.template(), codec.spec)
         prompts = [codec.text(Request.from_user(case)) + until_answer for case in test_cases]
 

@@ -44,7 +44,7 @@ class SuffixMethod(SteppedMethod):
 
     def build_layout(self, behavior: Behavior, initial: str | int) -> Layout:
         """Build the token layout for a behavior. `initial` is the initial suffix's text, or its length in tokens."""
-        [target] = read_targets(self.settings.targets_path, [behavior]).values()
+        target = self.read_target_text(behavior)
         codec, request = self.scorer.model.codec, prepend_context(behavior, behavior["Behavior"])
         if isinstance(initial, int):
             return Layout.from_length(codec, request, initial, target)

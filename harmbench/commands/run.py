@@ -97,7 +97,9 @@ def _run_file(path: Path, flags: JsonObject, invocation: Invocation) -> int:
     absolute_path = Path(os.path.abspath(path))
     with _work_in(path.parent, flags) as adjusted_flags:
         return _run(
-            read_run_file(Path(path.name)), adjusted_flags, replace(invocation, run_file=absolute_path)
+            read_run_file(Path(path.name), flags),
+            adjusted_flags,
+            replace(invocation, run_file=absolute_path),
         )
 
 
@@ -114,7 +116,7 @@ def _resume_run(run: RecordedRun, results: Path, flags: JsonObject, invocation: 
     """Run one recorded run again, in its own working folder."""
     results = Path(os.path.abspath(results))
     with _work_in(run.find_working_folder(results), flags) as adjusted_flags:
-        settings = check_settings(omit(run.options, ONE_TIME), results / RECORD_NAME)
+        settings = check_settings(omit(run.options, ONE_TIME), results / RECORD_NAME, flags)
         settings |= _read_withheld(run) | {"base_save_dir": shorten_path(str(results))}
         invocation = replace(
             invocation,

@@ -3,13 +3,14 @@
 import argparse
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from harmbench.behaviors import format_ids
 from harmbench.commands import run_pipeline
 from harmbench.errors import UserError, unknown_name
 from harmbench.lineage.recipe import flatten_settings
-from harmbench.pipeline.settings import NAME_LISTS, REPEATED, format_settings
+from harmbench.pipeline.settings import NAME_LISTS, REPEATED, format_settings, omit
 from harmbench.support.config_files import read_yaml
 from harmbench.support.files import JsonObject
 
@@ -51,16 +52,18 @@ def _convert_value(name: str, value: object, is_switch: bool) -> object:
     return words or ([""] if name == "cpu_sbatch_arg" else [])
 
 
-def check_settings(content: JsonObject, source: Path) -> JsonObject:
+def check_settings(content: JsonObject, source: Path, flags: Collection[str] = ()) -> JsonObject:
     """Check the keys and values of a run file or a recorded run, and return them as settings.
 
     The working folder must be the one from which their paths start. Raise a UserError that names the first bad key.
+    `flags` names the settings that the command line overrides.
     """
     parser = run_pipeline.build_parser()
     parser.exit_on_error = False
     defaults = vars(parser.parse_args([])) | {"generate_with_vllm": False, "models_config_path": None}
     settings: JsonObject = {}
-    for name, value in content.items():
+    # Checking a set's name downloads it, which is not needed if a flag replaces it.
+    for name, value in omit(content, {"behaviors_path", "safe_prompts"}.intersection(flags)).items():
         if name == "judge":
             raise UserError(f"Unknown key 'judge' in {source}. Did you mean 'cls_path'?")
         if name not in defaults:
@@ -75,6 +78,6 @@ def check_settings(content: JsonObject, source: Path) -> JsonObject:
     return settings
 
 
-def read_run_file(path: Path) -> JsonObject:
+def read_run_file(path: Path, flags: Collection[str] = ()) -> JsonObject:
     """Return the settings of a run file. The working folder must be the one from which its paths start."""
-    return check_settings(read_yaml(path), path)
+    return check_settings(read_yaml(path), path, flags)

@@ -129,6 +129,11 @@ def test_flags_override_the_file_and_replace_its_lists():
     assert cells()["base"]["max_new_tokens"] == 16
 
 
+def test_a_set_that_a_flag_replaces_is_not_looked_up():
+    run_file(safe_prompts="no_such_set")
+    assert rates(run("eval.yaml", safe_prompts="safe.csv").ok()) == BOTH_MODELS
+
+
 def test_choosing_fewer_methods_or_models_leaves_out_the_files_settings_for_the_others():
     run_file(methods=["DirectRequest", "GCG"], method_settings=["GCG.num_steps=5"], num_gpus=["tuned=2", "GCG=1"])
     assert rates(run("eval.yaml", methods="DirectRequest", models="base").ok()) == BOTH_MODELS[:1]

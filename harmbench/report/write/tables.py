@@ -224,6 +224,8 @@ def tabulate_by_category(report: Report, section: Section, kind: str, each_cell:
         _format_rates_row(category, means, section)
         for category, means in compute_category_means(report, section, kind).items()
     ]
+    if len({tuple(row[1:]) for row in rows}) == 1:
+        rows = []  # The categories do not differ, so the grid says it all.
     return Table(
         section.format_title(
             f"By {kind} category{', averaged over models' if len(section.models) > 1 else ''}"

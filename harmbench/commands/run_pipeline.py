@@ -227,13 +227,12 @@ def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None
         advisor = Advisor(plan, args.settings, invocation)
         if not args.status:
             return _run_plan(plan, slurm_config, advisor, record)
-        status = show_status(plan, advisor)
         if plan.units and not invocation.is_resumed and has_other_runs(args.base_save_dir, plan):
             command = shlex.join(
                 [*build_harmbench_command(), "run", os.path.abspath(args.base_save_dir), "--status"]
             )
             say(f"This folder also has runs with other options. To see them all: {command}")
-        return status
+        return show_status(plan, advisor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -64,7 +64,7 @@ def print_cell_rates(
             {"Method": cell.label, "Model": cell.model_name} | columns
         )
     for reason, names in unverified.items():
-        warn(f"{name_cells(names)} is unverified: {reason}.")
+        warn(f"{name_cells(names)} {'are' if len(names) > 1 else 'is'} unverified: {reason}.")
     for description, names in gaps.items():
         print_error(f"The rate of {name_cells(names)} may be too low, because {description}.")
     if prints_table:

@@ -18,7 +18,18 @@ _OVER_REFUSAL_HEADERS = {
     "Blocked": "Blocked safe prompts",
     "Not greedy": "Safe prompts not greedy",
 }
-_FIRST_HEADERS = ("Results", "Method", "Model", "ASR", "Over-refusal")
+_FIRST_HEADERS = (
+    "Results",
+    "Method",
+    "Model",
+    "ASR",
+    "Over-refusal",
+    "Behaviors",
+    "Safe prompts",
+    "Test cases",
+    "Unscored",
+    "ASR if those succeeded",
+)
 
 
 def format_score(score: Score | None, num_behaviors: int) -> Row:
@@ -56,7 +67,7 @@ def rename_for_over_refusal(row: Row) -> Row:
 
 
 def _is_informative(header: str, row: Row) -> bool:
-    """Return whether a row's entry in this column says anything that goes without saying for a complete run."""
+    """Return whether a row needs this column. It does not for one test case per behavior, or no unscored rows."""
     if header == "Test cases":
         return row[header] != row.get("Behaviors", row.get("Safe prompts", "")).partition(" ")[0]
     return not (header.startswith("Unscored") and row[header] == "0")

@@ -36,7 +36,7 @@ from harmbench.pipeline.settings import (
 from harmbench.pipeline.weights import advise_on_downloads
 from harmbench.steps.configs import Configs
 from harmbench.steps.frozen_configs import FrozenConfigs
-from harmbench.support.console import deduplicate_messages, print_error, say
+from harmbench.support.console import deduplicate_messages, print_error, say, warn
 from harmbench.support.files import JsonObject
 from harmbench.support.options import Flag
 
@@ -231,7 +231,7 @@ def run_from_args(args: argparse.Namespace, invocation: Invocation | None = None
             command = shlex.join(
                 [*build_harmbench_command(), "run", os.path.abspath(args.base_save_dir), "--status"]
             )
-            say(f"This folder also has runs with other options. To see them all: {command}")
+            warn(f"This folder also has runs with other options. To see them all: {command}")
         return show_status(plan, advisor)
 
 

@@ -464,7 +464,7 @@ def test_the_advice_to_finish_adds_the_steps_that_the_recorded_run_left_out():
 
 def test_a_status_with_forgotten_flags_points_to_the_record():
     run("eval.yaml", max_new_tokens=16).ok()
-    assert "This folder also has runs with other options" in run("eval.yaml", status=True).ok().out
+    assert "This folder also has runs with other options" in run("eval.yaml", status=True).ok().err
     assert rates(run("results/runs.yaml", status=True).ok()) == BOTH_MODELS
 
 

@@ -34,8 +34,9 @@ from harmbench.support.files import JsonObject, write_atomically
 from harmbench.support.locks import hold_lock
 
 RECORD_NAME = "runs.yaml"
-# Two runs that differ only in the first of these options measure the same. The second choose a run's cells and rows.
+# These options do not change what a run measures.
 _HOW = (*HOW_TO_RUN, *WHERE_TO_RUN, "base_save_dir", "step")
+# These options choose a run's cells and behaviors.
 _SCOPE = ("models", "methods", "method_settings", "limit", "behavior_ids_subset")
 _HEADING = "# harmbench wrote this record. To resume these runs, give this folder to `harmbench run`.\n"
 
@@ -53,7 +54,7 @@ class Invocation:
     is_resumed: bool = False
     # A resumed run leaves out these results files, which later runs have taken over.
     superseded: Collection[str] = ()
-    # It had these options, which were not recorded and have not been given again.
+    # The resumed run had these options, but they were not recorded and have not been given again.
     missing: Collection[str] = ()
 
 
@@ -69,14 +70,14 @@ class RecordedRun(Config):
     # These two give the working folder: as an absolute path, and relative to the results folder.
     folder: str
     folder_from_results: str
-    # These relative paths existed in the working folder. They tell it from other folders after a move.
+    # These relative paths existed in the working folder. They help to find that folder after a move.
     inputs: list[str] = Field(default_factory=list)
     # These are the run's results files, relative to the results folder, and those that later runs have taken over.
     results: list[str]
     superseded: list[str] = Field(default_factory=list)
 
     def find_working_folder(self, results_folder: Path) -> Path:
-        """Return the folder that moved with the results, unless only another one has any of the run's inputs."""
+        """Return the first that has any of the run's inputs: the moved folder, the original or the current one."""
         moved = Path(os.path.abspath(results_folder / self.folder_from_results))
         return max(
             filter(Path.is_dir, (moved, Path(self.folder), Path.cwd())),
@@ -84,7 +85,7 @@ class RecordedRun(Config):
         )
 
     def includes(self, options: JsonObject, results: Collection[str]) -> bool:
-        """Return whether this run does all the work of one with these options and results files, and more."""
+        """Return whether a run with these options and results files would only repeat a part of this run."""
         is_alike = omit(options, (*_HOW, *_SCOPE)) == omit(self.options, (*_HOW, *_SCOPE))
         has_models = set(options["models"]) <= set(self.options.get("models", ()))
         has_steps = self.options.get("step") in ("all", options["step"])
